@@ -1,0 +1,1 @@
+"""What the data is: scales, series, attributes, limits and errors. No I/O, and not public."""

@@ -1,0 +1,75 @@
+"""Every error and warning that the package raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MetranaError(Exception):
+    """The base of every error of this package."""
+
+
+class MetranaValidationError(MetranaError, ValueError):
+    """A call's input was refused, and none of it was stored."""
+
+
+class MetranaNotInitializedError(MetranaError):
+    """There is no open run to log to."""
+
+
+class MetranaRunAlreadyExistsError(MetranaError):
+    """The run's name is taken."""
+
+
+class MetranaStoreError(MetranaError):
+    """The store is missing, unreachable, not a store, or of a format that this version cannot use."""
+
+
+class MetranaMissingExtraError(MetranaError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class MetranaQueryError(MetranaError):
+    """A query was refused."""
+
+
+class QueryValueError(MetranaQueryError, ValueError):
+    """A query's argument has a value that cannot be answered."""
+
+
+class QueryTypeError(MetranaQueryError, TypeError):
+    """A query's argument has the wrong type."""
+
+
+class QueryNotFoundError(QueryValueError):
+    """A query names a run or an environment that does not exist."""
+
+
+class MetranaWarning(UserWarning):
+    """The base of every warning of this package."""
+
+
+class NoMatchingSeriesWarning(MetranaWarning):
+    """A selector matches no series."""
+
+
+class NoMatchingAttributeWarning(MetranaWarning):
+    """A query names an attribute that was never logged."""
+
+
+class NonFiniteWarning(MetranaWarning):
+    """A summary skipped NaN or infinite points."""
+
+
+class IncompleteEpisodeWarning(MetranaWarning):
+    """An episode column is blank because the episode is still running."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence for the end of a message, with the names nearest to `name`; empty if there are no names."""
+    names = sorted(set(known))
+    if near := difflib.get_close_matches(name[:200], names, n=3):
+        return f" Did you mean {' or '.join(map(repr, near))}?"
+    if not names:
+        return ""
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return f" There {'is' if len(names) == 1 else 'are'} {', '.join(map(repr, names[:5]))}{more}."

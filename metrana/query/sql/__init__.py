@@ -1,0 +1,1 @@
+"""Builders of the SQL statements behind `QueryClient`. Reach them through `client.sql`."""

@@ -1,0 +1,1 @@
+"""How the data is kept, on SQLite and on Postgres. Not public."""

@@ -1,0 +1,72 @@
+"""Where a store is."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from metrana.model.errors import MetranaStoreError
+
+_DEFAULT_PATH = "metrana.db"
+_SECRET_PARAMETERS = ("password", "sslpassword")
+
+
+@dataclass(frozen=True, repr=False)
+class StoreLocation:
+    """An absolute address of a store. Its text form never shows a password."""
+
+    url: sa.URL
+
+    @classmethod
+    def of(cls, store: "StoreLike" = None) -> "StoreLocation":
+        """From a URL or a SQLite path; the default is `$METRANA_URL`, else `./metrana.db`."""
+        if isinstance(store, StoreLocation):
+            return store
+        if store is None:
+            store = os.environ.get("METRANA_URL") or _DEFAULT_PATH
+        if isinstance(store, sa.URL):
+            return cls._of_url(store)
+        if not isinstance(store, str | os.PathLike):
+            raise MetranaStoreError(f"store must be a path or a database URL, not {type(store).__name__}")
+        if isinstance(store, str) and "://" in store:
+            try:
+                return cls._of_url(sa.make_url(store))
+            except (sa.exc.ArgumentError, ValueError):
+                # The text may hold a password, so neither it nor the parser's message is shown.
+                raise MetranaStoreError("store is not a valid URL, such as postgresql://user@host:5432/name") from None
+        return cls._of_path(os.fspath(store))
+
+    @classmethod
+    def _of_url(cls, url: sa.URL) -> "StoreLocation":
+        backend = url.drivername.partition("+")[0]
+        if backend == "sqlite":
+            return cls._of_path(url.database or "")
+        if backend not in ("postgres", "postgresql"):
+            raise MetranaStoreError(f"a store is SQLite or Postgres, not {backend!r}")
+        if "@" in (url.host or ""):
+            raise MetranaStoreError("store is not a valid URL: write an @ in the password as %40")
+        return cls(url.set(drivername="postgresql+psycopg"))
+
+    @classmethod
+    def _of_path(cls, path: str) -> "StoreLocation":
+        if path in ("", ":memory:") or "\x00" in path:
+            raise MetranaStoreError(f"a SQLite store must be a file, not {path!r}")
+        return cls(sa.URL.create("sqlite", database=os.path.abspath(os.path.expanduser(path))))
+
+    @property
+    def path(self) -> Path | None:
+        """The SQLite file; None for Postgres."""
+        return Path(self.url.database or "") if self.url.drivername == "sqlite" else None
+
+    def __str__(self) -> str:
+        if self.path is not None:
+            return str(self.path)
+        shown = self.url.set(drivername="postgresql").difference_update_query(_SECRET_PARAMETERS)
+        return shown.render_as_string(hide_password=True)
+
+    def __repr__(self) -> str:
+        return f"StoreLocation({str(self)!r})"
+
+
+StoreLike = str | os.PathLike[str] | sa.URL | StoreLocation | None

@@ -1,0 +1,13 @@
+"""The first format."""
+
+from alembic import op
+
+from metrana.store import tables
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    tables.metadata.create_all(op.get_bind())
+    op.bulk_insert(tables.numbers, [{"n": n} for n in range(64)])

@@ -1,0 +1,57 @@
+"""Creating, recognising and upgrading a store's format."""
+
+import threading
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from metrana.model.errors import MetranaStoreError
+from metrana.store.location import StoreLocation
+
+VERSION_TABLE = "mt_version"
+REVISIONS = ("0001",)  # oldest first; kept here so that opening a current store need not import Alembic
+
+_POSTGRES_SCHEMA_LOCK = int.from_bytes(b"metrana", "big")
+_alembic_lock = threading.Lock()  # Alembic's context is global
+
+
+def check(engine: sa.Engine, location: StoreLocation) -> None:
+    """Raise unless this is a store of the current format."""
+    with engine.connect() as connection:
+        revision = _revision(connection, location)
+    if revision is None:
+        raise MetranaStoreError(f"there is no store in {location}: nothing has been logged to it")
+    if revision != REVISIONS[-1]:
+        raise MetranaStoreError(f"the store {location} has the older format {revision}; logging to it upgrades it")
+
+
+def create_or_upgrade(engine: sa.Engine, location: StoreLocation) -> None:
+    """Bring the store to the current format in one transaction. Many processes may try at once."""
+    with engine.begin() as connection:
+        if connection.dialect.name == "postgresql":
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRES_SCHEMA_LOCK)))
+        if _revision(connection, location) == REVISIONS[-1]:
+            return
+        from alembic import command
+        from alembic.config import Config
+
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+        with _alembic_lock:
+            command.upgrade(config, "head")
+
+
+def _revision(connection: sa.Connection, location: StoreLocation) -> str | None:
+    tables = sa.inspect(connection).get_table_names()
+    if VERSION_TABLE not in tables:
+        # A Postgres database is often shared; a SQLite file with other tables is somebody else's.
+        if tables and location.path is not None:
+            raise MetranaStoreError(f"{location} is not a metrana store: it is a SQLite database with other tables")
+        return None
+    revision = connection.scalar(sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE)))
+    if revision not in REVISIONS:
+        raise MetranaStoreError(
+            f"the store {location} has format {revision}, from a newer version of metrana-sql; "
+            f"this one knows formats up to {REVISIONS[-1]}. Upgrade the package."
+        )
+    return str(revision)

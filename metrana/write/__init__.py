@@ -1,0 +1,1 @@
+"""The write path, from a logging call to a commit. Its public names are those of `metrana`."""
