@@ -44,6 +44,10 @@ class QueryNotFoundError(QueryValueError):
     """A query names a run or an environment that does not exist."""
 
 
+class QueryTimeoutError(MetranaQueryError):
+    """A query ran past the client's `timeout_secs`."""
+
+
 class MetranaWarning(UserWarning):
     """The base of every warning of this package."""
 

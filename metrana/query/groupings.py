@@ -1,0 +1,58 @@
+"""Ways to split an aggregate into lines, and to reduce each."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+
+from metrana.model.errors import QueryValueError
+from metrana.query import checks
+from metrana.query.rendering import render_list, render_name
+
+_MAX_EDGES = 257
+
+
+class RLAggregation(str, Enum):
+    """A reduction across environments, episodes or runs."""
+
+    AVG = "avg"
+    MIN = "min"
+    MAX = "max"
+    SUM = "sum"
+    STD = "std"
+    MEDIAN = "median"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True, init=False)
+class Bins:
+    """Groups a numeric attribute into intervals, closed on the left. Values outside them have a missing key."""
+
+    path: str
+    edges: tuple[int | float, ...]
+
+    def __init__(self, path: str, edges: Iterable[float]) -> None:
+        checked = tuple(checks.number(edge, "each edge of Bins") for edge in checks.listed(edges))
+        if not 2 <= len(checked) <= _MAX_EDGES or not all(a < b for a, b in itertools.pairwise(checked)):
+            raise QueryValueError(f"Bins needs from 2 to {_MAX_EDGES} edges, each above the one before")
+        self.__dict__.update(path=checks.text(path, "an attribute's path"), edges=checked)
+
+    def render(self) -> str:
+        """The grouping in the expression language."""
+        return f"bins({render_name(self.path)}, {render_list(self.edges)})"
+
+
+@dataclass(frozen=True)
+class Label:
+    """Groups by a label of the aggregated series, such as `agent`."""
+
+    key: str
+
+    def __post_init__(self) -> None:
+        checks.text(self.key, "a label's key")
+
+    def render(self) -> str:
+        """The grouping in the expression language."""
+        return f"label({render_name(self.key)})"
