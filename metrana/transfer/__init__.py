@@ -1,0 +1,1 @@
+"""Bringing runs in, and taking them out."""
