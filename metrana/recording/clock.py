@@ -1,0 +1,149 @@
+"""The RL step and `total_env_steps` of a loop that no framework counts for."""
+
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from metrana.model.errors import MetranaValidationError
+from metrana.model.series import TOTAL_ENV_STEPS
+from metrana.recording.options import whole_number
+from metrana.recording.recorder import Recorder
+
+
+class _RunClocks:
+    """What the clocks of one run in this process know of each other."""
+
+    def __init__(self) -> None:
+        self.training_rl_step = 0
+        self.holders: dict[str, weakref.ref[LoopClock]] = {}
+
+
+_RUNS: "weakref.WeakKeyDictionary[Any, _RunClocks]" = weakref.WeakKeyDictionary()
+
+
+class LoopClock:
+    """Keeps a recorder's `rl_step`, counts training steps, and stores the count at each RL step.
+
+    Call `start` at every reset, `tick` and `tock` around recording each step, then `close`. The count reaches the store
+    with every flush of the run, closed or not. In a run that has these environments already, the count carries on,
+    and so does the RL step unless it is set. An evaluation clock that is never set follows the run's training.
+    """
+
+    def __init__(
+        self, recorder: Recorder, env_ids: Iterable[str], *, steps_per_rl_step: int | None = None, first: int = 0
+    ) -> None:
+        if steps_per_rl_step is not None:
+            steps_per_rl_step = whole_number("steps_per_rl_step", steps_per_rl_step, least=1)
+        self._recorder = recorder
+        self._env_ids = tuple(env_ids)
+        self._period = steps_per_rl_step
+        self._calls = 0
+        self._evaluation = recorder.options.evaluation
+        self._follows = self._evaluation and steps_per_rl_step is None
+        self._clocks = _RUNS.setdefault(recorder.run, _RunClocks())
+        self._least = 0  # the highest RL step that has a point
+        self._count: tuple[int, int] | None = None  # an RL step and its total, replaced whole: the flusher reads it
+        self._published = self._count
+        self._total = 0
+        self._publishing = threading.RLock()
+        self.started = False
+        stored = self._stored_rl_step()
+        if stored is not None:
+            self._least = stored
+        recorder.rl_step = first if stored is None else max(first, stored + (not self._follows))
+
+    @property
+    def rl_step(self) -> int:
+        if self._follows:
+            return max(self._recorder.rl_step, self._clocks.training_rl_step)
+        return self._recorder.rl_step
+
+    @rl_step.setter
+    def rl_step(self, rl_step: int) -> None:
+        rl_step = whole_number("rl_step", rl_step, least=0)
+        if rl_step < self._least:
+            problem = MetranaValidationError(
+                f"rl_step cannot go back to {rl_step}: these environments have steps at {self._least}. "
+                "To resume from a checkpoint, pass rewind_to_rl_step to metrana.init."
+            )
+            self._recorder.guard.report("the new rl_step", problem)
+            return
+        if rl_step != self._recorder.rl_step:
+            self._recorder.rl_step, self._calls = rl_step, 0
+        self._follows = False
+
+    def start(self) -> bool:
+        """Take the environments' ids. True if they were not ours until now, so episode numbers must be read anew."""
+        recorder = self._recorder
+        if self.started or recorder.disabled:
+            return False
+        holder = self._clocks.holders.get(recorder.options.prefix)
+        if holder is not None and (previous := holder()) is not None:
+            previous.close()
+        self._clocks.holders[recorder.options.prefix] = weakref.ref(self)
+        self._least = max(self._least, self._stored_rl_step() or 0)
+        recorder.rl_step = max(recorder.rl_step, self._least)
+        self.started = True
+        if not self._evaluation:
+            with recorder.guard.watch(TOTAL_ENV_STEPS):
+                self._total = int(recorder.run.get_last_value(TOTAL_ENV_STEPS, labels=recorder.total_labels) or 0)
+                recorder.run.add_flush_hook(self._publish)
+        return True
+
+    def tick(self, steps: int = 1) -> bool:
+        """Count one call of `step()`, in which that many environments stepped. False if it must not be recorded."""
+        recorder = self._recorder
+        if not self.started:
+            self._report_stray_step()
+            return False
+        if self._follows:
+            recorder.rl_step = self.rl_step
+        self._least = rl_step = recorder.rl_step
+        if not self._evaluation:
+            if self._count is not None and self._count[0] != rl_step:
+                self._publish()
+            self._total += steps
+            self._count = (rl_step, self._total)
+            self._clocks.training_rl_step = rl_step
+        return True
+
+    def tock(self) -> None:
+        """Call after recording the step, if there is a `steps_per_rl_step`."""
+        self._calls += 1
+        if self._calls == self._period:
+            self._recorder.rl_step += 1
+            self._calls = 0
+
+    def close(self) -> None:
+        """Store the count and let go of the ids. `start` takes them again."""
+        if self.started:
+            self.started = False
+            if not self._evaluation:
+                self._publish()
+                self._recorder.run.remove_flush_hook(self._publish)
+
+    def _stored_rl_step(self) -> int | None:
+        if self._recorder.disabled:
+            return None
+        stored = (self._recorder.stored_position(env_id)[0] for env_id in self._env_ids)
+        return max((rl_step for rl_step in stored if rl_step is not None), default=None)
+
+    def _publish(self) -> None:
+        with self._publishing:  # or the flusher's older count could replace a newer one
+            count = self._count
+            if count is not None and count != self._published:
+                self._recorder.log_total_env_steps(count[1], count[0])
+                self._published = count
+
+    def _report_stray_step(self) -> None:
+        if self._recorder.disabled:
+            return
+        prefix = self._recorder.options.prefix
+        holder = self._clocks.holders.get(prefix)
+        cause = (
+            f"another wrapper of this run has taken the env_prefix {prefix!r}. Give each its own env_prefix."
+            if holder is not None and holder() is not self
+            else "recording begins at the next reset() made through the wrapper."
+        )
+        self._recorder.guard.report("a step", MetranaValidationError(cause))

@@ -1,0 +1,110 @@
+"""The options that every integration takes."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from metrana.model.errors import MetranaValidationError
+
+InfoKeys = bool | Iterable[str] | Mapping[str, str | None] | None
+
+INFO_REDUCTIONS = ("sum", "mean", "min", "max", "first", "last")
+_OWN_SERIES = ("reward", "episode_reward", "episode_length", "episode_truncated")
+
+
+@dataclass(frozen=True)
+class RecordingOptions:
+    """What to record, checked when it is made. It pickles if the metrics and `env_attributes` do.
+
+    Attributes:
+        metrics: Names to objects with `extract(env)` and `reduce(values, mode)`, or to functions of the environment,
+            whose episode value is their last.
+        info_keys: The `info` entries to keep: a list, `True` for every number, or a mapping from keys to reductions.
+        env_attributes: A function of the environment and its reset `info` that returns a mapping.
+        step_every: Keep the steps of the episodes where `(episode + slot) % step_every == 0`.
+        strict: Raise on a fault instead of warning once.
+        evaluation: Label everything as evaluation, and reduce metrics in their "evaluate" mode.
+        env_prefix: The start of the environments' ids; read it through `prefix`.
+    """
+
+    metrics: Mapping[str, Any] | None = None
+    info_keys: InfoKeys = None
+    env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None
+    step_every: int = 1
+    strict: bool = False
+    evaluation: bool = False
+    env_prefix: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "metrics", _checked_metrics(self.metrics))
+        object.__setattr__(self, "info_keys", _checked_info_keys(self.info_keys))
+        object.__setattr__(self, "step_every", whole_number("step_every", self.step_every, least=1))
+        object.__setattr__(self, "evaluation", bool(self.evaluation))
+        if self.env_attributes is not None and not callable(self.env_attributes):
+            raise MetranaValidationError(
+                f"env_attributes must be a function of the environment and its reset info, not {self.env_attributes!r}."
+            )
+        if self.env_prefix is not None and not (isinstance(self.env_prefix, str) and self.env_prefix):
+            raise MetranaValidationError(f"env_prefix must be a non-empty string, not {self.env_prefix!r}.")
+
+    @classmethod
+    def split(cls, arguments: Mapping[str, Any]) -> tuple["RecordingOptions", dict[str, Any]]:
+        """The options among keyword arguments, and the rest, which are usually for `metrana.init`."""
+        names = {field.name for field in fields(cls)}
+        options = cls(**{name: value for name, value in arguments.items() if name in names})
+        return options, {name: value for name, value in arguments.items() if name not in names}
+
+    @property
+    def prefix(self) -> str:
+        return self.env_prefix or ("eval" if self.evaluation else "env")
+
+
+def whole_number(name: str, value: Any, *, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise MetranaValidationError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def is_metric(candidate: Any) -> bool:
+    return callable(getattr(candidate, "extract", None)) and callable(getattr(candidate, "reduce", None))
+
+
+def _checked_metrics(metrics: Any) -> dict[str, Any]:
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping):
+        raise MetranaValidationError(f"metrics must map names to metrics or functions, not be {metrics!r}.")
+    for name, metric in metrics.items():
+        if not isinstance(name, str) or not name:
+            raise MetranaValidationError(f"A name in metrics must be a non-empty string, not {name!r}.")
+        if name in _OWN_SERIES:
+            raise MetranaValidationError(f"metrics cannot use the name {name!r}, which is always recorded.")
+        if isinstance(metric, type) or not (is_metric(metric) or callable(metric)):
+            raise MetranaValidationError(
+                f"metrics[{name!r}] must be an object with extract and reduce, or a function of the environment, "
+                f"not {metric!r}."
+            )
+    return dict(metrics)
+
+
+def _checked_info_keys(keys: Any) -> bool | dict[str, str | None]:
+    if keys is None or isinstance(keys, bool | np.bool_):
+        return True if keys else {}
+    if isinstance(keys, str):
+        keys = [keys]
+    if not isinstance(keys, Iterable):
+        raise MetranaValidationError(f"info_keys must be a list, a mapping or True, not {keys!r}.")
+    checked: dict[str, str | None] = {}
+    for key in keys:
+        if not isinstance(key, str):
+            raise MetranaValidationError(f"A key in info_keys must be a string, not {key!r}.")
+        reduction = keys[key] if isinstance(keys, Mapping) else None
+        if reduction not in (None, "none", *INFO_REDUCTIONS):
+            raise MetranaValidationError(
+                f"info_keys[{key!r}] must be one of {', '.join(INFO_REDUCTIONS)} or none, not {reduction!r}."
+            )
+        checked[key] = None if reduction == "none" else reduction
+    return checked

@@ -1,0 +1,88 @@
+"""From what environments and frameworks hand over to named numbers."""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from metrana.model.limits import MAX_ATTRIBUTE_NESTING
+
+MAX_ENTRIES = 1024  # of one array: each becomes a series, so an image must not get through
+
+SCALARS = (float, int, np.floating, np.integer, np.bool_)
+
+
+def is_absent(value: Any) -> bool:
+    """Whether a value stands for "nothing at this step": None, or Phantom's `not_recorded`."""
+    return value is None or type(value).__name__ == "NotRecorded"
+
+
+def as_array(value: Any) -> np.ndarray:
+    """An array of any type, from a sequence or from a tensor on any device. It may share the value's memory."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.double() if value.is_floating_point() else value  # NumPy has no bfloat16
+        return value.numpy()
+    return np.asarray(value)
+
+
+def as_floats(value: Any) -> np.ndarray:
+    """Like `as_array`, for numbers alone. NumPy by itself would read the text "1" as one, and None as NaN."""
+    array = as_array(value)
+    if array.dtype.kind in "biuf" or (array.dtype.kind == "O" and all(map(_is_number, array.flat))):
+        return array.astype(np.float64, copy=False)
+    raise TypeError(f"{reprlib.repr(value)} is not numeric")
+
+
+def _is_number(value: Any) -> bool:
+    return hasattr(value, "__float__") and not isinstance(value, str | bytes | np.ndarray)
+
+
+def as_float(value: Any) -> float:
+    if isinstance(value, SCALARS):
+        return float(value)
+    array = as_floats(value)
+    if array.size != 1:
+        raise TypeError(f"expected one number, not an array of shape {array.shape}")
+    return float(array.item())
+
+
+def entry_names(name: str, shape: tuple[int, ...]) -> list[str]:
+    """The series of an array's entries, in the order of `ravel`."""
+    if np.prod(shape) > MAX_ENTRIES:
+        raise ValueError(f"an array of shape {shape} would make more than {MAX_ENTRIES} series")
+    return ["/".join((name, *map(str, index))) for index in np.ndindex(shape)]
+
+
+def leaves(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """What nested mappings hold, under names joined by "/"."""
+    if isinstance(value, Mapping):
+        if depth < MAX_ATTRIBUTE_NESTING:  # a mapping may hold itself
+            for key, item in value.items():
+                yield from leaves(f"{name}/{key}" if name else str(key), item, depth + 1)
+    elif not is_absent(value):
+        yield name, value
+
+
+def entries(name: str, value: Any, faults: list[Exception]) -> dict[str, float]:
+    """One number for each entry of a number, array or mapping. What is wrong with the others is added to `faults`."""
+    if isinstance(value, SCALARS):
+        return {name: float(value)}
+    found: dict[str, float] = {}
+    for path, leaf in leaves(name, value):
+        try:
+            array = as_floats(leaf)
+            found.update(zip(entry_names(path, array.shape), array.ravel().tolist(), strict=True))
+        except Exception as error:
+            faults.append(error)
+    return found
+
+
+def flatten_results(results: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
+    """The single numbers in nested mappings, under their keys joined by "/". Text, lists and the rest are left out."""
+    return {
+        name: as_float(value)
+        for name, value in leaves(prefix, results)
+        if isinstance(value, SCALARS) or (getattr(value, "shape", None) == () and as_array(value).dtype.kind in "biuf")
+    }
