@@ -11,5 +11,15 @@ from metrana.recording.guard import Guard
 from metrana.recording.options import InfoKeys, RecordingOptions
 from metrana.recording.recorder import Recorder
 from metrana.recording.values import flatten_results
+from metrana.recording.vector import VectorRecorder
 
-__all__ = ["EnvironmentRecorder", "Guard", "InfoKeys", "LoopClock", "Recorder", "RecordingOptions", "flatten_results"]
+__all__ = [
+    "EnvironmentRecorder",
+    "Guard",
+    "InfoKeys",
+    "LoopClock",
+    "Recorder",
+    "RecordingOptions",
+    "VectorRecorder",
+    "flatten_results",
+]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from metrana.recording.columns import split
 from metrana.recording.metric_reading import Failed
 from metrana.recording.recorder import Recorder
 from metrana.recording.values import leaves
@@ -26,6 +27,12 @@ def read_attributes(function: Any, env: Any, info: Any) -> dict[str, Any] | Fail
         return dict(leaves("", attributes))
     except Exception as error:
         return Failed(error)
+
+
+def read_batched_attributes(function: Any, vector: Any, info: Any, slots: Any, size: int) -> list[Any]:
+    """The same for a whole vector, shared out to these environments."""
+    reading = read_attributes(function, vector, info)
+    return [reading] * len(slots) if isinstance(reading, Failed) else split(reading, slots, size)
 
 
 class AttributeLog:

@@ -72,6 +72,8 @@ class LoopClock:
         if rl_step != self._recorder.rl_step:
             self._recorder.rl_step, self._calls = rl_step, 0
         self._follows = False
+        if not self._evaluation:
+            self._clocks.training_rl_step = rl_step
 
     def start(self) -> bool:
         """Take the environments' ids. True if they were not ours until now, so episode numbers must be read anew."""
@@ -126,7 +128,11 @@ class LoopClock:
     def _stored_rl_step(self) -> int | None:
         if self._recorder.disabled:
             return None
-        stored = (self._recorder.stored_position(env_id)[0] for env_id in self._env_ids)
+        recorder = self._recorder
+        stored = [recorder.stored_position(env_id)[0] for env_id in self._env_ids]
+        if not self._evaluation:  # under `step_every`, the count can be ahead of every environment
+            with recorder.guard.watch("the position to resume from"):
+                stored.append(recorder.run.get_last_step(TOTAL_ENV_STEPS, labels=recorder.total_labels))
         return max((rl_step for rl_step in stored if rl_step is not None), default=None)
 
     def _publish(self) -> None:

@@ -35,6 +35,7 @@ class EnvironmentRecorder:
         episode: The current or latest episode's number; None before the first.
         length: That episode's steps so far, and so the next `env_step`.
         running: Whether an episode is open. Steps outside one are ignored.
+        whole: Whether that episode has been recorded from its first step.
     """
 
     def __init__(self, recorder: Recorder, env_id: str, slot: int = 0) -> None:
@@ -45,6 +46,7 @@ class EnvironmentRecorder:
         self._recorder = recorder
         self._slot = slot
         self._keep = True
+        self.whole = True
         self._actors: dict[Any, _Actor] = {}
         self._attributes = AttributeLog(recorder)
         self._info_keys: Any = recorder.options.info_keys
@@ -57,12 +59,14 @@ class EnvironmentRecorder:
         *,
         attributes: Mapping[str, Any] | None = None,
         reading: Mapping[str, Any] | Failed | None = None,
+        from_step: int = 0,
     ) -> None:
         """Begin an episode. One still running is abandoned: it keeps its steps and gets no `EPISODE` point.
 
         Args:
             attributes: The adapter's own, such as a sampled supertype, stored beside those of `env_attributes`.
             reading: What `read_attributes` gave, where the environment is out of reach.
+            from_step: How many steps of this episode were missed. If any were, it gets no `EPISODE` point.
         """
         recorder = self._recorder
         if recorder.disabled:
@@ -71,7 +75,8 @@ class EnvironmentRecorder:
             self.episode = recorder.stored_position(self.env_id)[1]
         elif self.length or not self.running:  # a reset that no step followed uses up no number
             self.episode += 1
-        self.length, self.running, self._actors = 0, True, {}
+        self.length, self.running, self._actors = from_step, True, {}
+        self.whole = from_step == 0
         self._keep = (self.episode + self._slot) % recorder.options.step_every == 0
         for metric in self._metrics:
             metric.clear()
@@ -118,9 +123,9 @@ class EnvironmentRecorder:
 
     def end(self, truncated: bool = False, *, values: Mapping[str, Any] | None = None) -> None:
         """End the episode after its last step. `values` are further `EPISODE` points, by name."""
-        if not self.running or self.episode is None:
+        was_running, self.running = self.running, False
+        if not (was_running and self.whole) or self.episode is None:
             return
-        self.running = False
         recorder, env_id, episode = self._recorder, self.env_id, self.episode
         for actor in self._actors.values():
             if actor.reward is not None and None not in actor.spoiled:

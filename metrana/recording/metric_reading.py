@@ -30,14 +30,18 @@ class MetricReader:
         self._extract = metric.extract if is_metric(metric) else metric
         self._metric = metric
         self._mode = "evaluate" if evaluation else "train"
-        self._stages = getattr(metric, "fsm_stages", None)
+        stages = getattr(metric, "fsm_stages", None)
+        stages = [stages] if isinstance(stages, str) else stages
+        self._stages = None if stages is None else [getattr(stage, "id", stage) for stage in stages]
 
     def read(self, env: Any) -> Any:
         """The value now, safe from later changes to the environment; None if there is none; or a `Failed`."""
         try:
             # As in Phantom, the stages bind only an environment that has stages.
-            if self._stages is not None and hasattr(env, "current_stage") and env.current_stage not in self._stages:
-                return None
+            if self._stages is not None and hasattr(env, "current_stage"):
+                stage = env.current_stage
+                if getattr(stage, "id", stage) not in self._stages:
+                    return None
             return _snapshot(self._extract(env))
         except Exception as error:
             return Failed(error)

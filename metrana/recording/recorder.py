@@ -94,11 +94,14 @@ class Recorder:
         except Exception as error:
             self._report_refusal(name, error)
 
-    def log_episode(self, name: str, value: Any, env_id: Any, episode: Any, labels: Labels = None) -> None:
+    def log_episode(
+        self, name: str, value: Any, env_id: Any, episode: Any, labels: Labels = None, rl_step: int | None = None
+    ) -> None:
         """Store an episode's point for one environment, or with sequences for many."""
+        step = self.rl_step if rl_step is None else rl_step
         try:
             self.run.log_rl_episode(
-                name, value, self.rl_step, episode=episode, env_id=env_id, labels=labels, evaluation=self._evaluation
+                name, value, step, episode=episode, env_id=env_id, labels=labels, evaluation=self._evaluation
             )
         except Exception as error:
             self._report_refusal(name, error)
@@ -115,6 +118,13 @@ class Recorder:
         if not self.disabled:
             for key in sorted(self.unseen_info_keys):
                 self.guard.warn(("unseen", key), f"info_keys names {key!r}, but no step's info had that key.")
+
+    def warn_of_unseen_last_step(self, metric: MetricReader) -> None:
+        self.guard.warn(
+            ("last step", metric.name),
+            f"The {metric.subject} is read from a vector that resets an environment within its last step, so each "
+            "episode's last step is left out of it. To keep that step, put the value in info and use info_keys.",
+        )
 
     def _report_refusal(self, name: str, error: Exception) -> None:
         # A closed run or a broken store is one cause, however many series meet it.
