@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import postgres
 from tests.support.parts import missing_part
+from tests.support.ray_session import ray_session  # noqa: F401  (keeps Ray on loopback before any test imports it)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -13,10 +13,13 @@ from metrana.model.errors import (
     QueryValueError,
 )
 from metrana.model.series import Scale
+from metrana.query.client import QueryClient
 from metrana.query.conditions import ENV_ID, ENV_LATEST_EPISODE, ENV_LATEST_RL_STEP, AttrFilter, AttrOrderBy, Condition
 from metrana.query.groupings import Bins, Label, RLAggregation
 from metrana.query.selections import AttributeFilter, EnvironmentsSelection, MetricFilter, RunsSelection
 from metrana.query.selectors import SeriesFilter, SeriesOrderBy, SeriesQuery, SeriesSummary, SummaryFunction
+from metrana.query.sql.definitions import AttributeDefinition, MetricDefinition, SeriesDefinition
+from metrana.query.sql.info import RLInfo
 from metrana.query.timeline import Episode, EpisodeRange, RLStep, RLStepRange, StepRange, TotalStepRange, WallTimeRange
 
 __all__ = [
@@ -25,6 +28,7 @@ __all__ = [
     "ENV_LATEST_RL_STEP",
     "AttrFilter",
     "AttrOrderBy",
+    "AttributeDefinition",
     "AttributeFilter",
     "AttributeKind",
     "Bins",
@@ -35,19 +39,23 @@ __all__ = [
     "IncompleteEpisodeWarning",
     "Label",
     "MetranaQueryError",
+    "MetricDefinition",
     "MetricFilter",
     "NoMatchingAttributeWarning",
     "NoMatchingSeriesWarning",
     "NonFiniteWarning",
+    "QueryClient",
     "QueryNotFoundError",
     "QueryTimeoutError",
     "QueryTypeError",
     "QueryValueError",
     "RLAggregation",
+    "RLInfo",
     "RLStep",
     "RLStepRange",
     "RunsSelection",
     "Scale",
+    "SeriesDefinition",
     "SeriesFilter",
     "SeriesOrderBy",
     "SeriesQuery",

@@ -1,7 +1,145 @@
-"""Functions that a reading connection adds to SQLite."""
+"""Functions that a reading connection adds to SQLite. `dialects.py` gives their Postgres equivalents."""
 
+import math
 import sqlite3
+import struct
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from metrana.store.tables import HUGE
+
+SHRINK = 2.0**-600  # brings any float to where its square is finite
 
 
 def register(connection: sqlite3.Connection) -> None:
     """Make the functions available on this connection."""
+    for name, statistic in _SLICE_STATISTICS.items():
+        connection.create_function(f"metrana_slice_{name}", 5, _over_slice(statistic))
+    aggregates: dict[str, tuple[int, Any]] = {
+        "first": (3, _First),
+        "last": (3, _Last),
+        "pooled_std": (4, _PooledStd),
+        "std": (1, _Std),
+        **{f"p{percent}": (1, quantile) for percent, quantile in enumerate(_QUANTILES)},
+    }
+    for name, (arguments, aggregate) in aggregates.items():
+        connection.create_aggregate(f"metrana_{name}", arguments, aggregate)
+
+
+def _excess(values: Sequence[float]) -> float:
+    low = min(values)
+    return sum([value - low for value in values])
+
+
+def _m2(values: Sequence[float]) -> float:
+    low, mean = min(values), _excess(values) / len(values)
+    return sum([(value - low - mean) ** 2 for value in values])
+
+
+_SLICE_STATISTICS: dict[str, Callable[[Sequence[float]], float]] = {
+    "count": len,
+    "total": sum,
+    "low": min,
+    "high": max,
+    "excess": _excess,
+    "m2": _m2,
+    "first": lambda values: values[0],
+    "last": lambda values: values[-1],
+}
+
+
+@lru_cache(maxsize=1024)
+def _reader(count: int, width: int) -> Callable[[bytes, int], tuple[float, ...]]:
+    return struct.Struct(f"<{count}{'f' if width == 4 else 'd'}").unpack_from
+
+
+def _over_slice(statistic: Callable[[Sequence[float]], float]) -> Callable[..., float | None]:
+    def function(packed: bytes, size: int, non_finite: int, start: int, stop: int) -> float | None:
+        width = len(packed) // size
+        values: Sequence[float] = _reader(stop - start, width)(packed, start * width)
+        if non_finite:
+            values = list(filter(math.isfinite, values))
+        return statistic(values) if values else None
+
+    return function
+
+
+class _First:
+    def __init__(self) -> None:
+        self.rows: list[tuple[int, int, float]] = []
+
+    def step(self, episode: int, env_step: int, value: float | None) -> None:
+        if value is not None:
+            self.rows.append((episode, env_step, value))
+
+    def finalize(self) -> float | None:
+        return min(self.rows)[2] if self.rows else None
+
+
+class _Last(_First):
+    def finalize(self) -> float | None:
+        return max(self.rows)[2] if self.rows else None
+
+
+class _PooledStd:
+    """The sample deviation of points that are known only by (count, low, excess, m2) of their parts."""
+
+    def __init__(self) -> None:
+        self.parts: list[tuple[int, float, float, float]] = []
+
+    def step(self, count: int, low: float, excess: float, m2: float) -> None:
+        if count:
+            self.parts.append((count, low, excess, m2))
+
+    def finalize(self) -> float | None:
+        points = sum([part[0] for part in self.parts])
+        if points < 2:
+            return None
+        lows = [part[1] for part in self.parts]
+        scale = _scale_for(lows)
+        origin = min(lows) * scale
+        means = [(count, low * scale - origin + excess * scale / count) for count, low, excess, _ in self.parts]
+        mean = sum([count * part for count, part in means]) / points
+        between = sum([count * (part - mean) * (part - mean) for count, part in means])
+        within = sum([part[3] for part in self.parts]) * scale * scale
+        return math.sqrt((between + within) / (points - 1)) / scale
+
+
+def _scale_for(values: Sequence[float]) -> float:
+    return SHRINK if max(values) > HUGE or min(values) < -HUGE else 1.0
+
+
+class _Values(list[Any]):
+    step = list.append  # no Python frame for each row
+
+    def present(self) -> list[float]:
+        return [value for value in self if value is not None]
+
+
+class _Std(_Values):
+    def finalize(self) -> float | None:
+        values = self.present()
+        if len(values) < 2:
+            return None
+        scale = _scale_for(values)
+        origin = min(values) * scale
+        shifted = [value * scale - origin for value in values]
+        mean = sum(shifted) / len(values)
+        return math.sqrt(sum([(value - mean) * (value - mean) for value in shifted]) / (len(values) - 1)) / scale
+
+
+class _Quantile(_Values):
+    percent: int
+
+    def finalize(self) -> float | None:
+        values = sorted(self.present())
+        if not values:
+            return None
+        below, hundredths = divmod((len(values) - 1) * self.percent, 100)
+        if hundredths == 0 or values[below] == values[below + 1]:
+            return values[below]
+        return values[below] * (1 - hundredths / 100) + values[below + 1] * (hundredths / 100)
+
+
+_QUANTILES = [type(f"_P{percent}", (_Quantile,), {"percent": percent}) for percent in range(101)]

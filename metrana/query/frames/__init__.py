@@ -1,0 +1,1 @@
+"""Running the builders' statements, and shaping their rows as pandas frames."""

@@ -1,0 +1,60 @@
+"""The tables of environments, episodes and runs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from metrana.model.errors import IncompleteEpisodeWarning
+from metrana.model.series import Scale
+from metrana.query.catalog import Catalog
+from metrana.query.frames import columns
+from metrana.query.scope import Scope, StoredRun
+from metrana.query.sql import envs
+from metrana.query.sql.attributes import untag
+from metrana.query.sql.table import Table
+from metrana.query.timeline import Episode, RLStep
+
+
+def read(scope: Scope, table: Table) -> pd.DataFrame:
+    rows = scope.rows(table.statement)
+    fields = iter(columns.transposed(rows, len(table.statement.selected_columns)))
+    data = [
+        *(_fixed(name, next(fields)) for name in table.shown),
+        *(columns.attribute([untag(text) for text in next(fields)], kinds) for kinds in table.paths.values()),
+        *(columns.floats(next(fields)) for _ in table.summaries),
+    ]
+    frame = columns.assemble(data, [*table.shown, *table.paths, *(summary.render() for summary in table.summaries)])
+    scope.report_non_finite(frame, sum(filter(None, next(fields))))
+    frame.attrs["total_count"] = rows[0].total_count if rows else scope.values(table.count)[0]
+    return frame
+
+
+def _fixed(name: str, values: Sequence[Any]) -> Any:
+    if name in ("latest_episode", "latest_rl_step", "current_episode"):
+        return pd.array(values, dtype="Int64")
+    if name in ("episode", "first_rl_step", "last_rl_step"):
+        return np.array(values, dtype=np.int64)
+    return columns.times(values) if name == "created_at" else columns.texts(values)
+
+
+def warn_of_running_episodes(scope: Scope, run: StoredRun, at: object, table: Table, frame: pd.DataFrame) -> None:
+    """Points to `completed=True` where an EPISODE column is blank in a row whose episode has not ended."""
+    if not isinstance(at, Episode | RLStep):
+        return
+    catalog = Catalog(scope, [run.id])
+    names = [s.render() for s in table.summaries if s.scale is Scale.EPISODE and catalog.match(s)]
+    blank = frame[frame[names].isna().any(axis="columns")] if names else frame[:0]
+    if blank.empty:
+        return
+    ended = {
+        row.environment_id: row.current_episode for row in scope.rows(envs.rows_at(scope, run, at, completed=True))
+    }
+    current = zip(blank.iloc[:, 0], blank.iloc[:, 3], strict=True)
+    if running := sum(episode is not pd.NA and ended[name] != episode for name, episode in current):
+        scope.warn(
+            IncompleteEpisodeWarning,
+            f"{', '.join(names)} is blank for {running} environment(s) whose episode had not ended; "
+            "pass completed=True for each one's latest completed episode",
+        )

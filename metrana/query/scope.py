@@ -1,0 +1,65 @@
+"""What one call works with: a snapshot of the store, a project, limits, and the warnings so far."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from metrana.model.errors import NonFiniteWarning, QueryNotFoundError, suggest
+from metrana.query import checks
+from metrana.store.dialects import Dialect, Expression
+from metrana.store.tables import runs
+
+
+class StoredRun(NamedTuple):
+    id: int
+    name: str
+    created_at: int
+
+
+@dataclass
+class Scope:
+    connection: sa.Connection
+    workspace: str
+    project: str
+    max_series: int
+    max_points: int
+    warnings: dict[str, type[Warning]] = field(default_factory=dict)
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        return Dialect(self.connection.dialect.name)
+
+    @property
+    def in_project(self) -> Expression:
+        return sa.and_(runs.c.workspace == self.workspace, runs.c.project == self.project)
+
+    def rows(self, statement: sa.Executable) -> list[Any]:
+        return list(self.connection.execute(statement))
+
+    def values(self, statement: sa.Executable) -> list[Any]:
+        return list(self.connection.scalars(statement))
+
+    def run(self, name: object) -> StoredRun:
+        name = checks.text(name, "a run's name")
+        found = sa.select(runs.c.id, runs.c.name, runs.c.created_at).where(self.in_project, runs.c.name == name)
+        if rows := self.rows(found):
+            return StoredRun(*rows[0])
+        elsewhere = self.rows(sa.select(runs.c.workspace, runs.c.project).where(runs.c.name == name).limit(1))
+        if elsewhere:
+            hint = " There is one in project {1!r} of workspace {0!r}.".format(*elsewhere[0])
+        else:
+            hint = suggest(name, self.values(sa.select(runs.c.name).where(self.in_project)))
+        raise QueryNotFoundError(f"no run {name!r} in project {self.project!r} of workspace {self.workspace!r}.{hint}")
+
+    def warn(self, category: type[Warning], message: str) -> None:
+        self.warnings[message] = category
+
+    def report_non_finite(self, frame: Any, points: int) -> None:
+        frame.attrs["non_finite_points"] = int(points)
+        if points:
+            # A total over several curves takes the place of their own counts.
+            self.warnings = {text: kind for text, kind in self.warnings.items() if kind is not NonFiniteWarning}
+            message = f"summaries skipped {points} NaN or infinite points; find_non_finite(run) says where they are"
+            self.warn(NonFiniteWarning, message)

@@ -1,0 +1,57 @@
+"""The stored rows of one episode or one RL step, which the client buckets."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from metrana.model.errors import QueryValueError
+from metrana.query import checks
+from metrana.query.catalog import Catalog, StoredSeries
+from metrana.query.scope import Scope, StoredRun
+from metrana.query.sql import envs, info
+from metrana.query.sql.points import StoredRows
+from metrana.query.sql.progress import highest_episode
+from metrana.query.sql.windows import EPISODE, Window
+from metrana.query.timeline import Episode, RLStep
+from metrana.store import tables
+from metrana.store.dialects import among_ids, fenced
+
+MAX_BUCKETS = 5000
+MAX_ENVIRONMENTS = 1000
+
+
+@dataclass(frozen=True)
+class Slice:
+    statement: sa.Select[Any]  # a strided segment's row may reach beyond the slice
+    at: Episode | RLStep
+    environments: dict[int, str]
+    series: list[StoredSeries]
+    episodes: sa.Select[Any] | None  # under an Episode anchor: rows of (environment, its episode)
+
+
+def checked_count(buckets_count: object) -> int:
+    return checks.integer(buckets_count, "buckets_count", 1, MAX_BUCKETS)
+
+
+def build(
+    scope: Scope, run: StoredRun, selection: object, series: object, at: object, max_environments: object
+) -> Slice:
+    if at is None:
+        at = info.latest_anchor(scope, run)
+    if not isinstance(at, Episode | RLStep):
+        raise checks.wrong_type("at", "an Episode or an RLStep", at)
+    selected = Catalog(scope, [run.id], by_episode=isinstance(at, Episode)).select(series)
+    chosen = envs.select(scope, run, selection, at, checks.optional_integer(max_environments, "max_environments"))
+    if len(chosen) > MAX_ENVIRONMENTS:
+        raise QueryValueError(
+            f"{len(chosen)} environments are selected, and one fetch takes at most {MAX_ENVIRONMENTS}: "
+            "narrow the selection, pass max_environments, or use aggregate_rl_env_series"
+        )
+    window, episodes = Window.at(at, list(chosen)), None
+    if isinstance(at, Episode):
+        c = tables.environments.c
+        current = highest_episode(tables.environments, EPISODE, at.number).label("episode")
+        episodes = sa.select(c.id.label("environment_key"), current).where(among_ids(c.id, chosen))
+        window = Window(targets=fenced(episodes).subquery())
+    return Slice(StoredRows.of(scope.dialect, selected, window).unordered(), at, chosen, selected, episodes)

@@ -1,0 +1,67 @@
+"""Where an environment stood at a point of the timeline. Each expression is a few index searches a series."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from metrana.model.series import Scale
+from metrana.query.sql.windows import EPISODE, episode_starts
+from metrana.store import tables
+from metrana.store.dialects import Expression, among_ids, join_in_order, whole
+
+
+def highest_episode(environment: sa.FromClause, axis: str, limit: int, *, completed: bool = False) -> Expression:
+    """The highest episode that has a point, or an EPISODE point, at or before `limit` on the axis; else NULL."""
+    stream, series, point = tables.streams.alias(), tables.series.alias(), tables.episode_points.alias()
+    among_points = (
+        sa.select(point.c.episode)
+        .where(point.c.series_id == stream.c.series_id, point.c.environment_id == stream.c.environment_id)
+        # The addition keeps SQLite off the index by RL step, which would visit every environment's points.
+        .where((point.c.episode if axis == EPISODE else point.c.rl_step + whole(0)) <= whole(limit))
+        .order_by(point.c.episode.desc())
+        .limit(whole(1))
+        .correlate_except(point)
+        .scalar_subquery()
+    )
+    is_episode_scale = series.c.scale == Scale.EPISODE.value
+    of_stream = sa.case(
+        (stream.c[f"last_{axis}"] <= whole(limit), stream.c.last_episode),
+        (is_episode_scale, among_points),
+        else_=_among_segments(stream, axis, limit).scalar_subquery(),
+    )
+    searched = (
+        sa.select(sa.func.max(of_stream))
+        .select_from(join_in_order(stream, series, series.c.id == stream.c.series_id))
+        .where(stream.c.environment_id == environment.c.id, stream.c.last_episode >= whole(0))
+        .where(is_episode_scale if completed else sa.true())
+        .correlate_except(stream, series)
+        .scalar_subquery()
+    )
+    if completed:
+        return searched
+    return sa.case((environment.c[f"latest_{axis}"] <= whole(limit), environment.c.latest_episode), else_=searched)
+
+
+def _among_segments(stream: sa.FromClause, axis: str, limit: int) -> sa.Select[Any]:
+    search, start = episode_starts(stream)
+    c = start.c
+    last = c.episode + c.episode_span
+    if axis == EPISODE:
+        cut_short = c.episode + ((whole(limit) - c.episode) // c.jump).self_group() * c.jump
+        search = search.add_columns(sa.case((last <= whole(limit), last), else_=cut_short))
+    else:
+        search = search.add_columns(last)
+    position = c.episode if axis == EPISODE else c.rl_step + whole(0)
+    return search.where(position <= whole(limit)).order_by(c.episode.desc())
+
+
+def ended_at(episode_series_ids: list[int], environment_id: Expression, episode: Expression) -> Expression:
+    """The RL step of an episode's earliest EPISODE point; NULL if it is not completed."""
+    point = tables.episode_points.alias()
+    return (
+        sa.select(sa.func.min(point.c.rl_step + whole(0), type_=sa.BigInteger))
+        .where(among_ids(point.c.series_id, episode_series_ids))
+        .where(point.c.environment_id == environment_id, point.c.episode == episode)
+        .correlate_except(point)
+        .scalar_subquery()
+    )

@@ -1,0 +1,97 @@
+"""The runs table, and selections of runs."""
+
+import time
+from typing import Any
+
+import sqlalchemy as sa
+
+from metrana.model.errors import NoMatchingSeriesWarning, QueryValueError
+from metrana.query import arguments, checks
+from metrana.query.catalog import RUN_SCALES, Catalog, StoredSeries
+from metrana.query.conditions import AttributeTest, Condition, leaves
+from metrana.query.scope import Scope, StoredRun
+from metrana.query.selections import RunsSelection
+from metrana.query.selectors import SeriesSummary, SummaryFunction
+from metrana.query.sql import pieces, table
+from metrana.query.sql.attributes import RunAttributes
+from metrana.query.sql.summaries import Joined, join_summaries, pool_by
+from metrana.store.dialects import Expression, whole
+from metrana.store.tables import CRASHED_AFTER_MILLIS, runs
+
+_NAME = "sys/name"
+
+
+def fields() -> dict[str, tuple[str, Expression]]:
+    """The reserved attributes of a run, with their kinds. `sys/tags` is stored like any other."""
+    silent = runs.c.heartbeat_at < whole(int(time.time() * 1000) - CRASHED_AFTER_MILLIS)
+    return {
+        _NAME: ("string", runs.c.name),
+        "sys/experiment": ("string", runs.c.experiment),
+        "sys/status": (
+            "string",
+            sa.case((sa.and_(runs.c.status == "running", silent), "crashed"), else_=runs.c.status),
+        ),
+        "sys/created_at": ("timestamp", runs.c.created_at * whole(1000)),
+        "sys/description": ("string", runs.c.description),
+    }
+
+
+def build(scope: Scope, request: table.Request, experiment: object = None, *, siblings: bool = False) -> table.Table:
+    chosen = scope.in_project
+    if experiment is not None:
+        chosen &= runs.c.experiment == checks.text(experiment, "experiment")
+    if not siblings:
+        named = scope.dialect.among_texts(runs.c.name, _names_in(arguments.condition(request.filter)))
+        chosen &= sa.or_(runs.c.sibling_of.is_(None), named)
+    reserved = fields()
+    attributes = RunAttributes(scope, chosen, reserved)
+    catalog = Catalog(scope, scope.values(sa.select(runs.c.id).where(chosen)), RUN_SCALES)
+    shown = {path.removeprefix("sys/"): column for path, (_, column) in reserved.items()}
+    shown["created_at"] = runs.c.created_at
+
+    def summarise(rows: sa.FromClause, summaries: list[SeriesSummary], _: bool) -> Joined:
+        def pool(series: list[StoredSeries], functions: list[SummaryFunction]) -> sa.Select[Any]:
+            found = pieces.run_pieces(series)
+            pooled = pool_by(scope.dialect, found, ["run_id"], functions, huge=pieces.any_huge(series))
+            return pooled.where(found.c.run_id.in_(sa.select(rows.c.id).correlate(None)))
+
+        return join_summaries(rows, {"run_id": rows.c.id}, summaries, catalog, pool)
+
+    source = table.Source(
+        rows=sa.select(runs.c.id, *(column.label(name) for name, column in shown.items())).where(chosen),
+        shown=list(shown),
+        default_order=lambda rows: [rows.c.created_at.desc(), rows.c.id.desc()],
+        catalog=catalog,
+        attributes=attributes,
+        lookup=lambda rows: attributes.of(rows.c.id),
+        summarise=summarise,
+    )
+    return table.build(source, request)
+
+
+def _names_in(condition: Condition | None) -> list[str]:
+    tests = [] if condition is None else [test for test in leaves(condition) if isinstance(test, AttributeTest)]
+    naming = [test for test in tests if test.path == _NAME and test.operator in ("==", "IN")]
+    return [value for test in naming for value in test.values if isinstance(value, str)]
+
+
+def select(scope: Scope, selection: object, max_runs: object = None) -> list[StoredRun]:
+    """The runs that a `runs` argument means, in its order."""
+    limit = checks.optional_integer(max_runs, "max_runs")
+    if selection is None or isinstance(selection, Condition):
+        selection = RunsSelection(selection)
+    if isinstance(selection, RunsSelection):
+        page = build(scope, table.Request(selection.filter, selection.order_by, limit=limit)).page
+        return [StoredRun(row.id, row.name, row.created_at) for row in scope.rows(page)]
+    return [scope.run(name) for name in dict.fromkeys(checks.texts(selection, "a run's name"))][:limit]
+
+
+def select_groups(scope: Scope, groups: object) -> dict[Any, list[StoredRun]]:
+    if not hasattr(groups, "items"):
+        raise checks.wrong_type("groups", 'a mapping of names to runs, such as {"ppo": ["ppo-1", "ppo-2"]}', groups)
+    chosen = {name: select(scope, selection) for name, selection in groups.items()}
+    if not chosen:
+        raise QueryValueError("groups is empty: give at least one")
+    for name in (name for name, found in chosen.items() if not found):
+        scope.warn(NoMatchingSeriesWarning, f"no run is in the group {name!r}")
+    return chosen
