@@ -169,17 +169,19 @@ def _with_caret(text: str, position: int) -> str:
     start, end = max(position - _SHOWN_AROUND_CARET, 0), position + _SHOWN_AROUND_CARET
     before = ("..." if start else "") + _printable(text[start:position])
     after = _printable(text[position:end]) + ("..." if end < len(text) else "")
-    return f"  {before}{after}\n  {' ' * sum(map(_columns, before))}^"
+    return f"  {before}{after}\n  {' ' * display_width(before)}^"
 
 
 def _printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def _columns(character: str) -> int:
-    if unicodedata.combining(character):
-        return 0
-    return 2 if unicodedata.east_asian_width(character) in ("W", "F") else 1
+def display_width(text: str) -> int:
+    """The columns that printable text takes on a terminal."""
+    if text.isascii():
+        return len(text)
+    spacing = (character for character in text if not unicodedata.combining(character))
+    return sum(2 if unicodedata.east_asian_width(character) in ("W", "F") else 1 for character in spacing)
 
 
 @contextmanager

@@ -1,0 +1,51 @@
+"""The `metrana` command. Commands import what they need when they run, so that `--help` answers at once."""
+
+import warnings
+from typing import Any
+
+import click
+import sqlalchemy as sa
+
+from metrana.cli import managing, moving, reading
+from metrana.cli.terminal import harmless_lines
+from metrana.model.errors import MetranaError, MetranaWarning
+
+__all__ = ["main"]
+
+
+class _Metrana(click.Group):
+    """Reports expected failures and warnings as plain messages."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", MetranaWarning)
+            warnings.showwarning = _show_warning
+            try:
+                return super().invoke(ctx)
+            except BrokenPipeError:
+                raise  # click ends quietly, as `| head` expects
+            except (MetranaError, OSError, UnicodeError) as error:
+                raise click.ClickException(harmless_lines(str(error))) from error
+            except sa.exc.DBAPIError as error:
+                raise click.ClickException(harmless_lines(f"the database failed: {error.orig}")) from error
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    click.echo(f"Warning: {harmless_lines(str(message))}", err=True)
+
+
+@click.group(
+    "metrana",
+    cls=_Metrana,
+    commands=[*reading.COMMANDS, *managing.COMMANDS, *moving.COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="metrana-sql", message="metrana %(version)s")
+def main() -> None:
+    """Every step of every RL environment, in a database you own.
+
+    To look around without training anything: metrana demo && metrana ui
+    """

@@ -1,0 +1,100 @@
+"""Frames as a table, CSV or JSON on standard output."""
+
+import json
+import math
+import sys
+from datetime import datetime
+from typing import Any
+
+import click
+import numpy as np
+import pandas as pd
+
+from metrana.cli.terminal import harmless
+from metrana.query.parser import display_width
+from metrana.transfer import safe_csv
+
+
+def print_frame(frame: pd.DataFrame, output_format: str) -> None:
+    """Print the named index levels and the columns. Notes go to standard error."""
+    levels = [level for level, name in enumerate(frame.index.names) if name is not None]
+    header = _distinct([*(frame.index.names[level] for level in levels), *frame.columns])
+    columns = [*(frame.index.get_level_values(level) for level in levels), *(column for _, column in frame.items())]
+    rows = list(zip(*([_plain(cell) for cell in column] for column in columns), strict=True))
+    if output_format == "json":
+        _print_json(header, rows)
+    elif output_format == "csv":
+        _print_csv(header, rows)
+    else:
+        _print_table(header, rows)
+    if not rows and output_format == "table":
+        click.echo("No rows.", err=True)
+    if len(rows) < (total := frame.attrs.get("total_count", 0)):
+        click.echo(f"{len(rows):,} of {total:,} rows. --limit and --skip give the others.", err=True)
+
+
+def _distinct(names: list[Any]) -> list[str]:
+    """An attribute can be named like another column, and a JSON object has room for only one of them."""
+    distinct: list[str] = []
+    for name in map(str, names):
+        while name in distinct:
+            name += "_"
+        distinct.append(name)
+    return distinct
+
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, set | frozenset | list | tuple):
+        return sorted(cell)
+    if pd.isna(cell):
+        return None
+    if isinstance(cell, pd.Interval):
+        return str(cell)
+    return cell.item() if isinstance(cell, np.generic) else cell
+
+
+def _print_json(header: list[str], rows: list[tuple[Any, ...]]) -> None:
+    def encodable(cell: Any) -> Any:
+        if isinstance(cell, float) and math.isinf(cell):
+            return json.dumps(cell)  # as text, since JSON has no such number
+        return cell.isoformat() if isinstance(cell, datetime) else cell
+
+    records = (json.dumps(dict(zip(header, map(encodable, row), strict=True))) for row in rows)
+    click.echo("[" + ",\n ".join(records) + "]")
+
+
+def _print_csv(header: list[str], rows: list[tuple[Any, ...]]) -> None:
+    on_terminal = sys.stdout.isatty()
+
+    def written(cell: Any) -> Any:
+        if isinstance(cell, list):
+            cell = json.dumps(cell, ensure_ascii=False)
+        if isinstance(cell, datetime):
+            return cell.isoformat()
+        return harmless(cell) if on_terminal and isinstance(cell, str) else cell
+
+    # Not click.echo, which would strip what looks like a colour code from a name.
+    safe_csv.write_rows(sys.stdout, ([written(cell) for cell in row] for row in [header, *rows]))
+    sys.stdout.flush()
+
+
+def _print_table(header: list[str], rows: list[tuple[Any, ...]]) -> None:
+    columns = []
+    for name, *cells in zip(header, *rows, strict=True):
+        texts = [harmless(_shown(cell)) for cell in (name, *cells)]
+        widths = [display_width(text) for text in texts]
+        numeric = any(isinstance(cell, int | float) and not isinstance(cell, bool) for cell in cells)
+        widest = max(widths)
+        align = str.rjust if numeric else str.ljust
+        columns.append([align(text, len(text) + widest - width) for text, width in zip(texts, widths, strict=True)])
+    click.echo("\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True)))
+
+
+def _shown(cell: Any) -> str:
+    if cell is None:
+        return "-"
+    if isinstance(cell, float):
+        return f"{cell:.0f}" if 1e6 <= abs(cell) < 1e15 else f"{cell:.6g}"
+    if isinstance(cell, datetime):
+        return datetime.fromtimestamp(cell.timestamp()).isoformat(" ", "seconds")
+    return ", ".join(cell) if isinstance(cell, list) else str(cell)

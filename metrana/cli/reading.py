@@ -1,0 +1,292 @@
+"""The commands that query a store."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from metrana.cli import options
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from metrana.query import QueryClient
+
+_TABLE_ROWS = 50
+_NON_FINITE_WORDS = {"nan": "nan", "inf": "inf", "neg_inf": "-inf"}
+
+
+def _prints_a_frame(query: Callable[..., DataFrame]) -> Callable[..., None]:
+    """Open the store, pass `query` the client, and print the frame that it returns."""
+
+    @options.scope
+    @options.output_format
+    @functools.wraps(query)
+    def command(store: str | None, project_name: str, workspace_name: str, output_format: str, **given: Any) -> None:
+        from metrana.cli.output import print_frame
+        from metrana.query import QueryClient
+
+        if output_format == "table" and given.get("limit", 0) is None:
+            given["limit"] = _TABLE_ROWS
+        with QueryClient(store, project_name=project_name, workspace_name=workspace_name) as client:
+            frame = query(client, **given)
+        print_frame(frame, output_format)
+
+    return command
+
+
+def _columns(attributes: tuple[str, ...], summaries: tuple[str, ...]) -> dict[str, Any]:
+    from metrana.query import AttributeFilter, MetricFilter
+
+    if attributes or summaries:
+        return {"attributes": list(attributes), "series_summaries": list(summaries)}
+    return {"attributes": AttributeFilter(), "series_summaries": MetricFilter(scales="EPISODE", functions="avg")}
+
+
+@click.command()
+@click.option("--experiment", metavar="NAME", help="Only this experiment's runs.")
+@options.table
+@_prints_a_frame
+def runs(
+    client: QueryClient, attributes: tuple[str, ...], summaries: tuple[str, ...], limit: int | None, **given: Any
+) -> DataFrame:
+    """List the runs, newest first.
+
+    \b
+    metrana runs -a config/lr -s 'loss(scale=ML_STEP):last'
+    metrana runs --filter 'attr(sys/status) == "crashed"'
+    """
+    return client.fetch_runs(attributes=list(attributes), series_summaries=list(summaries), max_runs=limit, **given)
+
+
+@click.command()
+@click.argument("run")
+@click.option("--metrics", is_flag=True, help="List the environments' metrics instead.")
+@click.option("--attributes", is_flag=True, help="List the environments' attributes instead.")
+@_prints_a_frame
+def info(client: QueryClient, run: str, metrics: bool, attributes: bool) -> DataFrame:
+    """Show how far a run has come, or what it has logged."""
+    from pandas import DataFrame
+
+    if metrics and attributes:
+        raise click.UsageError("give only one of --metrics and --attributes")
+    if metrics:
+        series = client.list_rl_env_metric_definitions(run)
+        rows = [(metric.metric_name, str(metric.scale), list(metric.label_keys)) for metric in series]
+        return DataFrame(rows, columns=["metric", "scale", "label_keys"])
+    if attributes:
+        paths = client.list_rl_env_attribute_definitions(run)
+        return DataFrame([(attribute.path, str(attribute.kind)) for attribute in paths], columns=["path", "kind"])
+    summary = client.get_rl_info(run)
+    fields = ("environments_count", "latest_episode", "latest_rl_step")
+    return DataFrame([{"run": run} | {field: getattr(summary, field) for field in fields}])
+
+
+@click.command()
+@click.argument("run")
+@options.anchors
+@options.ranges
+@click.option("--exact", is_flag=True, help="Stay at the episode or RL step, even if its episode has not ended.")
+@options.table
+@_prints_a_frame
+def envs(
+    client: QueryClient,
+    run: str,
+    exact: bool,
+    attributes: tuple[str, ...],
+    summaries: tuple[str, ...],
+    limit: int | None,
+    filter: str | None,
+    order_by: str | None,
+    skip: int,
+    **when: Any,
+) -> DataFrame:
+    """List a run's environments.
+
+    Each row describes the last episode that the environment had completed at that point, or pools a range. Without -a
+    or -s the columns are all attributes and all episode results.
+
+    \b
+    metrana envs ppo-1 --rl-step 40 \\
+        --order-by 'episode_reward(scale=EPISODE):avg ASC'
+    """
+    at = options.timeline(**when)
+    pooled = when["episodes"] is not None or when["rl_steps"] is not None
+    completed = not exact and not pooled and client.get_rl_info(run).latest_episode is not None
+    return client.fetch_rl_envs(
+        run,
+        at=at,
+        filter=filter,
+        order_by=order_by,
+        max_environments=limit,
+        skip=skip,
+        completed=completed,
+        **_columns(attributes, summaries),
+    )
+
+
+@click.command()
+@click.argument("run")
+@click.option("-e", "--env", "environments", metavar="ID", multiple=True, help="Only this environment. Repeatable.")
+@options.ranges
+@click.option("--running", is_flag=True, help="Include the episodes that have not ended.")
+@options.table
+@_prints_a_frame
+def episodes(
+    client: QueryClient,
+    run: str,
+    environments: tuple[str, ...],
+    running: bool,
+    attributes: tuple[str, ...],
+    summaries: tuple[str, ...],
+    limit: int | None,
+    episodes: object,
+    rl_steps: object,
+    **given: Any,
+) -> DataFrame:
+    """List a run's completed episodes.
+
+    Without -a or -s the columns are all attributes and all episode results.
+
+    \b
+    metrana episodes ppo-1 --rl-steps 400: -n 10 \\
+        --order-by 'episode_reward(scale=EPISODE):avg ASC'
+    """
+    return client.fetch_rl_episodes(
+        run,
+        environments=list(environments) or None,
+        x_range=options.timeline(episodes=episodes, rl_steps=rl_steps),
+        max_episodes=limit,
+        completed=not running,
+        **_columns(attributes, summaries),
+        **given,
+    )
+
+
+@click.command()
+@click.argument("run")
+@click.argument("series", nargs=-1, required=True)
+@click.option("-e", "--env", "environments", metavar="ID", multiple=True, required=True, help="Repeatable.")
+@options.anchors
+@click.option("--buckets", "count", type=int, metavar="N", default=1000, show_default=True, help="Most buckets.")
+@click.option("--timestamps", is_flag=True, help="Add the time and position of each bucket's last point.")
+@_prints_a_frame
+def buckets(
+    client: QueryClient,
+    run: str,
+    series: tuple[str, ...],
+    environments: tuple[str, ...],
+    count: int,
+    timestamps: bool,
+    **when: Any,
+) -> DataFrame:
+    """Print the steps of one episode or RL step.
+
+    \b
+    metrana buckets ppo-1 'reward(scale=ENV_STEP)' -e env-7 --episode 120
+    """
+    at = options.timeline(**when)
+    return _one_series_a_row(
+        client.fetch_rl_env_float_series_buckets(
+            run, list(environments), list(series), at=at, buckets_count=count, include_timestamps=timestamps
+        )
+    )
+
+
+def _one_series_a_row(frame: DataFrame) -> DataFrame:
+    import pandas as pd
+
+    x_name = frame.index.names[1]
+    non_finite = frame.attrs.get("non_finite_buckets", {})
+    parts = []
+    for key in frame.columns.unique(level=0):
+        rows = frame[key].dropna(subset=["count"]).astype({"count": "int64"})
+        rows.attrs = {}
+        marks: dict[tuple[str, int], list[str]] = {}
+        for environment in rows.index.unique(level=0):
+            for kind, positions in non_finite.get((environment, key), {}).items():
+                for position in positions:
+                    marks.setdefault((environment, position), []).append(_NON_FINITE_WORDS[kind])
+        rows["non_finite"] = [" ".join(marks.get(bucket, ())) or None for bucket in rows.index]
+        rows = rows.reset_index()
+        rows.insert(1, "series", key)
+        if x_name == "env_step":
+            # An environment that has not reached the episode gives its latest.
+            rows.insert(2, "episode", rows["environment"].map(frame.attrs["current_episodes"]))
+        parts.append(rows)
+    header = ["environment", "series", x_name, "value", "min", "max", "count", "non_finite"]
+    return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=header)
+
+
+@click.command()
+@click.argument("run")
+@click.argument("summary")
+@options.ranges
+@click.option("--total-steps", type=options.RANGE, help="Over these total environment steps.")
+@click.option("--wall-time", type=options.RANGE, help="Over these seconds since the run began.")
+@click.option(
+    "--across",
+    type=click.Choice(["environments", "episodes"]),
+    default="environments",
+    show_default=True,
+    help="What counts once. Across episodes, avg is the usual mean return.",
+)
+@click.option("--overall", is_flag=True, help="One row a group for the whole run, across episodes.")
+@click.option(
+    "--agg",
+    "aggregations",
+    metavar="NAMES",
+    default="avg",
+    show_default=True,
+    help="Any of avg,min,max,sum,std,median; across episodes also quantiles such as p05.",
+)
+@options.filter
+@click.option(
+    "-g", "--group-by", metavar="GROUPING", multiple=True, help="attr(...), bins(...), label(...) or a condition."
+)
+@click.option("--buckets", "buckets_count", type=int, metavar="N", help="Most buckets on the x axis.")
+@click.option("--bucket-width", type=float, metavar="W", help="A fixed width instead.")
+@_prints_a_frame
+def aggregate(
+    client: QueryClient,
+    run: str,
+    summary: str,
+    across: str,
+    overall: bool,
+    aggregations: str,
+    filter: str | None,
+    group_by: tuple[str, ...],
+    buckets_count: int | None,
+    bucket_width: float | None,
+    **when: Any,
+) -> DataFrame:
+    """Reduce a series across environments or episodes.
+
+    The range gives the x axis; without one it is every RL step.
+
+    \b
+    metrana aggregate ppo-1 'episode_reward(scale=EPISODE):avg' \\
+        --agg avg,std -g 'attr(map)' --buckets 20
+    """
+    from metrana.query import RLStepRange
+
+    x_range = options.timeline(**when)
+    if overall and x_range is not None:
+        raise click.UsageError("--overall takes no range")
+    reduce = client.aggregate_rl_episodes if overall or across == "episodes" else client.aggregate_rl_env_series
+    return reduce(
+        run,
+        summary,
+        None if overall else x_range or RLStepRange(),  # type: ignore[arg-type]
+        aggregations=[name.strip() for name in aggregations.split(",")],
+        filter=filter,
+        group_by=list(group_by),
+        buckets_count=buckets_count,
+        bucket_width=bucket_width,
+    )
+
+
+COMMANDS = [runs, info, envs, episodes, buckets, aggregate]
