@@ -1,0 +1,62 @@
+// The attribute and summary columns that a user can add to a table. Each has a key, which is how the URL names it.
+
+import { attribute, summary } from "./selectors.js";
+
+export const attributeColumn = (path, label = path) => ({ key: `attr:${path}`, label, path, text: attribute(path) });
+
+export function summaryColumn(series, fn) {
+  const label = series.scale === "EPISODE" && fn === "avg" ? series.metric : `${series.metric} · ${fn}`;
+  return { key: `${fn}:${series.id}`, label, text: summary(series, fn) };
+}
+
+const FUNCTIONS_OFFERED = {
+  EPISODE: ["avg", "sum", "min", "max"],
+  ENVIRONMENT_STEP: ["avg", "sum", "min", "max", "std", "count"],
+  ML_STEP: ["last", "min", "max", "avg"],
+};
+
+export const offeredColumns = (paths, metrics) => [
+  ...paths.map((path) => attributeColumn(path)),
+  ...metrics.flatMap((series) => FUNCTIONS_OFFERED[series.scale].map((fn) => summaryColumn(series, fn))),
+];
+
+/** Sets the checklist, and gives the arguments that fetch the chosen columns and a way to read them from the frame. */
+export function chooseColumns(checklist, offered, keys, leading = []) {
+  checklist.set(keys, offered.map(({ key, label }) => ({ value: key, label })));
+  const chosen = keys.map((key) => offered.find((column) => column.key === key)).filter(Boolean);
+  const columns = [...leading, ...chosen.filter(({ key }) => !leading.some((column) => column.key === key))];
+  const attributes = columns.filter(({ path }) => path != null);
+  const summaries = columns.filter(({ path }) => path == null);
+  // By position, since a frame ends with its attributes and then its summaries, whatever they are called.
+  const inFrame = [...attributes, ...summaries];
+  return {
+    columns,
+    arguments: {
+      attributes: attributes.length ? attributes.map(({ path }) => path) : undefined,
+      series_summaries: summaries.length ? summaries.map(({ text }) => text) : undefined,
+    },
+    read: (frame) =>
+      columns.map((column) => ({
+        label: column.label,
+        sort: column.key,
+        bar: leading.includes(column),
+        values: frame.columns.at(inFrame.indexOf(column) - inFrame.length).values,
+      })),
+  };
+}
+
+/** The state's ordering if it names one of `columns`, else that by `fallback`, ascending. */
+export function ordering(state, columns, fallback) {
+  const named = columns.find(({ key }) => key === state.sort);
+  const column = named ?? fallback;
+  const descending = Boolean(named) && state.order === "desc";
+  return column && { key: column.key, descending, text: `${column.text} ${descending ? "DESC" : "ASC"}` };
+}
+
+/** A run's first few attributes and the episode's length. */
+export const usualColumns = (run) => [
+  ...run.attributes.slice(0, 3).map(({ path }) => attributeColumn(path).key),
+  "avg:EPISODE:episode_length",
+];
+
+export const runColumns = (run) => offeredColumns(run.attributes.map(({ path }) => path), run.metrics);

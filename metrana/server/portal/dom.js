@@ -1,0 +1,37 @@
+// Builds elements. Text only ever becomes text nodes, so no name from a store can become markup.
+
+export function h(tagAndClasses, properties = {}, ...children) {
+  const [tag, ...classes] = tagAndClasses.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes);
+  for (const [name, value] of Object.entries(properties)) {
+    if (value == null) continue;
+    if (name === "style") Object.assign(element.style, value);
+    else if (name.includes("-") || name === "list") element.setAttribute(name, value);
+    else element[name] = value;
+  }
+  return fill(element, ...children);
+}
+
+export function fill(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  return element;
+}
+
+export const button = (label, onclick, properties = {}) => h("button", { type: "button", onclick, ...properties }, label);
+
+export const swatch = (color) => h("i.swatch", { style: { background: color } });
+
+/** What stands in for a chart or a table: what happened, then what to do about it. */
+export const notice = (title, ...advice) => h("div.notice", {}, h("strong", {}, title), h("div", {}, advice));
+
+export const failure = (error) =>
+  h("div.notice.error", { role: "alert" }, h("pre", {}, error.message), error.advice && h("div", {}, error.advice));
+
+export function dialog(title, ...content) {
+  const element = h("dialog", { onclose: () => element.remove(), "aria-label": title });
+  element.onclick = (event) => event.target === element && element.close();
+  const header = h("header", {}, h("h2", {}, title), button("Close", () => element.close()));
+  document.body.append(fill(element, h("div", {}, header, content)));
+  element.showModal();
+}

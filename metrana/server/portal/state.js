@@ -1,0 +1,44 @@
+// The view lives in the URL's fragment and nowhere else, so a link, a reload and the back button all restore it.
+
+const LISTS = new Set(["env", "pick", "column"]);
+const INTEGERS = new Set(["from", "to", "at", "until", "page", "episode", "rlstep", "step"]);
+const listeners = [];
+
+export function current() {
+  const parameters = new URLSearchParams(location.hash.slice(1));
+  const state = {};
+  for (const [key, value] of parameters) {
+    if (LISTS.has(key)) state[key] = [...new Set(parameters.getAll(key))].filter(Boolean);
+    else if (!INTEGERS.has(key)) state[key] = value;
+    else if (/^\d{1,16}$/.test(value)) state[key] = Number(value);
+  }
+  return state;
+}
+
+/** The address of `base` with `changes` applied; null removes a key. */
+export function link(changes, base = current()) {
+  const parameters = new URLSearchParams();
+  for (const [key, value] of Object.entries({ ...base, ...changes })) {
+    if (value == null || value === "") continue;
+    // An empty list is written out, since an absent one means the default.
+    const items = Array.isArray(value) ? (value.length ? value : [""]) : [value];
+    for (const item of items) parameters.append(key, item);
+  }
+  return `#${parameters}`;
+}
+
+/** A link that keeps only the project. */
+export function freshLink(changes) {
+  const { workspace, project } = current();
+  return link(changes, { workspace, project });
+}
+
+export function go(changes, { replace = false } = {}) {
+  history[replace ? "replaceState" : "pushState"](null, "", link(changes));
+  for (const listener of listeners) listener();
+}
+
+export function onChange(listener) {
+  listeners.push(listener);
+  addEventListener("hashchange", listener);
+}

@@ -1,0 +1,25 @@
+// The overview of one run: the curve, the odd environments, and the table at the chosen place.
+
+import { h } from "../dom.js";
+import { curvePanel } from "../panels/curve.js";
+import { environmentTable } from "../panels/environment-table.js";
+import { nonFiniteBanner } from "../panels/non-finite.js";
+import { heatmapPanel } from "../panels/odd-ones.js";
+import { toolbar } from "../panels/toolbar.js";
+import { choices } from "../run.js";
+
+export function environmentsView() {
+  const [tools, banner] = [toolbar(), nonFiniteBanner()];
+  const panels = [curvePanel("environment", 240), heatmapPanel(), environmentTable()];
+  const [curve, heatmap, table] = panels.map(({ element }) => element);
+  table.classList.add("tall");
+  return {
+    element: h("div.view", {}, tools, banner, h("div.split", {}, h("div.stack", {}, curve, heatmap), table)),
+    keys: panels[2].keys,
+    update(state, run) {
+      const chosen = choices(state, run);
+      tools.update(state, run, chosen);
+      return Promise.all([...panels.map((panel) => panel.update(state, run, chosen)), banner.update(run)]);
+    },
+  };
+}

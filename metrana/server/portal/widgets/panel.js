@@ -1,0 +1,99 @@
+// A titled box that loads its data, draws it, and can show the Python that gives the same data.
+
+import { call, post } from "../api.js";
+import { button, dialog, failure, fill, h } from "../dom.js";
+
+export class Panel {
+  #title = h("h2");
+  #subtitle = h("span.subtitle");
+  #body = h("div.body", {}, h("div.notice.waiting", {}, "Loading…"));
+  #warnings = h("div.warnings");
+  #answers = [];
+  #drawn = null;
+  #next = null;
+  #working = null;
+
+  /** `above` stays in place between the title and the content. */
+  constructor(name, { tools = [], above = [] } = {}) {
+    const python = button("Python", () => showPython(this.#answers), { title: "The call that gives this data" });
+    const csv = button("CSV", () => download(this.#answers, name), { title: "Download this data" });
+    const header = h("header", {}, this.#title, this.#subtitle, h("div.tools", {}, tools, h("span.sources", {}, python, csv)));
+    this.element = h("section.panel", { "data-panel": name }, header, above, this.#body, this.#warnings);
+  }
+
+  /**
+   * `load(call)` fetches, and `draw(loaded)` gives {content, subtitle, warnings}. It is drawn again only if the
+   * answers or `depends` changed. While one load runs, only the newest of those asked for meanwhile is kept.
+   */
+  show(job) {
+    this.#next = job;
+    this.#working ??= this.#work();
+    return this.#working;
+  }
+
+  async #work() {
+    this.element.ariaBusy = "true";
+    while (this.#next) {
+      const job = this.#next;
+      this.#next = null;
+      await this.#run(job);
+    }
+    this.element.ariaBusy = "false";
+    this.#working = null;
+  }
+
+  async #run({ title, load, draw, depends }) {
+    const asked = [];
+    if (!this.#title.textContent) this.#title.textContent = title;
+    try {
+      const loaded = await load((...request) => asked[asked.push(call(...request)) - 1]);
+      this.#answers = await Promise.all(asked);
+      const drawn = JSON.stringify([title, depends]) + this.#answers.map(({ text }) => text).join();
+      if (drawn === this.#drawn) return;
+      const warnings = this.#answers.flatMap(({ attrs }) => attrs?.warnings ?? []);
+      this.#replace(title, { warnings, ...draw(loaded) });
+      this.#drawn = drawn;
+    } catch (error) {
+      this.#answers = [];
+      this.#drawn = null;
+      this.#replace(title, { content: failure(error), warnings: [] });
+      if (error.passing) dispatchEvent(new Event("unreachable"));
+    }
+  }
+
+  #replace(title, { content, subtitle = "", warnings }) {
+    const { scrollTop = 0, scrollLeft = 0 } = this.#body.querySelector(".scroller") ?? {};
+    this.#title.textContent = this.#title.title = title;
+    this.#subtitle.textContent = this.#subtitle.title = subtitle;
+    fill(this.#body, content);
+    fill(this.#warnings, [...new Set(warnings)].map((message) => h("p", {}, message)));
+    this.#body.querySelector(".scroller")?.scrollTo(scrollLeft, scrollTop);
+    this.element.classList.toggle("sourced", this.#answers.length > 0);
+    this.element.classList.toggle("tabular", this.#answers.some(({ columns }) => columns));
+  }
+}
+
+function showPython(answers) {
+  const imports = [...new Set(answers.flatMap(({ python }) => python.imports))].sort();
+  const calls = answers.map(({ python }, index) => `data${answers.length > 1 ? index + 1 : ""} = ${python.call}`);
+  const source = [`from metrana.query import ${imports.join(", ")}`, "", answers[0].python.client, ...calls].join("\n");
+  const code = h("pre", {}, source);
+  const copy = button("Copy", async () => {
+    getSelection().selectAllChildren(code);
+    // The clipboard API is missing from pages served over plain HTTP by another machine.
+    await (navigator.clipboard?.writeText(source) ?? document.execCommand("copy"));
+    copy.textContent = "Copied";
+  });
+  dialog("The same data in Python", code, copy);
+}
+
+async function download(answers, name) {
+  try {
+    const requests = answers.filter(({ columns }) => columns).map(({ request }) => request);
+    const href = URL.createObjectURL(await (await post("csv", requests)).blob());
+    h("a", { href, download: `${name}.csv` }).click();
+    URL.revokeObjectURL(href);
+  } catch (error) {
+    dialog("The download failed", failure(error));
+  }
+}

@@ -1,0 +1,46 @@
+// What charts and the heatmap share: an element that draws at its own width, and a tooltip.
+
+import { fill, h } from "../dom.js";
+
+class Surface extends HTMLElement {
+  #observer = new ResizeObserver(() => this.#paint());
+  #width = 0;
+  #undraw = null;
+
+  connectedCallback() {
+    this.#paint();
+    this.#observer.observe(this);
+  }
+
+  disconnectedCallback() {
+    this.#observer.disconnect();
+    this.#undraw?.();
+    this.#undraw = null;
+    this.#width = 0;
+  }
+
+  #paint() {
+    if (!this.clientWidth || this.clientWidth === this.#width) return;
+    this.#width = this.clientWidth;
+    this.#undraw?.();
+    this.#undraw = this.draw(fill(this), this.#width);
+  }
+}
+
+customElements.define("drawing-surface", Surface);
+
+/** `draw(element, width)` may return a function that frees what it made. */
+export const surface = (draw) => h("drawing-surface", { draw });
+
+export function tooltip(parent) {
+  const element = parent.appendChild(h("div.tooltip", { hidden: true }));
+  return {
+    hide: () => (element.hidden = true),
+    show(x, y, ...content) {
+      fill(element, content).hidden = false;
+      const fitsRight = x + 16 + element.offsetWidth < parent.clientWidth;
+      element.style.left = `${Math.max(0, fitsRight ? x + 16 : x - 16 - element.offsetWidth)}px`;
+      element.style.top = `${Math.max(0, Math.min(y - 12, parent.clientHeight - element.offsetHeight))}px`;
+    },
+  };
+}

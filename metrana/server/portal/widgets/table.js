@@ -1,0 +1,67 @@
+// Tables, and the footer that pages them.
+
+import { button, h } from "../dom.js";
+import { integer, text } from "../format.js";
+import { go } from "../state.js";
+
+/**
+ * A column is {label, values} and optionally {cell(row), sort, bar}. `sort` is the key that its header puts in the
+ * URL, `bar` draws each value's size, and `open(row)` makes rows clickable.
+ */
+export function table(columns, rows, { order, open, marked } = {}) {
+  const numeric = columns.map(({ values }) => rows.some((row) => typeof values?.[row] === "number"));
+  const bars = columns.map(({ bar, values }) => bar && barScale(rows.map((row) => values[row])));
+
+  const heading = ({ label, sort }, index) => {
+    const direction = sort && order?.key === sort ? (order.descending ? "descending" : "ascending") : null;
+    const flip = () => go({ sort, order: direction === "ascending" ? "desc" : "asc", page: null });
+    const properties = { "aria-sort": direction, scope: "col", title: label.textContent ?? label };
+    return h(numeric[index] ? "th.number" : "th", properties, sort ? button(label, flip) : label);
+  };
+  const cell = (row) => (column, index) => {
+    const value = column.values?.[row];
+    const element = h("td", { title: value == null ? null : String(value) }, column.cell ? column.cell(row) : text(value));
+    element.classList.toggle("number", numeric[index]);
+    element.classList.toggle("missing", value == null && !column.cell);
+    element.classList.toggle("non-finite", typeof value === "number" && !Number.isFinite(value));
+    if (bars[index] && Number.isFinite(value)) {
+      element.classList.add("bar");
+      element.style.setProperty("--share", `${bars[index](value)}%`);
+    }
+    return element;
+  };
+  const line = (row) => {
+    const element = h("tr", { "aria-current": row === marked ? "true" : null }, columns.map(cell(row)));
+    if (open) {
+      element.tabIndex = 0;
+      element.onclick = ({ target }) => !target.closest("a, input") && open(row);
+      element.onkeydown = ({ key, target }) => key === "Enter" && target === element && open(row);
+    }
+    return element;
+  };
+  const head = h("thead", {}, h("tr", {}, columns.map(heading)));
+  return h("div.scroller", {}, h("table", {}, head, h("tbody", {}, rows.map(line))));
+}
+
+function barScale(values) {
+  const finite = values.filter(Number.isFinite);
+  const [low, high] = [Math.min(0, ...finite), Math.max(0, ...finite)];
+  return (value) => (high > low ? (100 * (value - low)) / (high - low) : 0);
+}
+
+export function pager(page, size, total, turn = (to) => go({ page: to || null }), ...extras) {
+  const last = Math.max(0, Math.ceil(total / size) - 1);
+  const shown = page > last ? "None" : `${integer(page * size + 1)}–${integer(Math.min(total, (page + 1) * size))}`;
+  return h(
+    "footer.pager",
+    {},
+    extras,
+    h("span.shown", {}, `${shown} of ${integer(total)}`),
+    button("‹", () => turn(Math.min(last, page - 1)), { disabled: page === 0, "aria-label": "Previous page" }),
+    button("›", () => turn(page + 1), { disabled: page >= last, "aria-label": "Next page" }),
+  );
+}
+
+/** A two-column list of names and values. */
+export const facts = (entries) =>
+  h("dl.facts", {}, entries.map(([name, value]) => [h("dt", { title: name }, name), h("dd", {}, text(value))]));

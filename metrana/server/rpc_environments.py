@@ -1,0 +1,79 @@
+"""A run's extent, its table of environments, and one environment's attributes."""
+
+from fastapi import APIRouter, Request
+
+from metrana.query.arguments import summary
+from metrana.server import requests, responses
+from metrana.server.limits import check_size
+from metrana.server.listing import listed
+from metrana.server.responses import Attribute, Summary, cells, rpc, value_fields
+
+router = APIRouter()
+
+_FIXED_COLUMNS = 4
+
+
+@rpc(router, "rl-info:get", "GetRLInfo")
+def get_info(body: requests.InRun, request: Request) -> responses.Info:
+    """How many environments a run has, and how far they have got. A count of 0 means a run with no RL data."""
+    info = body.client(request).get_rl_info(body.run)
+    return responses.Info(
+        number_of_environments=info.environments_count,
+        latest_episode=info.latest_episode,
+        latest_rl_step=info.latest_rl_step,
+    )
+
+
+@rpc(router, "rl-environments:list", "ListRLEnvironments")
+def list_environments(body: requests.ListEnvironments, request: Request) -> responses.Environments:
+    """One page of the environments at an episode or an RL step, with the attributes and summaries asked for."""
+    summaries = {text: summary(text, "seriesSummaries") for text in body.series_summaries}
+    paths = list(dict.fromkeys(body.attribute_paths))
+    frame = body.client(request).fetch_rl_envs(
+        body.run,
+        at=body.scale_selector.anchor() if body.scale_selector else None,
+        filter=body.filter or None,
+        order_by=body.order_by or None,
+        attributes=paths,
+        series_summaries=list(dict.fromkeys(summaries.values())),
+        max_environments=body.limit,
+        skip=body.offset,
+    )
+    check_size(request, len(frame) * max(1, len(paths) + len(body.series_summaries)))
+    # Apart, since a logged attribute may have the name of a fixed column.
+    named = [(name, cells(column)) for name, column in frame.items()]
+    fixed, columns = dict(named[:_FIXED_COLUMNS]), dict(named)
+    environments = [
+        responses.Environment(
+            **{name: values[row] for name, values in fixed.items()},
+            series_summaries=[
+                Summary(series_summary=text, value=columns[summaries[text].render()][row])
+                for text in body.series_summaries
+            ],
+            attributes=[
+                Attribute(path=path, **value_fields(columns[path][row]))
+                for path in paths
+                if columns[path][row] is not None
+            ],
+        )
+        for row in range(len(frame))
+    ]
+    return responses.Environments(
+        environments=environments, total_count=frame.attrs["total_count"], warnings=frame.attrs["warnings"] or None
+    )
+
+
+@rpc(router, "rl-environment-attributes:list", "ListRLEnvAttributes")
+def list_attributes(body: requests.ListAttributes, request: Request) -> responses.Attributes:
+    """The attributes of one environment, as they were in an episode or as they are now."""
+    values = body.client(request).list_rl_env_attributes(
+        body.run, body.environment, episode=body.episode, filter=body.attr_filter.filter()
+    )
+    found = listed((((path, "value"), Attribute(path=path, **value_fields(values[path]))) for path in values), body)
+    return responses.Attributes(attributes=found.leaves, directories=found.directories)
+
+
+@rpc(router, "rl-environment-attributes:browse", "BrowseRLEnvAttributes")
+def browse_attributes(body: requests.BrowseAttributes, request: Request) -> responses.Attributes:
+    """One directory of an environment's attributes."""
+    return list_attributes(body, request)
