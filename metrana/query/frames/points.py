@@ -51,8 +51,8 @@ def decode(rows: Sequence[Any], dialect: str) -> Found:
     if not plain:
         return unpacked
     fields = columns.transposed(plain, 0)
-    place = (np.array(field, dtype=np.int64) for field in fields[:5])
-    single = Found(*place, join_values(*fields[-2:]), np.array(fields[-3], dtype=np.int64))  # type: ignore[call-arg]
+    place: list[Any] = [np.array(field, dtype=np.int64) for field in fields[:5]]
+    single = Found._make([*place, join_values(*fields[-2:]), np.array(fields[-3], dtype=np.int64)])
     origin = np.concatenate([np.repeat(np.flatnonzero(~is_plain), sizes), np.flatnonzero(is_plain)])
     return Found.joined([unpacked, single]).take(np.argsort(origin, kind="stable"))
 

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from metrana.query import checks
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.timeline import At, Episode, RLStep
+from metrana.store.dialects import Expression
 from metrana.store.tables import environments
 
 
@@ -26,11 +27,12 @@ class RLInfo:
 
 
 def build(run: StoredRun) -> sa.Select[Any]:
-    return sa.select(
+    columns: list[Expression] = [
         sa.func.count().label("environments_count"),
         sa.func.max(environments.c.latest_episode).label("latest_episode"),
         sa.func.max(environments.c.latest_rl_step).label("latest_rl_step"),
-    ).where(environments.c.run_id == run.id)
+    ]
+    return sa.select(*columns).where(environments.c.run_id == run.id)
 
 
 def read(scope: Scope, run: StoredRun) -> RLInfo:
