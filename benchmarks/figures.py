@@ -1,0 +1,51 @@
+"""Repeating a measurement, and printing it with its spread."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Figure:
+    samples: Sequence[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    def times(self, factor: float) -> "Figure":
+        return Figure([sample * factor for sample in self.samples])
+
+    def __str__(self) -> str:
+        if len(self.samples) == 1:
+            return digits(self.median)
+        return f"{digits(self.median)} ({digits(min(self.samples))} to {digits(max(self.samples))})"
+
+
+def digits(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def repeated(action: Callable[[], object], repeats: int, patience: float = 10.0) -> Figure:
+    """The seconds of each repeat. Repeats stop once they have taken `patience` seconds."""
+    samples: list[float] = []
+    while len(samples) < repeats and sum(samples) < patience:
+        samples.append(seconds(action))
+    return Figure(samples)
+
+
+def ratio(numerator: Figure, denominator: Figure) -> str:
+    return f"{digits(numerator.median / denominator.median)}x"
+
+
+def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n### {title}\n\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
