@@ -59,7 +59,7 @@ class AttributeLog:
         }
         for path, value in changes.items():
             with guard.watch(f"attribute {path!r}"):
-                self._recorder.run.log_env_attributes(env_id, {path: value}, episode=episode)
+                self._recorder.run._log_env_attributes(env_id, {path: value}, episode, self._recorder.rl_step)
 
 
 def _differs(old: Any, new: Any) -> bool:

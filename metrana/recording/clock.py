@@ -1,14 +1,23 @@
 """The RL step and `total_env_steps` of a loop that no framework counts for."""
 
-import threading
 import weakref
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from metrana.model.errors import MetranaValidationError
 from metrana.model.series import TOTAL_ENV_STEPS
 from metrana.recording.options import whole_number
 from metrana.recording.recorder import Recorder
+
+
+@dataclass(slots=True)
+class _Count:
+    """The training steps up to the end of one RL step, as far as it has got."""
+
+    rl_step: int
+    total: int
+    stored: int | None = None
 
 
 class _RunClocks:
@@ -43,10 +52,7 @@ class LoopClock:
         self._follows = self._evaluation and steps_per_rl_step is None
         self._clocks = _RUNS.setdefault(recorder.run, _RunClocks())
         self._least = 0  # the highest RL step that has a point
-        self._count: tuple[int, int] | None = None  # an RL step and its total, replaced whole: the flusher reads it
-        self._published = self._count
-        self._total = 0
-        self._publishing = threading.RLock()
+        self._count = _Count(-1, 0, 0)
         self.started = False
         stored = self._stored_rl_step()
         if stored is not None:
@@ -89,8 +95,9 @@ class LoopClock:
         self.started = True
         if not self._evaluation:
             with recorder.guard.watch(TOTAL_ENV_STEPS):
-                self._total = int(recorder.run.get_last_value(TOTAL_ENV_STEPS, labels=recorder.total_labels) or 0)
-                recorder.run.add_flush_hook(self._publish)
+                total = int(recorder.run._last_value(TOTAL_ENV_STEPS, labels=recorder.total_labels) or 0)
+                self._count = _Count(-1, total, total)
+                recorder.run._add_flush_hook(self._publish)
         return True
 
     def tick(self, steps: int = 1) -> bool:
@@ -103,10 +110,11 @@ class LoopClock:
             recorder.rl_step = self.rl_step
         self._least = rl_step = recorder.rl_step
         if not self._evaluation:
-            if self._count is not None and self._count[0] != rl_step:
+            if self._count.rl_step == rl_step:
+                self._count.total += steps
+            else:
                 self._publish()
-            self._total += steps
-            self._count = (rl_step, self._total)
+                self._count = _Count(rl_step, self._count.total + steps)
             self._clocks.training_rl_step = rl_step
         return True
 
@@ -123,7 +131,7 @@ class LoopClock:
             self.started = False
             if not self._evaluation:
                 self._publish()
-                self._recorder.run.remove_flush_hook(self._publish)
+                self._recorder.run._remove_flush_hook(self._publish)
 
     def _stored_rl_step(self) -> int | None:
         if self._recorder.disabled:
@@ -136,11 +144,11 @@ class LoopClock:
         return max((rl_step for rl_step in stored if rl_step is not None), default=None)
 
     def _publish(self) -> None:
-        with self._publishing:  # or the flusher's older count could replace a newer one
-            count = self._count
-            if count is not None and count != self._published:
-                self._recorder.log_total_env_steps(count[1], count[0])
-                self._published = count
+        # Other threads call this too. A lock could deadlock with the run's, so a count that proves stale is put right.
+        count = self._count
+        while (total := count.total) != count.stored:
+            self._recorder.log_total_env_steps(total, count.rl_step)
+            count.stored = total
 
     def _report_stray_step(self) -> None:
         if self._recorder.disabled:

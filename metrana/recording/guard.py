@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from metrana.model.errors import MetranaValidationError, MetranaWarning
+from metrana.model.errors import MetranaError, MetranaValidationError, MetranaWarning
 
 
 class RecordingError(MetranaValidationError):
@@ -26,7 +26,9 @@ class Guard:
         if self.strict:
             raise RecordingError(message) from error
         # The error's text often holds a value or a step, so it cannot tell one cause from another.
-        self.warn((subject, type(error)), f"{message} (shown once; everything else is still recorded)")
+        # A closed run or a broken store is one cause, however many subjects meet it.
+        of_the_run = isinstance(error, MetranaError) and not isinstance(error, MetranaValidationError)
+        self.warn((None if of_the_run else subject, type(error)), f"{message} (shown once; training carries on)")
 
     def warn(self, cause: Hashable, message: str) -> None:
         """Warn once for `cause`, of something that is no error even under `strict`."""

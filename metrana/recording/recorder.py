@@ -54,18 +54,20 @@ class Recorder:
             numbers = flatten_results(results, prefix)
             try:
                 if numbers:
-                    self.run.log_rl_result(numbers, step)
+                    self.run._log_results(numbers, step)
             except MetranaValidationError:  # one bad key must not cost the others
                 for name, value in numbers.items():
                     with self.guard.watch(f"result {name!r}"):
-                        self.run.log_rl_result({name: value}, step)
+                        self.run._log_results({name: value}, step)
 
     def log_total_env_steps(self, total: int, rl_step: int | None = None) -> None:
         """Store a count that the framework keeps. An adapter that must count for itself uses a `LoopClock`."""
         if not self._evaluation:
-            with self.guard.watch(TOTAL_ENV_STEPS):
-                step = self.rl_step if rl_step is None else rl_step
-                self.run.log_rl_result({TOTAL_ENV_STEPS: total}, step, labels=self.total_labels)
+            step = self.rl_step if rl_step is None else rl_step
+            try:
+                self.run._log_results({TOTAL_ENV_STEPS: float(total)}, step, labels=self.total_labels)
+            except Exception as error:
+                self.guard.report(TOTAL_ENV_STEPS, error)
 
     @property
     def total_labels(self) -> Labels:
@@ -92,7 +94,7 @@ class Recorder:
                 evaluation=self._evaluation,
             )
         except Exception as error:
-            self._report_refusal(name, error)
+            self.guard.report(f"series {name!r}", error)
 
     def log_episode(
         self, name: str, value: Any, env_id: Any, episode: Any, labels: Labels = None, rl_step: int | None = None
@@ -104,14 +106,14 @@ class Recorder:
                 name, value, step, episode=episode, env_id=env_id, labels=labels, evaluation=self._evaluation
             )
         except Exception as error:
-            self._report_refusal(name, error)
+            self.guard.report(f"series {name!r}", error)
 
     def describe(self, name: str, metric: MetricReader) -> None:
         """Give the series `name`, which is the metric or one of its entries, the metric's description."""
         if metric.description and name not in self._described:
             self._described.add(name)
             with self.guard.watch(f"the description of {metric.subject}"):
-                self.run.describe_metric(name, metric.description)
+                self.run._describe(name, metric.description)
 
     def warn_of_unseen_info_keys(self) -> None:
         """Call when recording ends. Until then, a key that never came may only be a rare one."""
@@ -125,7 +127,3 @@ class Recorder:
             f"The {metric.subject} is read from a vector that resets an environment within its last step, so each "
             "episode's last step is left out of it. To keep that step, put the value in info and use info_keys.",
         )
-
-    def _report_refusal(self, name: str, error: Exception) -> None:
-        # A closed run or a broken store is one cause, however many series meet it.
-        self.guard.report(f"series {name!r}" if isinstance(error, MetranaValidationError) else "to the run", error)
