@@ -2,5 +2,87 @@
 
 import pkgutil
 
+from metrana.housekeeping import delete_run, reclaim_space, rename_run
+from metrana.model.errors import (
+    IncompleteEpisodeWarning,
+    MetranaError,
+    MetranaMissingExtraError,
+    MetranaNotInitializedError,
+    MetranaQueryError,
+    MetranaRunAlreadyExistsError,
+    MetranaRunTakenOverError,
+    MetranaStoreError,
+    MetranaValidationError,
+    MetranaWarning,
+    NoMatchingAttributeWarning,
+    NoMatchingSeriesWarning,
+    NonFiniteWarning,
+    QueryNotFoundError,
+    QueryTimeoutError,
+    QueryTypeError,
+    QueryValueError,
+)
+from metrana.model.series import Scale
+from metrana.write.api import (
+    add_tags,
+    close,
+    flush,
+    get_env_last_rl_step_and_episode,
+    get_last_step,
+    init,
+    log,
+    log_attributes,
+    log_config,
+    log_env_attributes,
+    log_rl_environment_step,
+    log_rl_episode,
+    remove_tags,
+)
+from metrana.write.replay import SyncReport, sync
+from metrana.write.run import Run
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "IncompleteEpisodeWarning",
+    "MetranaError",
+    "MetranaMissingExtraError",
+    "MetranaNotInitializedError",
+    "MetranaQueryError",
+    "MetranaRunAlreadyExistsError",
+    "MetranaRunTakenOverError",
+    "MetranaStoreError",
+    "MetranaValidationError",
+    "MetranaWarning",
+    "NoMatchingAttributeWarning",
+    "NoMatchingSeriesWarning",
+    "NonFiniteWarning",
+    "QueryNotFoundError",
+    "QueryTimeoutError",
+    "QueryTypeError",
+    "QueryValueError",
+    "Run",
+    "Scale",
+    "SyncReport",
+    "__version__",
+    "add_tags",
+    "close",
+    "delete_run",
+    "flush",
+    "get_env_last_rl_step_and_episode",
+    "get_last_step",
+    "init",
+    "log",
+    "log_attributes",
+    "log_config",
+    "log_env_attributes",
+    "log_rl_environment_step",
+    "log_rl_episode",
+    "reclaim_space",
+    "remove_tags",
+    "rename_run",
+    "sync",
+]
+
 # `metrana.callbacks` and `metrana.integrations` live beside this package in a checkout.
 __path__ = pkgutil.extend_path(__path__, __name__)

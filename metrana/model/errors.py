@@ -20,6 +20,10 @@ class MetranaRunAlreadyExistsError(MetranaError):
     """The run's name is taken."""
 
 
+class MetranaRunTakenOverError(MetranaError):
+    """A newer writer has taken over this one's series, or rewound its run."""
+
+
 class MetranaStoreError(MetranaError):
     """The store is missing, unreachable, not a store, or of a format that this version cannot use."""
 

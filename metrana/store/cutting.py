@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from metrana.store.points import Floats, Ints, Points
+from metrana.store.points import Floats, Ints, Points, stretch_starts
 from metrana.store.tables import HUGE, MAX_POSITIONS
 
 MAX_SEGMENT_POINTS = 256  # a row then stays within its SQLite page
-_MAX_STRIDE = 16  # a larger position pays for a row of its own, which no query has to open
+MAX_STRIDE = 16  # a larger position pays for a row of its own, which no query has to open
 
 Columns = dict[str, NDArray[Any]]
 
@@ -48,18 +48,18 @@ def cut(points: Points, starts_episode: NDArray[np.bool_]) -> tuple[Ints, Column
 
 
 def zones_of(columns: Columns) -> Columns:
-    """The columns of the zones table, but `series_id`, that cover these segments."""
-    order = np.argsort(columns["rl_step"], kind="stable")
-    rl_step, first = np.unique(columns["rl_step"][order], return_index=True)
+    """The rows of the zones table that cover these segments, which must have `series_id` and be in key order."""
+    first = np.union1d(stretch_starts(columns["series_id"]), stretch_starts(columns["rl_step"]))
 
     def highest(values: Ints) -> Ints:
-        return np.maximum.reduceat(values[order], first)
+        return np.maximum.reduceat(values, first)
 
     return {
-        "rl_step": rl_step,
+        "series_id": columns["series_id"][first],
+        "rl_step": columns["rl_step"][first],
         "rl_span": highest(columns["rl_span"]),
         "episode_span": highest(columns["episode_span"]),
-        "first_episode": np.minimum.reduceat(columns["episode"][order], first),
+        "first_episode": np.minimum.reduceat(columns["episode"], first),
         "last_episode": highest(columns["episode"] + columns["episode_span"]),
         "has_non_finite": np.minimum(highest(columns["non_finite"]), 1),
     }
@@ -88,7 +88,7 @@ def _continues_stride(
 ) -> NDArray[np.bool_]:
     """For each cell, whether it joins the segment of the cell before it."""
     joins = np.zeros(len(cells), dtype=bool)
-    linked = (sizes[1:] == sizes[:-1]) & (sizes[1:] <= _MAX_STRIDE)
+    linked = (sizes[1:] == sizes[:-1]) & (sizes[1:] <= MAX_STRIDE)
     if not linked.any():
         return joins
     environment, episode, rl_step = points.environment[cells], points.episode[cells], points.rl_step[cells]

@@ -42,3 +42,52 @@ def join_values(plain: Sequence[float | None], bits: Sequence[int | None]) -> Fl
         if pattern is not None:
             values.view(np.int64)[index] = pattern
     return values
+
+
+def no_points() -> Points:
+    nothing = np.empty(0, dtype=np.int64)
+    return Points(nothing, nothing, nothing, nothing, nothing, np.empty(0))
+
+
+def concatenate(parts: Sequence[Points]) -> Points:
+    return Points(*(join_arrays(column) for column in zip(*parts, strict=True)))
+
+
+def join_arrays(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Like `np.concatenate`, which would give up the GIL once for each array."""
+    return np.frombuffer(b"".join([np.ascontiguousarray(array).data for array in arrays]), arrays[0].dtype)
+
+
+def stretch_starts(keys: Ints) -> Ints:
+    """The index at which each stretch of equal keys begins."""
+    begins = np.ones(len(keys), dtype=bool)
+    np.not_equal(keys[1:], keys[:-1], out=begins[1:])
+    return np.flatnonzero(begins)
+
+
+def grouped(points: Points) -> Points:
+    """The points with each environment's together, their order otherwise kept."""
+    keys = points.environment
+    if (keys[1:] >= keys[:-1]).all():
+        return points
+    # NumPy sorts 16-bit integers in linear time.
+    return points.take(np.argsort(keys.astype(np.uint16) if keys.max() < 2**16 else keys, kind="stable"))
+
+
+def last_of_each(*keys: Ints) -> Ints:
+    """The index of the last row with each distinct key, in the keys' order."""
+    order = np.lexsort(keys[::-1])
+    is_last = np.zeros(len(order), dtype=bool)
+    is_last[-1:] = True
+    for key in keys:
+        ordered = key[order]
+        is_last[:-1] |= ordered[1:] != ordered[:-1]
+    return order[is_last]
+
+
+def in_order(points: Points) -> bool:
+    """Whether each environment's points advance in (episode, env_step) and never go back in RL step."""
+    episode, env_step, rl_step = points.episode, points.env_step, points.rl_step
+    advances = (episode[1:] > episode[:-1]) | ((episode[1:] == episode[:-1]) & (env_step[1:] > env_step[:-1]))
+    advances &= rl_step[1:] >= rl_step[:-1]
+    return bool((advances | (points.environment[1:] != points.environment[:-1])).all())

@@ -1,6 +1,7 @@
 """Creating, recognising and upgrading a store's format."""
 
 import threading
+import time
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -12,7 +13,16 @@ VERSION_TABLE = "mt_version"
 REVISIONS = ("0001",)  # oldest first; kept here so that opening a current store need not import Alembic
 
 _POSTGRES_SCHEMA_LOCK = int.from_bytes(b"metrana", "big")
+_CREATION_SECS = 30.0
 _alembic_lock = threading.Lock()  # Alembic's context is global
+
+
+class NoStoreError(MetranaStoreError):
+    """Nothing has been logged to this place yet."""
+
+
+def is_current(connection: sa.Connection, location: StoreLocation) -> bool:
+    return _revision(connection, location) == REVISIONS[-1]
 
 
 def check(engine: sa.Engine, location: StoreLocation) -> None:
@@ -20,7 +30,11 @@ def check(engine: sa.Engine, location: StoreLocation) -> None:
     with engine.connect() as connection:
         revision = _revision(connection, location)
     if revision is None:
-        raise MetranaStoreError(f"there is no store in {location}: nothing has been logged to it")
+        _wait_for_creation(engine, location)
+        with engine.connect() as connection:
+            revision = _revision(connection, location)
+    if revision is None:
+        raise NoStoreError(f"there is no store in {location}: nothing has been logged to it")
     if revision != REVISIONS[-1]:
         raise MetranaStoreError(f"the store {location} has the older format {revision}; logging to it upgrades it")
 
@@ -30,7 +44,7 @@ def create_or_upgrade(engine: sa.Engine, location: StoreLocation) -> None:
     with engine.begin() as connection:
         if connection.dialect.name == "postgresql":
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRES_SCHEMA_LOCK)))
-        if _revision(connection, location) == REVISIONS[-1]:
+        if is_current(connection, location):
             return
         from alembic import command
         from alembic.config import Config
@@ -39,6 +53,24 @@ def create_or_upgrade(engine: sa.Engine, location: StoreLocation) -> None:
         config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
         with _alembic_lock:
             command.upgrade(config, "head")
+
+
+def _wait_for_creation(engine: sa.Engine, location: StoreLocation) -> None:
+    """Wait for a writer that may be creating the store."""
+    if location.path is None:
+        with engine.connect() as connection:
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock_shared(_POSTGRES_SCHEMA_LOCK)))
+        return
+    # A SQLite reader cannot wait for a write lock. A creator has set the journal mode, so the file has a page.
+    deadline = time.monotonic() + _CREATION_SECS
+    while time.monotonic() < deadline:
+        status = location.path.stat()
+        if time.time() - status.st_mtime > (_CREATION_SECS if status.st_size else 1.0):
+            break
+        with engine.connect() as connection:
+            if _revision(connection, location) is not None:
+                break
+        time.sleep(0.05)
 
 
 def _revision(connection: sa.Connection, location: StoreLocation) -> str | None:

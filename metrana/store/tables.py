@@ -10,6 +10,7 @@ FOREVER = 2**62  # `until_episode` of an attribute's latest version
 MAX_POSITIONS = 64  # in one strided segment
 HUGE = 1e140  # beyond this magnitude a sum of squares can overflow
 CRASHED_AFTER_MILLIS = 120_000  # of silence from every writer of a running run
+TAGS_PATH = "sys/tags"
 
 metadata = sa.MetaData()
 
@@ -56,6 +57,9 @@ runs = sa.Table(
     _column("created_at", sa.BigInteger),
     _column("heartbeat_at", sa.BigInteger),
     _column("sibling_of", _Id, null=True),  # set on runs that hold rewound or displaced data
+    _column("status_at", sa.BigInteger),  # microseconds; a late replay's status loses to a higher one
+    _column("rewinds", sa.BigInteger),
+    _column("generation", sa.BigInteger),  # rises whenever what a writer remembers of the run may have become untrue
     sa.UniqueConstraint("workspace", "project", "name", name="mt_runs_name"),
     sa.UniqueConstraint("uid", name="mt_runs_uid"),
     sqlite_autoincrement=True,
@@ -68,6 +72,83 @@ run_attributes = sa.Table(
     _column("path", _Text, key=True),  # tags are the string set `sys/tags`
     *_attribute_value(),
     _column("logged_at", sa.BigInteger),  # microseconds; a late replay loses to a higher one
+)
+
+# The last value that each run attribute was given at each RL step, so that a rewind can bring one back.
+run_attribute_versions = sa.Table(
+    "mt_run_attribute_versions",
+    metadata,
+    _column("run_id", _Id, key=True),
+    _column("path", _Text, key=True),
+    _column("rl_step", sa.BigInteger, key=True),  # -1 before the first
+    *_attribute_value(),
+    _column("logged_at", sa.BigInteger),
+)
+
+# When each tag was last added or removed, so that changes from many writers can arrive in any order.
+tag_changes = sa.Table(
+    "mt_tag_changes",
+    metadata,
+    _column("run_id", _Id, key=True),
+    _column("tag", _Text, key=True),
+    _column("present", sa.Integer),
+    _column("logged_at", sa.BigInteger),
+)
+
+# What `series.description` is copied from: a description may come before its metric's first point.
+descriptions = sa.Table(
+    "mt_descriptions",
+    metadata,
+    _column("run_id", _Id, key=True),
+    _column("metric", _Text, key=True),
+    _column("description", _Text),
+)
+
+# One row for each `Run` object that has written. `sequence` commits with each batch, so a repeat is recognised.
+writers = sa.Table(
+    "mt_writers",
+    metadata,
+    _id(),
+    _column("run_id", _Id),
+    _column("uid", _Text),
+    _column("sequence", sa.BigInteger),
+    _column("closed", sa.Integer),
+    _column("diverted_to", _Id, null=True),  # the sibling that gets its batches since it was taken over
+    sa.UniqueConstraint("run_id", "uid", name="mt_writers_uid"),
+    sqlite_autoincrement=True,
+)
+
+# A stream belongs to the writer with the latest claim. Claims go by name, since they come before the first point.
+claims = sa.Table(
+    "mt_claims",
+    metadata,
+    _column("run_id", _Id, key=True),
+    _column("digest", _Text, key=True),
+    _column("environment", _Text, key=True),
+    _column("writer_id", _Id, key=True),
+    _column("claimed_at", sa.BigInteger),
+    sqlite_with_rowid=False,
+)
+
+rewinds = sa.Table(
+    "mt_rewinds",
+    metadata,
+    _column("run_id", _Id, key=True),
+    _column("number", sa.BigInteger, key=True),  # from 1
+    _column("rl_step", sa.BigInteger),
+    _column("sibling_id", _Id, null=True),  # NULL while nothing has had to move
+)
+
+# What each imported file has given a run so far.
+imports = sa.Table(
+    "mt_imports",
+    metadata,
+    _column("run_id", _Id, key=True),
+    _column("source", _Text, key=True),  # the file's name
+    _column("origin", _Text),  # a hash of its folder's path
+    _column("points", sa.BigInteger),
+    _column("digest", _Text),  # of those points
+    _column("started_at", sa.Double, null=True),  # a monitor file's `t_start`
 )
 
 series = sa.Table(

@@ -1,0 +1,122 @@
+"""`init`, and the module functions that act on the latest run."""
+
+import functools
+import inspect
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from metrana.model.errors import MetranaNotInitializedError
+from metrana.model.limits import MAX_ATTRIBUTE_LENGTH, MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
+from metrana.store.location import StoreLike, StoreLocation
+from metrana.write import validation
+from metrana.write.attributes import check_tags
+from metrana.write.calls import Calls
+from metrana.write.opening import RunRequest, open_run
+from metrana.write.run import Run, flatten_config
+from metrana.write.validation import check_name
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+_opened: list[Run] = []  # the latest last
+
+
+def init(
+    run_name: str | None = None,
+    *,
+    store: StoreLike = None,
+    project_name: str = "default",
+    workspace_name: str = "default",
+    experiment_name: str | None = None,
+    resume_strategy: str = "never",
+    tags: str | Iterable[str] | None = None,
+    description: str | None = None,
+    config: Any = None,
+    rewind_to_rl_step: int | None = None,
+    disabled: bool = False,
+) -> Run:
+    """Open a run. The module's logging functions then act on it, until it is closed or another is opened.
+
+    Args:
+        run_name: By default one is made from the time.
+        store: A SQLite path or a Postgres URL, created if need be. The default is `$METRANA_URL`, else `./metrana.db`.
+        resume_strategy: `"allow"` continues or joins an existing run of that name; `"never"` refuses to.
+        config: Stored as run attributes under `config/`.
+        rewind_to_rl_step: Resume from a checkpoint. What was logged after this RL step moves to the sibling run
+            `<name>.rewound-<n>`. It implies `resume_strategy="allow"`.
+        disabled: Make every call do nothing, as `$METRANA_DISABLED` does.
+
+    Raises:
+        MetranaRunAlreadyExistsError: if the name is taken and the run is not to be resumed.
+        MetranaStoreError: if the store cannot be opened.
+    """
+    if run_name is None:
+        run_name = f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    if disabled or os.environ.get("METRANA_DISABLED", "").strip().lower() not in ("", "0", "false", "no"):
+        return _remember(Run(run_name))
+    if resume_strategy not in ("never", "allow"):
+        raise validation.refuse("resume_strategy", "'never' or 'allow'", resume_strategy)
+    request = RunRequest(
+        check_name("run_name", run_name, MAX_RUN_NAME_LENGTH),
+        check_name("project_name", project_name, MAX_SCOPE_NAME_LENGTH),
+        check_name("workspace_name", workspace_name, MAX_SCOPE_NAME_LENGTH),
+        None if experiment_name is None else check_name("experiment_name", experiment_name),
+        None if description is None else validation.check_text("description", description, MAX_ATTRIBUTE_LENGTH),
+        resume_strategy == "allow" or rewind_to_rl_step is not None,
+        None if rewind_to_rl_step is None else validation.as_position("rewind_to_rl_step", rewind_to_rl_step),
+    )
+    attributes = {} if config is None else flatten_config(config)
+    checked_tags = [] if tags is None else check_tags(tags)
+    writer = open_run(StoreLocation.of(store), request)
+    if attributes or checked_tags:
+        writer.log(Calls.run_attributes, attributes)
+        writer.log(Calls.tags, checked_tags, True)
+        writer.secure()
+    return _remember(Run(request.name, writer.handle, writer))
+
+
+def close(status: str | None = None) -> None:
+    """Close the latest open run, if there is one. See `Run.close`."""
+    if run := _latest():
+        run.close(status)
+
+
+def _remember(run: Run) -> Run:
+    _opened[:] = [*(other for other in _opened if not other.closed), run]
+    return run
+
+
+def _latest() -> Run | None:
+    for run in reversed(_opened):
+        if not run.closed:
+            return run
+    return None
+
+
+def _on_latest_run(method: Callable[Concatenate[Run, _P], _T]) -> Callable[_P, _T]:
+    @functools.wraps(method)
+    def function(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        if (run := _latest()) is None:
+            raise MetranaNotInitializedError(f"metrana.{method.__name__} needs an open run: call metrana.init() first")
+        return method(run, *arguments, **keywords)
+
+    signature = inspect.signature(method)
+    function.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])  # type: ignore[attr-defined]
+    function.__module__, function.__qualname__ = __name__, method.__name__
+    return function
+
+
+log = _on_latest_run(Run.log)
+log_rl_episode = _on_latest_run(Run.log_rl_episode)
+log_rl_environment_step = _on_latest_run(Run.log_rl_environment_step)
+log_env_attributes = _on_latest_run(Run.log_env_attributes)
+log_config = _on_latest_run(Run.log_config)
+log_attributes = _on_latest_run(Run.log_attributes)
+add_tags = _on_latest_run(Run.add_tags)
+remove_tags = _on_latest_run(Run.remove_tags)
+get_last_step = _on_latest_run(Run.get_last_step)
+get_env_last_rl_step_and_episode = _on_latest_run(Run.get_env_last_rl_step_and_episode)
+flush = _on_latest_run(Run.flush)

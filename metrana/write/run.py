@@ -1,0 +1,214 @@
+"""`Run`: the logging calls."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from types import TracebackType
+from typing import Any
+
+from metrana.model.errors import MetranaValidationError
+from metrana.model.series import Scale
+from metrana.write.attributes import flatten_attributes
+from metrana.write.base import RunBase, check_final_status
+from metrana.write.calls import Calls
+from metrana.write.shutdown import status_after
+from metrana.write.streams import UNSET
+from metrana.write.validation import check_name, check_scale, check_text, refuse, series_identity
+
+MetricName = str | Mapping[str, Any]
+Labels = Mapping[str, str] | None
+
+_CALL_FOR_SCALE = {Scale.EPISODE: "log_rl_episode", Scale.ENVIRONMENT_STEP: "log_rl_environment_step"}
+
+
+class Run(RunBase):
+    """An open run, from `metrana.init`. It is a context manager, safe across threads, and pickles to a handle.
+
+    Values may be numbers, bools, NumPy arrays or torch tensors, and are copied. A `timestamp` is a datetime or
+    milliseconds since the epoch. Bad input raises `MetranaValidationError`, and none of that call is stored.
+    """
+
+    def log(
+        self,
+        metric_name: MetricName,
+        value: Any = None,
+        scale: Scale | str | None = None,
+        step: Any = None,
+        labels: Labels = None,
+        evaluation: bool | None = None,
+        timestamp: Any = None,
+    ) -> None:
+        """Log run-level points, such as a loss. The same step replaces.
+
+        Args:
+            metric_name: A name, or a mapping of names to values.
+            value: A scalar, or a 1-D array of several steps' values.
+            step: One for each value, or the first of consecutive ones. By default the series' highest + 1, from 0.
+        """
+        if writer := self._writer or self._active():
+            if scale is not None and (call := _CALL_FOR_SCALE.get(check_scale(scale))):
+                raise MetranaValidationError(f"log takes only scale ML_STEP; use {call} for {check_scale(scale)}")
+            writer.log(Calls.run_points, metric_name, value, step, labels, evaluation, timestamp, False)
+
+    def log_rl_episode(
+        self,
+        metric_name: MetricName,
+        value: Any = None,
+        rl_step: Any = None,
+        evaluation: bool | None = None,
+        episode: Any = None,
+        env_id: str | Sequence[str] | None = None,
+        labels: Labels = None,
+        timestamp: Any = None,
+    ) -> None:
+        """Log an episode's result, which marks the episode as completed. The same episode replaces.
+
+        Args:
+            metric_name: A name, or a mapping of names to values.
+            value: A scalar, or `[M]` values for a list of M ids.
+            rl_step: The training iteration in which the episode ended. Required.
+            episode: By default this series' highest in that environment + 1, from 0.
+            env_id: An id, or a list of ids. The default is `"default"`.
+        """
+        if writer := self._writer or self._active():
+            writer.log(Calls.episodes, metric_name, value, rl_step, evaluation, episode, env_id, labels, timestamp)
+
+    def log_rl_environment_step(
+        self,
+        metric_name: MetricName,
+        value: Any = None,
+        rl_step: Any = None,
+        *,
+        episode: Any,
+        evaluation: bool | None = None,
+        env_step: Any = None,
+        auto_start_from_one: bool = False,
+        env_id: str | Sequence[str] | None = None,
+        labels: Labels = None,
+        timestamp: Any = None,
+    ) -> None:
+        """Log environment steps. In each environment they advance in (episode, env_step), and never go back in RL step.
+
+        Args:
+            metric_name: A name, or a mapping of names to values.
+            value: A scalar or `[T]` for one id; `[M]` or `[M, T]` for a list of M ids.
+            rl_step: The training iteration in which they were sampled. Required.
+            episode: A scalar, one for each environment, or one for each point. `None` means that the series has no
+                episodes, for good.
+            env_step: One for each point, or where the call's first episode starts. By default it carries on from
+                the last call, and starts at 0 in each new episode, or at 1 with `auto_start_from_one`.
+            env_id: An id, or a list of ids. The default is `"default"`.
+        """
+        if writer := self._writer or self._active():
+            first = 1 if auto_start_from_one else 0
+            writer.log(
+                Calls.steps,
+                metric_name,
+                value,
+                rl_step,
+                episode,
+                evaluation,
+                env_step,
+                first,
+                env_id,
+                labels,
+                timestamp,
+            )
+
+    def log_env_attributes(self, env_id: str, value: Mapping[str, Any], episode: int | None = None) -> None:
+        """Set attributes of an environment from an episode on, until they are logged again. `None` unsets one.
+
+        The default episode is the environment's latest, or the next one if that has been completed.
+        """
+        self._log_env_attributes(env_id, value, episode, None)
+
+    def log_config(self, config: Any) -> None:
+        """Set run attributes under `config/`, from a mapping, a dataclass or an `argparse.Namespace`."""
+        if writer := self._active():
+            writer.log(Calls.run_attributes, flatten_config(config))
+
+    def log_attributes(self, prefix_path: str, value: Any) -> None:
+        """Set the run attribute `prefix_path`, or those under it if `value` is a mapping. `None` unsets one."""
+        if writer := self._active():
+            attributes = flatten_attributes(value, check_text("prefix_path", prefix_path, 10_000).rstrip("/"))
+            if reserved := next((path for path in attributes if path.startswith("sys/")), None):
+                raise MetranaValidationError(f"prefix_path: {reserved!r} is under sys/, which the package keeps itself")
+            writer.log(Calls.run_attributes, attributes)
+
+    def add_tags(self, tags: str | Iterable[str]) -> None:
+        """Add one tag or several to the run."""
+        if writer := self._active():
+            writer.log(Calls.tags, tags, True)
+
+    def remove_tags(self, tags: str | Iterable[str]) -> None:
+        """Remove one tag or several from the run. One that it does not have is ignored."""
+        if writer := self._active():
+            writer.log(Calls.tags, tags, False)
+
+    def get_last_step(self, metric_name: str, scale: Scale | str | None = None, labels: Labels = None) -> int | None:
+        """A series' highest step, stored or not yet; None if it has no point.
+
+        At `EPISODE` that is its highest episode, and at `ENVIRONMENT_STEP` the env step of its latest point, in any
+        environment.
+        """
+        if (writer := self._active()) is None:
+            return None
+        identity = series_identity(metric_name, check_scale(scale), labels)
+        if identity.scale is Scale.ML_STEP:
+            return self._last_point(metric_name, labels)[0]
+
+        def look(calls: Calls) -> int | None:
+            positions = writer.resumption.positions(identity)
+            if series := calls.streams.by_identity.get(identity):
+                own = ([cells[slot] for cells in series.cells[:3]] for slot in series.slots.values())
+                positions += [position for position in own if position[0] != UNSET]
+            if identity.scale is Scale.EPISODE:
+                return max((episode for episode, _, _ in positions), default=None)
+            return max(positions, key=lambda position: (position[2], *position[:2]))[1] if positions else None
+
+        return writer.read(look)
+
+    def get_env_last_rl_step_and_episode(self, env_id: str) -> tuple[int | None, int | None]:
+        """An environment's latest RL step and episode, stored or not yet. Each is None if it has none."""
+        if (writer := self._active()) is None:
+            return None, None
+        name = check_name("env_id", env_id)
+        stored, own = writer.read(lambda calls: (writer.resumption.environment(name), calls.streams.latest(name)))
+        rl_step, episode = max(stored[0], own[0]), max(stored[1], own[1])
+        return None if rl_step < 0 else rl_step, None if episode < 0 else episode
+
+    def flush(self, timeout_secs: float | None = None) -> None:
+        """Wait until everything logged so far is committed.
+
+        Raises:
+            MetranaStoreError: after `timeout_secs`, or by default once the store has been failing for 30 seconds.
+                What was logged is kept, and stored when the store is back.
+        """
+        if timeout_secs is not None and not (isinstance(timeout_secs, int | float) and timeout_secs >= 0):
+            raise refuse("timeout_secs", "a number of seconds, or None", timeout_secs)
+        if self._writer is not None:
+            self._writer.flush(timeout_secs)
+
+    def close(self, status: str | None = None) -> None:
+        """Store what is left and end the run as `finished`, or with the given status. Closing twice is harmless.
+
+        If the store cannot be written, what is left stays in the spool. Closing a handle leaves the status alone.
+        """
+        if status is not None:
+            check_final_status(status)
+        elif self._writer is not None and self._writer.status == "running":
+            status = "finished"
+        self._close(status)
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close(status_after(error) if self._writer is not None and self._writer.status == "running" else None)
+
+
+def flatten_config(config: Any) -> dict[str, Any]:
+    attributes = flatten_attributes(config, "config")
+    if "config" in attributes:
+        raise refuse("config", "a mapping, a dataclass or an argparse.Namespace", config)
+    return attributes
