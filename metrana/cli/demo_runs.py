@@ -19,16 +19,16 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from metrana.integrations.gymnasium import MetranaVectorWrapper
 
 # Name: learning rate and seed. The last is the newest, so the portal lists it first.
-RUNS = {"cartpole-slow-1": (0.1, 1), "cartpole-slow-2": (0.1, 2), "cartpole-fast-1": (0.3, 1), "cartpole": (0.3, 2)}
+RUNS = {"cartpole-slow-1": (0.07, 1), "cartpole-slow-2": (0.07, 2), "cartpole-fast-1": (0.18, 1), "cartpole": (0.18, 2)}
 FAULTY_RUN = "cartpole"
 FAULTY_SLOTS = (3, 10, 11, 20)
 FAULTY_UPDATES = range(30, 38)
 
 _UPDATES = 48
 _ENVIRONMENTS = 24
-_EPISODE_STEPS = 100
-_ROLLOUT_STEPS = 104
-_EVALUATE_EVERY = 6
+_EPISODE_STEPS = 60
+_ROLLOUT_STEPS = 64
+_EVALUATE_EVERY = 8
 _DISCOUNT = 0.95
 _POLES = {"short": 0.3, "medium": 0.5, "long": 0.8}
 _FEATURE_SCALE = np.array([1.0, 1.0, 10.0, 1.5])

@@ -48,6 +48,7 @@ def _columns(attributes: tuple[str, ...], summaries: tuple[str, ...]) -> dict[st
 
 @click.command()
 @click.option("--experiment", metavar="NAME", help="Only this experiment's runs.")
+@click.option("--siblings", "include_siblings", is_flag=True, help="Also the runs of rewound or displaced data.")
 @options.table
 @_prints_a_frame
 def runs(
