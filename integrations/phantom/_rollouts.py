@@ -1,0 +1,130 @@
+"""Storing the `Rollout` objects of Phantom's `rollout` helper."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from metrana import Run
+from metrana.model.errors import MetranaValidationError
+from metrana.recording import EnvironmentRecorder, InfoKeys, Recorder, RecordingOptions
+from metrana.recording.metric_reading import MetricReader
+from metrana.recording.options import whole_number
+from metrana.recording.values import entries
+
+from ._attributes import rollout_attributes
+from ._checks import checked_policies, checked_run
+
+_FIELDS = ("rollout_id", "repeat_id", "env_config", "rollout_params", "steps", "metrics")
+
+
+def export_rollouts(
+    rollouts: Iterable[Any],
+    run: Run,
+    rl_step: int = 0,
+    *,
+    metrics: Mapping[str, Any] | None = None,
+    policies: Mapping[Any, str] | None = None,
+    info_keys: InfoKeys = None,
+    env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
+    step_every: int = 1,
+    strict: bool = False,
+    env_prefix: str = "rollout",
+) -> list[str]:
+    """Store each rollout as an evaluation environment of one episode, with its parameters as attributes.
+
+    Returns the environments' ids: `rollout-<rollout_id>`, followed by `.2`, `.3` and so on where the run has that one.
+
+    Args:
+        rollouts: What `phantom.utils.rllib.rollout` returns. They are read one at a time.
+        run: The run to write to, which stays open.
+        rl_step: Where they stand in training: usually the checkpoint's iteration.
+        metrics: The metrics that `rollout` was given. The values come from the rollouts with or without them; these
+            add the `agent` labels and descriptions, and tell a reduced array from a list of steps.
+        env_attributes: A function of the rollout and an empty `info`, for further attributes.
+
+    The other arguments are those of `record`.
+    """
+    if not isinstance(rollouts, Iterable) and hasattr(rollouts, "steps"):
+        rollouts = [rollouts]
+    if not isinstance(rollouts, Iterable):
+        raise MetranaValidationError(f"rollouts must be an iterable of Phantom rollouts, not {rollouts!r}.")
+    rl_step = whole_number("rl_step", rl_step, least=0)
+    policies = checked_policies(policies)
+    metrics = RecordingOptions(metrics).metrics or {}
+    options = RecordingOptions(None, info_keys, env_attributes, step_every, strict, True, env_prefix)
+    recorder = Recorder(checked_run(run), options, rl_step=rl_step)
+    env_ids = []
+    for position, rollout in enumerate(rollouts):
+        if missing := [field for field in _FIELDS if not hasattr(rollout, field)]:
+            raise MetranaValidationError(
+                f"Item {position} of rollouts is no Phantom rollout: a {type(rollout).__name__} has no {missing[0]}."
+            )
+        if not recorder.disabled:
+            with recorder.guard.watch("a rollout"):
+                env_ids.append(_export(recorder, rollout, metrics, policies))
+    if env_ids:
+        recorder.warn_of_unseen_info_keys()
+    elif not recorder.disabled:
+        recorder.guard.warn("idle", "export_rollouts() stored nothing. A generator of rollouts can be read only once.")
+    with recorder.guard.watch("to the run"):
+        recorder.run._secure()
+    return env_ids
+
+
+def _export(recorder: Recorder, rollout: Any, metrics: Mapping[str, Any], policies: Mapping[Any, str]) -> str:
+    episode = EnvironmentRecorder(recorder, _unused_id(recorder, rollout.rollout_id), rollout.rollout_id)
+    episode.reset(rollout, attributes=rollout_attributes(rollout))
+    truncated = True
+    for step in rollout.steps:
+        episode.step_agents(None, step.rewards, step.infos, policies)
+        truncated = not step.terminations.get("__all__")
+        if not truncated or step.truncations.get("__all__"):
+            break  # Phantom steps on to `num_steps`, and may repeat the last rewards all the way.
+    episode.end(truncated)
+    for name, value in rollout.metrics.items():
+        with recorder.guard.watch(f"metric {name!r}"):
+            RecordingOptions({name: id})  # Refuses the names of the series above.
+            metric = metrics.get(name)
+            reader = MetricReader(name, metric, evaluation=True)
+            if not _is_each_step(value, len(rollout.steps), metric):
+                for entry, number in _numbers(recorder, reader, value).items():
+                    recorder.log_episode(entry, number, episode.env_id, 0, reader.labels)
+            elif rollout.rollout_id % recorder.options.step_every == 0:
+                _log_steps(recorder, reader, value[: episode.length], episode.env_id)
+    return episode.env_id
+
+
+def _unused_id(recorder: Recorder, rollout_id: int) -> str:
+    first = f"{recorder.options.prefix}-{rollout_id}"
+    ids = itertools.chain([first], (f"{first}.{number}" for number in itertools.count(2)))
+    return next(env_id for env_id in ids if recorder.stored_position(env_id)[0] is None)
+
+
+def _is_each_step(value: Any, steps: int, metric: Any) -> bool:
+    """Whether Phantom left a metric's values unreduced."""
+    if (action := getattr(metric, "eval_reduce_action", None)) is not None:
+        return bool(action == "none")
+    is_sequence = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return is_sequence and len(value) == steps
+
+
+def _log_steps(recorder: Recorder, reader: MetricReader, values: Sequence[Any], env_id: str) -> None:
+    series: dict[str, dict[int, float]] = defaultdict(dict)
+    for env_step, value in enumerate(values):
+        for entry, number in _numbers(recorder, reader, value).items():
+            series[entry][env_step] = number
+    for entry, points in series.items():
+        recorder.log_step(entry, list(points.values()), env_id, 0, list(points), reader.labels)
+
+
+def _numbers(recorder: Recorder, reader: MetricReader, value: Any) -> dict[str, float]:
+    faults: list[Exception] = []
+    numbers = entries(reader.name, value, faults)
+    for entry in numbers:
+        recorder.describe(entry, reader)
+    for fault in faults:
+        recorder.guard.report(reader.subject, fault)
+    return numbers
