@@ -32,7 +32,7 @@ def as_floats(value: Any) -> np.ndarray:
     array = as_array(value)
     if array.dtype.kind in "biuf" or (array.dtype.kind == "O" and all(map(_is_number, array.flat))):
         return array.astype(np.float64, copy=False)
-    raise TypeError(f"{reprlib.repr(value)} is not numeric")
+    raise TypeError(f"{reprlib.repr(value.item() if isinstance(value, np.generic) else value)} is not numeric")
 
 
 def _is_number(value: Any) -> bool:

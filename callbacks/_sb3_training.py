@@ -1,0 +1,172 @@
+"""The recording of one Stable-Baselines3 training, across its calls of `learn`."""
+
+import inspect
+import math
+from collections import defaultdict, deque
+from typing import Any
+
+from metrana import Run
+from metrana.recording import EnvironmentRecorder, LoopClock, Recorder, RecordingOptions
+
+from ._sb3_tap import Episode, Step, Tap
+
+_MONITOR_REWARD = "monitor_reward"
+_MAX_MATCHING_SCORES = 10_000
+_NOT_SETTINGS = {"self", "env", "policy", "verbose", "tensorboard_log"}
+
+
+class _LoggerValues(defaultdict[str, Any]):
+    """Stands in for a logger's `name_to_value`, and notes what is written to it.
+
+    Reading the logger will not do. It is cleared by each dump, and the losses of an update stay in it until the dump
+    after the next rollout.
+    """
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__(float, values)
+        self.new: dict[str, Any] = {}
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        self.new[name] = value
+
+    def copy(self) -> Any:
+        return defaultdict(float, self)
+
+    def __reduce__(self) -> Any:
+        return self.copy().__reduce__()
+
+    __copy__ = copy
+
+
+class Training:
+    """Each rollout, with the update that follows it, is one RL step."""
+
+    def __init__(self, run: Run, options: RecordingOptions) -> None:
+        self.options = options
+        self.active = False
+        self._recorder = Recorder(run, options)
+        self.guard = self._recorder.guard
+        self._tap: Tap | None = None
+        self._logger: Any = None
+        self._environments: list[EnvironmentRecorder] = []
+        self._episodes: list[Episode | None] = []  # the one that each recorder is following
+        self._next_rl_step = 0
+        self._in_rollout = False
+        # Monitor's scores while they have all equalled `episode_reward`; None once one has not.
+        self._matching_scores: deque[tuple[float, str, int | None, int]] | None = deque(maxlen=_MAX_MATCHING_SCORES)
+
+    @property
+    def run(self) -> Run:
+        return self._recorder.run
+
+    def start(self, model: Any, run: Run, *, was_reset: bool) -> None:
+        recorder = self._recorder
+        recorder.run, self.active, self._in_rollout = run, True, False
+        earlier_tap, self._tap = self._tap, None
+        if recorder.disabled:
+            return
+        env_ids = [f"{self.options.prefix}-{slot}" for slot in range(model.n_envs)]
+        self._clock = LoopClock(recorder, env_ids, first=1)
+        self._clock.start()
+        with self.guard.watch("the model's settings"):
+            run.log_config({"sb3": _settings(model)})
+        with self.guard.watch("the logger's values"):
+            self._logger = model.logger
+            self._values = self._logger.name_to_value = _LoggerValues(self._logger.name_to_value)
+        with self.guard.watch("the environments"):
+            self._tap = Tap.of(model, was_reset)
+            # Episodes carry on only if nothing else has written these environments, or rewound them, meanwhile.
+            if self._tap is not earlier_tap or recorder.rl_step != self._next_rl_step:
+                self._environments = [EnvironmentRecorder(recorder, name, slot) for slot, name in enumerate(env_ids)]
+                self._episodes = [None] * len(env_ids)
+            self._tap.read_for(recorder)
+
+    def begin_rollout(self) -> None:
+        if self._recorder.disabled:
+            return
+        if self._in_rollout:
+            self._store_logger_values()
+            self._clock.rl_step += 1
+        self._in_rollout = True
+
+    def record_step(self) -> None:
+        tap = self._tap
+        if tap is None:
+            return
+        steps = tap.training_step()
+        self._clock.tick(len(self._environments))
+        if tap.fault is not None or steps is None:
+            fault, tap.fault = tap.fault, None
+            self.guard.report("a step", fault or RuntimeError("the environment was stepped without its step_wait()"))
+        for slot, step in enumerate(steps or ()):
+            environment = self._environments[slot]
+            continues = step.episode is self._episodes[slot] and step.env_step == environment.length
+            if (continues and environment.running) or self._follow(slot, step):
+                environment.step(None, step.reward, step.info, readings=step.readings)
+                if step.done:
+                    self._end(environment, step)
+        self._store_logger_values()
+
+    def stop(self) -> None:
+        self.active = False
+        if self._recorder.disabled:
+            return
+        self._store_logger_values()
+        if self._logger is not None:
+            self._logger.name_to_value, self._logger = self._logger.name_to_value.copy(), None
+        self._clock.close()
+        self._next_rl_step = self._recorder.rl_step + self._in_rollout
+        self._recorder.warn_of_unseen_info_keys()
+
+    def _follow(self, slot: int, step: Step) -> bool:
+        """Turn to the episode of this step, if it is known how far along that is."""
+        self._episodes[slot] = step.episode
+        if step.episode is None:
+            self.guard.warn(
+                "joined late",
+                "An environment was in mid-episode when recording began, so it is recorded from its next episode.",
+            )
+            return False
+        self._environments[slot].reset(reading=step.episode.attributes or {}, from_step=step.env_step)
+        return True
+
+    def _end(self, environment: EnvironmentRecorder, step: Step) -> None:
+        environment.end(truncated=step.info.get("TimeLimit.truncated", False))
+        summary = step.info.get("episode")
+        if environment.whole and isinstance(summary, dict) and "r" in summary:
+            with self.guard.watch(_MONITOR_REWARD):
+                self._store_score(environment, float(summary["r"]))
+
+    def _store_score(self, environment: EnvironmentRecorder, score: float) -> None:
+        """Once one score differs, all are stored: leaving out the equal ones, often the zeros, would bias the curve."""
+        recorder, matching = self._recorder, self._matching_scores
+        point = score, environment.env_id, environment.episode, recorder.rl_step
+        # `Monitor` rounds to six places, and `VecMonitor` sums in float32.
+        same = math.isclose(score, environment.total_reward, rel_tol=1e-4, abs_tol=1e-4)
+        if matching is not None and (same or math.isnan(score)):
+            matching.append(point)
+            return
+        self._matching_scores = None
+        for value, env_id, episode, rl_step in (*(matching or ()), point):
+            recorder.log_episode(_MONITOR_REWARD, value, env_id, episode, rl_step=rl_step)
+
+    def _store_logger_values(self) -> None:
+        if self._logger is not None and self._values.new:
+            new, self._values.new = self._values.new, {}
+            self._recorder.log_results(new)
+
+
+def _settings(model: Any) -> dict[str, Any]:
+    """The model's constructor arguments, as it holds them."""
+    names = inspect.signature(type(model).__init__).parameters.keys() - _NOT_SETTINGS
+    settings = {name: getattr(model, name) for name in sorted(names) if name in vars(model)}
+    for name, value in settings.items():
+        if name in ("clip_range", "clip_range_vf") and callable(value):
+            settings[name] = value(1.0)  # a number that the model has turned into a schedule
+    return {
+        "algorithm": type(model).__name__,
+        "policy": type(model.policy).__name__,
+        "n_envs": model.n_envs,
+        **settings,
+    }
