@@ -1,0 +1,1 @@
+"""A slow and obvious statement of what every query answers, on plain lists. It shares no logic with the package."""
