@@ -1,0 +1,252 @@
+"""Following an algorithm through its iterations, in the process that holds it."""
+
+import atexit
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from metrana.model.errors import MetranaStoreError, MetranaValidationError
+from metrana.recording import Guard, Recorder
+from metrana.recording.guard import RecordingError
+from metrana.rllib.groups import RunnerGroup, collect
+from metrana.rllib.link import OpenRun, RunLink
+from metrana.rllib.patching import watch, wrap
+from metrana.rllib.results import result_numbers, total_env_steps
+from metrana.rllib.resuming import RunRequest, Trial, checkpoint_entry
+from metrana.rllib.runner import Briefing, Report, brief_runner, settle_runner
+from metrana.rllib.settings import Settings
+from metrana.write.shutdown import status_after
+
+_ATTRIBUTE = "_metrana_log"  # of the algorithm
+_STATE_KEY = "metrana"  # in its checkpoints
+_ITERATION_WAIT_SECS = 30.0
+_FINAL_WAIT_SECS = 120.0
+
+_live: "weakref.WeakSet[AlgorithmLog]" = weakref.WeakSet()
+
+
+class AlgorithmLog:
+    """Opens the run when training begins, keeps the runners briefed, and stores the results.
+
+    RLlib has no callback for the start of an iteration, for `stop()` or for `from_checkpoint`, and before Ray 2.10 none
+    for checkpoints or restarted runners at all. So this wraps those methods, on the one algorithm object.
+    """
+
+    def __init__(self, algorithm: Any, settings: Settings) -> None:
+        self.evaluated = False
+        self._algorithm = algorithm
+        self._config = algorithm.config
+        self._settings = settings
+        self._guard = Guard(settings.options.strict)
+        self._open: OpenRun | None = None
+        self._recorder: Recorder | None = None
+        self._trial: Trial | None = None
+        self._loaded: dict[str, Any] | None = None  # the entry of a checkpoint that training has not yet resumed from
+        self._rl_step = 0  # the highest that the runners were given
+        self._stepping = False
+        self._failure: str | None = None  # the status after the latest iteration, if that raised
+        self._replies: list[Any] = []
+
+    @classmethod
+    def attach(cls, algorithm: Any, settings: Settings) -> "AlgorithmLog":
+        log: AlgorithmLog | None = getattr(algorithm, _ATTRIBUTE, None)
+        if log is not None:
+            if log._config is algorithm.config:
+                raise MetranaValidationError("The config has MetranaCallback twice. One records everything.")
+            log._config, log._settings = algorithm.config, settings  # set up anew, as by a `reset_config`
+            return log
+        log = cls(algorithm, settings)
+        setattr(algorithm, _ATTRIBUTE, log)
+        wrap(algorithm, "step", log._step)
+        wrap(algorithm, "log_result", log._log_result)
+        wrap(algorithm, "cleanup", log._cleanup)
+        restore = "restore_env_runners" if hasattr(algorithm, "restore_env_runners") else "restore_workers"
+        wrap(algorithm, restore, log._restore_runners)
+        current_stack = getattr(algorithm.config, "enable_env_runner_and_connector_v2", False)
+        watch(algorithm, "get_state" if current_stack else "__getstate__", log._add_to_state)
+        wrap(algorithm, "set_state" if current_stack else "__setstate__", log._set_state)
+        return log
+
+    @property
+    def run_name(self) -> str | None:
+        return None if self._open is None else self._open.run.name
+
+    def start_evaluation(self) -> None:
+        if not self._stepping and self._loaded is None:
+            self._prepare_run()
+        self._brief(self._evaluators(), evaluation=True)
+
+    def end_evaluation(self, results: dict[str, Any]) -> None:
+        self.evaluated = True
+        if RunnerGroup.of(self._algorithm, evaluation=True) is None:
+            self._brief(self._evaluators(), evaluation=False)  # the local training runner had stood in
+        if not self._stepping and self._loaded is None and self._recorder is not None:
+            results = results.get("evaluation", results)  # Ray 2.7 nests them
+            numbers = result_numbers({"evaluation": results}, evaluated=True)
+            self._recorder.log_results(numbers, self._algorithm.iteration)
+            self._settle()
+
+    def finish(self) -> None:
+        """Take the run from the runners, once they have committed, and close it."""
+        if self._open is not None:
+            try:
+                self._recall_runners()
+            finally:
+                _live.discard(self)
+                opened, self._open, self._recorder = self._open, None, None
+                with self._guard.watch("the end of the run"):
+                    opened.close(self._failure or status_after(sys.exc_info()[1]))
+
+    def _step(self, step: Callable[[], Any]) -> Any:
+        self._prepare_run()
+        self._stepping, self.evaluated = True, False
+        self._note_failure(None)
+        self._rl_step = self._algorithm.iteration + 1
+        self._brief(RunnerGroup.of(self._algorithm, evaluation=False), evaluation=False)
+        try:
+            return step()
+        except BaseException as error:
+            self._note_failure(error)
+            raise
+        finally:
+            self._stepping = False
+
+    def _log_result(self, log_result: Callable[[Any], None], result: dict[str, Any]) -> None:
+        try:
+            log_result(result)  # first, since any callback may add to the result
+        finally:
+            if self._recorder is not None:
+                with self._guard.watch("the results"):
+                    numbers = result_numbers(result, evaluated=self.evaluated)
+                    self._recorder.log_results(numbers, self._rl_step)
+                    if (total := total_env_steps(numbers)) is not None:
+                        self._recorder.log_total_env_steps(total, self._rl_step)
+                self._settle()
+
+    def _cleanup(self, cleanup: Callable[[], None]) -> None:
+        try:
+            self.finish()
+        finally:
+            cleanup()
+
+    def _restore_runners(self, restore: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        rllib_group = next(iter((*args, *kwargs.values())))
+        if rllib_group is None:
+            return restore(*args, **kwargs)
+        group = RunnerGroup(rllib_group)
+        before = group.healthy, group.restarts
+        restored = restore(*args, **kwargs)
+        if restored or (group.healthy, group.restarts) != before:
+            trainers = RunnerGroup.of(self._algorithm, evaluation=False)
+            self._brief(group, evaluation=trainers is None or rllib_group is not trainers.rllib_group)
+        return restored
+
+    def _add_to_state(self, state: dict[str, Any]) -> None:
+        if self.run_name is not None:
+            state[_STATE_KEY] = checkpoint_entry(self.run_name, self._settings.init_arguments)
+        elif self._loaded:
+            state[_STATE_KEY] = self._loaded
+
+    def _set_state(self, set_state: Callable[[Any], None], state: dict[str, Any]) -> None:
+        set_state(state)
+        goes_on_as_before = self._open is not None and self._algorithm.iteration == self._rl_step
+        if "training_iteration" in state and not self._stepping:
+            self._loaded = None if goes_on_as_before else state.get(_STATE_KEY, {})
+
+    def _prepare_run(self) -> None:
+        """Open the run, or rewind it if the algorithm has gone back."""
+        settings, iteration, trial = self._settings, self._algorithm.iteration, Trial.of(self._algorithm)
+        if trial != self._trial:  # Tune has given its actor to another trial
+            self.finish()
+            self._trial = trial
+        if self._open is None:
+            try:
+                request = RunRequest(settings.run, settings.init_arguments, iteration, self._loaded, trial)
+                self._open = OpenRun(request, settings.home_node)
+            except MetranaStoreError as error:
+                if not iteration:  # a mistake in the set-up, and no training to spare yet
+                    raise
+                self._guard.report("this iteration", error)
+                return
+            self._start_recording(self._open)
+            _live.add(self)
+            # Anew, since handlers run last to first and Ray's must not end the runners before this one.
+            atexit.unregister(_recall_all_runners)
+            atexit.register(_recall_all_runners)
+        elif self._loaded is not None and iteration < self._rl_step:
+            self._recall_runners()
+            with self._guard.watch("the rewind to the checkpoint"):
+                self._open.rewind(iteration)
+            self._start_recording(self._open)
+        self._loaded = None
+
+    def _start_recording(self, opened: OpenRun) -> None:
+        self._rl_step = self._algorithm.iteration
+        self._recorder = Recorder(opened.run, self._settings.options, guard=self._guard)
+        with self._guard.watch("the config"):
+            opened.run.log_config(self._algorithm.config.to_dict())
+            if own_config := self._settings.init_arguments.get("config"):
+                opened.run.log_config(own_config)
+
+    def _evaluators(self) -> RunnerGroup | None:
+        return next(iter(self._groups()), None)
+
+    def _groups(self) -> list[RunnerGroup]:
+        return [group for flag in (True, False) if (group := RunnerGroup.of(self._algorithm, evaluation=flag))]
+
+    def _brief(self, group: RunnerGroup | None, *, evaluation: bool) -> None:
+        if group is None:
+            return
+        with self._guard.watch("the runners' steps"):
+            link: RunLink | None = None
+            if self._open is not None and self._loaded is None:
+                link = self._open.link(for_remote_runners=bool(group.healthy))
+            rl_step = self._rl_step if self._stepping else self._algorithm.iteration
+            brief = partial(brief_runner, Briefing(link, rl_step, evaluation))
+            brief(group.local)
+            # Where the local training runner stands in for evaluation, the remote ones go on training.
+            if not evaluation or RunnerGroup.of(self._algorithm, evaluation=True) is not None:
+                group.send(brief)
+
+    def _recall_runners(self) -> None:
+        with self._guard.watch("the runners' last steps"):
+            recall = partial(brief_runner, Briefing(None))
+            for group in self._groups():
+                recall(group.local)
+                group.send(recall)
+        self._settle(final=True)
+
+    def _settle(self, *, final: bool = False) -> None:
+        """Have everything committed, and show the runners' faults. Only at the end does this wait behind sampling."""
+        reports: list[Report] = []
+        with self._guard.watch("the runners' steps"):
+            groups = self._groups()
+            busy = self._replies or any(group.is_sampling for group in groups)
+            for group in groups:
+                self._replies += group.send(settle_runner)
+            reports += [settle_runner(group.local) for group in groups]
+            if self._open is not None:
+                self._open.run._secure()
+            wait_secs = _FINAL_WAIT_SECS if final else 0 if busy else _ITERATION_WAIT_SECS
+            arrived, self._replies = collect(self._replies, wait_secs)
+            reports += arrived
+        for report in reports:
+            for cause, message in report.warnings.items():
+                self._guard.warn(cause, message)
+        if error := next((report.error for report in reports if report.error), None):
+            self._note_failure(RecordingError(error))
+            raise RecordingError(error)
+
+    def _note_failure(self, error: BaseException | None) -> None:
+        failure = None if error is None else status_after(error)
+        if self._open is not None and failure != self._failure:
+            self._open.set_status(failure or "running")
+        self._failure = failure
+
+
+def _recall_all_runners() -> None:
+    """The runs then close as any run does at exit."""
+    for log in list(_live):
+        log._recall_runners()

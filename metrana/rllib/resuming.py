@@ -1,0 +1,138 @@
+"""Which run an algorithm writes to, and what becomes of the steps that a checkpoint takes back."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import metrana
+from metrana.model.errors import MetranaRunAlreadyExistsError, MetranaValidationError
+from metrana.store.location import StoreLocation
+from metrana.write.lookup import RunState, find_run
+
+
+class Trial(NamedTuple):
+    name: str
+    id: str
+    experiment: str | None
+
+    @classmethod
+    def of(cls, algorithm: Any) -> "Trial | None":
+        """Tune's trial, whether the algorithm is the trainable or a function trainable has built it."""
+        info = getattr(algorithm, "_trial_info", None) or _function_trial()
+        if info is None:
+            return None
+        # Ray 2.7 keeps the experiment's name with its storage.
+        storage = getattr(algorithm, "_storage", None)
+        experiment = getattr(info, "experiment_name", None) or getattr(storage, "experiment_dir_name", None)
+        return cls(info.trial_name, info.trial_id, experiment)
+
+
+def _function_trial() -> Any:
+    try:
+        from ray.train._internal.session import get_session
+    except ImportError:
+        return None
+    session = get_session()
+    return session if getattr(session, "trial_info", None) else None
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """An algorithm that is about to train on from `iteration`.
+
+    Attributes:
+        run: The user's own open run, if there is one.
+        checkpoint: What `checkpoint_entry` put into the checkpoint that it loaded; empty if that had no entry, and
+            None if it loaded none.
+    """
+
+    run: metrana.Run | None
+    init_arguments: dict[str, Any]
+    iteration: int
+    checkpoint: dict[str, Any] | None
+    trial: Trial | None
+
+    @property
+    def store(self) -> StoreLocation | None:
+        """None if nothing is to be written."""
+        if self.run is not None:
+            return None if self.run.disabled else self.run._location
+        return None if self.init_arguments.get("disabled") else self.init_arguments["store"]
+
+    def open(self) -> metrana.Run:
+        if self.store is None:
+            return self.run or self._init()
+        if self.run is not None:
+            return self._join(self.run)
+        asked = self.init_arguments.get("run_name")
+        if self.trial is not None:
+            return self._open_trial(self.trial, f"{asked}-{self.trial.name}" if asked else self.trial.name)
+        if self.checkpoint and self.checkpoint["asked_name"] == asked:
+            return self._resume(self.checkpoint["run_name"], keep_finished=True)
+        if asked and self.init_arguments.get("resume_strategy") == "allow":
+            return self._resume(asked, keep_finished=True)
+        return self._init()
+
+    def _open_trial(self, trial: Trial, name: str) -> metrana.Run:
+        """A trial goes by its own name, whosever checkpoint it has, and is not over just because it was paused."""
+        try:
+            run = self._init(run_name=name, resume_strategy="never")
+        except MetranaRunAlreadyExistsError:
+            state = find_run(name=name, attributes=["tune/trial_id"], **self._scope)
+            is_own = state is not None and state.attributes["tune/trial_id"] == trial.id
+            run = self._resume(name if is_own else f"{name}-{trial.id}", keep_finished=self.checkpoint is None)
+        run.log_attributes("tune", {"trial_id": trial.id})
+        run._secure()
+        return run
+
+    def _resume(self, name: str, *, keep_finished: bool) -> metrana.Run:
+        state = find_run(name=name, **self._scope)
+        if state is None or not self._went_further(state):
+            return self._init(run_name=name, resume_strategy="allow")
+        if state.status != "finished" or not keep_finished:
+            return self._init(run_name=name, resume_strategy="allow", rewind_to_rl_step=self.iteration)
+        return self._branch(name)
+
+    def _join(self, run: metrana.Run) -> metrana.Run:
+        run._secure()
+        state = find_run(run._location, uid=run._uid)
+        if state is not None and self._went_further(state):
+            if self.checkpoint is None:
+                raise MetranaValidationError(
+                    f"The run {run.name!r} already has RL steps up to {state.latest_rl_step}, and this algorithm starts "
+                    f"at {self.iteration + 1}. Give it a new run, or restore it from that run's checkpoint."
+                )
+            if state.status == "finished":
+                return self._branch(run.name)
+            run._reopen(self.iteration)
+        return run
+
+    def _went_further(self, state: RunState) -> bool:
+        return state.latest_rl_step is not None and state.latest_rl_step > self.iteration
+
+    def _branch(self, name: str) -> metrana.Run:
+        for number in itertools.count(1):
+            try:
+                run = self._init(run_name=f"{name}.resumed-{number}", resume_strategy="never")
+            except MetranaRunAlreadyExistsError:
+                continue
+            run.log_attributes("resumed_from", {"run": name, "rl_step": self.iteration})
+            break
+        return run
+
+    def _init(self, **overrides: Any) -> metrana.Run:
+        arguments = {**self.init_arguments, **self._scope, **overrides}
+        if self.trial is not None and arguments.get("experiment_name") is None:
+            arguments["experiment_name"] = self.trial.experiment
+        return metrana.init(**arguments)
+
+    @property
+    def _scope(self) -> dict[str, Any]:
+        keys = ("project_name", "workspace_name")
+        names = {key: getattr(self.run, key) if self.run else self.init_arguments.get(key, "default") for key in keys}
+        return {"store": self.store, **names}
+
+
+def checkpoint_entry(run_name: str, init_arguments: dict[str, Any]) -> dict[str, Any]:
+    """Plain data, so that the checkpoint's state loads without this package, and in msgpack."""
+    return {"run_name": run_name, "asked_name": init_arguments.get("run_name")}

@@ -1,0 +1,198 @@
+"""Recording inside one runner, local or remote."""
+
+import math
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from metrana.recording import EnvironmentRecorder, Guard, Recorder, RecordingOptions
+from metrana.recording.guard import RecordingError
+from metrana.rllib.link import RunLink
+from metrana.rllib.taps import BaseEnvTap, Step, Tap
+
+ATTRIBUTE = "_metrana_log"  # of the runner
+
+# Off-policy and asynchronous algorithms take hundreds of tiny samples a second, and a commit for each would slow them.
+_LEAST_SECS_BETWEEN_COMMITS = 0.5
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What a runner cannot know by itself. With no `link`, it records nothing."""
+
+    link: RunLink | None
+    rl_step: int = 0
+    evaluation: bool = False
+
+
+@dataclass
+class Report:
+    """A runner's faults, for the driver to show. There, many runners' same fault is one warning."""
+
+    warnings: dict[str, str] = field(default_factory=dict)
+    error: str | None = None
+
+
+class _ReportingGuard(Guard):
+    def __init__(self, strict: bool) -> None:
+        super().__init__(strict)
+        self.unsent = Report()
+
+    def warn(self, cause: Hashable, message: str) -> None:
+        self.unsent.warnings.setdefault(repr(cause), message)
+
+
+class _Role:
+    """A runner's environments as training ones or as evaluation ones. A local runner may serve as both."""
+
+    def __init__(self, recorder: Recorder, runner_index: int) -> None:
+        self.recorder = recorder
+        self.environments: dict[int, EnvironmentRecorder] = {}
+        self._name = f"{'eval' if recorder.options.evaluation else 'worker'}-{runner_index}"
+
+    def environment(self, slot: int) -> EnvironmentRecorder:
+        if slot not in self.environments:
+            self.environments[slot] = EnvironmentRecorder(self.recorder, f"{self._name}/env-{slot}", slot)
+        return self.environments[slot]
+
+
+class RunnerLog:
+    """Turns one runner's episodes into points of the run that it was last briefed on."""
+
+    def __init__(self, runner_index: int, options: RecordingOptions) -> None:
+        self.tap: Tap | None = None
+        self._runner_index = runner_index
+        self._options = options
+        self._guard = _ReportingGuard(options.strict)
+        self._briefed = False
+        self._link: RunLink | None = None
+        self._run: Any = None
+        self._roles: dict[bool, _Role] = {}
+        self._role: _Role | None = None
+        self._reset_infos: dict[int, Any] = {}
+        self._truncated: dict[int, bool] = {}
+        self._joined_late: set[int] = set()
+        self._committed_at = -math.inf
+
+    def brief(self, briefing: Briefing) -> None:
+        self._briefed = True
+        if briefing.link != self._link:
+            self._leave_run()
+        if briefing.link is None:
+            return
+        if self._run is None:
+            self._run, self._link = briefing.link.open(), briefing.link
+        if briefing.evaluation not in self._roles:
+            options = replace(self._options, evaluation=briefing.evaluation)
+            recorder = Recorder(self._run, options, guard=self._guard)
+            self._roles[briefing.evaluation] = _Role(recorder, self._runner_index)
+        role = self._roles[briefing.evaluation]
+        role.recorder.rl_step = briefing.rl_step
+        if role is not self._role:
+            self._role = role
+            for environment in role.environments.values():
+                environment.abandon()
+
+    def start_episode(self, slot: int, episode: Any) -> None:
+        if self.tap is None:
+            return
+        self._reset_infos[slot] = info = self.tap.reset_info(slot, episode)
+        self._joined_late.discard(slot)
+        if self._role is not None:
+            self._role.environment(slot).reset(self.tap.environment(slot), info)
+
+    def take_step(self, slot: int, episode: Any) -> None:
+        if self.tap is not None:
+            self._record(self.tap, slot, self.tap.step(slot, episode))
+
+    def end_episode(self, slot: int, episode: Any) -> None:
+        if self.tap is not None:
+            self.tap.forget(slot)
+        if self._role is None:
+            return
+        # The old stack passes the error of an environment that failed.
+        if isinstance(episode, Exception) or slot in self._joined_late:
+            self._role.environment(slot).abandon()
+        else:
+            self._role.environment(slot).end(self._truncated.get(slot, False))
+
+    def end_sample(self) -> None:
+        if not self._briefed:
+            self._guard.warn(
+                "unbriefed",
+                "A runner sampled before train() or evaluate() had given it the run. Those steps are not recorded.",
+            )
+        if self.tap is not None:
+            for slot, step in self.tap.unreported_steps():
+                self._record(self.tap, slot, step)
+        # A remote runner gets no notice of its end.
+        if self._runner_index and time.monotonic() - self._committed_at >= _LEAST_SECS_BETWEEN_COMMITS:
+            self.commit()
+
+    def commit(self) -> None:
+        if self._run is not None:
+            self._run._secure()
+            self._committed_at = time.monotonic()
+
+    def fault(self, error: Exception) -> None:
+        """Keep a fault for the driver. Raised here, it would pass for a crash, and RLlib would restart the runner."""
+        try:
+            self._guard.report(f"the steps of runner {self._runner_index}", error)
+        except RecordingError as strict_error:
+            self._guard.unsent.error = self._guard.unsent.error or str(strict_error)
+
+    def take_report(self) -> Report:
+        report, self._guard.unsent = self._guard.unsent, Report()
+        return report
+
+    def _record(self, tap: Tap, slot: int, step: Step) -> None:
+        if self._role is None:
+            return
+        recorder = self._role.environment(slot)
+        env = tap.environment(slot) if self._options.metrics else None
+        if not recorder.running or recorder.length != step.env_step:
+            # The episode began out of this run's sight, as before a rewind. Its rest is stored, but has no return.
+            recorder.reset(tap.environment(slot), self._reset_infos.get(slot))
+            recorder.length = step.env_step
+            if step.env_step:
+                self._joined_late.add(slot)
+        self._truncated[slot] = step.truncated
+        if step.policies is None:
+            recorder.step(env, step.reward, step.info)
+        else:
+            recorder.step_agents(env, step.reward, step.info, step.policies)
+
+    def _leave_run(self) -> None:
+        run, link, roles = self._run, self._link, self._roles
+        self._run, self._link, self._role, self._roles = None, None, None, {}
+        if link is not None:
+            link.release(run)
+        for role in roles.values():
+            if role.environments:
+                role.recorder.warn_of_unseen_info_keys()
+
+
+def brief_runner(briefing: Briefing, runner: Any) -> None:
+    """Runs in the runner's process."""
+    log: RunnerLog | None = getattr(runner, ATTRIBUTE, None)
+    if log is None:  # a local runner with no environment
+        return
+    try:
+        if log.tap is None and getattr(runner, "async_env", None) is not None:
+            log.tap = BaseEnvTap.of(runner)  # the old stack has no callback between making this and polling it
+        log.brief(briefing)
+    except Exception as error:
+        log.fault(error)
+
+
+def settle_runner(runner: Any) -> Report:
+    """Runs in the runner's process: commit what it has sampled, and hand over its faults."""
+    log: RunnerLog | None = getattr(runner, ATTRIBUTE, None)
+    if log is None:
+        return Report()
+    try:
+        log.commit()
+    except Exception as error:
+        log.fault(error)
+    return log.take_report()

@@ -1,0 +1,22 @@
+import pytest
+
+# Importing it applies its settings, which must come before any test module imports Ray.
+from tests.support.ray_session import ray_session  # noqa: F401
+
+
+@pytest.fixture
+def sqlite_store(tmp_path):
+    """For tests in which the kind of database plays no part."""
+    return str(tmp_path / "metrana.db")
+
+
+@pytest.fixture
+def diary(tmp_path):
+    folder = tmp_path / "diary"
+    folder.mkdir()
+    return folder
+
+
+@pytest.fixture(params=[False, True], ids=["current-stack", "old-stack"])
+def old_stack(request, ray_session):
+    return request.param

@@ -1,0 +1,105 @@
+"""What only the current API stack does."""
+
+import warnings
+
+import pytest
+from ray.rllib.algorithms.sac import SACConfig
+
+from metrana.model.errors import MetranaValidationError, MetranaWarning
+from tests.rllib.configs import build, built, recording, tiny, tiny_game, trained, with_evaluation
+from tests.rllib.oracle import (
+    Stored,
+    assert_agrees,
+    assert_returns_are_sums,
+    expected_steps,
+    read_diaries,
+    sampled_steps,
+)
+
+pytestmark = [pytest.mark.training, pytest.mark.usefixtures("ray_session")]
+
+
+def test_sac(sqlite_store, diary):
+    config = tiny(recording(sqlite_store), diary, config=SACConfig(), continuous=True)
+    config.training(num_steps_sampled_before_learning_starts=20, train_batch_size_per_learner=8)
+    results = trained(config.reporting(min_sample_timesteps_per_iteration=15, min_time_s_per_iteration=0), 3)
+
+    assert_agrees(Stored(sqlite_store), read_diaries(diary))
+    assert Stored(sqlite_store).steps_per_rl_step() == sampled_steps(results)
+
+
+def test_a_forced_reset_abandons_episodes(sqlite_store, diary):
+    with built(tiny(recording(sqlite_store), diary, length=23)) as algorithm:
+        algorithm.train()
+        algorithm.env_runner.sample(num_timesteps=60, force_reset=True)
+
+    diaries = read_diaries(diary)
+    assert [episode.ended for episode in diaries["worker-0/env-0"]] == [True, False, True, False]
+    assert_agrees(Stored(sqlite_store), diaries)
+
+
+@pytest.mark.parametrize("make", [tiny, lambda *args, **kwargs: tiny_game(*args, in_turns=False, **kwargs)])
+def test_evaluation_keeps_the_steps_whose_callbacks_rllib_skips(sqlite_store, diary, make):
+    callbacks = []
+    config = with_evaluation(make(recording(sqlite_store), diary, slots=4), evaluation_duration=5)
+    config.callbacks(on_episode_step=lambda env_runner, **_: callbacks.append(env_runner.config.in_evaluation))
+    results = trained(config, 6)
+
+    stored = Stored(sqlite_store)
+    diaries = {env_id: found for env_id, found in read_diaries(diary, slots=4).items() if env_id.startswith("eval")}
+    assert stored.steps(evaluation=True) == expected_steps(diaries)
+    assert sum(callbacks) < sum(stored.steps_per_rl_step(evaluation=True).values())
+    ended = stored.points("episode_length", "EPISODE", evaluation=True).groupby("rl_step").size()
+    assert ended.tolist() == [result["evaluation"]["env_runners"]["num_episodes"] for result in results]
+
+
+def test_evaluation_on_the_training_runner_stays_out_of_the_training_data(sqlite_store):
+    config = tiny(recording(sqlite_store), slots=1, length=5).evaluation(evaluation_duration=2)
+    with built(config) as algorithm:
+        results = [algorithm.train()]
+        algorithm.evaluate()
+        results.append(algorithm.train())
+
+    stored = Stored(sqlite_store)
+    assert stored.steps_per_rl_step() == sampled_steps(results)
+    assert stored.steps_per_rl_step(evaluation=True) == {1: 10}
+    assert set(stored.points("reward", evaluation=True)["environment_id"]) == {"eval-0/env-0"}
+    assert_returns_are_sums(stored)
+
+
+def test_environments_in_subprocesses_give_rewards_and_infos_and_say_why_not_metrics(sqlite_store):
+    callback = recording(sqlite_store, info_keys=["energy"], metrics={"clock": lambda env: env.clock})
+    with pytest.warns(MetranaWarning, match="'clock'.*another process"):
+        results = trained(tiny(callback).env_runners(gym_env_vectorize_mode="async"), 1)
+
+    stored = Stored(sqlite_store)
+    assert stored.steps_per_rl_step() == sampled_steps(results)
+    assert stored.points("info/energy")["value"].tolist() == (2 * stored.points("reward")["value"]).tolist()
+
+
+def test_steps_sampled_before_the_run_opens_are_reported(sqlite_store):
+    with built(tiny(recording(sqlite_store), length=23)) as algorithm:
+        algorithm.env_runner.sample(num_timesteps=10)
+        with pytest.warns(MetranaWarning, match="not recorded"):
+            algorithm.train()
+
+    assert Stored(sqlite_store).points("reward")["env_step"].iloc[0] == 5
+    assert_returns_are_sums(Stored(sqlite_store))
+
+
+def test_an_info_key_that_never_came_is_named_at_the_end(sqlite_store):
+    with pytest.warns(MetranaWarning, match="enrgy"):
+        trained(tiny(recording(sqlite_store, info_keys=["enrgy"])), 1)
+
+
+def test_a_disabled_run_trains_and_writes_nothing(tmp_path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", MetranaWarning)
+        trained(tiny(recording(tmp_path / "store" / "metrana.db", disabled=True)), 2)
+
+    assert not (tmp_path / "store").exists()
+
+
+def test_the_callback_twice_is_refused(sqlite_store):
+    with pytest.raises(MetranaValidationError, match="twice"):
+        build(tiny([recording(sqlite_store), recording(sqlite_store)]))

@@ -1,0 +1,103 @@
+"""Runners in processes of their own. The legacy environment runs these too."""
+
+import time
+
+import pytest
+from ray.rllib.algorithms.appo import APPOConfig
+
+from metrana.rllib.groups import RunnerGroup
+from tests.rllib.configs import built, recording, tiny, train, trained, with_evaluation, with_restarts
+from tests.rllib.oracle import (
+    Stored,
+    assert_agrees,
+    assert_never_doubles_back,
+    assert_returns_are_sums,
+    expected_steps,
+    read_diaries,
+    sampled_steps,
+)
+
+pytestmark = pytest.mark.training
+
+
+@pytest.fixture
+def old_stack(ray_session):
+    """Runners are slow to start, so each environment tests only its own default stack."""
+    return ray_session.__version__.startswith("2.7.")
+
+
+def test_ppo_with_two_remote_runners_of_four_environments_agrees_with_an_independent_recorder(store, diary, old_stack):
+    config = tiny(recording(store), diary, old_stack=old_stack, runners=2, slots=4).training(train_batch_size=256)
+    results = trained(config, 3)
+
+    stored, diaries = Stored(store), read_diaries(diary, slots=4, old_stack=old_stack)
+    assert set(diaries) == {f"worker-{runner}/env-{slot}" for runner in (1, 2) for slot in range(4)}
+    assert_agrees(stored, diaries)
+    assert stored.steps_per_rl_step() == sampled_steps(results)
+    assert_returns_are_sums(stored)
+    assert stored.status == "finished"
+
+
+def test_what_a_runner_has_sampled_survives_its_sudden_end(sqlite_store, diary, old_stack, ray_session):
+    with built(tiny(recording(sqlite_store), diary, old_stack=old_stack, runners=1)) as algorithm:
+        algorithm.train()
+        (runner,) = RunnerGroup.of(algorithm, evaluation=False)._manager.actors().values()
+
+        def sample_slowly(runner):
+            time.sleep(0.6)  # samples that follow each other faster share a commit
+            runner.sample()
+
+        ray_session.get(runner.apply.remote(sample_slowly))
+        ray_session.kill(runner)
+
+        assert_agrees(Stored(sqlite_store), read_diaries(diary, old_stack=old_stack))
+        assert sum(Stored(sqlite_store).steps_per_rl_step().values()) >= 128
+
+
+def test_a_restarted_runner_carries_on_with_fresh_episode_numbers(sqlite_store, diary, tmp_path, old_stack):
+    note = tmp_path / "die"
+    config = tiny(recording(sqlite_store), diary, old_stack=old_stack, runners=2, slots=1, death_note=str(note))
+    stored = Stored(sqlite_store)
+    with built(with_restarts(config)) as algorithm:
+        train(algorithm, 2)
+        note.touch()
+        deadline = time.monotonic() + 600
+        while len(list(diary.glob("worker-1.*"))) < 2:
+            assert time.monotonic() < deadline
+            algorithm.train()
+            time.sleep(0.5)
+        algorithm.train()
+
+    assert not note.exists()
+    assert_agrees(stored, read_diaries(diary, slots=1, old_stack=old_stack))
+    assert_never_doubles_back(stored)
+
+
+def test_parallel_evaluation_on_a_remote_runner(sqlite_store, diary, old_stack):
+    config = tiny(recording(sqlite_store), diary, old_stack=old_stack, slots=1)
+    config = with_evaluation(config, runners=1, evaluation_duration=2, evaluation_parallel_to_training=True)
+    results = trained(config, 3)
+
+    stored, diaries = Stored(sqlite_store), read_diaries(diary, slots=1, old_stack=old_stack)
+    assert set(diaries) == {"worker-0/env-0", "eval-1/env-0"}
+    assert_agrees(stored, diaries)
+    assert_agrees(stored, diaries, evaluation=True)
+    assert stored.steps_per_rl_step() == sampled_steps(results)
+    assert stored.points("episode_reward", "EPISODE", evaluation=True)["rl_step"].tolist() == [1, 1, 2, 2, 3, 3]
+
+
+def test_appo_stores_the_samples_still_in_flight_when_it_stops(sqlite_store, diary, old_stack):
+    config = tiny(recording(sqlite_store), diary, config=APPOConfig(), old_stack=old_stack, runners=1)
+    config.rollout_fragment_length = 16
+    config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=256)
+    with built(config) as algorithm:
+        ends = {algorithm.train()["training_iteration"]: time.monotonic_ns() for _ in range(3)}
+
+    stored, diaries = Stored(sqlite_store), read_diaries(diary, old_stack=old_stack)
+    assert stored.steps() == expected_steps(diaries)
+    assert_returns_are_sums(stored)
+    assert_never_doubles_back(stored)
+    assert list(stored.steps_per_rl_step()) == [1, 2, 3]
+    if not old_stack:  # which steps an environment before it asks for the result
+        for point in stored.points("reward").query("rl_step > 1").itertuples():
+            assert diaries[point.environment_id][point.episode].times[point.env_step] > ends[point.rl_step - 1]
