@@ -122,7 +122,7 @@ def heatmap(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     if groups:
         names = [name for name, _ in groups]
         positions = np.unique(frame.index.get_level_values(-1).to_numpy(dtype=float))
-        edges = _cell_edges(positions)
+        edges = _cell_edges(positions, (frame.attrs.get("grid") or {}).get("width", 1))
         cells = np.full((len(groups), len(edges) - 1), np.nan)
         for row, (_, values) in enumerate(groups):
             cells[row, np.searchsorted(edges, values.index.to_numpy(dtype=float))] = _floats(values)
@@ -278,9 +278,10 @@ def _floats(values: pd.Series) -> np.ndarray:
     return values.to_numpy(dtype=float, na_value=np.nan)
 
 
-def _cell_edges(positions: np.ndarray) -> np.ndarray:
+def _cell_edges(positions: np.ndarray, bucket_width: float) -> np.ndarray:
     """A cell runs from its position to the next, unless a whole cell would fit between: that gap stays blank."""
     gaps = np.diff(positions)
-    width = float(np.sort(gaps)[(len(gaps) - 1) // 2]) if len(gaps) else 1.0
+    usual_gap = np.sort(gaps)[(len(gaps) - 1) // 2] if len(gaps) else 1
+    width = max(usual_gap, np.ceil(bucket_width))
     before_gap = np.append(gaps >= 2 * width, True)
     return np.union1d(positions, positions[before_gap] + width)

@@ -10,7 +10,7 @@ from metrana.cli import options
 from metrana.cli.terminal import counted, harmless
 
 # Reading these from `transfer` would load pandas for every command.
-IMPORT_FORMATS = ("monitor", "tune", "tensorboard", "phantom", "table")
+IMPORT_FORMATS = ("tune", "monitor", "tensorboard", "phantom", "table")
 EXPORT_FORMATS = ("parquet", "csv")
 
 _runs = click.option("--run", "runs", metavar="NAME", multiple=True, help="Repeatable.  [default: the whole project]")
