@@ -61,14 +61,16 @@ class FarmEnv(ph.FiniteStateMachineEnv):
     class Supertype(ph.Supertype):
         rain: float = 0.5
 
-    def __init__(self, **supertypes):
+    def __init__(self, for_rllib=False, **supertypes):
+        # Rewarding whoever acted gives the other a first reward of None, which RLlib refuses.
+        first, second = (["reaper"], ["sower"]) if for_rllib else (["sower"], ["reaper"])
         super().__init__(
             num_steps=6,
             network=ph.Network([Farmer("sower"), Farmer("reaper")]),
             initial_stage="sow",
             stages=[
-                ph.FSMStage("sow", acting_agents=["sower"], rewarded_agents=["sower"], next_stages=["reap"]),
-                ph.FSMStage("reap", acting_agents=["reaper"], rewarded_agents=["reaper"], next_stages=["sow"]),
+                ph.FSMStage("sow", acting_agents=["sower"], rewarded_agents=first, next_stages=["reap"]),
+                ph.FSMStage("reap", acting_agents=["reaper"], rewarded_agents=second, next_stages=["sow"]),
             ],
             **supertypes,
         )

@@ -47,6 +47,10 @@ def test_metrics_and_supertypes_outlive_faulty_attributes(tmp_path):
             f"worker-0/env-{i}": env for i, env in enumerate(algorithm.workers.local_worker().foreach_env(lambda e: e))
         }
         algorithm.stop()
+    for env in envs.values():  # RLlib has sent one more action, whose result belongs to the next iteration.
+        env.journal[-1]["steps"].pop()
+        env.journal[-1]["truncated"] = None
+        assert sum(len(episode["steps"]) for episode in env.journal) == 20
     expected = {key: value for env_id, env in envs.items() for key, value in expected_points(env, env_id).items()}
     assert len(expected) > 200
     assert stored_points(path, "run") == pytest.approx(expected, rel=1e-12)

@@ -4,6 +4,8 @@ Its supply-chain example is read from the `examples` folder beside the package, 
 """
 
 import json
+import subprocess
+import sys
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -17,7 +19,7 @@ from metrana.model.errors import MetranaWarning
 from metrana.query import QueryClient
 from tests.support.bazaar import without_evaluation_label
 from tests.support.journal import stored_points, stored_results, stored_rows
-from tests.support.ray_session import ray_session  # noqa: F401
+from tests.support.ray_session import REPOSITORY, ray_session  # noqa: F401
 
 ph = pytest.importorskip("phantom")
 envs = pytest.importorskip("tests.legacy.phantom_envs")
@@ -132,7 +134,7 @@ def trained_farm(request, tmp_path_factory):
     # As users do who know that their own callbacks displace Phantom's logger.
     logger = pytest.importorskip("phantom.utils.rllib.train").RLlibMetricLogger({"clock": metrics["clock"]})
     config = SMALL | {"train_batch_size": 24, "callbacks": make_multi_callbacks([Types, logger])}
-    arguments = {"num_workers": 0, "env_config": sampled_farm(), "results_dir": str(folder)}
+    arguments = {"num_workers": 0, "env_config": {"for_rllib": True, **sampled_farm()}, "results_dir": str(folder)}
     twins = {f"our_{name}": metric for name, metric in farm_metrics(ours).items()}
     faulty = {"misspelt": ph.metrics.SimpleAgentMetric("sower", "barn.gran"), "stage": lambda env: env.current_stage}
     with metrana.init("run", store=folder / "metrana.db") as run, pytest.warns(MetranaWarning) as caught:
@@ -287,7 +289,8 @@ class RandomTrainer(ph.Trainer):
 
 
 @pytest.mark.parametrize("example", ["supply chain", "state machine"])
-def test_a_custom_trainer(supply_chain, path, example):
+def test_a_custom_trainer(supply_chain, path, example, monkeypatch):
+    monkeypatch.setattr(ph.Agent, "action_space", None, raising=False)  # Its Trainer reads this of every agent.
     # Phantom's Trainer calls `reduce` without the mode that its own metrics demand, so it is given twins of ours.
     if example == "supply chain":
         env_class, policies, metrics = supply_chain.SupplyChainEnv, {"shop": ["SHOP"]}, supply_chain.metrics
@@ -308,3 +311,11 @@ def test_a_custom_trainer(supply_chain, path, example):
         means = [np.mean([v for k, v in points.items() if k[1:3] == (key, episode)]) for episode in range(3)]
         assert means == same(trainer.reported[f"rewards/{agent}"])
     assert stored_results(path, "run", "rewards/group") == dict(enumerate(trainer.reported["rewards/group"]))
+
+
+def test_the_example(tmp_path):
+    command = [sys.executable, str(REPOSITORY / "examples" / "phantom_sweep.py"), "--iterations", "1"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    rows = [line.split() for line in done.stdout.partition("params/price")[2].strip().splitlines()]
+    assert [(float(row[0]), int(row[-1])) for row in rows] == [(1, 5), (2, 5), (3, 5), (4, 5)]
