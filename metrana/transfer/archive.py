@@ -1,0 +1,184 @@
+"""The lossless export: a folder of Parquet files.
+
+Every file but the points' starts with an underscore, which makes pandas, Arrow and Spark read the folder as its points.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+
+from metrana.model.series import Scale
+from metrana.transfer import points
+from metrana.transfer.contents import PARTS, RUN_FIELDS, Contents, Fingerprint, Rows
+from metrana.transfer.job import Options
+from metrana.transfer.parquet import arrow, arrow_blocks, parquet_file
+from metrana.transfer.points import ABSENT, Catalog, Chunk
+from metrana.transfer.problems import Place
+from metrana.transfer.readers.columns import find_layout
+from metrana.transfer.readers.table import table_chunks
+
+MANIFEST = "_metrana_runs.json"
+FORMAT = 1
+_POINTS = "points"
+_TEXTS = ("run", "metric", "scale", "labels", "environment_id")
+_POSITIONS = ("episode", "env_step", "step", "rl_step")
+
+
+def file_names() -> set[str]:
+    return {MANIFEST, *map(_file_name, [_POINTS, *PARTS])}
+
+
+def _file_name(part: str) -> str:
+    return f"{'' if part == _POINTS else '_'}{part}.parquet"
+
+
+def write_archive(runs: Sequence[Contents], folder: Path, advance: Callable[[int], object]) -> None:
+    """A row group never holds two runs."""
+    pa, pq = arrow()
+    schemas = _schemas(pa)
+    entries, groups = [], dict.fromkeys(schemas, 0)
+    folder.mkdir()
+    with ExitStack() as stack:
+        # A dictionary of floats would not keep every NaN's bits.
+        deltas = dict.fromkeys((*_POSITIONS, "timestamp"), "DELTA_BINARY_PACKED")
+        writers = {
+            part: stack.enter_context(
+                pq.ParquetWriter(
+                    stack.enter_context((folder / _file_name(part)).open("wb")),
+                    schema,
+                    compression="zstd",
+                    store_schema=False,
+                    **({"use_dictionary": _TEXTS, "column_encoding": deltas} if part == _POINTS else {}),
+                )
+            )
+            for part, schema in schemas.items()
+        }
+
+        def write(part: str, table: Any) -> None:
+            writers[part].write_table(table, row_group_size=len(table))
+            groups[part] += 1
+
+        for run in runs:
+            first, catalog, seen = dict(groups), Catalog(), Fingerprint(run.fields)
+            for part in PARTS:
+                for rows in run.rows(part):
+                    seen.add_rows(part, rows)
+                    write(part, pa.Table.from_pylist([{"run": run.name, **row} for row in rows], schemas[part]))
+            for chunk in run.points(catalog):
+                seen.add_points(catalog.portable(chunk))
+                write(_POINTS, pa.Table.from_arrays(_arrays(pa, run.name, chunk, catalog), schema=schemas[_POINTS]))
+                advance(len(chunk))
+            entries.append(
+                {
+                    "name": run.name,
+                    "sibling_of": run.sibling_of,
+                    **run.fields,
+                    "points": run.size,
+                    "fingerprint": str(seen),
+                    "row_groups": {part: [first[part], groups[part]] for part in schemas},
+                }
+            )
+    (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "runs": entries}, indent=1), encoding="utf-8")
+
+
+def _schemas(pa: Any) -> dict[str, Any]:
+    def kind(column: sa.ColumnElement[Any]) -> Any:
+        return {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}[column.type.python_type]
+
+    fields = [(name, pa.dictionary(pa.int32(), pa.string())) for name in _TEXTS]
+    fields += [(name, pa.int64()) for name in _POSITIONS]
+    schemas = {_POINTS: pa.schema([*fields, ("timestamp", pa.timestamp("ms", "UTC")), ("value", pa.float64())])}
+    for part, statement in PARTS.items():
+        schemas[part] = pa.schema([("run", pa.string()), *((c.name, kind(c)) for c in statement.selected_columns)])
+    return schemas
+
+
+def _arrays(pa: Any, run: str, chunk: Chunk, catalog: Catalog) -> list[Any]:
+    def texts(codes: Any, names: list[str]) -> Any:
+        indices = pa.array(codes.astype(np.int32), mask=codes == ABSENT)
+        return pa.DictionaryArray.from_arrays(indices, pa.array(names, pa.string()))
+
+    def of_series(describe: Callable[[Any], str]) -> Any:
+        names, codes = np.unique(np.array([describe(identity) for identity in identities], object), return_inverse=True)
+        return texts(codes[series], names.tolist())
+
+    def position(name: str, absent: Any = False) -> Any:
+        return pa.array(np.ascontiguousarray(chunk[name]), mask=(chunk[name] == ABSENT) | absent)
+
+    low, high = chunk["series"].min(), chunk["series"].max()
+    series = chunk["series"] - low
+    identities = [key.identity for key in catalog.series.keys[low : high + 1]]
+    run_level = np.array([identity.scale is Scale.ML_STEP for identity in identities])[series]
+    return [
+        texts(np.zeros(len(chunk)), [run]),
+        of_series(lambda identity: identity.metric),
+        of_series(lambda identity: identity.scale.value),
+        of_series(lambda identity: identity.labels_json),
+        texts(chunk["environment"], catalog.environments.keys),
+        position("episode"),
+        position("step", run_level),
+        position("step", ~run_level),
+        position("rl_step"),
+        pa.array(np.ascontiguousarray(chunk["timestamp"]), pa.timestamp("ms", "UTC")),
+        pa.array(np.ascontiguousarray(chunk["value"])),
+    ]
+
+
+class ArchivedRun(Contents):
+    def __init__(self, folder: Path, entry: dict[str, Any]) -> None:
+        self._folder = folder
+        self._groups = {part: list(range(*entry["row_groups"][part])) for part in (_POINTS, *PARTS)}
+        self._fingerprint = str(entry["fingerprint"])
+        self.name, self.sibling_of, self.size = entry["name"], entry["sibling_of"], int(entry["points"])
+        self.fields = {field: entry[field] for field in RUN_FIELDS}
+
+    def rows(self, part: str) -> Iterator[Rows]:
+        with self._open(part) as file:
+            for group in self._groups[part]:
+                yield file.read_row_group(group, PARTS[part].selected_columns.keys()).to_pylist()
+
+    def points(self, catalog: Catalog) -> Iterator[Chunk]:
+        place = Place(str(self._folder / _file_name(_POINTS)), "row")
+        with self._open(_POINTS) as file:
+            header = [name for name in file.schema_arrow.names if name != "run"]
+            layout = find_layout(header, Options(), place)
+            batches = (
+                batch
+                for group in self._groups[_POINTS]
+                for batch in file.iter_batches(points.CHUNK_POINTS, [group], header, use_threads=False)
+            )
+            yield from table_chunks(arrow_blocks(batches, header, place), layout, catalog)
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def verify(self) -> None:
+        if super().fingerprint() != self._fingerprint:
+            raise Place(str(self._folder)).error(
+                f"the run {self.name!r} is not as it was exported: a file is damaged or has been edited. "
+                f"To take the points as they are now, import {_file_name(_POINTS)} alone"
+            )
+
+    @contextmanager
+    def _open(self, part: str) -> Iterator[Any]:
+        path = self._folder / _file_name(part)
+        with parquet_file(path, Place(str(path))) as file:
+            if self._groups[part] and self._groups[part][-1] >= file.num_row_groups:
+                raise Place(str(path)).error("it is not as it was exported: rows are missing")
+            yield file
+
+
+def read_archive(folder: Path) -> list[ArchivedRun]:
+    place = Place(str(folder / MANIFEST))
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format"] == FORMAT:
+            return [ArchivedRun(folder, entry) for entry in manifest["runs"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise place.error(f"it is damaged: {error!r}") from error
+    raise place.error(f"it has format {manifest['format']}, from a newer version of metrana-sql. Upgrade the package")

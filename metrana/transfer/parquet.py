@@ -1,0 +1,56 @@
+"""Parquet files, a batch at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from metrana.model.extras import needs_extra
+from metrana.transfer.block import Block
+from metrana.transfer.problems import Place
+
+
+def is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"
+
+
+def arrow() -> tuple[Any, Any]:
+    """`pyarrow` and `pyarrow.parquet`."""
+    with needs_extra("parquet"):
+        import pyarrow
+        import pyarrow.parquet
+    return pyarrow, pyarrow.parquet
+
+
+@contextmanager
+def parquet_file(path: Path, place: Place) -> Iterator[Any]:
+    pa, pq = arrow()
+    try:
+        with path.open("rb") as file:
+            texts = [field.name for field in pq.read_schema(file) if field.type in (pa.string(), pa.large_string())]
+            # Without a buffer size, a whole row group is read at once.
+            yield pq.ParquetFile(file, read_dictionary=texts, buffer_size=1 << 20, pre_buffer=False)
+    except (pa.ArrowException, OSError) as error:
+        raise place.error(f"it cannot be read as Parquet: {error}") from error
+
+
+def arrow_blocks(batches: Iterable[Any], header: Sequence[str], place: Place) -> Iterator[Block]:
+    """Rows are counted from 0."""
+    pa, _ = arrow()
+
+    def series(column: Any) -> pd.Series:
+        if pa.types.is_floating(column.type):
+            # A null is no value, and a NaN is one.
+            values = column.to_numpy(zero_copy_only=False).astype(np.float64)
+            return pd.Series(pd.arrays.FloatingArray(values, column.is_null().to_numpy(zero_copy_only=False)))
+        return column.to_pandas()
+
+    start = 0
+    for batch in batches:
+        frame = pd.DataFrame(dict(enumerate(map(series, batch.columns))))
+        yield Block(place, header, frame, np.arange(start, start + len(frame)))
+        start += len(frame)

@@ -1,0 +1,129 @@
+"""Points on their way in or out: records with codes for their series and environment."""
+
+import hashlib
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metrana.model.limits import MAX_SERIES_PER_RUN
+from metrana.model.series import Scale, SeriesIdentity
+from metrana.store.points import Ints
+from metrana.transfer.problems import Place
+from metrana.write.validation import check_name, series_identity
+
+# A run-level point has its step in `step`, and an episode point has none. What is absent is ABSENT.
+POINT = np.dtype(
+    [(name, "<i8") for name in ("series", "environment", "episode", "step", "rl_step", "timestamp")]
+    + [("value", "<f8"), ("line", "<i8")]
+)
+ABSENT = -1
+NO_TIME = np.iinfo(np.int64).min
+CHUNK_POINTS = 250_000
+
+Chunk = NDArray[np.void]
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class RunSeries(NamedTuple):
+    """`run` is set only where a file names the run of each row."""
+
+    identity: SeriesIdentity
+    run: str | None = None
+
+
+class Codes(Generic[_Key]):
+    """Numbers keys in order of appearance."""
+
+    def __init__(self) -> None:
+        self.keys: list[_Key] = []
+        self._codes: dict[_Key, int] = {}
+        self._hashes: list[int] = []
+
+    def __contains__(self, key: _Key) -> bool:
+        return key in self._codes
+
+    def of(self, key: _Key) -> int:
+        code = self._codes.setdefault(key, len(self.keys))
+        if code == len(self.keys):
+            self.keys.append(key)
+            text = key.identity.digest if isinstance(key, RunSeries) else ascii(key)
+            self._hashes.append(int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big"))
+        return code
+
+    def hashes(self, codes: Ints) -> Ints:
+        """Numbers that depend on the keys alone, not on their order."""
+        return np.array([*self._hashes, ABSENT], dtype=np.int64)[codes]
+
+
+class Catalog:
+    """What the codes in some points stand for."""
+
+    def __init__(self) -> None:
+        self.series: Codes[RunSeries] = Codes()
+        self.environments: Codes[str] = Codes()
+        self._checked: dict[tuple[Any, ...], int] = {}
+
+    def series_code(
+        self,
+        place: Place,
+        line: int | None,
+        metric: str,
+        scale: Scale,
+        labels: tuple[tuple[str, str], ...] = (),
+        run: str | None = None,
+    ) -> int:
+        """Of a series that a file names at this line."""
+        key = (metric, scale, labels, run)
+        if key not in self._checked:
+            with place.blamed(line):
+                self._checked[key] = self.series.of(RunSeries(series_identity(metric, scale, dict(labels), None), run))
+            if len(self.series.keys) > MAX_SERIES_PER_RUN and run is None:
+                raise place.error(f"a run holds at most {MAX_SERIES_PER_RUN:,} series", line)
+        return self._checked[key]
+
+    def environment_code(self, place: Place, line: int | None, name: str) -> int:
+        """Of an environment that a file names at this line."""
+        if name not in self.environments:
+            with place.blamed(line):
+                check_name("environment_id", name)
+        return self.environments.of(name)
+
+    def portable(self, chunk: Chunk) -> Chunk:
+        """A copy that is the same for the same points from any file or store."""
+        copy = chunk.copy()
+        copy["series"] = self.series.hashes(chunk["series"])
+        copy["environment"] = self.environments.hashes(chunk["environment"])
+        copy["line"] = 0
+        return copy
+
+
+def new_chunk(size: int, columns: Mapping[str, Any]) -> Chunk:
+    chunk = np.full((size, POINT.itemsize // 8), ABSENT, dtype=np.int64).view(POINT).reshape(size)
+    for name, column in columns.items():
+        chunk[name] = column
+    return chunk
+
+
+def join(chunks: list[Chunk]) -> Chunk:
+    # NumPy copies records field by field, and plain numbers at once.
+    return np.concatenate([np.empty(0, np.int64), *(chunk.view(np.int64) for chunk in chunks)]).view(POINT)
+
+
+def starts_of_groups(*columns: NDArray[Any]) -> NDArray[np.bool_]:
+    """For each row, whether it is the first or differs from the one before."""
+    starts = np.zeros(len(columns[0]), dtype=bool)
+    starts[:1] = True
+    for column in columns:
+        starts[1:] |= column[1:] != column[:-1]
+    return starts
+
+
+def split_by(chunk: Chunk, codes: Ints) -> Iterator[tuple[int, Chunk]]:
+    """The points of each code, in their order."""
+    if (codes[1:] < codes[:-1]).any():
+        order = np.argsort(codes, kind="stable")
+        chunk, codes = chunk.take(order), codes[order]
+    first = np.flatnonzero(starts_of_groups(codes))
+    return zip(codes[first].tolist(), np.split(chunk, first[1:]), strict=False)

@@ -1,0 +1,74 @@
+"""The files of Phantom's TelemetryLogger: one JSON object for each finished episode."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from metrana.model.series import Scale
+from metrana.transfer.job import Job
+from metrana.transfer.json_stream import json_objects
+from metrana.transfer.points import ABSENT, NO_TIME
+from metrana.transfer.problems import Place
+from metrana.transfer.readers.scalars import Pending, as_float, leaves, milliseconds
+from metrana.transfer.sorting import sorter
+
+_Value = tuple[str, Scale, str | None, int, float]  # metric, scale, agent, step, value
+
+
+def read(files: Sequence[Path], job: Job) -> None:
+    for path in files:
+        place = Place(str(path))
+        environment = job.catalog.environment_code(place, None, path.stem)
+        pending, not_numbers = Pending(), set[str]()
+        with sorter() as staged:
+            feed = job.feed(path, place, staged)
+            for episode, (line, record) in enumerate(json_objects(job.text(path), place)):
+                steps = record.get("steps")
+                if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):
+                    raise place.error("this is not an episode of Phantom's telemetry: it has no list of steps", line)
+                started = _start_time(record)
+                # The first entry is the reset.
+                for metric, scale, agent, step, value in _values(steps[1:], not_numbers):
+                    series = job.catalog.series_code(
+                        place, line, metric, scale, () if agent is None else (("agent", agent),)
+                    )
+                    pending.append((series, environment, episode, step, episode, started, value, line))
+                if pending.is_full:
+                    feed.add(pending.drain())
+            feed.add(pending.drain())
+            feed.close()
+            job.store(staged, place)
+        if not_numbers:
+            place.warn(f"values that are not numbers are left out of {', '.join(map(repr, sorted(not_numbers)))}")
+
+
+def _start_time(record: Mapping[str, Any]) -> int:
+    try:
+        return milliseconds(datetime.fromisoformat(record["start"]).timestamp())
+    except (KeyError, TypeError, ValueError):
+        return NO_TIME
+
+
+def _values(steps: list[dict[str, Any]], not_numbers: set[str]) -> Iterator[_Value]:
+    returns: defaultdict[str | None, float] = defaultdict(float)
+    for index, step in enumerate(steps):
+        for name, agent, entry in _entries(step):
+            for metric, value in leaves(name, entry, into_lists=True):
+                if isinstance(value, int | float):
+                    yield metric, Scale.ENVIRONMENT_STEP, agent, index, as_float(value)
+                    if metric == "reward" and agent is not None:
+                        returns[agent] += as_float(value)
+                elif value is not None and name != "info":
+                    not_numbers.add(metric)
+    for agent, total in returns.items():
+        yield "episode_reward", Scale.EPISODE, agent, ABSENT, total
+    yield "episode_length", Scale.EPISODE, None, ABSENT, float(len(steps))
+
+
+def _entries(step: Mapping[str, Any]) -> Iterator[tuple[str, str | None, Any]]:
+    for section, name in (("rewards", "reward"), ("infos", "info"), ("metrics", None)):
+        if isinstance(entries := step.get(section), dict):
+            for key, entry in sorted(entries.items()):
+                yield (key, None, entry) if name is None else (name, key, entry)

@@ -1,0 +1,90 @@
+import json
+
+import pytest
+
+from metrana import MetranaWarning
+from metrana.query import QueryClient
+from metrana.transfer import Transferred, import_path
+from tests.support.ray_session import ray_session  # noqa: F401
+from tests.transfer.support import curve, refused, write
+
+
+def results(*pairs):
+    rows = (
+        {
+            "training_iteration": iteration,
+            "learner": {"loss": loss},
+            "timesteps_total": 100 * iteration,
+            "hist_stats": {"episode_reward": [1.0, 2.0]},
+            "config": {"lr": 0.1},
+            "time_total_s": loss,
+            "timestamp": 1_700_000_000 + iteration,
+            "done": False,
+        }
+        for iteration, loss in pairs
+    )
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.mark.training
+def test_a_real_experiment_gives_a_run_for_each_trial(ray_session, database, tmp_path):  # noqa: F811
+    from ray import tune
+
+    def trainable(config):
+        for iteration in (1, 2, 3):
+            late = {"late": 7} if iteration == 3 else {}
+            tune.report({"learner": {"loss": config["lr"] / iteration}, "window": [1, 2], **late})
+
+    grid = tune.Tuner(
+        trainable,
+        param_space={"lr": tune.grid_search([0.1, 0.2]), "model": {"layers": [8, 8], "norm": None}},
+        tune_config=tune.TuneConfig(max_concurrent_trials=1, reuse_actors=True),
+        run_config=tune.RunConfig(name="sweep", storage_path=str(tmp_path / "results"), verbose=0),
+    ).fit()
+
+    assert len(import_path(tmp_path / "results", store=database)) == 2
+    assert [item.points for item in import_path(tmp_path / "results", store=database)] == [0, 0]
+
+    with QueryClient(database) as client:
+        assert len(client.fetch_runs(experiment="sweep")) == 2
+        for result in grid:
+            name, lr = result.path.rpartition("/")[2], result.config["lr"]
+            import_path(f"{result.path}/progress.csv", store=database, run_name=f"csv {lr}")
+            for run in (name, f"csv {lr}"):
+                assert curve(database, run, "learner/loss") == {n: lr / n for n in (1, 2, 3)}
+                attributes = client.list_run_attributes(run)
+                assert (attributes["config/lr"], json.loads(attributes["config/model/layers"])) == (lr, [8, 8])
+            assert curve(database, name, "late") == {3: 7}
+            from_json, from_csv = (
+                {item.metric_name for item in client.list_metric_definitions(run)} for run in (name, f"csv {lr}")
+            )
+            assert from_json == from_csv | {"late"}
+
+
+def test_iterations_that_go_back_are_a_rewind_made_once(store, tmp_path):
+    pairs = [(1, 10), (2, 20), (3, 30), (2, 21), (3, 31), (3, 32), (3, 32), (4, 42)]
+    for size in (3, 4, 4, 8, 8):
+        import_path(write(tmp_path / "trial" / "result.json", results(*pairs[:size])).parent, store=store)
+    assert curve(store, "trial", "learner/loss") == {1: 10, 2: 21, 3: 32, 4: 42}
+    assert curve(store, "trial", "total_env_steps") == {1: 100, 2: 200, 3: 300, 4: 400}
+    assert curve(store, "trial.rewound-1", "learner/loss") == {2: 20, 3: 30}
+    assert curve(store, "trial.rewound-2", "learner/loss") == {3: 31}
+    with refused(store, "no run 'trial.rewound-3'"):
+        curve(store, "trial.rewound-3", "learner/loss")
+    with QueryClient(store) as client:
+        assert client.list_run_attributes("trial")["config/lr"] == 0.1
+        assert client.list_rl_env_metric_definitions("trial") == []
+        assert {item.metric_name for item in client.list_metric_definitions("trial")} == {
+            "learner/loss", "time_total_s", "timestamp", "timesteps_total", "total_env_steps", "training_iteration",
+        }  # fmt: skip
+
+
+def test_a_cut_result_is_left_out_and_a_spliced_one_is_refused(database, tmp_path, tiny_chunks):
+    path = tmp_path / "trial" / "result.json"
+    with refused(database, r"result\.json, line 3: this is not valid JSON.*spliced"):
+        import_path(write(path, results((1, 1), (2, 2), (3, 3))[:-30] + results((4, 4))), store=database)
+    with pytest.warns(MetranaWarning, match="line 3: this last line is cut off"):
+        import_path(write(path, results((1, 1), (2, 2), (3, 3))[:-30]), store=database)
+    assert curve(database, "trial", "learner/loss") == {1: 1, 2: 2}
+    write(path, results((1, 1), (2, 2)).replace("\n", "\r\n\r\n"), "utf-16")
+    assert import_path(path, store=database) == [Transferred("trial", 0)]
