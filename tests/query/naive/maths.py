@@ -42,7 +42,7 @@ def reduce(function, inputs):
         return None
     if infinite := [value for value in values if math.isinf(value)]:
         return Near(sum(infinite)) if function in ("sum", "avg") else ANYTHING
-    if len(values) == 1:
+    if len(values) == 1 and function in ("sum", "avg"):
         return Near(values[0], inherited)
     exact = [Fraction(value) for value in values]
     if function == "std":

@@ -1,0 +1,83 @@
+"""`client.sql` gives statements that do the job by themselves."""
+
+import pandas as pd
+import pytest
+import sqlalchemy as sa
+
+from metrana.query import (
+    AttrFilter,
+    Episode,
+    EpisodeRange,
+    RLStep,
+    RLStepRange,
+    SeriesFilter,
+    SeriesOrderBy,
+    SeriesQuery,
+    SeriesSummary,
+)
+from tests.query.agreement import rows_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::metrana.model.errors.MetranaWarning")
+
+STEP = "ENVIRONMENT_STEP"
+TOTAL = SeriesSummary("reward", "sum").with_scale(STEP)
+
+
+def run_every_way(client, statement):
+    """Its frame, once it has been printed, embedded twice over and run."""
+    assert isinstance(statement, sa.Select)
+    assert "SELECT" in str(statement)
+    assert "SELECT" in str(statement.compile(client.engine))
+    frame = pd.read_sql(statement, client.engine)
+    inner = statement.subquery()
+    embedded = pd.read_sql(sa.select(inner), client.engine)
+    assert sorted(map(repr, rows_of(embedded))) == sorted(map(repr, rows_of(frame)))
+    counts = [sa.select(sa.func.count()).select_from(one).scalar_subquery() for one in (inner, statement.subquery())]
+    with client.engine.connect() as connection:
+        assert connection.scalar(sa.select(counts[0] + counts[1])) == 2 * len(frame) > 0
+    return frame
+
+
+def test_info(world):
+    run = world.runs[0]
+    assert rows_of(run_every_way(world.client, world.client.sql.info(run.name))) == [
+        {
+            "environments_count": len(run.environments),
+            "latest_episode": run.latest_episode,
+            "latest_rl_step": run.latest_rl_step,
+        }
+    ]
+
+
+@pytest.mark.parametrize("at", [None, Episode(4), RLStep(12), RLStepRange(3, 40)], ids=repr)
+def test_the_database_filters_orders_and_pages_the_table(world, at):
+    arguments = {
+        "at": at,
+        "filter": AttrFilter("environment_id").matches("[^2]$") | (SeriesFilter("reward").with_scale(STEP).max() > 9),
+        "order_by": SeriesOrderBy("reward", "sum").with_scale(STEP).desc(),
+        "attributes": ["cfg/map"],
+        "series_summaries": [TOTAL],
+        "max_environments": 3,
+        "skip": 1,
+    }
+    expected = world.client.fetch_rl_envs("ragged", **arguments)
+    frame = run_every_way(world.client, world.client.sql.envs("ragged", **arguments))
+    assert len(frame) == 3
+    assert rows_of(frame[expected.columns]) == rows_of(expected)
+
+
+@pytest.mark.parametrize("at", [Episode(4), RLStep(30)], ids=repr)
+def test_buckets_read_one_slice(world, at):
+    run = world.runs[0]
+    at = at if isinstance(at, Episode) else RLStep(run.latest_rl_step)
+    statement = world.client.sql.buckets(run.name, run.environments, SeriesQuery("reward").with_scale(STEP), at=at)
+    assert len(run_every_way(world.client, statement)) < len(run.points) / 10
+
+
+@pytest.mark.parametrize("x_range", [EpisodeRange(1, 90), RLStepRange(1, None)], ids=repr)
+@pytest.mark.parametrize("run", ["off-policy", "bandit"])
+def test_the_database_reduces_the_aggregate(world, run, x_range):
+    arguments = {"aggregations": ["min", "sum", "median"], "group_by": ["cfg/map"], "buckets_count": 7}
+    expected = world.client.aggregate_rl_env_series(run, TOTAL, x_range, **arguments).reset_index()
+    frame = run_every_way(world.client, world.client.sql.aggregate(run, TOTAL, x_range, **arguments))
+    assert rows_of(frame[expected.columns]) == rows_of(expected)
