@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from metrana.recording import Recorder
 from metrana.recording.attributes import read_batched_attributes
 from metrana.recording.columns import as_batched_info, split
-from metrana.recording.metric_reading import Failed
+from metrana.recording.metric_reading import Failed, MetricReader
 from metrana.recording.probe import Report, Reports, probe_locally, probe_workers
 
 _TAP = "_metrana_tap"
@@ -66,24 +66,23 @@ class Tap:
         tap._steps.clear()
         return tap
 
-    def read_for(self, recorder: Recorder) -> None:
+    def start_reading(self, recorder: Recorder) -> None:
         """Take that recorder's metrics and attributes from now on."""
         base, function = self._venv.unwrapped, recorder.options.env_attributes
-        infos = getattr(base, "reset_infos", None) or [{}] * base.num_envs
-        settings = [(recorder.metrics, function, info) for info in infos]
-        self._reports = None
-        if self._rounds:
-            self._reports = probe_locally(base.envs, settings)
-        elif recorder.metrics or function is not None:
-            if isinstance(base, SubprocVecEnv):
-                self._reports = probe_workers(
-                    lambda name, values: _set_each(base, name, values), base.env_method, settings
-                )
-            else:
-                self._reports = _WholeVector(base, recorder, self._episodes).reports
+        wanted = bool(recorder.metrics) or function is not None
+        if self._rounds or (wanted and isinstance(base, SubprocVecEnv)):
+            self._reports = _probe(base, recorder.metrics, function)
+        elif wanted:
+            self._reports = _WholeVector(base, recorder, self._episodes).reports
         for episode, report in zip(self._episodes, self._reports() if self._reports else (), strict=False):
             if episode is not None and episode.steps == 0:
                 episode.attributes = report.attributes
+
+    def stop_reading(self) -> None:
+        """Only count steps from now on, and run none of the user's code."""
+        base, reports, self._reports = self._venv.unwrapped, self._reports, None
+        if reports and isinstance(base, DummyVecEnv | SubprocVecEnv) and not getattr(base, "closed", False):
+            _probe(base, [], None)
 
     def training_step(self) -> list[Step] | None:
         """The step that the model has just counted. Other callbacks may have stepped the environment since."""
@@ -162,9 +161,15 @@ class _WholeVector:
         return [Report(True, None, readings[slot], attributes.get(slot)) for slot in range(size)]
 
 
-def _set_each(venv: Any, name: str, values: list[Any]) -> None:
-    for slot, value in enumerate(values):
-        venv.set_attr(name, value, indices=slot)
+def _probe(base: Any, metrics: Sequence[MetricReader], env_attributes: Any) -> Reports:
+    def set_each(name: str, values: list[Any]) -> None:
+        for slot, value in enumerate(values):
+            base.set_attr(name, value, indices=slot)
+
+    settings = [(metrics, env_attributes, info) for info in base.reset_infos]
+    if isinstance(base, DummyVecEnv):
+        return probe_locally(base.envs, settings)
+    return probe_workers(set_each, base.env_method, settings)
 
 
 def _at_episode_start(model: Any, venv: Any, was_reset: bool) -> list[bool]:

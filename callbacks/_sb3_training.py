@@ -1,5 +1,6 @@
 """The recording of one Stable-Baselines3 training, across its calls of `learn`."""
 
+import dataclasses
 import inspect
 import math
 from collections import defaultdict, deque
@@ -43,7 +44,6 @@ class Training:
     """Each rollout, with the update that follows it, is one RL step."""
 
     def __init__(self, run: Run, options: RecordingOptions) -> None:
-        self.options = options
         self.active = False
         self._recorder = Recorder(run, options)
         self.guard = self._recorder.guard
@@ -60,13 +60,22 @@ class Training:
     def run(self) -> Run:
         return self._recorder.run
 
+    def adopt(self, options: RecordingOptions) -> bool:
+        """Carry on under options that differ at most in their functions, as those of a callback made in a loop do."""
+        if _outline(options) != _outline(self._recorder.options):
+            return False
+        self._recorder.options = options
+        for reader, metric in zip(self._recorder.metrics, (options.metrics or {}).values(), strict=True):
+            reader.use(metric)
+        return True
+
     def start(self, model: Any, run: Run, *, was_reset: bool) -> None:
         recorder = self._recorder
         recorder.run, self.active, self._in_rollout = run, True, False
         earlier_tap, self._tap = self._tap, None
         if recorder.disabled:
             return
-        env_ids = [f"{self.options.prefix}-{slot}" for slot in range(model.n_envs)]
+        env_ids = [f"{recorder.options.prefix}-{slot}" for slot in range(model.n_envs)]
         self._clock = LoopClock(recorder, env_ids, first=1)
         self._clock.start()
         with self.guard.watch("the model's settings"):
@@ -80,7 +89,7 @@ class Training:
             if self._tap is not earlier_tap or recorder.rl_step != self._next_rl_step:
                 self._environments = [EnvironmentRecorder(recorder, name, slot) for slot, name in enumerate(env_ids)]
                 self._episodes = [None] * len(env_ids)
-            self._tap.read_for(recorder)
+            self._tap.start_reading(recorder)
 
     def begin_rollout(self) -> None:
         if self._recorder.disabled:
@@ -117,6 +126,9 @@ class Training:
             self._logger.name_to_value, self._logger = self._logger.name_to_value.copy(), None
         self._clock.close()
         self._next_rl_step = self._recorder.rl_step + self._in_rollout
+        if self._tap is not None:
+            with self.guard.watch("the environments"):
+                self._tap.stop_reading()
         self._recorder.warn_of_unseen_info_keys()
 
     def _follow(self, slot: int, step: Step) -> bool:
@@ -155,6 +167,11 @@ class Training:
         if self._logger is not None and self._values.new:
             new, self._values.new = self._values.new, {}
             self._recorder.log_results(new)
+
+
+def _outline(options: RecordingOptions) -> Any:
+    kinds = [(name, type(metric)) for name, metric in (options.metrics or {}).items()]
+    return kinds, dataclasses.replace(options, metrics=None, env_attributes=None)
 
 
 def _settings(model: Any) -> dict[str, Any]:

@@ -77,11 +77,8 @@ class MetranaSB3Callback(BaseCallback):
             earlier = known
         if earlier is not None and earlier.active:  # an exception left its `learn`
             earlier.stop()
-            run = earlier.run
-        else:
-            run = self._given_run or self._open(earlier)
-        self.run = run
-        self._training = earlier if earlier and earlier.options == self._options else Training(run, self._options)
+        self.run = run = self._given_run or self._open(earlier)
+        self._training = earlier if earlier and earlier.adopt(self._options) else Training(run, self._options)
         self._training.start(self.model, run, was_reset=bool(self.locals.get("reset_num_timesteps")))
         _TRAININGS[self.model] = destination, self._training
         if not run.disabled:
@@ -104,6 +101,8 @@ class MetranaSB3Callback(BaseCallback):
                 self._training.run.close()
 
     def _open(self, earlier: Training | None) -> metrana.Run:
+        if earlier is not None and not earlier.run.closed:
+            return earlier.run
         arguments = dict(self._init_arguments)
         if earlier is not None:
             arguments.update(run_name=earlier.run.name, resume_strategy="allow", rewind_to_rl_step=None)

@@ -9,7 +9,7 @@ import numpy as np
 from metrana.model.errors import MetranaValidationError
 from metrana.recording import LoopClock, Recorder, VectorRecorder
 from metrana.recording.attributes import read_batched_attributes
-from metrana.recording.metric_reading import Failed
+from metrana.recording.metric_reading import MetricReader
 from metrana.recording.probe import Report, Reports, probe_locally, probe_workers
 from metrana.recording.values import as_array
 
@@ -55,8 +55,7 @@ class VectorRecording:
         self._probed = []
         if not (self._is_sync or self._is_async):
             return
-        # The trial runs on a vector that cannot reach its workers: a failed `call` would end them.
-        metrics = [metric for metric in recorder.metrics if self._needs_sub_environment(metric)]
+        metrics = [metric for metric in recorder.metrics if _needs_sub_environment(metric, vector)]
         self._probed = [metric.name for metric in metrics]
         # Such a worker may answer the step after a reset with another reset, and only a probe can tell.
         unreliable = self._is_async and self._mode == _NEXT_STEP and not vector.shared_memory
@@ -83,14 +82,14 @@ class VectorRecording:
         return result
 
     def step(self, result: Any) -> Any:
+        if not self._clock.started:
+            self._clock.tick(0)  # reports it
+            return result
         try:
-            if self._clock.started:
-                self._record(*result[1:])
-            else:
-                self._clock.tick(0)  # reports it
+            self._record(*result[1:])
         except Exception as error:
+            self._environments.running[:] = False  # their episodes may lack a step now
             self._recorder.guard.report("a step", error)
-            self._environments.running[:] = False  # their episodes lack a step now
         return result
 
     def _record(self, rewards: Any, terminated: Any, truncated: Any, info: Any) -> None:
@@ -151,24 +150,26 @@ class VectorRecording:
     def _as_mask(self, flags: Any) -> np.ndarray:
         return as_array(flags).astype(bool, copy=False).reshape(self._size)
 
-    def _needs_sub_environment(self, metric: Any) -> bool:
-        reading = metric.read(_Trial(self._vector))
-        return isinstance(reading, Failed) and isinstance(reading.error, AttributeError)
-
 
 class _Trial:
-    """A vector that has not been reset yet, for seeing whether a metric is written for it."""
+    """Stands in for a vector, to see what a metric asks of it. It reaches no worker, which a bad call would end."""
 
     def __init__(self, vector: Any) -> None:
         self._vector = vector
+        self._lacked = self._asked_for_each = False
 
     def __getattr__(self, name: str) -> Any:
-        if name == "unwrapped":
-            return self
-        value = getattr(self._vector, name)
         if name in ("call", "get_attr", "envs"):
-            raise LookupError("only a metric of the whole vector asks for this")
-        return value
+            self._asked_for_each = True
+            raise LookupError(name)
+        self._lacked |= not hasattr(self._vector, name)  # noted, since the metric may fall back on a default
+        return self if name == "unwrapped" else getattr(self._vector, name)
+
+
+def _needs_sub_environment(metric: MetricReader, vector: Any) -> bool:
+    trial = _Trial(vector)
+    metric.read(trial)
+    return trial._lacked and not trial._asked_for_each
 
 
 def _final_info(info: Any) -> Any:

@@ -125,7 +125,7 @@ class MetranaVectorWrapper(_Recording, VectorWrapper):
     Args:
         autoreset_mode: "NextStep", "SameStep", "Disabled" or an `AutoresetMode`, where the environment does not say.
         metrics: Each is given the unwrapped vector, and a leading axis of `num_envs` in its value means environments.
-            One that meets an `AttributeError` on a sync or async vector is given each sub-environment instead.
+            One that asks a sync or async vector for an attribute that it lacks is given each sub-environment.
         env_attributes: Is given each sub-environment of a sync or async vector and its own `info`. Any other vector
             is given whole, with the batched `info`, and a leading axis of `num_envs` means environments.
     """

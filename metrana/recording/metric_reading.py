@@ -22,6 +22,12 @@ class MetricReader:
     def __init__(self, name: str, metric: Any, evaluation: bool) -> None:
         self.name = name
         self.subject = f"metric {name!r}"
+        self._mode = "evaluate" if evaluation else "train"
+        self.use(metric)
+
+    def use(self, metric: Any) -> None:
+        """Read and reduce with this metric from now on."""
+        evaluation = self._mode == "evaluate"
         self.description = getattr(metric, "description", None)
         agent = getattr(metric, "agent_id", None)
         self.labels = None if agent is None else {"agent": str(agent)}
@@ -29,7 +35,6 @@ class MetricReader:
         self.reduces = getattr(metric, "eval_reduce_action" if evaluation else "train_reduce_action", None) != "none"
         self._extract = metric.extract if is_metric(metric) else metric
         self._metric = metric
-        self._mode = "evaluate" if evaluation else "train"
         stages = getattr(metric, "fsm_stages", None)
         stages = [stages] if isinstance(stages, str) else stages
         self._stages = None if stages is None else [getattr(stage, "id", stage) for stage in stages]

@@ -34,7 +34,9 @@ from tests.support.journal import (
 
 pytestmark = pytest.mark.training
 
-SMALL = {"policy_kwargs": {"net_arch": [8]}, "seed": 0, "device": "cpu"}
+
+def small():
+    return {"policy_kwargs": {"net_arch": [8]}, "seed": 0, "device": "cpu"}
 
 
 @pytest.fixture
@@ -47,15 +49,15 @@ def walks(kind=DummyVecEnv, size=2, first_seed=0, **arguments):
 
 
 def ppo(env):
-    return PPO("MlpPolicy", env, n_steps=8, batch_size=8, n_epochs=2, **SMALL)
+    return PPO("MlpPolicy", env, n_steps=8, batch_size=8, n_epochs=2, **small())
 
 
 def dqn(env):
-    return DQN("MlpPolicy", env, train_freq=4, learning_starts=10, buffer_size=200, batch_size=4, **SMALL)
+    return DQN("MlpPolicy", env, train_freq=4, learning_starts=10, buffer_size=200, batch_size=4, **small())
 
 
 def sac(env):
-    return SAC("MlpPolicy", env, learning_starts=40, buffer_size=200, batch_size=4, **SMALL)
+    return SAC("MlpPolicy", env, learning_starts=40, buffer_size=200, batch_size=4, **small())
 
 
 def rl_steps_of_rewards(store, env_id="env-0"):
@@ -202,7 +204,7 @@ def test_evaluating_on_the_training_environment_never_joins_two_episodes(path, e
 
 def test_joining_in_mid_episode_waits_for_the_next(path):
     env = walks(size=1)
-    model = dqn(env).learn(12)
+    model = dqn(env).learn(8)
     (journal,) = env.get_attr("journal")
     assert journal[-1]["steps"]
     missed = len(journal)
@@ -260,7 +262,7 @@ def test_a_vector_with_no_sub_environments(path):
         assert client.list_rl_env_attributes("run", "env-2", episode=0) == {"n": 4}
 
 
-@pytest.mark.parametrize("algorithm", [ppo, dqn, partial(A2C, "MlpPolicy", **SMALL)])
+@pytest.mark.parametrize("algorithm", [ppo, dqn, partial(A2C, "MlpPolicy", **small())])
 def test_seeded_training_is_the_same_with_and_without_logging(path, algorithm):
     def train(callback):
         env = VecNormalize(DummyVecEnv([partial(gymnasium.make, "CartPole-v1")] * 2))
@@ -271,6 +273,13 @@ def test_seeded_training_is_the_same_with_and_without_logging(path, algorithm):
     assert torch.equal(train(MetranaSB3Callback(store=path, **options)), plain)
     assert torch.equal(train(MetranaSB3Callback(store=f"{path}.off", disabled=True, **options)), plain)
     assert not Path(f"{path}.off").exists()
+
+
+def test_metrics_are_not_read_after_learning(path):
+    env, calls = walks(), []
+    model = ppo(env).learn(16, callback=MetranaSB3Callback(store=path, metrics={"m": calls.append}))
+    evaluate_policy(model, env, n_eval_episodes=2)
+    assert len(calls) == 16
 
 
 @pytest.mark.parametrize("kind", [DummyVecEnv, partial(SubprocVecEnv, start_method="fork")])

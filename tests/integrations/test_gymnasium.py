@@ -140,6 +140,13 @@ def test_a_metric_of_the_whole_vector_has_environments_on_its_leading_axis(path,
     assert stored == expected_points(journals, ["reward", "position", "forces/0", "forces/1"])
 
 
+def test_a_metric_with_a_default_is_still_given_each_sub_environment(path):
+    with metrana.init("run", store=path) as run:
+        metrics = {"forces": lambda env: getattr(env.unwrapped, "forces", 0)}
+        journals = play_vector(MetranaVectorWrapper(walks(), run, metrics=metrics, strict=True), 10)
+    assert stored_points(path, "run") == expected_points(journals, ["reward", "forces/0", "forces/1"])
+
+
 class Simulator(gymnasium.vector.VectorEnv):
     """Like a GPU simulator: tensors that it reuses, a reset within the last step, and no `final_info`."""
 
