@@ -55,7 +55,7 @@ export function ordering(state, columns, fallback) {
 
 /** A run's first few attributes and the episode's length. */
 export const usualColumns = (run) => [
-  ...run.attributes.slice(0, 3).map(({ path }) => attributeColumn(path).key),
+  ...run.attributes.slice(0, 2).map(({ path }) => attributeColumn(path).key),
   "avg:EPISODE:episode_length",
 ];
 

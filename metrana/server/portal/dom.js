@@ -7,6 +7,8 @@ export function h(tagAndClasses, properties = {}, ...children) {
   for (const [name, value] of Object.entries(properties)) {
     if (value == null) continue;
     if (name === "style") Object.assign(element.style, value);
+    // Not as a property, where a handler that happens to return false would cancel the event.
+    else if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (name.includes("-") || name === "list") element.setAttribute(name, value);
     else element[name] = value;
   }
@@ -29,8 +31,8 @@ export const failure = (error) =>
   h("div.notice.error", { role: "alert" }, h("pre", {}, error.message), error.advice && h("div", {}, error.advice));
 
 export function dialog(title, ...content) {
-  const element = h("dialog", { onclose: () => element.remove(), "aria-label": title });
-  element.onclick = (event) => event.target === element && element.close();
+  const onclick = ({ target }) => target === element && element.close();
+  const element = h("dialog", { onclick, onclose: () => element.remove(), "aria-label": title });
   const header = h("header", {}, h("h2", {}, title), button("Close", () => element.close()));
   document.body.append(fill(element, h("div", {}, header, content)));
   element.showModal();

@@ -12,11 +12,22 @@ export function number(value, digits = 5) {
   return value.toLocaleString("en-US", { maximumSignificantDigits: digits });
 }
 
+/** Formats a column's numbers with the same decimals, so that they line up, unless their sizes differ too much. */
+export function aligned(values) {
+  const texts = values.filter(Number.isFinite).map((value) => number(value, 4));
+  const digits = Math.max(0, ...texts.map((each) => each.split(".")[1]?.length ?? 0));
+  if (!digits || digits > 6 || texts.some((each) => each.includes("e"))) return text;
+  const { format } = new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+  return (value) => (Number.isFinite(value) ? format(value) : text(value));
+}
+
 /** Labels for an axis: short, unless that would make two of them alike. */
 export function ticks(values) {
   const compact = (value) => value.toLocaleString("en-US", { notation: "compact", maximumFractionDigits: 2 });
-  const labels = values.map((value) => (Math.abs(value) >= 1e4 && Math.abs(value) < 1e15 ? compact(value) : number(value)));
-  return new Set(labels).size === labels.length ? labels : values.map((value) => number(value, 12));
+  const short = (value) => (Math.abs(value) >= 1e4 && Math.abs(value) < 1e15 ? compact(value) : number(value));
+  const shown = values.filter((value) => value != null);
+  const label = new Set(shown.map(short)).size === shown.length ? short : (value) => number(value, 12);
+  return values.map((value) => (value == null ? "" : label(value)));
 }
 
 export function text(value) {

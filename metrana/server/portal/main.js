@@ -79,7 +79,10 @@ async function poll() {
 
 addEventListener("keydown", (event) => {
   const isTyping = event.target.matches("input:not([type=checkbox], [type=range]), select");
-  if (isTyping && event.key === "Escape") event.target.blur();
+  if (isTyping && event.key === "Escape") {
+    event.preventDefault(); // a search box would empty itself
+    event.target.blur();
+  }
   if (isTyping || event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog")) return;
   const search = () => main.querySelector(".toolbar input[type=search]")?.focus();
   const action = { "/": search, "?": showHelp, ...top.keys, ...mounted.keys }[event.key];

@@ -8,7 +8,7 @@ const MARKS = { nan: NaN, inf: Infinity, neg_inf: -Infinity };
 export function bucketLines(frame) {
   const [owners, xs] = frame.columns.map(({ values }) => values);
   const keys = [...new Set(frame.columns.filter(({ name }) => name.length === 2).map(({ name }) => name[0]))];
-  const broken = new Map((frame.attrs.non_finite_buckets ?? []).map(([key, kinds]) => [JSON.stringify(key), kinds]));
+  const broken = new Map(Array.from(frame.attrs.non_finite_buckets).map(([key, kinds]) => [JSON.stringify(key), kinds]));
   return [...rowsByValue(owners)].flatMap(([owner, ownerRows]) =>
     keys.flatMap((key) => {
       const rows = ownerRows.filter((row) => column(frame, key, "count")[row] != null);

@@ -86,9 +86,9 @@ export function comparisonPanel() {
       const lines = loaded?.lines.filter(({ x }) => x.length);
       if (!lines?.length) return { content: notice("Nothing to draw yet", "These runs have no such points. Pick another series or axis.") };
       const { noun, width = 1, subtitle } = loaded;
-      const only = runs.length === 1 && isRl && axisName === "rl_step";
-      const open = (at) => (location.hash = freshLink({ view: "environments", run: runs[0], series: series.id, at, until: at + width - 1 }));
-      return { subtitle, content: chart(lines, { height: 300, noun, width, onpick: only ? open : undefined }) };
+      const leadsOn = isRl && !byExperiment && axisName === "rl_step";
+      const open = (at, { label: run }) => (location.hash = freshLink({ view: "environments", run, series: series.id, at, until: at + width - 1 }));
+      return { subtitle, content: chart(lines, { height: 300, noun, width, onpick: leadsOn ? open : undefined }) };
     };
     const load = (call) => series && linesOf(call, runs, series, AXES[axisName], experimentOf);
     return panel.show({ title: series?.metric ?? "Curves", depends: [runs, axisName, byExperiment], load, draw });

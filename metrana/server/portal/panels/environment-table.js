@@ -66,7 +66,7 @@ export function environmentTable() {
         { label: ID.label, sort: ID.key, values: names, cell: (row) => tickBox(names[row]) },
         first,
         ...others,
-        { label: isRange ? "up to episode" : "episode", values: episodes },
+        { label: isRange ? "to episode" : "episode", values: episodes },
         ...LATEST.map(({ key, label, path }) => ({ label, sort: key, values: column(frame, path) })),
       ];
       const overlay = state.env?.length > 1 && h("button.accented", { onclick: () => go({ view: "steps" }) }, `Overlay ${state.env.length}`);

@@ -2,6 +2,7 @@
 
 import { column, rowNumbers, rowsByValue, take } from "../api.js";
 import { h, notice, swatch } from "../dom.js";
+import { text } from "../format.js";
 import { choices } from "../run.js";
 import { quoted, selector } from "../selectors.js";
 import { go } from "../state.js";
@@ -39,6 +40,7 @@ export function factsPanel() {
         ...names.map((name, index) => ({
           label: h("span", {}, swatch(lineColor(index)), name),
           values: keys.map((key) => facts[index].get(key)),
+          cell: (row) => text(facts[index].get(keys[row])),
         })),
       ];
       return { content: table(columns, rowNumbers(keys)), subtitle: "results and attributes", warnings: [] };

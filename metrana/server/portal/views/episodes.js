@@ -45,7 +45,7 @@ function ranking(name, title, direction) {
       const columns = [
         { label: "environment", values: names },
         { label: "episode", values: episodes },
-        ...picked.read(frame).map((each) => ({ ...each, sort: null })),
+        ...picked.read(frame).map((each) => ({ ...each, sort: null, bar: false })),
         { label: "RL steps", values: column(frame, "first_rl_step"), cell: steps },
       ];
       const open = (row) => openEpisode(names[row], episodes[row]);

@@ -14,7 +14,7 @@ const FIELDS = ["y", "low", "high"];
 
 /**
  * A line is {label, color, x, y} and optionally {low, high, counts, detail(i), marks: [{x, value}]}. `width` is that
- * of a bucket. `onpick(x)` hears a click, `onzoom(first, last)` a drag.
+ * of a bucket. `onpick(x, nearestLine)` hears a click, `onzoom(first, last)` a drag.
  */
 export function chart(lines, options) {
   const joined = join(lines);
@@ -50,8 +50,10 @@ function legend(lines) {
   );
 }
 
-function frame(width, height, xs, { extent, gutter = 56 }) {
+function frame(width, height, xs, { extent, gutter = 56, width: bucket = 1 }) {
+  // Half a bucket to spare at each end puts each point above the middle of its column in the heatmap.
   const [first, last] = extent ?? [xs[0], xs.at(-1)];
+  const range = [first - bucket / 2, first + Math.floor((last - first) / bucket) * bucket + bucket / 2];
   const axis = {
     stroke: token("muted"),
     font: `11px ${token("font")}`,
@@ -64,9 +66,9 @@ function frame(width, height, xs, { extent, gutter = 56 }) {
     height,
     padding: [8, RIGHT_MARGIN, 0, 0],
     legend: { show: false },
-    scales: { x: { time: false, range: last > first ? [first, last] : [first - 1, first + 1] } },
+    scales: { x: { time: false, range: extent || last === first ? range : [first, last] } },
     axes: [
-      { ...axis, size: 24, incrs: WHOLE_STEPS, space: 70, grid: { show: false } },
+      { ...axis, size: 24, filter: (_, splits) => splits.map((x) => (x < 0 ? null : x)), incrs: WHOLE_STEPS, space: 70, grid: { show: false } },
       { ...axis, size: gutter, space: 34 },
     ],
   };
@@ -105,7 +107,8 @@ function linePlot(element, width, lines, joined, options) {
     bands,
     cursor: {
       y: false,
-      drag: { x: Boolean(onzoom), y: false, setScale: false, dist: 6 },
+      // uPlot's own `click` would swallow one during which the mouse moved a pixel.
+      drag: { x: Boolean(onzoom), y: false, setScale: false, dist: 6, click: () => {} },
       points: { size: (_, index) => (index % 3 === 1 ? 7 : 0), width: 0 },
     },
     hooks: {
@@ -116,10 +119,16 @@ function linePlot(element, width, lines, joined, options) {
     },
   };
   const plot = new uPlot(settings, [xs, ...lines.flatMap((_, line) => FIELDS.map((field) => values(line, field)))], element);
-  plot.over.onpointerdown = () => (dragged = false);
+  plot.over.addEventListener("pointerdown", () => (dragged = false));
   if (onpick) {
     plot.over.classList.add("pickable");
-    plot.over.onclick = ({ clientX }) => dragged || onpick(xs[plot.posToIdx(clientX - plot.over.getBoundingClientRect().left)]);
+    plot.over.onclick = ({ clientX, clientY }) => {
+      const { left, top } = plot.over.getBoundingClientRect();
+      const [x, y] = [xs[plot.posToIdx(clientX - left)], plot.posToVal(clientY - top, "y")];
+      const distances = lines.map((line, index) => Math.abs(line.y[joined.indexes[index].get(x)] - y));
+      const nearest = distances.indexOf(Math.min(...distances.filter(Number.isFinite)));
+      if (!dragged) onpick(x, lines[Math.max(0, nearest)]);
+    };
   }
   return plot;
 }
@@ -128,12 +137,12 @@ function countPlot(element, width, lines, { xs, values }, options) {
   const counts = lines.map((_, line) => values(line, "counts"));
   const totals = xs.map((_, index) => counts.reduce((total, line) => total + (line[index] ?? 0), 0));
   const most = Math.max(1, ...totals);
-  const settings = frame(width, 34, xs, options);
+  const settings = frame(width, 28, xs, options);
   settings.padding = [6, RIGHT_MARGIN, 2, 0];
   settings.scales.y = { range: [0, most] };
   settings.axes[0].show = false;
   Object.assign(settings.axes[1], { splits: () => [most], values: () => [`n = ${ticks([most])}`], grid: { show: false } });
-  const bars = { fill: token("faint"), width: 0, paths: uPlot.paths.bars({ size: [0.7, 14] }), points: { show: false } };
+  const bars = { fill: token("border"), width: 0, paths: uPlot.paths.bars({ size: [0.88, 48] }), points: { show: false } };
   const plot = new uPlot({ ...settings, series: [{}, bars], cursor: { show: false } }, [xs, totals], element);
   plot.root.title = `How many ${options.counted}s contribute at each position`;
   return plot;

@@ -39,8 +39,8 @@ export function textBox(label, placeholder, onchange) {
   const input = h("input", { type: "search", placeholder, spellcheck: false, "aria-label": label });
   let shown = "";
   const commit = () => input.value.trim() !== shown && onchange(input.value.trim());
-  input.onchange = commit;
-  input.oninput = () => input.value === "" && commit();
+  input.addEventListener("change", commit);
+  input.addEventListener("input", () => input.value === "" && commit());
   const element = field(label, input, ".wide");
   element.set = (value = "") => {
     if (value !== shown) input.value = shown = value;

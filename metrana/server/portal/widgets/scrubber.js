@@ -14,7 +14,7 @@ export function scrubber(onmove, { idle = "Latest", leading } = {}) {
   const nudge = (steps) => move(place.position + steps * place.width);
   const noun = h("span.noun");
   const slider = h("input", { type: "range", min: 0, "aria-label": "Scrub", oninput: () => move(slider.value) });
-  const box = h("input", { type: "number", min: 0, "aria-label": "Position", onchange: () => move(box.value) });
+  const box = h("input", { type: "number", min: 0, placeholder: idle, "aria-label": "Position", onchange: () => move(box.value) });
   const end = h("span.end");
   const follow = button(idle, () => onmove(null), { title: `${idle} (End)` });
   const element = h(
@@ -33,7 +33,8 @@ export function scrubber(onmove, { idle = "Latest", leading } = {}) {
     place = { position: position ?? latest, latest, width };
     noun.textContent = capitalised(axis.noun);
     Object.assign(slider, { max: latest, step: width, value: shown });
-    if (box.defaultValue !== shown || document.activeElement !== box) box.value = box.defaultValue = shown;
+    const typed = position == null && idle !== "Latest" ? "" : shown;
+    if (box.defaultValue !== typed || document.activeElement !== box) box.value = box.defaultValue = typed;
     end.textContent = integer(latest);
     follow.ariaPressed = String(position == null);
   };

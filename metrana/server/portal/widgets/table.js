@@ -1,7 +1,7 @@
 // Tables, and the footer that pages them.
 
 import { button, h } from "../dom.js";
-import { integer, text } from "../format.js";
+import { aligned, integer, text } from "../format.js";
 import { go } from "../state.js";
 
 /**
@@ -10,6 +10,7 @@ import { go } from "../state.js";
  */
 export function table(columns, rows, { order, open, marked } = {}) {
   const numeric = columns.map(({ values }) => rows.some((row) => typeof values?.[row] === "number"));
+  const formats = columns.map(({ values }) => aligned(rows.map((row) => values?.[row])));
   const bars = columns.map(({ bar, values }) => bar && barScale(rows.map((row) => values[row])));
 
   const heading = ({ label, sort }, index) => {
@@ -20,7 +21,7 @@ export function table(columns, rows, { order, open, marked } = {}) {
   };
   const cell = (row) => (column, index) => {
     const value = column.values?.[row];
-    const element = h("td", { title: value == null ? null : String(value) }, column.cell ? column.cell(row) : text(value));
+    const element = h("td", { title: value == null ? null : String(value) }, column.cell ? column.cell(row) : formats[index](value));
     element.classList.toggle("number", numeric[index]);
     element.classList.toggle("missing", value == null && !column.cell);
     element.classList.toggle("non-finite", typeof value === "number" && !Number.isFinite(value));
@@ -31,13 +32,12 @@ export function table(columns, rows, { order, open, marked } = {}) {
     return element;
   };
   const line = (row) => {
-    const element = h("tr", { "aria-current": row === marked ? "true" : null }, columns.map(cell(row)));
-    if (open) {
-      element.tabIndex = 0;
-      element.onclick = ({ target }) => !target.closest("a, input") && open(row);
-      element.onkeydown = ({ key, target }) => key === "Enter" && target === element && open(row);
-    }
-    return element;
+    const opening = open && {
+      tabIndex: 0,
+      onclick: ({ target }) => !target.closest("a, input") && open(row),
+      onkeydown: ({ key, target }) => key === "Enter" && target.matches("tr") && open(row),
+    };
+    return h("tr", { "aria-current": row === marked ? "true" : null, ...opening }, columns.map(cell(row)));
   };
   const head = h("thead", {}, h("tr", {}, columns.map(heading)));
   return h("div.scroller", {}, h("table", {}, head, h("tbody", {}, rows.map(line))));

@@ -1,0 +1,94 @@
+"""Runs whose every number follows from a formula."""
+
+from datetime import datetime, timezone
+
+import numpy as np
+
+import metrana
+
+SCOPE = {"workspace": "my-workspace", "project": "control"}
+NAMES = [f"env-{slot:02}" for slot in range(12)]
+MOMENT = 1_700_000_000_123
+HOSTILE = [
+    '<img src=x onerror="document.title=`injected`">',
+    "=1+1",
+    'it\'s "quoted" \\ {a=b},%_&#é\u202e',
+    "</script><script>document.title=`injected`</script>",
+    "__proto__",
+]
+
+
+def control_runs(store):
+    """Episode e of slot s is at RL step e // 2, returns 100 + 10s + e / 4, and has rewards s + e + step / 4.
+
+    Slot 11 stops after episode 150, the others after 203. Slot 10 has no map.
+    """
+    scope = {"store": store, "workspace_name": SCOPE["workspace"], "project_name": SCOPE["project"]}
+    with metrana.init("ppo-seed3", **scope) as run:
+        for slot, name in enumerate(NAMES):
+            where = {} if slot == 10 else {"map": "maze-large" if slot % 2 else "open"}
+            run.log_env_attributes(name, {"config": {**where, "difficulty": slot % 4}}, episode=0)
+        run.log_env_attributes("env-07", {"config/difficulty": 2}, episode=100)
+        run.log_env_attributes("env-07", {"config/difficulty": 9}, episode=202)
+        start = datetime(2025, 1, 2, 3, 4, 5, tzinfo=timezone.utc)
+        kinds = {"on": True, "seed": 2**62 + 1, "tags": {"b", "a"}, "start": start, "deep": {"drag": -np.inf}}
+        run.log_env_attributes("env-00", {"kinds": kinds, "note": "top"}, episode=0)
+        for episode in range(204):
+            slots = np.arange(12 if episode <= 150 else 11)
+            place = {"rl_step": episode // 2, "episode": episode, "env_id": NAMES[: len(slots)], "timestamp": MOMENT}
+            run.log_rl_environment_step("reward", slots[:, None] + episode + np.arange(4) / 4, **place)
+            run.log_rl_episode("episode_return", 100 + 10 * slots + episode / 4, **place)
+            run.log_rl_episode("episode_length", np.full(len(slots), 4), **place)
+    with metrana.init("odd", **scope) as run:
+        run.log_env_attributes("a", {"other/size": 1.5})
+        values, steps = [1, 3, np.nan, np.inf, 5, -np.inf], [10, 11, 12, 13, 18, 19]
+        run.log_rl_environment_step("info/x", values, 0, episode=0, env_step=steps, env_id="a", labels={"agent": "p"})
+        run.log_rl_environment_step("info/deep/y", [1, 2], 0, episode=None, env_id="b")
+    with metrana.init("plain", **scope) as run:
+        run.log("loss", 1.0)
+
+
+def log_update(run, update, environments=30):
+    """Each environment has one episode an update: eight rewards of 1 + update / 8, and so a return of 8 + update."""
+    rewards = np.full((environments, 8), 1 + update / 8)
+    speeds = np.tile(np.arange(8.0), (environments, 1))
+    if update == 9 and environments > 17:
+        rewards[17, 5] -= 300
+    if update == 12 and environments > 17:
+        speeds[3, 2], speeds[3, 6] = np.nan, np.inf
+    place = {"rl_step": update, "episode": update, "env_id": [f"env-{slot}" for slot in range(environments)]}
+    run.log_rl_environment_step({"reward": rewards, "speed": speeds}, None, **place)
+    run.log_rl_episode("episode_reward", rewards.sum(axis=1), **place)
+    run.log({"loss": 1 / (1 + update), "total_env_steps": (update + 1) * rewards.size}, step=update)
+
+
+def portal_runs(store):
+    """In `walk`, env-17 loses 300 at step 5 of episode 9, on ice."""
+    with metrana.init("short", store=store, config={"lr": 0.2}, experiment_name="both") as run:
+        for update in range(4):
+            log_update(run, update, environments=2)
+    with metrana.init("walk", store=store, config={"lr": 0.1}, experiment_name="both") as run:
+        for slot in range(30):
+            run.log_env_attributes(f"env-{slot}", {"floor": "grass"}, episode=0)
+        run.log_env_attributes("env-17", {"floor": "ice"}, episode=9)
+        run.log_env_attributes("env-17", {"floor": "grass"}, episode=10)
+        for update in range(16):
+            log_update(run, update)
+        run.log_rl_environment_step("reward", [500, 277], 15, episode=0, env_id="eval-0", evaluation=True)
+        run.log_rl_episode("episode_reward", 777, 15, episode=0, env_id="eval-0", evaluation=True)
+    with metrana.init("wide", store=store, project_name="wide") as run:
+        values = np.random.default_rng(0).normal(size=(2000, 8))
+        values[1234, 5] = -40
+        for update in range(8):
+            run.log_rl_episode("score", values[:, update], update, env_id=[f"env-{slot}" for slot in range(2000)])
+    with metrana.init("stream", store=store, project_name="other") as run:
+        run.log_rl_environment_step("price", [3, 5, 7], 2, episode=None, env_id="market")
+    with metrana.init("supervised", store=store, project_name="other") as run:
+        run.log("loss", [3.0, 2.0])
+    with metrana.init(HOSTILE[0], store=store, project_name="hostile", experiment_name=HOSTILE[3]) as run:
+        run.log_config(dict.fromkeys(HOSTILE, HOSTILE[0]))
+        for name in HOSTILE:
+            run.log(name, 1.0)
+            run.log_env_attributes(name, dict.fromkeys(HOSTILE, name), episode=0)
+            run.log_rl_environment_step(HOSTILE[0], [1, np.nan], 0, episode=0, env_id=name, labels={"k": HOSTILE[3]})
+            run.log_rl_episode(HOSTILE[2], -5.0, 0, episode=0, env_id=name)

@@ -1,0 +1,63 @@
+"""Headless Chromium that can reach loopback only, and a portal for it to look at."""
+
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+
+HOW_TO_GET_CHROMIUM = "Chromium was not found. Install it (apt-get install chromium) or Chrome, and put it on PATH."
+
+_PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
+_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+_SERVE = (
+    "import sys; from metrana.server import serve; "
+    "serve(sys.argv[1], port=int(sys.argv[2]), open_browser=False, token=sys.argv[3] or None)"
+)
+
+
+def find_chromium():
+    return next(filter(None, map(shutil.which, _PROGRAMS)), None)
+
+
+@contextmanager
+def chromium():
+    """A Playwright browser."""
+    from playwright.sync_api import sync_playwright
+
+    if find_chromium() is None:
+        raise RuntimeError(HOW_TO_GET_CHROMIUM)
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=find_chromium(), args=_FLAGS) as browser,
+    ):
+        yield browser
+
+
+@contextmanager
+def serving(store, port=0, token=""):
+    """The link that `serve` prints, from a process of its own."""
+    command = [sys.executable, "-c", _SERVE, str(store), str(port), token]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            printed = re.search(r"http://\S+", server.stdout.readline())
+            if not printed:
+                raise RuntimeError("the server did not start")
+            yield printed[0]
+        finally:
+            server.terminate()
+
+
+def settle(page):
+    """Wait until the view that the URL names is drawn."""
+    page.evaluate("new Promise(requestAnimationFrame)")
+    page.wait_for_selector("body[aria-busy=false]", state="attached")
