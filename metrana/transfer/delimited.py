@@ -194,7 +194,7 @@ class DelimitedText:
                     self.place.warn_of_cut(line)
                     break
                 cause = (
-                    f"it has {len(row)} cells where {'the header' if self._has_header else 'the first row'} has "
+                    f"it has {len(row)} cell{'s' * (len(row) != 1)} where {'the header' if self._has_header else 'the first row'} has "
                     f"{width}: it is damaged, or two processes' rows are spliced into one. Mend or delete the line"
                 )
                 raise self.place.error(cause, line)

@@ -71,7 +71,7 @@ class Destination:
                 self._restore_rows(contents, run.id)
                 writer, catalog = RunImport(self.connection, run), Catalog()
                 for chunk in contents.points(catalog):
-                    writer._write(as_batch(in_order(chunk, ("series", "environment")), catalog))
+                    writer.write(as_batch(in_order(chunk, ("series", "environment")), catalog))
                     advance(len(chunk))
                 writer.finish()
                 self._done.append(Transferred(run.name, contents.size))

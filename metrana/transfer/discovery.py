@@ -10,6 +10,7 @@ from typing import NamedTuple
 from metrana.transfer.archive import MANIFEST
 from metrana.transfer.delimited import normal_name
 from metrana.transfer.job import Options
+from metrana.transfer.json_stream import looks_like_json
 from metrana.transfer.parquet import is_parquet, parquet_file
 from metrana.transfer.problems import Place, column_option, option
 from metrana.transfer.readers.columns import position_names
@@ -102,8 +103,8 @@ def _format_of(path: Path, *, named: bool) -> str | None:
     if is_parquet(path):
         return "table"
     head = peek(path).lower()
-    if re.match(r'[\s\[]*\{\s*"', head):
-        if '"steps"' in head and '"messages"' in head and '"training_iteration"' not in head:
+    if looks_like_json(head):
+        if all(key in head for key in ('"start"', '"steps"', '"messages"')) and '"training_iteration"' not in head:
             return "phantom"
         is_result = name == "result.json" and ('"training_iteration"' in head or _beside_params(path))
         return "tune" if is_result or named else None

@@ -8,9 +8,19 @@ from typing import Any
 from metrana.transfer.problems import Place
 from metrana.transfer.text import count_lines, is_terminated
 
-# Brackets and commas too, so that an array of the objects reads the same.
-_BETWEEN_OBJECTS = re.compile(r"[\s\[\],]*")
+# Comment lines; and brackets and commas, so that an array of the objects reads the same.
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s\[\],]|(?:#|//)[^\r\n]*)*")
+_OBJECT_START = re.compile(r'\{\s*"')
 _DECODER = json.JSONDecoder()
+
+
+def looks_like_json(head: str) -> bool:
+    return bool(_OBJECT_START.match(head, _next_object(head, 0)))
+
+
+def _next_object(text: str, start: int) -> int:
+    gap = _BETWEEN_OBJECTS.match(text, start)
+    return gap.end() if gap else start
 
 
 def json_objects(blocks: Iterable[str], place: Place) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -20,9 +30,8 @@ def json_objects(blocks: Iterable[str], place: Place) -> Iterator[tuple[int, dic
         text += block
         start = 0
         while True:
-            gap = _BETWEEN_OBJECTS.match(text, start)
-            assert gap is not None
-            line, start = line + count_lines(gap[0]), gap.end()
+            end = _next_object(text, start)
+            line, start = line + count_lines(text[start:end]), end
             if start == len(text):
                 break
             try:

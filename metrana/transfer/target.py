@@ -42,7 +42,8 @@ class Target:
         self._times = [min([*self._times, timestamp]), max([*self._times, timestamp])]
 
     def set_config(self, config: Mapping[str, Any], place: Place) -> None:
-        if self._is_new or self.added:
+        """A run keeps the config that it was first imported with."""
+        if self._is_new:
             with place.blamed():
                 self._writer.write_run_attributes(flatten_attributes(config, "config"))
 
@@ -71,7 +72,7 @@ class Target:
         self.began_by(int(chunk["timestamp"].min()))
         self.began_by(int(chunk["timestamp"].max()))
         try:
-            self._writer._write(as_batch(chunk, catalog))
+            self._writer.write(as_batch(chunk, catalog))
         except DoesNotFitError as error:
             raise place.error(
                 f"its points do not fit those before them in the run {self.name!r}: {error}. If earlier rows have "

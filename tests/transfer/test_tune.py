@@ -72,7 +72,7 @@ def test_iterations_that_go_back_are_a_rewind_made_once(store, tmp_path):
     with refused(store, "no run 'trial.rewound-3'"):
         curve(store, "trial.rewound-3", "learner/loss")
     with QueryClient(store) as client:
-        assert client.list_run_attributes("trial")["config/lr"] == 0.1
+        assert [client.list_run_attributes(run)["config/lr"] for run in ("trial", "trial.rewound-1")] == [0.1, 0.1]
         assert client.list_rl_env_metric_definitions("trial") == []
         assert {item.metric_name for item in client.list_metric_definitions("trial")} == {
             "learner/loss", "time_total_s", "timestamp", "timesteps_total", "total_env_steps", "training_iteration",
@@ -88,3 +88,10 @@ def test_a_cut_result_is_left_out_and_a_spliced_one_is_refused(database, tmp_pat
     assert curve(database, "trial", "learner/loss") == {1: 1, 2: 2}
     write(path, results((1, 1), (2, 2)).replace("\n", "\r\n\r\n"), "utf-16")
     assert import_path(path, store=database) == [Transferred("trial", 0)]
+
+
+def test_a_progress_file_from_a_spreadsheet_loses_no_column_silently(database, tmp_path):
+    text = "Training Iteration;loss;ok;window;wait\n1;0,5;TRUE;[1, 2];3 s\n"
+    with pytest.warns(MetranaWarning, match="'wait' is left out"):
+        assert import_path(write(tmp_path / "trial" / "progress.csv", text), store=database)[0].points == 2
+    assert curve(database, "trial", "loss") == {1: 0.5}

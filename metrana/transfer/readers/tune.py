@@ -1,5 +1,6 @@
 """A Ray Tune trial's folder: `result.json` or `progress.csv`, and `params.json`."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,15 @@ import numpy as np
 
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import TOTAL_ENV_STEPS, Scale
-from metrana.transfer import numerals
+from metrana.transfer.block import Block
 from metrana.transfer.delimited import normal_name
 from metrana.transfer.job import Job
-from metrana.transfer.json_stream import json_objects
+from metrana.transfer.json_stream import json_objects, looks_like_json
 from metrana.transfer.points import ABSENT, NO_TIME
 from metrana.transfer.problems import Place
 from metrana.transfer.readers.scalars import Pending, as_float, leaves, milliseconds
 from metrana.transfer.sorting import sorter
-from metrana.transfer.text import peek, text_blocks
+from metrana.transfer.text import peek
 
 ITERATION = "training_iteration"
 # RLlib's count of sampled steps, newest spelling first.
@@ -27,31 +28,36 @@ _STEP_COUNTS = (
     "timesteps_total",
 )
 _NOT_RESULTS = ("config", "done", "trial_id", "experiment_id", "experiment_tag", "date", "hostname", "node_ip")
+_OWN_KEYS = (ITERATION, "timestamp", "time_total_s", "time_this_iter_s", *_STEP_COUNTS)
+_NEARLY_A_NUMBER = re.compile(r"\(?-?\d[\d.,]*\)?\s*[-%a-z]{0,4}")
 
 _Result = tuple[int, dict[str, float]]  # a line, and its numbers by key
 
 
 def read(files: Sequence[Path], job: Job) -> None:
     for path in files:
-        place = Place(str(path))
-        config: dict[str, Any] = {}
-        if path.name == "progress.csv" and job.target().ledger("result.json", place).known:
+        place, target = Place(str(path)), job.target()
+        if path.name == "progress.csv" and target.ledger("result.json", place).known:
             place.warn("left out: the run has been imported from result.json, which holds more")
             continue
-        is_json = path.suffix.lower() != ".csv" and peek(path).lstrip()[:1] in "{["
-        _store_results(_json_results(path, job, config) if is_json else _csv_results(path, job), path, job)
+        is_json = path.suffix.lower() == ".json" or looks_like_json(peek(path))
         params = path.with_name("params.json")
         if params.is_file():
-            place = Place(str(params))
-            objects = json_objects(text_blocks(params, job.options.encoding, lambda _: None), place)
-            config = next((value for _, value in objects), config)
-        job.target().set_config(config, place)
+            target.set_config(_first_object(params, job), Place(str(params)))
+        results = _json_results(path, job, with_config=not params.is_file()) if is_json else _csv_results(path, job)
+        _store_results(results, path, job)
 
 
-def _json_results(path: Path, job: Job, config: dict[str, Any]) -> Iterator[_Result]:
-    for line, result in json_objects(job.text(path), Place(str(path))):
-        if isinstance(result.get("config"), dict):
-            config.update(result["config"])
+def _first_object(path: Path, job: Job) -> dict[str, Any]:
+    return next((value for _, value in json_objects(job.text(path, counted=False), Place(str(path)))), {})
+
+
+def _json_results(path: Path, job: Job, *, with_config: bool) -> Iterator[_Result]:
+    place = Place(str(path))
+    for line, result in json_objects(job.text(path), place):
+        if with_config and isinstance(result.get("config"), dict):
+            job.target().set_config(result["config"], place)
+            with_config = False
         entries = leaves("", {key: result[key] for key in result if key not in _NOT_RESULTS}, into_lists=False)
         yield line, {key: as_float(value) for key, value in entries if type(value) in (int, float)}
 
@@ -62,23 +68,25 @@ def _csv_results(path: Path, job: Job) -> Iterator[_Result]:
         if table.preamble.strip():
             raise table.place.error(f"it has no header with the column {ITERATION!r}")
         return
-    names = [normal_name(key) if normal_name(key) in (ITERATION, "timestamp") else key for key in table.header]
-    ignored = [index for index, key in enumerate(names) if not key or key.lower().split("/")[0] in _NOT_RESULTS]
+    names = [normal_name(key) if normal_name(key) in _OWN_KEYS else key for key in table.header]
+    ignored = [index for index, key in enumerate(names) if not key or normal_name(key).split("/")[0] in _NOT_RESULTS]
     for block in table.blocks(ignored):
-        columns = {
-            key: block.numbers(index)
-            for index, key in enumerate(names)
-            if index not in ignored
-            and (key == ITERATION or not (block.holds_only_text(index) or _holds_flags(block.frame[index])))
-        }
+        wanted = (index for index in range(len(names)) if index not in ignored and _holds_numbers(block, index))
+        columns = {names[index]: block.numbers(index) for index in wanted}
         for row, line in enumerate(block.lines.tolist()):
             yield line, {key: float(values[row]) for key, (values, present) in columns.items() if present[row]}
 
 
-def _holds_flags(cells: Any) -> bool:
-    return all(
-        str(cell).strip().lower() in ("true", "false") or numerals.is_missing(str(cell)) for cell in cells.dropna()
-    )
+def _holds_numbers(block: Block, column: int) -> bool:
+    """Flags, lists and text are no results here either, though the CSV does not mark them as the JSON does."""
+    cells = [str(cell).strip().lower() for cell in block.frame[column].dropna()]
+    if set(cells) <= {"true", "false"}:
+        return False
+    if not block.holds_only_text(column):
+        return True
+    if any(_NEARLY_A_NUMBER.fullmatch(cell) for cell in cells):
+        block.place.warn(f"column {block.header[column]!r} is left out: its cells are not plain numbers")
+    return False
 
 
 def _store_results(results: Iterator[_Result], path: Path, job: Job) -> None:
