@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from metrana.store.batch import Batch, StreamName
 from metrana.store.bulk import among
 from metrana.store.catalog import ENVIRONMENT_MASK, SERIES_SHIFT
-from metrana.store.points import Points, concatenate, in_order, stretch_starts
+from metrana.store.points import Points, concatenate, first_out_of_order, stretch_starts
 from metrana.store.runs import next_generation
 from metrana.store.segments import Flags, delete_segments, episode_starts, read_edges, read_segments, write_segments
 from metrana.store.tables import NO_EPISODE, episode_points, segments
@@ -82,7 +82,7 @@ def _plan(connection: sa.Connection, series_id: int, late: Points) -> tuple[Poin
     ends = np.append(first[1:], len(order)) - 1
     stretches = np.count_nonzero(is_late[1:] & ~is_late[:-1]) + is_late[0]
     mixed = 0 < np.count_nonzero(points.episode == NO_EPISODE) < len(order)
-    if not in_order(points) or mixed or is_late[ends].any() or stretches != len(first):
+    if first_out_of_order(points) or mixed or is_late[ends].any() or stretches != len(first):
         raise DoesNotFitError("a newer writer has logged the same positions")
     old_firsts = concatenate([part.points.take(part.starts_segment) for part in parts])
     return old_firsts, points, episode_starts(points, first, starts[first])

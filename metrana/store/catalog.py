@@ -73,9 +73,6 @@ class Catalog:
         new = [identity for identity in episodic if identity not in self.series]
         if not new:
             return
-        if count_series(connection, self.run_id) + len(new) > 2 * MAX_SERIES_PER_RUN:
-            # Each writer refuses at the limit itself; together they may pass it, but not without bound.
-            raise MetranaValidationError(f"a run holds at most {MAX_SERIES_PER_RUN:,} series")
         of_run = sa.select(descriptions.c.metric, descriptions.c.description).where(
             descriptions.c.run_id == self.run_id
         )
@@ -125,8 +122,24 @@ class Catalog:
         return set(codes.values())
 
 
-def count_series(connection: sa.Connection, run_id: int) -> int:
-    return connection.execute(sa.select(sa.func.count()).where(series.c.run_id == run_id)).scalar_one()
+def series_digests(connection: sa.Connection, run_id: int) -> list[str]:
+    return [digest for (digest,) in read_rows(connection, sa.select(series.c.digest).where(series.c.run_id == run_id))]
+
+
+class SeriesLimit:
+    """Counts the series of a run: those that it had, and those that one writer adds."""
+
+    def __init__(self) -> None:
+        self.digests: set[str] = set()
+
+    def admit(self, identity: SeriesIdentity) -> None:
+        digest = identity.digest
+        if len(self.digests) >= MAX_SERIES_PER_RUN and digest not in self.digests:
+            raise MetranaValidationError(
+                f"the metric name and labels make a new series, {identity.key!r}, but a run holds at most "
+                f"{MAX_SERIES_PER_RUN:,}. Does a name or a label contain a step or an episode?"
+            )
+        self.digests.add(digest)
 
 
 def refresh_environments(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:

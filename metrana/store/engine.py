@@ -189,7 +189,8 @@ def _connect_reader(path: Path, on_network: bool) -> sqlite3.Connection:
         # the file alone is the whole store.
         connection.close()
         state = _file_state(path)
-        if "locked" in str(error) or os.access(path.resolve().parent, os.W_OK) or any(state[1:]):
+        writable = os.access(path.resolve().parent, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
+        if "locked" in str(error) or writable or any(state[1:]):
             raise
         connection = _connect(path, "mode=ro&immutable=1")
         connection.frozen_at = state

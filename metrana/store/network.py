@@ -15,9 +15,11 @@ from metrana.model.errors import MetranaStoreError, MetranaWarning
 MOUNT_TABLE = Path("/proc/self/mounts")
 LEASE_SECS = 30.0  # a live writer renews its lease several times within this
 
-_NETWORK_TYPES = frozenset(
-    ["9p", "afpfs", "afs", "beegfs", "blobfuse", "blobfuse2", "ceph", "cifs", "davfs", "gcsfuse", "gfs2", "glusterfs", "gpfs", "juicefs", "lustre", "mountpoint-s3", "nfs", "nfs4", "ocfs2", "panfs", "rclone", "s3fs", "smb3", "smbfs", "sshfs", "webdav", "wekafs"]
-)
+_NETWORK_TYPES = (
+    "9p", "afpfs", "afs", "beegfs", "blobfuse", "blobfuse2", "ceph", "cifs", "davfs", "gcsfuse", "gfs2", "glusterfs",
+    "gpfs", "juicefs", "lustre", "mountpoint-s3", "nfs", "nfs4", "ocfs2", "panfs", "rclone", "s3fs", "smb3", "smbfs",
+    "sshfs", "webdav", "wekafs",
+)  # fmt: skip
 _warned: set[Path] = set()
 
 

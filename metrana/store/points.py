@@ -85,9 +85,10 @@ def last_of_each(*keys: Ints) -> Ints:
     return order[is_last]
 
 
-def in_order(points: Points) -> bool:
-    """Whether each environment's points advance in (episode, env_step) and never go back in RL step."""
+def first_out_of_order(points: Points) -> int | None:
+    """The first point that fails to advance in (episode, env_step), or goes back in RL step, in its environment."""
     episode, env_step, rl_step = points.episode, points.env_step, points.rl_step
     advances = (episode[1:] > episode[:-1]) | ((episode[1:] == episode[:-1]) & (env_step[1:] > env_step[:-1]))
     advances &= rl_step[1:] >= rl_step[:-1]
-    return bool((advances | (points.environment[1:] != points.environment[:-1])).all())
+    advances |= points.environment[1:] != points.environment[:-1]
+    return None if advances.all() else int(advances.argmin()) + 1

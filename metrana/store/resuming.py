@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from metrana.model.series import SeriesIdentity
 from metrana.store.batch import now_micros
 from metrana.store.bulk import read_rows
-from metrana.store.catalog import Catalog, count_series
+from metrana.store.catalog import Catalog, series_digests
 from metrana.store.claims import contested_environments, read_claims, write_claims
 from metrana.store.delivery import enrol, lock_run
 from metrana.store.points import join_values
@@ -23,7 +23,7 @@ def describe_run(connection: sa.Connection, run: str) -> dict[str, Any]:
         "name": row.name,
         "rewinds": row.rewinds,
         "latest_rl_step": latest_rl_step(connection, row.id),
-        "series": count_series(connection, row.id),
+        "series": series_digests(connection, row.id),
     }
 
 

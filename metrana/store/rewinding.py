@@ -171,7 +171,7 @@ class _Move:
             self._connection.execute(sa.delete(current).where(current.c.run_id == self._run_id, current.c.path == path))
             names = ["run_id", "path", *StoredAttribute._fields, "logged_at"]
             last = sa.select(*(versions.c[name] for name in names)).where(of_run, versions.c.path == path)
-            last = last.order_by(versions.c.logged_at.desc()).limit(1)
+            last = last.order_by(versions.c.logged_at.desc(), versions.c.rl_step.desc()).limit(1)
             self._connection.execute(sa.insert(current).from_select(names, last))
 
     def _remove_what_is_empty(self) -> None:

@@ -115,7 +115,9 @@ def create_sibling(connection: sa.Connection, run: RunRow, kind: str) -> RunRow:
         except MetranaRunAlreadyExistsError:
             continue
     for table in (tables.run_attributes, tables.run_attribute_versions, tables.tag_changes, tables.descriptions):
-        copied = sa.select(sa.literal(sibling.id), *list(table.c)[1:]).where(table.c.run_id == run.id)
+        # Whatever the sibling is given later wins over a copy, however long ago it was logged.
+        fresh = {"run_id": sa.literal(sibling.id), "logged_at": sa.literal(0)}
+        copied = sa.select(*(fresh.get(column.name, column) for column in table.c)).where(table.c.run_id == run.id)
         connection.execute(sa.insert(table).from_select(list(table.c), copied))
     return sibling
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from metrana.model.series import SeriesIdentity
 from metrana.store.batch import Batch, RunPoints, StreamName, now_micros
-from metrana.store.points import Ints, Points, grouped, stretch_starts
+from metrana.store.points import Ints, Points, grouped, join_arrays, stretch_starts
 
 # An entry is (kind, weight, *fields). The fields of points are the bytes of their six columns, which is the copy
 # that lets the caller reuse its arrays.
@@ -20,6 +20,7 @@ STEPS, EPISODES, RUN_POINTS, NUMBERED, ENVIRONMENT_ATTRIBUTE, RUN_ATTRIBUTE, TAG
 ENTRY_WEIGHT = 8
 WAKE_WEIGHT = 250_000  # at which the flusher starts early
 MAX_WEIGHT = 1_000_000  # at which a call waits for it
+_POINTS_WORTH_TRANSPOSING = 20_000
 
 pack_int = struct.Struct("q").pack
 pack_float = struct.Struct("d").pack
@@ -82,10 +83,35 @@ class Buffer:
         return batch, began_at
 
     def _stream_points(self, batch: Batch, entries: list[Entry]) -> Points:
-        points = grouped(Points(*_columns(entries)))
+        points = _transposed(entries) or grouped(Points(*_columns(entries)))
         keys = points.environment[stretch_starts(points.environment)].tolist()
         batch.streams.update({key: self.streams[key] for key in keys})
         return points
+
+
+def _transposed(entries: list[Entry]) -> Points | None:
+    """Where large calls repeat the same environments and shape, a transposition groups them faster than a sort."""
+    alike = defaultdict(list)
+    for entry in entries:
+        alike[entry[2]].append(entry)
+    total = sum(len(streams) // 8 * len(calls) for streams, calls in alike.items())
+    if total < _POINTS_WORTH_TRANSPOSING * len(alike):
+        return None
+    rows = {}
+    for streams in alike:
+        keys = np.frombuffer(streams, np.int64)
+        rows[streams] = keys[stretch_starts(keys)]
+    if len(np.unique(join_arrays(list(rows.values())))) < sum(map(len, rows.values())):
+        return None
+    table, start = np.empty((6, total), dtype=np.int64), 0
+    for streams, calls in alike.items():
+        count, size = len(rows[streams]), len(streams) // 8 * len(calls)
+        targets = [column[start : start + size].reshape(count, len(calls), -1) for column in table]
+        targets[0][:] = rows[streams][:, None, None]
+        for target, pieces in zip(targets[1:], list(zip(*calls, strict=True))[3:], strict=True):
+            target[:] = np.frombuffer(b"".join(pieces), np.int64).reshape(len(calls), count, -1).swapaxes(0, 1)
+        start += size
+    return Points(*table[:5], table[5].view(np.float64))  # type: ignore[call-arg]
 
 
 def _columns(entries: list[Entry]) -> list[Any]:

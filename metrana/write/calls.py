@@ -11,12 +11,13 @@ from metrana.model.errors import MetranaValidationError, MetranaWarning
 from metrana.model.limits import MAX_ATTRIBUTE_LENGTH, MAX_POSITION
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.batch import EnvironmentAttribute, RunAttribute, TagChange
+from metrana.store.catalog import SeriesLimit
 from metrana.store.tables import NO_EPISODE
 from metrana.write import buffer as kinds
 from metrana.write.attributes import check_tags, flatten_attributes
 from metrana.write.buffer import ENTRY_WEIGHT, Buffer, Entry, column_bytes, pack_float, pack_int, text_weight
-from metrana.write.steps import Plan, StepArguments, fit_shapes, one_step, plan_steps
-from metrana.write.streams import Group, Resume, Series, Streams, check_room, environment_ids
+from metrana.write.steps import Plan, StepArguments, fit_shapes, one_step, one_step_each, plan_steps
+from metrana.write.streams import Group, Resume, Series, Streams, environment_ids
 from metrana.write.validation import (
     DEFAULT_ENVIRONMENT,
     as_position,
@@ -30,6 +31,7 @@ from metrana.write.validation import (
 )
 
 _NUMBERS = frozenset({float, np.float64, np.float32, bool})
+_OPTIONAL_INT = (int, type(None))
 _STEP_SCALE = Scale.ENVIRONMENT_STEP
 
 
@@ -52,7 +54,8 @@ class Calls:
     """The state behind one writer's calls. Its caller holds the writer's lock."""
 
     def __init__(self, buffer: Buffer, resume: Resume, resume_run_series: Callable[[list[RunSeries]], None]) -> None:
-        self.streams = Streams(buffer, resume)
+        self.limit = SeriesLimit()
+        self.streams = Streams(buffer, resume, self.limit)
         self.highest_rl_step: int | None = None  # of those that this writer was given
         self.resumed_at_rl_step: int | None = None
         self._buffer = buffer
@@ -75,21 +78,17 @@ class Calls:
     ) -> None:
         now = time_ns() // 1_000_000 if timestamp is None else as_timestamps(timestamp)
         if (
-            (type(value) in _NUMBERS or (type(value) is int and abs(value) <= MAX_POSITION))
-            and type(rl_step) is type(now) is int
-            and (episode is None or (type(episode) is int and 0 <= episode <= MAX_POSITION))
-            and (env_step is None or type(env_step) is int)
-            and (env_id is None or type(env_id) is str)
+            type(rl_step) is type(now) is int
             and type(metric_name) is str
+            and 0 <= rl_step <= MAX_POSITION
+            and (
+                entry := self._plain_step(
+                    metric_name, value, rl_step, episode, evaluation, env_step, first_step, env_id, labels, now
+                )
+            )
         ):
-            series = self.streams.series(metric_name, _STEP_SCALE, labels, evaluation)
-            slot = series.slots.get(DEFAULT_ENVIRONMENT if env_id is None else env_id)
-            position = NO_EPISODE if episode is None else episode
-            if slot is not None and (
-                entry := one_step(series, slot, value, rl_step, position, env_step, first_step, now)
-            ):
-                self._add((entry,), rl_step)
-                return
+            self._add((entry,), rl_step)
+            return
         arguments = StepArguments(
             NO_EPISODE if episode is None else as_positions("episode", episode),
             None if env_step is None else as_positions("env_step", env_step),
@@ -106,6 +105,41 @@ class Calls:
                 plans.append(plan_steps(series, self.streams.group(series, ids, env_step is None), values, fitted))
         self._commit(plans, [], arguments.rl_step)
 
+    def _plain_step(
+        self,
+        metric_name: str,
+        value: Any,
+        rl_step: int,
+        episode: Any,
+        evaluation: Any,
+        env_step: Any,
+        first_step: int,
+        env_id: Any,
+        labels: Any,
+        now: int,
+    ) -> Entry | None:
+        """The calls that a training loop makes at every step. None, with nothing changed, for any other."""
+        series = self.streams.series(metric_name, _STEP_SCALE, labels, evaluation)
+        if episode is None:
+            episode = NO_EPISODE
+        elif not series.episodic or (type(episode) is int and not 0 <= episode <= MAX_POSITION):
+            return None
+        if env_id is None or type(env_id) is str:
+            slot = series.slots.get(DEFAULT_ENVIRONMENT if env_id is None else env_id)
+            if slot is not None and _is_number(value) and type(episode) is int and type(env_step) in _OPTIONAL_INT:
+                return one_step(series, slot, value, rl_step, episode, env_step, first_step, now)
+        elif (
+            type(value) is np.ndarray
+            and type(env_id) in (list, tuple)
+            and value.shape == (len(env_id),)
+            and value.dtype.kind in "fiub"
+            and len(value)
+            and series.episodic is (episode is not NO_EPISODE)
+        ):
+            group = self.streams.group(series, env_id, env_step is None)
+            return one_step_each(series, group, value, rl_step, episode, env_step, first_step, now)
+        return None
+
     def episodes(
         self,
         metric_name: Any,
@@ -120,6 +154,15 @@ class Calls:
         given_episode = None if episode is None else as_positions("episode", episode)
         rl_step = as_positions("rl_step", rl_step)
         now = time_ns() // 1_000_000 if timestamp is None else as_timestamps(timestamp)
+        if type(given_episode) is type(rl_step) is type(now) is int and type(env_id) is str and _is_number(value):
+            series = (
+                self.streams.series(metric_name, Scale.EPISODE, labels, evaluation)
+                if type(metric_name) is str
+                else None
+            )
+            if series is not None and (slot := series.slots.get(env_id)) is not None:
+                self._add((_one_episode(series, slot, value, rl_step, given_episode, now),), rl_step)
+                return
         ids, single = environment_ids(env_id)
         count = len(ids)
         for argument, column in (("episode", given_episode), ("rl_step", rl_step), ("timestamp", now)):
@@ -197,7 +240,7 @@ class Calls:
         except (KeyError, TypeError, AttributeError):
             identity = series_identity(metric_name, Scale.ML_STEP, labels, evaluation)
         if identity not in self._run_series:
-            check_room(len(self.streams.by_identity) + len(self._buffer.run_series), identity)
+            self.limit.admit(identity)
             self._buffer.run_series.append(identity)
             self._run_series[identity] = RunSeries(identity, len(self._buffer.run_series) - 1)
         self._run_series[key] = self._run_series[identity]
@@ -264,6 +307,17 @@ class Calls:
         if self.highest_rl_step is None or rl_step > self.highest_rl_step:
             self.highest_rl_step = rl_step
         self._buffer.add(entries)
+
+
+def _one_episode(series: Series, slot: int, value: float, rl_step: int, episode: int, now: int) -> Entry:
+    episodes, _, rl_steps, streams = series.cells
+    episodes[slot], rl_steps[slot] = max(episodes[slot], episode), max(rl_steps[slot], rl_step)
+    columns = map(pack_int, (streams[slot], episode, 0, rl_step, now))
+    return (kinds.EPISODES, ENTRY_WEIGHT + 1, *columns, pack_float(value))
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in _NUMBERS or (type(value) is int and abs(value) <= MAX_POSITION)
 
 
 def _check_shape(argument: str, column: Any, shape: tuple[int, ...], meaning: str) -> None:

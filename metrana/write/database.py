@@ -85,7 +85,7 @@ class Database:
             self._lock.release()
 
     def cut_if_stuck(self) -> None:
-        """From another thread: break a transaction whose server has stopped answering, though it keeps the connection."""
+        """From another thread: break a transaction whose server keeps the connection but does not answer."""
         if (current := self._socket) and time.monotonic() - current[1] > STUCK_SECS:
             with contextlib.suppress(OSError), socket.socket(fileno=os.dup(current[0])) as duplicate:
                 duplicate.shutdown(socket.SHUT_RDWR)

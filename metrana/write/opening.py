@@ -12,6 +12,7 @@ from metrana.store.batch import now_micros
 from metrana.store.delivery import enrol, lock_run
 from metrana.store.engine import cause_of, open_for_writing
 from metrana.store.location import StoreLocation
+from metrana.store.resuming import describe_run
 from metrana.store.rewinding import rewind
 from metrana.write import shutdown
 from metrana.write.database import Database
@@ -67,21 +68,22 @@ def resume_run(location: StoreLocation, uid: str, rewind_to_rl_step: int | None,
             for problem in replay(link, find_spools(location, uid), location).left:
                 warn(problem)
         with database.transaction(_PATIENCE_SECS) as connection:
-            run, latest_rl_step = _continue(connection, uid, rewind_to_rl_step, columns)
+            run = _continue(connection, uid, rewind_to_rl_step, columns)
             enrol(connection, run.id, writer_uid)
+            described = describe_run(connection, uid)
         writer = _start(location, run, writer_uid)
-    writer.resume(latest_rl_step)
+    writer.resume(described)
     return writer
 
 
 def _continue(
     connection: sa.Connection, uid: str, rewind_to_rl_step: int | None, columns: dict[str, Any]
-) -> tuple[runs.RunRow, int | None]:
+) -> runs.RunRow:
     run, now = lock_run(connection, uid), now_micros()
     if rewind_to_rl_step is not None:
         run = rewind(connection, run, rewind_to_rl_step)
     runs.update_run(connection, run.id, status="running", status_at=now, heartbeat_at=now // 1000, **columns)
-    return run, runs.latest_rl_step(connection, run.id)
+    return run
 
 
 def _start(location: StoreLocation, run: runs.RunRow, writer_uid: str) -> Writer:

@@ -13,6 +13,8 @@ from metrana.write.streams import UNSET, Group, Series
 
 Column = int | Ints
 
+_ONE = np.array(1, dtype=np.int64)  # NumPy adds an array faster than an int
+
 
 class StepArguments(NamedTuple):
     """A call's checked positions. `episode` is NO_EPISODE for a non-episodic series."""
@@ -61,7 +63,7 @@ def one_step(
         return None
     elif env_step is None:
         env_step = first_step
-    if not (rl_steps[slot] <= rl_step <= MAX_POSITION and 0 <= env_step <= MAX_POSITION):
+    if rl_step < rl_steps[slot] or not 0 <= env_step <= MAX_POSITION:
         return None
     env_steps[slot], episodes[slot], rl_steps[slot] = env_step, episode, rl_step
     if rl_step > series.highest_rl_step:
@@ -76,6 +78,52 @@ def one_step(
         pack_int(now),
         pack_float(value),
     )
+
+
+def one_step_each(
+    series: Series, group: Group, values: Any, rl_step: int, episode: Any, env_step: Any, first_step: int, now: int
+) -> Entry | None:
+    """As `one_step`, for a point in each of several streams that comes straight after the last."""
+    slots, count = group.slots, len(values)
+    if type(episode) is int:
+        episode_bytes = pack_int(episode) * count
+    elif _is_column(episode, values):
+        episode_bytes = episode.tobytes()
+    else:
+        return None
+    last_episodes, steps = series.episode[slots], series.env_step[slots] + _ONE
+    if begins_episode := episode_bytes != last_episodes.tobytes():
+        jumps = episode - last_episodes
+        # Read as unsigned, a step back is a long jump too. So is one from UNSET.
+        unsigned = jumps.view(np.uint64)
+        if unsigned.item(unsigned.argmax()) > MAX_POSITION:
+            return None
+        if type(episode) is not int and episode.item(episode.argmax()) > MAX_POSITION:
+            return None
+        steps[jumps.nonzero()] = first_step
+    step_bytes = steps.tobytes()
+    if env_step is not None and not (_is_column(env_step, values) and env_step.tobytes() == step_bytes):
+        return None
+    if rl_step < series.highest_rl_step or steps.item(steps.argmax()) > MAX_POSITION:
+        return None
+    series.env_step[slots] = steps
+    if begins_episode:
+        series.episode[slots] = episode
+    series.rl_step[slots] = series.highest_rl_step = rl_step
+    return (
+        STEPS,
+        ENTRY_WEIGHT + count,
+        group.stream_bytes,
+        episode_bytes,
+        step_bytes,
+        pack_int(rl_step) * count,
+        pack_int(now) * count,
+        values.astype(np.float64).tobytes(),
+    )
+
+
+def _is_column(column: Any, values: Floats) -> bool:
+    return type(column) is np.ndarray and column.dtype == _ONE.dtype and column.shape == values.shape
 
 
 def fit_shapes(metric_name: str, values: Floats, count: int, single: bool, arguments: StepArguments) -> Any:
@@ -122,7 +170,7 @@ def plan_steps(series: Series, group: Group, values: Floats, arguments: StepArgu
         steps = _count_on(episode, head_step, length, env_step, first_step)
         _check_rows(series, group, episode, steps if _is_per_point(env_step) else None, rl_step)
         last = _tail(episode), steps[:, -1], _tail(rl_step)
-        streams = group.streams.repeat(length).tobytes()
+        streams = group.streams_repeated(length)
         episode, rl_step, timestamp = (_per_point(column, length) for column in (episode, rl_step, timestamp))
     if (env_step is None or values.ndim == 2) and steps.flat[steps.argmax()] > MAX_POSITION:
         raise MetranaValidationError(f"env_step of {series.identity.key!r} would pass 2**53")

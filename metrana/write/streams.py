@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metrana.model.errors import MetranaValidationError
-from metrana.model.limits import MAX_SERIES_PER_RUN
 from metrana.model.series import Scale, SeriesIdentity
+from metrana.store.catalog import SeriesLimit
 from metrana.store.points import Ints
-from metrana.store.tables import NO_EPISODE
 from metrana.write.buffer import Buffer
 from metrana.write.validation import DEFAULT_ENVIRONMENT, check_environments, check_name, refuse, series_identity
 
-UNSET = NO_EPISODE - 1  # the episode of a stream that has no point
+UNSET = -(2**62)  # the episode of a stream that has no point
 _CACHED_GROUPS = 16
 
 # (series, environments about to be written, whether the call numbers its points) -> None. Fills `series.stored`.
@@ -29,6 +27,14 @@ class Group(NamedTuple):
     slots: slice | Ints
     streams: Ints
     stream_bytes: bytes
+    repeated: dict[int, bytes]
+
+    def streams_repeated(self, length: int) -> bytes:
+        """The stream of each point of an [M, length] call. The latest is kept, since lengths tend to recur."""
+        if length not in self.repeated:
+            self.repeated.clear()
+            self.repeated[length] = self.streams.repeat(length).tobytes()
+        return self.repeated[length]
 
 
 class Series:
@@ -64,7 +70,8 @@ class Series:
 class Streams:
     """All the RL series of one writer."""
 
-    def __init__(self, buffer: Buffer, resume: Resume) -> None:
+    def __init__(self, buffer: Buffer, resume: Resume, limit: SeriesLimit) -> None:
+        self._limit = limit
         self._buffer = buffer
         self._resume = resume
         self.by_identity: dict[SeriesIdentity, Series] = {}
@@ -78,7 +85,7 @@ class Streams:
         except (KeyError, TypeError, AttributeError):
             identity = series_identity(metric_name, scale, labels, evaluation)
         if identity not in self.by_identity:
-            check_room(len(self.by_identity) + len(self._buffer.run_series), identity)
+            self._limit.admit(identity)
             self.by_identity[identity] = Series(identity)
         self._by_arguments[key] = self.by_identity[identity]
         return self.by_identity[identity]
@@ -98,7 +105,7 @@ class Streams:
         except (KeyError, TypeError):
             pass
         try:
-            slots = [series.slots[name] for name in env_id]
+            slots = list(map(series.slots.__getitem__, env_id))
             names = list(env_id) if len(set(slots)) == len(slots) else check_environments(env_id)
         except (KeyError, TypeError):
             names = check_environments(env_id)
@@ -110,7 +117,7 @@ class Streams:
         if len(series.groups) >= _CACHED_GROUPS:
             # Subsets that come once, such as the environments whose episodes ended, must not push out the whole.
             del series.groups[min(series.groups, key=lambda cached: cached[0])]
-        series.groups[key] = group = Group(env_id[:], names, chosen, streams, streams.tobytes())
+        series.groups[key] = group = Group(env_id[:], names, chosen, streams, streams.tobytes(), {})
         return group
 
     def latest(self, name: str) -> tuple[int, int, int]:
@@ -140,11 +147,3 @@ def environment_ids(env_id: Any) -> tuple[Any, bool]:
     if getattr(env_id, "ndim", None) == 1:
         return env_id.tolist(), False
     raise refuse("env_id", "a string or a list of strings", env_id)
-
-
-def check_room(series_count: int, identity: SeriesIdentity) -> None:
-    if series_count >= MAX_SERIES_PER_RUN:
-        raise MetranaValidationError(
-            f"metric_name and labels make a new series, {identity.key!r}, but a run holds at most "
-            f"{MAX_SERIES_PER_RUN:,}. Does a name or a label contain a step or an episode?"
-        )

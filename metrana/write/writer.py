@@ -62,9 +62,12 @@ class Writer:
         self.resumption = resumption.Resumption(handle.uid, uid, self._link, self._outbox, self._flusher)
         self._calls = Calls(self._buffer, self.resumption.streams, self.resumption.run_series)
 
-    def resume(self, latest_rl_step: int | None) -> None:
+    def resume(self, run: dict[str, Any]) -> None:
+        """Take up an existing run, as `describe_run` gave it."""
         self.resumption.shared = True
-        self._calls.resumed_at_rl_step = latest_rl_step
+        self.handle = self.handle._replace(name=run["name"], rewinds=run["rewinds"])
+        self._calls.resumed_at_rl_step = run["latest_rl_step"]
+        self._calls.limit.digests.update(run["series"])
 
     def join(self) -> None:
         """For a handle: store what a predecessor on this host left, and learn of rewinds since the handle was made."""
@@ -72,14 +75,11 @@ class Writer:
         def join() -> None:
             try:
                 replay(self._link, find_spools(self._local_store, self.handle.uid), self.handle.location)
-                run = self._link.ask("describe_run", run=self.handle.uid)
+                self.resume(self._link.ask("describe_run", run=self.handle.uid))
             except Exception as error:
                 self._outbox.note_failure(error)
-            else:
-                self.handle = self.handle._replace(name=run["name"], rewinds=run["rewinds"])
-                self.resume(run["latest_rl_step"])
 
-        self.resume(None)
+        self.resumption.shared = True
         self._flusher.call(join)
 
     def log(self, call: Callable[..., None], *arguments: Any) -> None:

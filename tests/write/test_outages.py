@@ -1,0 +1,232 @@
+"""Real databases that lock, stop, cut connections and fill up."""
+
+import contextlib
+import shutil
+import socket
+import sqlite3
+import threading
+
+import numpy as np
+import psycopg
+import pytest
+import sqlalchemy as sa
+
+import metrana
+from metrana.store.location import StoreLocation
+from metrana.write import database, outbox
+from tests.support.postgres import PostgresServer
+from tests.write.processes import run_script
+from tests.write.stored import Stored, run_names, wait_until
+
+pytestmark = pytest.mark.filterwarnings("ignore:cannot write to the store")
+
+
+@pytest.fixture(autouse=True)
+def spool(tmp_path, monkeypatch):
+    monkeypatch.setenv("METRANA_SPOOL", str(tmp_path / "spool"))
+    return tmp_path / "spool"
+
+
+@contextlib.contextmanager
+def locked(store):
+    if path := StoreLocation.of(store).path:
+        connection, statement = sqlite3.connect(path, timeout=60, isolation_level=None), "BEGIN IMMEDIATE"
+    else:
+        connection, statement = psycopg.connect(store), "LOCK TABLE mt_runs IN EXCLUSIVE MODE"
+    with contextlib.closing(connection):
+        connection.execute(statement)
+        yield
+        connection.rollback()
+
+
+def log(run, steps, sign=1, episode=0):
+    for step in steps:
+        run.log_rl_environment_step("r", sign * step, step, episode=episode)
+        run.log_rl_episode("return", sign * step, step, episode=step)
+        run.log("loss", sign * step, step=step)
+        run.log_attributes("latest", sign * step)
+        run._secure()
+
+
+def assert_holds(stored, values):
+    assert stored.values() == values
+    assert [value for _, value in stored.episodes["return", "default"].values()] == values
+    assert list(stored.points["loss"].values()) == values
+    assert stored.attributes["latest"] == values[-1]
+
+
+def leave_in_spool(store, spool, stored_steps, spooled_steps):
+    """A writer that closed during an outage, on another host: its spool is out of sight until the returned call."""
+    run = metrana.init("run", store=store)
+    log(run, stored_steps)
+    with locked(store):
+        log(run, spooled_steps)
+        run.close("failed")
+    hidden = spool.rename(spool.with_name("elsewhere"))
+    return lambda: hidden.rename(spool)
+
+
+def test_a_locked_store_gets_everything_from_its_writer_with_one_warning(run, store, spool, impatient):
+    log(run, [0])
+    with pytest.warns(metrana.MetranaWarning, match="Nothing is lost") as caught, locked(store):
+        log(run, [1, 2, 3])
+        with pytest.raises(metrana.MetranaStoreError, match="lock"):
+            run.flush(0.5)
+    wait_until(lambda: len(Stored(store).values()) == 4)
+    log(run, [4])
+    run.close()
+
+    assert_holds(Stored(store), [0, 1, 2, 3, 4])
+    assert len(caught) == 1 and not list(spool.iterdir())
+
+
+def test_sync_replays_exactly_once(store, spool, impatient):
+    leave_in_spool(store, spool, [0], [1, 2])()
+    copy = shutil.copytree(spool, spool.with_name("copy"))
+
+    assert metrana.sync(store) == metrana.SyncReport(3, 6, ("run",), ())
+    shutil.copytree(copy, spool, dirs_exist_ok=True)
+    assert metrana.sync(store) == metrana.SyncReport(0, 0, (), ())
+
+    assert_holds(Stored(store), [0, 1, 2])
+    assert Stored(store).run.status == "failed"
+
+
+def test_a_resume_replays_first(store, spool, impatient):
+    leave_in_spool(store, spool, [0], [1, 2])()
+    with metrana.init("run", store=store, resume_strategy="allow") as run:
+        log(run, [3])
+    assert_holds(Stored(store), [0, 1, 2, 3])
+
+
+def test_a_late_replay_never_overwrites_newer_data(store, spool, impatient):
+    bring_back = leave_in_spool(store, spool, [0], [1, 2])
+    with metrana.init("run", store=store, resume_strategy="allow") as run:
+        log(run, [1, 2], sign=-1)
+    bring_back()
+    metrana.sync(store)
+
+    assert_holds(Stored(store), [0, -1, -2])
+    assert_holds(Stored(store, "run.displaced-1"), [1, 2])
+    assert Stored(store).run.status == "finished"
+
+
+def test_a_late_replay_after_a_rewind_goes_to_both_sides_of_it(store, spool, impatient):
+    bring_back = leave_in_spool(store, spool, [0, 1], [2, 3, 4, 5])
+    with metrana.init("run", store=store, rewind_to_rl_step=3) as run:
+        log(run, [4, 5], sign=-1, episode=1)
+        bring_back()
+        metrana.sync(store)
+        log(run, [6], sign=-1, episode=1)
+
+    assert run_names(store) == ["run", "run.rewound-1"]
+    assert_holds(Stored(store), [0, 1, 2, 3, -4, -5, -6])
+    assert_holds(Stored(store, "run.rewound-1"), [4, 5])
+    assert Stored(store).run.status == "finished"
+
+
+def test_a_damaged_spool_file_is_named_and_nothing_after_it_is_replayed(file, spool, impatient):
+    leave_in_spool(file, spool, [0], [1, 2, 3])()
+    damaged = sorted(spool.glob("*/*"))[1]
+    damaged.write_bytes(damaged.read_bytes()[:-1])
+
+    (problem,) = metrana.sync(file).left
+
+    assert str(damaged) in problem
+    assert_holds(Stored(file), [0, 1])
+
+
+def test_what_is_dropped_is_said_loudly(file, spool, impatient, only_explicit_flushes, monkeypatch, caplog):
+    spool.write_text("a file where the folder should be")
+    monkeypatch.setattr(outbox, "MAX_UNSPOOLED_WEIGHT", 250)
+    run = metrana.init("run", store=file)
+    with locked(file):
+        log(run, [0, 1, 2, 3])
+    with pytest.raises(metrana.MetranaStoreError, match="6 points and 2 attributes were DROPPED"):
+        run.flush()
+    log(run, [4])
+    run.close()
+
+    assert "DROPPED" in caplog.text
+    assert_holds(Stored(file), [0, 1, 4])
+
+
+def test_a_full_disk(file):
+    # A limit on the size of files fails SQLite's writes part-way, as a full disk does, and needs no privilege.
+    script = """
+        import resource, signal, numpy as np
+        run = metrana.init("run", store=store)
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, resource.RLIM_INFINITY))
+        for k in range(10):
+            run.log_rl_environment_step("r", np.arange(20_000) + 0.1, k, episode=k)
+            run._secure()
+    """
+    assert "Nothing is lost" in run_script(script, file).stderr
+    assert len(Stored(file).values()) < 200_000
+
+    metrana.sync(file)
+
+    assert Stored(file).values() == np.tile(np.arange(20_000) + 0.1, 10).tolist()
+
+
+def test_postgres_stops_and_starts(postgres_server):
+    with PostgresServer() as server:  # its own, since others' tests hold connections to the shared one
+        store = server.new_store()
+        with metrana.init("run", store=store) as run:
+            log(run, [0])
+            server.stop("immediate")
+            log(run, [1, 2])
+            server.start()
+            log(run, [3])
+            run.flush()
+            assert_holds(Stored(store), [0, 1, 2, 3])
+
+
+class Proxy:
+    """Passes bytes to the test's Postgres, and on request spoils the next COMMIT."""
+
+    def __init__(self, port):
+        self.spoil = None
+        self._port = port
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, server = self.listener.accept()[0], socket.create_connection(("127.0.0.1", self._port))
+                state = {}
+                threading.Thread(target=self._pump, args=(client, server, state, True), daemon=True).start()
+                threading.Thread(target=self._pump, args=(server, client, state, False), daemon=True).start()
+
+    def _pump(self, source, target, state, outbound):
+        with source, contextlib.suppress(OSError):
+            source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(65536):
+                if outbound and self.spoil and b"COMMIT\0" in data:
+                    state[self.spoil], self.spoil = True, None
+                if state.get("cut the request" if outbound else "cut the reply"):
+                    break
+                if outbound or not state.get("withhold the reply"):
+                    target.sendall(data)
+            target.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.mark.parametrize("spoil", ["cut the request", "cut the reply", "withhold the reply"])
+def test_a_connection_fails_during_commit(postgres_server, spoil, monkeypatch, only_explicit_flushes):
+    store, proxy = postgres_server.new_store(), Proxy(postgres_server.port)
+    with proxy.listener:
+        run = metrana.init("run", store=sa.make_url(store).set(port=proxy.listener.getsockname()[1]))
+        log(run, [0])
+        proxy.spoil = spoil
+        with monkeypatch.context() as patch, pytest.warns(metrana.MetranaWarning, match="Nothing is lost"):
+            if spoil == "withhold the reply":
+                patch.setattr(database, "STUCK_SECS", 1.0)
+            log(run, [1])
+        proxy.spoil = None
+        log(run, [2])
+        run.close()
+
+    assert_holds(Stored(store), [0, 1, 2])
+    assert run_names(store) == ["run"]
