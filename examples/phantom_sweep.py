@@ -19,7 +19,7 @@ from metrana.integrations.phantom import export_rollouts, train  # noqa: E402
 from metrana.query import QueryClient  # noqa: E402
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--iterations", type=int, default=15)
+parser.add_argument("--iterations", type=int, default=10)
 iterations = parser.parse_args().iterations
 
 

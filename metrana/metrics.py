@@ -6,6 +6,7 @@ They need no framework. Any other object with `extract` and `reduce` serves as a
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +19,9 @@ _Mode = Literal["train", "evaluate"]
 _TrainAction = Literal["last", "mean", "sum"]
 _EvalAction = Literal["last", "mean", "sum", "none"]
 _GroupAction = Literal["min", "max", "mean", "sum"]
+
+# A misspelling is met again at every step, and the search for near names is slow.
+_suggest = lru_cache(maxsize=64)(suggest)
 
 
 class Metric(ABC):
@@ -233,7 +237,7 @@ def _agent_values(env: Any, agent_ids: Iterable[Hashable], path: str) -> list[An
 def _agent(agents: Any, agent_id: Hashable) -> Any:
     if isinstance(agents, Mapping):
         if agent_id not in agents:
-            raise LookupError(f"There is no agent {agent_id!r}.{suggest(str(agent_id), map(str, agents))}")
+            raise LookupError(f"There is no agent {agent_id!r}.{_suggest(str(agent_id), tuple(map(str, agents)))}")
         return agents[agent_id]
     try:
         return agents[agent_id]
@@ -263,7 +267,7 @@ def _child(owner: Any, name: str) -> Any:
 
 
 def _missing(owner: Any, name: str, known: Iterable[str]) -> AttributeError:
-    near = suggest(name, (each for each in known if not each.startswith("_")))
+    near = _suggest(name, tuple(each for each in known if not each.startswith("_")))
     return AttributeError(f"{type(owner).__name__} has no property {name!r}.{near}")
 
 

@@ -173,26 +173,33 @@ class Recording:
     def _on_step(self, env: Any, result: Any, /, *_: Any, **__: Any) -> None:
         if not self._watches(env):
             return
-        episodes = None
+        if not self._clock.started:
+            self._clock.tick()  # It reports who has taken the ids.
+            return
+        instance = self._instances.get(id(env)) or _Instance()
         try:
-            rewards, infos, terminated, truncated = _outcome(_unwrapped(env), result)
-            episodes = self._running_episode(env)
-            if self._clock.tick():
-                self._stepped_in = self._recorder.rl_step
-                episodes.step_agents(_unwrapped(env), rewards, infos, self._policies)
-                self._show(episodes, f" step {episodes.length - 1}")
-                if terminated or truncated:
-                    episodes.end(truncated and not terminated)
-                    self._show(episodes, "")
-                self._clock.tock()
+            self._record_step(instance, _unwrapped(env), result)
         except Exception as error:
-            if episodes is not None:
-                episodes.abandon()
+            # The rest of this episode could be neither numbered nor summed.
+            instance.reset = None
+            if instance.episodes is not None:
+                instance.episodes.abandon()
             self._recorder.guard.report("a step", error)
 
-    def _running_episode(self, env: Any) -> EnvironmentRecorder:
-        instance = self._instances.get(id(env)) or _Instance()
-        if instance.reset is not None and self._clock.started:
+    def _record_step(self, instance: _Instance, env: Any, result: Any) -> None:
+        rewards, infos, terminated, truncated = _outcome(env, result)
+        episodes = self._running_episode(instance, env)
+        self._clock.tick()
+        self._stepped_in = self._recorder.rl_step
+        episodes.step_agents(env, rewards, infos, self._policies)
+        self._show(episodes, f" step {episodes.length - 1}")
+        if terminated or truncated:
+            episodes.end(truncated and not terminated)
+            self._show(episodes, "")
+        self._clock.tock()
+
+    def _running_episode(self, instance: _Instance, env: Any) -> EnvironmentRecorder:
+        if instance.reset is not None:
             if instance.episodes is None:
                 instance.episodes = EnvironmentRecorder(self._recorder, self._env_id(self._slots), self._slots)
                 self._slots += 1

@@ -19,8 +19,10 @@ class PrintingRecorder(Recorder):
         if self._steps:
             self._remember(name, value, labels)
 
-    def log_episode(self, name: str, value: Any, env_id: Any, episode: Any, labels: Any = None) -> None:
-        super().log_episode(name, value, env_id, episode, labels)
+    def log_episode(
+        self, name: str, value: Any, env_id: Any, episode: Any, labels: Any = None, rl_step: int | None = None
+    ) -> None:
+        super().log_episode(name, value, env_id, episode, labels, rl_step)
         self._remember(name, value, labels)
 
     def show(self, heading: str) -> None:

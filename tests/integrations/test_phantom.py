@@ -15,6 +15,7 @@ from metrana.integrations.phantom import export_rollouts, record, train
 from metrana.metrics import SimpleAgentMetric, SimpleEnvMetric
 from metrana.model.errors import MetranaMissingExtraError, MetranaValidationError, MetranaWarning
 from metrana.query import QueryClient
+from metrana.store.tables import series as series_table
 from tests.support.bazaar import (
     EVALUATION,
     POLICIES,
@@ -51,6 +52,11 @@ def evaluation_points(store):
     return without_evaluation_label(stored_points(store, "run", evaluation=True))
 
 
+def descriptions(store):
+    with QueryClient(store) as client, client.engine.connect() as connection:
+        return {row.metric: row.description for row in connection.execute(series_table.select()) if row.description}
+
+
 def rl_steps_of_episodes(store):
     rows = stored_rows(store, "run")
     return {(key[0], key[2]): row.rl_step for key, row in rows.items() if key[1] == "episode_length"}
@@ -67,6 +73,7 @@ def test_a_loop_is_stored_point_for_point(store):
         play(env, 2)
     assert stored_points(store, "run") == exactly(expected_points(env, "env-0"))
     assert rl_steps_of_episodes(store) == {("env-0", 0): 0, ("env-0", 1): 0, ("env-0", 3): 5, ("env-0", 4): 5}
+    assert descriptions(store) == {"cash": "The seller's till"}
     lengths = [len(episode["steps"]) for episode in played(env)]
     assert stored_results(store, "run", "total_env_steps") == {0: sum(lengths[:3]), 5: sum(lengths)}
     with QueryClient(store) as client:
@@ -135,6 +142,28 @@ def test_steps_outside_an_episode_warn_once_and_are_not_stored(path, run):
     assert len(caught) == 1
     assert stored_results(path, "run", "total_env_steps") == {0: env.num_steps}
     assert stored_points(path, "run")["env-0", "episode_length", 0, None] == env.num_steps
+
+
+def test_steps_per_rl_step(path, run):
+    env = Bazaar()
+    with record(env, None, run, steps_per_rl_step=2):
+        play(env, 3)
+    rows = stored_rows(path, "run")
+    rewards = sorted((row.episode, row.env_step, row.rl_step) for key, row in rows.items() if key[3] is not None)
+    assert [rl_step for *_, rl_step in rewards] == [i // 2 for i in range(sum(len(e["steps"]) for e in env.journal))]
+
+
+def test_two_blocks_with_one_prefix_never_mix_their_steps(path, run):
+    first, second = Bazaar(1), Bazaar(2)
+    with (
+        pytest.warns(MetranaWarning) as caught,
+        record(first, None, run),
+        record(second, bazaar_metrics(), run, **OPTIONS),
+    ):
+        play(first)
+        play(second)
+    assert "its own env_prefix" in str(caught[0].message)
+    assert stored_points(path, "run") == exactly(expected_points(second, "env-0"))
 
 
 class Trainer:
@@ -304,6 +333,7 @@ def test_a_rollout_is_an_evaluation_environment(store):
     }
     assert {row.rl_step for row in stored_rows(store, "run", evaluation=True).values()} == {9}
     assert stored_points(store, "run") == {}
+    assert descriptions(store) == {"cash": "The seller's till"}
     with QueryClient(store) as client:
         assert client.list_rl_env_attributes("run", "rollout-4") == {
             "rollout_id": 4,

@@ -298,6 +298,8 @@ def test_a_custom_trainer(supply_chain, path, example, monkeypatch):
     else:
         env_class, policies, metrics = envs.FarmEnv, FARM_POLICIES, farm_metrics(ph.metrics)
         twins = {name: metric for name, metric in farm_metrics(ours).items() if metric.fsm_stages is None}
+    with pytest.raises(TypeError, match="mode"):
+        RandomTrainer().train(env_class, 1, policies, list(policies), metrics=metrics)
     trainer = RandomTrainer()
     with metrana.init("run", store=path) as run, record(env_class, metrics, run, trainer=trainer, strict=True):
         trainer.train(env_class, 3, policies, list(policies), metrics=twins)
