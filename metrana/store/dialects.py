@@ -46,22 +46,32 @@ def fenced(statement: sa.Select[Any]) -> sa.Select[Any]:
     return statement.limit(whole(2**62)).offset(whole(0))
 
 
+def unindexed(number: Expression) -> Expression:
+    """The same integer, in a form for which a planner neither picks an index nor infers other conditions."""
+    return number + whole(0)
+
+
 class _OrderedJoin(sa.Join):
     inherit_cache = True
 
 
 def join_in_order(left: sa.FromClause, right: sa.FromClause, *conditions: Expression) -> sa.FromClause:
-    """An inner join with `left` as SQLite's outer loop: without statistics it often guesses the other way."""
+    """An inner join with `left` as the outer loop. A fresh store has no statistics, and planners then guess badly."""
     return _OrderedJoin(left, right, sa.and_(*conditions))
 
 
-@compiles(_OrderedJoin, "sqlite")
+@compiles(_OrderedJoin, "sqlite", "postgresql")
 def _compile_ordered_join(join: _OrderedJoin, compiler: Any, **options: Any) -> str:
     options.pop("asfrom", None)
     if linter := options.get("from_linter"):
         linter.edges.update((left, right) for left in join.left._from_objects for right in join.right._from_objects)
     left, right = (compiler.process(side, asfrom=True, **options) for side in (join.left, join.right))
-    return f"{left} CROSS JOIN {right} ON {compiler.process(join.onclause, **options)}"
+    on = compiler.process(join.onclause, **options)
+    if compiler.dialect.name == "sqlite":
+        return f"{left} CROSS JOIN {right} ON {on}"
+    if not isinstance(getattr(join.right, "element", join.right), sa.Table):
+        return f"{left} JOIN {right} ON {on}"
+    return f"{left} CROSS JOIN LATERAL (SELECT * FROM {right} WHERE {on} OFFSET 0) AS {right.split()[-1]}"
 
 
 class _Template(FunctionElement[Any]):

@@ -65,8 +65,8 @@ def run_pieces(series: Sequence[StoredSeries], *conditions: Expression) -> sa.Su
     return (
         sa.select(owner.c.run_id, point.c.series_id, point.c.step, point.c.value)
         .add_columns(*(column.label(name) for name, column in columns.items()))
-        .select_from(join_in_order(owner, point, point.c.series_id == owner.c.id))
-        .where(among_ids(owner.c.id, [one.id for one in series]), *conditions)
+        .select_from(join_in_order(owner, point, point.c.series_id == owner.c.id, *conditions))
+        .where(among_ids(owner.c.id, [one.id for one in series]))
         .subquery()
     )
 

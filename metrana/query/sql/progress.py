@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from metrana.model.series import Scale
 from metrana.query.sql.windows import EPISODE, episode_starts
 from metrana.store import tables
-from metrana.store.dialects import Expression, among_ids, join_in_order, whole
+from metrana.store.dialects import Expression, among_ids, join_in_order, unindexed, whole
 
 
 def highest_episode(environment: sa.FromClause, axis: str, limit: int, *, completed: bool = False) -> Expression:
@@ -16,8 +16,8 @@ def highest_episode(environment: sa.FromClause, axis: str, limit: int, *, comple
     among_points = (
         sa.select(point.c.episode)
         .where(point.c.series_id == stream.c.series_id, point.c.environment_id == stream.c.environment_id)
-        # The addition keeps SQLite off the index by RL step, which would visit every environment's points.
-        .where((point.c.episode if axis == EPISODE else point.c.rl_step + whole(0)) <= whole(limit))
+        # The index by RL step would visit every environment's points.
+        .where((point.c.episode if axis == EPISODE else unindexed(point.c.rl_step)) <= whole(limit))
         .order_by(point.c.episode.desc())
         .limit(whole(1))
         .correlate_except(point)
@@ -51,7 +51,7 @@ def _among_segments(stream: sa.FromClause, axis: str, limit: int) -> sa.Select[A
         search = search.add_columns(sa.case((last <= whole(limit), last), else_=cut_short))
     else:
         search = search.add_columns(last)
-    position = c.episode if axis == EPISODE else c.rl_step + whole(0)
+    position = c.episode if axis == EPISODE else unindexed(c.rl_step)
     return search.where(position <= whole(limit)).order_by(c.episode.desc())
 
 
@@ -59,7 +59,7 @@ def ended_at(episode_series_ids: list[int], environment_id: Expression, episode:
     """The RL step of an episode's earliest EPISODE point; NULL if it is not completed."""
     point = tables.episode_points.alias()
     return (
-        sa.select(sa.func.min(point.c.rl_step + whole(0), type_=sa.BigInteger))
+        sa.select(sa.func.min(unindexed(point.c.rl_step), type_=sa.BigInteger))
         .where(among_ids(point.c.series_id, episode_series_ids))
         .where(point.c.environment_id == environment_id, point.c.episode == episode)
         .correlate_except(point)

@@ -12,7 +12,7 @@ from metrana.query.catalog import StoredSeries
 from metrana.query.grid import Grid
 from metrana.query.timeline import At, Episode, EpisodeRange
 from metrana.store import tables
-from metrana.store.dialects import Expression, among_ids, join_in_order, whole
+from metrana.store.dialects import Expression, among_ids, join_in_order, unindexed, whole
 
 EPISODE, RL_STEP = "episode", "rl_step"
 SPANS = {EPISODE: "episode_span", RL_STEP: "rl_span"}
@@ -56,7 +56,7 @@ class Window:
     def segments(self, series_ids: Sequence[int]) -> tuple[sa.FromClause, sa.FromClause, sa.FromClause]:
         """A join that holds the segments that overlap the window, with its aliases of zones and segments."""
         zone, segment = tables.zones.alias(), tables.segments.alias()
-        in_zone = [segment.c.series_id == zone.c.series_id, segment.c.rl_step == zone.c.rl_step]
+        in_zone = [segment.c[key] == unindexed(zone.c[key]) for key in ("series_id", "rl_step")]
         if self.targets is not None:
             joined = _zones_of_episodes(self.targets, series_ids, zone)
             in_zone.append(segment.c.environment_id == self.targets.c.environment_key)
@@ -66,12 +66,13 @@ class Window:
             in_zone.append(among_ids(segment.c.environment_id, self.environment_ids))
         for axis, span in SPANS.items():
             if ends := self.ends(axis):
-                in_zone += [segment.c[axis] <= ends[1], segment.c[axis] + segment.c[span] >= ends[0]]
+                in_zone += [unindexed(segment.c[axis]) <= ends[1], segment.c[axis] + segment.c[span] >= ends[0]]
         return join_in_order(joined, segment, *in_zone), zone, segment
 
     def _zones_in_range(self, series_ids: Sequence[int], zone: sa.FromClause) -> sa.FromClause:
-        series = tables.series.alias()
-        conditions = [among_ids(series.c.id, series_ids), zone.c.series_id == series.c.id]
+        c = tables.series.c
+        series = sa.select(c.id, c.rl_span).where(among_ids(c.id, series_ids)).subquery()
+        conditions = [zone.c.series_id == series.c.id]
         if ends := self.ends(RL_STEP):
             low, high = ends
             conditions += [zone.c.rl_step.between(low - series.c.rl_span, high), zone.c.rl_step + zone.c.rl_span >= low]
@@ -82,14 +83,14 @@ class Window:
     def episode_points(self, series_ids: Sequence[int]) -> tuple[sa.Select[Any], sa.FromClause]:
         """A statement with no columns yet over the EPISODE points in the window, and its alias of them."""
         point = tables.episode_points.alias()
-        statement = sa.select().where(among_ids(point.c.series_id, series_ids))
+        chosen = [among_ids(point.c.series_id, series_ids)]
         if self.environment_ids is not None:
-            statement = statement.where(among_ids(point.c.environment_id, self.environment_ids))
+            chosen.append(among_ids(point.c.environment_id, self.environment_ids))
         if self.targets is None:
             ranges = [point.c[axis].between(*ends) for axis in SPANS if (ends := self.ends(axis))]
-            return statement.select_from(point).where(*ranges), point
+            return sa.select().select_from(point).where(*chosen, *ranges), point
         named = point.c.environment_id == self.targets.c.environment_key, point.c.episode == self.targets.c.episode
-        return statement.select_from(join_in_order(self.targets, point, *named)), point
+        return sa.select().select_from(join_in_order(self.targets, point, *chosen, *named)), point
 
 
 def episode_starts(stream: sa.FromClause) -> tuple[sa.Select[Any], sa.FromClause]:
