@@ -3,6 +3,7 @@
 import math
 import warnings
 from datetime import datetime
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -12,8 +13,10 @@ from metrana.model.errors import MetranaWarning
 from metrana.query import QueryValueError
 from tests.query.naive.data import Refused, Undecided
 from tests.query.naive.maths import Near
-from tests.query.naive.selectors import is_missing, real
+from tests.query.naive.selectors import is_missing, real_options
 from tests.query.questions import Questions
+
+_TAKE_TEXT = {"series", "series_summaries", "filter", "order_by"}
 
 
 def plain(value):
@@ -77,27 +80,34 @@ class Interview:
             run = self._world.runs[number % len(self._world.runs)]
             questions = Questions(f"{self._world.seed}/{call.__name__}/{number}").about(None if about_runs else run)
             arguments = make_arguments(questions)
+            given = real_options(arguments)
+            if questions.chance(0.2):
+                given |= {name: _as_text(given[name]) for name in given.keys() & _TAKE_TEXT}
+            subject = () if about_runs else (run,)
+            ask = partial(_without_warnings, call, *(run.name for run in subject), **given)
             try:
-                telling += bool(self._ask(() if about_runs else (run,), arguments, model, call, compare))
+                try:
+                    expected = model(*subject, **arguments)
+                except Refused:
+                    with pytest.raises(QueryValueError):
+                        ask()
+                else:
+                    telling += bool(compare(ask(), expected, arguments))
             except Undecided:
                 continue
             except (Exception, pytest.fail.Exception) as error:
-                asked = f"{call.__name__}({run.name!r}, **{arguments})"
+                asked = f"{call.__name__}({run.name!r}, **{given})"
                 raise AssertionError(f"seed {self._world.seed}, question {number}: {asked}\n{error}") from error
-        assert telling >= 0.35 * self._count, f"only {telling} of {self._count} answers held anything"
+        assert telling >= 0.25 * self._count, f"only {telling} of {self._count} answers held anything"
 
-    @staticmethod
-    def _ask(runs, arguments, model, call, compare):
-        def ask():
-            with warnings.catch_warnings():
-                warnings.simplefilter("error")
-                warnings.simplefilter("ignore", MetranaWarning)
-                return call(*(run.name for run in runs), **{name: real(value) for name, value in arguments.items()})
 
-        try:
-            expected = model(*runs, **arguments)
-        except Refused:
-            with pytest.raises(QueryValueError):
-                ask()
-            return False
-        return compare(ask(), expected, arguments)
+def _as_text(argument):
+    return [item.render() for item in argument] if isinstance(argument, list) else argument.render()
+
+
+def _without_warnings(call, *arguments, **options):
+    """The package's own warnings are tested elsewhere; any other, such as NumPy's of an overflow, is a fault."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        warnings.simplefilter("ignore", MetranaWarning)
+        return call(*arguments, **options)

@@ -9,8 +9,9 @@ from metrana.store import tables
 from tests.query.agreement import Interview
 from tests.query.histories import History
 
-# For a longer search: METRANA_TEST_SEEDS=20 pytest tests/query -k random
+# For a longer search, with more questions of each history too: METRANA_TEST_SEEDS=20 pytest tests/query -k random
 SEEDS = range(int(os.environ.get("METRANA_TEST_SEEDS", "1")))
+THOROUGHNESS = 1 if len(SEEDS) == 1 else 3
 
 
 @dataclass
@@ -50,4 +51,4 @@ def world(request, new_store):
 
 @pytest.fixture
 def interview(world):
-    return lambda count: Interview(world, count)
+    return lambda count: Interview(world, count * THOROUGHNESS)

@@ -166,7 +166,7 @@ class Questions(random.Random):
 
     def bucket_options(self):
         counts = [{"buckets_count": count} for count in (1, 2, 3, 7, 500)]
-        widths = [{"bucket_width": width} for width in (0.5, 1.5, 2, 2.75, 5, 16, 64.0)]
+        widths = [{"bucket_width": width} for width in (0.5, 1.1, 1.5, 2, 2.75, 5, 16, 64.0)]
         return self.choice([{}] * 5 + counts + widths)
 
     def grouping(self):

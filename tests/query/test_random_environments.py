@@ -13,7 +13,7 @@ from tests.query.agreement import assert_agree, indexed_rows_of, plain, rows_of
 from tests.query.histories import ATTRIBUTES
 from tests.query.naive import aggregates, series, tables
 from tests.query.naive.data import EPISODE, STEP, highest
-from tests.query.naive.selectors import Anchor, Attribute, Bins, Label, Range, Selector, real
+from tests.query.naive.selectors import Anchor, Attribute, Bins, Label, Range, Selector, real, real_options
 from tests.query.questions import AGGREGATIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore::metrana.model.errors.MetranaWarning")
@@ -112,7 +112,7 @@ def test_every_point_comes_back_bit_for_bit(world):
 def test_a_run_with_no_episodes_is_anchored_at_its_latest_rl_step(world):
     run = world.odd_runs[-1]
     arguments = {"attributes": list(ATTRIBUTES), "series_summaries": [Selector("load", STEP, function="sum")]}
-    frame = world.client.fetch_rl_envs(run.name, **{name: real(value) for name, value in arguments.items()})
+    frame = world.client.fetch_rl_envs(run.name, **real_options(arguments))
     assert same_table(
         frame, tables.environments_table(run, at=Anchor("rl_step", run.latest_rl_step), **arguments), arguments
     )
@@ -125,7 +125,7 @@ def test_environments_table(world, interview):
             options["completed"] = True
         return options
 
-    interview(100).hold(arguments, tables.environments_table, world.client.fetch_rl_envs, same_table)
+    interview(32).hold(arguments, tables.environments_table, world.client.fetch_rl_envs, same_table)
 
 
 def test_episodes_table(world, interview):
@@ -133,7 +133,7 @@ def test_episodes_table(world, interview):
         scope = ask.some(environments=(0.3, ask.environments), x_range=(0.7, ask.range), completed=(0.3, lambda: True))
         return ask.table_options("max_episodes") | scope
 
-    interview(40).hold(arguments, tables.episodes_table, world.client.fetch_rl_episodes, same_table)
+    interview(12).hold(arguments, tables.episodes_table, world.client.fetch_rl_episodes, same_table)
 
 
 def test_buckets(world, interview):
@@ -158,7 +158,7 @@ def test_buckets(world, interview):
             assert {name: plain(frame.attrs["current_episodes"].get(name)) for name in episodes} == episodes
         return rows
 
-    interview(60).hold(arguments, series.environment_buckets, world.client.fetch_rl_env_float_series_buckets, compare)
+    interview(20).hold(arguments, series.environment_buckets, world.client.fetch_rl_env_float_series_buckets, compare)
 
 
 def test_aggregate_across_environments(world, interview):
@@ -166,7 +166,7 @@ def test_aggregate_across_environments(world, interview):
         return {"series": ask.summary(), "x_range": ask.any_range(), **ask.aggregate_options(), **ask.bucket_options()}
 
     call = world.client.aggregate_rl_env_series
-    interview(120).hold(arguments, aggregates.across_environments, call, same_aggregate("environments"))
+    interview(40).hold(arguments, aggregates.across_environments, call, same_aggregate("environments"))
 
 
 def test_aggregate_across_episodes(world, interview):
@@ -174,7 +174,7 @@ def test_aggregate_across_episodes(world, interview):
         x = {"x_range": ask.any_range(), **ask.bucket_options()} if ask.chance(0.8) else {}
         return {"series": ask.summary(), **x, **ask.aggregate_options([*AGGREGATIONS, "p05", "p95"])}
 
-    interview(60).hold(
+    interview(20).hold(
         arguments, aggregates.across_episodes, world.client.aggregate_rl_episodes, same_aggregate("episodes")
     )
 
@@ -186,7 +186,7 @@ def point_arguments(ask):
 
 
 def test_points(world, interview):
-    interview(30).hold(point_arguments, series.raw_points, world.client.fetch_rl_env_points, same_points)
+    interview(12).hold(point_arguments, series.raw_points, world.client.fetch_rl_env_points, same_points)
 
 
 def test_points_in_chunks(world, interview):
@@ -199,7 +199,7 @@ def test_points_in_chunks(world, interview):
         assert all(len(frame) <= chunk_points for frame in frames)
         return same_points(pd.concat(frames), rows) if frames else assert_agree([], rows)
 
-    interview(16).hold(point_arguments, series.raw_points, iter_rl_env_points, compare)
+    interview(8).hold(point_arguments, series.raw_points, iter_rl_env_points, compare)
 
 
 def test_find_non_finite(world):

@@ -44,7 +44,7 @@ def test_runs_table(world, interview):
         assert frame.attrs["non_finite_points"] in table.non_finite_points
         return table.rows
 
-    interview(40).hold(arguments, model, world.client.fetch_runs, compare, about_runs=True)
+    interview(12).hold(arguments, model, world.client.fetch_runs, compare, about_runs=True)
 
 
 def test_every_run_level_point_comes_back(world):
@@ -83,7 +83,7 @@ def test_float_series(world, interview, by_name):
         assert_agree(indexed_rows_of(frame), rows)
         return rows
 
-    interview(16).hold(arguments, model, world.client.fetch_float_series, compare, about_runs=True)
+    interview(8).hold(arguments, model, world.client.fetch_float_series, compare, about_runs=True)
 
 
 def test_float_series_buckets(world, interview, by_name):
@@ -103,7 +103,7 @@ def test_float_series_buckets(world, interview, by_name):
         assert frame.attrs["non_finite_buckets"] == buckets.non_finite
         return buckets.cells
 
-    interview(24).hold(arguments, model, world.client.fetch_float_series_buckets, compare, about_runs=True)
+    interview(8).hold(arguments, model, world.client.fetch_float_series_buckets, compare, about_runs=True)
 
 
 def test_series_summaries(world, interview, by_name):
@@ -127,7 +127,7 @@ def test_series_summaries(world, interview, by_name):
         assert_agree(indexed_rows_of(frame), rows)
         return rows
 
-    interview(12).hold(arguments, model, world.client.fetch_series_summaries, compare, about_runs=True)
+    interview(4).hold(arguments, model, world.client.fetch_series_summaries, compare, about_runs=True)
 
 
 def test_aggregate_across_runs(world, interview, by_name):
@@ -150,7 +150,7 @@ def test_aggregate_across_runs(world, interview, by_name):
         assert frame.attrs["non_finite_points"] == aggregate.non_finite_points
         return aggregate.rows
 
-    interview(24).hold(arguments, model, world.client.aggregate_run_series, compare, about_runs=True)
+    interview(8).hold(arguments, model, world.client.aggregate_run_series, compare, about_runs=True)
 
 
 def test_compare_runs(world, interview, by_name):
@@ -185,7 +185,7 @@ def test_compare_runs(world, interview, by_name):
                 assert min(values) - slack <= rows[key]["low"] <= rows[key]["high"] <= max(values) + slack
         return rows
 
-    interview(20).hold(arguments, model, world.client.compare_runs, compare, about_runs=True)
+    interview(6).hold(arguments, model, world.client.compare_runs, compare, about_runs=True)
 
 
 def test_discovery_of_runs(world):

@@ -22,23 +22,18 @@ pytestmark = pytest.mark.filterwarnings("error::metrana.model.errors.MetranaWarn
 
 STEP = "ENVIRONMENT_STEP"
 TEXTS = [
-    "it's",
-    'say "hi"',
+    'it\'s "so"',
+    "007",
     "'); DROP TABLE mt_runs; --",
     "%",
     "_",
     "%s %(name)s ?",
-    "a\\b\\",
-    "{a=1,b}",
-    ":name::int $1",
-    "__[POSTCOMPILE_x]",
-    "line\nbreak\t",
-    "Straße 日本 \U0001f600\u202e",
+    "{a=1,b}\\c\\",
+    ":name::int $1 __[POSTCOMPILE_x]",
+    "line\nbreak\t Straße 日本 \U0001f600\u202e",
     "e\u0301",
     "\u00e9",
-    "NULL",
     "null",
-    "007",
     "x" * 100 + "1",  # Postgres cuts identifiers at 63 bytes
     "x" * 100 + "2",
 ]

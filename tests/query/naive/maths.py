@@ -70,7 +70,9 @@ def _to_float(fraction):
 
 def grid(lo, hi, buckets_count=None, bucket_width=None):
     """The function from an x to its bucket's label."""
-    width = Fraction(bucket_width or 1) if buckets_count is None else math.ceil(Fraction(hi - lo + 1, buckets_count))
+    width = Fraction(str(bucket_width or 1))  # as it was typed: 1.1 is 11/10
+    if buckets_count is not None:
+        width = math.ceil(Fraction(hi - lo + 1, buckets_count))
     if width <= 1:
         return lambda x: x
     return lambda x: lo + math.ceil((x - lo) // width * width)

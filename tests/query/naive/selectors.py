@@ -252,6 +252,10 @@ def real(argument):
     return argument.real() if is_dataclass(argument) else argument
 
 
+def real_options(options):
+    return {name: real(value) for name, value in options.items()}
+
+
 def selectors_in(*things):
     return [selector for thing in things if thing is not None for selector in thing.selectors()]
 
