@@ -36,7 +36,7 @@ _COUNT_COLUMNS = ("environments", "episodes", "runs")
 # Legend text, marker, and height as a fraction of the axes.
 _NON_FINITE_MARKS = {"nan": ("NaN", "x", 0.03), "inf": ("+inf", "^", 0.97), "neg_inf": ("-inf", "v", 0.03)}
 _LINE_STYLES = ("--", ":", "-.")
-_MAX_LEGEND_LINES = 12
+_MAX_LEGEND_LINES = 10  # then the default colours repeat
 _MAX_ROW_LABELS = 32
 _NEUTRAL = "0.35"
 # Names come from users, so a `$` in one is a dollar sign.

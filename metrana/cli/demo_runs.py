@@ -16,7 +16,7 @@ if gymnasium.__version__.startswith("0."):
 
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
-from metrana.integrations.gymnasium import MetranaVectorWrapper
+from metrana.integrations.gymnasium import MetranaVectorWrapper  # type: ignore[import-not-found]
 
 # Name: learning rate and seed. The last is the newest, so the portal lists it first.
 RUNS = {"cartpole-slow-1": (0.07, 1), "cartpole-slow-2": (0.07, 2), "cartpole-fast-1": (0.18, 1), "cartpole": (0.18, 2)}

@@ -13,17 +13,19 @@ from metrana.store.location import StoreLocation
 
 @click.command()
 @options.store
-@click.option("--host", metavar="ADDRESS", default="127.0.0.1", show_default=True, help="Any other needs a token.")
-@click.option("--port", type=click.IntRange(0, 65535), metavar="N", default=8000, show_default=True)
+@click.option("--host", metavar="ADDRESS", default="127.0.0.1", show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), metavar="N", default=8000, show_default=True, help="0 for any.")
 @click.option("--no-browser", is_flag=True, help="Only print the address.")
-def ui(store: str | None, host: str, port: int, no_browser: bool) -> None:
+@click.option("--allow-host", metavar="NAME", multiple=True, help="Another name that leads here. Repeatable.")
+def ui(store: str | None, host: str, port: int, no_browser: bool, allow_host: tuple[str, ...]) -> None:
     """Open a store in the browser.
 
-    It serves the portal and the JSON API, read-only, until Ctrl-C.
+    It serves the portal and the JSON API, read-only, until Ctrl-C. Any host but loopback demands a token:
+    $METRANA_TOKEN, else a random one. The printed link holds it.
     """
     from metrana.server import serve
 
-    serve(store, host=host, port=port, open_browser=not no_browser)
+    serve(store, host=host, port=port, open_browser=not no_browser, allowed_hosts=allow_host)
 
 
 @click.command()

@@ -96,5 +96,7 @@ def _shown(cell: Any) -> str:
     if isinstance(cell, float):
         return f"{cell:.0f}" if 1e6 <= abs(cell) < 1e15 else f"{cell:.6g}"
     if isinstance(cell, datetime):
-        return datetime.fromtimestamp(cell.timestamp()).isoformat(" ", "seconds")
+        # Local time is undefined near the ends of the calendar, and on some systems before 1970.
+        local = datetime.fromtimestamp(cell.timestamp()) if 1970 < cell.year < 3000 else cell
+        return local.isoformat(" ", "seconds")
     return ", ".join(cell) if isinstance(cell, list) else str(cell)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from metrana.cli import options
+from metrana.model.errors import QueryValueError
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -38,12 +39,14 @@ def _prints_a_frame(query: Callable[..., DataFrame]) -> Callable[..., None]:
     return command
 
 
-def _columns(attributes: tuple[str, ...], summaries: tuple[str, ...]) -> dict[str, Any]:
+def _columns(client: QueryClient, run: str, attributes: tuple[str, ...], summaries: tuple[str, ...]) -> dict[str, Any]:
     from metrana.query import AttributeFilter, MetricFilter
 
     if attributes or summaries:
         return {"attributes": list(attributes), "series_summaries": list(summaries)}
-    return {"attributes": AttributeFilter(), "series_summaries": MetricFilter(scales="EPISODE", functions="avg")}
+    has_results = client.list_rl_env_metric_definitions(run, scales=["EPISODE"])
+    results = MetricFilter(scales="EPISODE", functions="avg") if has_results else None
+    return {"attributes": AttributeFilter(), "series_summaries": results}
 
 
 @click.command()
@@ -117,16 +120,15 @@ def envs(
     at = options.timeline(**when)
     pooled = when["episodes"] is not None or when["rl_steps"] is not None
     completed = not exact and not pooled and client.get_rl_info(run).latest_episode is not None
-    return client.fetch_rl_envs(
-        run,
-        at=at,
-        filter=filter,
-        order_by=order_by,
-        max_environments=limit,
-        skip=skip,
-        completed=completed,
-        **_columns(attributes, summaries),
-    )
+    table = {"filter": filter, "order_by": order_by, "max_environments": limit, "skip": skip}
+    try:
+        return client.fetch_rl_envs(
+            run, at=at, completed=completed, **(table | _columns(client, run, attributes, summaries))
+        )
+    except QueryValueError as error:
+        if "non-episodic" in str(error):
+            raise QueryValueError(f"{error} (--rl-step N --exact, or --rl-steps FROM:TO)") from error
+        raise
 
 
 @click.command()
@@ -162,7 +164,7 @@ def episodes(
         x_range=options.timeline(episodes=episodes, rl_steps=rl_steps),
         max_episodes=limit,
         completed=not running,
-        **_columns(attributes, summaries),
+        **_columns(client, run, attributes, summaries),
         **given,
     )
 

@@ -1,8 +1,12 @@
+import contextlib
 import csv
+import http.client
 import io
 import json
 import math
+import re
 import shlex
+import signal
 import subprocess
 import sys
 
@@ -46,6 +50,9 @@ def fill(store):
         run.log("total_env_steps", [100, 200, 300])
     with metrana.init("flat", store=store) as run:
         run.log_rl_environment_step("r", [1.0, 2.0], 0, episode=None)
+    with metrana.init("mixed", store=store, project_name="odd") as run:
+        run.log_rl_environment_step("r", [1.0, 2.0], 0, episode=None)
+        run.log_rl_episode("ret", 1.0, 0)
     with metrana.init(HOSTILE, store=store, project_name="odd") as run:
         run.log_env_attributes(HOSTILE, {HOSTILE: HOSTILE})
         run.log_env_attributes("地图", {HOSTILE: "x", "limit": -math.inf})
@@ -87,6 +94,13 @@ def test_envs_show_completed_episodes_unless_told_otherwise(filled):
 
 def test_envs_of_a_run_without_episodes(filled):
     assert values("envs flat -s 'r(scale=ENV_STEP):sum'", filled, "r(scale=ENVIRONMENT_STEP):sum") == [(3.0,)]
+    assert invoke("envs flat", filled).stderr == ""
+
+
+def test_a_non_episodic_series_beside_episodes_points_to_exact(local):
+    command = "envs mixed --project odd --rl-step 0 -s 'r(scale=ENV_STEP):max'"
+    assert "--exact" in invoke(command, local).stderr
+    assert values(f"{command} --exact", local, "r(scale=ENVIRONMENT_STEP):max") == [(2.0,)]
 
 
 def test_episodes(filled):
@@ -187,6 +201,19 @@ def test_a_missing_store_is_named_and_not_created(tmp_path, command):
     assert result.exit_code == 1
     assert str(tmp_path / "typo.db") in result.stderr
     assert list(tmp_path.iterdir()) == []
+
+
+def test_ui_serves_until_interrupted(local):
+    command = [sys.executable, "-m", "metrana", "ui", "--store", local, "--port", "0", "--no-browser"]
+    with subprocess.Popen([*command, "--allow-host", "lab.test"], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            port = re.search(r"http://127\.0\.0\.1:(\d+)/", server.stdout.readline())[1]
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", int(port))) as connection:
+                connection.request("GET", "/", headers={"Host": "lab.test"})
+                assert connection.getresponse().status == 200
+        finally:
+            server.send_signal(signal.SIGINT)
+    assert server.returncode == 0
 
 
 def test_a_password_is_never_shown(postgres_server):
