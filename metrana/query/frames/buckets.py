@@ -18,7 +18,7 @@ from metrana.query.sql.windows import ids_at
 from metrana.store.points import Floats, Ints
 from metrana.store.tables import HUGE, NO_EPISODE
 
-_ODD_VALUES: dict[str, np.ufunc] = {"nan": np.isnan, "inf": np.isposinf, "neg_inf": np.isneginf}
+_ODD_VALUES: dict[str, Any] = {"nan": np.isnan, "inf": np.isposinf, "neg_inf": np.isneginf}
 
 
 def of_environments(scope: Scope, found: Slice, buckets_count: int, include_timestamps: bool) -> pd.DataFrame:
