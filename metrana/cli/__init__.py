@@ -6,11 +6,19 @@ from typing import Any
 import click
 import sqlalchemy as sa
 
+import metrana
 from metrana.cli import managing, moving, reading
 from metrana.cli.terminal import harmless_lines
 from metrana.model.errors import MetranaError, MetranaWarning
 
 __all__ = ["main"]
+
+# The library's messages give their advice in Python. By a phrase of the message, the same advice for a shell.
+_HINTS = {
+    ".with_scale(": "Here, write NAME(scale=ENV_STEP) or NAME(scale=EPISODE).",
+    "is non-episodic": "Here, use --rl-steps FROM:TO, or --rl-step N (in envs, with --exact).",
+    "Pass store=": "Here, use --store. For a store to try things on: metrana demo",
+}
 
 
 class _Metrana(click.Group):
@@ -25,7 +33,8 @@ class _Metrana(click.Group):
             except BrokenPipeError:
                 raise  # click ends quietly, as `| head` expects
             except (MetranaError, OSError, UnicodeError) as error:
-                raise click.ClickException(harmless_lines(str(error))) from error
+                hints = (hint for phrase, hint in _HINTS.items() if phrase in str(error))
+                raise click.ClickException("\n".join([harmless_lines(str(error)), *hints])) from error
             except sa.exc.DBAPIError as error:
                 raise click.ClickException(harmless_lines(f"the database failed: {error.orig}")) from error
 
@@ -43,7 +52,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     commands=[*reading.COMMANDS, *managing.COMMANDS, *moving.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-@click.version_option(package_name="metrana-sql", message="metrana %(version)s")
+@click.version_option(metrana.__version__, message="metrana %(version)s")
 def main() -> None:
     """Every step of every RL environment, in a database you own.
 

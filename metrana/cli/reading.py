@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from metrana.cli import options
-from metrana.model.errors import QueryValueError
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -120,15 +119,16 @@ def envs(
     at = options.timeline(**when)
     pooled = when["episodes"] is not None or when["rl_steps"] is not None
     completed = not exact and not pooled and client.get_rl_info(run).latest_episode is not None
-    table = {"filter": filter, "order_by": order_by, "max_environments": limit, "skip": skip}
-    try:
-        return client.fetch_rl_envs(
-            run, at=at, completed=completed, **(table | _columns(client, run, attributes, summaries))
-        )
-    except QueryValueError as error:
-        if "non-episodic" in str(error):
-            raise QueryValueError(f"{error} (--rl-step N --exact, or --rl-steps FROM:TO)") from error
-        raise
+    return client.fetch_rl_envs(
+        run,
+        at=at,
+        filter=filter,
+        order_by=order_by,
+        max_environments=limit,
+        skip=skip,
+        completed=completed,
+        **_columns(client, run, attributes, summaries),
+    )
 
 
 @click.command()
