@@ -14,6 +14,9 @@ RUN = "benchmark"
 
 
 def log_bulk(run: metrana.Run, workload: Workload) -> None:
+    if workload.shape.rollout_steps == 1:  # a rollout is then one [M] call
+        log_live(run, workload)
+        return
     ids = workload.ids
     for rl_step, values, episodes in workload.rollouts():
         run.log_rl_environment_step("reward", values, rl_step, episode=episodes, env_id=ids)
