@@ -43,7 +43,7 @@ def train(run_name: str, seconds: float) -> None:
         sampled = algorithm.train()["env_runners"]
         print(
             f"\r{time.monotonic() - start:3.0f} s of {seconds:.0f}, iteration {algorithm.iteration}, "
-            f"{sampled['num_env_steps_sampled_lifetime']:,.0f} steps, mean return {sampled['episode_return_mean']:5.1f}",
+            f"{sampled['num_env_steps_sampled_lifetime']:,.0f} steps, return {sampled['episode_return_mean']:5.1f}",
             end="",
             flush=True,
         )

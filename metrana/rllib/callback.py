@@ -49,11 +49,6 @@ class MetranaCallback(RLlibCallback, metaclass=_CallbackClass):
         """
         return _with_settings(cls, Settings.of(run, arguments, cls._settings))
 
-    @property
-    def run_name(self) -> str | None:
-        """The name of the run being written, on the algorithm's own instance once training has begun."""
-        return self._algorithm_log and self._algorithm_log.run_name
-
     def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
         self._algorithm_log = AlgorithmLog.attach(algorithm, self._settings or Settings.of(None, {}))
 
@@ -103,7 +98,8 @@ class MetranaCallback(RLlibCallback, metaclass=_CallbackClass):
 
 
 def _with_settings(base: type[MetranaCallback], settings: Settings) -> type[MetranaCallback]:
-    return type(base)(base.__name__, (base,), {"_settings": settings, "__module__": base.__module__})
+    metaclass: Any = type(base)
+    return metaclass(base.__name__, (base,), {"_settings": settings, "__module__": base.__module__})
 
 
 def _pickle_with_settings(cls: type[MetranaCallback]) -> Any:

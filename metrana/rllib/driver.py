@@ -14,9 +14,10 @@ from metrana.rllib.groups import RunnerGroup, collect
 from metrana.rllib.link import OpenRun, RunLink
 from metrana.rllib.patching import watch, wrap
 from metrana.rllib.results import result_numbers, total_env_steps
-from metrana.rllib.resuming import RunRequest, Trial, checkpoint_entry
+from metrana.rllib.resuming import RunRequest, checkpoint_entry
 from metrana.rllib.runner import Briefing, Report, brief_runner, settle_runner
 from metrana.rllib.settings import Settings
+from metrana.rllib.trials import Trial, trial_being_constructed
 from metrana.write.shutdown import status_after
 
 _ATTRIBUTE = "_metrana_log"  # of the algorithm
@@ -42,6 +43,7 @@ class AlgorithmLog:
         self._guard = Guard(settings.options.strict)
         self._open: OpenRun | None = None
         self._recorder: Recorder | None = None
+        self._trial_info = trial_being_constructed()
         self._trial: Trial | None = None
         self._loaded: dict[str, Any] | None = None  # the entry of a checkpoint that training has not yet resumed from
         self._rl_step = 0  # the highest that the runners were given
@@ -69,10 +71,6 @@ class AlgorithmLog:
         wrap(algorithm, "set_state" if current_stack else "__setstate__", log._set_state)
         return log
 
-    @property
-    def run_name(self) -> str | None:
-        return None if self._open is None else self._open.run.name
-
     def start_evaluation(self) -> None:
         if not self._stepping and self._loaded is None:
             self._prepare_run()
@@ -85,7 +83,7 @@ class AlgorithmLog:
         if not self._stepping and self._loaded is None and self._recorder is not None:
             results = results.get("evaluation", results)  # Ray 2.7 nests them
             numbers = result_numbers({"evaluation": results}, evaluated=True)
-            self._recorder.log_results(numbers, self._algorithm.iteration)
+            self._recorder.log_results(numbers, self._rl_step)
             self._settle()
 
     def finish(self) -> None:
@@ -144,8 +142,8 @@ class AlgorithmLog:
         return restored
 
     def _add_to_state(self, state: dict[str, Any]) -> None:
-        if self.run_name is not None:
-            state[_STATE_KEY] = checkpoint_entry(self.run_name, self._settings.init_arguments)
+        if self._open is not None:
+            state[_STATE_KEY] = checkpoint_entry(self._open.run.name, self._settings.init_arguments)
         elif self._loaded:
             state[_STATE_KEY] = self._loaded
 
@@ -157,7 +155,8 @@ class AlgorithmLog:
 
     def _prepare_run(self) -> None:
         """Open the run, or rewind it if the algorithm has gone back."""
-        settings, iteration, trial = self._settings, self._algorithm.iteration, Trial.of(self._algorithm)
+        settings, iteration = self._settings, self._algorithm.iteration
+        trial = Trial.of(self._algorithm, self._trial_info)
         if trial != self._trial:  # Tune has given its actor to another trial
             self.finish()
             self._trial = trial
@@ -203,8 +202,7 @@ class AlgorithmLog:
             link: RunLink | None = None
             if self._open is not None and self._loaded is None:
                 link = self._open.link(for_remote_runners=bool(group.healthy))
-            rl_step = self._rl_step if self._stepping else self._algorithm.iteration
-            brief = partial(brief_runner, Briefing(link, rl_step, evaluation))
+            brief = partial(brief_runner, Briefing(link, self._rl_step, evaluation))
             brief(group.local)
             # Where the local training runner stands in for evaluation, the remote ones go on training.
             if not evaluation or RunnerGroup.of(self._algorithm, evaluation=True) is not None:

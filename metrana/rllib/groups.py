@@ -43,6 +43,8 @@ class RunnerGroup:
 
         The function must not raise: RLlib would end the runner's process.
         """
+        if not ray.is_initialized():  # it was shut down before the algorithm, and a call would start it again
+            return []
         actors = self._manager.actors()
         return [actors[index].apply.remote(function) for index in self.healthy]
 

@@ -2,38 +2,13 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import metrana
 from metrana.model.errors import MetranaRunAlreadyExistsError, MetranaValidationError
+from metrana.rllib.trials import Trial
 from metrana.store.location import StoreLocation
 from metrana.write.lookup import RunState, find_run
-
-
-class Trial(NamedTuple):
-    name: str
-    id: str
-    experiment: str | None
-
-    @classmethod
-    def of(cls, algorithm: Any) -> "Trial | None":
-        """Tune's trial, whether the algorithm is the trainable or a function trainable has built it."""
-        info = getattr(algorithm, "_trial_info", None) or _function_trial()
-        if info is None:
-            return None
-        # Ray 2.7 keeps the experiment's name with its storage.
-        storage = getattr(algorithm, "_storage", None)
-        experiment = getattr(info, "experiment_name", None) or getattr(storage, "experiment_dir_name", None)
-        return cls(info.trial_name, info.trial_id, experiment)
-
-
-def _function_trial() -> Any:
-    try:
-        from ray.train._internal.session import get_session
-    except ImportError:
-        return None
-    session = get_session()
-    return session if getattr(session, "trial_info", None) else None
 
 
 @dataclass(frozen=True)
@@ -99,8 +74,8 @@ class RunRequest:
         if state is not None and self._went_further(state):
             if self.checkpoint is None:
                 raise MetranaValidationError(
-                    f"The run {run.name!r} already has RL steps up to {state.latest_rl_step}, and this algorithm starts "
-                    f"at {self.iteration + 1}. Give it a new run, or restore it from that run's checkpoint."
+                    f"The run {run.name!r} already has RL steps up to {state.latest_rl_step}, and this algorithm "
+                    f"starts at {self.iteration + 1}. Give it a new run, or restore it from that run's checkpoint."
                 )
             if state.status == "finished":
                 return self._branch(run.name)

@@ -71,8 +71,8 @@ class RunnerLog:
         self._roles: dict[bool, _Role] = {}
         self._role: _Role | None = None
         self._reset_infos: dict[int, Any] = {}
-        self._truncated: dict[int, bool] = {}
-        self._joined_late: set[int] = set()
+        self._cut_short: dict[int, bool] = {}
+        self._first_steps: dict[int, int] = {}  # by slot, where the current role's record of the episode begins
         self._committed_at = -math.inf
 
     def brief(self, briefing: Briefing) -> None:
@@ -91,16 +91,14 @@ class RunnerLog:
         role.recorder.rl_step = briefing.rl_step
         if role is not self._role:
             self._role = role
-            for environment in role.environments.values():
-                environment.abandon()
+            self._first_steps.clear()
 
     def start_episode(self, slot: int, episode: Any) -> None:
         if self.tap is None:
             return
-        self._reset_infos[slot] = info = self.tap.reset_info(slot, episode)
-        self._joined_late.discard(slot)
+        self._reset_infos[slot] = self.tap.reset_info(slot, episode)
         if self._role is not None:
-            self._role.environment(slot).reset(self.tap.environment(slot), info)
+            self._begin(self.tap, self._role.environment(slot), slot, env_step=0)
 
     def take_step(self, slot: int, episode: Any) -> None:
         if self.tap is not None:
@@ -112,10 +110,10 @@ class RunnerLog:
         if self._role is None:
             return
         # The old stack passes the error of an environment that failed.
-        if isinstance(episode, Exception) or slot in self._joined_late:
+        if isinstance(episode, Exception) or self._first_steps.get(slot) != 0:
             self._role.environment(slot).abandon()
         else:
-            self._role.environment(slot).end(self._truncated.get(slot, False))
+            self._role.environment(slot).end(self._cut_short.get(slot, False))
 
     def end_sample(self) -> None:
         if not self._briefed:
@@ -146,18 +144,20 @@ class RunnerLog:
         report, self._guard.unsent = self._guard.unsent, Report()
         return report
 
+    def _begin(self, tap: Tap, recorder: EnvironmentRecorder, slot: int, env_step: int) -> None:
+        """An episode may have begun out of this run's sight, as before a rewind. Its rest is stored, with no return."""
+        self._first_steps[slot] = env_step
+        recorder.reset(tap.environment(slot), self._reset_infos.get(slot))
+        recorder.length = env_step
+
     def _record(self, tap: Tap, slot: int, step: Step) -> None:
         if self._role is None:
             return
         recorder = self._role.environment(slot)
         env = tap.environment(slot) if self._options.metrics else None
-        if not recorder.running or recorder.length != step.env_step:
-            # The episode began out of this run's sight, as before a rewind. Its rest is stored, but has no return.
-            recorder.reset(tap.environment(slot), self._reset_infos.get(slot))
-            recorder.length = step.env_step
-            if step.env_step:
-                self._joined_late.add(slot)
-        self._truncated[slot] = step.truncated
+        if slot not in self._first_steps or recorder.length != step.env_step:
+            self._begin(tap, recorder, slot, step.env_step)
+        self._cut_short[slot] = step.cut_short
         if step.policies is None:
             recorder.step(env, step.reward, step.info)
         else:

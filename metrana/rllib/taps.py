@@ -20,7 +20,7 @@ class Step(NamedTuple):
     env_step: int
     reward: Any
     info: Any
-    truncated: bool
+    cut_short: bool
     policies: Callable[[Any], Any] | None
 
 
@@ -40,6 +40,13 @@ def _unwrapped(environments: Any, slot: int) -> Any:
     return getattr(environments[slot], "unwrapped", environments[slot])
 
 
+def _cut_short(terminated: Any, truncated: Any) -> bool:
+    """An episode that terminates on its last allowed step was not."""
+    if isinstance(truncated, dict):
+        return bool(truncated.get("__all__")) and not terminated.get("__all__")
+    return bool(truncated) and not terminated
+
+
 class VectorTap:
     """The current stack, whose runners step one vector environment."""
 
@@ -47,6 +54,7 @@ class VectorTap:
         self._environments = getattr(vector.unwrapped, "envs", None)
         self._multi_agent = hasattr(vector.unwrapped, "single_action_spaces")
         self._rewards: Any = ()
+        self._terminated: Any = ()
         self._truncated: Any = ()
         self._infos: Any = ()
         self._unreported: set[int] = set()
@@ -65,11 +73,12 @@ class VectorTap:
     def step(self, slot: int, episode: Any) -> Step:
         self._unreported.discard(slot)
         self._episodes[slot] = episode
-        reward, info, truncated = self._rewards[slot], self._infos[slot], self._truncated[slot]
+        reward, info = self._rewards[slot], self._infos[slot]
+        cut_short = _cut_short(self._terminated[slot], self._truncated[slot])
         # `len(episode)` would count only this sample's chunk.
         if self._multi_agent:
-            return Step(episode.env_t - 1, reward, info, truncated.get("__all__", False), episode.module_for)
-        return Step(episode.t - 1, reward, info, truncated, None)
+            return Step(episode.env_t - 1, reward, info, cut_short, episode.module_for)
+        return Step(episode.t - 1, reward, info, cut_short, None)
 
     def forget(self, slot: int) -> None:
         self._episodes.pop(slot, None)
@@ -84,7 +93,7 @@ class VectorTap:
         self._unreported.clear()
 
     def _on_step(self, result: Any) -> None:
-        _, self._rewards, _, self._truncated, self._infos = result
+        _, self._rewards, self._terminated, self._truncated, self._infos = result
         self._unreported.update(range(len(self._rewards)))
 
 
@@ -94,7 +103,7 @@ class BaseEnvTap:
     def __init__(self, base_env: Any, multi_agent: bool) -> None:
         self._base_env = base_env
         self._multi_agent = multi_agent
-        self._results: dict[int, tuple[Any, Any]] = {}  # rewards and truncations, by agent
+        self._results: dict[int, tuple[Any, bool]] = {}  # the rewards by agent, and whether it was cut short
         self._infos: dict[int, Any] = {}
         # These see a multi-agent step before its rewards are held back.
         self._states = getattr(base_env, "env_states", ())
@@ -119,8 +128,8 @@ class BaseEnvTap:
         return infos if self._multi_agent else infos.get(_ONLY_AGENT)
 
     def step(self, slot: int, episode: Any) -> Step:
-        (rewards, truncated), infos = self._results[slot], self._infos.get(slot) or {}
-        env_step, cut_short = episode.length - 1, truncated.get("__all__", False)
+        (rewards, cut_short), infos = self._results[slot], self._infos.get(slot) or {}
+        env_step = episode.length - 1
         if self._multi_agent:
             return Step(env_step, rewards, infos, cut_short, episode.policy_for)
         return Step(env_step, rewards.get(_ONLY_AGENT), infos.get(_ONLY_AGENT), cut_short, None)
@@ -134,14 +143,15 @@ class BaseEnvTap:
     def _on_observe(
         self, slot: int, observe: Any, obs: Any, rewards: Any, ends: Any, truncated: Any, infos: Any
     ) -> None:
-        self._results[slot] = dict(rewards), dict(truncated)
+        self._results[slot] = dict(rewards), _cut_short(ends, truncated)
         observe(obs, rewards, ends, truncated, infos)
 
     def _on_poll(self, result: Any) -> None:
-        _, rewards, _, truncated, infos, _ = result
+        _, rewards, ends, truncated, infos, _ = result
         self._infos.update(infos)
         if not self._states:
-            self._results.update((slot, (rewards[slot], truncated.get(slot, {}))) for slot in rewards)
+            for slot in rewards:
+                self._results[slot] = rewards[slot], _cut_short(ends.get(slot), truncated.get(slot))
 
     def _on_reset(self, result: Any) -> None:
         if isinstance(result, tuple) and isinstance(result[1], Mapping):

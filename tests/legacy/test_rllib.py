@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rllib.conftest import diary, ray_session, sqlite_store  # noqa: F401
+from tests.rllib.conftest import diary, sqlite_store  # noqa: F401
 
 # isort: split
 from tests.rllib.test_checkpoints import *  # noqa: F403
@@ -14,5 +14,5 @@ pytestmark = [pytest.mark.legacy, pytest.mark.training]
 
 
 @pytest.fixture
-def old_stack(ray_session):  # noqa: F811
+def old_stack(ray_session):
     return True

@@ -1,7 +1,6 @@
 import pytest
 
-# Importing it applies its settings, which must come before any test module imports Ray.
-from tests.support.ray_session import ray_session  # noqa: F401
+pytest.register_assert_rewrite("tests.rllib.oracle")
 
 
 @pytest.fixture

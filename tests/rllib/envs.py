@@ -59,7 +59,9 @@ class Walk(gym.Env):
         ended = self.clock == self.length
         truncated = ended and self.length % 3 == 0
         self.diary.write(rewards={"": reward}, ended=ended, truncated=truncated)
-        return self._observe(), reward, ended and not truncated, truncated, {"energy": 2 * reward, "note": "text"}
+        also_at_the_limit = ended and self.length % 3 == 1
+        flags = ended and not truncated, truncated or also_at_the_limit
+        return self._observe(), reward, *flags, {"energy": 2 * reward, "note": "text"}
 
     def _die_if_told(self):
         """End the process, once, if the file named by `death_note` exists."""

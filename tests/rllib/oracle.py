@@ -37,8 +37,10 @@ def read_diaries(folder, slots=2, old_stack=False):
 
 def _read_diary(path, skip_last_step):
     entries = [json.loads(line) for line in path.read_text().splitlines()]
+    if skip_last_step:
+        del entries[max((index for index, entry in enumerate(entries) if "rewards" in entry), default=0) :]
     episodes = []
-    for entry in entries[:-1] if skip_last_step and "rewards" in entries[-1] else entries:
+    for entry in entries:
         if entry.get("reset"):
             episodes.append(DiaryEpisode(entry["length"]))
         else:

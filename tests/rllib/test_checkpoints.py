@@ -8,7 +8,14 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from metrana.callbacks import MetranaCallback
 from metrana.model.errors import MetranaRunAlreadyExistsError
 from tests.rllib.configs import build, built, recording, save, tiny, train, trained, with_evaluation
-from tests.rllib.oracle import Stored, assert_never_doubles_back, assert_returns_are_sums, run_names, sampled_steps
+from tests.rllib.oracle import (
+    Stored,
+    assert_never_doubles_back,
+    assert_returns_are_sums,
+    read_diaries,
+    run_names,
+    sampled_steps,
+)
 
 pytestmark = pytest.mark.training
 
@@ -133,7 +140,7 @@ def test_a_taken_name_is_refused_before_anything_is_sampled(sqlite_store, diary,
 
     with pytest.raises(MetranaRunAlreadyExistsError, match="'run'"):
         trained(tiny(recording(sqlite_store), diary, old_stack=old_stack), 1)
-    assert not os.listdir(diary)
+    assert not read_diaries(diary)
 
     again = trained(tiny(recording(sqlite_store, resume_strategy="allow"), old_stack=old_stack), 2)
     assert Stored(sqlite_store).steps_per_rl_step() == sampled_steps(results)

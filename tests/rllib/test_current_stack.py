@@ -1,6 +1,7 @@
 """What only the current API stack does."""
 
 import warnings
+from functools import partial
 
 import pytest
 from ray.rllib.algorithms.sac import SACConfig
@@ -38,19 +39,19 @@ def test_a_forced_reset_abandons_episodes(sqlite_store, diary):
     assert_agrees(Stored(sqlite_store), diaries)
 
 
-@pytest.mark.parametrize("make", [tiny, lambda *args, **kwargs: tiny_game(*args, in_turns=False, **kwargs)])
+@pytest.mark.parametrize("make", [tiny, partial(tiny_game, in_turns=False)], ids=["one-agent", "two-agents"])
 def test_evaluation_keeps_the_steps_whose_callbacks_rllib_skips(sqlite_store, diary, make):
     callbacks = []
     config = with_evaluation(make(recording(sqlite_store), diary, slots=4), evaluation_duration=5)
     config.callbacks(on_episode_step=lambda env_runner, **_: callbacks.append(env_runner.config.in_evaluation))
-    results = trained(config, 6)
+    trained(config, 6)
 
     stored = Stored(sqlite_store)
     diaries = {env_id: found for env_id, found in read_diaries(diary, slots=4).items() if env_id.startswith("eval")}
     assert stored.steps(evaluation=True) == expected_steps(diaries)
     assert sum(callbacks) < sum(stored.steps_per_rl_step(evaluation=True).values())
     ended = stored.points("episode_length", "EPISODE", evaluation=True).groupby("rl_step").size()
-    assert ended.tolist() == [result["evaluation"]["env_runners"]["num_episodes"] for result in results]
+    assert ended.tolist() == [5] * 6
 
 
 def test_evaluation_on_the_training_runner_stays_out_of_the_training_data(sqlite_store):
@@ -78,7 +79,7 @@ def test_environments_in_subprocesses_give_rewards_and_infos_and_say_why_not_met
 
 
 def test_steps_sampled_before_the_run_opens_are_reported(sqlite_store):
-    with built(tiny(recording(sqlite_store), length=23)) as algorithm:
+    with built(tiny(recording(sqlite_store), length=13)) as algorithm:
         algorithm.env_runner.sample(num_timesteps=10)
         with pytest.warns(MetranaWarning, match="not recorded"):
             algorithm.train()

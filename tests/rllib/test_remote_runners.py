@@ -62,7 +62,7 @@ def test_a_restarted_runner_carries_on_with_fresh_episode_numbers(sqlite_store, 
         train(algorithm, 2)
         note.touch()
         deadline = time.monotonic() + 600
-        while len(list(diary.glob("worker-1.*"))) < 2:
+        while sum("rewards" in path.read_text() for path in diary.glob("worker-1.*")) < 2:
             assert time.monotonic() < deadline
             algorithm.train()
             time.sleep(0.5)

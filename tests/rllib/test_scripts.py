@@ -24,6 +24,8 @@ ray.init(num_cpus=2, include_dashboard=False)
 config = tiny(MetranaCallback, "diary", runners=1, config=APPOConfig() if sys.argv[1] == "APPO" else None)
 algorithm = build(config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=64))
 train(algorithm, 2)
+if sys.argv[1] == "PPO, then ray.shutdown":
+    ray.shutdown()
 """
 
 
@@ -36,7 +38,7 @@ def run_python(*arguments, folder):
     return ended.stdout
 
 
-@pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
+@pytest.mark.parametrize("algorithm", ["PPO", "PPO, then ray.shutdown", "APPO"])
 def test_the_script_just_ends_and_everything_is_stored(tmp_path, diary, algorithm):
     run_python("-c", JUST_ENDS, algorithm, folder=tmp_path)
 
