@@ -66,11 +66,10 @@ class DelimitedText:
         self.preamble = "".join(self._lines[: start.line if start else _HEAD_LINES])
         self._separator = start.separator if start else ","
         self._header_line, self._line = (start.line, start.end_line) if start else (0, len(self._lines))
-        self._has_header = True
 
     def name_columns(self, header: Row) -> None:
         """Say that the first row is data, and that these are the columns' names."""
-        self.header, self._line, self._has_header = header, self._header_line, False
+        self.header, self._line = header, self._header_line
 
     def blocks(self, text_columns: Collection[int] = ()) -> Iterator[Block]:
         """The rows below the header. `text_columns` are never read as numbers, so `007` stays as it is."""
@@ -119,8 +118,9 @@ class DelimitedText:
     def _starts(self, separator: str, is_start: Callable[[Row], bool]) -> Iterator[_Start]:
         rows = list(self._rows(self._lines[:_HEAD_LINES], separator))
         for index, (line, end_line, row) in enumerate(rows):
-            cells = _without_trailing_blanks(row)
-            if len(cells) > 1 and not re.match(r"#\s", cells[0]) and is_start(cells):
+            # NumPy writes its header as a comment.
+            cells = _without_trailing_blanks([re.sub(r"^#\s+(?=[^\W\d])", "", row[0]), *row[1:]])
+            if len(cells) > 1 and is_start(cells):
                 # A title can hold a column's name too, but then the real header comes before any row of numbers.
                 below = (other for _, _, other in rows[index + 1 :])
                 above_numbers = itertools.takewhile(lambda other: not any(map(numerals.is_number, other)), below)
@@ -194,8 +194,8 @@ class DelimitedText:
                     self.place.warn_of_cut(line)
                     break
                 cause = (
-                    f"it has {len(row)} cell{'s' * (len(row) != 1)} where {'the header' if self._has_header else 'the first row'} has "
-                    f"{width}: it is damaged, or two processes' rows are spliced into one. Mend or delete the line"
+                    f"it has {len(row)} cell{'s' * (len(row) != 1)} where the table has {width} columns: "
+                    "it is damaged, or two processes' rows are spliced into one. Mend or delete the line"
                 )
                 raise self.place.error(cause, line)
             rows.append([cell or None for cell in row[:width]])

@@ -19,6 +19,7 @@ from metrana.transfer.points import ABSENT, NO_TIME, Catalog, Chunk, join, start
 from metrana.transfer.problems import ANOTHER_NAME, REPLACE, Place, option
 from metrana.transfer.sorting import STREAM_ORDER, in_order
 from metrana.write.attributes import flatten_attributes
+from metrana.write.validation import check_name
 
 # What to do about two values at one position. Unless it is refused, the later wins.
 Repeats = Literal["refuse", "warn", "replace"]
@@ -35,6 +36,8 @@ class Target:
         self._warned = False
 
     def ledger(self, source: str, place: Place) -> Ledger:
+        with place.blamed():
+            check_name("a file's name", source)
         return Ledger(self.connection, self.run_id, self.name, source, place)
 
     def began_by(self, timestamp: int) -> None:

@@ -127,12 +127,12 @@ def test_many_episodes_cross_chunk_boundaries(database, tmp_path, tiny_chunks):
         (HEAD + "1,10,1\n2,20,2\n3.03.0,30,3\n", "line 5: '3.03.0' in column 'r' is not a number"),
     ],
 )
-def test_a_rewritten_or_broken_file_is_refused_and_its_neighbour_is_not_kept(store, tmp_path, text, cause):
+def test_a_rewritten_or_broken_file_is_refused_and_its_neighbour_is_not_kept(database, tmp_path, text, cause):
     path = write(tmp_path / "run" / "1.monitor.csv", HEAD + "1,10,1\n2,20,2\n")
-    import_path(path.parent, store=store)
+    import_path(path.parent, store=database)
     write(path.with_name("0.monitor.csv"), HEAD + "7,70,7\n")
-    with refused(store, rf"1\.monitor\.csv.*{cause}"):
-        import_path(write(path, text).parent, store=store)
+    with refused(database, rf"1\.monitor\.csv.*{cause}"):
+        import_path(write(path, text).parent, store=database)
 
 
 def test_a_later_jobs_rows_stay_after_the_earlier_ones(database, tmp_path):

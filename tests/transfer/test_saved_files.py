@@ -37,10 +37,11 @@ EDITS = {
     "CR": lambda text: text.replace("\n", "\r"),
     "letter case": lambda text: text.replace("r,l,t", "R,L,T").replace("env_id,episode,", "Env ID,EPISODE,"),
     "empty rows": each_line(lambda line: f"\n,,\n{line}\n  "),
-    "title": lambda text: "Results, by episode\nepisode,reward\n\n".replace("episode,reward", "Exported,today") + text,
+    "title": lambda text: "Results, by episode\nEpisode,reward,and more\n\n" + text,
     "separator line": lambda text: "sep=;\n" + text.replace(",", ";"),
     "spaces": each_line(lambda line: line.replace(",", ", ") + " "),
     "trailing separator": each_line(lambda line: line + ","),
+    "header as a comment": lambda text: text.replace("r,l,t", "# r,l,t").replace("env_id", "# env_id"),
     "comment": lambda text: text + "# the end\n",
 }
 ENCODINGS = ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]

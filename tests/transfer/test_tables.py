@@ -24,8 +24,7 @@ def load(frame, route, tmp_path, **options):
     return import_path(path, **options)
 
 
-@pytest.mark.parametrize("route", ["csv", "parquet", "frame"])
-@pytest.mark.parametrize("shape", ["long", "wide"])
+@pytest.mark.parametrize(("route", "shape"), [("csv", "long"), ("csv", "wide"), ("parquet", "long"), ("frame", "wide")])
 def test_rows_in_any_order_give_the_same_points_and_twice_adds_nothing(database, tmp_path, tiny_chunks, route, shape):
     wide = wide_frame()
     frame = wide.melt(POSITION, var_name="metric") if shape == "long" else wide

@@ -16,7 +16,7 @@ from metrana.transfer.delimited import normal_name
 from metrana.transfer.job import Job
 from metrana.transfer.parquet import arrow_blocks, is_parquet, parquet_file
 from metrana.transfer.points import ABSENT, NO_TIME, Catalog, Chunk, new_chunk
-from metrana.transfer.problems import Place
+from metrana.transfer.problems import Place, column_option
 from metrana.transfer.readers.columns import SB3_STEP, Layout, find_layout, no_position_error, position_names
 from metrana.transfer.sorting import sorter
 from metrana.transfer.target import Repeats
@@ -97,7 +97,8 @@ def _scales(block: Block, layout: Layout) -> Ints:
     known = (Scale.__members__.get(normal_name(name).upper()) for name in names)
     scales = np.array([ABSENT if scale is None else _SCALES.index(scale) for scale in known])[codes]
     if (scales == ABSENT).any():
-        raise block.error(scales.argmin(), layout.roles["scale"], "is not ML_STEP, EPISODE or ENVIRONMENT_STEP")
+        cause = f"is not ML_STEP, EPISODE or ENVIRONMENT_STEP. If it is no scale, use {column_option('scale', '')}"
+        raise block.error(scales.argmin(), layout.roles["scale"], cause)
     return scales
 
 
