@@ -49,19 +49,18 @@ def _check_episodes(connection: sa.Connection, writer: RunWriter, batch: Batch, 
     first = stretch_starts(batch.episodes.environment)
     keys = batch.episodes.environment[first].tolist()
     for key, episodes in zip(keys, np.split(batch.episodes.episode, first[1:]), strict=False):
-        name = batch.streams[key]
-        last_episode = (writer.catalog.position(name) or (-1,))[0]
-        if name in taken and episodes.max() >= last_episode:
+        if (name := batch.streams[key]) not in taken:
+            continue
+        if (last := writer.catalog.position(name)) is None or episodes.max() >= last[0]:
             raise DoesNotFitError("a newer writer has the stream")
-        if episodes.min() <= last_episode:
-            code = writer.catalog.codes[name]
-            stored = sa.exists().where(
-                episode_points.c.series_id == code >> SERIES_SHIFT,
-                episode_points.c.environment_id == code & ENVIRONMENT_MASK,
-                among(episode_points.c.episode, episodes.tolist()),
-            )
-            if name in taken and connection.scalar(sa.select(stored)):
-                raise DoesNotFitError("a newer writer has logged the same episode")
+        code = writer.catalog.codes[name]
+        stored = sa.exists().where(
+            episode_points.c.series_id == code >> SERIES_SHIFT,
+            episode_points.c.environment_id == code & ENVIRONMENT_MASK,
+            among(episode_points.c.episode, episodes.tolist()),
+        )
+        if connection.scalar(sa.select(stored)):
+            raise DoesNotFitError("a newer writer has logged the same episode")
 
 
 def _plan(connection: sa.Connection, series_id: int, late: Points) -> tuple[Points, Points, Flags]:

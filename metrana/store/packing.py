@@ -8,7 +8,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.store.cutting import Columns
-from metrana.store.points import Floats, Ints, Points
+from metrana.store.points import Floats, Ints, Points, no_points
 
 Blobs = list[bytearray | None]
 
@@ -27,7 +27,8 @@ def pack(points: Points, first: Ints, columns: Columns, dialect: str) -> dict[st
     They are bytearrays because `sqlite3` binds those without looking for an adapter.
     """
     size = columns["size"]
-    gaps = np.diff(points.env_step, prepend=0) - 1
+    gaps = _differences(points.env_step)
+    gaps -= 1
     if columns["episode_span"].any():
         restarts = np.flatnonzero(points.episode[1:] != points.episode[:-1]) + 1
         gaps[restarts] += np.repeat(columns["stride"], size)[restarts]
@@ -36,7 +37,7 @@ def pack(points: Points, first: Ints, columns: Columns, dialect: str) -> dict[st
         lossless = narrow.astype(np.float64).view(np.int64) == points.value.view(np.int64)
     fits = np.logical_and.reduceat(lossless, first)
     return {
-        "time_deltas": _pack_deltas(np.diff(points.timestamp, prepend=0), first, size),
+        "time_deltas": _pack_deltas(_differences(points.timestamp), first, size),
         "step_gaps": _pack_deltas(gaps, first, size),
         "values32": _pack_values(narrow, first, size, fits, dialect),
         "values64": _pack_values(points.value, first, size, ~fits, dialect),
@@ -54,8 +55,7 @@ def packed_columns(segments: sa.FromClause, dialect: str) -> list[sa.ColumnEleme
 def unpack(rows: Sequence[Sequence[Any]], dialect: str) -> tuple[Points, Ints]:
     """The points of rows that begin with `packed_columns`, in the rows' order, and each row's number of points."""
     if not rows:
-        nothing = np.empty(0, dtype=np.int64)
-        return Points(nothing, nothing, nothing, nothing, nothing, np.empty(0)), nothing
+        return no_points(), np.empty(0, dtype=np.int64)
     fields = list(zip(*rows, strict=True))
     environment, episode, env_step, rl_step, timestamp, size, stride, jump, episode_span = (
         np.array(field, dtype=np.int64) for field in fields[:9]
@@ -78,6 +78,14 @@ def unpack(rows: Sequence[Sequence[Any]], dialect: str) -> tuple[Points, Ints]:
         _unpack_values(values, size, dialect),
     )
     return points, size
+
+
+def _differences(values: Ints) -> Ints:
+    """As `np.diff` with a 0 in front, without its copy."""
+    differences = np.empty_like(values)
+    differences[0] = 0
+    np.subtract(values[1:], values[:-1], out=differences[1:])
+    return differences
 
 
 def _slices(blobs: Blobs, chosen: Any, data: Any, start: Ints, stop: Ints) -> None:
@@ -114,7 +122,9 @@ def _sum_deltas(blobs: Sequence[bytes | None], first: Ints, size: Ints) -> Ints:
         if (chosen := widths == width).any():
             targets = np.repeat(chosen, size)
             targets[first] = False
-            deltas[targets] = np.frombuffer(b"".join(blobs[i] or b"" for i in np.flatnonzero(chosen)), f"<i{width}")
+            deltas[targets] = np.frombuffer(
+                b"".join(blobs[i] or b"" for i in np.flatnonzero(chosen).tolist()), f"<i{width}"
+            )
     running = np.cumsum(deltas)
     return running - np.repeat(running[first], size)
 
@@ -147,7 +157,7 @@ def _unpack_values(blobs: Sequence[bytes], size: Ints, dialect: str) -> Floats:
     widths = (np.array([len(blob) for blob in blobs]) - header) // size - (4 if postgres else 0)
     for width in (4, 8):
         if (chosen := widths == width).any():
-            data = b"".join(blobs[i][header:] for i in np.flatnonzero(chosen))
+            data = b"".join(blobs[i][header:] for i in np.flatnonzero(chosen).tolist())
             decoded = np.frombuffer(data, _postgres_element(width) if postgres else np.dtype(f"<f{width}"))
             values[np.repeat(chosen, size)] = decoded["value"] if postgres else decoded
     return values

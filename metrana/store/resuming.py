@@ -7,13 +7,14 @@ import sqlalchemy as sa
 
 from metrana.model.series import SeriesIdentity
 from metrana.store.batch import now_micros
-from metrana.store.bulk import read_rows
+from metrana.store.bulk import in_groups, read_rows
 from metrana.store.catalog import Catalog, series_digests
 from metrana.store.claims import contested_environments, read_claims, write_claims
 from metrana.store.delivery import enrol, lock_run
 from metrana.store.points import join_values
 from metrana.store.runs import latest_rl_step
 from metrana.store.tables import environments, run_points, streams, writers
+from metrana.store.tables import series as series_table
 from metrana.store.wire import identity_from_json
 
 
@@ -23,7 +24,8 @@ def describe_run(connection: sa.Connection, run: str) -> dict[str, Any]:
         "name": row.name,
         "rewinds": row.rewinds,
         "latest_rl_step": latest_rl_step(connection, row.id),
-        "series": series_digests(connection, row.id),
+        "series": dict.fromkeys(series_digests(connection, row.id))
+        | _last_points(connection, series_table.c.run_id == row.id),
     }
 
 
@@ -43,7 +45,7 @@ def take_streams(connection: sa.Connection, run: str, writer: str, series: Any, 
     run_id, identity = lock_run(connection, run).id, identity_from_json(series)
     earlier = read_claims(connection, run_id, [(identity, name) for name in names])
     write_claims(connection, run_id, enrol(connection, run_id, writer).id, earlier, now_micros())
-    return _positions(connection, run_id, identity, names[0] if len(names) == 1 else None)
+    return _positions(connection, run_id, identity, names)
 
 
 def read_environments(connection: sa.Connection, run: str) -> dict[str, list[int]]:
@@ -60,20 +62,28 @@ def read_environments(connection: sa.Connection, run: str) -> dict[str, list[int
 
 def read_last_points(connection: sa.Connection, run: str, series: list[Any]) -> list[list[Any] | None]:
     """The highest step of each run-level series, and its value."""
-    identities = [identity_from_json(one) for one in series]
-    catalog = Catalog(lock_run(connection, run, lock=False).id)
-    catalog.find_series(connection, identities)
-    last = sa.select(run_points.c.step, run_points.c.value, run_points.c.bits).order_by(run_points.c.step.desc())
-    points: list[list[Any] | None] = []
-    for identity in identities:
-        stored = catalog.series.get(identity)
-        row = connection.execute(last.where(run_points.c.series_id == stored.id).limit(1)).first() if stored else None
-        points.append(None if row is None else [row.step, float(join_values([row.value], [row.bits])[0])])
-    return points
+    digests = [identity_from_json(one).digest for one in series]
+    of_run, points = series_table.c.run_id == lock_run(connection, run, lock=False).id, {}
+    for group in in_groups(digests):
+        points.update(_last_points(connection, of_run & series_table.c.digest.in_(group)))
+    return [points.get(digest) for digest in digests]
+
+
+def _last_points(connection: sa.Connection, which_series: sa.ColumnElement[bool]) -> dict[str, list[Any]]:
+    def last(column: sa.ColumnElement[Any]) -> sa.ScalarSelect[Any]:
+        own = sa.select(column).where(run_points.c.series_id == series_table.c.id)
+        return own.order_by(run_points.c.step.desc()).limit(1).scalar_subquery()
+
+    columns = map(last, (run_points.c.step, run_points.c.value, run_points.c.bits))
+    statement = sa.select(series_table.c.digest, *columns).where(which_series, series_table.c.scale == "ML_STEP")
+    return {
+        digest: [step, join_values([value], [bits]).item()]
+        for digest, step, value, bits in connection.execute(statement)
+    }
 
 
 def _positions(
-    connection: sa.Connection, run_id: int, identity: SeriesIdentity, only: str | None = None
+    connection: sa.Connection, run_id: int, identity: SeriesIdentity, names: list[str] | None = None
 ) -> dict[str, Any]:
     catalog = Catalog(run_id)
     catalog.find_series(connection, [identity])
@@ -84,8 +94,9 @@ def _positions(
         .join_from(environments, streams, streams.c.environment_id == environments.c.id)
         .where(environments.c.run_id == run_id, streams.c.series_id == stored.id)
     )
-    rows = read_rows(connection, statement if only is None else statement.where(environments.c.name == only))
-    return {"episodic": stored.episodic, "positions": {name: position for name, *position in rows}}
+    parts = [statement] if names is None else [statement.where(environments.c.name.in_(g)) for g in in_groups(names)]
+    positions = {name: position for part in parts for name, *position in read_rows(connection, part)}
+    return {"episodic": stored.episodic, "positions": positions}
 
 
 QUESTIONS: dict[str, Callable[..., Any]] = {

@@ -1,5 +1,6 @@
 """Reading and writing segment rows. Here `Points.environment` holds stream codes, so one call covers many series."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +65,8 @@ def insert_segments(
     rows: dict[str, Any] = {name: [column[i] for i in indexes] for name, column in blobs.items()}
     rows = {**columns, **rows}
     if (columns["non_finite"] == columns["size"]).any():
-        rows.update({name: np.where(np.isnan(rows[name]), None, rows[name]).tolist() for name in ("low", "high")})  # type: ignore[call-overload]
+        for name in ("low", "high"):
+            rows[name] = [None if math.isnan(bound) else bound for bound in rows[name].tolist()]
     copy_rows(connection, segments, rows)
     _widen_zones(connection, zones_of(columns))
     _widen_series(connection, columns)

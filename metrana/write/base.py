@@ -185,7 +185,7 @@ class RunBase:
                 other.secure()
         writer.join()
         # A task that is given a handle rarely closes it.
-        weakref.finalize(self, _close_if_ours, writer, os.getpid()).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _close_if_ours, writer, os.getpid()).atexit = False
         return writer
 
     def _last_point(self, metric_name: str, labels: Mapping[str, str] | None) -> tuple[int | None, float | None]:

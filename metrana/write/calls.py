@@ -120,6 +120,8 @@ class Calls:
     ) -> Entry | None:
         """The calls that a training loop makes at every step. None, with nothing changed, for any other."""
         series = self.streams.series(metric_name, _STEP_SCALE, labels, evaluation)
+        if type(episode) is np.int64:
+            episode = int(episode)
         if episode is None:
             episode = NO_EPISODE
         elif not series.episodic or (type(episode) is int and not 0 <= episode <= MAX_POSITION):
@@ -195,7 +197,7 @@ class Calls:
         given_step = None if step is None else as_positions("step", step)
         logged_at = self._now()
         now = logged_at // 1000 if timestamp is None else as_timestamps(timestamp)
-        named = [
+        named: list[tuple[RunSeries, Any]] = [
             (self.run_series(name, labels, evaluation), given if type(given) is float else as_values(name, given))
             for name, given in named_values(metric_name, value)
         ]

@@ -16,6 +16,7 @@ from metrana.store.engine import ONLY_READS, join_for_writing
 from metrana.store.location import StoreLocation
 
 STUCK_SECS = 60.0  # after which a Postgres transaction is given up
+_TURN_SECS = 15.0  # at least, for another run of this process to finish its transaction
 
 _databases: dict[StoreLocation, "Database"] = {}
 _registry_lock = threading.RLock()
@@ -56,7 +57,7 @@ class Database:
     @contextlib.contextmanager
     def transaction(self, patience: float, *, writing: bool = True) -> Iterator[sa.Connection]:
         """`patience` is how many seconds to wait for another process's lock."""
-        if not self._lock.acquire(timeout=STUCK_SECS):
+        if not self._lock.acquire(timeout=max(patience, _TURN_SECS)):
             raise MetranaStoreError("another run of this process is holding the connection")
         try:
             self._check_file()

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from metrana.write.turns import quick_turns
+
 FLUSH_INTERVAL_SECS = 1.0
 
 _T = TypeVar("_T")
@@ -67,12 +69,16 @@ class Flusher:
                 pass
             else:
                 try:
-                    future.set_result(job())
+                    with quick_turns():
+                        result = job()
                 except Exception as error:
                     future.set_exception(error)
+                else:
+                    future.set_result(result)
             if time.monotonic() >= due and not self._stopping:
                 due = time.monotonic() + FLUSH_INTERVAL_SECS
                 try:
-                    self._tick()
+                    with quick_turns():
+                        self._tick()
                 except Exception:
                     logging.getLogger("metrana").exception("metrana: a background flush failed")

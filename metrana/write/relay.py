@@ -12,6 +12,7 @@ from metrana.store.delivery import Receipt, RunGoneError
 from metrana.store.engine import cause_of
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.write.link import DirectLink
+from metrana.write.turns import quick_turns
 
 Transport = Callable[[bytes], bytes]
 
@@ -54,7 +55,7 @@ class RelayServer:
     def serve(self, request: bytes) -> bytes:
         """The reply to one request. Errors travel in it."""
         try:
-            with self._lock:
+            with self._lock, quick_turns():
                 return json.dumps({"answer": self._answer(request)}).encode()
         except Exception as error:
             return json.dumps({"error": cause_of(error), "gone": isinstance(error, RunGoneError)}).encode()

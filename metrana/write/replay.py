@@ -43,7 +43,8 @@ def sync(store: StoreLike = None) -> SyncReport:
 
 def replay(link: Link, spools: list[Spool], location: StoreLocation) -> SyncReport:
     batches = points = 0
-    runs, left = {}, []
+    runs: dict[str, None] = {}
+    left = []
     for spool in spools:
         try:
             for envelope, batch in spool.batches():

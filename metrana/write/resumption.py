@@ -21,6 +21,8 @@ class Resumption:
     def __init__(self, run: str, writer: str, link: Link, outbox: Outbox, flusher: Flusher) -> None:
         self.shared = False  # the run has, or has had, another writer
         self.handed_out = False  # it may have: this writer's run was pickled, or its process forked
+        # By digest, the run's series when this writer began, with each run-level one's last point. None if unknown.
+        self.series_at_start: dict[str, list[Any] | None] | None = {}
         self._run = run
         self._writer = writer
         self._link = link
@@ -33,27 +35,30 @@ class Resumption:
     def streams(self, series: Series, names: list[str], numbering: bool) -> None:
         """Before the writer's first point in these environments."""
         contested = not series.contested.isdisjoint(names)
+        answer = None
         if series.stored is None:
-            series.stored = {}
-            if answer := self._read_positions(series.identity, needed=numbering):
-                series.stored, series.episodic = answer["positions"], answer["episodic"]
+            existed = self.series_at_start is None or series.identity.digest in self.series_at_start
+            if answer := self._read_positions(series.identity, needed=numbering and existed):
                 series.contested, contested = set(answer["contested"]), answer["rivals"]
         if contested:
             about = {"writer": self._writer, "series": identity_to_json(series.identity)}
-            if answer := self._ask("take_streams", needed=False, names=names, **about):
-                series.stored.update(answer["positions"])
-                series.episodic = answer["episodic"] if series.episodic is None else series.episodic
+            self._learn(series, answer)
+            answer = self._ask("take_streams", needed=False, names=names, **about)
+        self._learn(series, answer)
 
     def run_series(self, unread: list[RunSeries]) -> None:
-        points = self._ask("read_last_points", needed=True, series=[identity_to_json(s.identity) for s in unread])
-        if points is None and self.shared:
+        known = self.series_at_start
+        identities = [identity_to_json(series.identity) for series in unread]
+        points = self._ask("read_last_points", needed=known is None, series=identities)
+        if points is None and known is None:
             # Counting from 0 would replace the stored points.
             raise MetranaStoreError(
                 f"cannot read the last step of {unread[0].identity.key!r} ({self._outbox.failure}). Pass step=."
             )
-        for series, point in zip(unread, points or [None] * len(unread), strict=True):
+        for index, series in enumerate(unread):
             series.resumed = True
-            if point is not None and point[0] > series.step:
+            point = points[index] if points else known and known.get(series.identity.digest)
+            if point and point[0] > series.step:
                 series.reach(*point)
 
     def positions(self, identity: SeriesIdentity) -> list[list[int]]:
@@ -67,6 +72,15 @@ class Resumption:
             self._asked_about.clear()
         self._asked_about.add(name)
         return (self._environments or {}).get(name, [-1, -1])
+
+    def _learn(self, series: Series, answer: Any) -> None:
+        if not answer:
+            return
+        if series.stored is None:
+            series.stored = {}
+        series.stored.update(answer["positions"])
+        if series.episodic is None:
+            series.episodic = answer["episodic"]
 
     def _require(self, answer: Any) -> Any:
         if answer is None and self.shared:

@@ -33,7 +33,7 @@ def watch(writer: Writer) -> None:
     for ended in [other for other in list(_writers) if other.finished]:
         _writers.pop(ended, None)
     _writers[writer] = getattr(sys, "last_value", None)
-    catch_sigterm()
+    _catch_sigterm()
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is not None and multiprocessing.parent_process() is not None:
         # Such a child ends without running `atexit`.
@@ -43,14 +43,19 @@ def watch(writer: Writer) -> None:
 
 
 def unwatch(writer: Writer) -> None:
+    global _installed
     _writers.pop(writer, None)
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not _writers and in_main_thread and signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        signal.signal(signal.SIGTERM, _previous_handler)
+        _installed = False
 
 
 def open_writers() -> list[Writer]:
     return [writer for writer in list(_writers) if not writer.closed]
 
 
-def catch_sigterm() -> None:
+def _catch_sigterm() -> None:
     """Only the main thread may. A handler that Python cannot call, or an ignored signal, is left alone."""
     global _installed, _previous_handler
     if threading.current_thread() is not threading.main_thread():

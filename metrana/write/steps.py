@@ -136,7 +136,7 @@ def fit_shapes(metric_name: str, values: Floats, count: int, single: bool, argum
             else f"{count} env_ids it must be [{count}] or [{count}, T]"
         )
         raise MetranaValidationError(f"the value of {metric_name!r} has shape {list(shape)}, but for {expected}")
-    reshaped = {}
+    reshaped: dict[str, Any] = {}
     for index, column in enumerate(arguments[:4]):
         if isinstance(column, np.ndarray):
             if column.shape != shape and column.shape != (count,):
@@ -174,7 +174,7 @@ def plan_steps(series: Series, group: Group, values: Floats, arguments: StepArgu
         episode, rl_step, timestamp = (_per_point(column, length) for column in (episode, rl_step, timestamp))
     if (env_step is None or values.ndim == 2) and steps.flat[steps.argmax()] > MAX_POSITION:
         raise MetranaValidationError(f"env_step of {series.identity.key!r} would pass 2**53")
-    columns = episode.tobytes(), steps.tobytes(), column_bytes(rl_step, size), column_bytes(timestamp, size)  # type: ignore[union-attr]
+    columns = episode.tobytes(), steps.tobytes(), column_bytes(rl_step, size), column_bytes(timestamp, size)
     return Plan(series, group, (STEPS, ENTRY_WEIGHT + size, streams, *columns, values.tobytes()), episodic, *last)
 
 

@@ -35,7 +35,7 @@ def check_text(argument: str, text: object, limit: int) -> str:
         raise MetranaValidationError(f"{argument} has {len(text):,} characters; the limit is {limit:,}")
     if not is_storable(text):
         raise refuse(argument, "text without NUL or a lone surrogate", text)
-    return str.__str__(text) if type(text) is str else "".join(text)
+    return text if type(text) is str else "".join(text)  # a subclass may print as something else
 
 
 def check_name(argument: str, name: object, limit: int = MAX_NAME_LENGTH) -> str:

@@ -64,7 +64,7 @@ class Writer:
 
     def resume(self, run: dict[str, Any]) -> None:
         """Take up an existing run, as `describe_run` gave it."""
-        self.resumption.shared = True
+        self.resumption.shared, self.resumption.series_at_start = True, run["series"]
         self.handle = self.handle._replace(name=run["name"], rewinds=run["rewinds"])
         self._calls.resumed_at_rl_step = run["latest_rl_step"]
         self._calls.limit.digests.update(run["series"])
@@ -79,7 +79,7 @@ class Writer:
             except Exception as error:
                 self._outbox.note_failure(error)
 
-        self.resumption.shared = True
+        self.resumption.shared, self.resumption.series_at_start = True, None
         self._flusher.call(join)
 
     def log(self, call: Callable[..., None], *arguments: Any) -> None:
@@ -106,7 +106,9 @@ class Writer:
         outbox, began = self._outbox, time.monotonic()
         try:
             self.secure(deadline)
-            while outbox.waiting and not self.closed:
+            while outbox.waiting:
+                if self.finished:
+                    raise TimeoutError
                 self._flusher.call(lambda: outbox.catch_up(now=True), deadline)
                 if outbox.waiting and outbox.failure is not None:
                     if timeout_secs is None and time.monotonic() > began + resumption.OUTAGE_PATIENCE_SECS:
@@ -115,7 +117,7 @@ class Writer:
         except TimeoutError:
             cause = outbox.failure or "it is taking longer than timeout_secs"
             raise MetranaStoreError(
-                f"not everything is committed to {self.handle.location} yet ({cause}). It is kept, and will be retried."
+                f"not everything is committed to {self.handle.location} yet ({cause}). It has been kept."
             ) from None
         self._refuse_if_gone()
         if (losses := outbox.dropped_points + outbox.dropped_changes) > self._reported_losses:

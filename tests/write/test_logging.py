@@ -1,8 +1,6 @@
 import argparse
 import dataclasses
 import struct
-import subprocess
-import sys
 from datetime import datetime, timezone
 
 import numpy as np
@@ -12,6 +10,7 @@ import metrana
 from metrana.store.location import StoreLocation
 from metrana.write.lookup import find_run
 from tests.support.parts import missing_part
+from tests.write.processes import run_script
 from tests.write.stored import Stored, run_names, wait_until
 
 ODD_VALUES = [np.nan, -np.nan, np.inf, -np.inf, -0.0, 1e308, 5e-324, 0.1]
@@ -275,6 +274,19 @@ def test_an_idle_writer_flushes_runs_its_hooks_and_shows_life(file, monkeypatch)
     wait_until(lambda: Stored(file).run.heartbeat_at > before)
 
 
+def test_the_interpreter_is_left_as_it_was_found(file):
+    script = """
+        import signal
+        before = sys.getswitchinterval(), signal.getsignal(signal.SIGTERM)
+        with metrana.init("run", store=store, tags="a") as run:
+            assert signal.getsignal(signal.SIGTERM) != before[1]
+        assert (sys.getswitchinterval(), signal.getsignal(signal.SIGTERM)) == before
+        assert not {"pandas", "torch"} & set(sys.modules)
+        metrana.log("loss", 1)
+    """
+    assert "MetranaNotInitializedError: metrana.log needs an open run" in run_script(script, file, 1).stderr
+
+
 def test_disabled_does_nothing(file, monkeypatch):
     monkeypatch.setenv("METRANA_DISABLED", "1")
     with metrana.init("run", store=file) as run:
@@ -298,9 +310,3 @@ def test_a_password_is_never_shown():
     with pytest.raises(metrana.MetranaStoreError, match=r"127\.0\.0\.1") as caught:
         metrana.init("run", store=url)
     assert "secret" not in f"{caught.value} {caught.value.__cause__} {StoreLocation.of(url)!r}"
-
-
-def test_importing_is_light_and_logging_needs_a_run():
-    script = "import sys, metrana; print({'pandas', 'torch', 'alembic'} & set(sys.modules)); metrana.log('a', 1)"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout == "set()\n" and "MetranaNotInitializedError" in done.stderr

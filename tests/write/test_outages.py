@@ -39,9 +39,9 @@ def locked(store):
         connection.rollback()
 
 
-def log(run, steps, sign=1, episode=0):
+def log(run, steps, sign=1, episode=0, env_step=False):
     for step in steps:
-        run.log_rl_environment_step("r", sign * step, step, episode=episode)
+        run.log_rl_environment_step("r", sign * step, step, episode=episode, env_step=step if env_step else None)
         run.log_rl_episode("return", sign * step, step, episode=step)
         run.log("loss", sign * step, step=step)
         run.log_attributes("latest", sign * step)
@@ -62,6 +62,8 @@ def leave_in_spool(store, spool, stored_steps, spooled_steps):
     with locked(store):
         log(run, spooled_steps)
         run.close("failed")
+        with pytest.raises(metrana.MetranaStoreError, match="not everything is committed"):
+            run.flush()
     hidden = spool.rename(spool.with_name("elsewhere"))
     return lambda: hidden.rename(spool)
 
@@ -175,12 +177,16 @@ def test_postgres_stops_and_starts(postgres_server):
         store = server.new_store()
         with metrana.init("run", store=store) as run:
             log(run, [0])
+            run.log("counted", 0)
+            run._reopen()
             server.stop("immediate")
-            log(run, [1, 2])
+            log(run, [1, 2], episode=1, env_step=True)
+            run.log({"counted": 1, "new": 0})
             server.start()
-            log(run, [3])
+            log(run, [3], episode=1)
             run.flush()
             assert_holds(Stored(store), [0, 1, 2, 3])
+            assert (Stored(store).points["counted"], Stored(store).points["new"]) == ({0: 0, 1: 1}, {0: 0})
 
 
 class Proxy:

@@ -21,7 +21,9 @@ IDS = ["a", "b", "c"]
 
 # Its children start in milliseconds, from a process that has no threads and no frameworks.
 fresh = multiprocessing.get_context("forkserver")
-fresh.set_forkserver_preload(["metrana", "alembic.command", "psycopg", "pytest"])
+fresh.set_forkserver_preload(
+    ["metrana", "alembic.command", "psycopg", "pytest", "sqlalchemy.dialects.postgresql.psycopg"]
+)
 
 
 def finish(process):
