@@ -143,7 +143,9 @@ def test_the_keyboard_scrubs_and_switches_views(portal):
     assert portal.point_at("steps", 5 / 7)[1::3] == ["env-17", "env-2"]
     portal.press("Shift+ArrowRight")
     assert (portal.state["episode"], portal.rows("facts")[1][1]) == ("15", "23")
-    portal.click(portal.button("RL step"))
+    portal.button("RL step").click()
+    portal.page.wait_for_url(re.compile("rlstep=15"))
+    settle(portal.page)
     portal.press("Home")
     assert (portal.state["rlstep"], portal.rows("points")[0]) == ("0", ["0", "1", "0", "0"])
     portal.press("2")
@@ -152,6 +154,37 @@ def test_the_keyboard_scrubs_and_switches_views(portal):
     assert (portal.state["at"], portal.rows("environments")[0][:2]) == ("14", ["env-0", "22"])
     portal.press("/")
     expect(portal.page.get_by_label("Filter")).to_be_focused()
+
+
+def test_a_long_drag_of_the_slider_ends_where_it_stopped(portal):
+    portal.open(view="steps", run="walk", env="env-17")
+    portal.page.get_by_label("Scrub", exact=True).evaluate(
+        """slider => {
+          for (let move = 0; move < 300; move++) {
+            slider.value = move < 299 ? move % 8 : 9;
+            slider.dispatchEvent(new Event("input"));
+          }
+        }"""
+    )
+    portal.page.wait_for_url(re.compile("episode=9"))
+    settle(portal.page)
+    assert portal.rows("facts")[1] == ["episode_reward", "-283"]
+    portal.page.reload()  # ends the throttling, for the tests that follow
+
+
+def test_choosing_columns_and_environments(portal):
+    portal.open(run="walk", at=9)
+    portal.page.get_by_text("Columns").click()
+    portal.click(portal.page.get_by_label("reward · min", exact=True))
+    assert portal.rows("environments")[0][:4] == ["env-17", "-283", "ice", "-297.875"]
+    portal.page.get_by_text("Columns").click()
+    for name in ("env-17", "env-1"):
+        portal.click(portal.page.get_by_label(f"Overlay {name}", exact=True))
+    portal.click(portal.button("Overlay 2"))
+    portal.type("Add an environment", "env-29")
+    portal.page.wait_for_url(re.compile("env-29"))
+    portal.click(portal.button("Remove env-1"))
+    assert portal.rows("facts")[:2] == [["episode", "9", "9"], ["episode_reward", "-283", "17"]]
 
 
 def test_filtering_grouping_and_zooming(portal):
@@ -278,6 +311,7 @@ def test_names_stay_text(portal):
 def test_runs_without_episodes_or_environments_say_what_to_do(portal):
     main = portal.page.locator("main")
     portal.open(project="other", run="stream")
+    expect(portal.panel("curve")).to_contain_text("Of the last trade")
     portal.panel("environments").get_by_role("cell", name="5", exact=True).click()
     portal.arrive("steps")
     assert [row[1] for row in portal.rows("points")] == ["3", "5", "7"]

@@ -22,7 +22,10 @@ export const offeredColumns = (paths, metrics) => [
 
 /** Sets the checklist, and gives the arguments that fetch the chosen columns and a way to read them from the frame. */
 export function chooseColumns(checklist, offered, keys, leading = []) {
-  checklist.set(keys, offered.map(({ key, label }) => ({ value: key, label })));
+  checklist.set(
+    keys,
+    offered.map(({ key, label }) => ({ value: key, label })),
+  );
   const chosen = keys.map((key) => offered.find((column) => column.key === key)).filter(Boolean);
   const columns = [...leading, ...chosen.filter(({ key }) => !leading.some((column) => column.key === key))];
   const attributes = columns.filter(({ path }) => path != null);
@@ -59,4 +62,8 @@ export const usualColumns = (run) => [
   "avg:EPISODE:episode_length",
 ];
 
-export const runColumns = (run) => offeredColumns(run.attributes.map(({ path }) => path), run.metrics);
+export const runColumns = (run) =>
+  offeredColumns(
+    run.attributes.map(({ path }) => path),
+    run.metrics,
+  );

@@ -20,7 +20,8 @@ export function fill(element, ...children) {
   return element;
 }
 
-export const button = (label, onclick, properties = {}) => h("button", { type: "button", onclick, ...properties }, label);
+export const button = (label, onclick, properties = {}) =>
+  h("button", { type: "button", onclick, ...properties }, label);
 
 export const swatch = (color) => h("i.swatch", { style: { background: color } });
 
@@ -33,7 +34,12 @@ export const failure = (error) =>
 export function dialog(title, ...content) {
   const onclick = ({ target }) => target === element && element.close();
   const element = h("dialog", { onclick, onclose: () => element.remove(), "aria-label": title });
-  const header = h("header", {}, h("h2", {}, title), button("Close", () => element.close()));
+  const header = h(
+    "header",
+    {},
+    h("h2", {}, title),
+    button("Close", () => element.close()),
+  );
   document.body.append(fill(element, h("div", {}, header, content)));
   element.showModal();
 }

@@ -16,7 +16,7 @@ export function number(value, digits = 5) {
 export function aligned(values) {
   const texts = values.filter(Number.isFinite).map((value) => number(value, 4));
   const digits = Math.max(0, ...texts.map((each) => each.split(".")[1]?.length ?? 0));
-  if (!digits || digits > 6 || texts.some((each) => each.includes("e"))) return text;
+  if (!digits || digits > 7 || texts.some((each) => each.includes("e"))) return text;
   const { format } = new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits });
   return (value) => (Number.isFinite(value) ? format(value) : text(value));
 }

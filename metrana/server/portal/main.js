@@ -32,7 +32,12 @@ function mount(key, create) {
 
 function noEnvironments() {
   const metrics = h("a", { href: link({ view: "metrics" }) }, "Metrics");
-  return notice("This run has no environment data yet", "Log some with log_rl_environment_step, or see its ", metrics, ".");
+  return notice(
+    "This run has no environment data yet",
+    "Log some with log_rl_environment_step, or see its ",
+    metrics,
+    ".",
+  );
 }
 
 async function render() {
@@ -69,7 +74,11 @@ async function poll() {
   const isInUse = unfinished > 0 || document.querySelector("dialog, :is(.u-over, canvas, tr, input):active");
   if (isLive && !document.hidden && !isInUse) {
     forget();
-    if (current().run == null) store = await post("store", {}).then((response) => response.json(), () => store);
+    if (current().run == null)
+      store = await post("store", {}).then(
+        (response) => response.json(),
+        () => store,
+      );
     document.body.classList.add("refreshing");
     await render();
     document.body.classList.remove("refreshing");

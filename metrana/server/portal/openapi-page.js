@@ -14,7 +14,11 @@ function resolved(schema) {
 
 function typeName(schema) {
   const { anyOf, enum: members, format, type } = resolved(schema);
-  if (anyOf) return anyOf.filter((each) => each.type !== "null").map(typeName).join(" | ");
+  if (anyOf)
+    return anyOf
+      .filter((each) => each.type !== "null")
+      .map(typeName)
+      .join(" | ");
   return members?.join(" | ") ?? format ?? type;
 }
 
@@ -22,19 +26,33 @@ function typeName(schema) {
 function fields(schema, path = "", isRequired = false) {
   const { items, properties, required = [], description = schema.description } = resolved(schema);
   if (items) return fields({ ...items, description }, `${path}[]`, isRequired);
-  if (!properties) return [[path, [typeName(schema), isRequired && "required", description].filter(Boolean).join(" · ")]];
-  return Object.entries(properties).flatMap(([name, inner]) => fields(inner, path ? `${path}.${name}` : name, required.includes(name)));
+  if (!properties)
+    return [[path, [typeName(schema), isRequired && "required", description].filter(Boolean).join(" · ")]];
+  return Object.entries(properties).flatMap(([name, inner]) =>
+    fields(inner, path ? `${path}.${name}` : name, required.includes(name)),
+  );
 }
 
 function operation([path, { post }]) {
-  const [request, response] = [post.requestBody, post.responses[200]].map(({ content }) => content["application/json"].schema);
+  const [request, response] = [post.requestBody, post.responses[200]].map(
+    ({ content }) => content["application/json"].schema,
+  );
   const { required = [], examples } = resolved(request);
   const example = examples?.[0] ?? Object.fromEntries(required.map((name) => [name, name === "runs" ? [""] : ""]));
-  const body = h("textarea", { value: JSON.stringify(example, null, 2), spellcheck: false, "aria-label": "Request body" });
+  const body = h("textarea", {
+    value: JSON.stringify(example, null, 2),
+    spellcheck: false,
+    "aria-label": "Request body",
+  });
   const output = h("pre", { hidden: true });
   const send = async () => {
-    const answer = await fetch(path.slice(1), { method: "POST", headers: { "Content-Type": "application/json" }, body: body.value });
-    fill(output, `${answer.status} ${answer.statusText}\n${JSON.stringify(await answer.json(), null, 2)}`).hidden = false;
+    const answer = await fetch(path.slice(1), {
+      method: "POST",
+      headers: { "Content-Type": "application/json" },
+      body: body.value,
+    });
+    fill(output, `${answer.status} ${answer.statusText}\n${JSON.stringify(await answer.json(), null, 2)}`).hidden =
+      false;
   };
   const notRequired = ([name, meaning]) => [name, meaning.replace(" · required", "")];
   return h(
@@ -55,6 +73,17 @@ function operation([path, { post }]) {
 const brand = h("a.brand", { href: "./" }, h("img", { src: "portal/icon.svg", alt: "" }), "metrana");
 fill(
   document.body,
-  h("header.top", {}, brand, h("h1", {}, "JSON API"), h("span.extent", {}, h("a", { href: "openapi.json" }, "openapi.json"))),
-  h("main.reference.stack", {}, h("p", {}, specification.info.description), Object.entries(specification.paths).map(operation)),
+  h(
+    "header.top",
+    {},
+    brand,
+    h("h1", {}, "JSON API"),
+    h("span.extent", {}, h("a", { href: "openapi.json" }, "openapi.json")),
+  ),
+  h(
+    "main.reference.stack",
+    {},
+    h("p", {}, specification.info.description),
+    Object.entries(specification.paths).map(operation),
+  ),
 );

@@ -33,9 +33,9 @@ export const isEvaluation = (stored) => stored.labels?.evaluation === "true";
 /** One entry for each (scale, metric) of the stored series or definitions, the usual suspects first. */
 export function metricsOf(stored, evaluation = false) {
   const found = new Map();
-  for (const { metric_name: metric, scale, labels, episodic = true } of stored) {
+  for (const { metric_name: metric, scale, labels, description, episodic = true } of stored) {
     const id = `${scale}:${metric}`;
-    if (!found.has(id)) found.set(id, { id, metric, scale, evaluation, episodic, labelKeys: new Set() });
+    if (!found.has(id)) found.set(id, { id, metric, scale, evaluation, episodic, description, labelKeys: new Set() });
     for (const key of Object.keys(labels ?? {})) if (key !== "evaluation") found.get(id).labelKeys.add(key);
   }
   const rank = ({ id, scale }) =>

@@ -2,10 +2,16 @@
 
 const LISTS = new Set(["env", "pick", "column"]);
 const INTEGERS = new Set(["from", "to", "at", "until", "page", "episode", "rlstep", "step"]);
+// Browsers ignore a page that rewrites its address a hundred times in ten seconds, as scrubbing would.
+const PROMPT_WRITES = 50;
+const WINDOW_MILLIS = 10_000;
+const DELAY_MILLIS = 250;
 const listeners = [];
+let recentWrites = 0;
+let unwritten = null;
 
 export function current() {
-  const parameters = new URLSearchParams(location.hash.slice(1));
+  const parameters = new URLSearchParams((unwritten ?? location.hash).slice(1));
   const state = {};
   for (const [key, value] of parameters) {
     if (LISTS.has(key)) state[key] = [...new Set(parameters.getAll(key))].filter(Boolean);
@@ -34,11 +40,24 @@ export function freshLink(changes) {
 }
 
 export function go(changes, { replace = false } = {}) {
-  history[replace ? "replaceState" : "pushState"](null, "", link(changes));
+  const address = link(changes);
+  if (replace && recentWrites >= PROMPT_WRITES) {
+    if (!unwritten) setTimeout(() => unwritten && write("replaceState", unwritten), DELAY_MILLIS);
+    unwritten = address;
+  } else write(replace ? "replaceState" : "pushState", address);
   for (const listener of listeners) listener();
 }
 
-export function onChange(listener) {
-  listeners.push(listener);
-  addEventListener("hashchange", listener);
+function write(method, address) {
+  history[method](null, "", address);
+  unwritten = null;
+  recentWrites++;
+  setTimeout(() => recentWrites--, WINDOW_MILLIS);
 }
+
+export const onChange = (listener) => listeners.push(listener);
+
+addEventListener("hashchange", () => {
+  unwritten = null;
+  for (const listener of listeners) listener();
+});

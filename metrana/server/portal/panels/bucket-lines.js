@@ -8,14 +8,18 @@ const MARKS = { nan: NaN, inf: Infinity, neg_inf: -Infinity };
 export function bucketLines(frame) {
   const [owners, xs] = frame.columns.map(({ values }) => values);
   const keys = [...new Set(frame.columns.filter(({ name }) => name.length === 2).map(({ name }) => name[0]))];
-  const broken = new Map(Array.from(frame.attrs.non_finite_buckets).map(([key, kinds]) => [JSON.stringify(key), kinds]));
+  const broken = new Map(
+    Array.from(frame.attrs.non_finite_buckets).map(([key, kinds]) => [JSON.stringify(key), kinds]),
+  );
   return [...rowsByValue(owners)].flatMap(([owner, ownerRows]) =>
     keys.flatMap((key) => {
       const rows = ownerRows.filter((row) => column(frame, key, "count")[row] != null);
       const read = (quantity) => take(column(frame, key, quantity), rows);
       const kinds = Object.entries(broken.get(JSON.stringify([owner, key])) ?? {});
       const marks = kinds.flatMap(([kind, positions]) => positions.map((x) => ({ x, value: MARKS[kind] })));
-      return rows.length ? { owner, key, read, marks, x: take(xs, rows), y: read("value"), low: read("min"), high: read("max") } : [];
+      return rows.length
+        ? { owner, key, read, marks, x: take(xs, rows), y: read("value"), low: read("min"), high: read("max") }
+        : [];
     }),
   );
 }
@@ -24,4 +28,8 @@ export const bucketWidth = (frame) => frame.attrs.grid?.width ?? 1;
 
 /** The labels in a series key such as `reward{agent=a1,evaluation=true}`, without the one that the toolbar shows. */
 export const labelsOf = (key, metric) =>
-  key.slice(metric.length + 1, -1).split(",").filter((pair) => pair && pair !== "evaluation=true").join(", ");
+  key
+    .slice(metric.length + 1, -1)
+    .split(",")
+    .filter((pair) => pair && pair !== "evaluation=true")
+    .join(", ");

@@ -12,7 +12,7 @@ import { Panel } from "../widgets/panel.js";
 import { bucketLines, bucketWidth, labelsOf } from "./bucket-lines.js";
 
 const BUCKETS = 64;
-const CELL_BUDGET = 65_536;
+const CELL_BUDGET = 131_072;
 const AXES = {
   rl_step: { label: "RL step", noun: "RL step", range: "RLStepRange" },
   total_env_steps: { label: "Environment steps", noun: "environment step", range: "TotalStepRange" },
@@ -23,22 +23,35 @@ const AXES = {
 async function sharedGrid(runs, series, axis) {
   const infos = (await Promise.all(runs.map((run) => ask("get_rl_info", { run })))).map(({ value }) => value);
   const environments = infos.reduce((total, info) => total + info.environments_count, 0);
-  const buckets = series.scale === "EPISODE" ? BUCKETS : Math.max(8, Math.min(BUCKETS, Math.floor(CELL_BUDGET / environments)));
+  const buckets =
+    series.scale === "EPISODE" ? BUCKETS : Math.max(8, Math.min(BUCKETS, Math.floor(CELL_BUDGET / environments)));
   const x_range = { type: axis.range, values: [0, null] };
   if (axis !== AXES.rl_step) return { x_range, buckets_count: buckets };
-  return { x_range, bucket_width: alignedGrid(0, Math.max(...infos.map((info) => info.latest_rl_step ?? 0)), buckets).width };
+  return {
+    x_range,
+    bucket_width: alignedGrid(0, Math.max(...infos.map((info) => info.latest_rl_step ?? 0)), buckets).width,
+  };
 }
 
 async function runLevelLines(call, runs, series) {
-  const frame = await call("fetch_float_series_buckets", { runs, series: selector(series), buckets_count: 4 * BUCKETS });
+  const frame = await call("fetch_float_series_buckets", {
+    runs,
+    series: selector(series),
+    buckets_count: 4 * BUCKETS,
+  });
   const name = ({ owner, key }) => [owner, labelsOf(key, series.metric)].filter(Boolean).join(" · ");
-  const lines = bucketLines(frame).map((line) => ({ ...line, label: name(line), color: lineColor(runs.indexOf(line.owner)) }));
+  const lines = bucketLines(frame).map((line) => ({
+    ...line,
+    label: name(line),
+    color: lineColor(runs.indexOf(line.owner)),
+  }));
   return { lines, noun: "step", width: bucketWidth(frame), subtitle: "by step" };
 }
 
 async function linePerRun(call, runs, series, axis) {
   const grid = await sharedGrid(runs, series, axis);
-  const [method, unit] = series.scale === "EPISODE" ? ["aggregate_rl_episodes", "episode"] : ["aggregate_rl_env_series", "environment"];
+  const [method, unit] =
+    series.scale === "EPISODE" ? ["aggregate_rl_episodes", "episode"] : ["aggregate_rl_env_series", "environment"];
   const frames = await Promise.all(runs.map((run) => call(method, { run, series: summary(series, "avg"), ...grid })));
   const lines = frames.map((frame, index) => ({
     label: runs[index],
@@ -57,9 +70,22 @@ async function linePerExperiment(call, runs, series, axis, experimentOf) {
   const frame = await call("compare_runs", { groups, series: summary(series, "avg"), ...grid });
   const lines = [...rowsByValue(frame.columns[0].values)].map(([label, rows], index) => {
     const [y, low, high, counts] = ["value", "low", "high", "runs"].map((name) => take(column(frame, name), rows));
-    return { label, color: lineColor(index), x: take(frame.columns[1].values, rows), y, low, high, detail: (row) => count(counts[row], "run") };
+    return {
+      label,
+      color: lineColor(index),
+      x: take(frame.columns[1].values, rows),
+      y,
+      low,
+      high,
+      detail: (row) => count(counts[row], "run"),
+    };
   });
-  return { lines, noun: axis.noun, width: grid.bucket_width, subtitle: `interquartile mean and its 95% interval, by ${axis.noun}` };
+  return {
+    lines,
+    noun: axis.noun,
+    width: grid.bucket_width,
+    subtitle: `interquartile mean and its 95% interval, by ${axis.noun}`,
+  };
 }
 
 export function comparisonPanel() {
@@ -75,7 +101,10 @@ export function comparisonPanel() {
     const isRl = series != null && series.scale !== "ML_STEP";
     const byExperiment = isRl && state.lines === "experiment";
     seriesChoice.set(series?.id, metricOptions(metrics));
-    axisChoice.set(axisName, Object.entries(AXES).map(([value, { label }]) => ({ value, label })));
+    axisChoice.set(
+      axisName,
+      Object.entries(AXES).map(([value, { label }]) => ({ value, label })),
+    );
     linesChoice.set(byExperiment ? "experiment" : "run");
     seriesChoice.hidden = !series;
     axisChoice.hidden = linesChoice.hidden = !isRl;
@@ -84,10 +113,14 @@ export function comparisonPanel() {
     const draw = (loaded) => {
       if (!runs.length) return { content: notice("No run is ticked", "Tick some in the table to compare them.") };
       const lines = loaded?.lines.filter(({ x }) => x.length);
-      if (!lines?.length) return { content: notice("Nothing to draw yet", "These runs have no such points. Pick another series or axis.") };
+      if (!lines?.length)
+        return {
+          content: notice("Nothing to draw yet", "These runs have no such points. Pick another series or axis."),
+        };
       const { noun, width = 1, subtitle } = loaded;
       const leadsOn = isRl && !byExperiment && axisName === "rl_step";
-      const open = (at, { label: run }) => (location.hash = freshLink({ view: "environments", run, series: series.id, at, until: at + width - 1 }));
+      const open = (at, { label: run }) =>
+        (location.hash = freshLink({ view: "environments", run, series: series.id, at, until: at + width - 1 }));
       return { subtitle, content: chart(lines, { height: 300, noun, width, onpick: leadsOn ? open : undefined }) };
     };
     const load = (call) => series && linesOf(call, runs, series, AXES[axisName], experimentOf);

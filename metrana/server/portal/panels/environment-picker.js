@@ -11,8 +11,18 @@ const SUGGESTIONS = 20;
 export function environmentPicker() {
   const chips = h("span.chips");
   const suggestions = h("datalist", { id: "environment-names" });
-  const input = h("input", { type: "search", list: suggestions.id, placeholder: "Add an environment", "aria-label": "Add an environment" });
-  const element = h("div.field.wide", {}, h("span", {}, "Environments"), h("div.picker", {}, chips, input, suggestions));
+  const input = h("input", {
+    type: "search",
+    list: suggestions.id,
+    placeholder: "Add an environment",
+    "aria-label": "Add an environment",
+  });
+  const element = h(
+    "div.field.wide",
+    {},
+    h("span", {}, "Environments"),
+    h("div.picker", {}, chips, input, suggestions),
+  );
 
   element.update = (run, names) => {
     const chip = (name, index) =>
@@ -20,11 +30,16 @@ export function environmentPicker() {
         "span.chip",
         {},
         swatch(lineColor(index)),
-        button(name, () => go({ env: [name, ...names.filter((other) => other !== name)] }), { title: "List this one's steps" }),
-        names.length > 1 && button("×", () => go({ env: names.filter((other) => other !== name) }), { "aria-label": `Remove ${name}` }),
+        button(name, () => go({ env: [name, ...names.filter((other) => other !== name)] }), {
+          title: "List this one's steps",
+        }),
+        names.length > 1 &&
+          button("×", () => go({ env: names.filter((other) => other !== name) }), { "aria-label": `Remove ${name}` }),
       );
     const search = async (filter) => {
-      const frame = await call("fetch_rl_envs", { run: run.name, filter, max_environments: SUGGESTIONS }).catch(() => null);
+      const frame = await call("fetch_rl_envs", { run: run.name, filter, max_environments: SUGGESTIONS }).catch(
+        () => null,
+      );
       return frame ? column(frame, "environment_id") : [];
     };
     fill(chips, names.map(chip));
@@ -32,7 +47,11 @@ export function environmentPicker() {
       const typed = input.value;
       input.setCustomValidity("");
       const found = await search(`attr(environment_id) CONTAINS ${quoted(typed)}`);
-      if (typed === input.value) fill(suggestions, found.map((value) => h("option", { value })));
+      if (typed === input.value)
+        fill(
+          suggestions,
+          found.map((value) => h("option", { value })),
+        );
     };
     input.onchange = async () => {
       if (!input.value) return;

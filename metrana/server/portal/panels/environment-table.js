@@ -13,7 +13,10 @@ import { pager, table } from "../widgets/table.js";
 
 const PAGE = 50;
 const ID = attributeColumn("environment_id", "environment");
-const LATEST = [attributeColumn("latest_episode", "latest episode"), attributeColumn("latest_rl_step", "latest RL step")];
+const LATEST = [
+  attributeColumn("latest_episode", "latest episode"),
+  attributeColumn("latest_rl_step", "latest RL step"),
+];
 
 /** Moves the selection, and keeps its width. */
 export function moveSelection(position, width = current().until - current().at + 1) {
@@ -36,30 +39,40 @@ export function environmentTable() {
   panel.keys = scrub.keys;
 
   panel.update = (state, run, chosen) => {
-    const { axis, at, filter, latest, selection, series } = chosen;
+    const { axis, at, filter, latest, series } = chosen;
     const isRange = at.type === axis.range;
     const main = summaryColumn(series, chosen.fn);
     const picked = chooseColumns(menu, runColumns(run), state.column ?? usualColumns(run), [main]);
     const order = ordering(state, [ID, ...LATEST, ...picked.columns], main);
     const page = state.page ?? 0;
-    scrub.set({ axis, position: state.at, latest, width: isRange ? selection[1] - selection[0] + 1 : 1 });
+    scrub.set({ axis, position: state.at, latest, width: at.values.at(-1) - at.values[0] + 1 });
 
-    const request = { run: run.name, at, filter, order_by: order.text, ...picked.arguments, max_environments: PAGE, skip: page * PAGE };
+    const request = {
+      run: run.name,
+      at,
+      filter,
+      order_by: order.text,
+      ...picked.arguments,
+      max_environments: PAGE,
+      skip: page * PAGE,
+    };
     const load = async (call) => {
       // The latest episode is usually still running, so an anchor shows the last completed one, if any has ended.
-      const completed = !isRange && series.episodic && run.metrics.some(({ scale }) => scale === "EPISODE");
+      const completed = !isRange && run.marksEnds;
       return [await call("fetch_rl_envs", completed ? { ...request, completed } : request), completed];
     };
     const draw = ([frame, completed]) => {
       const where = span(axis.noun, at.values[0], Math.min(at.values.at(-1), latest));
-      const subtitle = completed ? `each one's last completed episode, as of ${where}` : `in ${where}`;
+      const subtitle = completed ? `last completed episodes, ${where}` : `in ${where}`;
       const total = frame.attrs.total_count;
-      if (!total) return { subtitle, content: notice("No environments here", "Loosen the filter, or move along the run.") };
+      if (!total)
+        return { subtitle, content: notice("No environments here", "Loosen the filter, or move along the run.") };
       const [names, episodes] = [column(frame, "environment_id"), column(frame, "current_episode")];
       const open = (row) => {
-        if (isRange) openExtreme(run, chosen, names[row], selection, order.key === main.key && order.descending);
-        else if (episodes[row] == null || !series.episodic) openRlStep(names[row], at.values[0]);
-        else openEpisode(names[row], episodes[row]);
+        if (isRange) openExtreme(run, chosen, names[row], at.values, order.key === main.key && order.descending);
+        else if (episodes[row] != null || axis.key === "episode")
+          openEpisode(names[row], episodes[row] ?? at.values[0]);
+        else openRlStep(names[row], at.values[0]);
       };
       const [first, ...others] = picked.read(frame);
       const columns = [
@@ -69,9 +82,15 @@ export function environmentTable() {
         { label: isRange ? "to episode" : "episode", values: episodes },
         ...LATEST.map(({ key, label, path }) => ({ label, sort: key, values: column(frame, path) })),
       ];
-      const overlay = state.env?.length > 1 && h("button.accented", { onclick: () => go({ view: "steps" }) }, `Overlay ${state.env.length}`);
+      const place = axis.key === "episode" ? { by: null, episode: state.at } : { by: "rl_step", rlstep: state.at };
+      const onclick = () => go({ view: "steps", ...place, step: null });
+      const overlay = state.env?.length > 1 && h("button.accented", { onclick }, `Overlay ${state.env.length}`);
       const footer = pager(page, PAGE, total, undefined, overlay);
-      return { subtitle, content: [table(columns, rowNumbers(frame), { order, open }), footer], warnings: relevant(frame) };
+      return {
+        subtitle,
+        content: [table(columns, rowNumbers(frame), { order, open }), footer],
+        warnings: relevant(frame),
+      };
     };
     return panel.show({ title: "Environments", depends: [state.env, order, at], load, draw });
   };

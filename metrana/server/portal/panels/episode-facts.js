@@ -25,16 +25,30 @@ export function factsPanel() {
       const at = { type: "Episode", values: [episode] };
       const [attributes, points] = await Promise.all([
         call("list_rl_env_attributes", { run: run.name, environment, episode }),
-        episode != null && results.length > 0 &&
-          call("fetch_rl_env_points", { run: run.name, series: results.map(selector), environments: [environment], at }),
+        episode != null &&
+          results.length > 0 &&
+          call("fetch_rl_env_points", {
+            run: run.name,
+            series: results.map(selector),
+            environments: [environment],
+            at,
+          }),
       ]);
-      const result = (row) => [column(points, "series")[row].replace("{evaluation=true}", ""), column(points, "value")[row] ?? NaN];
+      const result = (row) => [
+        column(points, "series")[row].replace("{evaluation=true}", ""),
+        column(points, "value")[row] ?? NaN,
+      ];
       const entries = [["episode", episode], ...(points ? rowNumbers(points).map(result) : [])];
       // An attribute may share its name with a result.
-      return new Map([...entries.map(([key, value]) => [`r${key}`, value]), ...attributes.value.map(([path, value]) => [`a${path}`, value])]);
+      return new Map([
+        ...entries.map(([key, value]) => [`r${key}`, value]),
+        ...attributes.value.map(([path, value]) => [`a${path}`, value]),
+      ]);
     };
     const draw = (facts) => {
-      const keys = [...new Set(facts.flatMap((each) => [...each.keys()]))].sort((a, b) => (a[0] === "a") - (b[0] === "a"));
+      const keys = [...new Set(facts.flatMap((each) => [...each.keys()]))].sort(
+        (a, b) => (a[0] === "a") - (b[0] === "a"),
+      );
       const columns = [
         { label: "", values: keys.map((key) => key.slice(1)) },
         ...names.map((name, index) => ({
@@ -54,12 +68,18 @@ export function factsPanel() {
 export function historyPanel() {
   const panel = new Panel("history");
   panel.update = (state, run, { names, axis, position, move }) => {
-    const few = { ...run, info: { ...run.info, environments_count: names.length } };
-    const chosen = choices({ series: state.series, fn: state.fn, axis: axis.key }, few);
+    const chosen = choices({ series: state.series, fn: state.fn, axis: axis.key }, run);
     const grid = chosen.grid(HISTORY_BUCKETS);
-    const request = { run: run.name, series: chosen.summary, ...grid.arguments, filter: amongNames(names), group_by: "environment_id" };
+    const request = {
+      run: run.name,
+      series: chosen.summary,
+      ...grid.arguments,
+      filter: amongNames(names),
+      group_by: "environment_id",
+    };
     const draw = (frame) => {
-      if (!frame.length) return { content: notice("Nothing yet", `These environments have no ${chosen.series.metric}.`), warnings: [] };
+      if (!frame.length)
+        return { content: notice("Nothing yet", `These environments have no ${chosen.series.metric}.`), warnings: [] };
       const lines = [...rowsByValue(frame.columns[0].values)].map(([label, rows]) => ({
         label,
         color: lineColor(names.indexOf(label)),
@@ -67,10 +87,21 @@ export function historyPanel() {
         y: take(column(frame, "avg"), rows),
       }));
       const onpick = chosen.axis === axis ? (x) => go(move(x)) : undefined;
-      const content = chart(lines, { height: 130, noun: chosen.axis.noun, width: grid.width, selected: onpick && position, onpick });
+      const content = chart(lines, {
+        height: 130,
+        noun: chosen.axis.noun,
+        width: grid.width,
+        selected: onpick && position,
+        onpick,
+      });
       return { content, subtitle: `by ${chosen.axis.noun}, over the whole run`, warnings: [] };
     };
-    return panel.show({ title: chosen.title, depends: [names, position], load: (call) => call("aggregate_rl_env_series", request), draw });
+    return panel.show({
+      title: chosen.title,
+      depends: [names, position],
+      load: (call) => call("aggregate_rl_env_series", request),
+      draw,
+    });
   };
   return panel;
 }

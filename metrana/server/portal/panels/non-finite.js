@@ -11,7 +11,11 @@ const MOST_POINTS = 1000;
 const FIELDS = ["environment_id", "series", "episode", "env_step", "rl_step", "value"];
 
 export async function nonFinitePoints(run, series) {
-  const frame = await call("find_non_finite", { run: run.name, series: series && selector(series), max_rows: MOST_POINTS });
+  const frame = await call("find_non_finite", {
+    run: run.name,
+    series: series && selector(series),
+    max_rows: MOST_POINTS,
+  });
   return rowNumbers(frame).map((row) => Object.fromEntries(FIELDS.map((name) => [name, column(frame, name)[row]])));
 }
 
@@ -29,11 +33,22 @@ export function nonFiniteBanner() {
     element.hidden = !points.length;
     if (!points.length) return;
     const [first] = points;
-    const place = [["episode", first.episode], ["step", first.env_step], ["RL step", first.rl_step]].filter(([, at]) => at != null);
-    const where = [first.environment_id, ...place.map(([noun, at]) => `${noun} ${integer(at)}`)].filter(Boolean).join(", ");
+    const place = [
+      ["episode", first.episode],
+      ["step", first.env_step],
+      ["RL step", first.rl_step],
+    ].filter(([, at]) => at != null);
+    const where = [first.environment_id, ...place.map(([noun, at]) => `${noun} ${integer(at)}`)]
+      .filter(Boolean)
+      .join(", ");
     const total = `${points.length === MOST_POINTS ? "At least " : ""}${count(points.length, "non-finite point")}.`;
     const sentence = `The first: ${first.series} was ${number(first.value ?? NaN)} in ${where}.`;
-    fill(element, h("strong", {}, total), h("span", {}, sentence), button("Show it", () => open(first)));
+    fill(
+      element,
+      h("strong", {}, total),
+      h("span", {}, sentence),
+      button("Show it", () => open(first)),
+    );
   };
   return element;
 }

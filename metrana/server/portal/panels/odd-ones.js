@@ -13,6 +13,8 @@ import { GUTTER } from "./curve.js";
 import { nonFinitePoints } from "./non-finite.js";
 
 const BUCKETS = 64;
+// Fewer than the curve has, since each of these cells travels to the browser.
+const CELLS = 32_768;
 
 export function heatmapPanel() {
   const quiet = { showLabel: false };
@@ -22,7 +24,7 @@ export function heatmapPanel() {
 
   panel.update = (state, run, chosen) => {
     const { axis, filter, series, summary } = chosen;
-    const grid = chosen.grid(BUCKETS);
+    const grid = chosen.grid(BUCKETS, CELLS);
     const byValue = state.color === "value";
     colors.set(byValue ? "value" : "deviation");
     detail.set(state.detail === "fine" ? "fine" : "quick");
@@ -30,7 +32,9 @@ export function heatmapPanel() {
 
     const load = async (call) => {
       const request = { run: run.name, series: summary, ...grid.arguments, filter, group_by: "environment_id" };
-      const frame = await call("aggregate_rl_env_series", request, { max_series: Math.max(1, run.info.environments_count) });
+      const frame = await call("aggregate_rl_env_series", request, {
+        max_series: Math.max(1, run.info.environments_count),
+      });
       return [frame, frame.attrs.non_finite_points ? await nonFinitePoints(run, series) : []];
     };
     const draw = ([frame, broken]) => {
@@ -39,7 +43,10 @@ export function heatmapPanel() {
       const [xs, values] = [column(frame, axis.key), column(frame, "avg")];
       const rows = new Map();
       for (const [name, numbers] of rowsByValue(frame.columns[0].values)) {
-        rows.set(name, { name, cells: numbers.map((row) => ({ name, bucket: bucketOf(xs[row]), value: values[row] })) });
+        rows.set(name, {
+          name,
+          cells: numbers.map((row) => ({ name, bucket: bucketOf(xs[row]), value: values[row] })),
+        });
       }
       for (const point of broken.filter((each) => each[axis.key] >= grid.first && each[axis.key] <= grid.last)) {
         const [name, bucket] = [point.environment_id, bucketOf(point[axis.key])];
@@ -52,8 +59,9 @@ export function heatmapPanel() {
       judge(sorted);
       const onpick = (name, bounds, best) => openExtreme(run, chosen, name, bounds ?? [grid.first, grid.last], best);
       const content = heatmap(sorted, { grid, noun: axis.noun, gutter: GUTTER, byValue, selected: state.at, onpick });
+      const width = grid.width > 1 ? `, ${count(grid.width, axis.noun)} a cell` : "";
       // The curve above already shows this query's warnings.
-      return { content, subtitle: `among ${count(sorted.length, "environment")}`, warnings: [] };
+      return { content, subtitle: `among ${count(sorted.length, "environment")}${width}`, warnings: [] };
     };
     return panel.show({ title: "The odd ones", depends: [byValue, state.at], load, draw });
   };

@@ -11,11 +11,14 @@ const LEAD_IN = 3;
 
 /** One row for each (episode, step), with a value for each series. */
 function pivot(frame) {
-  const [keys, episodes, steps, rlSteps, values] = ["series", "episode", "env_step", "rl_step", "value"].map((name) => column(frame, name));
+  const [keys, episodes, steps, rlSteps, values] = ["series", "episode", "env_step", "rl_step", "value"].map((name) =>
+    column(frame, name),
+  );
   const rows = new Map();
   for (const row of rowNumbers(frame)) {
     const place = `${episodes[row]} ${steps[row]}`;
-    if (!rows.has(place)) rows.set(place, { episode: episodes[row], step: steps[row], rlStep: rlSteps[row], values: new Map() });
+    if (!rows.has(place))
+      rows.set(place, { episode: episodes[row], step: steps[row], rlStep: rlSteps[row], values: new Map() });
     // A stored point always has a value, so a missing one is NaN.
     rows.get(place).values.set(keys[row], values[row] ?? NaN);
   }
@@ -30,10 +33,12 @@ export function stepTable() {
     const { environment, selectors, ownAnchor, byEpisode } = slice;
     const place = JSON.stringify([environment, ownAnchor, state.step]);
     const draw = (frame) => {
-      if (!frame.length) return { content: notice("No steps here", "Move along the run, or pick another environment."), warnings: [] };
+      if (!frame.length)
+        return { content: notice("No steps here", "Move along the run, or pick another environment."), warnings: [] };
       const [keys, rows] = pivot(frame);
       const marked = byEpisode ? rows.findLastIndex(({ step }) => step <= state.step) : state.step;
-      const page = paging.place === place ? paging.page : Math.floor(Math.max(0, Math.min(marked ?? 0, rows.length - 1)) / PAGE);
+      const page =
+        paging.place === place ? paging.page : Math.floor(Math.max(0, Math.min(marked ?? 0, rows.length - 1)) / PAGE);
       const turn = (to) => {
         paging = { place, page: to };
         panel.update(state, run, slice);
@@ -42,14 +47,23 @@ export function stepTable() {
       const values = (key) => rows.map((row) => row.values.get(key));
       const series = keys.map((key) => ({ label: key.replace("{evaluation=true}", ""), values: values(key) }));
       series.sort((a, b) => b.label.startsWith("reward") - a.label.startsWith("reward"));
-      const columns = [field("step", "step"), ...series, byEpisode ? field("RL step", "rlStep") : field("episode", "episode")];
+      const columns = [
+        field("step", "step"),
+        ...series,
+        byEpisode ? field("RL step", "rlStep") : field("episode", "episode"),
+      ];
       const shown = rowNumbers(rows).slice(page * PAGE, (page + 1) * PAGE);
       const open = (row) => go({ step: byEpisode ? rows[row].step : row }, { replace: true });
       const content = [table(columns, shown, { marked, open }), pager(page, PAGE, rows.length, turn)];
       return { content, subtitle: `of ${environment}`, warnings: [] };
     };
     const request = { run: run.name, series: selectors, environments: [environment], at: ownAnchor };
-    await panel.show({ title: "Steps", depends: [place, paging], load: (call) => call("fetch_rl_env_points", request), draw });
+    await panel.show({
+      title: "Steps",
+      depends: [place, paging],
+      load: (call) => call("fetch_rl_env_points", request),
+      draw,
+    });
     if (panel.revealed !== place) reveal(panel.element.querySelector("tr[aria-current]"));
     panel.revealed = place;
   };
@@ -58,6 +72,9 @@ export function stepTable() {
 
 function reveal(row) {
   const scroller = row?.closest(".scroller");
-  const isInSight = row && row.offsetTop > scroller.scrollTop && row.offsetTop + row.offsetHeight < scroller.scrollTop + scroller.clientHeight;
+  const isInSight =
+    row &&
+    row.offsetTop > scroller.scrollTop &&
+    row.offsetTop + row.offsetHeight < scroller.scrollTop + scroller.clientHeight;
   if (row && !isInSight) scroller.scrollTop = row.offsetTop - (LEAD_IN + 1) * row.offsetHeight;
 }

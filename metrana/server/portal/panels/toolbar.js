@@ -30,7 +30,8 @@ function groupings(run, series) {
 
 function example(run, summary) {
   const [definition] = run.attributes.filter(({ kind }) => ["string", "int", "float"].includes(kind));
-  const test = definition && `${attribute(definition.path)} ${definition.kind === "string" ? `== ${quoted("…")}` : "> 1"}`;
+  const test =
+    definition && `${attribute(definition.path)} ${definition.kind === "string" ? `== ${quoted("…")}` : "> 1"}`;
   return `e.g. ${[test, `${summary} < 10`].filter(Boolean).join(" AND ")}`;
 }
 

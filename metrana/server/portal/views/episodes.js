@@ -32,16 +32,21 @@ function ranking(name, title, direction) {
       filter,
       order_by: `${main.text} ${direction}`,
       ...picked.arguments,
-      completed: true,
+      completed: run.marksEnds,
       max_episodes: PAGE,
       skip: page * PAGE,
     };
     const draw = (frame) => {
       const subtitle = `by ${main.label}, ${bounds ? `in ${span(axis.noun, ...bounds)}` : "in the whole run"}`;
       const total = frame.attrs.total_count;
-      if (!total) return { subtitle, content: notice("No completed episodes here", "Loosen the filter, or move along the run.") };
+      if (!total)
+        return {
+          subtitle,
+          content: notice("No episodes have ended here", "Loosen the filter, or move along the run."),
+        };
       const [names, episodes, firsts, lasts] = frame.columns.map(({ values }) => values);
-      const steps = (row) => (lasts[row] > firsts[row] ? `${integer(firsts[row])}–${integer(lasts[row])}` : integer(firsts[row]));
+      const steps = (row) =>
+        lasts[row] > firsts[row] ? `${integer(firsts[row])}–${integer(lasts[row])}` : integer(firsts[row]);
       const columns = [
         { label: "environment", values: names },
         { label: "episode", values: episodes },
@@ -61,8 +66,15 @@ export function episodesView() {
   const scrub = scrubber(moveSelection, { idle: "All" });
   const panels = [curvePanel("episode", 220), ranking("worst", "Worst", "ASC"), ranking("best", "Best", "DESC")];
   const [curve, worst, best] = panels.map(({ element }) => element);
-  const content = h("div.stack", {}, curve, h("div.panel", {}, scrub), h("div.split.even", {}, worst, best));
-  const empty = notice("This run has no episodes", "Its series were logged with episode=None. See them under Environments or Steps.");
+  const unended = notice(
+    "No episode is known to have ended",
+    "Running ones are listed too. log_rl_episode marks an end.",
+  );
+  const content = h("div.stack", {}, curve, unended, h("div.panel", {}, scrub), h("div.split.even", {}, worst, best));
+  const empty = notice(
+    "This run has no episodes",
+    "Its series were logged with episode=None. See them under Environments or Steps.",
+  );
   return {
     element: h("div.view", {}, tools, content, empty),
     keys: scrub.keys,
@@ -75,7 +87,10 @@ export function episodesView() {
       const [first, last] = chosen.selection ?? [0, 0];
       tools.update(state, run, chosen, metrics);
       scrub.set({ axis: chosen.axis, position: state.at, latest: chosen.latest, width: last - first + 1 });
-      return Promise.all(panels.map((panel) => panel.update(state, run, chosen)));
+      curve.hidden = !run.marksEnds;
+      unended.hidden = run.marksEnds;
+      const shown = panels.filter(({ element }) => !element.hidden);
+      return Promise.all(shown.map((panel) => panel.update(state, run, chosen)));
     },
   };
 }

@@ -19,13 +19,17 @@ function showChart(panel, state, run, metric) {
   const draw = (frame) => {
     const lines = bucketLines(frame).map((line, index) => ({
       ...line,
-      label: [labelsOf(line.key, metric), line.key.includes("evaluation=true") && "evaluation"].filter(Boolean).join(", ") || metric,
+      label:
+        [labelsOf(line.key, metric), line.key.includes("evaluation=true") && "evaluation"].filter(Boolean).join(", ") ||
+        metric,
       color: lineColor(index),
     }));
     if (!lines.length) return { content: notice("No points yet") };
     const width = bucketWidth(frame);
     const selected = state.axis === "episode" ? undefined : state.at;
-    const onpick = run.metrics.length ? (at) => go({ view: "environments", axis: null, at, until: at + width - 1, page: null }) : undefined;
+    const onpick = run.metrics.length
+      ? (at) => go({ view: "environments", axis: null, at, until: at + width - 1, page: null })
+      : undefined;
     return { content: chart(lines, { height: 150, noun: "step", width, selected, onpick }) };
   };
   const load = (ask) => ask("fetch_float_series_buckets", { runs: [run.name], series, buckets_count: BUCKETS });
@@ -33,7 +37,9 @@ function showChart(panel, state, run, metric) {
 }
 
 export function metricsView() {
-  const search = textBox("Search", "Part of a metric's or an attribute's name", (value) => go({ search: value, page: null }));
+  const search = textBox("Search", "Part of a metric's or an attribute's name", (value) =>
+    go({ search: value, page: null }),
+  );
   const attributes = new Panel("attributes");
   const [grid, footer] = [h("div.charts"), h("div")];
   let [panels, listed] = [[], null];
@@ -52,17 +58,31 @@ export function metricsView() {
       if (listed !== JSON.stringify(metrics)) {
         listed = JSON.stringify(metrics);
         panels = metrics.map(() => new Panel("metric"));
-        fill(grid, panels.map(({ element }) => element));
+        fill(
+          grid,
+          panels.map(({ element }) => element),
+        );
       }
-      const advice = state.search ? "Clear the search." : "Log losses and other values of the whole run with metrana.log.";
+      const advice = state.search
+        ? "Clear the search."
+        : "Log losses and other values of the whole run with metrana.log.";
       fill(footer, !all.length && notice("No metrics", advice), all.length > PAGE && pager(page, PAGE, all.length));
       const draw = ({ value }) => {
         const entries = value.filter(([path]) => matches(path));
-        return { content: entries.length ? h("div.scroller", {}, facts(entries)) : notice("No attributes", "Log some with metrana.log_config.") };
+        return {
+          content: entries.length
+            ? h("div.scroller", {}, facts(entries))
+            : notice("No attributes", "Log some with metrana.log_config."),
+        };
       };
       await Promise.all([
         ...metrics.map((metric, index) => showChart(panels[index], state, run, metric)),
-        attributes.show({ title: "Attributes", depends: state.search, load: (ask) => ask("list_run_attributes", { run: run.name }), draw }),
+        attributes.show({
+          title: "Attributes",
+          depends: state.search,
+          load: (ask) => ask("list_run_attributes", { run: run.name }),
+          draw,
+        }),
       ]);
     },
   };

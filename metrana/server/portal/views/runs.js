@@ -30,7 +30,8 @@ async function survey(runs) {
   ]);
   const maps = attributes.map(({ value }) => new Map(value));
   const paths = [...new Set(maps.flatMap((map) => [...map.keys()]))].sort();
-  const differs = (path) => path.startsWith("config/") && new Set(maps.map((map) => JSON.stringify(map.get(path)))).size > 1;
+  const differs = (path) =>
+    path.startsWith("config/") && new Set(maps.map((map) => JSON.stringify(map.get(path)))).size > 1;
   return {
     paths,
     metrics: metricsOf([...rl.value, ...runLevel.value]),
@@ -44,7 +45,8 @@ function runTable(frame, state, ticked, picked, order) {
   const address = (row) => freshLink({ view: "environments", run: names[row] });
   const nameCell = (row) => {
     const index = ticked.indexOf(names[row]);
-    const flip = () => go({ pick: index < 0 ? [...ticked, names[row]] : ticked.toSpliced(index, 1) }, { replace: true });
+    const flip = () =>
+      go({ pick: index < 0 ? [...ticked, names[row]] : ticked.toSpliced(index, 1) }, { replace: true });
     return [
       h("input", { type: "checkbox", checked: index >= 0, onchange: flip, "aria-label": `Compare ${names[row]}` }),
       swatch(index < 0 || state.lines === "experiment" ? "transparent" : lineColor(index)),
@@ -68,7 +70,12 @@ export function runsView() {
   const menu = checklist("Columns", (keys) => go({ column: keys }));
   const [comparison, panel] = [comparisonPanel(), new Panel("runs", { tools: [menu] })];
   const content = h("div.view", {}, h("div.toolbar", {}, filter), comparison.element, panel.element);
-  const empty = notice("No runs in this project yet", "Start a training, or run ", h("code", {}, "metrana demo"), ". They will appear here.");
+  const empty = notice(
+    "No runs in this project yet",
+    "Start a training, or run ",
+    h("code", {}, "metrana demo"),
+    ". They will appear here.",
+  );
   empty.hidden = true;
 
   return {
@@ -81,19 +88,33 @@ export function runsView() {
       empty.hidden = !content.hidden;
       const ticked = state.pick ?? (newest ? column(newest, "name") : []);
       const { metrics, paths, differing, experimentOf } = await survey(ticked);
-      const offered = offeredColumns(paths, metrics.filter(({ scale }) => scale === "ML_STEP"));
+      const offered = offeredColumns(
+        paths,
+        metrics.filter(({ scale }) => scale === "ML_STEP"),
+      );
       const usual = ["max:ML_STEP:total_env_steps", ...differing.map((path) => attributeColumn(path).key)];
       const picked = chooseColumns(menu, offered, state.column ?? usual);
       const order = ordering(state, [...Object.values(FIELDS), ...picked.columns]);
       const page = state.page ?? 0;
-      const request = { filter: state.filter, order_by: order?.text, ...picked.arguments, max_runs: PAGE, skip: page * PAGE };
+      const request = {
+        filter: state.filter,
+        order_by: order?.text,
+        ...picked.arguments,
+        max_runs: PAGE,
+        skip: page * PAGE,
+      };
       const draw = (frame) => ({
         content: frame.attrs.total_count
           ? [runTable(frame, state, ticked, picked, order), pager(page, PAGE, frame.attrs.total_count)]
           : notice("No run matches", "Loosen the filter."),
       });
       await Promise.all([
-        panel.show({ title: "Runs", depends: [ticked, order, state.lines], load: (ask) => ask("fetch_runs", request), draw }),
+        panel.show({
+          title: "Runs",
+          depends: [ticked, order, state.lines],
+          load: (ask) => ask("fetch_runs", request),
+          draw,
+        }),
         comparison.update(state, ticked, metrics, experimentOf),
       ]);
     },

@@ -3,13 +3,14 @@
 import { call, column } from "../api.js";
 import { fill, h, notice } from "../dom.js";
 import { count, integer, span } from "../format.js";
+import { newestOnly } from "../newest-only.js";
 import { bucketLines, bucketWidth, labelsOf } from "../panels/bucket-lines.js";
 import { environmentPicker } from "../panels/environment-picker.js";
 import { amongNames, factsPanel, historyPanel } from "../panels/episode-facts.js";
 import { stepTable } from "../panels/step-table.js";
 import { dataToggle } from "../panels/toolbar.js";
 import { AXES, anchor, range, selector } from "../selectors.js";
-import { go } from "../state.js";
+import { current, go } from "../state.js";
 import { lineColor } from "../theme.js";
 import { chart } from "../widgets/chart.js";
 import { textBox, toggle } from "../widgets/controls.js";
@@ -33,10 +34,14 @@ async function locate(state, run) {
   const [axis, key] = byEpisode ? [AXES.episode, "episode"] : [AXES.rl_step, "rlstep"];
   const at = anchor(axis, state[key] ?? run.info[axis.latest] ?? 0);
   const frame = await call("fetch_rl_envs", { run: run.name, at, filter: amongNames(names) });
-  const episodes = new Map(column(frame, "environment_id").map((name, row) => [name, column(frame, "current_episode")[row]]));
+  const episodes = new Map(
+    column(frame, "environment_id").map((name, row) => [name, column(frame, "current_episode")[row]]),
+  );
   const latest = Math.max(0, ...column(frame, axis.latest));
   const position = state[key] ?? latest;
-  const matching = stepMetrics.filter(({ metric, episodic }) => (episodic || !byEpisode) && metric.includes(state.search ?? ""));
+  const matching = stepMetrics.filter(
+    ({ metric, episodic }) => (episodic || !byEpisode) && metric.includes(state.search ?? ""),
+  );
   const metrics = matching.slice(0, MOST_CHARTS);
   return {
     ...{ names, axis, byEpisode, episodes, latest, position, metrics, matching },
@@ -44,18 +49,28 @@ async function locate(state, run) {
     at: anchor(axis, position),
     ownAnchor: anchor(axis, byEpisode ? (episodes.get(names[0]) ?? position) : position),
     selectors: metrics.map(selector),
-    held: state[key],
+    // The scrubber may have moved on while this was loading.
+    held: current()[key],
+    run: run.name,
     hasChoiceOfMetrics: stepMetrics.length > 1,
     move: (to) => ({ [key]: to, step: null }),
   };
 }
 
 function showChart(panel, series, state, run, { names, at, axis, byEpisode, episodes, position }) {
-  const request = { run: run.name, environments: names, series: selector(series), at, buckets_count: BUCKETS, include_timestamps: true };
+  const request = {
+    run: run.name,
+    environments: names,
+    series: selector(series),
+    at,
+    buckets_count: BUCKETS,
+    include_timestamps: true,
+  };
   const draw = (frame) => {
     const found = bucketLines(frame).sort((a, b) => names.indexOf(a.owner) - names.indexOf(b.owner));
     const where = span(axis.noun, byEpisode && names.length === 1 ? (episodes.get(names[0]) ?? position) : position);
-    if (!found.length) return { subtitle: where, content: notice("No steps stored here", "Move along the run with ← and →.") };
+    if (!found.length)
+      return { subtitle: where, content: notice("No steps stored here", "Move along the run with ← and →.") };
     const isLabelled = found.length > new Set(found.map(({ owner }) => owner)).size;
     const lines = found.map((line, index) => {
       const behind = byEpisode && episodes.get(line.owner) !== position && `episode ${episodes.get(line.owner)}`;
@@ -70,35 +85,58 @@ function showChart(panel, series, state, run, { names, at, axis, byEpisode, epis
     });
     const width = bucketWidth(frame);
     const onpick = (step) => go({ step }, { replace: true });
-    const content = chart(lines, { height: 190, noun: byEpisode ? "step" : "position", width, selected: state.step, onpick });
-    return { content, subtitle: width > 1 ? `${where}; mean, min and max of ${count(width, "step")} a point` : where };
+    const content = chart(lines, {
+      height: 190,
+      noun: byEpisode ? "step" : "position",
+      width,
+      selected: state.step,
+      onpick,
+    });
+    const subtitle = width > 1 ? `${where}; mean, min and max of ${count(width, "step")} a point` : where;
+    return { content, subtitle, note: series.description };
   };
   const load = (ask) => ask("fetch_rl_env_float_series_buckets", request);
   return panel.show({ title: series.metric, depends: [names, position, state.step], load, draw });
+}
+
+/** Keeps the place: the episode under the RL step, or the RL step in which the episode began. */
+async function switchAxis(by, { run, axis, environment, episodes }) {
+  const episode = episodes.get(environment);
+  if (by === axis.key) return;
+  if (by === "episode") return go({ by: null, episode, step: null });
+  const request = { run, environments: [environment], x_range: range(AXES.episode, episode, episode), max_episodes: 1 };
+  const frame = await call("fetch_rl_episodes", request).catch(() => null);
+  go({ by, rlstep: frame && column(frame, "first_rl_step")[0], step: null });
 }
 
 export function stepsView() {
   const [picker, data] = [environmentPicker(), dataToggle()];
   const search = textBox("Series", "Part of a name", (value) => go({ search: value }));
   let slice;
-  const switchAxis = (by) => go(by === "episode" ? { by: null, episode: slice.episodes.get(slice.environment), step: null } : { by, step: null });
-  const along = toggle("Scrub by", { episode: "Episode", rl_step: "RL step" }, switchAxis, { showLabel: false });
+  const along = toggle("Scrub by", { episode: "Episode", rl_step: "RL step" }, (by) => switchAxis(by, slice), {
+    showLabel: false,
+  });
   const scrub = scrubber((to) => go(slice.move(to), { replace: true }), { leading: along });
   const [history, facts, points] = [historyPanel(), factsPanel(), stepTable()];
-  const [charts, note] = [h("div.charts"), h("div")];
+  const [charts, note] = [h("div.charts.filled"), h("div")];
   const panels = new Map();
-  let updates = 0;
-  const sides = [h("div.stack", {}, history.element, charts, note), h("div.stack.side", {}, facts.element, points.element)];
+  const sides = [
+    h("div.stack", {}, history.element, charts, note),
+    h("div.stack.side", {}, facts.element, points.element),
+  ];
   search.classList.remove("wide");
 
   return {
-    element: h("div.view", {}, h("div.toolbar", {}, picker, search, data), h("div.panel", {}, scrub), h("div.split.narrow", {}, sides)),
+    element: h(
+      "div.view",
+      {},
+      h("div.toolbar", {}, picker, search, data),
+      h("div.panel", {}, scrub),
+      h("div.split.narrow", {}, sides),
+    ),
     keys: scrub.keys,
-    async update(state, run) {
-      const update = ++updates;
-      const located = await locate(state, run);
-      if (update !== updates) return;
-      slice = located;
+    update: newestOnly(async (state, run) => {
+      slice = await locate(state, run);
       const { metrics, matching } = slice;
       picker.update(run, slice.names);
       data.update(run);
@@ -108,12 +146,18 @@ export function stepsView() {
       scrub.set({ axis: slice.axis, position: slice.held, latest: slice.latest });
       for (const { id } of metrics) if (!panels.has(id)) panels.set(id, new Panel("steps"));
       const elements = metrics.map(({ id }) => panels.get(id).element);
-      if (elements.length !== charts.children.length || elements.some((each, index) => each !== charts.children[index])) fill(charts, elements);
+      if (elements.length !== charts.children.length || elements.some((each, index) => each !== charts.children[index]))
+        fill(charts, elements);
       points.element.hidden = !metrics.length;
       fill(
         note,
-        !metrics.length && notice("No per-step series to show", state.search ? "Clear the search." : "Log some with log_rl_environment_step, or scrub by RL step."),
-        matching.length > metrics.length && notice(`${matching.length - metrics.length} more series`, "Search by name to see them."),
+        !metrics.length &&
+          notice(
+            "No per-step series to show",
+            state.search ? "Clear the search." : "Log some with log_rl_environment_step, or scrub by RL step.",
+          ),
+        matching.length > metrics.length &&
+          notice(`${matching.length - metrics.length} more series`, "Search by name to see them."),
       );
       await Promise.all([
         ...metrics.map((series) => showChart(panels.get(series.id), series, state, run, slice)),
@@ -121,6 +165,6 @@ export function stepsView() {
         metrics.length && points.update(state, run, slice),
         history.update(state, run, slice),
       ]);
-    },
+    }),
   };
 }

@@ -68,8 +68,15 @@ function frame(width, height, xs, { extent, gutter = 56, width: bucket = 1 }) {
     legend: { show: false },
     scales: { x: { time: false, range: extent || last === first ? range : [first, last] } },
     axes: [
-      { ...axis, size: 24, filter: (_, splits) => splits.map((x) => (x < 0 ? null : x)), incrs: WHOLE_STEPS, space: 70, grid: { show: false } },
-      { ...axis, size: gutter, space: 34 },
+      {
+        ...axis,
+        size: 24,
+        filter: (_, splits) => splits.map((x) => (x < 0 ? null : x)),
+        incrs: WHOLE_STEPS,
+        space: 70,
+        grid: { show: false },
+      },
+      { ...axis, size: gutter, space: height < 180 ? 20 : 34 },
     ],
   };
 }
@@ -86,7 +93,10 @@ function linePlot(element, width, lines, joined, options) {
     edge(banded[line]),
   ]);
   const bands = lines
-    .map(({ color }, line) => ({ series: [3 * line + 3, 3 * line + 2], fill: color + (lines.length > 2 ? "1c" : "2b") }))
+    .map(({ color }, line) => ({
+      series: [3 * line + 3, 3 * line + 2],
+      fill: color + (lines.length > 2 ? "1c" : "2b"),
+    }))
     .filter((_, line) => banded[line]);
   let dragged = false;
 
@@ -118,7 +128,11 @@ function linePlot(element, width, lines, joined, options) {
       draw: [(plot) => drawMarks(plot, lines)],
     },
   };
-  const plot = new uPlot(settings, [xs, ...lines.flatMap((_, line) => FIELDS.map((field) => values(line, field)))], element);
+  const plot = new uPlot(
+    settings,
+    [xs, ...lines.flatMap((_, line) => FIELDS.map((field) => values(line, field)))],
+    element,
+  );
   plot.over.addEventListener("pointerdown", () => (dragged = false));
   if (onpick) {
     plot.over.classList.add("pickable");
@@ -141,8 +155,17 @@ function countPlot(element, width, lines, { xs, values }, options) {
   settings.padding = [6, RIGHT_MARGIN, 2, 0];
   settings.scales.y = { range: [0, most] };
   settings.axes[0].show = false;
-  Object.assign(settings.axes[1], { splits: () => [most], values: () => [`n = ${ticks([most])}`], grid: { show: false } });
-  const bars = { fill: token("border"), width: 0, paths: uPlot.paths.bars({ size: [0.88, 48] }), points: { show: false } };
+  Object.assign(settings.axes[1], {
+    splits: () => [most],
+    values: () => [`n = ${ticks([most])}`],
+    grid: { show: false },
+  });
+  const bars = {
+    fill: token("border"),
+    width: 0,
+    paths: uPlot.paths.bars({ size: [0.88, 48] }),
+    points: { show: false },
+  };
   const plot = new uPlot({ ...settings, series: [{}, bars], cursor: { show: false } }, [xs, totals], element);
   plot.root.title = `How many ${options.counted}s contribute at each position`;
   return plot;
@@ -158,7 +181,14 @@ function describe(x, lines, { indexes }, { noun, width = 1, counted, extent }) {
       detail?.(index),
     ];
     const value = [...(y[index] == null && marked.length ? [] : [number(y[index])]), ...marked].join(", ");
-    return h("div.row", {}, swatch(color), h("span", {}, label), h("b", {}, value), h("small", {}, notes.filter(Boolean).join(" · ")));
+    return h(
+      "div.row",
+      {},
+      swatch(color),
+      h("span", {}, label),
+      h("b", {}, value),
+      h("small", {}, notes.filter(Boolean).join(" · ")),
+    );
   };
   const heading = capitalised(span(noun, x, Math.min(x + width - 1, extent?.[1] ?? Infinity)));
   return [h("strong", {}, heading), h("div.rows", {}, present.slice(0, MOST_NAMED_LINES).map(row))];

@@ -60,10 +60,15 @@ export function checklist(label, onchange) {
   function draw() {
     const matching = options.filter((option) => option.label.toLowerCase().includes(search.value.toLowerCase()));
     const box = ({ value, label }) => {
-      const flip = () => onchange(chosen.includes(value) ? chosen.filter((other) => other !== value) : [...chosen, value]);
+      const flip = () =>
+        onchange(chosen.includes(value) ? chosen.filter((other) => other !== value) : [...chosen, value]);
       return h("label", {}, h("input", { type: "checkbox", checked: chosen.includes(value), onchange: flip }), label);
     };
-    fill(list, element.open && matching.slice(0, MOST_LISTED).map(box), matching.length > MOST_LISTED && "Search for more…");
+    fill(
+      list,
+      element.open && matching.slice(0, MOST_LISTED).map(box),
+      matching.length > MOST_LISTED && "Search for more…",
+    );
   }
 
   element.set = (...values) => {

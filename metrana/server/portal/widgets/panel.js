@@ -2,6 +2,7 @@
 
 import { call, post } from "../api.js";
 import { button, dialog, failure, fill, h } from "../dom.js";
+import { newestOnly } from "../newest-only.js";
 
 export class Panel {
   #title = h("h2");
@@ -10,37 +11,30 @@ export class Panel {
   #warnings = h("div.warnings");
   #answers = [];
   #drawn = null;
-  #next = null;
-  #working = null;
 
   /** `above` stays in place between the title and the content. */
   constructor(name, { tools = [], above = [] } = {}) {
     const python = button("Python", () => showPython(this.#answers), { title: "The call that gives this data" });
     const csv = button("CSV", () => download(this.#answers, name), { title: "Download this data" });
-    const header = h("header", {}, this.#title, this.#subtitle, h("div.tools", {}, tools, h("span.sources", {}, python, csv)));
+    const header = h(
+      "header",
+      {},
+      this.#title,
+      this.#subtitle,
+      h("div.tools", {}, tools, h("span.sources", {}, python, csv)),
+    );
     this.element = h("section.panel", { "data-panel": name }, header, above, this.#body, this.#warnings);
   }
 
   /**
-   * `load(call)` fetches, and `draw(loaded)` gives {content, subtitle, warnings}. It is drawn again only if the
-   * answers or `depends` changed. While one load runs, only the newest of those asked for meanwhile is kept.
+   * Takes {title, load, draw, depends}. `load(call)` fetches, and `draw(loaded)` gives {content, subtitle, note,
+   * warnings}. It is drawn again only if the answers or `depends` changed.
    */
-  show(job) {
-    this.#next = job;
-    this.#working ??= this.#work();
-    return this.#working;
-  }
-
-  async #work() {
+  show = newestOnly(async (job) => {
     this.element.ariaBusy = "true";
-    while (this.#next) {
-      const job = this.#next;
-      this.#next = null;
-      await this.#run(job);
-    }
+    await this.#run(job);
     this.element.ariaBusy = "false";
-    this.#working = null;
-  }
+  });
 
   async #run({ title, load, draw, depends }) {
     const asked = [];
@@ -61,15 +55,21 @@ export class Panel {
     }
   }
 
-  #replace(title, { content, subtitle = "", warnings }) {
+  #replace(title, { content, subtitle = "", note, warnings }) {
     const { scrollTop = 0, scrollLeft = 0 } = this.#body.querySelector(".scroller") ?? {};
     this.#title.textContent = this.#title.title = title;
     this.#subtitle.textContent = this.#subtitle.title = subtitle;
-    fill(this.#body, content);
-    fill(this.#warnings, [...new Set(warnings)].map((message) => h("p", {}, message)));
+    fill(this.#body, note ? h("p.note", {}, note) : null, content);
+    fill(
+      this.#warnings,
+      [...new Set(warnings)].map((message) => h("p", {}, message)),
+    );
     this.#body.querySelector(".scroller")?.scrollTo(scrollLeft, scrollTop);
     this.element.classList.toggle("sourced", this.#answers.length > 0);
-    this.element.classList.toggle("tabular", this.#answers.some(({ columns }) => columns));
+    this.element.classList.toggle(
+      "tabular",
+      this.#answers.some(({ columns }) => columns),
+    );
   }
 }
 

@@ -14,7 +14,13 @@ export function scrubber(onmove, { idle = "Latest", leading } = {}) {
   const nudge = (steps) => move(place.position + steps * place.width);
   const noun = h("span.noun");
   const slider = h("input", { type: "range", min: 0, "aria-label": "Scrub", oninput: () => move(slider.value) });
-  const box = h("input", { type: "number", min: 0, placeholder: idle, "aria-label": "Position", onchange: () => move(box.value) });
+  const box = h("input", {
+    type: "number",
+    min: 0,
+    placeholder: idle,
+    "aria-label": "Position",
+    onchange: () => move(box.value),
+  });
   const end = h("span.end");
   const follow = button(idle, () => onmove(null), { title: `${idle} (End)` });
   const element = h(

@@ -21,7 +21,11 @@ export function table(columns, rows, { order, open, marked } = {}) {
   };
   const cell = (row) => (column, index) => {
     const value = column.values?.[row];
-    const element = h("td", { title: value == null ? null : String(value) }, column.cell ? column.cell(row) : formats[index](value));
+    const element = h(
+      "td",
+      { title: value == null ? null : String(value) },
+      column.cell ? column.cell(row) : formats[index](value),
+    );
     element.classList.toggle("number", numeric[index]);
     element.classList.toggle("missing", value == null && !column.cell);
     element.classList.toggle("non-finite", typeof value === "number" && !Number.isFinite(value));
@@ -64,4 +68,11 @@ export function pager(page, size, total, turn = (to) => go({ page: to || null })
 
 /** A two-column list of names and values. */
 export const facts = (entries) =>
-  h("dl.facts", {}, entries.map(([name, value]) => [h("dt", { title: name }, name), h("dd", {}, text(value))]));
+  h(
+    "dl.facts",
+    {},
+    entries.map(([name, value]) => [
+      h("dt", { title: name }, name),
+      h("dd", {}, Array.isArray(value) ? text(value) : String(value)),
+    ]),
+  );
