@@ -59,7 +59,7 @@ def delete_rows(connection: sa.Connection, table: sa.Table, keys: Rows) -> None:
         _execute_values(connection, f"{head}(VALUES ", list(keys.values()), "))")
 
 
-def read_rows(connection: sa.Connection, statement: sa.SelectBase) -> list[tuple[Any, ...]]:
+def read_rows(connection: sa.Connection, statement: Any) -> list[tuple[Any, ...]]:
     """The rows, in no order, of a statement that selects integers and text, none of them NULL."""
     if connection.dialect.name == "postgresql":
         return [tuple(row) for row in connection.execute(statement)]

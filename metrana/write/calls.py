@@ -133,11 +133,17 @@ class Calls:
         elif (
             type(value) is np.ndarray
             and type(env_id) in (list, tuple)
-            and value.shape == (len(env_id),)
+            and value.shape in ((len(env_id),), (len(env_id), 1))
             and value.dtype.kind in "fiub"
             and len(value)
             and series.episodic is (episode is not NO_EPISODE)
         ):
+            if value.ndim == 2:
+                shape, value = value.shape, value[:, 0]
+                if type(episode) is np.ndarray and episode.shape == shape:
+                    episode = episode[:, 0]
+                if type(env_step) is np.ndarray and env_step.shape == shape:
+                    env_step = env_step[:, 0]
             group = self.streams.group(series, env_id, env_step is None)
             return one_step_each(series, group, value, rl_step, episode, env_step, first_step, now)
         return None

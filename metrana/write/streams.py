@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from metrana.write.validation import DEFAULT_ENVIRONMENT, check_environments, ch
 
 UNSET = -(2**62)  # the episode of a stream that has no point
 _CACHED_GROUPS = 16
+_LENGTH = itemgetter(0)  # of a cached group, from its key
 
 # (series, environments about to be written, whether the call numbers its points) -> None. Fills `series.stored`.
 Resume = Callable[["Series", list[str], bool], None]
@@ -22,8 +24,7 @@ Resume = Callable[["Series", list[str], bool], None]
 class Group(NamedTuple):
     """The environments of one call, within one series."""
 
-    given: Any  # `env_id`, to recognise it
-    names: list[str]
+    names: Any  # a copy of `env_id`, by which it is recognised
     slots: slice | Ints
     streams: Ints
     stream_bytes: bytes
@@ -100,24 +101,27 @@ class Streams:
         try:
             key = (len(env_id), env_id[0], env_id[-1])
             group = series.groups[key]
-            if group.given is env_id or group.given == env_id:
+            if group.names is env_id or group.names == env_id:
                 return group
         except (KeyError, TypeError):
             pass
+        count = len(env_id)
         try:
-            slots = list(map(series.slots.__getitem__, env_id))
-            names = list(env_id) if len(set(slots)) == len(slots) else check_environments(env_id)
+            slots = np.fromiter(map(series.slots.__getitem__, env_id), np.int64, count)
         except (KeyError, TypeError):
             names = check_environments(env_id)
             self._add(series, [name for name in names if name not in series.slots], numbering)
-            slots = [series.slots[name] for name in names]
-        span = range(slots[0], slots[0] + len(slots))
-        chosen = slice(span.start, span.stop) if slots == list(span) else np.array(slots)
+            slots = np.array([series.slots[name] for name in names])
+        ascending = not np.count_nonzero(slots[1:] <= slots[:-1])
+        if not ascending and len(set(env_id)) < count:
+            check_environments(env_id)
+        first = slots.item(0)
+        chosen = slice(first, first + count) if ascending and slots.item(-1) == first + count - 1 else slots
         streams = series.stream[chosen]
         if len(series.groups) >= _CACHED_GROUPS:
             # Subsets that come once, such as the environments whose episodes ended, must not push out the whole.
-            del series.groups[min(series.groups, key=lambda cached: cached[0])]
-        series.groups[key] = group = Group(env_id[:], names, chosen, streams, streams.tobytes(), {})
+            del series.groups[min(series.groups, key=_LENGTH)]
+        series.groups[key] = group = Group(env_id[:], chosen, streams, streams.tobytes(), {})
         return group
 
     def latest(self, name: str) -> tuple[int, int, int]:

@@ -33,7 +33,7 @@ class History:
             episodes[row, column] = episode
         if values.size == 1:
             values, episodes, ids = values.item(), episodes.item(), ids[0]
-        elif values.shape[1] == 1:
+        elif values.shape[1] == 1 and rng.random() < 0.5:
             values, episodes = values[:, 0], episodes[:, 0]
         self.run.log_rl_environment_step(
             key, values, self.rl_step, episode=episodes if key == "r" else None, env_id=ids
