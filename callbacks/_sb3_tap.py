@@ -1,8 +1,8 @@
 """Watching a Stable-Baselines3 `VecEnv` from beneath its `VecNormalize`."""
 
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
@@ -15,6 +15,7 @@ from metrana.recording.metric_reading import Failed, MetricReader
 from metrana.recording.probe import Report, Reports, probe_locally, probe_workers
 
 _TAP = "_metrana_tap"
+_NO_READINGS: Mapping[str, Any] = {}
 
 
 class Episode:
@@ -27,15 +28,8 @@ class Episode:
         self.steps = 0
 
 
-class Step(NamedTuple):
-    """One environment's part in a step of the vector."""
-
-    episode: Episode | None
-    env_step: int
-    reward: float
-    done: bool
-    info: Mapping[str, Any]
-    readings: Mapping[str, Any]
+# One environment's part in a step of the vector: its episode, env step, reward, done, info and metrics' readings.
+Step = tuple[Episode | None, int, float, bool, Mapping[str, Any], Mapping[str, Any]]
 
 
 class Tap:
@@ -48,8 +42,8 @@ class Tap:
     def __init__(self, venv: Any, fresh: Sequence[bool]) -> None:
         self._venv, self._step_wait, self._reset = venv, venv.step_wait, venv.reset
         self._episodes = [Episode(None) if is_fresh else None for is_fresh in fresh]
-        self._reports: Reports | None = None
-        self._model: Any = lambda: None
+        self._reports: Callable[[Sequence[bool]], Sequence[Report]] | None = None  # given who has just been reset
+        self._model: Any = None  # a weak reference, while a model learns
         self._rounds = isinstance(venv.unwrapped, DummyVecEnv)
         self._steps: dict[int, list[Step]] = {}  # the latest at each of the model's last two `num_timesteps`
         self.fault: Exception | None = None
@@ -71,16 +65,16 @@ class Tap:
         base, function = self._venv.unwrapped, recorder.options.env_attributes
         wanted = bool(recorder.metrics) or function is not None
         if self._rounds or (wanted and isinstance(base, SubprocVecEnv)):
-            self._reports = _probe(base, recorder.metrics, function)
+            collect = _probe(base, recorder.metrics, function)
+            self._reports = lambda _: collect()
         elif wanted:
-            self._reports = _WholeVector(base, recorder, self._episodes).reports
-        for episode, report in zip(self._episodes, self._reports() if self._reports else (), strict=False):
-            if episode is not None and episode.steps == 0:
-                episode.attributes = report.attributes
+            self._reports = _WholeVector(base, recorder).reports
+        self._read_attributes()
 
     def stop_reading(self) -> None:
         """Only count steps from now on, and run none of the user's code."""
-        base, reports, self._reports = self._venv.unwrapped, self._reports, None
+        base, reports = self._venv.unwrapped, self._reports
+        self._reports = self._model = None
         if reports and isinstance(base, DummyVecEnv | SubprocVecEnv) and not getattr(base, "closed", False):
             _probe(base, [], None)
 
@@ -92,8 +86,7 @@ class Tap:
         result = self._reset(*args, **kwargs)
         self._episodes[:] = [Episode(None) for _ in self._episodes]
         try:
-            for episode, report in zip(self._episodes, self._reports() if self._reports else (), strict=False):
-                episode.attributes = report.attributes  # type: ignore[union-attr]
+            self._read_attributes()
         except Exception as error:
             self.fault = error
         return result
@@ -101,33 +94,37 @@ class Tap:
     def step_wait(self) -> Any:
         result = self._step_wait()
         try:
-            self._note(*result[1:])
+            self._note(np.asarray(result[1]), np.asarray(result[2]), result[3])
         except Exception as error:
             self.fault = error
             self._episodes[:] = [None] * len(self._episodes)
         return result
 
-    def _note(self, rewards: Any, dones: Any, infos: Sequence[Mapping[str, Any]]) -> None:
-        episodes, steps, ended = self._episodes, [], np.asarray(dones).tolist()
-        before = episodes.copy()
-        for slot, episode in enumerate(before):
-            if ended[slot]:
-                episodes[slot] = Episode(None)
-            elif episode is not None:
-                episode.steps += 1
-        reports = self._reports() if self._reports else None
-        for slot, reward in enumerate(np.asarray(rewards).tolist()):
-            episode, done, readings = before[slot], ended[slot], {}
+    def _read_attributes(self) -> None:
+        """Those of the episodes that have yet to take a step."""
+        fresh = {slot: episode for slot, episode in enumerate(self._episodes) if episode and not episode.steps}
+        if self._reports:
+            reports = self._reports([slot in fresh for slot in range(len(self._episodes))])
+            for slot, episode in fresh.items():
+                episode.attributes = reports[slot].attributes
+
+    def _note(self, rewards: np.ndarray, dones: np.ndarray, infos: Sequence[Mapping[str, Any]]) -> None:
+        # This runs cache-cold between the policy's calls, where every Python call shows.
+        episodes, ended, steps = self._episodes, dones.tolist(), []
+        reports = self._reports(ended) if self._reports else None
+        for slot, reward in enumerate(rewards.tolist()):
+            episode, readings, attributes = episodes[slot], _NO_READINGS, None
             if reports:
                 _, exact, readings, attributes = reports[slot]
                 # `DummyVecEnv` rounds to float32. Any other difference is a wrapper's work, and stands.
                 if self._rounds and exact != reward and np.float32(exact) == reward:
                     reward = exact
-                if done:
-                    episodes[slot].attributes = attributes  # type: ignore[union-attr]
-            env_step = 0 if episode is None else episode.steps - (not done)
-            steps.append(Step(episode, env_step, reward, done, infos[slot], readings))
-        if (model := self._model()) is not None:
+            steps.append((episode, episode.steps if episode else 0, reward, ended[slot], infos[slot], readings))
+            if ended[slot]:
+                episodes[slot] = Episode(attributes)
+            elif episode:
+                episode.steps += 1
+        if self._model and (model := self._model()) is not None:
             self._steps[model.num_timesteps] = steps
             if len(self._steps) > 2:
                 del self._steps[next(iter(self._steps))]
@@ -136,13 +133,13 @@ class Tap:
 class _WholeVector:
     """Reads a `VecEnv` that has no sub-environments: a leading axis of `num_envs` means environments."""
 
-    def __init__(self, venv: Any, recorder: Recorder, episodes: list[Episode | None]) -> None:
-        self._venv, self._recorder, self._episodes = venv, recorder, episodes
+    def __init__(self, venv: Any, recorder: Recorder) -> None:
+        self._venv, self._recorder = venv, recorder
         self._stepping = False
 
-    def reports(self) -> list[Report]:
+    def reports(self, was_reset: Sequence[bool]) -> list[Report]:
         size, recorder = self._venv.num_envs, self._recorder
-        fresh = [slot for slot, episode in enumerate(self._episodes) if episode is not None and episode.steps == 0]
+        fresh = np.flatnonzero(was_reset).tolist()
         attributes = {}
         if fresh and (function := recorder.options.env_attributes) is not None:
             info = as_batched_info(getattr(self._venv, "reset_infos", None), size)

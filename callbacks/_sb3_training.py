@@ -4,12 +4,13 @@ import dataclasses
 import inspect
 import math
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from typing import Any
 
 from metrana import Run
-from metrana.recording import EnvironmentRecorder, LoopClock, Recorder, RecordingOptions
+from metrana.recording import BatchingRecorder, EnvironmentRecorder, LoopClock, RecordingOptions
 
-from ._sb3_tap import Episode, Step, Tap
+from ._sb3_tap import Episode, Tap
 
 _MONITOR_REWARD = "monitor_reward"
 _MAX_MATCHING_SCORES = 10_000
@@ -45,7 +46,7 @@ class Training:
 
     def __init__(self, run: Run, options: RecordingOptions) -> None:
         self.active = False
-        self._recorder = Recorder(run, options)
+        self._recorder = BatchingRecorder(run, options)
         self.guard = self._recorder.guard
         self._tap: Tap | None = None
         self._logger: Any = None
@@ -78,6 +79,7 @@ class Training:
         env_ids = [f"{recorder.options.prefix}-{slot}" for slot in range(model.n_envs)]
         self._clock = LoopClock(recorder, env_ids, first=1)
         self._clock.start()
+        recorder.start()
         with self.guard.watch("the model's settings"):
             run.log_config({"sb3": _settings(model)})
         with self.guard.watch("the logger's values"):
@@ -108,13 +110,13 @@ class Training:
         if tap.fault is not None or steps is None:
             fault, tap.fault = tap.fault, None
             self.guard.report("a step", fault or RuntimeError("the environment was stepped without its step_wait()"))
-        for slot, step in enumerate(steps or ()):
+        for slot, (episode, env_step, reward, done, info, readings) in enumerate(steps or ()):
             environment = self._environments[slot]
-            continues = step.episode is self._episodes[slot] and step.env_step == environment.length
-            if (continues and environment.running) or self._follow(slot, step):
-                environment.step(None, step.reward, step.info, readings=step.readings)
-                if step.done:
-                    self._end(environment, step)
+            continues = episode is self._episodes[slot] and env_step == environment.length and environment.running
+            if continues or self._follow(slot, episode, env_step):
+                environment.step(None, reward, info, readings=readings)
+                if done:
+                    self._end(environment, info)
         self._store_logger_values()
 
     def stop(self) -> None:
@@ -124,6 +126,7 @@ class Training:
         self._store_logger_values()
         if self._logger is not None:
             self._logger.name_to_value, self._logger = self._logger.name_to_value.copy(), None
+        self._recorder.stop()
         self._clock.close()
         self._next_rl_step = self._recorder.rl_step + self._in_rollout
         if self._tap is not None:
@@ -131,21 +134,21 @@ class Training:
                 self._tap.stop_reading()
         self._recorder.warn_of_unseen_info_keys()
 
-    def _follow(self, slot: int, step: Step) -> bool:
-        """Turn to the episode of this step, if it is known how far along that is."""
-        self._episodes[slot] = step.episode
-        if step.episode is None:
+    def _follow(self, slot: int, episode: Episode | None, env_step: int) -> bool:
+        """Turn to another episode, if it is known how far along that is."""
+        self._episodes[slot] = episode
+        if episode is None:
             self.guard.warn(
                 "joined late",
                 "An environment was in mid-episode when recording began, so it is recorded from its next episode.",
             )
             return False
-        self._environments[slot].reset(reading=step.episode.attributes or {}, from_step=step.env_step)
+        self._environments[slot].reset(reading=episode.attributes or {}, from_step=env_step)
         return True
 
-    def _end(self, environment: EnvironmentRecorder, step: Step) -> None:
-        environment.end(truncated=step.info.get("TimeLimit.truncated", False))
-        summary = step.info.get("episode")
+    def _end(self, environment: EnvironmentRecorder, info: Mapping[str, Any]) -> None:
+        environment.end(truncated=info.get("TimeLimit.truncated", False))
+        summary = info.get("episode")
         if environment.whole and isinstance(summary, dict) and "r" in summary:
             with self.guard.watch(_MONITOR_REWARD):
                 self._store_score(environment, float(summary["r"]))

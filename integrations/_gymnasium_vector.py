@@ -142,7 +142,7 @@ class VectorRecording:
         function = self._recorder.options.env_attributes
         attributes: Sequence[Any] | None = None
         if function is not None and reports:
-            attributes = [reports[slot].attributes for slot in np.flatnonzero(mask)]
+            attributes = [reports[slot].attributes for slot in np.flatnonzero(mask).tolist()]
         elif function is not None and not (self._is_sync or self._is_async):
             attributes = read_batched_attributes(function, self._vector, info, np.flatnonzero(mask), self._size)
         self._environments.reset(mask, attributes)

@@ -5,6 +5,7 @@ Example:
     >>> envs = MetranaVectorWrapper(gymnasium.make_vec("CartPole-v1", 8), run, steps_per_rl_step=128)
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ __all__ = ["MetranaVectorWrapper", "MetranaWrapper"]
 class _Recording:
     """What the two wrappers share."""
 
+    env: Any
     _recorder: Recorder
     _clock: LoopClock
 
@@ -43,6 +45,10 @@ class _Recording:
     @rl_step.setter
     def rl_step(self, rl_step: int) -> None:
         self._clock.rl_step = rl_step
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy, such as a planner's, has no wrapper: its steps would be taken for the original's."""
+        return copy.deepcopy(self.env, memo)
 
     def _stop(self) -> None:
         if self._clock.started:

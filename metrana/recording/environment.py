@@ -162,7 +162,7 @@ class EnvironmentRecorder:
     def _record(self, actor: _Actor, reward: Any, info: Any) -> None:
         if reward is not None:
             try:
-                reward = as_float(reward)
+                reward = reward if type(reward) is float else as_float(reward)
             except Exception as error:
                 actor.spoiled.add(None)
                 self._recorder.guard.report("the reward", error)

@@ -1,7 +1,7 @@
 """A logging fault never stops training, unless the user asks for that."""
 
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from metrana.model.errors import MetranaError, MetranaValidationError, MetranaWarning
@@ -16,7 +16,7 @@ class Guard:
 
     def __init__(self, strict: bool = False) -> None:
         self.strict = strict
-        self._warned: set[Hashable] = set()
+        self._warned: set[object] = set()
 
     def report(self, subject: str, error: Exception) -> None:
         """Report that `subject`, such as "metric 'speed'", could not be recorded."""
@@ -30,7 +30,7 @@ class Guard:
         of_the_run = isinstance(error, MetranaError) and not isinstance(error, MetranaValidationError)
         self.warn((None if of_the_run else subject, type(error)), f"{message} (shown once; training carries on)")
 
-    def warn(self, cause: Hashable, message: str) -> None:
+    def warn(self, cause: object, message: str) -> None:
         """Warn once for `cause`, of something that is no error even under `strict`."""
         if cause not in self._warned:
             self._warned.add(cause)

@@ -13,7 +13,7 @@ from metrana.recording.options import RecordingOptions
 from metrana.recording.values import flatten_results
 
 if TYPE_CHECKING:
-    from metrana import Run
+    from metrana.write.run import Run
 
 Labels = dict[str, str] | None
 

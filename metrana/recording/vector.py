@@ -131,7 +131,7 @@ class VectorRecorder:
     def add_readings(self, mask: np.ndarray, readings: Sequence[Mapping[str, Any]]) -> None:
         """Take the probed metrics' values, from a mapping for each environment."""
         for trackers in self._probed:
-            for slot in np.flatnonzero(mask):
+            for slot in np.flatnonzero(mask).tolist():
                 value = readings[slot].get(trackers[slot].metric.name)
                 trackers[slot].add(value, int(self._episodes[slot]), int(self._lengths[slot]) - 1, self._keep[slot])
 

@@ -4,6 +4,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+import cloudpickle
 import gymnasium
 import numpy as np
 import pytest
@@ -70,7 +71,7 @@ def rl_steps_of_rewards(store, env_id="env-0"):
     [
         (ppo, walks, 8),
         (ppo, lambda: VecNormalize(walks(), clip_reward=0.1), 8),
-        (ppo, lambda: VecNormalize(walks(partial(SubprocVecEnv, start_method="fork"))), 8),
+        (ppo, lambda: VecNormalize(walks(SubprocVecEnv)), 8),
         (dqn, lambda: VecMonitor(VecNormalize(DummyVecEnv([Walk, partial(Walk, 1)]))), 4),
         (sac, lambda: VecNormalize(walks(continuous=True)), 1),
     ],
@@ -275,10 +276,12 @@ def test_seeded_training_is_the_same_with_and_without_logging(path, algorithm):
     assert not Path(f"{path}.off").exists()
 
 
-def test_metrics_are_not_read_after_learning(path):
+def test_after_learning_no_metric_is_read_and_the_environment_pickles(path):
     env, calls = walks(), []
     model = ppo(env).learn(16, callback=MetranaSB3Callback(store=path, metrics={"m": calls.append}))
     evaluate_policy(model, env, n_eval_episodes=2)
+    twin = cloudpickle.loads(cloudpickle.dumps(env))
+    assert twin.step(np.ones(2, dtype=int))[1].tolist() == env.step(np.ones(2, dtype=int))[1].tolist()
     assert len(calls) == 16
 
 
@@ -293,6 +296,27 @@ def test_a_bad_metric_warns_once_or_raises_under_strict(path, kind):
     with metrana.init("strict", store=path) as run, pytest.raises(MetranaValidationError, match="metric 'speed'"):
         model.learn(32, callback=MetranaSB3Callback(run, metrics=metrics, strict=True))
     env.close()
+
+
+def test_sigterm_in_mid_rollout_loses_nothing(path):
+    script = f"""
+import os, time
+from stable_baselines3 import PPO
+from metrana.callbacks.sb3 import MetranaSB3Callback
+
+class Preempted(MetranaSB3Callback):
+    def _on_step(self):
+        super()._on_step()
+        if self.n_calls == 30:
+            os.kill(os.getpid(), 15)
+            time.sleep(60)
+        return True
+
+PPO("MlpPolicy", "MountainCar-v0", device="cpu").learn(100, callback=Preempted(run_name="run", store={path!r}))
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=600).returncode in (-15, 143)
+    assert stored_points(path, "run") == {("env-0", "reward", 0, step): -1 for step in range(30)}
+    assert stored_results(path, "run", "total_env_steps") == {1: 30}
 
 
 def test_misuse_is_named(path):

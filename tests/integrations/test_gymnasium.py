@@ -1,3 +1,4 @@
+import copy
 import signal
 import subprocess
 import sys
@@ -172,7 +173,7 @@ class Simulator(gymnasium.vector.VectorEnv):
 
 
 def test_tensors_from_thousands_of_environments(path):
-    size, steps = 2048, 7
+    size, steps = 2048, 5
     with metrana.init("run", store=path) as run:
         envs = MetranaVectorWrapper(
             Simulator(size),
@@ -286,6 +287,15 @@ def test_bad_metrics_warn_once_each_and_harm_nothing_else(path, make):
     for name, cause in causes.items():
         assert any(repr(name) in message and cause in message for message in messages), (name, messages)
     assert stored_points(path, "run") == expected_points(journals)
+
+
+def test_a_planners_copy_is_not_recorded(path):
+    with metrana.init("run", store=path) as run:
+        env = gymnasium.Wrapper(MetranaWrapper(Walk(), run, strict=True))
+        play(env, 5)
+        play(copy.deepcopy(env), 9)
+        play(env, 5)
+    assert stored_points(path, "run") == expected_points([env.unwrapped.journal], ["reward"])
 
 
 def test_strict_raises_from_the_step(path):

@@ -1,5 +1,7 @@
 import math
 import pickle
+import threading
+import time
 import warnings
 from types import SimpleNamespace
 
@@ -10,8 +12,15 @@ import metrana
 from metrana.metrics import LambdaMetric, SimpleAgentMetric, SimpleEnvMetric
 from metrana.model.errors import MetranaValidationError, MetranaWarning
 from metrana.query import QueryClient
-from metrana.recording import EnvironmentRecorder, Recorder, RecordingOptions, VectorRecorder, flatten_results
-from tests.support.journal import stored_points, stored_results
+from metrana.recording import (
+    BatchingRecorder,
+    EnvironmentRecorder,
+    Recorder,
+    RecordingOptions,
+    VectorRecorder,
+    flatten_results,
+)
+from tests.support.journal import stored_points, stored_results, stored_rows
 
 
 @pytest.fixture
@@ -171,6 +180,31 @@ def test_a_description_reaches_every_entry(path):
     with QueryClient(path) as client, client.engine.connect() as connection:
         described = connection.exec_driver_sql("SELECT metric FROM mt_series WHERE description = 'Where it is'")
         assert set(described.scalars()) == {"m/0", "m/1"}
+
+
+def test_batched_steps_keep_their_order_and_times_while_another_thread_flushes(path):
+    def keep_flushing():
+        while environment.length < 12_000:
+            run.flush()
+
+    with metrana.init("run", store=path) as run:
+        recorder = BatchingRecorder(run, RecordingOptions(strict=True))
+        recorder.start()
+        environment = EnvironmentRecorder(recorder, "e")
+        environment.reset()
+        flusher = threading.Thread(target=keep_flushing)
+        flusher.start()
+        for step in range(22_000):
+            recorder.rl_step = step // 1000
+            environment.step(None, step)
+        last_step_at = time.time()
+        flusher.join()
+        time.sleep(0.01)
+    rows = stored_rows(path, "run")
+    assert [(row.env_step, row.value, row.rl_step) for row in rows.values()] == [
+        (n, n, n // 1000) for n in range(22_000)
+    ]
+    assert rows["e", "reward", 0, 21_999].timestamp.timestamp() <= last_step_at
 
 
 def test_options_pickle():

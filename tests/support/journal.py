@@ -98,9 +98,10 @@ def stored_rows(store, run, evaluation=False):
     rows = {}
     with QueryClient(store) as client, warnings.catch_warnings():
         warnings.simplefilter("ignore", NoMatchingSeriesWarning)  # a series of training alone, or of evaluation
-        for definition in client.list_rl_env_metric_definitions(run):
-            name, scale = definition.metric_name, definition.scale
-            series = SeriesQuery(name).with_scale(scale).with_evaluation(evaluation)
+        definitions = client.list_rl_env_metric_definitions(run)
+        for scale in {definition.scale for definition in definitions}:
+            names = [definition.metric_name for definition in definitions if definition.scale == scale]
+            series = [SeriesQuery(name).with_scale(scale).with_evaluation(evaluation) for name in names]
             for row in client.fetch_rl_env_points(run, series).itertuples():
                 key = row.series.replace("{evaluation=true}", "")
                 position = (row.environment_id, key, row.episode, None if scale == "EPISODE" else row.env_step)
@@ -122,7 +123,9 @@ def stored_results(store, run, name):
 
 def assert_attributes_match(store, run, journals):
     with QueryClient(store) as client:
-        for slot, journal in enumerate(journals):
-            for number, episode in enumerate(played(journal)):
-                stored = client.list_rl_env_attributes(run, f"env-{slot}", episode=number)
-                assert stored == {"level": episode["level"], "hard/mode": episode["level"] == 1}
+        frame = client.fetch_rl_episodes(run, attributes=["level", "hard/mode"])
+    assert frame[["environment_id", "episode", "level", "hard/mode"]].to_numpy().tolist() == [
+        [f"env-{slot}", number, episode["level"], episode["level"] == 1]
+        for slot, journal in enumerate(journals)
+        for number, episode in enumerate(played(journal))
+    ]
