@@ -136,6 +136,8 @@ def _sqlite_engine(path: Path, mode: str, pool: dict[str, int]) -> sa.Engine:
     if sqlite3.sqlite_version_info < OLDEST_SQLITE:
         oldest = ".".join(map(str, OLDEST_SQLITE))
         raise MetranaStoreError(f"this Python has SQLite {sqlite3.sqlite_version}; {oldest} or later is needed")
+    if path.is_dir():
+        raise MetranaStoreError(f"{path} is a folder. A SQLite store is a file, such as {path / 'metrana.db'}.")
     on_network = network.is_on_network(path)
     if on_network:
         network.warn_once(path)

@@ -4,8 +4,8 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.store.cutting import MAX_SEGMENT_POINTS, MAX_STRIDE, cut
-from metrana.store.points import Points, concatenate, join_arrays, stretch_starts
-from metrana.store.segments import Flags, Stretch, delete_segments, flags_at, insert_segments
+from metrana.store.points import Points, stretch_starts
+from metrana.store.segments import Flags, Stretch, delete_segments, flags_at, insert_segments, join_stretches
 
 MAX_HELD_POINTS = 500_000
 _MAX_HELD_BATCHES = 256
@@ -51,8 +51,7 @@ class Merger:
         self._forget()
         if not worthwhile:
             return
-        points, starts_episode, starts_segment = zip(*held, strict=True)
-        old = Stretch(concatenate(points), join_arrays(starts_episode), join_arrays(starts_segment))
+        old = join_stretches(held)
         old = old.take(np.argsort(old.points.environment, kind="stable"))
         count = len(old.starts_segment)
         old_first = np.flatnonzero(old.starts_segment)

@@ -1,17 +1,19 @@
 """Reading and writing segment rows. Here `Points.environment` holds stream codes, so one call covers many series."""
 
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from metrana.store.bulk import among, copy_rows, delete_rows, insert_rows
+from metrana.store.bulk import among, copy_rows, delete_rows, in_groups, insert_rows, read_rows
 from metrana.store.catalog import ENVIRONMENT_MASK, SERIES_SHIFT
 from metrana.store.cutting import Columns, cut, zones_of
 from metrana.store.packing import pack, packed_columns, unpack
-from metrana.store.points import Ints, Points, stretch_starts
+from metrana.store.points import Ints, Points, concatenate, join_arrays, stretch_starts
 from metrana.store.tables import HUGE, segments, series, zones
 
 Flags = NDArray[np.bool_]
@@ -26,6 +28,11 @@ class Stretch(NamedTuple):
 
     def take(self, selection: Any) -> "Stretch":
         return Stretch(self.points.take(selection), self.starts_episode[selection], self.starts_segment[selection])
+
+
+def join_stretches(parts: Sequence[Stretch]) -> Stretch:
+    points, starts_episode, starts_segment = zip(*parts, strict=True)
+    return Stretch(concatenate(points), join_arrays(starts_episode), join_arrays(starts_segment))
 
 
 def flags_at(indexes: Ints, length: int) -> Flags:
@@ -120,8 +127,11 @@ def read_edges(connection: sa.Connection, series_id: int, *conditions: sa.Column
         partition_by=segments.c.environment_id, order_by=[column.desc() if last else column for column in position]
     )
     ranked = sa.select(*key, rank.label("rank")).where(segments.c.series_id == series_id, *conditions).subquery()
-    edges = sa.select(*list(ranked.c)[:-1]).where(ranked.c.rank == 1)
-    return read_segments(connection, series_id, sa.tuple_(*key).in_(edges))
+    # The keys are read first: on SQLite 3.26, IN over a subquery with a window function matches nothing.
+    edges = read_rows(connection, sa.select(*list(ranked.c)[:-1]).where(ranked.c.rank == 1))
+    matches = [sa.and_(segments.c.series_id == series_id, *map(operator.eq, key, edge)) for edge in edges]
+    groups = in_groups(matches or [sa.false()], 100)
+    return join_stretches([read_segments(connection, series_id, sa.or_(*group)) for group in groups])
 
 
 def _widen_zones(connection: sa.Connection, columns: Columns) -> None:

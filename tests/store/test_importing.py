@@ -68,7 +68,8 @@ def test_many_rows_fit_an_old_sqlites_variable_limit(engine, store, monkeypatch)
         for step in (0, 1):
             run.write(steps_batch(names, range(1100), [step] * 1100))
             run.write_env_attributes([(name, "at", step, step, encode_attribute(step)) for name in names])
-        run.finish()
+        run.write(steps_batch(names, range(1100), [2] * 1100))
+        run.rewind(1)
 
     stored = Stored(store)
     assert all(stored.values("r", name) == [0, 1.5] for name in names)

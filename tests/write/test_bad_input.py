@@ -132,6 +132,12 @@ def test_too_many_series_are_refused(file, monkeypatch):
     assert Stored(file).points == {"a": {0: 1, 1: 2, 2: 3}}
 
 
+def test_a_folder_is_not_a_store(tmp_path):
+    for call in (metrana.init, metrana.sync):
+        with pytest.raises(metrana.MetranaStoreError, match="is a folder"):
+            call(store=tmp_path)
+
+
 def test_other_files_are_left_untouched(tmp_path):
     (tmp_path / "notes").write_text("not a database, but long enough to be taken for one" * 20)
     with sqlite3.connect(tmp_path / "other") as other:
