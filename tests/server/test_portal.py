@@ -176,7 +176,8 @@ def test_choosing_columns_and_environments(portal):
     portal.open(run="walk", at=9)
     portal.page.get_by_text("Columns").click()
     portal.click(portal.page.get_by_label("reward · min", exact=True))
-    assert portal.rows("environments")[0][:4] == ["env-17", "-283", "ice", "-297.875"]
+    portal.click(portal.page.get_by_label("latest_episode"))
+    assert portal.rows("environments")[0] == ["env-17", "-283", "ice", "-297.875", "15", "9"]
     portal.page.get_by_text("Columns").click()
     for name in ("env-17", "env-1"):
         portal.click(portal.page.get_by_label(f"Overlay {name}", exact=True))

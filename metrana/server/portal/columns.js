@@ -1,5 +1,6 @@
 // The attribute and summary columns that a user can add to a table. Each has a key, which is how the URL names it.
 
+import { column as valuesOf } from "./api.js";
 import { attribute, summary } from "./selectors.js";
 
 export const attributeColumn = (path, label = path) => ({ key: `attr:${path}`, label, path, text: attribute(path) });
@@ -28,7 +29,7 @@ export function chooseColumns(checklist, offered, keys, leading = []) {
   );
   const chosen = keys.map((key) => offered.find((column) => column.key === key)).filter(Boolean);
   const columns = [...leading, ...chosen.filter(({ key }) => !leading.some((column) => column.key === key))];
-  const attributes = columns.filter(({ path }) => path != null);
+  const attributes = columns.filter(({ path, isFixed }) => path != null && !isFixed);
   const summaries = columns.filter(({ path }) => path == null);
   // By position, since a frame ends with its attributes and then its summaries, whatever they are called.
   const inFrame = [...attributes, ...summaries];
@@ -43,7 +44,9 @@ export function chooseColumns(checklist, offered, keys, leading = []) {
         label: column.label,
         sort: column.key,
         bar: leading.includes(column),
-        values: frame.columns.at(inFrame.indexOf(column) - inFrame.length).values,
+        values: column.isFixed
+          ? valuesOf(frame, column.path)
+          : frame.columns.at(inFrame.indexOf(column) - inFrame.length).values,
       })),
   };
 }

@@ -13,10 +13,7 @@ import { pager, table } from "../widgets/table.js";
 
 const PAGE = 50;
 const ID = attributeColumn("environment_id", "environment");
-const LATEST = [
-  attributeColumn("latest_episode", "latest episode"),
-  attributeColumn("latest_rl_step", "latest RL step"),
-];
+const LATEST = ["latest_episode", "latest_rl_step"].map((path) => ({ ...attributeColumn(path), isFixed: true }));
 
 /** Moves the selection, and keeps its width. */
 export function moveSelection(position, width = current().until - current().at + 1) {
@@ -42,8 +39,8 @@ export function environmentTable() {
     const { axis, at, filter, latest, series } = chosen;
     const isRange = at.type === axis.range;
     const main = summaryColumn(series, chosen.fn);
-    const picked = chooseColumns(menu, runColumns(run), state.column ?? usualColumns(run), [main]);
-    const order = ordering(state, [ID, ...LATEST, ...picked.columns], main);
+    const picked = chooseColumns(menu, [...LATEST, ...runColumns(run)], state.column ?? usualColumns(run), [main]);
+    const order = ordering(state, [ID, ...picked.columns], main);
     const page = state.page ?? 0;
     scrub.set({ axis, position: state.at, latest, width: at.values.at(-1) - at.values[0] + 1 });
 
@@ -74,13 +71,10 @@ export function environmentTable() {
           openEpisode(names[row], episodes[row] ?? at.values[0]);
         else openRlStep(names[row], at.values[0]);
       };
-      const [first, ...others] = picked.read(frame);
       const columns = [
         { label: ID.label, sort: ID.key, values: names, cell: (row) => tickBox(names[row]) },
-        first,
-        ...others,
+        ...picked.read(frame),
         { label: isRange ? "to episode" : "episode", values: episodes },
-        ...LATEST.map(({ key, label, path }) => ({ label, sort: key, values: column(frame, path) })),
       ];
       const place = axis.key === "episode" ? { by: null, episode: state.at } : { by: "rl_step", rlstep: state.at };
       const onclick = () => go({ view: "steps", ...place, step: null });
