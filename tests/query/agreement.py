@@ -70,15 +70,15 @@ def _same(got, expected):
 class Interview:
     """Puts random questions to one call. It fails on a wrong answer, and if too few answers held anything."""
 
-    def __init__(self, world, count):
-        self._world, self._count = world, count
+    def __init__(self, seed, runs, count):
+        self._seed, self._runs, self._count = seed, runs, count
 
     def hold(self, make_arguments, model, call, compare, *, about_runs=False):
         """`compare(result, expected, arguments)` asserts, and returns whether there was anything to compare."""
         telling = 0
         for number in range(self._count):
-            run = self._world.runs[number % len(self._world.runs)]
-            questions = Questions(f"{self._world.seed}/{call.__name__}/{number}").about(None if about_runs else run)
+            run = self._runs[number % len(self._runs)]
+            questions = Questions(f"{self._seed}/{call.__name__}/{number}").about(None if about_runs else run)
             arguments = make_arguments(questions)
             given = real_options(arguments)
             if questions.chance(0.2):
@@ -97,7 +97,7 @@ class Interview:
                 continue
             except (Exception, pytest.fail.Exception) as error:
                 asked = f"{call.__name__}({run.name!r}, **{given})"
-                raise AssertionError(f"seed {self._world.seed}, question {number}: {asked}\n{error}") from error
+                raise AssertionError(f"seed {self._seed}, question {number}: {asked}\n{error}") from error
         assert telling >= 0.25 * self._count, f"only {telling} of {self._count} answers held anything"
 
 

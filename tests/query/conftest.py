@@ -28,8 +28,8 @@ def _write_runs(store, seed):
 
     runs = [
         history("ragged", 6, "first").ragged(14).one_long_rollout().ragged(2).close(),
-        history("off-policy", 3, "first").ragged(2).long_episodes(70).long_episodes(20).ragged(2).close(),
-        history("bandit", 3, "second").ragged(2).short_episodes(2, 40).short_episodes(3, 5).ragged(2).close(),
+        history("off-policy", 3, "first").ragged(2).long_episodes(66).long_episodes(30, jump=3).ragged(2).close(),
+        history("bandit", 3, "second").short_episodes(2, 15, jump=2).short_episodes(1, 50).ragged(2).close(),
     ]
     rewound = history("rewound", 4).ragged(5).long_episodes(30).rewind().long_episodes(8).short_episodes(2, 12)
     runs.append(rewound.ragged(5).rewind().ragged(4).close())
@@ -51,4 +51,4 @@ def world(request, new_store):
 
 @pytest.fixture
 def interview(world):
-    return lambda count: Interview(world, count * THOROUGHNESS)
+    return lambda count, runs=world.runs: Interview(world.seed, runs, count * THOROUGHNESS)

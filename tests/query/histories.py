@@ -83,10 +83,10 @@ class History:
                     self._ragged_stretch(name)
         return self
 
-    def long_episodes(self, rl_steps):
+    def long_episodes(self, rl_steps, *, jump=1):
         """The same few steps in every RL step, as in off-policy training."""
         rng = self._rng
-        size, jump, names = rng.choice([1, 1, 2, 5]), rng.choice([1, 1, 3]), self._environments[:2]
+        size, names = rng.choice([1, 2] if jump == 1 else [2, 5]), self._environments[:2]
         for _ in self._rl_steps(rl_steps, lambda: jump, flushes=0.03):
             for series in _REGULAR:
                 self._log_steps(series, {name: self._positions(name, size) for name in names})
@@ -97,10 +97,10 @@ class History:
                     self._end_episode(name)
         return self
 
-    def short_episodes(self, rl_steps, episodes):
+    def short_episodes(self, rl_steps, episodes, *, jump=1):
         """Many episodes of one length in every RL step, as with bandits."""
         rng = self._rng
-        size, jump, names = rng.choice([1, 1, 2, 3]), rng.choice([1, 1, 2]), self._environments[-2:]
+        size, names = rng.choice([1, 2] if jump == 1 else [2, 3]), self._environments[-2:]
         for _ in self._rl_steps(rl_steps, lambda: 1):
             played = {name: [self._clocks[name].episode + jump * n for n in range(1, episodes + 1)] for name in names}
             for series in _REGULAR:

@@ -23,6 +23,7 @@ from tests.query.naive.selectors import (
 
 FUNCTIONS = ["first", "last", "min", "max", "sum", "avg", "count", "std"]
 AGGREGATIONS = ["avg", "min", "max", "sum", "std", "median"]
+GROUPABLE = ["cfg/map", "cfg/hard", "cfg/seed", "cfg/lr", "when"]
 _RL_METRICS = [
     *[("reward", STEP)] * 4,
     *[("offset", STEP), ("wild", STEP), ("team", STEP), ("ret", EPISODE)] * 2,
@@ -170,7 +171,7 @@ class Questions(random.Random):
         return self.choice([{}] * 5 + counts + widths)
 
     def grouping(self):
-        attributes = [Attribute(path) for path in ("cfg/map", "cfg/hard", "cfg/seed", "cfg/lr", "when")]
+        attributes = [Attribute(path) for path in GROUPABLE]
         others = [Attribute("environment_id"), Bins("cfg/lr", (0, 1, 2.5)), Bins("cfg/seed", (-3, 1, 2))]
         conditions = [self.condition(reserved=False, depth=1) for _ in range(4)]
         return self.choice([*attributes, *others, Label("agent"), Label("policy"), *conditions])

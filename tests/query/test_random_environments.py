@@ -12,13 +12,14 @@ from metrana.store.tables import segments
 from tests.query.agreement import assert_agree, indexed_rows_of, plain, rows_of
 from tests.query.histories import ATTRIBUTES
 from tests.query.naive import aggregates, series, tables
-from tests.query.naive.data import EPISODE, STEP, highest
-from tests.query.naive.selectors import Anchor, Attribute, Bins, Label, Range, Selector, real, real_options
-from tests.query.questions import AGGREGATIONS
+from tests.query.naive.data import EPISODE, STEP, grouped, highest
+from tests.query.naive.selectors import Anchor, Attribute, Bins, Label, Range, Selector, SeriesTest, real, real_options
+from tests.query.questions import AGGREGATIONS, FUNCTIONS, GROUPABLE
 
 pytestmark = pytest.mark.filterwarnings("ignore::metrana.model.errors.MetranaWarning")
 
 KINDS = {"bool": "bool", "int": "int", "float": "float", "str": "string", "set": "string_set", "datetime": "timestamp"}
+SPANS = ("rl_span", "episode_span")
 EVERYTHING = [
     Selector(metric, scale, (("evaluation", "_in", ("true", "false")),))
     for metric, scale in [
@@ -77,18 +78,12 @@ def same_aggregate(counted):
 
 def test_the_histories_reach_every_kind_of_segment(world):
     kinds = [
-        segments.c.rl_span > 2,
-        segments.c.episode_span > 2,
+        *((segments.c[span] > 2) & (segments.c.jump == 1) for span in SPANS),
         (segments.c.rl_span + segments.c.episode_span > 0) & (segments.c.non_finite > 0),
         segments.c.step_gaps.is_not(None),
         segments.c.size == 256,
+        *((segments.c[span] > 0) & (segments.c.jump > 1) & (segments.c.stride > 1) for span in SPANS),
     ]
-    if world.seed == 0:  # the others leave these to chance
-        kinds += [
-            (segments.c[span] > 0) & (segments.c[n] > 1)
-            for span in ("rl_span", "episode_span")
-            for n in ("jump", "stride")
-        ]
     with world.client.engine.connect() as connection:
         assert [str(kind) for kind in kinds if not connection.scalar(sa.select(sa.func.count()).where(kind))] == []
 
@@ -166,7 +161,61 @@ def test_aggregate_across_environments(world, interview):
         return {"series": ask.summary(), "x_range": ask.any_range(), **ask.aggregate_options(), **ask.bucket_options()}
 
     call = world.client.aggregate_rl_env_series
-    interview(40).hold(arguments, aggregates.across_environments, call, same_aggregate("environments"))
+    interview(32).hold(arguments, aggregates.across_environments, call, same_aggregate("environments"))
+
+
+def strided_stretches(run):
+    """The axis along which a regular run's segments stride, and the positions of its longest stretches on it."""
+    along, across = ("episode", "rl_step") if run.name == "bandit" else ("rl_step", "episode")
+    stretches = grouped(run.points_of(Selector("offset", STEP)), lambda p: (p.environment, getattr(p, across)))
+    positions = {tuple(sorted({getattr(point, along) for point in points})) for points in stretches.values()}
+    return along, sorted(positions, key=lambda xs: (-len(xs), xs))[:3]
+
+
+@pytest.fixture
+def regular_runs(world):
+    return [run for run in world.runs if run.name in ("off-policy", "bandit")]
+
+
+def test_cuts_through_strided_segments(world, interview, regular_runs):
+    """Questions at large seldom put the end of a range or of a bucket inside a stretch."""
+
+    def arguments(ask):
+        along, stretches = strided_stretches(ask.run)
+        xs = ask.choice(stretches)
+        ends = sorted(max(ask.choice(xs) + ask.randint(-1, 1), 0) for _ in range(2))
+        function = ask.choice([*FUNCTIONS, "first", "last"])
+        return {
+            "series": Selector(ask.choice(["reward", "offset"]), STEP, function=function),
+            "x_range": Range(along, *ends),
+            "bucket_width": ask.choice([2.5, 4, 7, 16, 1000]),
+            **ask.some(
+                group_by=(0.4, lambda: [Attribute(ask.choice(GROUPABLE))]),
+                filter=(0.4, lambda: SeriesTest(Selector("reward", STEP, function="max"), "gt", -1)),
+            ),
+        }
+
+    call = world.client.aggregate_rl_env_series
+    interview(24, regular_runs).hold(arguments, aggregates.across_environments, call, same_aggregate("environments"))
+
+
+def test_cuts_one_position_from_the_end_of_a_segment(world, regular_runs):
+    for run in regular_runs:
+        along, stretches = strided_stretches(run)
+        cases = [
+            {"x_range": Range("rl_step"), "group_by": [Attribute(path)]} for path in GROUPABLE if along == "episode"
+        ]
+        for first, *_, last in stretches:
+            cases.append({"x_range": Range(along, first, last - 1), "buckets_count": 1})
+            cases.append({"x_range": Range(along, first + 1, last), "buckets_count": 1})
+            cases.append({"x_range": Range(along, first), "bucket_width": last - first})
+        # A series condition splits segments at every position, and the bucket then needs them in order.
+        split = {"x_range": Range(along), "bucket_width": 7, "filter": SeriesTest(Selector("reward", STEP))}
+        cases += [{"series": Selector("offset", STEP, function=function), **split} for function in ("first", "last")]
+        for case in cases:
+            arguments = {"series": Selector("offset", STEP, function="sum"), **case}
+            frame = world.client.aggregate_rl_env_series(run.name, **real_options(arguments))
+            assert same_aggregate("environments")(frame, aggregates.across_environments(run, **arguments), arguments)
 
 
 def test_aggregate_across_episodes(world, interview):
