@@ -1,0 +1,51 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+
+import metrana
+from metrana.query import QueryClient, RLStepRange
+from metrana.store import schema, tables
+from tests.store.released_formats import REWARDS, restore
+
+REWARD = "reward(scale=ENVIRONMENT_STEP)"
+
+
+def test_the_migrations_make_the_tables(store):
+    metrana.init(store=store).close()
+    with QueryClient(store) as client, client.engine.connect() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": schema.VERSION_TABLE})
+        assert compare_metadata(context, tables.metadata) == []
+
+
+def test_the_listed_revisions_are_the_migrations():
+    scripts = ScriptDirectory(str(Path(schema.__file__).with_name("migrations")))
+    assert [script.revision for script in scripts.walk_revisions()][::-1] == list(schema.REVISIONS)
+
+
+@pytest.mark.parametrize("revision", schema.REVISIONS)
+def test_a_released_store_opens_whole_and_takes_more(revision, store):
+    restore(revision, store)
+
+    with metrana.init("sample", store=store, resume_strategy="allow") as run:
+        run.log_rl_environment_step("reward", 7.0, 100, episode=0, env_id="long")
+        run.log("loss", 1.0)
+
+    with QueryClient(store) as client:
+        long, short = (client.fetch_rl_env_points("sample", REWARD, environments=name) for name in ("long", "short"))
+        assert long["value"].to_numpy().tobytes() == np.array([*REWARDS, 7.0]).tobytes()
+        assert long["env_step"].tolist() == long["rl_step"].tolist() == list(range(101))
+        assert [round(time.timestamp() * 1000) for time in long["timestamp"][:100]] == list(range(1000, 1100))
+        assert short["episode"].tolist() == list(range(100))
+        sums = client.aggregate_rl_env_series("sample", f"{REWARD}:sum", RLStepRange(10, 19), buckets_count=2)
+        assert sums["avg"].tolist() == [sum(REWARDS[10:15]), sum(REWARDS[15:20])]
+        assert client.fetch_rl_env_points("sample", "speed(scale=ENV_STEP)")["env_step"].tolist() == [3, 9]
+        evaluated = client.fetch_rl_env_points("sample", 'return(scale=EPISODE, filter=(evaluation="true"))')
+        assert evaluated["value"].tolist() == [2.5]
+        assert client.fetch_float_series("sample", "loss")["loss"].tolist() == [3.0, 2.0, 1.0]
+        assert client.list_rl_env_attributes("sample", "long") == {"map": "maze"}
+        assert {"config/seed": 7, "sys/tags": {"kept"}}.items() <= client.list_run_attributes("sample").items()
+        assert client.fetch_rl_env_points("sample.rewound-1", REWARD)["value"].tolist() == [5.0]
