@@ -102,8 +102,10 @@ class AlgorithmLog:
         self._stepping, self.evaluated = True, False
         self._note_failure(None)
         self._rl_step = self._algorithm.iteration + 1
-        self._brief(RunnerGroup.of(self._algorithm, evaluation=False), evaluation=False)
         try:
+            self._brief(RunnerGroup.of(self._algorithm, evaluation=False), evaluation=False)
+            if getattr(self._algorithm.config, "enable_async_evaluation", None) is True:
+                self.start_evaluation()  # Ray 2.7 makes no callback at the start of this kind
             return step()
         except BaseException as error:
             self._note_failure(error)

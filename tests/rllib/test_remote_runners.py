@@ -6,7 +6,7 @@ import pytest
 from ray.rllib.algorithms.appo import APPOConfig
 
 from metrana.rllib.groups import RunnerGroup
-from tests.rllib.configs import built, recording, tiny, train, trained, with_evaluation, with_restarts
+from tests.rllib.configs import BATCH, built, recording, tiny, train, trained, with_evaluation, with_restarts
 from tests.rllib.oracle import (
     Stored,
     assert_agrees,
@@ -40,7 +40,8 @@ def test_ppo_with_two_remote_runners_of_four_environments_agrees_with_an_indepen
 
 def test_what_a_runner_has_sampled_survives_its_sudden_end(sqlite_store, diary, old_stack, ray_session):
     with built(tiny(recording(sqlite_store), diary, old_stack=old_stack, runners=1)) as algorithm:
-        algorithm.train()
+        results = train(algorithm, 3)
+        assert Stored(sqlite_store).steps_per_rl_step() == sampled_steps(results)
         (runner,) = RunnerGroup.of(algorithm, evaluation=False)._manager.actors().values()
 
         def sample_slowly(runner):
@@ -51,7 +52,7 @@ def test_what_a_runner_has_sampled_survives_its_sudden_end(sqlite_store, diary, 
         ray_session.kill(runner)
 
         assert_agrees(Stored(sqlite_store), read_diaries(diary, old_stack=old_stack))
-        assert sum(Stored(sqlite_store).steps_per_rl_step().values()) >= 128
+        assert sum(Stored(sqlite_store).steps_per_rl_step().values()) >= 4 * BATCH
 
 
 def test_a_restarted_runner_carries_on_with_fresh_episode_numbers(sqlite_store, diary, tmp_path, old_stack):
