@@ -86,7 +86,7 @@ export function environmentTable() {
         warnings: relevant(frame),
       };
     };
-    return panel.show({ title: "Environments", depends: [state.env, order, at], load, draw });
+    return panel.show({ title: "Environments", depends: [state.env, state.column, order, at], load, draw });
   };
   return panel;
 }
