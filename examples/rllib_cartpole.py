@@ -74,7 +74,7 @@ def ask(run_name: str) -> None:
 
         print("\nThe return across environments, as training went on:")
         curve = client.aggregate_rl_env_series(
-            run_name, score, RLStepRange(1, None), aggregations=["avg", "min", "max"]
+            run_name, score, RLStepRange(1, None), aggregations=["avg", "min", "max"], buckets_count=30
         )
         print(curve.round(1).to_string(max_rows=12))
 

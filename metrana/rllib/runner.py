@@ -6,9 +6,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from metrana.recording import EnvironmentRecorder, Guard, Recorder, RecordingOptions
+from metrana.recording import Guard, Recorder, RecordingOptions
 from metrana.recording.guard import RecordingError
 from metrana.rllib.link import RunLink
+from metrana.rllib.slots import SlotLog
 from metrana.rllib.taps import BaseEnvTap, Step, Tap
 
 ATTRIBUTE = "_metrana_log"  # of the runner
@@ -43,18 +44,15 @@ class _ReportingGuard(Guard):
         self.unsent.warnings.setdefault(repr(cause), message)
 
 
-class _Role:
-    """A runner's environments as training ones or as evaluation ones. A local runner may serve as both."""
+class _Role(dict[int, SlotLog]):
+    """A runner's environments by slot, as training ones or as evaluation ones. A local runner may serve as both."""
 
     def __init__(self, recorder: Recorder, runner_index: int) -> None:
         self.recorder = recorder
-        self.environments: dict[int, EnvironmentRecorder] = {}
         self._name = f"{'eval' if recorder.options.evaluation else 'worker'}-{runner_index}"
 
-    def environment(self, slot: int) -> EnvironmentRecorder:
-        if slot not in self.environments:
-            self.environments[slot] = EnvironmentRecorder(self.recorder, f"{self._name}/env-{slot}", slot)
-        return self.environments[slot]
+    def __missing__(self, slot: int) -> SlotLog:
+        return self.setdefault(slot, SlotLog(self.recorder, f"{self._name}/env-{slot}", slot))
 
 
 class RunnerLog:
@@ -71,12 +69,11 @@ class RunnerLog:
         self._roles: dict[bool, _Role] = {}
         self._role: _Role | None = None
         self._reset_infos: dict[int, Any] = {}
-        self._cut_short: dict[int, bool] = {}
-        self._first_steps: dict[int, int] = {}  # by slot, where the current role's record of the episode begins
         self._committed_at = -math.inf
 
     def brief(self, briefing: Briefing) -> None:
         self._briefed = True
+        self._release()
         if briefing.link != self._link:
             self._leave_run()
         if briefing.link is None:
@@ -91,14 +88,15 @@ class RunnerLog:
         role.recorder.rl_step = briefing.rl_step
         if role is not self._role:
             self._role = role
-            self._first_steps.clear()
+            for log in role.values():
+                log.next_step = None
 
     def start_episode(self, slot: int, episode: Any) -> None:
         if self.tap is None:
             return
         self._reset_infos[slot] = self.tap.reset_info(slot, episode)
         if self._role is not None:
-            self._begin(self.tap, self._role.environment(slot), slot, env_step=0)
+            self._role[slot].begin(self.tap.environment(slot), self._reset_infos[slot], env_step=0)
 
     def take_step(self, slot: int, episode: Any) -> None:
         if self.tap is not None:
@@ -107,13 +105,8 @@ class RunnerLog:
     def end_episode(self, slot: int, episode: Any) -> None:
         if self.tap is not None:
             self.tap.forget(slot)
-        if self._role is None:
-            return
-        # The old stack passes the error of an environment that failed.
-        if isinstance(episode, Exception) or self._first_steps.get(slot) != 0:
-            self._role.environment(slot).abandon()
-        else:
-            self._role.environment(slot).end(self._cut_short.get(slot, False))
+        if self._role is not None:
+            self._role[slot].end(failed=isinstance(episode, Exception))  # which the old stack passes in its place
 
     def end_sample(self) -> None:
         if not self._briefed:
@@ -124,12 +117,14 @@ class RunnerLog:
         if self.tap is not None:
             for slot, step in self.tap.unreported_steps():
                 self._record(self.tap, slot, step)
+        self._release()
         # A remote runner gets no notice of its end.
         if self._runner_index and time.monotonic() - self._committed_at >= _LEAST_SECS_BETWEEN_COMMITS:
             self.commit()
 
     def commit(self) -> None:
         if self._run is not None:
+            self._release()
             self._run._secure()
             self._committed_at = time.monotonic()
 
@@ -144,24 +139,17 @@ class RunnerLog:
         report, self._guard.unsent = self._guard.unsent, Report()
         return report
 
-    def _begin(self, tap: Tap, recorder: EnvironmentRecorder, slot: int, env_step: int) -> None:
-        """An episode may have begun out of this run's sight, as before a rewind. Its rest is stored, with no return."""
-        self._first_steps[slot] = env_step
-        recorder.reset(tap.environment(slot), self._reset_infos.get(slot))
-        recorder.length = env_step
-
     def _record(self, tap: Tap, slot: int, step: Step) -> None:
-        if self._role is None:
-            return
-        recorder = self._role.environment(slot)
-        env = tap.environment(slot) if self._options.metrics else None
-        if slot not in self._first_steps or recorder.length != step.env_step:
-            self._begin(tap, recorder, slot, step.env_step)
-        self._cut_short[slot] = step.cut_short
-        if step.policies is None:
-            recorder.step(env, step.reward, step.info)
-        else:
-            recorder.step_agents(env, step.reward, step.info, step.policies)
+        if self._role is not None:
+            log = self._role[slot]
+            if log.next_step != step.env_step:
+                log.begin(tap.environment(slot), self._reset_infos.get(slot), step.env_step)
+            log.add(tap.environment(slot) if self._options.metrics else None, step)
+
+    def _release(self) -> None:
+        if self._role is not None:
+            for log in self._role.values():
+                log.release()
 
     def _leave_run(self) -> None:
         run, link, roles = self._run, self._link, self._roles
@@ -169,7 +157,7 @@ class RunnerLog:
         if link is not None:
             link.release(run)
         for role in roles.values():
-            if role.environments:
+            if len(role):
                 role.recorder.warn_of_unseen_info_keys()
 
 

@@ -9,6 +9,7 @@ from metrana.callbacks import MetranaCallback
 from tests.rllib.envs import Game, Walk
 
 BATCH = 64
+IS_OLDEST_RAY = not hasattr(PPOConfig, "api_stack")
 NETWORK = {"fcnet_hiddens": [8]}
 
 
@@ -27,7 +28,7 @@ def tiny(callbacks, diary=None, *, config=None, old_stack=False, runners=0, slot
     config.environment(env, env_config={"diary": str(diary), **env_config} if diary else env_config)
     config.environment(disable_env_checking=True)
     config.training(train_batch_size=BATCH)
-    if hasattr(config, "api_stack"):
+    if not IS_OLDEST_RAY:
         config.api_stack(enable_rl_module_and_learner=not old_stack, enable_env_runner_and_connector_v2=not old_stack)
         config.env_runners(num_env_runners=runners, num_envs_per_env_runner=slots, sample_timeout_s=600)
         epochs = {"num_epochs": 1, "minibatch_size": BATCH}
@@ -46,19 +47,19 @@ def tiny_game(callbacks, diary, **arguments):
 
 
 def with_evaluation(config, *, runners=0, **arguments):
-    count = "evaluation_num_env_runners" if hasattr(config, "api_stack") else "evaluation_num_workers"
+    count = "evaluation_num_workers" if IS_OLDEST_RAY else "evaluation_num_env_runners"
     overrides = {"env_config": {**config.env_config, "role": "eval"}}
     return config.evaluation(evaluation_config=overrides, **{"evaluation_interval": 1, count: runners, **arguments})
 
 
 def with_restarts(config):
-    if hasattr(config, "api_stack"):
+    if not IS_OLDEST_RAY:
         return config.fault_tolerance(restart_failed_env_runners=True, delay_between_env_runner_restarts_s=0)
     return config.fault_tolerance(recreate_failed_workers=True, delay_between_worker_restarts_s=0)
 
 
 def build(config):
-    return config.build_algo() if hasattr(config, "build_algo") else config.build()
+    return config.build() if IS_OLDEST_RAY else config.build_algo()
 
 
 @contextmanager

@@ -54,6 +54,7 @@ class Walk(gym.Env):
         if self.lifetime_steps == self.config.get("raise_at"):
             raise RuntimeError("the simulator broke")
         self._die_if_told()
+        time.sleep(self.config.get("step_secs", 0))
         self.clock += 1
         reward = float(self.np_random.normal(0, 5) + np.sum(action))
         ended = self.clock == self.length

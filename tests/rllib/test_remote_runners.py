@@ -6,7 +6,17 @@ import pytest
 from ray.rllib.algorithms.appo import APPOConfig
 
 from metrana.rllib.groups import RunnerGroup
-from tests.rllib.configs import BATCH, built, recording, tiny, train, trained, with_evaluation, with_restarts
+from tests.rllib.configs import (
+    BATCH,
+    IS_OLDEST_RAY,
+    built,
+    recording,
+    tiny,
+    train,
+    trained,
+    with_evaluation,
+    with_restarts,
+)
 from tests.rllib.oracle import (
     Stored,
     assert_agrees,
@@ -23,7 +33,7 @@ pytestmark = pytest.mark.training
 @pytest.fixture
 def old_stack(ray_session):
     """Runners are slow to start, so each environment tests only its own default stack."""
-    return ray_session.__version__.startswith("2.7.")
+    return IS_OLDEST_RAY
 
 
 def test_ppo_with_two_remote_runners_of_four_environments_agrees_with_an_independent_recorder(store, diary, old_stack):

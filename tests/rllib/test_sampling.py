@@ -14,7 +14,17 @@ from metrana.metrics import SimpleEnvMetric
 from metrana.model.errors import MetranaError, MetranaWarning
 from metrana.query import QueryClient
 from metrana.rllib.callback import RLlibCallback
-from tests.rllib.configs import built, combined, recording, tiny, tiny_game, train, trained, with_evaluation
+from tests.rllib.configs import (
+    IS_OLDEST_RAY,
+    built,
+    combined,
+    recording,
+    tiny,
+    tiny_game,
+    train,
+    trained,
+    with_evaluation,
+)
 from tests.rllib.oracle import (
     Stored,
     assert_agrees,
@@ -40,6 +50,14 @@ def test_episodes_that_span_samples_are_stored_as_they_happened(store, diary, ol
     last_rl_steps = points.groupby(["environment_id", "episode"])["rl_step"].max()
     ends = stored.points("episode_reward", "EPISODE").set_index(["environment_id", "episode"])["rl_step"]
     assert ends.to_dict() == last_rl_steps[ends.index].to_dict()
+
+
+def test_each_step_has_its_own_time(sqlite_store, old_stack):
+    trained(tiny(recording(sqlite_store), old_stack=old_stack, slots=1, step_secs=0.003), 1)
+
+    times = Stored(sqlite_store).points("reward")["timestamp"]
+    assert times.is_monotonic_increasing
+    assert times.is_unique
 
 
 def test_results_go_to_ml_step_and_the_config_to_attributes(sqlite_store, old_stack):
@@ -176,11 +194,10 @@ def test_agents_are_labelled_and_keep_the_environments_clock(sqlite_store, diary
     assert (clocks["value"] == clocks["env_step"] + 1).all()
 
 
-def test_dqn(sqlite_store, diary, old_stack):
+def test_dqn(sqlite_store, diary, ray_session):
+    old_stack = IS_OLDEST_RAY  # Ray 2.61 cannot build DQN's replay buffer on the old stack
     config = tiny(recording(sqlite_store), diary, config=DQNConfig(), old_stack=old_stack)
     config.training(num_steps_sampled_before_learning_starts=40, train_batch_size=8)
-    if old_stack:
-        config.training(replay_buffer_config={"type": "MultiAgentPrioritizedReplayBuffer"})
     results = trained(config.reporting(min_sample_timesteps_per_iteration=30, min_time_s_per_iteration=0), 3)
 
     stored = Stored(sqlite_store)

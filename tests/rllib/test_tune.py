@@ -6,7 +6,7 @@ from ray.tune.schedulers import PopulationBasedTraining
 
 from metrana.callbacks import MetranaCallback
 from metrana.query import QueryClient
-from tests.rllib.configs import recording, tiny, trained
+from tests.rllib.configs import IS_OLDEST_RAY, recording, tiny, trained
 from tests.rllib.oracle import (
     Stored,
     assert_agrees,
@@ -25,11 +25,10 @@ def run_trials(trainable, config, folder, **arguments):
 
 def test_concurrent_trials_are_runs_in_the_default_store_of_the_script(tmp_path, monkeypatch, ray_session):
     monkeypatch.chdir(tmp_path)
-    old_stack = ray_session.__version__.startswith("2.7.")
     diaries = [tmp_path / "first", tmp_path / "second"]
     for diary in diaries:
         diary.mkdir()
-    config = tiny(MetranaCallback, old_stack=old_stack).to_dict()
+    config = tiny(MetranaCallback, old_stack=IS_OLDEST_RAY).to_dict()
     config["env_config"] = {"diary": tune.grid_search([str(diary) for diary in diaries])}
     trials = run_trials("PPO", config, tmp_path, stop={"training_iteration": 3}).trials
 
@@ -41,7 +40,7 @@ def test_concurrent_trials_are_runs_in_the_default_store_of_the_script(tmp_path,
     for trial in trials:
         stored, diary = Stored(store, str(trial)), trial.config["env_config"]["diary"]
         assert stored.attributes["config/env_config/diary"] == diary
-        assert_agrees(stored, read_diaries(diary, old_stack=old_stack))
+        assert_agrees(stored, read_diaries(diary, old_stack=IS_OLDEST_RAY))
         assert stored.status == "finished"
 
 
