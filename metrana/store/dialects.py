@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from metrana.store.sqlite_functions import SHRINK
-from metrana.store.tables import HUGE
+from metrana.store.tables import HUGE, numbers
 
 Expression = sa.ColumnElement[Any]
 
@@ -55,23 +55,50 @@ class _OrderedJoin(sa.Join):
     inherit_cache = True
 
 
-def join_in_order(left: sa.FromClause, right: sa.FromClause, *conditions: Expression) -> sa.FromClause:
-    """An inner join with `left` as the outer loop. A fresh store has no statistics, and planners then guess badly."""
-    return _OrderedJoin(left, right, sa.and_(*conditions))
+def join_in_order(left: sa.FromClause, table: sa.FromClause, *conditions: Expression) -> sa.FromClause:
+    """An inner join that searches a table for each row of `left`. Without statistics, planners guess badly."""
+    return _OrderedJoin(left, table, sa.and_(*conditions))
 
 
-@compiles(_OrderedJoin, "sqlite", "postgresql")
-def _compile_ordered_join(join: _OrderedJoin, compiler: Any, **options: Any) -> str:
+class _KeyedJoin(sa.Join):
+    inherit_cache = True
+
+
+def join_by_keys(
+    left: sa.FromClause, computed: sa.Subquery, keys: Mapping[str, Expression], *, outer: bool = False
+) -> sa.FromClause:
+    """A join on a subquery's integer keys that is never quadratic. On Postgres a connection setting sees to that."""
+    on = sa.and_(*(computed.c[name] == unindexed(value) for name, value in keys.items()))
+    return _KeyedJoin(left, computed, on, isouter=outer)
+
+
+def _sides(join: sa.Join, compiler: Any, options: dict[str, Any]) -> tuple[str, str, str]:
     options.pop("asfrom", None)
     if linter := options.get("from_linter"):
         linter.edges.update((left, right) for left in join.left._from_objects for right in join.right._from_objects)
     left, right = (compiler.process(side, asfrom=True, **options) for side in (join.left, join.right))
-    on = compiler.process(join.onclause, **options)
+    return left, right, compiler.process(join.onclause, **options)
+
+
+@compiles(_OrderedJoin, "sqlite", "postgresql")
+def _compile_ordered_join(join: _OrderedJoin, compiler: Any, **options: Any) -> str:
+    left, right, on = _sides(join, compiler, options)
     if compiler.dialect.name == "sqlite":
         return f"{left} CROSS JOIN {right} ON {on}"
-    if not isinstance(getattr(join.right, "element", join.right), sa.Table):
-        return f"{left} JOIN {right} ON {on}"
     return f"{left} CROSS JOIN LATERAL (SELECT * FROM {right} WHERE {on} OFFSET 0) AS {right.split()[-1]}"
+
+
+@compiles(_KeyedJoin, "sqlite")
+def _compile_keyed_join(join: _KeyedJoin, compiler: Any, **options: Any) -> str:
+    """SQLite indexes a subquery only if it expects many rows on both sides, so each gains a large, empty branch."""
+    left, right, on = _sides(join, compiler, options)
+
+    def padded(rows: str, width: int) -> str:
+        nothing = f"SELECT {', '.join(['NULL'] * width)} FROM {numbers.name} AS a, {numbers.name} AS b WHERE 0"
+        return f"({rows} UNION ALL {nothing} LIMIT -1 OFFSET 0)"
+
+    inner = f"{padded(f'SELECT * FROM {right}', len(join.right.c))} AS {right.split()[-1]}"
+    return f"{left} CROSS JOIN {padded('SELECT 1', 1)} {'LEFT' if join.isouter else 'CROSS'} JOIN {inner} ON {on}"
 
 
 class _Template(FunctionElement[Any]):

@@ -127,6 +127,8 @@ def _postgres_engine(url: sa.URL, writing: bool, pool: dict[str, int]) -> sa.Eng
     def configure(connection: Any, _: object) -> None:
         # Compiling these statements takes longer than running them.
         connection.execute("SET jit = off")
+        # The builders ask for a loop, with LATERAL, where one is right. Any other would be a bad guess, and quadratic.
+        connection.execute("SET enable_nestloop = off")
         connection.commit()
 
     return engine

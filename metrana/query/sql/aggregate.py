@@ -120,7 +120,7 @@ def across_environments(scope: Scope, run: StoredRun, request: Request) -> lines
         return pool_by(plan.dialect, placed, ["environment_id", "x"], functions, huge=pieces.any_huge(series))
 
     on = {"environment_id": found.c.environment_id, "x": found.c.x}
-    joined = join_summaries(found, dict(on), plan.tested, plan.catalog, pool)
+    joined = join_summaries(found, on, plan.tested, plan.catalog, pool)
     bucketed = sa.select(*(column for column in found.c if column.name != "x"), axis.grid.label(found.c.x).label("x"))
     place = found.c.environment_id, found.c.get("episode", found.c.x)
     surviving = plan.grouped(bucketed.select_from(joined.rows), place, plan.label_keys(found), joined.values)

@@ -13,9 +13,10 @@ from metrana.query.catalog import stored_series
 from metrana.query.grid import Grid
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.sql import info
+from metrana.query.sql.windows import RL_STEP
 from metrana.query.timeline import EpisodeRange, RLStepRange, TotalStepRange, WallTimeRange, XRange
 from metrana.store import tables
-from metrana.store.dialects import Expression, among_ids, join_in_order, real, whole
+from metrana.store.dialects import Expression, among_ids, join_by_keys, real, whole
 
 _NAMES = {EpisodeRange: "episode", RLStepRange: "rl_step", TotalStepRange: TOTAL_ENV_STEPS, WallTimeRange: "wall_time"}
 
@@ -52,7 +53,7 @@ class Axis:
         if self.positions is None:
             return rows, episode if self.name == "episode" else rl_step
         positions = self.positions.subquery()
-        return join_in_order(rows, positions, positions.c.rl_step == rl_step), positions.c.x
+        return join_by_keys(rows, positions, {RL_STEP: rl_step}), positions.c.x
 
     def holds(self, x: Expression) -> Expression:
         return x.between(whole(self.grid.low), whole(self.grid.high))

@@ -19,7 +19,7 @@ from metrana.query.sql.progress import highest_episode
 from metrana.query.sql.summaries import Joined, Pool, join_summaries, pool_window
 from metrana.query.sql.windows import EPISODE, RL_STEP, Window, axis_of, ends_of
 from metrana.query.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange
-from metrana.store.dialects import Dialect, whole
+from metrana.store.dialects import Dialect, join_in_order, whole
 from metrana.store.tables import NO_EPISODE, environments
 
 _SHOWN = ("environment_id", "latest_episode", "latest_rl_step", "current_episode")
@@ -64,9 +64,8 @@ def rows_at(scope: Scope, run: StoredRun, at: At, *, completed: bool = False) ->
         )
         highest = sa.func.nullif(sa.func.max(found.c.last_episode), whole(NO_EPISODE)).label("current_episode")
         active = sa.select(found.c.environment_id, highest).group_by(found.c.environment_id).subquery()
-        return rows.add_columns(active.c.current_episode).join_from(
-            environments, active, active.c.environment_id == c.id
-        )
+        joined = join_in_order(active, environments, c.id == active.c.environment_id)
+        return rows.add_columns(active.c.current_episode).select_from(joined)
     low, high = ends_of(at)
     current = highest_episode(environments, axis_of(at), high, completed=completed)
     rows = rows.add_columns(current.label("current_episode"))

@@ -51,7 +51,7 @@ def build(
     def summarise(rows: sa.FromClause, summaries: list[SeriesSummary], few: bool) -> Joined:
         where = Window(targets=sa.select(rows.c.environment_key, rows.c.episode).subquery()) if few else window
         on = {"environment_id": rows.c.environment_key, "episode": rows.c.episode}
-        return join_summaries(rows, dict(on), summaries, catalog, pool_window(scope.dialect, where, _KEYS))
+        return join_summaries(rows, on, summaries, catalog, pool_window(scope.dialect, where, _KEYS))
 
     source = table.Source(
         rows=rows,

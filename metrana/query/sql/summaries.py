@@ -1,6 +1,6 @@
 """Summaries as columns to be joined to the rows that they describe."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -10,7 +10,7 @@ from metrana.query.catalog import Catalog, StoredSeries
 from metrana.query.selectors import SeriesSummary, SummaryFunction
 from metrana.query.sql import pieces
 from metrana.query.sql.windows import Window
-from metrana.store.dialects import Dialect, Expression
+from metrana.store.dialects import Dialect, Expression, join_by_keys
 
 MAX_SUMMARIES = 200
 
@@ -41,7 +41,7 @@ def pool_window(dialect: Dialect, window: Window, keys: Sequence[str]) -> Pool:
 
 
 def join_summaries(
-    rows: sa.FromClause, on: dict[str, Expression], summaries: Sequence[SeriesSummary], catalog: Catalog, pool: Pool
+    rows: sa.FromClause, on: Mapping[str, Expression], summaries: Sequence[SeriesSummary], catalog: Catalog, pool: Pool
 ) -> Joined:
     """`rows` with the summaries beside them. `on` gives, for each key of the pool, the column of `rows` to match."""
     if not summaries:
@@ -67,5 +67,5 @@ def join_summaries(
         keys = [union.c[key] for key in on]
         values = [sa.func.max(union.c[f"v{index}"]).label(f"v{index}") for index in range(len(summaries))]
         merged = sa.select(*keys, *values, pieces.skipped(union).label("skipped")).group_by(*keys).subquery()
-    joined = rows.outerjoin(merged, sa.and_(*(merged.c[key] == column for key, column in on.items())))
+    joined = join_by_keys(rows, merged, on, outer=True)
     return Joined(joined, {summary: merged.c[f"v{i}"] for i, summary in enumerate(summaries)}, merged.c.skipped)
