@@ -10,7 +10,7 @@ from typing import Any
 from metrana.model.errors import MetranaStoreError, MetranaValidationError
 from metrana.recording import Guard, Recorder
 from metrana.recording.guard import RecordingError
-from metrana.rllib.groups import RunnerGroup, collect
+from metrana.rllib.groups import RunnerGroup, collect, samples_ahead
 from metrana.rllib.link import OpenRun, RunLink
 from metrana.rllib.patching import watch, wrap
 from metrana.rllib.results import result_numbers, total_env_steps
@@ -223,7 +223,8 @@ class AlgorithmLog:
         reports: list[Report] = []
         with self._guard.watch("the runners' steps"):
             groups = self._groups()
-            busy = self._replies or any(group.is_sampling for group in groups)
+            reports, self._replies = collect(self._replies, 0)
+            busy = bool(self._replies) or samples_ahead(self._algorithm)  # a stuck runner is waited for only once
             for group in groups:
                 self._replies += group.send(settle_runner)
             reports += [settle_runner(group.local) for group in groups]

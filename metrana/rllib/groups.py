@@ -26,11 +26,6 @@ class RunnerGroup:
         return None if group is None else cls(group)
 
     @property
-    def is_sampling(self) -> bool:
-        """Whether a call would queue behind samples, as it does under IMPALA and APPO."""
-        return self._manager.num_outstanding_async_reqs() > 0
-
-    @property
     def healthy(self) -> set[int]:
         return set(self._manager.healthy_actor_ids())
 
@@ -47,6 +42,11 @@ class RunnerGroup:
             return []
         actors = self._manager.actors()
         return [actors[index].apply.remote(function) for index in self.healthy]
+
+
+def samples_ahead(algorithm: Any) -> bool:
+    """Whether a call to its runners queues behind samples. Requests in flight cannot tell: PPO leaves some too."""
+    return any(cls.__name__ in ("IMPALA", "Impala", "ApexDQN", "A3C") for cls in type(algorithm).__mro__)
 
 
 def collect(replies: Iterable[Any], timeout_secs: float) -> tuple[list[Any], list[Any]]:
