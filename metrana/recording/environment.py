@@ -1,7 +1,5 @@
 """Recording one environment, a step at a time."""
 
-import functools
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -97,19 +95,6 @@ class EnvironmentRecorder:
             self._record(self._actors.get(None) or self._actors.setdefault(None, _Actor(None)), reward, info)
             if self._metrics:
                 self._record_metrics(env, readings)
-
-    def steps(self, rewards: list[float], timestamps: list[int]) -> None:
-        """Record consecutive single-agent steps at once, where there are no metrics and no info keys."""
-        if not self.running:
-            return
-        actor = self._actors.get(None) or self._actors.setdefault(None, _Actor(None))
-        so_far = [] if actor.reward is None else [actor.reward]
-        actor.reward = float(functools.reduce(operator.add, so_far + rewards))  # rounded as `step` rounds it
-        first, self.length = self.length, self.length + len(rewards)
-        if self._keep:
-            # One number takes the run's fast path.
-            values, when = (rewards[0], timestamps[0]) if len(rewards) == 1 else (rewards, timestamps)
-            self._recorder.log_step("reward", values, self.env_id, self.episode, first, when=when)
 
     def step_agents(
         self,

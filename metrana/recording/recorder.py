@@ -80,9 +80,7 @@ class Recorder:
             return rl_step, 0 if episode is None else episode + 1
         return None, 0
 
-    def log_step(
-        self, name: str, value: Any, env_id: Any, episode: Any, env_step: Any, labels: Labels = None, when: Any = None
-    ) -> None:
+    def log_step(self, name: str, value: Any, env_id: Any, episode: Any, env_step: Any, labels: Labels = None) -> None:
         """Store a step's point for one environment, or with sequences for many."""
         try:
             self.run.log_rl_environment_step(
@@ -94,7 +92,6 @@ class Recorder:
                 env_id=env_id,
                 labels=labels,
                 evaluation=self._evaluation,
-                timestamp=when,
             )
         except Exception as error:
             self.guard.report(f"series {name!r}", error)

@@ -6,7 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from metrana.recording import Guard, Recorder, RecordingOptions
+from metrana.recording import Guard, RecordingOptions
+from metrana.recording.batching import BatchingRecorder
 from metrana.recording.guard import RecordingError
 from metrana.rllib.link import RunLink
 from metrana.rllib.slots import SlotLog
@@ -47,7 +48,7 @@ class _ReportingGuard(Guard):
 class _Role(dict[int, SlotLog]):
     """A runner's environments by slot, as training ones or as evaluation ones. A local runner may serve as both."""
 
-    def __init__(self, recorder: Recorder, runner_index: int) -> None:
+    def __init__(self, recorder: BatchingRecorder, runner_index: int) -> None:
         self.recorder = recorder
         self._name = f"{'eval' if recorder.options.evaluation else 'worker'}-{runner_index}"
 
@@ -73,7 +74,6 @@ class RunnerLog:
 
     def brief(self, briefing: Briefing) -> None:
         self._briefed = True
-        self._release()
         if briefing.link != self._link:
             self._leave_run()
         if briefing.link is None:
@@ -82,7 +82,8 @@ class RunnerLog:
             self._run, self._link = briefing.link.open(), briefing.link
         if briefing.evaluation not in self._roles:
             options = replace(self._options, evaluation=briefing.evaluation)
-            recorder = Recorder(self._run, options, guard=self._guard)
+            recorder = BatchingRecorder(self._run, options, guard=self._guard)
+            recorder.start()
             self._roles[briefing.evaluation] = _Role(recorder, self._runner_index)
         role = self._roles[briefing.evaluation]
         role.recorder.rl_step = briefing.rl_step
@@ -117,14 +118,12 @@ class RunnerLog:
         if self.tap is not None:
             for slot, step in self.tap.unreported_steps():
                 self._record(self.tap, slot, step)
-        self._release()
         # A remote runner gets no notice of its end.
         if self._runner_index and time.monotonic() - self._committed_at >= _LEAST_SECS_BETWEEN_COMMITS:
             self.commit()
 
     def commit(self) -> None:
         if self._run is not None:
-            self._release()
             self._run._secure()
             self._committed_at = time.monotonic()
 
@@ -146,16 +145,15 @@ class RunnerLog:
                 log.begin(tap.environment(slot), self._reset_infos.get(slot), step.env_step)
             log.add(tap.environment(slot) if self._options.metrics else None, step)
 
-    def _release(self) -> None:
-        if self._role is not None:
-            for log in self._role.values():
-                log.release()
-
     def _leave_run(self) -> None:
         run, link, roles = self._run, self._link, self._roles
         self._run, self._link, self._role, self._roles = None, None, None, {}
-        if link is not None:
-            link.release(run)
+        try:
+            for role in roles.values():
+                role.recorder.stop()
+        finally:
+            if link is not None:
+                link.release(run)
         for role in roles.values():
             if len(role):
                 role.recorder.warn_of_unseen_info_keys()
