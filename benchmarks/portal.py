@@ -1,10 +1,5 @@
-"""How long each view of the portal takes, from opening its link in a new page until all of it is drawn.
+"""How long each view of the portal takes until all of it is drawn."""
 
-python -m benchmarks.portal STORE RUN
-"""
-
-import statistics
-import sys
 import time
 from urllib.parse import urlencode
 
@@ -30,29 +25,39 @@ def _views(store, run, project_name):
     }
 
 
-def _time_once(browser, address):
+_NAVIGATE = """hash => new Promise((resolve) => {
+    addEventListener("hashchange", resolve, { once: true });
+    location.hash = hash;
+})"""
+
+
+def _time_once(browser, link, fragment, opened_at):
+    """From a new tab with an empty cache, or from the view `opened_at`."""
     with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
         page = context.new_page()
+        if opened_at:
+            page.goto(f"{link}#{opened_at}")
+            settle(page)
         started = time.perf_counter()
-        page.goto(address)
+        if opened_at:
+            page.evaluate(_NAVIGATE, fragment)
+        else:
+            page.goto(f"{link}#{fragment}")
         settle(page)
         seconds = time.perf_counter() - started
         if errors := page.get_by_role("alert").all_text_contents():
-            raise RuntimeError(f"{address} shows an error: {errors[0]}")
+            raise RuntimeError(f"{fragment} shows an error: {errors[0]}")
         return seconds
 
 
 def time_views(store, run, *, project_name="default", repeats=5):
-    """`{view: {"median", "min", "max"}}` in seconds. The browser's cache starts empty; the server is warm."""
-    figures = {}
+    """For each view, the seconds of each repeat: coming from the list of runs, and in a new tab. The server is warm."""
+    figures, home = {}, urlencode({"project": project_name})
     with serving(store) as link, chromium() as browser:
+        _time_once(browser, link, home, None)
         for name, state in _views(store, run, project_name).items():
-            address = f"{link}#{urlencode({'project': project_name, **state}, doseq=True)}"
-            _, *seconds = (_time_once(browser, address) for _ in range(repeats + 1))
-            figures[name] = {"median": statistics.median(seconds), "min": min(seconds), "max": max(seconds)}
+            fragment = f"{home}&{urlencode(state, doseq=True)}"
+            figures[name] = [
+                [_time_once(browser, link, fragment, opened_at) for _ in range(repeats)] for opened_at in (home, None)
+            ]
     return figures
-
-
-if __name__ == "__main__":
-    for view, figure in time_views(*sys.argv[1:3]).items():
-        print(f"{view:34} {figure['median']:.2f} s ({figure['min']:.2f} to {figure['max']:.2f})")

@@ -34,8 +34,9 @@ def run_portal(setting: Setting) -> None:
     massive = next(shape for shape in SHAPES if shape.name == "massive")
     product.write(store, Workload(massive, setting.points), product.log_bulk)
     views = portal.time_views(store, product.RUN, repeats=setting.repeats)
-    rows = ([view, Figure(list(figure.values()))] for view, figure in views.items())
-    print_table("The portal on `massive`, in seconds until drawn", ["View", "SQLite"], rows)
+    rows = ([view, *map(Figure, samples)] for view, samples in views.items())
+    headings = ["View", "From the list of runs", "In a new tab, with an empty cache"]
+    print_table("The portal on `massive`, in seconds until drawn", headings, rows)
 
 
 def _rows(setting: Setting) -> Iterator[list[object]]:
