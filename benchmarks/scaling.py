@@ -1,13 +1,16 @@
 """The calls that a person waits for, on a run and on one ten times as long; and the portal's views."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 
 from benchmarks import portal, product
-from benchmarks.figures import Figure, print_table, ratio, repeated
+from benchmarks.figures import Figure, print_table, ratio, seconds
 from benchmarks.setting import DATABASES, Setting
-from benchmarks.workloads import SHAPES, Shape, Workload
+from benchmarks.workloads import SHAPES, Workload
 from metrana.query import Episode, QueryClient
 
+_TURNS = 21
 _REWARD = "reward(scale=ENVIRONMENT_STEP)"
 _CALLS: dict[str, Callable[[QueryClient, Episode], object]] = {
     "`info`": lambda client, _: client.get_rl_info(product.RUN),
@@ -43,20 +46,22 @@ def _rows(setting: Setting) -> Iterator[list[object]]:
     for shape in setting.shapes:
         # The shorter run must hold a whole episode, or the longer one's queries would read more.
         points = max(setting.points // 10, shape.environments * shape.episode_steps * 3 // 2)
-        short, long = (_times(setting, shape, size) for size in (points, points * 10))
+        workloads = [Workload(shape, size) for size in (points, points * 10)]
+        cells = [_compare(setting, database, workloads) for database in DATABASES]
         for call in _CALLS:
-            pairs = [(short[database, call], long[database, call]) for database in DATABASES]
-            yield [f"`{shape.name}`", call, *(cell for a, b in pairs for cell in (a, b, ratio(b, a)))]
+            yield [f"`{shape.name}`", call, *(cell for of_database in cells for cell in of_database[call])]
 
 
-def _times(setting: Setting, shape: Shape, points: int) -> dict[tuple[str, str], Figure]:
-    workload, figures = Workload(shape, points), {}
-    at = Episode(int(workload.episodes[-1].min()) // 2)
-    for database in DATABASES:
-        store = setting.new_store(database)
-        product.write(store, workload, product.log_bulk)
-        with QueryClient(store) as client:
-            for name, call in _CALLS.items():
-                call(client, at)
-                figures[database, name] = repeated(lambda: call(client, at), 15).times(1e3)  # noqa: B023
-    return figures
+def _compare(setting: Setting, database: str, workloads: list[Workload]) -> dict[str, list[object]]:
+    """The two runs take turns, so that drift hits both."""
+    with ExitStack() as clients:
+        sides = []
+        for workload in workloads:
+            product.write(store := setting.new_store(database), workload, product.log_bulk)
+            sides.append((clients.enter_context(QueryClient(store)), Episode(int(workload.episodes[-1].min()) // 2)))
+        cells: dict[str, list[object]] = {}
+        for name, call in _CALLS.items():
+            _, *turns = ([seconds(partial(call, *side)) for side in sides] for _ in range(_TURNS + 1))
+            short, long = (Figure(samples).times(1e3) for samples in zip(*turns, strict=True))
+            cells[name] = [short, long, ratio(long, short)]
+        return cells
