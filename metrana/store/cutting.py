@@ -62,6 +62,7 @@ def zones_of(columns: Columns) -> Columns:
         "first_episode": np.minimum.reduceat(columns["episode"], first),
         "last_episode": highest(columns["episode"] + columns["episode_span"]),
         "has_non_finite": np.minimum(highest(columns["non_finite"]), 1),
+        "rolled_up": np.zeros(len(first), dtype=np.int64),
     }
 
 

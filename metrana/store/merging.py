@@ -5,6 +5,7 @@ import sqlalchemy as sa
 
 from metrana.store.cutting import MAX_SEGMENT_POINTS, MAX_STRIDE, cut
 from metrana.store.points import Points, stretch_starts
+from metrana.store.rollups import RollupPlanner
 from metrana.store.segments import Flags, Stretch, delete_segments, flags_at, insert_segments, join_stretches
 
 MAX_HELD_POINTS = 500_000
@@ -13,13 +14,14 @@ _WORTHWHILE_SHARE = 0.1  # of rows saved
 
 
 class Merger:
-    """Writes each batch's segments at once and remembers them; when a block's worth has gathered, cuts it anew.
+    """Writes each batch's segments at once and remembers them; when enough have gathered, cuts them anew.
 
     Remembering, rather than reading back, costs the database nothing where there is nothing to gain, and needs no
     axis to advance. It holds only while nobody else writes these streams.
     """
 
     def __init__(self) -> None:
+        self._rollups = RollupPlanner()
         self._forget()
 
     def _forget(self) -> None:
@@ -30,12 +32,12 @@ class Merger:
     def write(self, connection: sa.Connection, points: Points, starts_episode: Flags, continues_cell: Flags) -> None:
         """`continues_cell` says, for each stream, whether its first point has its last one's episode and RL step."""
         first, columns = cut(points, starts_episode)
-        insert_segments(connection, points, first, columns)
+        self._rollups.note(insert_segments(connection, points, first, columns))
         leading = stretch_starts(columns["environment_id"])
         seams = int(np.count_nonzero(continues_cell | (columns["stride"][leading] <= MAX_STRIDE)))
         if len(points.value) >= MAX_SEGMENT_POINTS * len(leading) and len(leading) < _WORTHWHILE_SHARE * len(first):
             # Long enough by itself. What is held must stay adjacent in each stream, so that ends here.
-            self.merge(connection)
+            self.merge(connection, finishing=False)
             self._forget()
             return
         self._seams += seams if self._held else 0
@@ -43,9 +45,14 @@ class Merger:
         self._streams.update(columns["environment_id"][leading].tolist())
         full = min(MAX_HELD_POINTS, 2 * MAX_SEGMENT_POINTS * len(self._streams))
         if self._points >= full or len(self._held) >= _MAX_HELD_BATCHES:
-            self.merge(connection)
+            self.merge(connection, finishing=False)
 
-    def merge(self, connection: sa.Connection) -> None:
+    def merge(self, connection: sa.Connection, *, finishing: bool) -> None:
+        # In this order, since rewriting segments withdraws their roll-ups.
+        self._cut_anew(connection)
+        self._rollups.roll_up(connection, finishing=finishing)
+
+    def _cut_anew(self, connection: sa.Connection) -> None:
         """Rewrite what is held, if that saves enough rows."""
         held, streams, worthwhile = self._held, self._streams, self._seams >= max(_WORTHWHILE_SHARE * self._rows, 1)
         self._forget()

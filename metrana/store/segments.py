@@ -14,6 +14,7 @@ from metrana.store.catalog import ENVIRONMENT_MASK, SERIES_SHIFT
 from metrana.store.cutting import Columns, cut, zones_of
 from metrana.store.packing import pack, packed_columns, unpack
 from metrana.store.points import Ints, Points, concatenate, join_arrays, stretch_starts
+from metrana.store.rollups import withdraw_rollups
 from metrana.store.tables import HUGE, segments, series, zones
 
 Flags = NDArray[np.bool_]
@@ -56,8 +57,8 @@ def write_segments(connection: sa.Connection, points: Points, starts_episode: Fl
 
 def insert_segments(
     connection: sa.Connection, points: Points, first: Ints, columns: Columns, chosen: Flags | None = None
-) -> None:
-    """Store the segments that `cut` made, or the chosen ones, with their zones and their series' bounds."""
+) -> Columns:
+    """Store the segments that `cut` made, or the chosen ones. Returns their numeric columns, in key order."""
     blobs = pack(points, first, columns, connection.dialect.name)
     codes = columns["environment_id"]
     columns = {"series_id": codes >> SERIES_SHIFT, **columns, "environment_id": codes & ENVIRONMENT_MASK}
@@ -65,18 +66,21 @@ def insert_segments(
     order = np.lexsort((columns["environment_id"], columns["rl_step"], columns["series_id"]))
     if chosen is not None:
         order = order[chosen[order]]
-    if not len(order):
-        return
     columns = {name: column[order] for name, column in columns.items()}
+    if not len(order):
+        return columns
     indexes = order.tolist()
     rows: dict[str, Any] = {name: [column[i] for i in indexes] for name, column in blobs.items()}
     rows = {**columns, **rows}
     if (columns["non_finite"] == columns["size"]).any():
         for name in ("low", "high"):
             rows[name] = [None if math.isnan(bound) else bound for bound in rows[name].tolist()]
+    new_zones = zones_of(columns)
+    withdraw_rollups(connection, new_zones["series_id"], new_zones["rl_step"])
     copy_rows(connection, segments, rows)
-    _widen_zones(connection, zones_of(columns))
+    _widen_zones(connection, new_zones)
     _widen_series(connection, columns)
+    return columns
 
 
 def delete_segments(connection: sa.Connection, firsts: Points) -> None:
@@ -91,6 +95,7 @@ def delete_segments(connection: sa.Connection, firsts: Points) -> None:
         "episode": firsts.episode,
         "env_step": firsts.env_step,
     }
+    withdraw_rollups(connection, series_ids, firsts.rl_step)
     delete_rows(connection, segments, keys)
     connection.execute(
         sa.delete(zones).where(

@@ -8,6 +8,7 @@ from sqlalchemy.dialects import postgresql
 NO_EPISODE = -1  # the episode of a non-episodic series' points: a key column cannot be NULL
 FOREVER = 2**62  # `until_episode` of an attribute's latest version
 MAX_POSITIONS = 64  # in one strided segment
+BLOCK_RL_STEPS = 16  # in a block, which begins at a multiple of this
 HUGE = 1e140  # beyond this magnitude a sum of squares can overflow
 CRASHED_AFTER_MILLIS = 120_000  # of silence from every writer of a running run
 TAGS_PATH = "sys/tags"
@@ -282,6 +283,25 @@ zones = sa.Table(
     _column("first_episode", sa.BigInteger),
     _column("last_episode", sa.BigInteger),
     _column("has_non_finite", sa.Integer),
+    _column("rolled_up", sa.Integer),  # 1 exactly when `rollups` covers the zone's block
+    sqlite_with_rowid=False,
+)
+
+# The statistics of all the segments that an episode has in a block, but for strided ones. Only some blocks have rows.
+rollups = sa.Table(
+    "mt_rollups",
+    metadata,
+    _column("series_id", _Id, key=True),
+    _column("block", sa.BigInteger, key=True),  # its first RL step
+    _column("environment_id", _Id, key=True),
+    _column("episode", sa.BigInteger, key=True),
+    _column("rl_step", sa.BigInteger),
+    _column("last_rl_step", sa.BigInteger),
+    _column("size", sa.BigInteger),
+    _column("non_finite", sa.BigInteger),
+    _column("total", sa.Double),
+    _column("low", sa.Double, null=True),
+    _column("high", sa.Double, null=True),
     sqlite_with_rowid=False,
 )
 

@@ -70,8 +70,8 @@ class RunWriter:
         catalog.move(connection, moved)
 
     def merge(self, connection: sa.Connection) -> None:
-        """Merge the latest small segments now, since no more will follow."""
-        self._merger.merge(connection)
+        """Merge and roll up the latest segments now, since no more will follow."""
+        self._merger.merge(connection, finishing=True)
 
     def coded(self, batch: Batch, points: Points, first: Ints) -> Points:
         """The points with stream codes in place of the batch's keys. `first` is where each stream begins."""

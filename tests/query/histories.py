@@ -83,10 +83,10 @@ class History:
                     self._ragged_stretch(name)
         return self
 
-    def long_episodes(self, rl_steps, *, jump=1):
+    def long_episodes(self, rl_steps, *, jump=1, size=None):
         """The same few steps in every RL step, as in off-policy training."""
         rng = self._rng
-        size, names = rng.choice([1, 2] if jump == 1 else [2, 5]), self._environments[:2]
+        size, names = size or rng.choice([1, 2] if jump == 1 else [2, 5]), self._environments[:2]
         for _ in self._rl_steps(rl_steps, lambda: jump, flushes=0.03):
             for series in _REGULAR:
                 self._log_steps(series, {name: self._positions(name, size) for name in names})

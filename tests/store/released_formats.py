@@ -17,7 +17,7 @@ REWARDS = [0.1, -0.0, math.inf, math.nan, 1e308, *range(95)]
 
 
 def write_sample(store):
-    """Every kind of row: flat and strided segments, gaps, plain points, attributes and a rewound sibling."""
+    """Every kind of row: flat and strided segments, gaps, plain points, attributes, a rewound sibling, roll-ups."""
     with metrana.init("sample", store=store, config={"seed": 7}, tags=["kept"]) as run:
         run.log_env_attributes("long", {"map": "maze"}, episode=0)
         for step, reward in enumerate(REWARDS):
@@ -28,6 +28,9 @@ def write_sample(store):
         run.log("loss", [3.0, 2.0])
         run.log_rl_environment_step("reward", 5.0, 100, episode=1, env_id="long")
     metrana.init("sample", store=store, resume_strategy="allow", rewind_to_rl_step=99).close()
+    with metrana.init("wide", store=store) as run:
+        for step in range(16):
+            run.log_rl_environment_step("reward", [[step] * 17] * 16, step, episode=0, env_id=list("abcdefghijklmnop"))
 
 
 def restore(revision, store):

@@ -7,7 +7,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 import metrana
-from metrana.query import QueryClient, RLStepRange
+from metrana.query import EpisodeRange, QueryClient, RLStepRange
 from metrana.store import schema, tables
 from tests.store.released_formats import REWARDS, restore
 
@@ -49,3 +49,6 @@ def test_a_released_store_opens_whole_and_takes_more(revision, store):
         assert client.list_rl_env_attributes("sample", "long") == {"map": "maze"}
         assert {"config/seed": 7, "sys/tags": {"kept"}}.items() <= client.list_run_attributes("sample").items()
         assert client.fetch_rl_env_points("sample.rewound-1", REWARD)["value"].tolist() == [5.0]
+        assert client.aggregate_rl_env_series("wide", f"{REWARD}:avg", EpisodeRange()).to_numpy().tolist() == [
+            [7.5, 16]
+        ]

@@ -53,6 +53,7 @@ class Stored:
             self.timestamps = defaultdict(list)
             self._maxima, self._huge = {}, set()
             self._read_steps()
+            self._check_rollups()
             self._read_plain_points()
             self._read_attributes()
             self._check_catalog()
@@ -111,6 +112,27 @@ class Stored:
             self.timestamps[self._stream(row)] += points.timestamp.tolist()
             self._maxima[row.environment_id, row.series_id] = earlier[-1][:3]
             self._note_values(row.series_id, points.value)
+
+    def _check_rollups(self):
+        def block_of(row):
+            return row.series_id, row.rl_step - row.rl_step % tables.BLOCK_RL_STEPS
+
+        flags = {(block_of(row), row.rolled_up) for row in self._rows(tables.zones.c.series_id, self.series)}
+        rolled_up = dict(flags)
+        assert len(rolled_up) == len(flags)
+        covered = defaultdict(list)
+        for row in self.segments:
+            if rolled_up[block_of(row)] and not row.rl_span and not row.episode_span:
+                covered[(*block_of(row), row.environment_id, row.episode)].append(row)
+        self.rollups = self._rows(tables.rollups.c.series_id, self.series)
+        assert {tuple(row[:4]) for row in self.rollups} == set(covered)
+        for row in self.rollups:
+            points, _ = unpack(covered[tuple(row[:4])], self._connection.dialect.name)
+            finite = points.value[np.isfinite(points.value)].tolist()
+            assert (row.rl_step, row.last_rl_step) == (points.rl_step.min(), points.rl_step.max())
+            assert (row.size, row.non_finite) == (len(points.value), len(points.value) - len(finite))
+            assert (row.low, row.high) == (min(finite, default=None), max(finite, default=None))
+            assert np.isclose(row.total, sum(finite))
 
     def _read_plain_points(self):
         self.episodes, self.points = {}, {}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import metrana
-from metrana.store import merging
+from metrana.store import merging, rollups
 from tests.write.stored import Stored
 
 IDS = ["a", "b", "c"]
@@ -62,6 +62,8 @@ class History:
 def test_each_run_holds_exactly_its_points(run, store, seed, monkeypatch):
     monkeypatch.setattr(merging, "MAX_HELD_POINTS", [300, 3000][seed % 2])
     monkeypatch.setattr("metrana.write.buffer._POINTS_WORTH_TRANSPOSING", [0, 10**9][seed // 2 % 2])
+    monkeypatch.setattr(rollups, "MIN_SEGMENTS", 2)
+    monkeypatch.setattr(rollups, "MIN_SEGMENTS_PER_EPISODE", 0)
     monkeypatch.setattr("metrana.store.rewinding._PAGE_SEGMENTS", 20)
     history, siblings = History(run, np.random.default_rng(seed)), []
     for turn in history.rng.random(200):

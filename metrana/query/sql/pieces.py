@@ -1,10 +1,11 @@
 """Pieces: the rows of statistics that every reduction selects from.
 
-A piece is a plain point, a whole segment, or the part of a strided segment that falls in one bucket of a window.
-Only the last kind has its values opened.
+A piece is a plain point, a roll-up, a whole segment, or the part of a strided segment that falls in one bucket of a
+window. Only the last kind has its values opened.
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,7 +14,7 @@ from metrana.model.series import Scale
 from metrana.query.catalog import StoredSeries
 from metrana.query.grid import Grid
 from metrana.query.selectors import SummaryFunction
-from metrana.query.sql.windows import EPISODE, RL_STEP, SPANS, Window, ids_at
+from metrana.query.sql.windows import EPISODE, RL_STEP, SPANS, Window, block_of, ids_at
 from metrana.store import tables
 from metrana.store.dialects import Dialect, Expression, among_ids, is_finite, join_in_order, real, whole
 
@@ -28,6 +29,7 @@ _STATISTICS = {
     SummaryFunction.STD: ("low", "excess", "m2"),
 }
 PLACE = ("series_id", "environment_id", "episode", "rl_step")
+_IN_ROLLUPS = {*PLACE, "last_episode", "last_rl_step", "points", "skipped", "total", "low", "high"}
 
 _Columns = dict[str, Expression]
 
@@ -48,7 +50,10 @@ def pieces(dialect: Dialect, series: Sequence[StoredSeries], window: Window, nam
     names = list(dict.fromkeys(names))
     branches: list[tuple[sa.Select[Any], _Columns]] = []
     if step_ids := ids_at(series, Scale.ENVIRONMENT_STEP):
-        branches += [_whole_segments(dialect, step_ids, window), *_split_segments(dialect, step_ids, window)]
+        if with_rollups := _IN_ROLLUPS.issuperset(names) and _can_hold_blocks(window):
+            branches.append(_rollups(step_ids, window))
+        branches.append(_whole_segments(dialect, step_ids, window, with_rollups))
+        branches += _split_segments(dialect, step_ids, window)
     if (episode_ids := ids_at(series, Scale.EPISODE)) or not step_ids:
         statement, point = window.episode_points(episode_ids)
         place: _Columns = {name: point.c[name] for name in PLACE}
@@ -144,10 +149,40 @@ def _attribute_changes(dialect: Dialect, window: Window, segment: sa.FromClause)
     return sa.or_(ends.correlate_except(version), *starts)
 
 
-def _whole_segments(dialect: Dialect, series_ids: list[int], window: Window) -> tuple[sa.Select[Any], _Columns]:
-    joined, _, segment = window.segments(series_ids)
+def _can_hold_blocks(window: Window) -> bool:
+    grid = window.grids.get(RL_STEP)
+    return window.targets is None and (grid is None or grid.width >= tables.BLOCK_RL_STEPS)
+
+
+def _is_read_from_rollups(window: Window, zone: sa.FromClause) -> Expression:
+    first = block_of(zone)
+    last = first + whole(tables.BLOCK_RL_STEPS - 1)
+    return sa.and_(zone.c.rolled_up == whole(1), _within_one_bucket(window, RL_STEP, first, last))
+
+
+def _rollups(series_ids: list[int], window: Window) -> tuple[sa.Select[Any], _Columns]:
+    joined, rollup = window.rollups(series_ids, partial(_is_read_from_rollups, window))
+    c = rollup.c
+    return sa.select().select_from(joined), {
+        **{name: c[name] for name in (*PLACE, "last_rl_step", "total", "low", "high")},
+        "last_episode": c.episode,
+        "points": c.size - c.non_finite,
+        "skipped": c.non_finite,
+    }
+
+
+def _whole_segments(
+    dialect: Dialect, series_ids: list[int], window: Window, with_rollups: bool
+) -> tuple[sa.Select[Any], _Columns]:
+    joined, zone, segment = window.segments(series_ids)
     c = segment.c
     statement = sa.select().select_from(joined)
+    if with_rollups:
+        # Roll-ups leave strided segments out. The zone's bounds say whether it has any.
+        unread = ~_is_read_from_rollups(window, zone)
+        statement = statement.where(
+            *(unread | (row.c.rl_span + row.c.episode_span > whole(0)) for row in (zone, segment))
+        )
     for axis, span in SPANS.items():
         intact = _within_one_bucket(window, axis, c[axis], c[axis] + c[span])
         if axis == EPISODE:

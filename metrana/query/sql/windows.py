@@ -1,6 +1,6 @@
 """Finding the stored rows in a part of a run's timeline."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,11 @@ def ends_of(at: At) -> tuple[int, int]:
 
 def ids_at(series: Sequence[StoredSeries], scale: Scale) -> list[int]:
     return [one.id for one in series if one.identity.scale is scale]
+
+
+def block_of(zone: sa.FromClause) -> Expression:
+    """The first RL step of a zone's block."""
+    return (zone.c.rl_step // whole(tables.BLOCK_RL_STEPS)).self_group() * whole(tables.BLOCK_RL_STEPS)
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,21 @@ class Window:
             if ends := self.ends(axis):
                 in_zone += [unindexed(segment.c[axis]) <= ends[1], segment.c[axis] + segment.c[span] >= ends[0]]
         return join_in_order(joined, segment, *in_zone), zone, segment
+
+    def rollups(
+        self, series_ids: Sequence[int], usable: Callable[[sa.FromClause], Expression]
+    ) -> tuple[sa.FromClause, sa.FromClause]:
+        """A join that holds the roll-ups in the window of the zones that are `usable`, with its alias of them."""
+        zone, rollup = tables.zones.alias(), tables.rollups.alias()
+        blocks = sa.select(zone.c.series_id, block_of(zone).label("block")).distinct()
+        blocks = blocks.select_from(self._zones_in_range(series_ids, zone)).where(usable(zone))
+        block = blocks.subquery()
+        in_block = [rollup.c[key] == unindexed(block.c[key]) for key in ("series_id", "block")]
+        if self.environment_ids is not None:
+            in_block.append(among_ids(rollup.c.environment_id, self.environment_ids))
+        if ends := self.ends(EPISODE):
+            in_block.append(unindexed(rollup.c.episode).between(*ends))
+        return join_in_order(block, rollup, *in_block), rollup
 
     def _zones_in_range(self, series_ids: Sequence[int], zone: sa.FromClause) -> sa.FromClause:
         c = tables.series.c

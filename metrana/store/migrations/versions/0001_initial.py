@@ -98,6 +98,22 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("run_id", "number"),
     )
     op.create_table(
+        "mt_rollups",
+        sa.Column("series_id", _Id, nullable=False),
+        sa.Column("block", sa.BigInteger(), nullable=False),
+        sa.Column("environment_id", _Id, nullable=False),
+        sa.Column("episode", sa.BigInteger(), nullable=False),
+        sa.Column("rl_step", sa.BigInteger(), nullable=False),
+        sa.Column("last_rl_step", sa.BigInteger(), nullable=False),
+        sa.Column("size", sa.BigInteger(), nullable=False),
+        sa.Column("non_finite", sa.BigInteger(), nullable=False),
+        sa.Column("total", sa.Double(), nullable=False),
+        sa.Column("low", sa.Double()),
+        sa.Column("high", sa.Double()),
+        sa.PrimaryKeyConstraint("series_id", "block", "environment_id", "episode"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
         "mt_run_attribute_versions",
         sa.Column("run_id", _Id, nullable=False),
         sa.Column("path", _Text, nullable=False),
@@ -244,6 +260,7 @@ def upgrade() -> None:
         sa.Column("first_episode", sa.BigInteger(), nullable=False),
         sa.Column("last_episode", sa.BigInteger(), nullable=False),
         sa.Column("has_non_finite", sa.Integer(), nullable=False),
+        sa.Column("rolled_up", sa.Integer(), nullable=False),
         sa.PrimaryKeyConstraint("series_id", "rl_step"),
         sqlite_with_rowid=False,
     )
