@@ -14,7 +14,7 @@ from metrana.store.points import Ints, Points, grouped, join_arrays, stretch_sta
 # An entry is (kind, weight, *fields). The fields of points are the bytes of their six columns, which is the copy
 # that lets the caller reuse its arrays.
 Entry = tuple[Any, ...]
-STEPS, EPISODES, RUN_POINTS, NUMBERED, ENVIRONMENT_ATTRIBUTE, RUN_ATTRIBUTE, TAG, DESCRIPTION = range(8)
+STEPS, EPISODES, RUN_POINTS, NUMBERED, ENVIRONMENT_ATTRIBUTE, RUN_ATTRIBUTE, TAG, DESCRIPTION, NEW_RL_STEP = range(9)
 
 # Weights are in points of 48 bytes.
 ENTRY_WEIGHT = 8
@@ -49,17 +49,25 @@ class Buffer:
     def weight(self) -> int:
         return self._added - self._taken
 
-    def add(self, entries: Sequence[Entry]) -> None:
+    def add(self, entries: Sequence[Entry], *, begins_rl_step: bool = False) -> None:
         """One call's entries go in together, so that no batch holds half a call."""
+        if begins_rl_step:
+            entries = (NEW_RL_STEP, 2, now_micros()), *entries
         if not self._entries:
             self._began_at = now_micros()
         self._entries += entries
         for entry in entries:
             self._added += entry[1]
 
-    def take(self) -> tuple[Batch, int]:
-        """Everything so far, and when its first call was made."""
+    def take(self, *, early: bool = False) -> tuple[Batch, int]:
+        """Everything so far, and when its first call was made.
+
+        An `early` batch leaves out the RL step under way, if that is the lesser part, so as not to cut its segments.
+        """
         began_at, entries = self._began_at, self._entries[:]
+        if early and (last := _last_rl_step(entries, self.weight // 2)):
+            self._began_at = entries[last][2]
+            del entries[last:]
         del self._entries[: len(entries)]
         kinds = defaultdict(list)
         for entry in entries:
@@ -87,6 +95,16 @@ class Buffer:
         keys = points.environment[stretch_starts(points.environment)].tolist()
         batch.streams.update({key: self.streams[key] for key in keys})
         return points
+
+
+def _last_rl_step(entries: list[Entry], most_weight: int) -> int | None:
+    """Where the last RL step begins, unless it weighs more than that."""
+    for index in reversed(range(len(entries))):
+        if (most_weight := most_weight - entries[index][1]) < 0:
+            break
+        if entries[index][0] == NEW_RL_STEP:
+            return index
+    return None
 
 
 def _transposed(entries: list[Entry]) -> Points | None:

@@ -312,9 +312,9 @@ class Calls:
             self._add(others, rl_step if isinstance(rl_step, int) else int(rl_step.max()))
 
     def _add(self, entries: Any, rl_step: int) -> None:
-        if self.highest_rl_step is None or rl_step > self.highest_rl_step:
+        if is_new := self.highest_rl_step is None or rl_step > self.highest_rl_step:
             self.highest_rl_step = rl_step
-        self._buffer.add(entries)
+        self._buffer.add(entries, begins_rl_step=is_new)
 
 
 def _one_episode(series: Series, slot: int, value: float, rl_step: int, episode: int, now: int) -> Entry:

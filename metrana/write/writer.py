@@ -168,10 +168,10 @@ class Writer:
         if self._flusher.is_current:
             return
         if self._buffer.weight >= MAX_WEIGHT:
-            self._flusher.call(lambda: self._send() if self._buffer.weight >= WAKE_WEIGHT else None)
+            self._flusher.call(self._send_early)
         elif not self._woken:
             self._woken = True
-            self._flusher.submit(self._send)
+            self._flusher.submit(self._send_early)
 
     def _run_hooks(self) -> None:
         if not self.hooks or self.closed or self._outbox.gone:
@@ -196,10 +196,14 @@ class Writer:
         self._send()
         self._outbox.catch_up(now=False)
 
-    def _send(self, closing: bool = False) -> None:
+    def _send_early(self) -> None:
         self._woken = False
+        if self._buffer.weight >= WAKE_WEIGHT:
+            self._send(early=True)
+
+    def _send(self, *, closing: bool = False, early: bool = False) -> None:
         status = self.status
-        batch, began_at = self._buffer.take()
+        batch, began_at = self._buffer.take(early=early)
         if has_news := bool(batch) or closing or status != self._sent_status:
             self._sequence += 1
         elif time.monotonic() - self._sent_at < HEARTBEAT_SECS:

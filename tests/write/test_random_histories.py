@@ -62,6 +62,8 @@ class History:
 def test_each_run_holds_exactly_its_points(run, store, seed, monkeypatch):
     monkeypatch.setattr(merging, "MAX_HELD_POINTS", [300, 3000][seed % 2])
     monkeypatch.setattr("metrana.write.buffer._POINTS_WORTH_TRANSPOSING", [0, 10**9][seed // 2 % 2])
+    for limit in ("WAKE_WEIGHT", "MAX_WEIGHT"):
+        monkeypatch.setattr(f"metrana.write.writer.{limit}", 100 if seed in (1, 2) else 10**9)
     monkeypatch.setattr(rollups, "MIN_SEGMENTS", 2)
     monkeypatch.setattr(rollups, "MIN_SEGMENTS_PER_EPISODE", 0)
     monkeypatch.setattr("metrana.store.rewinding._PAGE_SEGMENTS", 20)

@@ -154,6 +154,21 @@ def test_a_full_buffer_makes_the_caller_wait(file, only_explicit_flushes, monkey
     assert len(Stored(file).values()) == 1000
 
 
+@pytest.mark.parametrize(("whole", "under_way", "sent_early"), [(900, 200, 900), (200, 900, 1100)])
+def test_a_full_buffer_keeps_back_the_rl_step_under_way_if_it_is_the_lesser_part(
+    file, only_explicit_flushes, monkeypatch, whole, under_way, sent_early
+):
+    monkeypatch.setattr("metrana.write.writer.WAKE_WEIGHT", 1000)
+    monkeypatch.setattr("metrana.write.writer.MAX_WEIGHT", 1000)
+    run = metrana.init("run", store=file)
+    run.log_rl_environment_step("r", [0] * whole, 0, episode=0)
+    run.log_rl_environment_step("r", [1] * under_way, 1, episode=0)
+    assert len(Stored(file).values()) == sent_early
+
+    run.flush()
+    assert Stored(file).values() == [0] * whole + [1] * under_way
+
+
 def test_a_writer_follows_a_rename(run, store):
     change_run(store, runs.update_run, name="renamed")
     metrana.init("run", store=store).close()
