@@ -30,6 +30,16 @@ _NAVIGATE = """hash => new Promise((resolve) => {
     location.hash = hash;
 })"""
 
+# `settle` looks only twice a second once it has waited a while, so this looks at every frame.
+_DRAWN = """async () => {
+    const deadline = performance.now() + 60_000;
+    do {
+        await new Promise(requestAnimationFrame);
+        if (performance.now() > deadline) throw new Error("the view was not drawn within a minute");
+    } while (document.body.ariaBusy !== "false");
+    await new Promise(requestAnimationFrame);
+}"""
+
 
 def _time_once(browser, link, fragment, opened_at):
     """From a new tab with an empty cache, or from the view `opened_at`."""
@@ -43,7 +53,7 @@ def _time_once(browser, link, fragment, opened_at):
             page.evaluate(_NAVIGATE, fragment)
         else:
             page.goto(f"{link}#{fragment}")
-        settle(page)
+        page.evaluate(_DRAWN)
         seconds = time.perf_counter() - started
         if errors := page.get_by_role("alert").all_text_contents():
             raise RuntimeError(f"{fragment} shows an error: {errors[0]}")
