@@ -1,13 +1,16 @@
 """Whole rollouts written and then aggregated, against a plain table."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psycopg
 
 from benchmarks import plain_table, product
-from benchmarks.figures import Figure, digits, print_table, ratio, repeated, seconds
+from benchmarks.figures import Figure, digits, in_turns, print_table, ratio, seconds
 from benchmarks.setting import DATABASES, Setting
 from benchmarks.workloads import Workload
 from metrana.query import EpisodeRange, QueryClient, RLStepRange
@@ -46,35 +49,34 @@ def run(setting: Setting) -> None:
 def _aggregates(
     setting: Setting, stores: list[str], plain: Path, parquet: Path, buckets: int | None
 ) -> Iterator[list[object]]:
-    for axis in _AXES:
-        own, curves = zip(*(_own_aggregate(setting, store, axis, buckets) for store in stores), strict=True)
-        width = curves[0].attrs["grid"]["width"]
-        table, expected = _plain_aggregate(setting, plain, plain_table.statements(axis, width))
-        for curve in curves:
-            np.testing.assert_allclose(curve.reset_index().to_numpy(float), expected, rtol=1e-7, atol=1e-9)
-        duck = repeated(lambda: plain_table.aggregate_parquet(parquet, axis, width), setting.repeats)  # noqa: B023
-        yield [f"`{axis}`", *(f.times(1e3) for f in (*own, table)), ratio(table, own[0]), digits(duck.median * 1e3)]
+    with ExitStack() as stack:
+        clients = [stack.enter_context(QueryClient(store, max_points=setting.points)) for store in stores]
+        for axis in _AXES:
+            own = [partial(_own_aggregate, client, axis, buckets) for client in clients]
+            curves = [ask() for ask in own]
+            width = curves[0].attrs["grid"]["width"]
+            statement, expected = _fastest_statement(plain, plain_table.statements(axis, width))
+            for curve in curves:
+                np.testing.assert_allclose(curve.reset_index().to_numpy(float), expected, rtol=1e-7, atol=1e-9)
+            peers = [
+                partial(plain_table.aggregate, plain, statement),
+                partial(plain_table.aggregate_parquet, parquet, axis, width),
+            ]
+            *times, duck = (figure.times(1e3) for figure in in_turns([*own, *peers], setting.repeats + 2, patience=30))
+            yield [f"`{axis}`", *times, ratio(times[2], times[0]), digits(duck.median)]
 
 
-def _own_aggregate(setting: Setting, store: str, axis: str, buckets: int | None) -> tuple[Figure, object]:
-    curves = []
-    with QueryClient(store, max_points=setting.points) as client:
-
-        def ask() -> None:
-            summary = "reward(scale=ENVIRONMENT_STEP):avg"
-            curves.append(client.aggregate_rl_env_series(product.RUN, summary, _AXES[axis], buckets_count=buckets))
-
-        return repeated(ask, setting.repeats + 2, patience=5), curves[-1]
+def _own_aggregate(client: QueryClient, axis: str, buckets: int | None) -> pd.DataFrame:
+    summary = "reward(scale=ENVIRONMENT_STEP):avg"
+    return client.aggregate_rl_env_series(product.RUN, summary, _AXES[axis], buckets_count=buckets)
 
 
-def _plain_aggregate(setting: Setting, plain: Path, statements: list[str]) -> tuple[Figure, object]:
-    results = []
+def _fastest_statement(plain: Path, statements: list[str]) -> tuple[str, object]:
+    """The statement, and its result."""
+    results = {}
 
-    def ask(statement: str) -> float:
-        return seconds(lambda: results.append(plain_table.aggregate(plain, statement)))
+    def ask(statement: str) -> None:
+        results[statement] = plain_table.aggregate(plain, statement)
 
-    first, fastest = min((ask(statement), statement) for statement in statements)
-    samples = [first]
-    while len(samples) < setting.repeats and sum(samples) < 6:
-        samples.append(ask(fastest))
-    return Figure(samples), results[-1]
+    fastest = min(statements, key=lambda statement: seconds(partial(ask, statement)))
+    return fastest, results[fastest]

@@ -33,12 +33,12 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def repeated(action: Callable[[], object], repeats: int, patience: float = 10.0) -> Figure:
-    """The seconds of each repeat. Repeats stop once they have taken `patience` seconds."""
-    samples: list[float] = []
-    while len(samples) < repeats and sum(samples) < patience:
-        samples.append(seconds(action))
-    return Figure(samples)
+def in_turns(actions: Sequence[Callable[[], object]], repeats: int, patience: float) -> list[Figure]:
+    """The seconds of each action. They take turns, so that drift hits all, until `patience` seconds have gone."""
+    rounds: list[list[float]] = []
+    while len(rounds) < repeats and sum(map(sum, rounds)) < patience:
+        rounds.append([seconds(action) for action in actions])
+    return [Figure(samples) for samples in zip(*rounds, strict=True)]
 
 
 def ratio(numerator: Figure, denominator: Figure) -> str:
