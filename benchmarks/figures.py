@@ -1,5 +1,6 @@
 """Repeating a measurement, and printing it with its spread."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -33,7 +34,7 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def in_turns(actions: Sequence[Callable[[], object]], repeats: int, patience: float) -> list[Figure]:
+def in_turns(actions: Sequence[Callable[[], object]], repeats: int, patience: float = math.inf) -> list[Figure]:
     """The seconds of each action. They take turns, so that drift hits all, until `patience` seconds have gone."""
     rounds: list[list[float]] = []
     while len(rounds) < repeats and sum(map(sum, rounds)) < patience:

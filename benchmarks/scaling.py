@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from benchmarks import portal, product
-from benchmarks.figures import Figure, print_table, ratio, seconds
+from benchmarks.figures import Figure, in_turns, print_table, ratio
 from benchmarks.setting import DATABASES, Setting
 from benchmarks.workloads import SHAPES, Workload
 from metrana.query import Episode, QueryClient
@@ -53,7 +53,6 @@ def _rows(setting: Setting) -> Iterator[list[object]]:
 
 
 def _compare(setting: Setting, database: str, workloads: list[Workload]) -> dict[str, list[object]]:
-    """The two runs take turns, so that drift hits both."""
     with ExitStack() as clients:
         sides = []
         for workload in workloads:
@@ -61,7 +60,8 @@ def _compare(setting: Setting, database: str, workloads: list[Workload]) -> dict
             sides.append((clients.enter_context(QueryClient(store)), Episode(int(workload.episodes[-1].min()) // 2)))
         cells: dict[str, list[object]] = {}
         for name, call in _CALLS.items():
-            _, *turns = ([seconds(partial(call, *side)) for side in sides] for _ in range(_TURNS + 1))
-            short, long = (Figure(samples).times(1e3) for samples in zip(*turns, strict=True))
+            asks = [partial(call, *side) for side in sides]
+            in_turns(asks, 1)  # warms up
+            short, long = (figure.times(1e3) for figure in in_turns(asks, _TURNS))
             cells[name] = [short, long, ratio(long, short)]
         return cells
