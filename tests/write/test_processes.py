@@ -1,5 +1,6 @@
 """Real processes that exit, are signalled, fork and race."""
 
+import gc
 import multiprocessing
 import os
 import random
@@ -27,8 +28,11 @@ fresh.set_forkserver_preload(
 
 
 def finish(process):
+    """Its exit code, or None if it had to be killed so as not to slow the tests that follow."""
     process.join(300)
-    return process.exitcode
+    exitcode = process.exitcode
+    process.kill()
+    return exitcode
 
 
 def started(context, target, *arguments):
@@ -64,6 +68,8 @@ def log_until_told_to_stop(store, counter, handler):
         run.log("goodbye", 1)
         sys.exit(7)
 
+    # Python drops a signal handler's exception inside a weak reference's callback, and a collection runs those.
+    gc.disable()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if handler:
         signal.signal(signal.SIGTERM, last_words)
