@@ -10,8 +10,10 @@ import numpy as np
 import psycopg
 import pytest
 import sqlalchemy as sa
+from click.testing import CliRunner
 
 import metrana
+from metrana.cli import main
 from metrana.store.location import StoreLocation
 from metrana.write import database, outbox
 from tests.support.postgres import PostgresServer
@@ -136,6 +138,22 @@ def test_a_damaged_spool_file_is_named_and_nothing_after_it_is_replayed(file, sp
 
     assert str(damaged) in problem
     assert_holds(Stored(file), [0, 1])
+
+
+def test_the_sync_command_says_what_it_stored_and_fails_while_anything_is_left(file, spool, impatient):
+    leave_in_spool(file, spool, [0], [1, 2, 3])()
+    damaged = sorted(spool.glob("*/*"))[1]
+    whole = damaged.read_bytes()
+    damaged.write_bytes(whole[:-1])
+
+    result = CliRunner().invoke(main, ["sync", "--store", str(file)])
+    assert (result.exit_code, result.stdout) == (1, "Stored 3 points of run.\n")
+    assert str(damaged) in result.stderr
+
+    damaged.write_bytes(whole)
+    result = CliRunner().invoke(main, ["sync", "--store", str(file)])
+    assert (result.exit_code, result.output) == (0, "Stored 6 points of run.\n")
+    assert_holds(Stored(file), [0, 1, 2, 3])
 
 
 def test_what_is_dropped_is_said_loudly(file, spool, impatient, only_explicit_flushes, monkeypatch, caplog):
