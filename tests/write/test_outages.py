@@ -10,12 +10,11 @@ import numpy as np
 import psycopg
 import pytest
 import sqlalchemy as sa
-from click.testing import CliRunner
 
 import metrana
-from metrana.cli import main
 from metrana.store.location import StoreLocation
 from metrana.write import database, outbox
+from tests.cli.test_commands import invoke
 from tests.support.postgres import PostgresServer
 from tests.write.processes import run_script
 from tests.write.stored import Stored, run_names, wait_until
@@ -146,12 +145,12 @@ def test_the_sync_command_says_what_it_stored_and_fails_while_anything_is_left(f
     whole = damaged.read_bytes()
     damaged.write_bytes(whole[:-1])
 
-    result = CliRunner().invoke(main, ["sync", "--store", str(file)])
+    result = invoke("sync", file)
     assert (result.exit_code, result.stdout) == (1, "Stored 3 points of run.\n")
     assert str(damaged) in result.stderr
 
     damaged.write_bytes(whole)
-    result = CliRunner().invoke(main, ["sync", "--store", str(file)])
+    result = invoke("sync", file)
     assert (result.exit_code, result.output) == (0, "Stored 6 points of run.\n")
     assert_holds(Stored(file), [0, 1, 2, 3])
 
