@@ -38,8 +38,8 @@ from metrana.write.api import (
     log_rl_episode,
     remove_tags,
 )
-from metrana.write.replay import SyncReport, sync
 from metrana.write.run import Run
+from metrana.write.sending.replay import SyncReport, sync
 
 __version__ = "0.1.0"
 

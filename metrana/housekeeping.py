@@ -7,11 +7,11 @@ import sqlalchemy as sa
 
 from metrana.model.errors import MetranaStoreError
 from metrana.model.limits import MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
-from metrana.store import housekeeping
-from metrana.store.engine import open_for_reading, open_for_writing
+from metrana.store.databases.engine import open_for_reading, open_for_writing
 from metrana.store.location import StoreLike, StoreLocation
-from metrana.store.runs import RunRow
-from metrana.write.validation import check_name
+from metrana.store.runs import housekeeping
+from metrana.store.runs.rows import RunRow
+from metrana.write.calls.validation import check_name
 
 __all__ = ["delete_run", "reclaim_space", "rename_run"]
 

@@ -13,7 +13,7 @@ from metrana.query.scope import Scope
 from metrana.query.selections import MetricFilter
 from metrana.query.selectors import Selector, SeriesQuery, SeriesSummary, SummaryFunction
 from metrana.store import tables
-from metrana.store.dialects import Expression, among_ids, join_in_order, whole
+from metrana.store.databases.dialects import Expression, among_ids, join_in_order, whole
 
 RL_SCALES = (Scale.ENVIRONMENT_STEP, Scale.EPISODE)
 RUN_SCALES = (Scale.ML_STEP,)

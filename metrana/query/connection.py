@@ -15,8 +15,8 @@ import sqlalchemy as sa
 from metrana.model.errors import MetranaStoreError, QueryTimeoutError, QueryValueError
 from metrana.query import checks
 from metrana.query.scope import Scope
-from metrana.store import dialects
-from metrana.store.engine import open_for_reading
+from metrana.store.databases import dialects
+from metrana.store.databases.engine import open_for_reading
 from metrana.store.location import StoreLike, StoreLocation
 
 _Self = TypeVar("_Self", bound="Connected")

@@ -7,7 +7,7 @@ from typing import Any
 
 from metrana.model.errors import QueryValueError
 from metrana.query import checks
-from metrana.store.dialects import Expression, whole
+from metrana.store.databases.dialects import Expression, whole
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from metrana.model.errors import NonFiniteWarning, QueryNotFoundError, suggest
 from metrana.query import checks
-from metrana.store.dialects import Dialect, Expression
+from metrana.store.databases.dialects import Dialect, Expression
 from metrana.store.tables import runs
 
 

@@ -18,7 +18,7 @@ from metrana.rllib.resuming import RunRequest, checkpoint_entry
 from metrana.rllib.runner import Briefing, Report, brief_runner, settle_runner
 from metrana.rllib.settings import Settings
 from metrana.rllib.trials import Trial, trial_being_constructed
-from metrana.write.shutdown import status_after
+from metrana.write.lifecycle.shutdown import status_after
 
 _ATTRIBUTE = "_metrana_log"  # of the algorithm
 _STATE_KEY = "metrana"  # in its checkpoints

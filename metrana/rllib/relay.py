@@ -10,7 +10,7 @@ import metrana
 from metrana.model.errors import MetranaStoreError
 from metrana.rllib.resuming import RunRequest
 from metrana.store.location import StoreLocation
-from metrana.write.relay import RelayServer
+from metrana.write.sending.relay import RelayServer
 
 _TIMEOUT_SECS = 180.0  # the actor's start included; a batch that times out is spooled and sent again
 

@@ -8,7 +8,7 @@ import metrana
 from metrana.model.errors import MetranaRunAlreadyExistsError, MetranaValidationError
 from metrana.rllib.trials import Trial
 from metrana.store.location import StoreLocation
-from metrana.write.lookup import RunState, find_run
+from metrana.write.lifecycle.lookup import RunState, find_run
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from metrana.store.batch import Batch, RunPoints, now_micros
-from metrana.store.points import Points
+from metrana.store.records.batch import Batch, RunPoints, now_micros
+from metrana.store.records.columns import Points
 from metrana.transfer.points import ABSENT, Catalog, Chunk, starts_of_groups
 
 

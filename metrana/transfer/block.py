@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_POSITION
-from metrana.store.points import Floats, Ints
+from metrana.store.records.columns import Floats, Ints
 from metrana.transfer import numerals, safe_csv
 from metrana.transfer.points import NO_TIME
 from metrana.transfer.problems import Place, column_option, shown

@@ -11,8 +11,8 @@ import sqlalchemy as sa
 from metrana.model.errors import QueryNotFoundError, suggest
 from metrana.model.series import SeriesIdentity
 from metrana.store import tables
-from metrana.store.packing import packed_columns, unpack
-from metrana.store.points import Ints, join_values
+from metrana.store.records.columns import Ints, join_values
+from metrana.store.segments.packing import packed_columns, unpack
 from metrana.transfer import points
 from metrana.transfer.points import Catalog, Chunk, RunSeries, new_chunk
 

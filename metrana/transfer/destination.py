@@ -9,14 +9,14 @@ import sqlalchemy as sa
 from metrana.model.errors import MetranaRunAlreadyExistsError, MetranaStoreError
 from metrana.model.limits import MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
 from metrana.model.series import SeriesIdentity
-from metrana.store import catalog as stored
 from metrana.store import tables
-from metrana.store.bulk import insert_rows
-from metrana.store.engine import open_for_writing
-from metrana.store.housekeeping import delete_family, lock_family
-from metrana.store.importing import RunImport
+from metrana.store.databases.bulk import insert_rows
+from metrana.store.databases.engine import open_for_writing
 from metrana.store.location import StoreLocation
-from metrana.store.runs import RunRow, create_run, find_run
+from metrana.store.records import stream_ids as stored
+from metrana.store.runs.housekeeping import delete_family, lock_family
+from metrana.store.runs.importing import RunImport
+from metrana.store.runs.rows import RunRow, create_run, find_run
 from metrana.transfer.batches import as_batch
 from metrana.transfer.contents import PARTS, Contents, StoredRun
 from metrana.transfer.outcome import Transferred
@@ -24,7 +24,7 @@ from metrana.transfer.points import Catalog
 from metrana.transfer.problems import ANOTHER_NAME, REPLACE
 from metrana.transfer.sorting import in_order
 from metrana.transfer.target import Target
-from metrana.write.validation import check_name
+from metrana.write.calls.validation import check_name
 
 
 class Destination:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from metrana.model.errors import MetranaValidationError
-from metrana.store.engine import open_for_reading
+from metrana.store.databases.engine import open_for_reading
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.transfer.archive import file_names, write_archive
 from metrana.transfer.contents import StoredRun, stored_runs

@@ -18,7 +18,7 @@ from metrana.transfer.outcome import Transferred, progress_bar
 from metrana.transfer.problems import ANOTHER_NAME, Place
 from metrana.transfer.readers import monitor, phantom, table, tensorboard, tune
 from metrana.transfer.readers.columns import checked_roles, find_layout
-from metrana.write.validation import check_name
+from metrana.write.calls.validation import check_name
 
 _READERS: dict[str, Callable[[Sequence[Path], Job], None]] = {
     "tune": tune.read,

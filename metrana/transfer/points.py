@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from metrana.model.limits import MAX_SERIES_PER_RUN
 from metrana.model.series import Scale, SeriesIdentity
-from metrana.store.points import Ints
+from metrana.store.records.columns import Ints
 from metrana.transfer.problems import Place
-from metrana.write.validation import check_name, series_identity
+from metrana.write.calls.validation import check_name, series_identity
 
 # A run-level point has its step in `step`, and an episode point has none. What is absent is ABSENT.
 POINT = np.dtype(

@@ -8,18 +8,18 @@ import sqlalchemy as sa
 
 from metrana.model.attributes import encode_attribute
 from metrana.store import tables
-from metrana.store.batch import now_micros
-from metrana.store.importing import RunImport
-from metrana.store.runs import RunRow, update_run
-from metrana.store.writing import DoesNotFitError
+from metrana.store.records.applying import DoesNotFitError
+from metrana.store.records.batch import now_micros
+from metrana.store.runs.importing import RunImport
+from metrana.store.runs.rows import RunRow, update_run
 from metrana.transfer.batches import as_batch, is_stepwise
 from metrana.transfer.contents import plain_points
 from metrana.transfer.ledger import Ledger
 from metrana.transfer.points import ABSENT, NO_TIME, Catalog, Chunk, join, starts_of_groups
 from metrana.transfer.problems import ANOTHER_NAME, REPLACE, Place, option
 from metrana.transfer.sorting import STREAM_ORDER, in_order
-from metrana.write.attributes import flatten_attributes
-from metrana.write.validation import check_name
+from metrana.write.calls.flattening import flatten_attributes
+from metrana.write.calls.validation import check_name
 
 # What to do about two values at one position. Unless it is refused, the later wins.
 Repeats = Literal["refuse", "warn", "replace"]

@@ -11,12 +11,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from metrana.model.errors import MetranaNotInitializedError
 from metrana.model.limits import MAX_ATTRIBUTE_LENGTH, MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
 from metrana.store.location import StoreLike, StoreLocation
-from metrana.write import validation
-from metrana.write.attributes import check_tags
-from metrana.write.calls import Calls
-from metrana.write.opening import RunRequest, open_run
+from metrana.write.calls import validation
+from metrana.write.calls.dispatch import Calls
+from metrana.write.calls.flattening import check_tags
+from metrana.write.calls.validation import check_name
+from metrana.write.lifecycle.opening import RunRequest, open_run
 from metrana.write.run import Run, flatten_config
-from metrana.write.validation import check_name
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

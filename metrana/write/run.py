@@ -6,12 +6,12 @@ from typing import Any
 
 from metrana.model.errors import MetranaValidationError
 from metrana.model.series import Scale
-from metrana.write.attributes import flatten_attributes
-from metrana.write.base import RunBase, check_final_status
-from metrana.write.calls import Calls
-from metrana.write.shutdown import status_after
-from metrana.write.streams import UNSET
-from metrana.write.validation import check_name, check_scale, check_text, refuse, series_identity
+from metrana.write.calls.dispatch import Calls
+from metrana.write.calls.flattening import flatten_attributes
+from metrana.write.calls.streams import UNSET
+from metrana.write.calls.validation import check_name, check_scale, check_text, refuse, series_identity
+from metrana.write.lifecycle.base import RunBase, check_final_status
+from metrana.write.lifecycle.shutdown import status_after
 
 MetricName = str | Mapping[str, Any]
 Labels = Mapping[str, str] | None

@@ -4,7 +4,8 @@ import pytest
 import sqlalchemy as sa
 
 from metrana.query import QueryClient
-from metrana.store import rollups, tables
+from metrana.store import tables
+from metrana.store.segments import rollups
 from tests.query.agreement import Interview
 from tests.query.conftest import SEEDS, THOROUGHNESS
 from tests.query.histories import History

@@ -9,7 +9,7 @@ from pathlib import Path
 import psycopg
 
 import metrana
-from metrana.store.schema import REVISIONS
+from metrana.store.formats.revisions import REVISIONS
 from tests.support.postgres import PostgresServer, find_programs
 
 FOLDER = Path(__file__).with_name("formats")

@@ -11,8 +11,9 @@ import pytest
 import sqlalchemy as sa
 
 import metrana
-from metrana.store import network, tables
-from metrana.store.engine import open_for_reading
+from metrana.store import tables
+from metrana.store.databases import network
+from metrana.store.databases.engine import open_for_reading
 from metrana.store.location import StoreLocation
 from tests.write.stored import Stored, reading
 

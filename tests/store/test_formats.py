@@ -8,7 +8,8 @@ from alembic.script import ScriptDirectory
 
 import metrana
 from metrana.query import EpisodeRange, QueryClient, RLStepRange
-from metrana.store import schema, tables
+from metrana.store import tables
+from metrana.store.formats import revisions as schema
 from tests.store.released_formats import REWARDS, restore
 
 REWARD = "reward(scale=ENVIRONMENT_STEP)"

@@ -4,13 +4,13 @@ import pytest
 from metrana import MetranaValidationError, Scale
 from metrana.model.attributes import encode_attribute
 from metrana.model.series import SeriesIdentity
-from metrana.store import bulk
-from metrana.store.batch import Batch
-from metrana.store.engine import open_for_writing
-from metrana.store.importing import RunImport
+from metrana.store.databases import bulk
+from metrana.store.databases.engine import open_for_writing
 from metrana.store.location import StoreLocation
-from metrana.store.points import Points
-from metrana.store.runs import create_run
+from metrana.store.records.batch import Batch
+from metrana.store.records.columns import Points
+from metrana.store.runs.importing import RunImport
+from metrana.store.runs.rows import create_run
 from tests.write.stored import Stored, run_names
 
 REWARD = SeriesIdentity("r", Scale.ENVIRONMENT_STEP)

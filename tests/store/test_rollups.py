@@ -30,7 +30,7 @@ def total(store):
 
 
 def test_a_writer_rolls_up_the_blocks_that_it_has_left_and_the_last_on_closing(store, monkeypatch):
-    monkeypatch.setattr("metrana.write.flusher.FLUSH_INTERVAL_SECS", 3600)
+    monkeypatch.setattr("metrana.write.sending.flusher.FLUSH_INTERVAL_SECS", 3600)
     with metrana.init("run", store=store) as run:
         log(run, range(47))
         run.flush()

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from metrana.store.cutting import MAX_SEGMENT_POINTS, cut
-from metrana.store.packing import pack, unpack
-from metrana.store.points import Points
+from metrana.store.records.columns import Points
+from metrana.store.segments.cutting import MAX_SEGMENT_POINTS, cut
+from metrana.store.segments.packing import pack, unpack
 from metrana.store.tables import MAX_POSITIONS
 
 ODD_VALUES = [np.nan, -np.nan, np.inf, -np.inf, -0.0, 1e308, 5e-324, 0.1]

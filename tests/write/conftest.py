@@ -3,7 +3,8 @@ import warnings
 import pytest
 
 import metrana
-from metrana.write import flusher, link, shutdown
+from metrana.write.lifecycle import shutdown
+from metrana.write.sending import flusher, link
 
 
 @pytest.fixture(autouse=True)

@@ -10,10 +10,10 @@ import sqlalchemy as sa
 from metrana.model.attributes import decode_attribute
 from metrana.model.series import SeriesIdentity
 from metrana.store import tables
-from metrana.store.engine import open_for_reading
+from metrana.store.databases.engine import open_for_reading
 from metrana.store.location import StoreLocation
-from metrana.store.packing import packed_columns, unpack
-from metrana.store.points import join_values
+from metrana.store.records.columns import join_values
+from metrana.store.segments.packing import packed_columns, unpack
 
 
 @contextlib.contextmanager

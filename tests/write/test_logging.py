@@ -8,7 +8,7 @@ import pytest
 
 import metrana
 from metrana.store.location import StoreLocation
-from metrana.write.lookup import find_run
+from metrana.write.lifecycle.lookup import find_run
 from tests.support.parts import missing_part
 from tests.write.processes import run_script
 from tests.write.stored import Stored, run_names, wait_until
@@ -260,8 +260,8 @@ def test_module_functions_act_on_the_latest_open_run(file):
 
 
 def test_an_idle_writer_flushes_runs_its_hooks_and_shows_life(file, monkeypatch):
-    monkeypatch.setattr("metrana.write.flusher.FLUSH_INTERVAL_SECS", 0.01)
-    monkeypatch.setattr("metrana.write.writer.HEARTBEAT_SECS", 0.01)
+    monkeypatch.setattr("metrana.write.sending.flusher.FLUSH_INTERVAL_SECS", 0.01)
+    monkeypatch.setattr("metrana.write.sending.writer.HEARTBEAT_SECS", 0.01)
     run = metrana.init("run", store=file)
 
     def hook():

@@ -12,8 +12,9 @@ import pytest
 import sqlalchemy as sa
 
 import metrana
+from metrana.store.databases import writing_connection as database
 from metrana.store.location import StoreLocation
-from metrana.write import database, outbox
+from metrana.write.sending import outbox
 from tests.cli.test_commands import invoke
 from tests.support.postgres import PostgresServer
 from tests.write.processes import run_script

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import metrana
-from metrana.store.schema import NoStoreError
-from metrana.write import flusher
+from metrana.store.formats.revisions import NoStoreError
+from metrana.write.sending import flusher
 from tests.write.processes import run_script
 from tests.write.stored import Stored, run_names, wait_until
 

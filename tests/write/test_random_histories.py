@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import metrana
-from metrana.store import merging, rollups
+from metrana.store.segments import merging, rollups
 from tests.write.stored import Stored
 
 IDS = ["a", "b", "c"]
@@ -61,12 +61,12 @@ class History:
 @pytest.mark.parametrize("seed", range(4))
 def test_each_run_holds_exactly_its_points(run, store, seed, monkeypatch):
     monkeypatch.setattr(merging, "MAX_HELD_POINTS", [300, 3000][seed % 2])
-    monkeypatch.setattr("metrana.write.buffer._POINTS_WORTH_TRANSPOSING", [0, 10**9][seed // 2 % 2])
+    monkeypatch.setattr("metrana.write.calls.buffer._POINTS_WORTH_TRANSPOSING", [0, 10**9][seed // 2 % 2])
     for limit in ("WAKE_WEIGHT", "MAX_WEIGHT"):
-        monkeypatch.setattr(f"metrana.write.writer.{limit}", 100 if seed in (1, 2) else 10**9)
+        monkeypatch.setattr(f"metrana.write.sending.writer.{limit}", 100 if seed in (1, 2) else 10**9)
     monkeypatch.setattr(rollups, "MIN_SEGMENTS", 2)
     monkeypatch.setattr(rollups, "MIN_SEGMENTS_PER_EPISODE", 0)
-    monkeypatch.setattr("metrana.store.rewinding._PAGE_SEGMENTS", 20)
+    monkeypatch.setattr("metrana.store.runs.rewinding._PAGE_SEGMENTS", 20)
     history, siblings = History(run, np.random.default_rng(seed)), []
     for turn in history.rng.random(200):
         if turn < 0.015:

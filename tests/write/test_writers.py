@@ -7,10 +7,11 @@ import pytest
 import sqlalchemy as sa
 
 import metrana
-from metrana.store import runs, tables
-from metrana.store.engine import open_for_writing
+from metrana.store import tables
+from metrana.store.databases.engine import open_for_writing
 from metrana.store.location import StoreLocation
-from metrana.write.relay import RelayServer
+from metrana.store.runs import rows as runs
+from metrana.write.sending.relay import RelayServer
 from tests.write.stored import Stored, reading, run_names, wait_until
 
 
@@ -148,8 +149,8 @@ def test_threads_lose_nothing(file):
 
 
 def test_a_full_buffer_makes_the_caller_wait(file, only_explicit_flushes, monkeypatch):
-    monkeypatch.setattr("metrana.write.writer.WAKE_WEIGHT", 1000)
-    monkeypatch.setattr("metrana.write.writer.MAX_WEIGHT", 1000)
+    monkeypatch.setattr("metrana.write.sending.writer.WAKE_WEIGHT", 1000)
+    monkeypatch.setattr("metrana.write.sending.writer.MAX_WEIGHT", 1000)
     metrana.init("run", store=file).log_rl_environment_step("r", [1] * 1000, 0, episode=0)
     assert len(Stored(file).values()) == 1000
 
@@ -158,8 +159,8 @@ def test_a_full_buffer_makes_the_caller_wait(file, only_explicit_flushes, monkey
 def test_a_full_buffer_keeps_back_the_rl_step_under_way_if_it_is_the_lesser_part(
     file, only_explicit_flushes, monkeypatch, whole, under_way, sent_early
 ):
-    monkeypatch.setattr("metrana.write.writer.WAKE_WEIGHT", 1000)
-    monkeypatch.setattr("metrana.write.writer.MAX_WEIGHT", 1000)
+    monkeypatch.setattr("metrana.write.sending.writer.WAKE_WEIGHT", 1000)
+    monkeypatch.setattr("metrana.write.sending.writer.MAX_WEIGHT", 1000)
     run = metrana.init("run", store=file)
     run.log_rl_environment_step("r", [0] * whole, 0, episode=0)
     run.log_rl_environment_step("r", [1] * under_way, 1, episode=0)

@@ -15,7 +15,7 @@ from metrana.query.scope import Scope, StoredRun
 from metrana.query.sql import run_series
 from metrana.query.sql.buckets import Slice
 from metrana.query.sql.windows import ids_at
-from metrana.store.points import Floats, Ints
+from metrana.store.records.columns import Floats, Ints
 from metrana.store.tables import HUGE, NO_EPISODE
 
 _ODD_VALUES: dict[str, Any] = {"nan": np.isnan, "inf": np.isposinf, "neg_inf": np.isneginf}

@@ -14,7 +14,7 @@ from metrana.query.frames import lines
 from metrana.query.grid import Grid
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.sql import aggregate, axes
-from metrana.store.points import Floats
+from metrana.store.records.columns import Floats
 
 RESAMPLES = 2000
 _VALUES_AT_A_TIME = 4_000_000

@@ -15,9 +15,9 @@ from metrana.query.sql import envs, info
 from metrana.query.sql.points import NO_ENVIRONMENT, StoredRows
 from metrana.query.sql.windows import EPISODE, Window, axis_of, ends_of, ids_at
 from metrana.query.timeline import At
-from metrana.store.cutting import MAX_SEGMENT_POINTS
-from metrana.store.packing import unpack
-from metrana.store.points import Floats, Ints, join_values
+from metrana.store.records.columns import Floats, Ints, join_values
+from metrana.store.segments.cutting import MAX_SEGMENT_POINTS
+from metrana.store.segments.packing import unpack
 from metrana.store.tables import NO_EPISODE
 
 _ROWS_AT_A_TIME = 4096

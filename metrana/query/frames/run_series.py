@@ -14,7 +14,7 @@ from metrana.query.scope import Scope, StoredRun
 from metrana.query.selectors import SeriesSummary, SummaryFunction
 from metrana.query.sql import run_series
 from metrana.query.sql.lines import Level, Lines, checked_aggregations
-from metrana.store.points import join_values
+from metrana.store.records.columns import join_values
 
 
 def catalog_of(scope: Scope, runs: list[StoredRun]) -> Catalog:

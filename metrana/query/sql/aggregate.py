@@ -21,7 +21,7 @@ from metrana.query.sql.axes import Axis
 from metrana.query.sql.progress import ended_at
 from metrana.query.sql.summaries import join_summaries, pool_by, pool_window
 from metrana.query.sql.windows import EACH, EPISODE, RL_STEP, Window, ids_at
-from metrana.store.dialects import Dialect, Expression, fenced
+from metrana.store.databases.dialects import Dialect, Expression, fenced
 
 
 @dataclass(frozen=True)

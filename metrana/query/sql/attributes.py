@@ -13,7 +13,7 @@ from metrana.query.conditions import ENV_ID, ENV_LATEST_EPISODE, ENV_LATEST_RL_S
 from metrana.query.scope import Scope
 from metrana.query.selections import AttributeFilter
 from metrana.store import tables
-from metrana.store.dialects import Expression, among_ids, join_in_order, whole
+from metrana.store.databases.dialects import Expression, among_ids, join_in_order, whole
 
 NUMBER_KINDS = frozenset({"int", "float"})
 ENVIRONMENT_FIELDS = {

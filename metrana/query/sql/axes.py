@@ -16,7 +16,7 @@ from metrana.query.sql import info
 from metrana.query.sql.windows import RL_STEP
 from metrana.query.timeline import EpisodeRange, RLStepRange, TotalStepRange, WallTimeRange, XRange
 from metrana.store import tables
-from metrana.store.dialects import Expression, among_ids, join_by_keys, real, whole
+from metrana.store.databases.dialects import Expression, among_ids, join_by_keys, real, whole
 
 _NAMES = {EpisodeRange: "episode", RLStepRange: "rl_step", TotalStepRange: TOTAL_ENV_STEPS, WallTimeRange: "wall_time"}
 

@@ -15,7 +15,7 @@ from metrana.query.sql.progress import highest_episode
 from metrana.query.sql.windows import EPISODE, Window
 from metrana.query.timeline import Episode, RLStep
 from metrana.store import tables
-from metrana.store.dialects import among_ids, fenced
+from metrana.store.databases.dialects import among_ids, fenced
 
 MAX_BUCKETS = 5000
 MAX_ENVIRONMENTS = 1000

@@ -14,7 +14,7 @@ from metrana.query.conditions import AttributeTest, Condition, Junction, Negatio
 from metrana.query.rendering import Literal
 from metrana.query.selectors import SeriesSummary, SeriesTest
 from metrana.query.sql.attributes import Attributes, Lookup, Value
-from metrana.store.dialects import Expression, among_ids, whole
+from metrana.store.databases.dialects import Expression, among_ids, whole
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,

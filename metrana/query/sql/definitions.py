@@ -14,7 +14,7 @@ from metrana.query.selections import AttributeFilter, MetricFilter
 from metrana.query.sql import runs
 from metrana.query.sql.attributes import Attributes, Value
 from metrana.store import tables
-from metrana.store.dialects import among_ids, whole
+from metrana.store.databases.dialects import among_ids, whole
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from metrana.query.sql.progress import ended_at
 from metrana.query.sql.summaries import Joined, join_summaries, pool_window
 from metrana.query.sql.windows import EACH, EPISODE, Window, ends_of, ids_at
 from metrana.query.timeline import EpisodeRange, RLStepRange
-from metrana.store.dialects import join_in_order, whole
+from metrana.store.databases.dialects import join_in_order, whole
 from metrana.store.tables import environments
 
 _KEYS = ["environment_id", "episode"]

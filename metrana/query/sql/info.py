@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from metrana.query import checks
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.timeline import At, Episode, RLStep
-from metrana.store.dialects import Expression
+from metrana.store.databases.dialects import Expression
 from metrana.store.tables import environments
 
 

@@ -22,7 +22,7 @@ from metrana.query.selectors import SeriesSummary
 from metrana.query.sql import conditions, pieces
 from metrana.query.sql.attributes import NUMBER_KINDS, Attributes, Lookup, Value
 from metrana.query.sql.naming import named
-from metrana.store.dialects import Dialect, Expression, among_ids, whole
+from metrana.store.databases.dialects import Dialect, Expression, among_ids, whole
 
 _QUANTILE = re.compile(r"p(\d\d?|100)", re.ASCII)
 _MAX_GROUPINGS = 16

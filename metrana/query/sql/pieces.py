@@ -16,7 +16,7 @@ from metrana.query.grid import Grid
 from metrana.query.selectors import SummaryFunction
 from metrana.query.sql.windows import EPISODE, RL_STEP, SPANS, Window, block_of, ids_at
 from metrana.store import tables
-from metrana.store.dialects import Dialect, Expression, among_ids, is_finite, join_in_order, real, whole
+from metrana.store.databases.dialects import Dialect, Expression, among_ids, is_finite, join_in_order, real, whole
 
 _STATISTICS = {
     SummaryFunction.FIRST: ("first",),

@@ -10,8 +10,8 @@ from metrana.model.series import Scale
 from metrana.query.catalog import StoredSeries
 from metrana.query.sql.windows import Window, ids_at
 from metrana.store import tables
-from metrana.store.dialects import Dialect, Expression, among_ids, is_finite, join_in_order, whole
-from metrana.store.packing import packed_columns
+from metrana.store.databases.dialects import Dialect, Expression, among_ids, is_finite, join_in_order, whole
+from metrana.store.segments.packing import packed_columns
 
 NO_ENVIRONMENT = -1
 

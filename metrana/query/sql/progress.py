@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from metrana.model.series import Scale
 from metrana.query.sql.windows import EPISODE, episode_starts
 from metrana.store import tables
-from metrana.store.dialects import Expression, among_ids, join_in_order, unindexed, whole
+from metrana.store.databases.dialects import Expression, among_ids, join_in_order, unindexed, whole
 
 
 def highest_episode(environment: sa.FromClause, axis: str, limit: int, *, completed: bool = False) -> Expression:

@@ -15,7 +15,7 @@ from metrana.query.selectors import SeriesSummary, SummaryFunction
 from metrana.query.sql import pieces, table
 from metrana.query.sql.attributes import RunAttributes
 from metrana.query.sql.summaries import Joined, join_summaries, pool_by
-from metrana.store.dialects import Expression, whole
+from metrana.store.databases.dialects import Expression, whole
 from metrana.store.tables import CRASHED_AFTER_MILLIS, runs
 
 _NAME = "sys/name"

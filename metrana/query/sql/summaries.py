@@ -10,7 +10,7 @@ from metrana.query.catalog import Catalog, StoredSeries
 from metrana.query.selectors import SeriesSummary, SummaryFunction
 from metrana.query.sql import pieces
 from metrana.query.sql.windows import Window
-from metrana.store.dialects import Dialect, Expression, join_by_keys
+from metrana.store.databases.dialects import Dialect, Expression, join_by_keys
 
 MAX_SUMMARIES = 200
 

@@ -15,7 +15,7 @@ from metrana.query.sql import conditions
 from metrana.query.sql.attributes import Attributes, Lookup, Value
 from metrana.query.sql.naming import named
 from metrana.query.sql.summaries import Joined
-from metrana.store.dialects import Expression, fenced, whole
+from metrana.store.databases.dialects import Expression, fenced, whole
 
 _MAX_ATTRIBUTE_COLUMNS = 1000
 

@@ -12,7 +12,7 @@ from metrana.query.catalog import StoredSeries
 from metrana.query.grid import Grid
 from metrana.query.timeline import At, Episode, EpisodeRange
 from metrana.store import tables
-from metrana.store.dialects import Expression, among_ids, join_in_order, unindexed, whole
+from metrana.store.databases.dialects import Expression, among_ids, join_in_order, unindexed, whole
 
 EPISODE, RL_STEP = "episode", "rl_step"
 SPANS = {EPISODE: "episode_span", RL_STEP: "rl_span"}

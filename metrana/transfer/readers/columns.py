@@ -7,7 +7,7 @@ import numpy as np
 
 from metrana.model.errors import MetranaValidationError, suggest
 from metrana.model.series import Scale
-from metrana.store.points import Floats, Ints
+from metrana.store.records.columns import Floats, Ints
 from metrana.transfer.block import Block
 from metrana.transfer.delimited import normal_name
 from metrana.transfer.job import Options

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import TOTAL_ENV_STEPS, Scale
 from metrana.store import tables
-from metrana.store.points import Floats, Ints
+from metrana.store.records.columns import Floats, Ints
 from metrana.transfer import numerals
 from metrana.transfer.block import Block
 from metrana.transfer.contents import Encoder, plain_points

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from metrana.model.series import EVALUATION_LABEL, Scale
-from metrana.store.points import Ints
+from metrana.store.records.columns import Ints
 from metrana.transfer.block import Block, Flags, rows_per_block
 from metrana.transfer.delimited import normal_name
 from metrana.transfer.job import Job

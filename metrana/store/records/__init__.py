@@ -1,0 +1,1 @@
+"""The kinds of record in a batch, and how each is written."""

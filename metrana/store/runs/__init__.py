@@ -1,0 +1,1 @@
+"""What happens to a whole run: delivery, resuming, rewinding, importing and deleting."""

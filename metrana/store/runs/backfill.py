@@ -1,0 +1,94 @@
+"""Fitting a late replay into the gap that it left, before points that a newer writer has stored since."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+import sqlalchemy as sa
+
+from metrana.store.databases.bulk import among
+from metrana.store.records.applying import DoesNotFitError, RunWriter, follows, positions_at
+from metrana.store.records.batch import Batch, StreamName
+from metrana.store.records.columns import Points, concatenate, first_out_of_order, stretch_starts
+from metrana.store.records.stream_ids import ENVIRONMENT_MASK, SERIES_SHIFT
+from metrana.store.runs.rows import next_generation
+from metrana.store.segments.rows import (
+    Flags,
+    delete_segments,
+    episode_starts,
+    read_edges,
+    read_segments,
+    write_segments,
+)
+from metrana.store.tables import NO_EPISODE, episode_points, segments
+
+
+def backfill(connection: sa.Connection, run_id: int, batch: Batch, taken: Collection[StreamName] = ()) -> None:
+    """Write the batch without replacing or contradicting any point, or raise `DoesNotFitError` and write nothing.
+
+    The `taken` streams have a newer writer, which may be about to append to them, so only a gap will do there.
+    """
+    writer = RunWriter(run_id)
+    catalog = writer.catalog
+    catalog.find_streams(connection, batch.streams.values())
+    _check_episodes(connection, writer, batch, taken)
+    first = stretch_starts(batch.steps.environment)
+    behind = []
+    for key, head in zip(batch.steps.environment[first].tolist(), positions_at(batch.steps, first), strict=True):
+        if not follows(head, catalog.position(batch.streams[key])):
+            behind.append(key)
+        elif batch.streams[key] in taken:
+            raise DoesNotFitError("a newer writer has the stream")
+    is_behind = np.isin(batch.steps.environment, behind)
+    late = batch.steps.take(is_behind)
+    late = writer.coded(batch, late, stretch_starts(late.environment))
+    series_ids = late.environment >> SERIES_SHIFT
+    plans = [_plan(connection, i, late.take(series_ids == i)) for i in np.unique(series_ids).tolist()]
+
+    writer.write(connection, replace(batch, steps=batch.steps.take(~is_behind)))
+    for old_firsts, points, starts_episode in plans:
+        delete_segments(connection, old_firsts)
+        write_segments(connection, points, starts_episode)
+    next_generation(connection, run_id)
+
+
+def _check_episodes(connection: sa.Connection, writer: RunWriter, batch: Batch, taken: Collection[StreamName]) -> None:
+    first = stretch_starts(batch.episodes.environment)
+    keys = batch.episodes.environment[first].tolist()
+    for key, episodes in zip(keys, np.split(batch.episodes.episode, first[1:]), strict=False):
+        if (name := batch.streams[key]) not in taken:
+            continue
+        if (last := writer.catalog.position(name)) is None or episodes.max() >= last[0]:
+            raise DoesNotFitError("a newer writer has the stream")
+        code = writer.catalog.codes[name]
+        stored = sa.exists().where(
+            episode_points.c.series_id == code >> SERIES_SHIFT,
+            episode_points.c.environment_id == code & ENVIRONMENT_MASK,
+            among(episode_points.c.episode, episodes.tolist()),
+        )
+        if connection.scalar(sa.select(stored)):
+            raise DoesNotFitError("a newer writer has logged the same episode")
+
+
+def _plan(connection: sa.Connection, series_id: int, late: Points) -> tuple[Points, Points, Flags]:
+    """The first points of the segments around the gap, and the points and episode starts that replace them."""
+    low, high = int(late.rl_step.min()), int(late.rl_step.max())
+    own = among(segments.c.environment_id, np.unique(late.environment & ENVIRONMENT_MASK).tolist())
+    parts = [
+        read_edges(connection, series_id, own, segments.c.rl_step < low, last=True),
+        read_segments(connection, series_id, own, segments.c.rl_step.between(low, high)),
+        read_edges(connection, series_id, own, segments.c.rl_step > high, last=False),
+    ]
+    points = concatenate([*(part.points for part in parts), late])
+    starts = np.concatenate([*(part.starts_episode for part in parts), np.ones(len(late.value), dtype=bool)])
+    is_late = np.arange(len(starts)) >= len(starts) - len(late.value)
+    order = np.lexsort((points.env_step, points.episode, points.environment))
+    points, starts, is_late = points.take(order), starts[order], is_late[order]
+    first = stretch_starts(points.environment)
+    ends = np.append(first[1:], len(order)) - 1
+    stretches = np.count_nonzero(is_late[1:] & ~is_late[:-1]) + is_late[0]
+    mixed = 0 < np.count_nonzero(points.episode == NO_EPISODE) < len(order)
+    if first_out_of_order(points) or mixed or is_late[ends].any() or stretches != len(first):
+        raise DoesNotFitError("a newer writer has logged the same positions")
+    old_firsts = concatenate([part.points.take(part.starts_segment) for part in parts])
+    return old_firsts, points, episode_starts(points, first, starts[first])

@@ -1,0 +1,92 @@
+"""Renaming and deleting runs with their siblings, and giving space back."""
+
+import contextlib
+import sqlite3
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from metrana.model.errors import (
+    MetranaRunAlreadyExistsError,
+    MetranaStoreError,
+    MetranaValidationError,
+    QueryNotFoundError,
+    suggest,
+)
+from metrana.store import tables
+from metrana.store.records.batch import now_micros
+from metrana.store.runs.rows import RunRow, delete_run, find_run, select_run, update_run
+from metrana.store.tables import runs
+
+_POSTGRES_LOCK_TIMEOUT = "30s"
+
+
+def lock_family(connection: sa.Connection, name: str, project: str, workspace: str) -> list[RunRow]:
+    """A run, then its siblings and theirs."""
+    run = find_run(connection, name, project=project, workspace=workspace)
+    if run is None:
+        names = connection.scalars(
+            sa.select(runs.c.name).where(runs.c.workspace == workspace, runs.c.project == project)
+        )
+        raise QueryNotFoundError(f"there is no run {name!r} in project {project!r}.{suggest(name, names)}")
+    family = [run]
+    for member in family:  # the list grows as it is walked
+        ids = connection.scalars(sa.select(runs.c.id).where(runs.c.sibling_of == member.id).order_by(runs.c.id)).all()
+        family += filter(None, (select_run(connection, runs.c.id == sibling_id) for sibling_id in ids))
+    return family
+
+
+def rename_family(connection: sa.Connection, family: list[RunRow], new_name: str) -> None:
+    """Siblings that are named after the run follow it."""
+    old_name = family[0].name
+    if new_name == old_name:
+        return
+    for member in family:
+        if not f"{member.name}.".startswith(f"{old_name}."):
+            continue
+        name = new_name + member.name.removeprefix(old_name)
+        try:
+            update_run(connection, member.id, name=name)
+        except sa.exc.IntegrityError:
+            raise MetranaRunAlreadyExistsError(
+                f"cannot rename {member.name!r}: the run {name!r} already exists in project {member.project!r}"
+            ) from None
+
+
+def delete_family(connection: sa.Connection, family: list[RunRow], *, force: bool) -> None:
+    heard_since = now_micros() // 1000 - tables.CRASHED_AFTER_MILLIS
+    for member in family:
+        if not force and member.status == "running" and member.heartbeat_at >= heard_since:
+            raise MetranaValidationError(
+                f"the run {member.name!r} is still running. Stop it first, or pass force=True (--force)."
+            )
+    for member in family:
+        delete_run(connection, member.id)
+
+
+def vacuum_sqlite(engine: sa.Engine, path: Path) -> int:
+    """Returns the bytes freed."""
+
+    def size() -> int:
+        return sum(file.stat().st_size for file in (path, Path(f"{path}-wal")) if file.exists())
+
+    before = size()
+    # The engine would begin a transaction, in which neither statement can run.
+    with contextlib.closing(engine.raw_connection()) as connection:
+        try:
+            connection.cursor().execute("VACUUM")
+            connection.cursor().execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        except sqlite3.Error as error:
+            raise MetranaStoreError(f"cannot reclaim space in {path}, which is unchanged: {error}") from error
+    return before - size()
+
+
+def vacuum_postgres(engine: sa.Engine) -> int:
+    """Returns the bytes freed. The database may be shared, so only the store's own tables are touched."""
+    names = list(tables.metadata.tables)
+    sizes = sa.select(*(sa.func.pg_total_relation_size(sa.text(f"'{name}'")) for name in names))
+    with engine.execution_options(isolation_level="AUTOCOMMIT").connect() as connection:
+        before = sum(connection.execute(sizes).one())
+        connection.exec_driver_sql(f"SET lock_timeout = '{_POSTGRES_LOCK_TIMEOUT}'")
+        connection.exec_driver_sql(f"VACUUM (FULL, ANALYZE) {', '.join(names)}")
+        return before - sum(connection.execute(sizes).one())

@@ -1,0 +1,65 @@
+"""Writing columns of points straight into a run, for importers."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from metrana.model.attributes import StoredAttribute
+from metrana.model.errors import MetranaValidationError
+from metrana.store.records.applying import RunWriter
+from metrana.store.records.batch import Batch, EnvironmentAttribute, RunAttribute, now_micros
+from metrana.store.records.columns import first_out_of_order, grouped
+from metrana.store.records.stream_ids import SeriesLimit, series_digests
+from metrana.store.runs.rewinding import rewind
+from metrana.store.runs.rows import RunRow, next_generation, select_run
+from metrana.store.tables import runs
+
+
+class RunImport:
+    """Writes to a run at once, inside one transaction that the caller owns. Call `finish` before committing.
+
+    Names and the range of positions are the caller's to check. Steps that go back raise `MetranaValidationError`.
+    """
+
+    def __init__(self, connection: sa.Connection, run: RunRow) -> None:
+        self._connection = connection
+        self._writer = RunWriter(run.id)
+        self._limit = SeriesLimit()
+        self._limit.digests.update(series_digests(connection, run.id))
+        next_generation(connection, run.id)
+
+    def write(self, batch: Batch) -> None:
+        """The batch's arrays must not change afterwards. A non-episodic series has `NO_EPISODE` for every episode."""
+        for identity in {*batch.run_series.values(), *(identity for identity, _ in batch.streams.values())}:
+            self._limit.admit(identity)
+        batch = replace(batch, steps=grouped(batch.steps), episodes=grouped(batch.episodes))
+        if (index := first_out_of_order(batch.steps)) is not None:
+            identity, environment = batch.streams[int(batch.steps.environment[index])]
+            raise MetranaValidationError(
+                f"{identity.key!r} in environment {environment!r} goes back in (episode, env_step) or in rl_step, at "
+                f"episode {batch.steps.episode[index]}, env_step {batch.steps.env_step[index]}"
+            )
+        self._writer.write(self._connection, batch)
+
+    def write_env_attributes(self, versions: Iterable[tuple[str, str, int, int | None, StoredAttribute]]) -> None:
+        """Each is (environment, path, episode, rl_step, value). Within an episode the later one wins."""
+        now = now_micros()
+        self.write(Batch(environment_attributes=[EnvironmentAttribute(*version, now) for version in versions]))
+
+    def write_run_attributes(self, values: Mapping[str, StoredAttribute]) -> None:
+        """Tags are the string set `sys/tags`."""
+        now = now_micros()
+        self.write(Batch(run_attributes=[RunAttribute(path, None, value, now) for path, value in values.items()]))
+
+    def rewind(self, rl_step: int) -> None:
+        """Move what lies after this RL step to a sibling run."""
+        self.finish()
+        run = select_run(self._connection, runs.c.id == self._writer.run_id)
+        assert run is not None
+        rewind(self._connection, run, rl_step)
+        self._writer = RunWriter(run.id)
+
+    def finish(self) -> None:
+        """Merge the last small segments."""
+        self._writer.merge(self._connection)

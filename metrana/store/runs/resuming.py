@@ -1,0 +1,106 @@
+"""What a writer asks of the store in order to carry on a run. Arguments and answers are plain JSON values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import sqlalchemy as sa
+
+from metrana.model.series import SeriesIdentity
+from metrana.store.databases.bulk import in_groups, read_rows
+from metrana.store.records.batch import now_micros
+from metrana.store.records.columns import join_values
+from metrana.store.records.stream_ids import Catalog, series_digests
+from metrana.store.records.wire import identity_from_json
+from metrana.store.runs.claims import contested_environments, read_claims, write_claims
+from metrana.store.runs.delivery import enrol, lock_run
+from metrana.store.runs.rows import latest_rl_step
+from metrana.store.tables import environments, run_points, streams, writers
+from metrana.store.tables import series as series_table
+
+
+def describe_run(connection: sa.Connection, run: str) -> dict[str, Any]:
+    row = lock_run(connection, run, lock=False)
+    return {
+        "name": row.name,
+        "rewinds": row.rewinds,
+        "latest_rl_step": latest_rl_step(connection, row.id),
+        "series": dict.fromkeys(series_digests(connection, row.id))
+        | _last_points(connection, series_table.c.run_id == row.id),
+    }
+
+
+def read_positions(connection: sa.Connection, run: str, writer: str, series: Any) -> dict[str, Any]:
+    """Where each stream of a series stands, and whether anybody else may still be writing."""
+    run_id, identity = lock_run(connection, run, lock=False).id, identity_from_json(series)
+    rivals = (writers.c.run_id == run_id) & (writers.c.closed == 0) & (writers.c.uid != writer)
+    return {
+        **_positions(connection, run_id, identity),
+        "rivals": connection.scalar(sa.select(sa.exists().where(rivals))),
+        "contested": contested_environments(connection, run_id, identity, rivals),
+    }
+
+
+def take_streams(connection: sa.Connection, run: str, writer: str, series: Any, names: list[str]) -> dict[str, Any]:
+    """Claim a series in these environments, and read where it stands now that nobody else can add to it."""
+    run_id, identity = lock_run(connection, run).id, identity_from_json(series)
+    earlier = read_claims(connection, run_id, [(identity, name) for name in names])
+    write_claims(connection, run_id, enrol(connection, run_id, writer).id, earlier, now_micros())
+    return _positions(connection, run_id, identity, names)
+
+
+def read_environments(connection: sa.Connection, run: str) -> dict[str, list[int]]:
+    """Each environment's latest RL step and episode; -1 where it has none."""
+    latest = (
+        sa.func.coalesce(column, -1).label(column.name)
+        for column in (environments.c.latest_rl_step, environments.c.latest_episode)
+    )
+    statement = sa.select(environments.c.name, *latest).where(
+        environments.c.run_id == lock_run(connection, run, lock=False).id
+    )
+    return {name: position for name, *position in read_rows(connection, statement)}
+
+
+def read_last_points(connection: sa.Connection, run: str, series: list[Any]) -> list[list[Any] | None]:
+    """The highest step of each run-level series, and its value."""
+    digests = [identity_from_json(one).digest for one in series]
+    of_run, points = series_table.c.run_id == lock_run(connection, run, lock=False).id, {}
+    for group in in_groups(digests):
+        points.update(_last_points(connection, of_run & series_table.c.digest.in_(group)))
+    return [points.get(digest) for digest in digests]
+
+
+def _last_points(connection: sa.Connection, which_series: sa.ColumnElement[bool]) -> dict[str, list[Any]]:
+    def last(column: sa.ColumnElement[Any]) -> sa.ScalarSelect[Any]:
+        own = sa.select(column).where(run_points.c.series_id == series_table.c.id)
+        return own.order_by(run_points.c.step.desc()).limit(1).scalar_subquery()
+
+    columns = map(last, (run_points.c.step, run_points.c.value, run_points.c.bits))
+    statement = sa.select(series_table.c.digest, *columns).where(which_series, series_table.c.scale == "ML_STEP")
+    return {
+        digest: [step, join_values([value], [bits]).item()]
+        for digest, step, value, bits in connection.execute(statement)
+    }
+
+
+def _positions(
+    connection: sa.Connection, run_id: int, identity: SeriesIdentity, names: list[str] | None = None
+) -> dict[str, Any]:
+    catalog = Catalog(run_id)
+    catalog.find_series(connection, [identity])
+    if (stored := catalog.series.get(identity)) is None:
+        return {"episodic": None, "positions": {}}
+    statement = (
+        sa.select(environments.c.name, streams.c.last_episode, streams.c.last_env_step, streams.c.last_rl_step)
+        .join_from(environments, streams, streams.c.environment_id == environments.c.id)
+        .where(environments.c.run_id == run_id, streams.c.series_id == stored.id)
+    )
+    parts = [statement] if names is None else [statement.where(environments.c.name.in_(g)) for g in in_groups(names)]
+    positions = {name: position for part in parts for name, *position in read_rows(connection, part)}
+    return {"episodic": stored.episodic, "positions": positions}
+
+
+QUESTIONS: dict[str, Callable[..., Any]] = {
+    question.__name__: question
+    for question in (describe_run, read_positions, take_streams, read_environments, read_last_points)
+}
+WRITING_QUESTIONS = frozenset({take_streams.__name__})

@@ -1,0 +1,148 @@
+"""The rows that stand for whole runs."""
+
+import itertools
+import uuid
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from metrana.model.errors import MetranaRunAlreadyExistsError
+from metrana.store import tables
+from metrana.store.records.batch import now_micros
+from metrana.store.tables import runs
+
+
+class RunRow(NamedTuple):
+    id: int
+    uid: str
+    workspace: str
+    project: str
+    name: str
+    experiment: str | None
+    description: str | None
+    status: str
+    created_at: int
+    heartbeat_at: int
+    sibling_of: int | None
+    status_at: int
+    rewinds: int
+    generation: int
+
+
+def select_run(connection: sa.Connection, *conditions: sa.ColumnElement[bool], lock: bool = True) -> RunRow | None:
+    """With `lock`, the run's other writers wait until this transaction ends. Every change to a run starts so."""
+    statement = sa.select(*(runs.c[name] for name in RunRow._fields)).where(*conditions)
+    row = connection.execute(statement.with_for_update() if lock else statement).first()
+    return None if row is None else RunRow(*row)
+
+
+def find_run(
+    connection: sa.Connection, name: str, *, project: str = "default", workspace: str = "default", lock: bool = True
+) -> RunRow | None:
+    """The run of this name, if there is one. Pass `lock=False` on a reading connection."""
+    return select_run(
+        connection, runs.c.workspace == workspace, runs.c.project == project, runs.c.name == name, lock=lock
+    )
+
+
+def create_run(
+    connection: sa.Connection,
+    name: str,
+    *,
+    project: str = "default",
+    workspace: str = "default",
+    experiment: str | None = None,
+    description: str | None = None,
+    status: str = "running",
+    created_at: int | None = None,
+    heartbeat_at: int | None = None,
+    sibling_of: int | None = None,
+) -> RunRow:
+    """Add a run, or raise `MetranaRunAlreadyExistsError` and leave the transaction usable. Times are milliseconds."""
+    now, uid = now_micros(), uuid.uuid4().hex
+    insert = postgresql.insert(runs) if connection.dialect.name == "postgresql" else sqlite.insert(runs)
+    connection.execute(
+        insert.on_conflict_do_nothing().values(
+            uid=uid,
+            workspace=workspace,
+            project=project,
+            name=name,
+            experiment=experiment,
+            description=description,
+            status=status,
+            created_at=now // 1000 if created_at is None else created_at,
+            heartbeat_at=now // 1000 if heartbeat_at is None else heartbeat_at,
+            sibling_of=sibling_of,
+            status_at=0,
+            rewinds=0,
+            generation=0,
+        )
+    )
+    if (run := select_run(connection, runs.c.uid == uid)) is None:
+        raise MetranaRunAlreadyExistsError(
+            f"the run {name!r} already exists in project {project!r}. "
+            'Choose another run_name, or pass resume_strategy="allow" to continue it.'
+        )
+    return run
+
+
+def update_run(connection: sa.Connection, run_id: int, **columns: Any) -> None:
+    connection.execute(sa.update(runs).where(runs.c.id == run_id).values(**columns))
+
+
+def next_generation(connection: sa.Connection, run_id: int) -> None:
+    """Make every writer of the run forget what it remembers of it."""
+    update_run(connection, run_id, generation=runs.c.generation + 1)
+
+
+def create_sibling(connection: sa.Connection, run: RunRow, kind: str) -> RunRow:
+    """A new run `<name>.<kind>-<n>` with the run's attributes and descriptions, for data that must leave it."""
+    for number in itertools.count(1):
+        try:
+            sibling = create_run(
+                connection,
+                f"{run.name}.{kind}-{number}",
+                project=run.project,
+                workspace=run.workspace,
+                experiment=run.experiment,
+                description=run.description,
+                status="interrupted",
+                created_at=run.created_at,
+                sibling_of=run.id,
+            )
+            break
+        except MetranaRunAlreadyExistsError:
+            continue
+    for table in (tables.run_attributes, tables.run_attribute_versions, tables.tag_changes, tables.descriptions):
+        # Whatever the sibling is given later wins over a copy, however long ago it was logged.
+        fresh = {"run_id": sa.literal(sibling.id), "logged_at": sa.literal(0)}
+        copied = sa.select(*(fresh.get(column.name, column) for column in table.c)).where(table.c.run_id == run.id)
+        connection.execute(sa.insert(table).from_select(list(table.c), copied))
+    return sibling
+
+
+def latest_rl_step(connection: sa.Connection, run_id: int) -> int | None:
+    """The highest RL step of any environment of the run."""
+    environments = tables.environments
+    return connection.scalar(
+        sa.select(sa.func.max(environments.c.latest_rl_step)).where(environments.c.run_id == run_id)
+    )
+
+
+def delete_run(connection: sa.Connection, run_id: int) -> None:
+    """Delete every row of a run. Its siblings stay. A writer that is still alive gets an error."""
+    select_run(connection, runs.c.id == run_id)
+    owners = {
+        "environment_id": sa.select(tables.environments.c.id).where(tables.environments.c.run_id == run_id),
+        "series_id": sa.select(tables.series.c.id).where(tables.series.c.run_id == run_id),
+    }
+    for table in tables.metadata.tables.values():
+        # The first such column leads the table's key or index.
+        owner = next((column for column in table.c if column.name in owners), None)
+        if owner is not None and "run_id" not in table.c:
+            connection.execute(sa.delete(table).where(owner.in_(owners[owner.name])))
+    for table in tables.metadata.tables.values():
+        if "run_id" in table.c:
+            connection.execute(sa.delete(table).where(table.c.run_id == run_id))
+    connection.execute(sa.delete(runs).where(runs.c.id == run_id))

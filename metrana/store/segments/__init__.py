@@ -1,0 +1,1 @@
+"""Environment steps, packed into rows. Nothing outside this package knows their layout."""

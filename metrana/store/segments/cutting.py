@@ -1,0 +1,137 @@
+"""Where points are cut into segments, and each segment's statistics."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metrana.store.records.columns import Floats, Ints, Points, stretch_starts
+from metrana.store.tables import HUGE, MAX_POSITIONS
+
+MAX_SEGMENT_POINTS = 256  # a row then stays within its SQLite page
+MAX_STRIDE = 16  # a larger position pays for a row of its own, which no query has to open
+
+Columns = dict[str, NDArray[Any]]
+
+
+def cut(points: Points, starts_episode: NDArray[np.bool_]) -> tuple[Ints, Columns]:
+    """Each segment's first index in `points`, and its numeric columns of the segments table but `series_id`.
+
+    `starts_episode` marks each point that is its stream's first in its episode. There must be at least one point.
+    """
+    magnitude = np.abs(points.value)
+    ordinary = bool(magnitude.max() <= HUGE)
+    huge = None if ordinary else (magnitude > HUGE) & np.isfinite(magnitude)
+    cells = _cell_starts(points, huge)
+    cell_sizes = np.diff(cells, append=len(magnitude))
+    kept = np.flatnonzero(~_continues_stride(points, cells, cell_sizes, starts_episode, huge))
+    first = cells[kept]
+    size = np.diff(first, append=len(magnitude))
+    last = first + size - 1
+    rl_span = points.rl_step[last] - points.rl_step[first]
+    episode_span = points.episode[last] - points.episode[first]
+    stride = cell_sizes[kept]
+    return first, {
+        "rl_step": points.rl_step[first],
+        "environment_id": points.environment[first],
+        "episode": points.episode[first],
+        "env_step": points.env_step[first],
+        "rl_span": rl_span,
+        "episode_span": episode_span,
+        "size": size,
+        **_statistics(points.value, first, size, ordinary),
+        "stride": stride,
+        "jump": (rl_span + episode_span) // np.maximum(size // stride - 1, 1),
+        "starts_episode": starts_episode[first].astype(np.int64),
+        "timestamp": points.timestamp[first],
+    }
+
+
+def zones_of(columns: Columns) -> Columns:
+    """The rows of the zones table that cover these segments, which must have `series_id` and be in key order."""
+    first = np.union1d(stretch_starts(columns["series_id"]), stretch_starts(columns["rl_step"]))
+
+    def highest(values: Ints) -> Ints:
+        return np.maximum.reduceat(values, first)
+
+    return {
+        "series_id": columns["series_id"][first],
+        "rl_step": columns["rl_step"][first],
+        "rl_span": highest(columns["rl_span"]),
+        "episode_span": highest(columns["episode_span"]),
+        "first_episode": np.minimum.reduceat(columns["episode"], first),
+        "last_episode": highest(columns["episode"] + columns["episode_span"]),
+        "has_non_finite": np.minimum(highest(columns["non_finite"]), 1),
+        "rolled_up": np.zeros(len(first), dtype=np.int64),
+    }
+
+
+def _cell_starts(points: Points, huge: NDArray[np.bool_] | None) -> Ints:
+    """A cell is a stretch of one environment, episode and RL step."""
+    begins = np.ones(len(points.value), dtype=bool)
+    np.not_equal(points.environment[1:], points.environment[:-1], out=begins[1:])
+    begins[1:] |= points.episode[1:] != points.episode[:-1]
+    begins[1:] |= points.rl_step[1:] != points.rl_step[:-1]
+    if huge is not None:
+        # A huge value stands alone, so that no stored statistic overflows.
+        begins |= huge
+        begins[1:] |= huge[:-1]
+    cells = np.flatnonzero(begins)
+    sizes = np.diff(cells, append=len(begins))
+    oversized = np.flatnonzero(sizes > MAX_SEGMENT_POINTS)
+    for start, size in zip(cells[oversized].tolist(), sizes[oversized].tolist(), strict=True):
+        begins[start : start + size : MAX_SEGMENT_POINTS] = True
+    return np.flatnonzero(begins) if len(oversized) else cells
+
+
+def _continues_stride(
+    points: Points, cells: Ints, sizes: Ints, starts_episode: NDArray[np.bool_], huge: NDArray[np.bool_] | None
+) -> NDArray[np.bool_]:
+    """For each cell, whether it joins the segment of the cell before it."""
+    joins = np.zeros(len(cells), dtype=bool)
+    linked = (sizes[1:] == sizes[:-1]) & (sizes[1:] <= MAX_STRIDE)
+    if not linked.any():
+        return joins
+    environment, episode, rl_step = points.environment[cells], points.episode[cells], points.rl_step[cells]
+    episode_jump, rl_jump = np.diff(episode), np.diff(rl_step)
+    along_episodes = episode_jump != 0
+    linked &= (environment[1:] == environment[:-1]) & (along_episodes != (rl_jump != 0))
+    linked &= ~along_episodes | starts_episode[cells[:-1]]
+    if huge is not None:
+        linked &= ~huge[cells[1:]] & ~huge[cells[:-1]]
+    # Aligned cuts let buckets of power-of-two widths take whole segments.
+    jump = np.maximum(episode_jump + rl_jump, 1)
+    positions = np.where(sizes[1:] * MAX_POSITIONS <= MAX_SEGMENT_POINTS, MAX_POSITIONS, 16)
+    linked &= (np.where(along_episodes, episode[1:], rl_step[1:]) // jump) & (positions - 1) != 0
+    joins[1:] = linked
+    joins[2:] &= ~linked[:-1] | ((episode_jump[1:] == episode_jump[:-1]) & (rl_jump[1:] == rl_jump[:-1]))
+    return joins
+
+
+def _statistics(values: Floats, first: Ints, size: Ints, all_finite: bool) -> Columns:
+    """Of the finite points. `low` and `high` are NaN where there is none, to be stored as NULL."""
+    skipped = None if all_finite else ~np.isfinite(values)
+
+    def add_up(terms: Floats) -> Floats:
+        return np.add.reduceat(terms if skipped is None else np.where(skipped, 0.0, terms), first)
+
+    if skipped is None:
+        non_finite = np.zeros(len(first), dtype=np.int64)
+    else:
+        non_finite = np.add.reduceat(skipped.astype(np.int64), first)
+        values = np.where(skipped, np.nan, values)
+    low = (np.minimum if skipped is None else np.fmin).reduceat(values, first)
+    high = (np.maximum if skipped is None else np.fmax).reduceat(values, first)
+    with np.errstate(under="ignore"):
+        deviation = values - np.repeat(low, size)
+        excess = add_up(deviation)
+        deviation -= np.repeat(excess / np.maximum(size - non_finite, 1), size)
+        deviation *= deviation
+    return {
+        "non_finite": non_finite,
+        "total": add_up(values),
+        "low": low,
+        "high": high,
+        "excess": excess,
+        "m2": add_up(deviation),
+    }

@@ -1,0 +1,163 @@
+"""The binary columns of a segment, from points and back."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+
+from metrana.store.records.columns import Floats, Ints, Points, no_points
+from metrana.store.segments.cutting import Columns
+
+Blobs = list[bytearray | None]
+
+_DELTA_WIDTHS = (1, 2, 4, 8)
+_POSTGRES_ELEMENT_TYPE = {4: 700, 8: 701}
+_POSTGRES_ARRAY_HEADER = struct.Struct(">5i")
+_PLAIN_COLUMNS = (
+    "environment_id", "episode", "env_step", "rl_step", "timestamp", "size", "stride", "jump", "episode_span",
+    "time_deltas", "step_gaps",
+)  # fmt: skip
+
+
+def pack(points: Points, first: Ints, columns: Columns, dialect: str) -> dict[str, Blobs]:
+    """The binary columns of the segments that `cut` made. For Postgres, values are arrays in binary COPY form.
+
+    They are bytearrays because `sqlite3` binds those without looking for an adapter.
+    """
+    size = columns["size"]
+    gaps = _differences(points.env_step)
+    gaps -= 1
+    if columns["episode_span"].any():
+        restarts = np.flatnonzero(points.episode[1:] != points.episode[:-1]) + 1
+        gaps[restarts] += np.repeat(columns["stride"], size)[restarts]
+    with np.errstate(all="ignore"):
+        narrow = points.value.astype(np.float32)
+        lossless = narrow.astype(np.float64).view(np.int64) == points.value.view(np.int64)
+    fits = np.logical_and.reduceat(lossless, first)
+    return {
+        "time_deltas": _pack_deltas(_differences(points.timestamp), first, size),
+        "step_gaps": _pack_deltas(gaps, first, size),
+        "values32": _pack_values(narrow, first, size, fits, dialect),
+        "values64": _pack_values(points.value, first, size, ~fits, dialect),
+    }
+
+
+def packed_columns(segments: sa.FromClause, dialect: str) -> list[sa.ColumnElement[Any]]:
+    """What to select from the segments table for `unpack`."""
+    values: list[sa.ColumnElement[Any]] = [segments.c.values32, segments.c.values64]
+    if dialect == "postgresql":
+        values = [sa.func.array_send(column, type_=sa.LargeBinary) for column in values]
+    return [*(segments.c[name] for name in _PLAIN_COLUMNS), sa.func.coalesce(*values).label("packed_values")]
+
+
+def unpack(rows: Sequence[Sequence[Any]], dialect: str) -> tuple[Points, Ints]:
+    """The points of rows that begin with `packed_columns`, in the rows' order, and each row's number of points."""
+    if not rows:
+        return no_points(), np.empty(0, dtype=np.int64)
+    fields = list(zip(*rows, strict=True))
+    environment, episode, env_step, rl_step, timestamp, size, stride, jump, episode_span = (
+        np.array(field, dtype=np.int64) for field in fields[:9]
+    )
+    time_deltas, step_gaps, values = fields[9:12]
+
+    def spread(column: Any) -> Any:
+        return np.repeat(column, size)
+
+    first = np.cumsum(size) - size
+    index = np.arange(size.sum()) - spread(first)
+    position, within = np.divmod(index, spread(stride))
+    along_episodes = episode_span != 0
+    points = Points(
+        spread(environment),
+        spread(episode) + position * spread(jump * along_episodes),
+        spread(env_step) + np.where(spread(along_episodes), within, index) + _sum_deltas(step_gaps, first, size),
+        spread(rl_step) + position * spread(jump * ~along_episodes),
+        spread(timestamp) + _sum_deltas(time_deltas, first, size),
+        _unpack_values(values, size, dialect),
+    )
+    return points, size
+
+
+def _differences(values: Ints) -> Ints:
+    """As `np.diff` with a 0 in front, without its copy."""
+    differences = np.empty_like(values)
+    differences[0] = 0
+    np.subtract(values[1:], values[:-1], out=differences[1:])
+    return differences
+
+
+def _slices(blobs: Blobs, chosen: Any, data: Any, start: Ints, stop: Ints) -> None:
+    buffer, width = bytearray(data.view(np.uint8).data), data.itemsize
+    bounds = zip((start[chosen] * width).tolist(), (stop[chosen] * width).tolist(), strict=True)
+    pieces = [buffer[begin:end] for begin, end in bounds]
+    if len(pieces) == len(blobs):
+        blobs[:] = pieces
+    else:
+        for index, piece in zip(np.flatnonzero(chosen).tolist(), pieces, strict=True):
+            blobs[index] = piece
+
+
+def _pack_deltas(deltas: Ints, first: Ints, size: Ints) -> Blobs:
+    """One signed integer for each point after a segment's first, at the narrowest width; NULL where all are 0."""
+    blobs: Blobs = [None] * len(first)
+    deltas[first] = 0
+    if not deltas.any():
+        return blobs
+    largest = np.maximum.reduceat(np.abs(deltas), first)
+    floor = 0
+    for width in _DELTA_WIDTHS:
+        ceiling = 2 ** (8 * width - 1) - 1
+        if (chosen := (largest > floor) & (largest <= ceiling)).any():
+            _slices(blobs, chosen, deltas.astype(f"<i{width}"), first + 1, first + size)
+        floor = ceiling
+    return blobs
+
+
+def _sum_deltas(blobs: Sequence[bytes | None], first: Ints, size: Ints) -> Ints:
+    deltas = np.zeros(size.sum(), dtype=np.int64)
+    widths = np.array([len(blob) if blob else 0 for blob in blobs]) // np.maximum(size - 1, 1)
+    for width in _DELTA_WIDTHS:
+        if (chosen := widths == width).any():
+            targets = np.repeat(chosen, size)
+            targets[first] = False
+            deltas[targets] = np.frombuffer(
+                b"".join(blobs[i] or b"" for i in np.flatnonzero(chosen).tolist()), f"<i{width}"
+            )
+    running = np.cumsum(deltas)
+    return running - np.repeat(running[first], size)
+
+
+def _postgres_element(width: int) -> np.dtype[Any]:
+    return np.dtype([("length", ">i4"), ("value", f">f{width}")])
+
+
+def _pack_values(values: Any, first: Ints, size: Ints, chosen: Any, dialect: str) -> Blobs:
+    blobs: Blobs = [None] * len(first)
+    if not chosen.any():
+        return blobs
+    width = values.itemsize
+    if dialect != "postgresql":
+        _slices(blobs, chosen, np.ascontiguousarray(values, dtype=f"<f{width}"), first, first + size)
+        return blobs
+    elements = np.empty(len(values), dtype=_postgres_element(width))
+    elements["length"], elements["value"] = width, values
+    _slices(blobs, chosen, elements, first, first + size)
+    for blob, count in zip(blobs, size.tolist(), strict=True):
+        if blob is not None:
+            blob[:0] = _POSTGRES_ARRAY_HEADER.pack(1, 0, _POSTGRES_ELEMENT_TYPE[width], count, 1)
+    return blobs
+
+
+def _unpack_values(blobs: Sequence[bytes], size: Ints, dialect: str) -> Floats:
+    postgres = dialect == "postgresql"
+    header = _POSTGRES_ARRAY_HEADER.size if postgres else 0
+    values = np.empty(size.sum())
+    widths = (np.array([len(blob) for blob in blobs]) - header) // size - (4 if postgres else 0)
+    for width in (4, 8):
+        if (chosen := widths == width).any():
+            data = b"".join(blobs[i][header:] for i in np.flatnonzero(chosen).tolist())
+            decoded = np.frombuffer(data, _postgres_element(width) if postgres else np.dtype(f"<f{width}"))
+            values[np.repeat(chosen, size)] = decoded["value"] if postgres else decoded
+    return values

@@ -1,0 +1,100 @@
+"""Roll-ups: one row for the flat segments that an episode has in a block of RL steps.
+
+They only repeat what the segments say, so a change to any segment of a block withdraws the block's roll-ups first.
+"""
+
+from collections import Counter
+
+import numpy as np
+import sqlalchemy as sa
+
+from metrana.store.databases.bulk import among, read_rows
+from metrana.store.records.columns import Ints, stretch_starts
+from metrana.store.segments.cutting import Columns
+from metrana.store.tables import BLOCK_RL_STEPS, rollups, segments, series, zones
+
+# A block is worth rolling up when one writer has given it this many segments, and this many for each episode begun.
+MIN_SEGMENTS = 256
+MIN_SEGMENTS_PER_EPISODE = 4
+_LAG_RL_STEPS = 2  # the run's other writers may be this far behind, and would withdraw it again
+
+_Block = tuple[int, int]  # a series' id, and the block's first RL step
+
+
+class RollupPlanner:
+    """Counts one writer's segments by block. Forgetting them costs queries time, and nothing else."""
+
+    def __init__(self) -> None:
+        self._segments: Counter[_Block] = Counter()
+        self._episodes: Counter[_Block] = Counter()
+        self._newest_rl_steps: dict[int, int] = {}
+
+    def note(self, stored: Columns) -> None:
+        """Count new segments, which must be in key order."""
+        flat = (stored["rl_span"] | stored["episode_span"]) == 0
+        if not flat.any():
+            return
+        series_ids, rl_steps = stored["series_id"][flat], stored["rl_step"][flat]
+        first = np.union1d(stretch_starts(series_ids), stretch_starts(rl_steps // BLOCK_RL_STEPS))
+        counts, episodes = np.diff(first, append=len(rl_steps)), np.add.reduceat(stored["starts_episode"][flat], first)
+        columns = series_ids[first], rl_steps[first + counts - 1], counts, episodes
+        for series_id, rl_step, count, begun in zip(*(column.tolist() for column in columns), strict=True):
+            block = series_id, _block_of(rl_step)
+            self._segments[block] += count
+            self._episodes[block] += begun
+            self._newest_rl_steps[series_id] = max(rl_step, self._newest_rl_steps.get(series_id, 0))
+
+    def roll_up(self, connection: sa.Connection, *, finishing: bool) -> None:
+        """Roll up the worthwhile ones among the blocks that this writer has left; when `finishing`, among all."""
+        for block in list(self._segments):
+            series_id, first = block
+            if finishing or self._newest_rl_steps[series_id] >= first + BLOCK_RL_STEPS + _LAG_RL_STEPS:
+                count, episodes = self._segments.pop(block), self._episodes.pop(block)
+                if count >= max(MIN_SEGMENTS, MIN_SEGMENTS_PER_EPISODE * episodes):
+                    _roll_up(connection, block)
+
+
+def withdraw_rollups(connection: sa.Connection, series_ids: Ints, rl_steps: Ints) -> None:
+    """Call it before adding or deleting segments that begin at these places."""
+    rolled = sa.select(zones.c.series_id, zones.c.rl_step).where(
+        among(zones.c.series_id, np.unique(series_ids).tolist()),
+        zones.c.rl_step.between(_block_of(int(rl_steps.min())), _block_of(int(rl_steps.max())) + BLOCK_RL_STEPS - 1),
+        zones.c.rolled_up == 1,
+    )
+    if blocks := {(series_id, _block_of(rl_step)) for series_id, rl_step in read_rows(connection, rolled)}:
+        for block in blocks.intersection(zip(series_ids.tolist(), map(_block_of, rl_steps.tolist()), strict=True)):
+            connection.execute(sa.update(zones).where(_in_block(zones, block)).values(rolled_up=0))
+            connection.execute(sa.delete(rollups).where(rollups.c.series_id == block[0], rollups.c.block == block[1]))
+
+
+def _block_of(rl_step: int) -> int:
+    return rl_step - rl_step % BLOCK_RL_STEPS
+
+
+def _in_block(table: sa.Table, block: _Block) -> sa.ColumnElement[bool]:
+    series_id, first = block
+    return (table.c.series_id == series_id) & table.c.rl_step.between(first, first + BLOCK_RL_STEPS - 1)
+
+
+def _roll_up(connection: sa.Connection, block: _Block) -> None:
+    series_id, first = block
+    could_overflow = sa.exists().where(series.c.id == series_id, series.c.has_huge)
+    marking = sa.update(zones).where(_in_block(zones, block), zones.c.rolled_up == 0, ~could_overflow)
+    if not connection.execute(marking.values(rolled_up=1)).rowcount:
+        return
+    c = segments.c
+    columns = {
+        "series_id": sa.literal(series_id, sa.BigInteger),
+        "block": sa.literal(first, sa.BigInteger),
+        "environment_id": c.environment_id,
+        "episode": c.episode,
+        "rl_step": sa.func.min(c.rl_step),
+        "last_rl_step": sa.func.max(c.rl_step),
+        "size": sa.func.sum(c.size),
+        "non_finite": sa.func.sum(c.non_finite),
+        "total": sa.func.sum(c.total),
+        "low": sa.func.min(c.low),
+        "high": sa.func.max(c.high),
+    }
+    pooled = sa.select(*columns.values()).where(_in_block(segments, block), c.rl_span == 0, c.episode_span == 0)
+    connection.execute(sa.insert(rollups).from_select(list(columns), pooled.group_by(c.environment_id, c.episode)))

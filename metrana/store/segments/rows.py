@@ -1,0 +1,165 @@
+"""Reading and writing segment rows. Here `Points.environment` holds stream codes, so one call covers many series."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import sqlalchemy as sa
+from numpy.typing import NDArray
+
+from metrana.store.databases.bulk import among, copy_rows, delete_rows, in_groups, insert_rows, read_rows
+from metrana.store.records.columns import Ints, Points, concatenate, join_arrays, stretch_starts
+from metrana.store.records.stream_ids import ENVIRONMENT_MASK, SERIES_SHIFT
+from metrana.store.segments.cutting import Columns, cut, zones_of
+from metrana.store.segments.packing import pack, packed_columns, unpack
+from metrana.store.segments.rollups import withdraw_rollups
+from metrana.store.tables import HUGE, segments, series, zones
+
+Flags = NDArray[np.bool_]
+
+
+class Stretch(NamedTuple):
+    """Points as they are stored. For each: whether it begins its stream's episode, and whether it begins a segment."""
+
+    points: Points
+    starts_episode: Flags
+    starts_segment: Flags
+
+    def take(self, selection: Any) -> "Stretch":
+        return Stretch(self.points.take(selection), self.starts_episode[selection], self.starts_segment[selection])
+
+
+def join_stretches(parts: Sequence[Stretch]) -> Stretch:
+    points, starts_episode, starts_segment = zip(*parts, strict=True)
+    return Stretch(concatenate(points), join_arrays(starts_episode), join_arrays(starts_segment))
+
+
+def flags_at(indexes: Ints, length: int) -> Flags:
+    flags = np.zeros(length, dtype=bool)
+    flags[indexes] = True
+    return flags
+
+
+def episode_starts(points: Points, first: Ints, first_starts: Any) -> Flags:
+    """Which points begin an episode, given whether each stream's first point, at `first`, does."""
+    starts = np.ones(len(points.value), dtype=bool)
+    np.not_equal(points.episode[1:], points.episode[:-1], out=starts[1:])
+    starts[first] = first_starts
+    return starts
+
+
+def write_segments(connection: sa.Connection, points: Points, starts_episode: Flags) -> None:
+    if len(points.value):
+        insert_segments(connection, points, *cut(points, starts_episode))
+
+
+def insert_segments(
+    connection: sa.Connection, points: Points, first: Ints, columns: Columns, chosen: Flags | None = None
+) -> Columns:
+    """Store the segments that `cut` made, or the chosen ones. Returns their numeric columns, in key order."""
+    blobs = pack(points, first, columns, connection.dialect.name)
+    codes = columns["environment_id"]
+    columns = {"series_id": codes >> SERIES_SHIFT, **columns, "environment_id": codes & ENVIRONMENT_MASK}
+    # In key order, pages fill up and each is written once.
+    order = np.lexsort((columns["environment_id"], columns["rl_step"], columns["series_id"]))
+    if chosen is not None:
+        order = order[chosen[order]]
+    columns = {name: column[order] for name, column in columns.items()}
+    if not len(order):
+        return columns
+    indexes = order.tolist()
+    rows: dict[str, Any] = {name: [column[i] for i in indexes] for name, column in blobs.items()}
+    rows = {**columns, **rows}
+    if (columns["non_finite"] == columns["size"]).any():
+        for name in ("low", "high"):
+            rows[name] = [None if math.isnan(bound) else bound for bound in rows[name].tolist()]
+    new_zones = zones_of(columns)
+    withdraw_rollups(connection, new_zones["series_id"], new_zones["rl_step"])
+    copy_rows(connection, segments, rows)
+    _widen_zones(connection, new_zones)
+    _widen_series(connection, columns)
+    return columns
+
+
+def delete_segments(connection: sa.Connection, firsts: Points) -> None:
+    """Delete the segments that begin with these points, and the zones that this leaves empty."""
+    if not len(firsts.value):
+        return
+    series_ids = firsts.environment >> SERIES_SHIFT
+    keys = {
+        "series_id": series_ids,
+        "rl_step": firsts.rl_step,
+        "environment_id": firsts.environment & ENVIRONMENT_MASK,
+        "episode": firsts.episode,
+        "env_step": firsts.env_step,
+    }
+    withdraw_rollups(connection, series_ids, firsts.rl_step)
+    delete_rows(connection, segments, keys)
+    connection.execute(
+        sa.delete(zones).where(
+            among(zones.c.series_id, set(series_ids.tolist())),
+            zones.c.rl_step.between(int(firsts.rl_step.min()), int(firsts.rl_step.max())),
+            ~sa.exists().where(segments.c.series_id == zones.c.series_id, segments.c.rl_step == zones.c.rl_step),
+        )
+    )
+
+
+def read_segments(
+    connection: sa.Connection, series_id: int, *conditions: sa.ColumnElement[bool], limit: int | None = None
+) -> Stretch:
+    """Whole segments of one series: the first `limit` in key order, with each stream's points together."""
+    statement = (
+        sa.select(*packed_columns(segments, connection.dialect.name), segments.c.starts_episode)
+        .where(segments.c.series_id == series_id, *conditions)
+        .order_by(*segments.primary_key)
+        .limit(limit)
+    )
+    rows = sorted(connection.execute(statement), key=lambda row: row.environment_id)
+    points, sizes = unpack(rows, connection.dialect.name)
+    points = points._replace(environment=points.environment | series_id << SERIES_SHIFT)
+    first = np.cumsum(sizes) - sizes
+    starts = episode_starts(points, first, [bool(row.starts_episode) for row in rows])
+    return Stretch(points, starts, flags_at(first, len(starts)))
+
+
+def read_edges(connection: sa.Connection, series_id: int, *conditions: sa.ColumnElement[bool], last: bool) -> Stretch:
+    """Each stream's first or last segment among those that meet the conditions."""
+    key = list(segments.primary_key)[1:]
+    position = [segments.c.rl_step, segments.c.episode, segments.c.env_step]
+    rank = sa.func.row_number().over(
+        partition_by=segments.c.environment_id, order_by=[column.desc() if last else column for column in position]
+    )
+    ranked = sa.select(*key, rank.label("rank")).where(segments.c.series_id == series_id, *conditions).subquery()
+    # The keys are read first: on SQLite 3.26, IN over a subquery with a window function matches nothing.
+    edges = read_rows(connection, sa.select(*list(ranked.c)[:-1]).where(ranked.c.rank == 1))
+    matches = [sa.and_(segments.c.series_id == series_id, *map(operator.eq, key, edge)) for edge in edges]
+    groups = in_groups(matches or [sa.false()], 100)
+    return join_stretches([read_segments(connection, series_id, sa.or_(*group)) for group in groups])
+
+
+def _widen_zones(connection: sa.Connection, columns: Columns) -> None:
+    most, least = ("GREATEST", "LEAST") if connection.dialect.name == "postgresql" else ("MAX", "MIN")
+    bounds = (
+        f"{name} = {least if name == 'first_episode' else most}({zones.name}.{name}, excluded.{name})"
+        for name in columns
+        if not zones.c[name].primary_key
+    )
+    insert_rows(connection, zones, columns, f"DO UPDATE SET {', '.join(bounds)}")
+
+
+def _widen_series(connection: sa.Connection, columns: Columns) -> None:
+    first = stretch_starts(columns["series_id"])
+    ids, spans = columns["series_id"][first], np.maximum.reduceat(columns["rl_span"], first)
+    for span in set(spans.tolist()) - {0}:
+        wider = sa.update(series).where(among(series.c.id, ids[spans == span].tolist()), series.c.rl_span < span)
+        connection.execute(wider.values(rl_span=span))
+    # A huge value has a segment to itself, so `low` shows it.
+    note_huge_values(connection, columns["series_id"], columns["low"])
+
+
+def note_huge_values(connection: sa.Connection, series_ids: Ints, values: NDArray[np.float64]) -> None:
+    huge = np.abs(values) > HUGE
+    if huge.any() and (ids := set(series_ids[huge & np.isfinite(values)].tolist())):
+        connection.execute(sa.update(series).where(among(series.c.id, ids)).values(has_huge=True))

@@ -1,0 +1,158 @@
+"""Checks of a logging call's arguments. Each error names the argument."""
+
+import math
+import numbers
+import reprlib
+from collections import Counter
+from collections.abc import Mapping
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+import numpy as np
+
+from metrana.model.errors import MetranaValidationError
+from metrana.model.limits import MAX_LABELS, MAX_NAME_LENGTH, MAX_POSITION
+from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
+from metrana.model.text import is_storable
+from metrana.store.records.columns import Floats, Ints
+
+DEFAULT_ENVIRONMENT = "default"
+
+_LATEST_TIMESTAMP = 9_000_000_000_000  # in the year 2255; pandas stops soon after
+_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_HIGHEST_POSITION = np.uint64(MAX_POSITION)
+
+
+def refuse(argument: str, expected: str, value: object) -> MetranaValidationError:
+    shown = f"a {value.bit_length()}-bit integer" if isinstance(value, int) and value.bit_length() > 200 else None
+    return MetranaValidationError(f"{argument} must be {expected}, not {shown or reprlib.repr(value)}")
+
+
+def check_text(argument: str, text: object, limit: int) -> str:
+    if not isinstance(text, str):
+        raise refuse(argument, "a string", text)
+    if len(text) > limit:
+        raise MetranaValidationError(f"{argument} has {len(text):,} characters; the limit is {limit:,}")
+    if not is_storable(text):
+        raise refuse(argument, "text without NUL or a lone surrogate", text)
+    return text if type(text) is str else "".join(text)  # a subclass may print as something else
+
+
+def check_name(argument: str, name: object, limit: int = MAX_NAME_LENGTH) -> str:
+    if not (checked := check_text(argument, name, limit)):
+        raise MetranaValidationError(f"{argument} must not be empty")
+    return checked
+
+
+def check_scale(scale: object) -> Scale:
+    try:
+        return Scale.ML_STEP if scale is None else Scale(scale)
+    except ValueError:
+        raise refuse("scale", "ML_STEP, EPISODE or ENVIRONMENT_STEP", scale) from None
+
+
+def series_identity(
+    metric_name: object, scale: Scale, labels: object = None, evaluation: object = None
+) -> SeriesIdentity:
+    metric = check_name("metric_name", metric_name)
+    if labels is not None and not isinstance(labels, Mapping):
+        raise refuse("labels", "a mapping of strings to strings", labels)
+    if labels and len(labels) > MAX_LABELS:
+        raise MetranaValidationError(f"labels has {len(labels):,} entries; the limit is {MAX_LABELS}")
+    checked = {
+        check_name("a key of labels", key): check_text(f"labels[{key!r}]", value, MAX_NAME_LENGTH)
+        for key, value in (labels or {}).items()
+    }
+    if evaluation is not None and not (isinstance(evaluation, int | np.bool_) and evaluation in (False, True)):
+        raise refuse("evaluation", "True, False or None", evaluation)
+    label = checked.setdefault(EVALUATION_LABEL, "true" if evaluation else "false")
+    if label not in ("true", "false"):
+        raise refuse(f"labels[{EVALUATION_LABEL!r}]", "'true' or 'false'", label)
+    if evaluation and label == "false":
+        raise MetranaValidationError(f"evaluation=True contradicts labels[{EVALUATION_LABEL!r}]")
+    return SeriesIdentity.of(metric, scale, checked)
+
+
+def named_values(metric_name: object, value: object) -> list[tuple[Any, Any]]:
+    """A call's (name, value) pairs, whether it was given one or a mapping."""
+    if type(metric_name) is str or not isinstance(metric_name, Mapping):
+        return [(metric_name, value)]
+    if value is not None:
+        raise refuse("value", "None when metric_name is a mapping", value)
+    return list(metric_name.items())
+
+
+def check_environments(env_id: Any) -> list[str]:
+    names = [check_name("each env_id", name) for name in env_id]
+    if len(set(names)) < len(names):
+        raise MetranaValidationError(f"env_id names {Counter(names).most_common(1)[0][0]!r} more than once")
+    return names
+
+
+def as_values(metric_name: object, value: Any) -> Floats:
+    """The value as float64. It may share the caller's memory."""
+    array = value if type(value) is np.ndarray else _as_array(value)
+    if array.dtype.kind in "fiub":
+        return array.astype(np.float64, copy=False)
+    if array.dtype.kind == "O" and all(isinstance(item, numbers.Real) for item in array.flat):
+        try:
+            return array.astype(np.float64)
+        except OverflowError:
+            pass
+    raise refuse(f"the value of {reprlib.repr(metric_name)}", "a real number, or a rectangular array of them", value)
+
+
+def as_positions(argument: str, value: Any) -> int | Ints:
+    """Steps or episodes: an int, or an int64 array that may share the caller's memory."""
+    if type(value) is int and 0 <= value <= MAX_POSITION:
+        return value
+    array = value if type(value) is np.ndarray else _as_array(value)
+    if array.dtype.kind in "iu" or not array.size:
+        array = array.astype(np.int64, copy=False)
+        if not np.count_nonzero(array.view(np.uint64) > _HIGHEST_POSITION):
+            return array if array.ndim else int(array)
+    raise refuse(argument, "an integer from 0 to 2**53" + (", or an array of them" if array.ndim else ""), value)
+
+
+def as_position(argument: str, value: Any) -> int:
+    if not isinstance(position := as_positions(argument, value), int):
+        raise refuse(argument, "one integer", value)
+    return position
+
+
+def as_timestamps(value: Any) -> int | Ints:
+    """Milliseconds since the epoch."""
+    if type(value) is int and 0 <= value <= _LATEST_TIMESTAMP:
+        return value
+    array = _as_array(value)
+    if array.dtype.kind == "O":
+        array = np.array([_millis(item) for item in array.flat]).reshape(array.shape)
+    elif array.dtype.kind == "M":
+        array = array.astype("datetime64[ms]").astype(np.int64)
+    if array.dtype.kind not in "iuf" or not ((array >= 0) & (array <= _LATEST_TIMESTAMP)).all():
+        raise refuse("timestamp", "a datetime or milliseconds since the epoch, between 1970 and 2255", value)
+    return array.astype(np.int64) if array.ndim else int(array)
+
+
+def _millis(moment: object) -> float:
+    try:
+        if isinstance(moment, datetime):
+            return ((moment if moment.tzinfo else moment.astimezone()) - _EPOCH) // timedelta(milliseconds=1)
+    except (ValueError, OverflowError, OSError):
+        pass
+    return math.nan
+
+
+def _as_array(value: Any) -> Any:
+    """What cannot be an array of numbers becomes one of objects, for the caller to refuse."""
+    try:
+        if hasattr(value, "detach"):  # a torch tensor: on any device, with a gradient, or of a type that NumPy lacks
+            value = value.detach().cpu()
+            return (value.double() if value.is_floating_point() else value).numpy()
+        if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+            return np.array([_as_array(item) for item in value])
+        if hasattr(value, "mask") and np.ma.is_masked(value):
+            return np.array(None)
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        return np.array(None)

@@ -1,0 +1,65 @@
+"""Looking at a run without joining it."""
+
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from metrana.model.attributes import AttributeValue, decode_attribute
+from metrana.store.databases.engine import open_for_reading
+from metrana.store.formats.revisions import NoStoreError
+from metrana.store.location import StoreLike, StoreLocation
+from metrana.store.runs import rows as runs
+from metrana.store.tables import CRASHED_AFTER_MILLIS, run_attributes, run_points, series
+from metrana.store.tables import runs as runs_table
+
+
+class RunState(NamedTuple):
+    uid: str
+    name: str
+    status: str  # "crashed" too
+    latest_rl_step: int | None  # of its environments, and of what a rewind judges its run-level points by
+    attributes: dict[str, AttributeValue | None]  # those that were asked for
+
+
+def find_run(
+    store: StoreLike,
+    name: str | None = None,
+    *,
+    uid: str | None = None,
+    project_name: str = "default",
+    workspace_name: str = "default",
+    attributes: Iterable[str] = (),
+) -> RunState | None:
+    """The run of this uid, or else of this name. None means that the name is free. Nothing is created or changed."""
+    try:
+        engine = open_for_reading(StoreLocation.of(store))
+    except NoStoreError:
+        return None
+    try:
+        with engine.connect() as connection:
+            if uid is not None:
+                run = runs.select_run(connection, runs_table.c.uid == uid, lock=False)
+            else:
+                run = runs.find_run(connection, name or "", project=project_name, workspace=workspace_name, lock=False)
+            return None if run is None else _state(connection, run, list(attributes))
+    finally:
+        engine.dispose()
+
+
+def _state(connection: sa.Connection, run: runs.RunRow, paths: list[str]) -> RunState:
+    of_run = run_points.c.series_id.in_(sa.select(series.c.id).where(series.c.run_id == run.id))
+    steps = (
+        runs.latest_rl_step(connection, run.id),
+        connection.scalar(sa.select(sa.func.max(run_points.c.rl_step)).where(of_run)),
+    )
+    rows = connection.execute(
+        sa.select(run_attributes).where(run_attributes.c.run_id == run.id, run_attributes.c.path.in_(paths))
+    )
+    found = {row.path: decode_attribute(row.kind, row.int_value, row.text_value) for row in rows}
+    silent = run.status == "running" and time.time() * 1000 - run.heartbeat_at > CRASHED_AFTER_MILLIS
+    latest = max((step for step in steps if step is not None), default=None)
+    return RunState(
+        run.uid, run.name, "crashed" if silent else run.status, latest, {path: found.get(path) for path in paths}
+    )

@@ -1,0 +1,1 @@
+"""From the buffer to the store or the spool, on a background thread."""

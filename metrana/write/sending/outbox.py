@@ -1,0 +1,159 @@
+"""Getting a writer's batches to the store in order, whatever state the store is in."""
+
+import logging
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable
+
+from metrana.model.errors import MetranaWarning
+from metrana.store.databases.engine import cause_of
+from metrana.store.records.batch import Batch, Envelope
+from metrana.store.runs.delivery import Receipt, RunGoneError
+from metrana.write.calls.buffer import ENTRY_WEIGHT
+from metrana.write.sending import link as links
+from metrana.write.sending.spool import Spool
+
+MAX_UNSPOOLED_WEIGHT = 2_000_000  # kept in memory while the spool cannot be written either
+_BATCH_WEIGHT = 100
+_RETRY_PATIENCE_SECS = 1.0
+_LONGEST_PAUSE_SECS = 10.0
+_CATCH_UP_SECS = 1.0  # at a stretch, so that new batches keep reaching the spool
+_LOSS_REPORT_SECS = 60.0
+
+_logger = logging.getLogger("metrana")
+
+
+def warn(message: str) -> None:
+    """A warning from the flusher, where one that was turned into an error could reach nobody."""
+    try:
+        warnings.warn(message, MetranaWarning, stacklevel=2)
+    except MetranaWarning:
+        _logger.warning(message)
+
+
+class Outbox:
+    """Used by the flusher's thread alone. Batches in the spool are older than those in memory."""
+
+    def __init__(self, link: links.Link, spool: Spool, store: str, on_receipt: Callable[[Receipt], None]) -> None:
+        self.spool = spool
+        self.failure: str | None = None  # why the store last failed, until it works again
+        self.failing_since = 0.0
+        self.gone = False
+        self.dropped_points = self.dropped_changes = 0
+        self._link = link
+        self._store = store
+        self._on_receipt = on_receipt
+        self._spooled = False
+        self._unspooled: deque[tuple[Envelope, Batch]] = deque()
+        self._spool_failure = ""
+        self._retry_at = self._report_at = 0.0
+        self._warned = self._warned_of_spool = False
+
+    @property
+    def waiting(self) -> bool:
+        return (self._spooled or bool(self._unspooled)) and not self.gone
+
+    @property
+    def losses(self) -> str:
+        return (
+            f"{self.dropped_points:,} points and {self.dropped_changes:,} attributes were DROPPED, because neither the "
+            f"store {self._store} nor the spool {self.spool.folder} could be written ({self._spool_failure})"
+        )
+
+    def post(self, envelope: Envelope, batch: Batch) -> None:
+        if self.gone or (not self.waiting and self._deliver(envelope, batch, late=False)):
+            return
+        if envelope.sequence and not self.gone:
+            self._unspooled.append((envelope, batch))
+            self._spill()
+
+    def catch_up(self, *, now: bool) -> None:
+        """Deliver waiting batches for a while. Without `now`, only if the pause since the last failure is over."""
+        if not self.waiting or not (now or time.monotonic() >= self._retry_at):
+            return
+        deadline = time.monotonic() + _CATCH_UP_SECS
+        try:
+            for envelope, batch in self.spool.batches():
+                if time.monotonic() > deadline or not self._deliver(envelope, batch, late=True):
+                    return
+        except Exception as error:
+            self.note_failure(error)
+            return
+        self._spooled = False
+        while self._unspooled and self._deliver(*self._unspooled[0], late=True):
+            self._unspooled.popleft()
+
+    def finish(self) -> None:
+        """Nobody will try again: what is not in the spool now is lost."""
+        if self.waiting:
+            self._spill()
+        while self._unspooled and not self.gone:
+            self._drop()
+        if self.dropped_points or self.dropped_changes:
+            self._report_losses()
+        if self._spooled and not self.gone:
+            _logger.warning(
+                f"metrana: batches for {self._store} are waiting in {self.spool.folder}. "
+                "Run `metrana sync` on this host, or resume the run, to store them."
+            )
+
+    def note_failure(self, error: Exception) -> None:
+        now = time.monotonic()
+        if self.failure is None:
+            self.failing_since = now
+        self.failure = cause_of(error)
+        self._retry_at = now + min((now - self.failing_since) / 4, _LONGEST_PAUSE_SECS)
+        if isinstance(error, RunGoneError):
+            self.gone = True
+
+    def _deliver(self, envelope: Envelope, batch: Batch, *, late: bool) -> bool:
+        patience = links.PATIENCE_SECS if self.failure is None else min(links.PATIENCE_SECS, _RETRY_PATIENCE_SECS)
+        try:
+            receipt = self._link.deliver(envelope, batch, late=late, patience=patience)
+        except Exception as error:
+            _logger.debug("a batch could not be delivered", exc_info=True)
+            self.note_failure(error)
+            return False
+        self.failure = None
+        self._on_receipt(receipt)
+        return True
+
+    def _spill(self) -> None:
+        try:
+            while self._unspooled:
+                self.spool.add(*self._unspooled[0])
+                self._spooled = True
+                self._unspooled.popleft()
+        except OSError as error:
+            self._keep_in_memory(error)
+            return
+        if not self._warned:
+            self._warned = True
+            warn(
+                f"cannot write to the store {self._store} ({self.failure}). Nothing is lost: batches go to "
+                f"{self.spool.folder}, and from there to the store when it is back, or by `metrana sync`."
+            )
+
+    def _keep_in_memory(self, error: OSError) -> None:
+        self._spool_failure = cause_of(error)
+        if not self._warned_of_spool:
+            self._warned_of_spool = True
+            warn(
+                f"cannot write to the store {self._store} ({self.failure}), nor to the spool ({self._spool_failure}). "
+                f"Up to {MAX_UNSPOOLED_WEIGHT:,} points are kept in memory; more will be dropped."
+            )
+        weight = sum(_BATCH_WEIGHT + batch.points + ENTRY_WEIGHT * batch.changes for _, batch in self._unspooled)
+        if weight > MAX_UNSPOOLED_WEIGHT:
+            self._drop()
+            if time.monotonic() >= self._report_at:
+                self._report_losses()
+
+    def _drop(self) -> None:
+        _, batch = self._unspooled.pop()
+        self.dropped_points += batch.points
+        self.dropped_changes += batch.changes
+
+    def _report_losses(self) -> None:
+        self._report_at = time.monotonic() + _LOSS_REPORT_SECS
+        _logger.error(f"metrana: {self.losses}")

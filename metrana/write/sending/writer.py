@@ -1,0 +1,241 @@
+"""One process's writing to one run, from its first call to its close."""
+
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from metrana.model.errors import (
+    MetranaError,
+    MetranaNotInitializedError,
+    MetranaRunTakenOverError,
+    MetranaStoreError,
+)
+from metrana.store.records.batch import Envelope, now_micros
+from metrana.store.runs.delivery import Receipt
+from metrana.write.calls.buffer import MAX_WEIGHT, WAKE_WEIGHT, Buffer
+from metrana.write.calls.dispatch import Calls
+from metrana.write.handle import Handle
+from metrana.write.lifecycle import resumption
+from metrana.write.sending.flusher import Flusher
+from metrana.write.sending.link import DirectLink, Link
+from metrana.write.sending.outbox import Outbox, warn
+from metrana.write.sending.relay import RelayLink, Transport
+from metrana.write.sending.replay import replay
+from metrana.write.sending.spool import Spool, find_spools, spool_root
+
+HEARTBEAT_SECS = 10.0
+
+_FOREVER = float("inf")
+
+
+def new_writer_uid() -> str:
+    """Sorts by age, so that a run's spools are replayed in their writers' order."""
+    return f"{now_micros():014x}{uuid.uuid4().hex[:18]}"
+
+
+class Writer:
+    """`status` is what it reports the run to be; None for one that has joined by a handle and has no say."""
+
+    def __init__(self, handle: Handle, uid: str, status: str | None, transport: Transport | None = None) -> None:
+        self.handle = handle
+        self.status = status
+        self.hooks: list[Callable[[], None]] = []
+        self.closed = False
+        self._uid = uid
+        self._lock = threading.RLock()
+        self._buffer = Buffer()
+        self._sequence = 0
+        self._sent_status = status
+        self._sent_at = time.monotonic()
+        self._woken = False
+        self._notice: MetranaError | None = None  # for the next call to raise
+        self._displaced: str | None = None
+        self._reported_losses = 0
+        self._link: Link = DirectLink(handle.location) if transport is None else RelayLink(transport)
+        self._local_store = handle.location if transport is None else None
+        spool = Spool(spool_root(self._local_store) / f"{handle.uid}.{uid}")
+        self._outbox = Outbox(self._link, spool, str(handle.location), self._on_receipt)
+        self._flusher = Flusher(self._tick, self._link.cut_if_stuck)
+        self.resumption = resumption.Resumption(handle.uid, uid, self._link, self._outbox, self._flusher)
+        self._calls = Calls(self._buffer, self.resumption.streams, self.resumption.run_series)
+
+    def resume(self, run: dict[str, Any]) -> None:
+        """Take up an existing run, as `describe_run` gave it."""
+        self.resumption.shared, self.resumption.series_at_start = True, run["series"]
+        self.handle = self.handle._replace(name=run["name"], rewinds=run["rewinds"])
+        self._calls.resumed_at_rl_step = run["latest_rl_step"]
+        self._calls.limit.digests.update(run["series"])
+
+    def join(self) -> None:
+        """For a handle: store what a predecessor on this host left, and learn of rewinds since the handle was made."""
+
+        def join() -> None:
+            try:
+                replay(self._link, find_spools(self._local_store, self.handle.uid), self.handle.location)
+                self.resume(self._link.ask("describe_run", run=self.handle.uid))
+            except Exception as error:
+                self._outbox.note_failure(error)
+
+        self.resumption.shared, self.resumption.series_at_start = True, None
+        self._flusher.call(join)
+
+    def log(self, call: Callable[..., None], *arguments: Any) -> None:
+        """Make one of the calls of `Calls`."""
+        with self._lock:
+            if self._notice is not None or self.closed or self._outbox.gone:
+                self._refuse()
+            call(self._calls, *arguments)
+        if self._buffer.weight >= WAKE_WEIGHT:
+            self._relieve()
+
+    def read(self, look: Callable[[Calls], Any]) -> Any:
+        with self._lock:
+            self._refuse_if_ended()
+            return look(self._calls)
+
+    def secure(self, deadline: float = _FOREVER) -> None:
+        """Return once everything logged is in the store or in the spool."""
+        self._run_hooks()
+        self._flusher.call(self._send, deadline)
+
+    def flush(self, timeout_secs: float | None) -> None:
+        deadline = _FOREVER if timeout_secs is None else time.monotonic() + timeout_secs
+        outbox, began = self._outbox, time.monotonic()
+        try:
+            self.secure(deadline)
+            while outbox.waiting:
+                if self.finished:
+                    raise TimeoutError
+                self._flusher.call(lambda: outbox.catch_up(now=True), deadline)
+                if outbox.waiting and outbox.failure is not None:
+                    if timeout_secs is None and time.monotonic() > began + resumption.OUTAGE_PATIENCE_SECS:
+                        raise TimeoutError
+                    time.sleep(0.1)
+        except TimeoutError:
+            cause = outbox.failure or "it is taking longer than timeout_secs"
+            raise MetranaStoreError(
+                f"not everything is committed to {self.handle.location} yet ({cause}). It has been kept."
+            ) from None
+        self._refuse_if_gone()
+        if (losses := outbox.dropped_points + outbox.dropped_changes) > self._reported_losses:
+            self._reported_losses = losses
+            raise MetranaStoreError(outbox.losses)
+
+    def close(self, status: str | None, deadline: float = _FOREVER) -> None:
+        """What the store does not take now stays in the spool."""
+        if not self.closed:
+            self._run_hooks()
+            with self._lock:
+                self.closed = True
+            if self.status is not None and status is not None:
+                self.status = status
+        self._flusher.call(self._finish, deadline)
+
+    def close_soon(self) -> None:
+        """Without waiting, for the garbage collector."""
+        self.closed = True
+        self._flusher.submit(self._finish)
+
+    @property
+    def finished(self) -> bool:
+        return not self._flusher.is_alive
+
+    def _refuse(self) -> None:
+        self._refuse_if_ended()
+        if not self._flusher.is_current:
+            notice, self._notice = self._notice, None
+            assert notice is not None
+            raise notice
+
+    def _refuse_if_ended(self) -> None:
+        if self.closed:
+            raise MetranaNotInitializedError(
+                f'the run {self.handle.name!r} is closed. Continue it with init(..., resume_strategy="allow").'
+            )
+        self._refuse_if_gone()
+
+    def _refuse_if_gone(self) -> None:
+        if self._outbox.gone:
+            raise MetranaStoreError(
+                f"the run {self.handle.name!r} is no longer in {self.handle.location}: it was deleted, or the store "
+                "was replaced. What is logged to it is not stored."
+            )
+
+    def _relieve(self) -> None:
+        if self._flusher.is_current:
+            return
+        if self._buffer.weight >= MAX_WEIGHT:
+            self._flusher.call(self._send_early)
+        elif not self._woken:
+            self._woken = True
+            self._flusher.submit(self._send_early)
+
+    def _run_hooks(self) -> None:
+        if not self.hooks or self.closed or self._outbox.gone:
+            return
+        notice, self._notice = self._notice, None  # it is not for a hook to hear
+        for hook in list(self.hooks):
+            try:
+                hook()
+            except Exception:
+                logging.getLogger("metrana").exception("metrana: an integration's flush hook failed")
+        self._notice = self._notice or notice
+
+    # The rest runs on the flusher's thread.
+
+    def _tick(self) -> None:
+        # Whoever holds the lock may be waiting for this thread.
+        if self.hooks and self._lock.acquire(timeout=0.05):
+            try:
+                self._run_hooks()
+            finally:
+                self._lock.release()
+        self._send()
+        self._outbox.catch_up(now=False)
+
+    def _send_early(self) -> None:
+        self._woken = False
+        if self._buffer.weight >= WAKE_WEIGHT:
+            self._send(early=True)
+
+    def _send(self, *, closing: bool = False, early: bool = False) -> None:
+        status = self.status
+        batch, began_at = self._buffer.take(early=early)
+        if has_news := bool(batch) or closing or status != self._sent_status:
+            self._sequence += 1
+        elif time.monotonic() - self._sent_at < HEARTBEAT_SECS:
+            return
+        self._sent_status, self._sent_at = status, time.monotonic()
+        sequence, handle = self._sequence if has_news else 0, self.handle
+        envelope = Envelope(handle.uid, self._uid, sequence, handle.rewinds, began_at, now_micros(), status, closing)
+        self._outbox.post(envelope, batch)
+
+    def _finish(self) -> None:
+        outbox = self._outbox
+        try:
+            was_waiting = outbox.waiting
+            self._send(closing=True)
+            while outbox.waiting and (was_waiting or outbox.failure is None):
+                was_waiting = False
+                outbox.catch_up(now=True)
+            outbox.finish()
+            if self._notice is not None:
+                warn(str(self._notice))
+            if outbox.gone:
+                warn(f"the run {self.handle.name!r} was deleted from {self.handle.location} while it was being written")
+        finally:
+            self._flusher.stop()
+            self._link.close()
+
+    def _on_receipt(self, receipt: Receipt) -> None:
+        self.resumption.shared |= receipt.shared
+        if receipt.run_name != self.handle.name:
+            self.handle = self.handle._replace(name=receipt.run_name)
+        if receipt.displaced is not None and self._displaced is None:
+            self._displaced = receipt.displaced
+            self._notice = MetranaRunTakenOverError(
+                f"this process is no longer the writer of the run {receipt.run_name!r}: {receipt.displaced}"
+            )
