@@ -13,6 +13,8 @@ _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    # A remote learner's torch.distributed asks the name server about its own address. With this, glibc asks nothing.
+    "RES_OPTIONS": "attempts:0",
 }
 # Where this file exists, Ray reads its cloud from it and asks no metadata service.
 _CLUSTER_FILE = "ray_bootstrap_config.yaml"
