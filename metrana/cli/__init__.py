@@ -9,7 +9,7 @@ import sqlalchemy as sa
 import metrana
 from metrana.cli import managing, moving, reading
 from metrana.cli.terminal import harmless_lines
-from metrana.model.errors import MetranaError, MetranaWarning
+from metrana.model.errors import MetranaError, MetranaWarning, worded_for
 
 __all__ = ["main"]
 
@@ -33,8 +33,8 @@ class _Metrana(click.Group):
             except BrokenPipeError:
                 raise  # click ends quietly, as `| head` expects
             except (MetranaError, OSError, UnicodeError) as error:
-                hints = (hint for phrase, hint in _HINTS.items() if phrase in str(error))
-                raise click.ClickException("\n".join([harmless_lines(str(error)), *hints])) from error
+                hints = (hint for phrase, hint in _HINTS.items() if phrase in worded_for("shell", error))
+                raise click.ClickException("\n".join([harmless_lines(worded_for("shell", error)), *hints])) from error
             except sa.exc.DBAPIError as error:
                 raise click.ClickException(harmless_lines(f"the database failed: {error.orig}")) from error
 
@@ -43,7 +43,8 @@ class _Metrana(click.Group):
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    click.echo(f"Warning: {harmless_lines(str(message))}", err=True)
+    text = message if isinstance(message, str) else worded_for("shell", message)
+    click.echo(f"Warning: {harmless_lines(text)}", err=True)
 
 
 @click.group(

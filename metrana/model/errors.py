@@ -2,9 +2,34 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 
-class MetranaError(Exception):
+class Advice(NamedTuple):
+    """What to do about a fault, for a reader in Python, in a shell and in the portal. Empty where it cannot be done."""
+
+    python: str
+    shell: str = ""
+    portal: str = ""
+
+
+class Advised(Exception):
+    """An error or a warning whose text is its cause, followed by its advice for Python."""
+
+    def __init__(self, *args: object, advice: Advice | None = None) -> None:
+        super().__init__(*(args if advice is None else (f"{args[0]} {advice.python}".rstrip(),)))
+        self._advice = advice
+
+
+def worded_for(place: Literal["shell", "portal"], fault: BaseException) -> str:
+    """The text of an error or a warning, with advice that can be followed in that place."""
+    if not isinstance(fault, Advised) or fault._advice is None:
+        return str(fault)
+    cause = str(fault).removesuffix(fault._advice.python).rstrip()
+    return f"{cause} {getattr(fault._advice, place)}".rstrip()
+
+
+class MetranaError(Advised):
     """The base of every error of this package."""
 
 
@@ -52,7 +77,7 @@ class QueryTimeoutError(MetranaQueryError):
     """A query ran past the client's `timeout_secs`."""
 
 
-class MetranaWarning(UserWarning):
+class MetranaWarning(Advised, UserWarning):
     """The base of every warning of this package."""
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from metrana.model.errors import MetranaStoreError
+from metrana.store.formats.migrations.progress import Progress, silently
 from metrana.store.location import StoreLocation
 
 VERSION_TABLE = "mt_version"
-REVISIONS = ("0001",)  # oldest first; kept here so that opening a current store need not import Alembic
+REVISIONS = ("0001", "0002")  # oldest first; kept here so that opening a current store need not import Alembic
 
 _POSTGRES_SCHEMA_LOCK = int.from_bytes(b"metrana", "big")
 _CREATION_SECS = 30.0
@@ -21,12 +22,17 @@ class NoStoreError(MetranaStoreError):
     """Nothing has been logged to this place yet."""
 
 
+def revision_of(connection: sa.Connection) -> str:
+    """The format of the connection's snapshot, which may be any released one on a reading connection."""
+    return str(connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar_one())
+
+
 def is_current(connection: sa.Connection, location: StoreLocation) -> bool:
     return _revision(connection, location) == REVISIONS[-1]
 
 
 def check(engine: sa.Engine, location: StoreLocation) -> None:
-    """Raise unless this is a store of the current format."""
+    """Raise unless this is a store of a released format."""
     with engine.connect() as connection:
         revision = _revision(connection, location)
     if revision is None:
@@ -35,11 +41,9 @@ def check(engine: sa.Engine, location: StoreLocation) -> None:
             revision = _revision(connection, location)
     if revision is None:
         raise NoStoreError(f"there is no store in {location}: nothing has been logged to it")
-    if revision != REVISIONS[-1]:
-        raise MetranaStoreError(f"the store {location} has the older format {revision}; logging to it upgrades it")
 
 
-def create_or_upgrade(engine: sa.Engine, location: StoreLocation) -> None:
+def create_or_upgrade(engine: sa.Engine, location: StoreLocation, progress: Progress = silently) -> None:
     """Bring the store to the current format in one transaction. Many processes may try at once."""
     with engine.begin() as connection:
         if connection.dialect.name == "postgresql":
@@ -49,7 +53,7 @@ def create_or_upgrade(engine: sa.Engine, location: StoreLocation) -> None:
         from alembic import command
         from alembic.config import Config
 
-        config = Config(attributes={"connection": connection})
+        config = Config(attributes={"connection": connection, "progress": progress})
         config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
         with _alembic_lock:
             command.upgrade(config, "head")

@@ -32,7 +32,9 @@ class RunRow(NamedTuple):
 
 def select_run(connection: sa.Connection, *conditions: sa.ColumnElement[bool], lock: bool = True) -> RunRow | None:
     """With `lock`, the run's other writers wait until this transaction ends. Every change to a run starts so."""
-    statement = sa.select(*(runs.c[name] for name in RunRow._fields)).where(*conditions)
+    # Only writers use the generation, and a reader's store may be of a format that calls it something else.
+    generation = runs.c.generation if lock else sa.literal(-1)
+    statement = sa.select(*(runs.c[name] for name in RunRow._fields[:-1]), generation).where(*conditions)
     row = connection.execute(statement.with_for_update() if lock else statement).first()
     return None if row is None else RunRow(*row)
 

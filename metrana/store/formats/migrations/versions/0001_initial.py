@@ -4,7 +4,7 @@ import sqlalchemy as sa
 from alembic import op
 from sqlalchemy.dialects import postgresql
 
-from metrana.store.formats import views
+from metrana.store.formats.migrations import views_0001
 
 revision = "0001"
 down_revision = None
@@ -265,5 +265,4 @@ def upgrade() -> None:
         sqlite_with_rowid=False,
     )
     op.bulk_insert(sa.table("mt_numbers", sa.column("n")), [{"n": n} for n in range(64)])
-    # A later format that changes what the views read moves this call to its own migration.
-    views.create_views(op.get_bind())
+    views_0001.create_views(op.get_bind())

@@ -1,8 +1,6 @@
-"""The `metrana_*` views, through which any SQL tool can read a store. Their names and columns are public."""
+"""The `metrana_*` views as format 0001 made them. Like its migration, this file never changes."""
 
 import sqlalchemy as sa
-
-from metrana.store.tables import CRASHED_AFTER_MILLIS
 
 _NOW_MILLIS = {
     "sqlite": "CAST(strftime('%s', 'now') AS INTEGER) * 1000",
@@ -28,7 +26,7 @@ def _definitions(dialect: str) -> dict[str, str]:
     return {
         "metrana_runs": f"""
             SELECT {_RUN}, r.experiment, r.description,
-                CASE WHEN r.status = 'running' AND r.heartbeat_at < {_NOW_MILLIS[dialect]} - {CRASHED_AFTER_MILLIS}
+                CASE WHEN r.status = 'running' AND r.heartbeat_at < {_NOW_MILLIS[dialect]} - 120000
                     THEN 'crashed' ELSE r.status END AS status,
                 r.created_at, r.heartbeat_at AS updated_at, r.sibling_of
             FROM mt_runs r""",

@@ -1,0 +1,7 @@
+"""Who writes to a run."""
+
+from metrana.store.formats.migrations.progress import Progress
+
+
+def upgrade(progress: Progress) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""The tables of a store. `docs/storage.md` gives the reasons for this layout."""
+
+from metrana.store.tables.definitions import *  # noqa: F403
+from metrana.store.tables.episode_tables import *  # noqa: F403
+from metrana.store.tables.run_tables import *  # noqa: F403
+from metrana.store.tables.step_tables import *  # noqa: F403
+from metrana.store.tables.trace_tables import *  # noqa: F403

@@ -1,0 +1,1 @@
+"""Traces, text and video."""
