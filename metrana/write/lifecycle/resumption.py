@@ -6,13 +6,13 @@ from typing import Any
 from metrana.model.errors import MetranaStoreError
 from metrana.model.series import SeriesIdentity
 from metrana.store.records.wire import identity_to_json
-from metrana.write.calls.dispatch import RunSeries
-from metrana.write.calls.streams import Series
 from metrana.write.sending.flusher import Flusher
 from metrana.write.sending.link import Link
 from metrana.write.sending.outbox import Outbox, warn
 
 OUTAGE_PATIENCE_SECS = 30.0  # how long into an outage a caller that needs the store keeps waiting
+
+Positions = dict[str, list[int]]  # by environment: the episode, env step and RL step of a stream's last point
 
 
 class Resumption:
@@ -28,38 +28,46 @@ class Resumption:
         self._link = link
         self._outbox = outbox
         self._flusher = flusher
+        self._series: dict[SeriesIdentity, dict[str, Any]] = {}  # what `read_positions` answered
         self._environments: dict[str, list[int]] | None = None
         self._asked_about: set[str] = set()
         self._warned = False
 
-    def streams(self, series: Series, names: list[str], numbering: bool) -> None:
-        """Before the writer's first point in these environments."""
-        contested = not series.contested.isdisjoint(names)
-        answer = None
-        if series.stored is None:
-            existed = self.series_at_start is None or series.identity.digest in self.series_at_start
-            if answer := self._read_positions(series.identity, needed=numbering and existed):
-                series.contested, contested = set(answer["contested"]), answer["rivals"]
-        if contested:
-            about = {"writer": self._writer, "series": identity_to_json(series.identity)}
-            self._learn(series, answer)
-            answer = self._ask("take_streams", needed=False, names=names, **about)
-        self._learn(series, answer)
+    def streams(self, identity: SeriesIdentity, names: list[str], numbering: bool) -> tuple[bool | None, Positions]:
+        """Whether the stored series has episodes, and where it stands in those of these environments that have it.
 
-    def run_series(self, unread: list[RunSeries]) -> None:
+        Ask once, before the writer's first point in them. `numbering` says that the call counts on from the answer.
+        """
+        if not (self.shared or self.handed_out):
+            return None, {}
+        if (stored := self._series.get(identity)) is None:
+            existed = self.series_at_start is None or identity.digest in self.series_at_start
+            if (stored := self._read_positions(identity, needed=numbering and existed)) is None:
+                return None, {}
+            stored["contested"] = set(stored["contested"])
+            self._series[identity], contested = stored, stored["rivals"]
+        else:
+            contested = not stored["contested"].isdisjoint(names)
+        positions = stored["positions"]
+        if contested:
+            about = {"writer": self._writer, "series": identity_to_json(identity), "names": names}
+            if taken := self._ask("take_streams", needed=False, **about):
+                stored["episodic"] = taken["episodic"]
+                positions.update(taken["positions"])
+        return stored["episodic"], {name: positions.pop(name) for name in positions.keys() & names}
+
+    def last_points(self, identities: list[SeriesIdentity]) -> list[tuple[int, float] | None]:
+        """Each run-level series' highest stored step, with its value."""
         known = self.series_at_start
-        identities = [identity_to_json(series.identity) for series in unread]
-        points = self._ask("read_last_points", needed=known is None, series=identities)
-        if points is None and known is None:
-            # Counting from 0 would replace the stored points.
-            raise MetranaStoreError(
-                f"cannot read the last step of {unread[0].identity.key!r} ({self._outbox.failure}). Pass step=."
-            )
-        for index, series in enumerate(unread):
-            series.resumed = True
-            point = points[index] if points else known and known.get(series.identity.digest)
-            if point and point[0] > series.step:
-                series.reach(*point)
+        points = self._ask("read_last_points", needed=known is None, series=list(map(identity_to_json, identities)))
+        if points is None:
+            if known is None:
+                # Counting from 0 would replace the stored points.
+                raise MetranaStoreError(
+                    f"cannot read the last step of {identities[0].key!r} ({self._outbox.failure}). Pass step=."
+                )
+            points = [known.get(identity.digest) if known else None for identity in identities]
+        return [None if point is None else (point[0], point[1]) for point in points]
 
     def positions(self, identity: SeriesIdentity) -> list[list[int]]:
         answer = self._require(self._read_positions(identity, needed=True))
@@ -72,15 +80,6 @@ class Resumption:
             self._asked_about.clear()
         self._asked_about.add(name)
         return (self._environments or {}).get(name, [-1, -1])
-
-    def _learn(self, series: Series, answer: Any) -> None:
-        if not answer:
-            return
-        if series.stored is None:
-            series.stored = {}
-        series.stored.update(answer["positions"])
-        if series.episodic is None:
-            series.episodic = answer["episodic"]
 
     def _require(self, answer: Any) -> Any:
         if answer is None and self.shared:

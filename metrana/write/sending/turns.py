@@ -18,9 +18,13 @@ def quick_turns() -> Iterator[None]:
     """Shorten the interpreter's switch interval for the block.
 
     NumPy and the database give up the GIL a hundred or so times a batch. Beside a busy training thread each would
-    take 5 ms to win back, all the while holding the store's lock against other processes.
+    take 5 ms to win back, all the while holding the store's lock against other processes. The interval belongs to the
+    whole process, so `METRANA_KEEP_SWITCH_INTERVAL=1` leaves it alone.
     """
     global _users, _usual_interval, _our_interval
+    if os.environ.get("METRANA_KEEP_SWITCH_INTERVAL", "").lower() not in ("", "0", "false", "no"):
+        yield
+        return
     with _lock:
         if not _users:
             _usual_interval = sys.getswitchinterval()

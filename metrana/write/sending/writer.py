@@ -1,6 +1,5 @@
 """One process's writing to one run, from its first call to its close."""
 
-import logging
 import threading
 import time
 import uuid
@@ -19,6 +18,7 @@ from metrana.write.calls.buffer import MAX_WEIGHT, WAKE_WEIGHT, Buffer
 from metrana.write.calls.dispatch import Calls
 from metrana.write.handle import Handle
 from metrana.write.lifecycle import resumption
+from metrana.write.sending.backlogs import Backlog
 from metrana.write.sending.flusher import Flusher
 from metrana.write.sending.link import DirectLink, Link
 from metrana.write.sending.outbox import Outbox, warn
@@ -42,7 +42,7 @@ class Writer:
     def __init__(self, handle: Handle, uid: str, status: str | None, transport: Transport | None = None) -> None:
         self.handle = handle
         self.status = status
-        self.hooks: list[Callable[[], None]] = []
+        self.backlogs: list[Backlog] = []
         self.closed = False
         self._uid = uid
         self._lock = threading.RLock()
@@ -50,7 +50,8 @@ class Writer:
         self._sequence = 0
         self._sent_status = status
         self._sent_at = time.monotonic()
-        self._woken = False
+        self._woken = self._draining = False
+        self._refusals: set[type] = set()
         self._notice: MetranaError | None = None  # for the next call to raise
         self._displaced: str | None = None
         self._reported_losses = 0
@@ -60,7 +61,19 @@ class Writer:
         self._outbox = Outbox(self._link, spool, str(handle.location), self._on_receipt)
         self._flusher = Flusher(self._tick, self._link.cut_if_stuck)
         self.resumption = resumption.Resumption(handle.uid, uid, self._link, self._outbox, self._flusher)
-        self._calls = Calls(self._buffer, self.resumption.streams, self.resumption.run_series)
+        self._calls = Calls(self._buffer, self._resume_streams, self._resume_run_series)
+
+    def _resume_streams(self, series: Any, names: list[str], numbering: bool) -> None:
+        episodic, positions = self.resumption.streams(series.identity, names, numbering)
+        series.stored = dict(positions)
+        if series.episodic is None:
+            series.episodic = episodic
+
+    def _resume_run_series(self, unread: list[Any]) -> None:
+        for series, point in zip(unread, self.resumption.last_points([s.identity for s in unread]), strict=True):
+            series.resumed = True
+            if point and point[0] > series.step:
+                series.reach(*point)
 
     def resume(self, run: dict[str, Any]) -> None:
         """Take up an existing run, as `describe_run` gave it."""
@@ -94,11 +107,36 @@ class Writer:
     def read(self, look: Callable[[Calls], Any]) -> Any:
         with self._lock:
             self._refuse_if_ended()
+            self.drain(self._calls)
             return look(self._calls)
+
+    def drain(self, calls: Calls, ending: bool = False, only: Backlog | None = None) -> None:
+        """Empty the backlogs into the buffer. The caller holds the lock."""
+        if self._draining or self.closed or self._outbox.gone:  # a signal handler may interrupt a drain
+            return
+        self._draining = True
+        notice, self._notice = self._notice, None
+        try:
+            for backlog in self.backlogs[:] if only is None else [only]:
+                try:
+                    backlog.drain(calls, ending)
+                except Exception as error:
+                    if type(error) not in self._refusals:
+                        self._refusals.add(type(error))
+                        warn(f"Could not record steps: {type(error).__name__}: {error} (shown once)")
+        finally:
+            self._draining, self._notice = False, self._notice or notice
+
+    def detach(self, backlog: Backlog) -> None:
+        with self._lock:
+            self.drain(self._calls, True, backlog)
+            self.backlogs.remove(backlog)
 
     def secure(self, deadline: float = _FOREVER) -> None:
         """Return once everything logged is in the store or in the spool."""
-        self._run_hooks()
+        if self.backlogs:
+            with self._lock:
+                self.drain(self._calls)
         self._flusher.call(self._send, deadline)
 
     def flush(self, timeout_secs: float | None) -> None:
@@ -127,8 +165,8 @@ class Writer:
     def close(self, status: str | None, deadline: float = _FOREVER) -> None:
         """What the store does not take now stays in the spool."""
         if not self.closed:
-            self._run_hooks()
             with self._lock:
+                self.drain(self._calls, ending=True)
                 self.closed = True
             if self.status is not None and status is not None:
                 self.status = status
@@ -173,24 +211,13 @@ class Writer:
             self._woken = True
             self._flusher.submit(self._send_early)
 
-    def _run_hooks(self) -> None:
-        if not self.hooks or self.closed or self._outbox.gone:
-            return
-        notice, self._notice = self._notice, None  # it is not for a hook to hear
-        for hook in list(self.hooks):
-            try:
-                hook()
-            except Exception:
-                logging.getLogger("metrana").exception("metrana: an integration's flush hook failed")
-        self._notice = self._notice or notice
-
     # The rest runs on the flusher's thread.
 
     def _tick(self) -> None:
         # Whoever holds the lock may be waiting for this thread.
-        if self.hooks and self._lock.acquire(timeout=0.05):
+        if self.backlogs and self._lock.acquire(timeout=0.05):
             try:
-                self._run_hooks()
+                self.drain(self._calls)
             finally:
                 self._lock.release()
         self._send()

@@ -1,0 +1,100 @@
+"""`RunControl`: what the package's integrations may do with a run, beyond its public calls."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from metrana.write.calls.dispatch import Calls
+from metrana.write.lifecycle.life import RunLife
+from metrana.write.sending.backlogs import Backlog
+
+if TYPE_CHECKING:
+    from metrana.write.lifecycle.base import RunBase
+
+_B = TypeVar("_B", bound=Backlog)
+Labels = Mapping[str, str] | None
+
+
+def control_of(run: "RunBase") -> "RunControl":
+    return run._control
+
+
+class RunControl(RunLife):
+    """The one way into a `Run` for the rest of the package. On a disabled run, every method does nothing."""
+
+    def log(self, call: Callable[..., None], *arguments: Any) -> None:
+        """Run `call(calls, *arguments)` under the writer's lock."""
+        if writer := self.writer or self.active():
+            writer.log(call, *arguments)
+
+    def log_results(
+        self,
+        values: Mapping[str, Any],
+        step: Any,
+        labels: Labels = None,
+        evaluation: bool | None = None,
+        timestamp: Any = None,
+    ) -> None:
+        """Log run-level points that a rewind judges by their own step."""
+        self.log(Calls.run_points, values, None, step, labels, evaluation, timestamp, True)
+
+    def describe(self, metric_name: str, description: str) -> None:
+        """Describe every series of this name, whether it has been logged yet or not."""
+        self.log(Calls.describe, metric_name, description)
+
+    def log_env_attributes(self, env_id: Any, value: Mapping[str, Any], episode: Any, rl_step: int | None) -> None:
+        """`Run.log_env_attributes`, with the RL step by which a rewind judges them."""
+        if episode is None:  # the current episode may be in a backlog
+            self.collect()
+        self.log(Calls.environment_attributes, env_id, value, episode, rl_step)
+
+    def reach_rl_step(self, rl_step: int) -> None:
+        """Have a rewind judge later run-level points and attributes by this RL step, though its steps still wait."""
+
+        def reach(calls: Calls) -> None:
+            calls.highest_rl_step = max(rl_step, calls.highest_rl_step or 0)
+
+        self.log(reach)
+
+    def last_point(self, metric_name: str, labels: Labels = None) -> tuple[int | None, float | None]:
+        """The highest step of a run-level series and its value, stored or not yet."""
+        if (writer := self.active()) is None:
+            return None, None
+
+        def look(calls: Calls) -> tuple[int | None, float | None]:
+            series = calls.run_series(metric_name, labels, None)
+            (stored,) = writer.resumption.last_points([series.identity])
+            if stored is not None and stored[0] > series.step:
+                return stored
+            return None if series.step < 0 else series.step, series.value
+
+        return writer.read(look)
+
+    def last_value(self, metric_name: str, labels: Labels = None) -> float | None:
+        return self.last_point(metric_name, labels)[1]
+
+    def last_positions(self, env_ids: Sequence[str]) -> list[tuple[int | None, int | None]]:
+        """`Run.get_env_last_rl_step_and_episode` for many environments, with one reading of the store."""
+        if (writer := self.active()) is None:
+            return [(None, None)] * len(env_ids)
+
+        def latest(calls: Calls, name: str) -> tuple[int | None, int | None]:
+            rl_step, episode = map(max, writer.resumption.environment(name), calls.streams.latest(name))
+            return None if rl_step < 0 else rl_step, None if episode < 0 else episode
+
+        return writer.read(lambda calls: [latest(calls, name) for name in env_ids])
+
+    def attach(self, backlog: _B) -> _B:
+        """Have the writer drain this before every flush and every read. Pickles and forks leave it behind."""
+        if self.active():
+            self._backlogs.append(backlog)
+        return backlog
+
+    def collect(self) -> None:
+        """Drain the backlogs now, and wait if the buffer is then full. Like any call, it raises on a closed run."""
+        if self.writer is not None:
+            self.writer.log(self.writer.drain)
+
+    def detach(self, backlog: Backlog) -> None:
+        """Drain it for the last time."""
+        if self.writer is not None and backlog in self._backlogs:
+            self.writer.detach(backlog)

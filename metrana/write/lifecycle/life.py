@@ -1,0 +1,143 @@
+"""One `Run` object's writer over time: joining after a pickle or a fork, closing and reopening."""
+
+import os
+import threading
+import weakref
+
+from metrana.model.errors import MetranaNotInitializedError, MetranaStoreError
+from metrana.store.databases.network import is_on_network
+from metrana.store.location import StoreLocation
+from metrana.write.calls.validation import as_position, refuse
+from metrana.write.handle import Handle, identify_file
+from metrana.write.lifecycle import shutdown
+from metrana.write.lifecycle.opening import resume_run
+from metrana.write.sending.backlogs import Backlog
+from metrana.write.sending.relay import Transport
+from metrana.write.sending.writer import Writer, new_writer_uid
+
+_lives: "weakref.WeakSet[RunLife]" = weakref.WeakSet()
+
+
+class RunLife:
+    """With no handle the run is disabled. With no writer it has been unpickled or forked, and joins when first used."""
+
+    def __init__(self, handle: Handle | None, writer: Writer | None) -> None:
+        self.writer = writer
+        self.disabled = handle is None
+        self._opened_as = handle
+        self._transport: Transport | None = None
+        self._backlogs: list[Backlog] = [] if writer is None else writer.backlogs
+        self._closed = False
+        self._starting = threading.RLock()
+        _lives.add(self)
+
+    @property
+    def handle(self) -> Handle:
+        handle = self._opened_as if self.writer is None else self.writer.handle
+        if handle is None:
+            raise MetranaNotInitializedError("a disabled run has no store")
+        return handle
+
+    @property
+    def uid(self) -> str:
+        return self.handle.uid
+
+    @property
+    def location(self) -> StoreLocation:
+        return self.handle.location
+
+    @property
+    def closed(self) -> bool:
+        return self._closed or (self.writer is not None and self.writer.closed)
+
+    def active(self) -> Writer | None:
+        """The writer, which joins the run if need be. None if the run is disabled."""
+        if self.writer is not None or self.disabled:
+            return self.writer
+        with self._starting:
+            if self._closed:
+                raise MetranaNotInitializedError(f"the run {self.handle.name!r} is closed")
+            if self.writer is None:
+                self.writer = self._join(self.handle)
+        return self.writer
+
+    def secure(self) -> None:
+        """Return once everything logged is committed or spooled. An outage neither raises nor is waited out."""
+        if self.writer is not None and not self.writer.closed:
+            self.writer.secure()
+
+    def set_status(self, status: str) -> None:
+        """Report this status from now on, at close too. It does nothing on a handle, which has no say."""
+        if status != "running":
+            check_final_status(status)
+        if self.writer is not None and self.writer.status is not None:
+            self.writer.status = status
+
+    def close(self, status: str | None = None) -> None:
+        """With no status, the one last reported stays."""
+        self._closed = True
+        if (writer := self.writer) is not None:
+            try:
+                writer.close(status)
+            finally:
+                shutdown.unwatch(writer)
+
+    def reopen(self, rewind_to_rl_step: int | None = None) -> None:
+        """Continue the run, closed or not, as a new writer that has a say in its status.
+
+        A rewind fences off every other writer that has begun, so give other processes a new handle.
+        """
+        if self.disabled:
+            return
+        rewind = None if rewind_to_rl_step is None else as_position("rewind_to_rl_step", rewind_to_rl_step)
+        with self._starting:
+            self.close()
+            self.writer = resume_run(self.location, self.uid, rewind)
+            self.writer.backlogs, self._closed = self._backlogs, False
+
+    def relay_through(self, transport: Transport) -> None:
+        """On a handle not yet used: send all database work to a `metrana.write.sending.relay.RelayServer`.
+
+        The flusher's thread calls `transport`. If that raises, as it should after a timeout, the batch is spooled
+        in the user's state directory and sent again.
+        """
+        if self.writer is not None:
+            raise MetranaStoreError("a run that has begun to write cannot be relayed")
+        self._transport = transport
+
+    def _join(self, handle: Handle) -> Writer:
+        path = handle.location.path
+        if self._transport is None and path is not None and identify_file(handle.location) is None:
+            hint = "" if is_on_network(path) else " A SQLite store is written from one host; use Postgres for several."
+            raise MetranaStoreError(f"the store of the run {handle.name!r}, {path}, does not exist on this host.{hint}")
+        writer = Writer(handle, new_writer_uid(), None, self._transport)
+        writer.backlogs = self._backlogs
+        shutdown.watch(writer)
+        for other in shutdown.open_writers():
+            if other is not writer and other.handle.uid == handle.uid:
+                other.secure()
+        writer.join()
+        # A task that is given a handle rarely closes it.
+        weakref.finalize(self, _close_if_ours, writer, os.getpid()).atexit = False
+        return writer
+
+
+def check_final_status(status: object) -> None:
+    if status not in ("finished", "failed", "interrupted"):
+        raise refuse("status", "'finished', 'failed' or 'interrupted'", status)
+
+
+def _close_if_ours(writer: Writer, process: int) -> None:
+    if os.getpid() == process and not writer.closed:
+        writer.close_soon()
+
+
+def _leave_writers_to_parent() -> None:
+    for life in list(_lives):
+        if life.writer is not None:
+            life._opened_as, life._closed, life.writer = life.writer.handle, life.closed, None
+        life._backlogs, life._starting = [], threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_writers_to_parent)
