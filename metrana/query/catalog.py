@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from metrana.model.errors import NoMatchingSeriesWarning, QueryValueError, suggest
+from metrana.model.errors import Advice, NoMatchingSeriesWarning, QueryValueError, suggest
 from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
 from metrana.query import arguments, checks
 from metrana.query.scope import Scope
@@ -69,7 +69,7 @@ class Catalog:
     def match(self, selector: Selector) -> list[StoredSeries]:
         scale = selector.scale or Scale.ML_STEP
         if scale not in self._scales:
-            raise QueryValueError(_wrong_scale(selector, scale))
+            raise _wrong_scale(selector, scale)
         if selector.metric not in self._by_metric:
             named = tables.series.c.metric == selector.metric
             self._by_metric[selector.metric] = stored_series(self._scope, self._in_runs, named)
@@ -81,7 +81,12 @@ class Catalog:
         if self._by_episode and not all(series.episodic for series in found):
             raise QueryValueError(
                 f"series {selector.metric!r} is non-episodic (it was logged with episode=None), so it cannot be "
-                "read by episode: use RLStep or RLStepRange"
+                "read by episode:",
+                advice=Advice(
+                    "use RLStep or RLStepRange",
+                    "use --rl-steps FROM:TO, or --rl-step N (in envs, with --exact).",
+                    "go by RL step.",
+                ),
             )
         if isinstance(selector, SeriesSummary) and self._is_ambiguous(selector, found):
             raise QueryValueError(
@@ -156,13 +161,15 @@ def _some_keys(found: list[StoredSeries]) -> str:
     return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
 
 
-def _wrong_scale(selector: Selector, scale: Scale) -> str:
+def _wrong_scale(selector: Selector, scale: Scale) -> QueryValueError:
     if scale is Scale.ML_STEP:
-        return (
+        as_text = "write NAME(scale=ENV_STEP) or NAME(scale=EPISODE)."
+        return QueryValueError(
             f"series {selector.metric!r}: RL series carry the ENVIRONMENT_STEP or EPISODE scale, never the default "
-            'ML_STEP; set one with .with_scale("ENVIRONMENT_STEP") or .with_scale("EPISODE")'
+            "ML_STEP;",
+            advice=Advice('set one with .with_scale("ENVIRONMENT_STEP") or .with_scale("EPISODE")', as_text, as_text),
         )
-    return (
-        f"series {selector.metric!r}: run-level reads take ML_STEP series, not {scale}; "
-        "read it with aggregate_rl_episodes, compare_runs or another fetch_rl_ call"
+    return QueryValueError(
+        f"series {selector.metric!r}: run-level reads take ML_STEP series, not {scale}.",
+        advice=Advice("Read it with aggregate_rl_episodes, compare_runs or another fetch_rl_ call."),
     )

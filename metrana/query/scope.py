@@ -1,14 +1,19 @@
 """What one call works with: a snapshot of the store, a project, limits, and the warnings so far."""
 
+import os
+import sys
+import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import FrameType
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from metrana.model.errors import NonFiniteWarning, QueryNotFoundError, suggest
+from metrana.model.errors import Advice, MetranaWarning, NonFiniteWarning, QueryNotFoundError, suggest
 from metrana.query import checks
 from metrana.store.databases.dialects import Dialect, Expression
+from metrana.store.formats.revisions import revision_of
 from metrana.store.tables import runs
 
 
@@ -25,11 +30,17 @@ class Scope:
     project: str
     max_series: int
     max_points: int
-    warnings: dict[str, type[Warning]] = field(default_factory=dict)
+    evaluation: bool | None = None  # the only kind of data that the call reads, if it asks for one
+    warnings: dict[str, MetranaWarning] = field(default_factory=dict)
 
     @cached_property
     def dialect(self) -> Dialect:
         return Dialect(self.connection.dialect.name)
+
+    @cached_property
+    def revision(self) -> str:
+        """The snapshot's format. An older store is read as it is."""
+        return revision_of(self.connection)
 
     @property
     def in_project(self) -> Expression:
@@ -53,13 +64,23 @@ class Scope:
             hint = suggest(name, self.values(sa.select(runs.c.name).where(self.in_project)))
         raise QueryNotFoundError(f"no run {name!r} in project {self.project!r} of workspace {self.workspace!r}.{hint}")
 
-    def warn(self, category: type[Warning], message: str) -> None:
-        self.warnings[message] = category
+    def warn(self, category: type[MetranaWarning], message: str, advice: Advice | None = None) -> None:
+        warning = category(message, advice=advice)
+        self.warnings[str(warning)] = warning
+
+    def emit_warnings(self) -> None:
+        """Issue the warnings at the caller's own line."""
+        level = 1
+        frame: FrameType | Any = sys._getframe()
+        while frame.f_back and frame.f_code.co_filename.startswith(os.path.dirname(__file__)):
+            frame, level = frame.f_back, level + 1
+        for warning in self.warnings.values():
+            warnings.warn(warning, stacklevel=level)
 
     def report_non_finite(self, frame: Any, points: int) -> None:
         frame.attrs["non_finite_points"] = int(points)
         if points:
             # A total over several curves takes the place of their own counts.
-            self.warnings = {text: kind for text, kind in self.warnings.items() if kind is not NonFiniteWarning}
+            self.warnings = {text: one for text, one in self.warnings.items() if not isinstance(one, NonFiniteWarning)}
             message = f"summaries skipped {points} NaN or infinite points; find_non_finite(run) says where they are"
             self.warn(NonFiniteWarning, message)

@@ -10,10 +10,11 @@ import pandas as pd
 from metrana.model.errors import QueryValueError
 from metrana.query import arguments, checks
 from metrana.query.catalog import Catalog
-from metrana.query.frames import lines
+from metrana.query.frames import line_frames
 from metrana.query.grid import Grid
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.sql import aggregate, axes
+from metrana.query.sql.across_episodes import across_episodes
 from metrana.store.records.columns import Floats
 
 RESAMPLES = 2000
@@ -88,12 +89,12 @@ def compare(
 
     def curve(run: StoredRun) -> pd.DataFrame:
         episodic = all(one.episodic for one in Catalog(scope, [run.id]).match(summary))
-        return lines.read(
-            scope, (aggregate.across_episodes if episodic else aggregate.across_environments)(scope, run, shared)
+        return line_frames.read(
+            scope, (across_episodes if episodic else aggregate.across_environments)(scope, run, shared)
         )
 
     curves, name = {run: curve(run) for run in everyone}, axes.name_of(x_range)
-    frame = lines.stacked(
+    frame = line_frames.stacked(
         scope, {key: estimate.of([curves[run] for run in runs], name) for key, runs in groups.items()}
     )
     grid = Grid.over(low, high, request.buckets_count, request.bucket_width)

@@ -1,4 +1,4 @@
-"""A series reduced across environments, or across episodes."""
+"""A series reduced across environments, and the steps that every aggregate takes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,6 @@ from typing import Any
 import sqlalchemy as sa
 
 from metrana.model.errors import QueryValueError
-from metrana.model.series import Scale
 from metrana.query import arguments
 from metrana.query.catalog import Catalog, StoredSeries
 from metrana.query.conditions import ENV_ID, ENV_LATEST_EPISODE, ENV_LATEST_RL_STEP
@@ -15,13 +14,13 @@ from metrana.query.grid import Grid
 from metrana.query.groupings import Label
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.selectors import SeriesSummary, SummaryFunction
-from metrana.query.sql import conditions, lines, pieces
+from metrana.query.sql import lines, pieces, predicates
 from metrana.query.sql.attributes import ENVIRONMENT_FIELDS, EnvironmentAttributes
 from metrana.query.sql.axes import Axis
-from metrana.query.sql.progress import ended_at
-from metrana.query.sql.summaries import join_summaries, pool_by, pool_window
-from metrana.query.sql.windows import EACH, EPISODE, RL_STEP, Window, ids_at
-from metrana.store.databases.dialects import Dialect, Expression, fenced
+from metrana.query.sql.summaries import join_summaries, pool_by
+from metrana.query.sql.windows import EACH, EPISODE, RL_STEP, Window
+from metrana.store.databases.dialects import Dialect, Expression
+from metrana.store.segments.searching import Changes
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Request:
         return Axis.of(scope, run, self.x_range, self.buckets_count, self.bucket_width)
 
 
-class _Plan:
+class Plan:
     """The checked request, and the steps that both aggregates take."""
 
     def __init__(self, scope: Scope, run: StoredRun, request: Request, *, by_episode: bool) -> None:
@@ -56,12 +55,12 @@ class _Plan:
         self.aggregations = lines.checked_aggregations(request.aggregations)
         self.filter = arguments.condition(request.filter)
         self.groupings = lines.checked_groupings(request.group_by, self.attributes)
-        self.tested = conditions.summaries_in([self.filter, *self.groupings])
-        self.paths = [*conditions.paths_in([self.filter, *self.groupings]), *lines.grouped_paths(self.groupings)]
+        self.tested = predicates.summaries_in([self.filter, *self.groupings])
+        self.paths = [*predicates.paths_in([self.filter, *self.groupings]), *lines.grouped_paths(self.groupings)]
         self.labels = {f"g{index}": item for index, item in enumerate(self.groupings) if isinstance(item, Label)}
         self.columns = [*(["series_id"] if self.labels else []), *pieces.columns_for([self.summary.function])]
         self.levels: list[lines.Level] = []
-        if {ENV_LATEST_EPISODE, ENV_LATEST_RL_STEP} & set(conditions.paths_in([self.filter])):
+        if {ENV_LATEST_EPISODE, ENV_LATEST_RL_STEP} & set(predicates.paths_in([self.filter])):
             raise QueryValueError(
                 f"an aggregate's filter is judged at each point, so it cannot test {ENV_LATEST_EPISODE} or "
                 f"{ENV_LATEST_RL_STEP}; pick environments with fetch_rl_envs and filter on {ENV_ID}"
@@ -89,7 +88,7 @@ class _Plan:
                 key, level = lines.group_key(grouping, self.attributes, lookup, tested)
             statement = statement.add_columns(key.label(f"g{index}"))
             self.levels.append(level)
-        return statement.where(conditions.to_sql(self.filter, self.attributes, lookup, tested))
+        return statement.where(predicates.to_sql(self.filter, self.attributes, lookup, tested))
 
     def cells(self, of: sa.FromClause, keys: Sequence[str]) -> sa.Subquery:
         value = pieces.summarise(self.dialect, self.summary.function, of, huge=self.huge).label("value")
@@ -109,14 +108,16 @@ class _Plan:
 
 def across_environments(scope: Scope, run: StoredRun, request: Request) -> lines.Lines:
     axis = request.axis(scope, run)
-    plan = _Plan(scope, run, request, by_episode=axis.name == EPISODE)
+    plan = Plan(scope, run, request, by_episode=axis.name == EPISODE)
     each_x = Grid(axis.grid.low, axis.grid.high)
-    versioned = [path for path in dict.fromkeys(plan.paths) if path not in ENVIRONMENT_FIELDS]
+    changes = plan.attributes.changes_within(
+        [path for path in dict.fromkeys(plan.paths) if path not in ENVIRONMENT_FIELDS]
+    )
     names = [*plan.columns, *(["episode"] if plan.paths else [])]
-    found = _placed(plan.dialect, plan.series, axis, each_x if plan.tested else axis.grid, versioned, names)
+    found = _placed(plan.dialect, plan.series, axis, each_x if plan.tested else axis.grid, changes, names)
 
     def pool(series: list[StoredSeries], functions: list[SummaryFunction]) -> sa.Select[Any]:
-        placed = _placed(plan.dialect, series, axis, each_x, [], pieces.columns_for(functions))
+        placed = _placed(plan.dialect, series, axis, each_x, None, pieces.columns_for(functions))
         return pool_by(plan.dialect, placed, ["environment_id", "x"], functions, huge=pieces.any_huge(series))
 
     on = {"environment_id": found.c.environment_id, "x": found.c.x}
@@ -129,38 +130,12 @@ def across_environments(scope: Scope, run: StoredRun, request: Request) -> lines
 
 
 def _placed(
-    dialect: Dialect, series: list[StoredSeries], axis: Axis, grid: Grid, paths: list[str], names: list[str]
+    dialect: Dialect, series: list[StoredSeries], axis: Axis, grid: Grid, changes: Changes | None, names: list[str]
 ) -> sa.Subquery:
     """Pieces with their `x`, none of which spans two buckets of the grid."""
     grids = {axis.name: grid} if axis.positions is None else {RL_STEP: EACH}
-    found = pieces.pieces(dialect, series, Window(grids, attribute_paths=paths), ["environment_id", *grids, *names])
+    found = pieces.pieces(dialect, series, Window(grids, changes=changes), ["environment_id", *grids, *names])
     position = found.c[next(iter(grids))]
     joined, x = axis.place(found, position, position)
     placed = sa.select(found, x.label("x")).select_from(joined)
     return (placed if axis.positions is None else placed.where(axis.holds(x))).subquery()
-
-
-def across_episodes(scope: Scope, run: StoredRun, request: Request) -> lines.Lines:
-    if request.x_range is None and (request.buckets_count is not None or request.bucket_width is not None):
-        raise QueryValueError("buckets_count and bucket_width need an x_range")
-    axis = None if request.x_range is None else request.axis(scope, run)
-    plan = _Plan(scope, run, request, by_episode=True)
-    window = Window({EPISODE: Grid(axis.grid.low, axis.grid.high) if axis and axis.name == EPISODE else EACH})
-    keys = ["environment_id", "episode"]
-    found = pieces.pieces(plan.dialect, plan.series, window, [*keys, *plan.columns])
-    labelled = sa.select(found, *(key.label(name) for name, key in plan.label_keys(found).items())).subquery()
-    cells = plan.cells(labelled, [*keys, *plan.labels])
-    ended = ended_at(ids_at(plan.catalog.everything(), Scale.EPISODE), cells.c.environment_id, cells.c.episode)
-    episodes = fenced(sa.select(cells, ended.label("rl_step"))).subquery()
-
-    c = episodes.c
-    rows: sa.FromClause = episodes
-    statement = sa.select(c.value, c.skipped).where(c.rl_step.is_not(None))
-    if axis:
-        rows, x = axis.place(episodes, c.episode, c.rl_step)
-        statement = statement.add_columns(axis.grid.label(x).label("x")).where(axis.holds(x))
-    pool = pool_window(plan.dialect, window, keys)
-    joined = join_summaries(rows, {key: c[key] for key in keys}, plan.tested, plan.catalog, pool)
-    labels = {name: c[name] for name in plan.labels}
-    surviving = plan.grouped(statement.select_from(joined.rows), (c.environment_id, c.episode), labels, joined.values)
-    return plan.finish(surviving.subquery(), axis, "episodes")

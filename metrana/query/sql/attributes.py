@@ -14,6 +14,7 @@ from metrana.query.scope import Scope
 from metrana.query.selections import AttributeFilter
 from metrana.store import tables
 from metrana.store.databases.dialects import Expression, among_ids, join_in_order, whole
+from metrana.store.segments.searching import Changes
 
 NUMBER_KINDS = frozenset({"int", "float"})
 ENVIRONMENT_FIELDS = {
@@ -164,6 +165,31 @@ class EnvironmentAttributes(Attributes):
             )
 
         return lookup
+
+    def changes_within(self, paths: list[str]) -> Changes | None:
+        """Whether any of these attributes changes after one episode of an environment, and up to another."""
+
+        def changes(environment_id: Expression, first: Expression, last: Expression) -> Expression:
+            version = self._rows.alias()
+            c, after_first = version.c, first + whole(1)
+            own = c.environment_id == environment_id
+            # A change is the end of a version, which is indexed, or the start of a path's first one.
+            ends = sa.exists().where(
+                own, self.scope.dialect.among_texts(c.path, paths), c.until_episode.between(after_first, last)
+            )
+            earliest = [
+                sa.select(c.episode)
+                .where(own, c.path == path, c.until_episode > c.episode)
+                .order_by(c.until_episode)
+                .limit(whole(1))
+                .correlate_except(version)
+                .scalar_subquery()
+                for path in paths
+            ]
+            starts = [sa.func.coalesce(episode, whole(0)).between(after_first, last) for episode in earliest]
+            return sa.or_(ends.correlate_except(version), *starts)
+
+        return changes if paths else None
 
 
 class RunAttributes(Attributes):

@@ -10,7 +10,7 @@ from metrana.query import checks
 from metrana.query.catalog import Catalog, StoredSeries
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.sql import envs, info
-from metrana.query.sql.points import StoredRows
+from metrana.query.sql.point_rows import stored_rows
 from metrana.query.sql.progress import highest_episode
 from metrana.query.sql.windows import EPISODE, Window
 from metrana.query.timeline import Episode, RLStep
@@ -23,11 +23,14 @@ MAX_ENVIRONMENTS = 1000
 
 @dataclass(frozen=True)
 class Slice:
-    statement: sa.Select[Any]  # a strided segment's row may reach beyond the slice
+    statement: sa.Select[Any]  # a row's points may reach beyond the slice
     at: Episode | RLStep
     environments: dict[int, str]
     series: list[StoredSeries]
     episodes: sa.Select[Any] | None  # under an Episode anchor: rows of (environment, its episode)
+
+    def readable(self) -> sa.Select[Any]:
+        return self.statement
 
 
 def checked_count(buckets_count: object) -> int:
@@ -54,4 +57,4 @@ def build(
         current = highest_episode(tables.environments, EPISODE, at.number).label("episode")
         episodes = sa.select(c.id.label("environment_key"), current).where(among_ids(c.id, chosen))
         window = Window(targets=fenced(episodes).subquery())
-    return Slice(StoredRows.of(scope.dialect, selected, window).unordered(), at, chosen, selected, episodes)
+    return Slice(sa.select(stored_rows(scope.dialect, selected, window)), at, chosen, selected, episodes)

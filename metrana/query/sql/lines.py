@@ -19,7 +19,7 @@ from metrana.query.conditions import Condition
 from metrana.query.grid import Grid
 from metrana.query.groupings import Bins, Label, RLAggregation
 from metrana.query.selectors import SeriesSummary
-from metrana.query.sql import conditions, pieces
+from metrana.query.sql import pieces, predicates
 from metrana.query.sql.attributes import NUMBER_KINDS, Attributes, Lookup, Value
 from metrana.query.sql.naming import named
 from metrana.store.databases.dialects import Dialect, Expression, among_ids, whole
@@ -82,7 +82,7 @@ def reduce_cells(
         return dialect.quantile(value, 50 if name == "median" else int(name[1:]), huge=huge)
 
     reduced = [across(name).label(f"r{index}") for index, name in enumerate(aggregations)]
-    order = [term for key in grouped for term in ([key] if key.name == "x" else conditions.missing_last(key))]
+    order = [term for key in grouped for term in ([key] if key.name == "x" else predicates.missing_last(key))]
     return (
         sa.select(*grouped, *reduced, sa.func.count(value).label("counted"), pieces.skipped(cells).label("skipped"))
         .group_by(*grouped)
@@ -119,7 +119,7 @@ def group_key(
     summaries: Mapping[SeriesSummary, Expression],
 ) -> tuple[Expression, Level]:
     if isinstance(grouping, Condition):
-        passed = conditions.as_flag(conditions.to_sql(grouping, attributes, lookup, summaries))
+        passed = predicates.as_flag(predicates.to_sql(grouping, attributes, lookup, summaries))
         return passed, Level(grouping.render(), bool)
     path = grouping if isinstance(grouping, str) else grouping.path
     kinds = attributes.kinds(path)
@@ -146,4 +146,4 @@ def _as_time(micros: int) -> datetime:
 
 def _bin_index(value: Value, edges: Sequence[float]) -> Expression:
     indexes = [sa.null(), *map(whole, range(len(edges) - 1))]
-    return sa.case(*((conditions.compare(value, "<", edge), index) for edge, index in zip(edges, indexes, strict=True)))
+    return sa.case(*((predicates.compare(value, "<", edge), index) for edge, index in zip(edges, indexes, strict=True)))

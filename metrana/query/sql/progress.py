@@ -1,13 +1,11 @@
 """Where an environment stood at a point of the timeline. Each expression is a few index searches a series."""
 
-from typing import Any
-
 import sqlalchemy as sa
 
 from metrana.model.series import Scale
-from metrana.query.sql.windows import EPISODE, episode_starts
 from metrana.store import tables
 from metrana.store.databases.dialects import Expression, among_ids, join_in_order, unindexed, whole
+from metrana.store.segments.searching import EPISODE, highest_stepped_episode
 
 
 def highest_episode(environment: sa.FromClause, axis: str, limit: int, *, completed: bool = False) -> Expression:
@@ -27,7 +25,7 @@ def highest_episode(environment: sa.FromClause, axis: str, limit: int, *, comple
     of_stream = sa.case(
         (stream.c[f"last_{axis}"] <= whole(limit), stream.c.last_episode),
         (is_episode_scale, among_points),
-        else_=_among_segments(stream, axis, limit).scalar_subquery(),
+        else_=highest_stepped_episode(stream, axis, limit),
     )
     searched = (
         sa.select(sa.func.max(of_stream))
@@ -40,19 +38,6 @@ def highest_episode(environment: sa.FromClause, axis: str, limit: int, *, comple
     if completed:
         return searched
     return sa.case((environment.c[f"latest_{axis}"] <= whole(limit), environment.c.latest_episode), else_=searched)
-
-
-def _among_segments(stream: sa.FromClause, axis: str, limit: int) -> sa.Select[Any]:
-    search, start = episode_starts(stream)
-    c = start.c
-    last = c.episode + c.episode_span
-    if axis == EPISODE:
-        cut_short = c.episode + ((whole(limit) - c.episode) // c.jump).self_group() * c.jump
-        search = search.add_columns(sa.case((last <= whole(limit), last), else_=cut_short))
-    else:
-        search = search.add_columns(last)
-    position = c.episode if axis == EPISODE else unindexed(c.rl_step)
-    return search.where(position <= whole(limit)).order_by(c.episode.desc())
 
 
 def ended_at(episode_series_ids: list[int], environment_id: Expression, episode: Expression) -> Expression:

@@ -11,7 +11,7 @@ from metrana.query import arguments, checks
 from metrana.query.catalog import Catalog
 from metrana.query.conditions import AttrOrderBy
 from metrana.query.selectors import SeriesSummary
-from metrana.query.sql import conditions
+from metrana.query.sql import predicates
 from metrana.query.sql.attributes import Attributes, Lookup, Value
 from metrana.query.sql.naming import named
 from metrana.query.sql.summaries import Joined
@@ -69,7 +69,7 @@ def build(source: Source, request: Request) -> Table:
     chosen, directions = _filtered(source, request)
 
     def order(rows: sa.FromClause) -> list[Expression]:
-        keys = [conditions.missing_last(rows.c[f"key{index}"], down) for index, down in enumerate(directions)]
+        keys = [predicates.missing_last(rows.c[f"key{index}"], down) for index, down in enumerate(directions)]
         return [*(term for terms in keys for term in terms), *source.default_order(rows)]
 
     page = (
@@ -109,14 +109,14 @@ def _filtered(source: Source, request: Request) -> tuple[sa.Subquery, list[bool]
     """The rows that pass the filter, with sort keys `key0`, `key1`, ..., and whether each key descends."""
     condition, orderings = arguments.condition(request.filter), arguments.orderings(request.order_by)
     by_summary = [item._summary(item.function) for item in orderings if not isinstance(item, AttrOrderBy)]
-    needed = list(dict.fromkeys([*conditions.summaries_in([condition]), *by_summary]))
+    needed = list(dict.fromkeys([*predicates.summaries_in([condition]), *by_summary]))
     rows = fenced(source.rows).cte()
     joined, lookup = source.summarise(rows, needed, False), source.lookup(rows)
     keys: list[Expression] = []
     directions: list[bool] = []
     for ordering in orderings:
         if isinstance(ordering, AttrOrderBy):
-            own = conditions.sort_keys(ordering.path, source.attributes, lookup)
+            own = predicates.sort_keys(ordering.path, source.attributes, lookup)
         else:
             own = [joined.values[ordering._summary(ordering.function)]]
         keys += own
@@ -124,6 +124,6 @@ def _filtered(source: Source, request: Request) -> tuple[sa.Subquery, list[bool]
     chosen = (
         sa.select(rows, *(key.label(f"key{index}") for index, key in enumerate(keys)))
         .select_from(joined.rows)
-        .where(conditions.to_sql(condition, source.attributes, lookup, joined.values))
+        .where(predicates.to_sql(condition, source.attributes, lookup, joined.values))
     )
     return fenced(chosen).subquery(), directions

@@ -1,7 +1,6 @@
-"""Finding the stored rows in a part of a run's timeline."""
+"""Parts of a run's timeline."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,10 +11,9 @@ from metrana.query.catalog import StoredSeries
 from metrana.query.grid import Grid
 from metrana.query.timeline import At, Episode, EpisodeRange
 from metrana.store import tables
-from metrana.store.databases.dialects import Expression, among_ids, join_in_order, unindexed, whole
+from metrana.store.databases.dialects import among_ids, join_in_order
+from metrana.store.segments.searching import EPISODE, RL_STEP, Region
 
-EPISODE, RL_STEP = "episode", "rl_step"
-SPANS = {EPISODE: "episode_span", RL_STEP: "rl_span"}
 EACH = Grid(0, MAX_POSITION)  # every episode or RL step, each apart
 
 
@@ -32,73 +30,12 @@ def ids_at(series: Sequence[StoredSeries], scale: Scale) -> list[int]:
     return [one.id for one in series if one.identity.scale is scale]
 
 
-def block_of(zone: sa.FromClause) -> Expression:
-    """The first RL step of a zone's block."""
-    return (zone.c.rl_step // whole(tables.BLOCK_RL_STEPS)).self_group() * whole(tables.BLOCK_RL_STEPS)
-
-
-@dataclass(frozen=True)
-class Window:
-    """A range on either axis or both, with the buckets whose points must be kept apart."""
-
-    grids: dict[str, Grid] = field(default_factory=dict)
-    environment_ids: Sequence[int] | None = None
-    # Instead of ranges: rows of (environment_key, episode), each naming one episode.
-    targets: sa.FromClause | None = None
-    # Attributes across whose changes points must be kept apart.
-    attribute_paths: Sequence[str] = ()
+class Window(Region):
+    """A region, in which EPISODE points can be found as well as steps."""
 
     @classmethod
     def at(cls, at: At | None, environment_ids: Sequence[int] | None = None) -> "Window":
         return cls({} if at is None else {axis_of(at): Grid.undivided(*ends_of(at))}, environment_ids)
-
-    def ends(self, axis: str) -> tuple[Expression, Expression] | None:
-        if self.targets is not None and axis == EPISODE:
-            return self.targets.c.episode, self.targets.c.episode
-        grid = self.grids.get(axis)
-        return None if grid is None else (whole(grid.low), whole(grid.high))
-
-    def segments(self, series_ids: Sequence[int]) -> tuple[sa.FromClause, sa.FromClause, sa.FromClause]:
-        """A join that holds the segments that overlap the window, with its aliases of zones and segments."""
-        zone, segment = tables.zones.alias(), tables.segments.alias()
-        in_zone = [segment.c[key] == unindexed(zone.c[key]) for key in ("series_id", "rl_step")]
-        if self.targets is not None:
-            joined = _zones_of_episodes(self.targets, series_ids, zone)
-            in_zone.append(segment.c.environment_id == self.targets.c.environment_key)
-        else:
-            joined = self._zones_in_range(series_ids, zone)
-        if self.environment_ids is not None:
-            in_zone.append(among_ids(segment.c.environment_id, self.environment_ids))
-        for axis, span in SPANS.items():
-            if ends := self.ends(axis):
-                in_zone += [unindexed(segment.c[axis]) <= ends[1], segment.c[axis] + segment.c[span] >= ends[0]]
-        return join_in_order(joined, segment, *in_zone), zone, segment
-
-    def rollups(
-        self, series_ids: Sequence[int], usable: Callable[[sa.FromClause], Expression]
-    ) -> tuple[sa.FromClause, sa.FromClause]:
-        """A join that holds the roll-ups in the window of the zones that are `usable`, with its alias of them."""
-        zone, rollup = tables.zones.alias(), tables.rollups.alias()
-        blocks = sa.select(zone.c.series_id, block_of(zone).label("block")).distinct()
-        blocks = blocks.select_from(self._zones_in_range(series_ids, zone)).where(usable(zone))
-        block = blocks.subquery()
-        in_block = [rollup.c[key] == unindexed(block.c[key]) for key in ("series_id", "block")]
-        if self.environment_ids is not None:
-            in_block.append(among_ids(rollup.c.environment_id, self.environment_ids))
-        if ends := self.ends(EPISODE):
-            in_block.append(unindexed(rollup.c.episode).between(*ends))
-        return join_in_order(block, rollup, *in_block), rollup
-
-    def _zones_in_range(self, series_ids: Sequence[int], zone: sa.FromClause) -> sa.FromClause:
-        c = tables.series.c
-        series = sa.select(c.id, c.rl_span).where(among_ids(c.id, series_ids)).subquery()
-        conditions = [zone.c.series_id == series.c.id]
-        if ends := self.ends(RL_STEP):
-            low, high = ends
-            conditions += [zone.c.rl_step.between(low - series.c.rl_span, high), zone.c.rl_step + zone.c.rl_span >= low]
-        if ends := self.ends(EPISODE):
-            conditions += [zone.c.last_episode >= ends[0], zone.c.first_episode <= ends[1]]
-        return join_in_order(series, zone, *conditions)
 
     def episode_points(self, series_ids: Sequence[int]) -> tuple[sa.Select[Any], sa.FromClause]:
         """A statement with no columns yet over the EPISODE points in the window, and its alias of them."""
@@ -107,35 +44,7 @@ class Window:
         if self.environment_ids is not None:
             chosen.append(among_ids(point.c.environment_id, self.environment_ids))
         if self.targets is None:
-            ranges = [point.c[axis].between(*ends) for axis in SPANS if (ends := self.ends(axis))]
+            ranges = [point.c[axis].between(*ends) for axis in (EPISODE, RL_STEP) if (ends := self.ends(axis))]
             return sa.select().select_from(point).where(*chosen, *ranges), point
         named = point.c.environment_id == self.targets.c.environment_key, point.c.episode == self.targets.c.episode
         return sa.select().select_from(join_in_order(self.targets, point, *chosen, *named)), point
-
-
-def episode_starts(stream: sa.FromClause) -> tuple[sa.Select[Any], sa.FromClause]:
-    """A correlated search for one of the segments with which a stream's episodes begin, and its alias of them."""
-    start = tables.segments.alias()
-    of_stream = start.c.series_id == stream.c.series_id, start.c.environment_id == stream.c.environment_id
-    search = sa.select().select_from(start).where(*of_stream, start.c.starts_episode == whole(1))
-    return search.correlate_except(start).limit(whole(1)), start
-
-
-def _zones_of_episodes(targets: sa.FromClause, series_ids: Sequence[int], zone: sa.FromClause) -> sa.FromClause:
-    """An episode lies between the RL step where it starts and the one where the next starts."""
-    stream = tables.streams.alias()
-    search, start = episode_starts(stream)
-    search = search.add_columns(start.c.rl_step)
-    own = search.where(start.c.episode <= targets.c.episode).order_by(start.c.episode.desc()).scalar_subquery()
-    following = search.where(start.c.episode > targets.c.episode).order_by(start.c.episode).scalar_subquery()
-    streams = join_in_order(
-        targets,
-        stream,
-        stream.c.environment_id == targets.c.environment_key,
-        among_ids(stream.c.series_id, series_ids),
-        stream.c.last_episode >= targets.c.episode,
-    )
-    until = sa.func.coalesce(following, stream.c.last_rl_step)
-    return join_in_order(
-        streams, zone, zone.c.series_id == stream.c.series_id, zone.c.rl_step >= own, zone.c.rl_step <= until
-    )

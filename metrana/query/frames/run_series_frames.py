@@ -7,8 +7,8 @@ import pandas as pd
 from metrana.model.errors import QueryValueError
 from metrana.query import arguments, checks
 from metrana.query.catalog import RUN_SCALES, Catalog, StoredSeries, result_keys
-from metrana.query.frames import columns, lines
-from metrana.query.frames.buckets import run_places, side_by_side
+from metrana.query.frames import dtypes, line_frames
+from metrana.query.frames.bucket_frames import run_places, side_by_side
 from metrana.query.grid import Grid
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.selectors import SeriesSummary, SummaryFunction
@@ -24,10 +24,10 @@ def catalog_of(scope: Scope, runs: list[StoredRun]) -> Catalog:
 def points(
     scope: Scope, runs: list[StoredRun], series: list[StoredSeries], steps: object, include_timestamps: bool
 ) -> pd.DataFrame:
-    ids, step, timestamp, value, bits = columns.transposed(scope.rows(run_series.points(series, steps)), 5)
+    ids, step, timestamp, value, bits = dtypes.transposed(scope.rows(run_series.points(series, steps)), 5)
     quantities: dict[str, Any] = {"value": join_values(value, bits)}
     if include_timestamps:
-        quantities["timestamp"] = columns.times(timestamp).array
+        quantities["timestamp"] = dtypes.times(timestamp).array
     places = run_places(runs, series, ids, step)
     frame = side_by_side(series, ["run", "step"], [run.name for run in runs], places, quantities)
     return frame if include_timestamps else frame.droplevel("quantity", axis="columns")
@@ -41,10 +41,10 @@ def summaries(scope: Scope, runs: list[StoredRun], series: list[StoredSeries], f
     keys, names = result_keys(series), {run.id: run.name for run in runs}
     place = {run.id: index for index, run in enumerate(runs)}
     present = sorted((one for one in series if one.id in by_id), key=lambda one: place[one.run_id])
-    _, *values, skipped = columns.transposed([by_id[one.id] for one in present], len(chosen) + 2)
-    levels = [columns.texts([names[one.run_id] for one in present]), columns.texts([keys[one.id] for one in present])]
+    _, *values, skipped = dtypes.transposed([by_id[one.id] for one in present], len(chosen) + 2)
+    levels = [dtypes.texts([names[one.run_id] for one in present]), dtypes.texts([keys[one.id] for one in present])]
     index = pd.MultiIndex.from_arrays(levels, names=["run", "series"])
-    frame = columns.assemble(list(map(columns.floats, values)), [function.value for function in chosen], index)
+    frame = dtypes.assemble(list(map(dtypes.floats, values)), [function.value for function in chosen], index)
     scope.report_non_finite(frame, sum(skipped))
     return frame
 
@@ -66,8 +66,8 @@ def across_runs(
 
     def curve(found: list[StoredSeries]) -> pd.DataFrame:
         statement = run_series.across_runs(scope.dialect, found, summary.function, grid, names)
-        return lines.read(scope, Lines(statement, [Level("step")], names, "runs", grid, summary.render()))
+        return line_frames.read(scope, Lines(statement, [Level("step")], names, "runs", grid, summary.render()))
 
-    frame = lines.stacked(scope, {name: curve(found) for name, found in matched.items()})
+    frame = line_frames.stacked(scope, {name: curve(found) for name, found in matched.items()})
     frame.attrs.update(series=summary.render(), grid=grid.describe())
     return frame

@@ -8,14 +8,15 @@ import pandas as pd
 
 from metrana.model.series import Scale
 from metrana.query.catalog import StoredSeries, result_keys
-from metrana.query.frames import columns
-from metrana.query.frames.points import Found, decode, ranks
+from metrana.query.frames import dtypes
+from metrana.query.frames.point_frames import ranks
 from metrana.query.grid import Grid
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.sql import run_series
 from metrana.query.sql.buckets import Slice
 from metrana.query.sql.windows import ids_at
 from metrana.store.records.columns import Floats, Ints
+from metrana.store.segments.reading import Found, decode
 from metrana.store.tables import HUGE, NO_EPISODE
 
 _ODD_VALUES: dict[str, Any] = {"nan": np.isnan, "inf": np.isposinf, "neg_inf": np.isneginf}
@@ -38,13 +39,13 @@ def of_environments(scope: Scope, found: Slice, buckets_count: int, include_time
 
     quantities = _statistics(points.value, first)
     if include_timestamps:
-        quantities["timestamp"] = columns.times(last.timestamp).array
+        quantities["timestamp"] = dtypes.times(last.timestamp).array
         if episodes is not None:
             quantities["rl_step"] = pd.array(last.rl_step, dtype="Int64")
         else:
             stepless = np.isin(last.series, ids_at(found.series, Scale.EPISODE))
-            quantities["episode"] = columns.optional_ints(last.episode, last.episode == NO_EPISODE)
-            quantities["env_step"] = columns.optional_ints(last.env_step, stepless)
+            quantities["episode"] = dtypes.optional_ints(last.episode, last.episode == NO_EPISODE)
+            quantities["env_step"] = dtypes.optional_ints(last.env_step, stepless)
     odd = {kind: np.logical_or.reduceat(test(points.value), first) for kind, test in _ODD_VALUES.items()}
     levels = ["environment", "rollout_idx" if episodes is None else "env_step"]
     owners, names = ranks(last.environment, found.environments), list(found.environments.values())
@@ -60,14 +61,14 @@ def of_runs(
 ) -> pd.DataFrame:
     statement = run_series.buckets(scope.dialect, series, grid)
     names = statement.selected_columns.keys()
-    field = dict(zip(names, columns.transposed(scope.rows(statement), len(names)), strict=True))
+    field = dict(zip(names, dtypes.transposed(scope.rows(statement), len(names)), strict=True))
     quantities: dict[str, Any] = {
-        name: columns.floats(field[function])
+        name: dtypes.floats(field[function])
         for name, function in {"value": "avg", "min": "min", "max": "max", "count": "count"}.items()
     }
     quantities["count"] = np.nan_to_num(quantities["count"])
     if include_timestamps:
-        quantities["timestamp"] = columns.times(field["timestamp"]).array
+        quantities["timestamp"] = dtypes.times(field["timestamp"]).array
     odd = {kind: np.array(field[kind], dtype=bool) for kind in _ODD_VALUES}
     place = run_places(runs, series, field["series_id"], field["x"])
     return _with_attrs(series, grid, ["run", "step"], [run.name for run in runs], place, quantities, odd)
@@ -100,9 +101,9 @@ def side_by_side(
         own, source = np.flatnonzero(np.isin(series_ids, ids)), np.full(len(first), -1)
         source[row[own]] = own
         data += [pd.api.extensions.take(values, source, allow_fill=True) for values in quantities.values()]
-    owner_names = columns.texts(names).take(owners[order][first])
+    owner_names = dtypes.texts(names).take(owners[order][first])
     headings = [[key for key, _ in by_column for _ in quantities], list(quantities) * len(by_column)]
-    return columns.assemble(
+    return dtypes.assemble(
         data,
         pd.MultiIndex.from_arrays(headings, names=["series", "quantity"]),
         pd.MultiIndex.from_arrays([owner_names, x[order][first]], names=levels),

@@ -1,7 +1,7 @@
 """Raw points, from the stored rows that hold them."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,52 +9,17 @@ import sqlalchemy as sa
 
 from metrana.model.series import Scale
 from metrana.query.catalog import RL_SCALES, RUN_SCALES, Catalog, StoredSeries, result_keys
-from metrana.query.frames import columns
+from metrana.query.frames import dtypes
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.sql import envs, info
-from metrana.query.sql.points import NO_ENVIRONMENT, StoredRows
+from metrana.query.sql.point_rows import NO_ENVIRONMENT, by_stream, stored_rows
 from metrana.query.sql.windows import EPISODE, Window, axis_of, ends_of, ids_at
 from metrana.query.timeline import At
-from metrana.store.records.columns import Floats, Ints, join_values
-from metrana.store.segments.cutting import MAX_SEGMENT_POINTS
-from metrana.store.segments.packing import unpack
+from metrana.store.records.columns import Ints
+from metrana.store.segments.reading import MAX_ROW_POINTS, Found, decode, in_batches
 from metrana.store.tables import NO_EPISODE
 
 _ROWS_AT_A_TIME = 4096
-
-
-class Found(NamedTuple):
-    """Points of several series, as columns."""
-
-    environment: Ints
-    episode: Ints
-    env_step: Ints
-    rl_step: Ints
-    timestamp: Ints
-    value: Floats
-    series: Ints
-
-    def take(self, selection: Any) -> "Found":
-        return Found(*(column[selection] for column in self))
-
-    @classmethod
-    def joined(cls, parts: Iterable["Found"]) -> "Found":
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-def decode(rows: Sequence[Any], dialect: str) -> Found:
-    """The points of `StoredRows`, in the rows' order."""
-    is_plain = np.array([row[-4] is None for row in rows], dtype=bool)
-    segments, plain = [row for row in rows if row[-4] is not None], [row for row in rows if row[-4] is None]
-    points, sizes = unpack(segments, dialect)
-    unpacked = Found(*points, np.repeat(np.array([row[-3] for row in segments], dtype=np.int64), sizes))
-    if not plain:
-        return unpacked
-    fields = columns.transposed(plain, 0)
-    place: list[Any] = [np.array(field, dtype=np.int64) for field in fields[:5]]
-    single = Found._make([*place, join_values(*fields[-2:]), np.array(fields[-3], dtype=np.int64)])
-    origin = np.concatenate([np.repeat(np.flatnonzero(~is_plain), sizes), np.flatnonzero(is_plain)])
-    return Found.joined([unpacked, single]).take(np.argsort(origin, kind="stable"))
 
 
 def ranks(ids: Ints, order: Iterable[int]) -> Ints:
@@ -62,11 +27,6 @@ def ranks(ids: Ints, order: Iterable[int]) -> Ints:
     known = np.fromiter(order, dtype=np.int64)
     sorter = np.argsort(known)
     return sorter[np.searchsorted(known, ids, sorter=sorter)]
-
-
-def _batches(scope: Scope, statement: sa.Select[Any], size: int) -> Iterator[Sequence[Any]]:
-    with scope.connection.execute(statement, execution_options={"yield_per": size}) as result:
-        yield from result.partitions(size)
 
 
 class _Shape:
@@ -79,16 +39,16 @@ class _Shape:
 
     def frame(self, found: Found) -> pd.DataFrame:
         def spelt(ids: Ints, names: dict[int, Any]) -> Any:
-            return columns.texts(list(names.values())).array.take(ranks(ids, names))
+            return dtypes.texts(list(names.values())).array.take(ranks(ids, names))
 
         return pd.DataFrame(
             {
-                "environment_id": columns.texts(spelt(found.environment, self.names)),
-                "series": columns.texts(spelt(found.series, self.keys)),
-                "episode": columns.optional_ints(found.episode, found.episode == NO_EPISODE),
-                "env_step": columns.optional_ints(found.env_step, ~np.isin(found.series, self._step_series)),
+                "environment_id": dtypes.texts(spelt(found.environment, self.names)),
+                "series": dtypes.texts(spelt(found.series, self.keys)),
+                "episode": dtypes.optional_ints(found.episode, found.episode == NO_EPISODE),
+                "env_step": dtypes.optional_ints(found.env_step, ~np.isin(found.series, self._step_series)),
                 "rl_step": found.rl_step,
-                "timestamp": columns.times(found.timestamp),
+                "timestamp": dtypes.times(found.timestamp),
                 "value": found.value,
             }
         )
@@ -102,10 +62,10 @@ class PointsQuery:
         chosen = envs.select(scope, run, selection, self._at)
         self._shape = _Shape(chosen, selected)
         window = Window.at(self._at, None if selection is None else list(chosen))
-        self.statement = StoredRows.of(scope.dialect, selected, window).by_stream(list(self._shape.keys))
+        self.statement = by_stream(stored_rows(scope.dialect, selected, window), list(self._shape.keys))
 
     def _parts(self, rows_at_a_time: int) -> Iterator[Found]:
-        for rows in _batches(self._scope, self.statement, rows_at_a_time):
+        for rows in in_batches(self._scope.connection, self.statement, rows_at_a_time):
             found = decode(rows, self._scope.dialect.name)
             if self._at is not None:
                 x, (low, high) = getattr(found, axis_of(self._at)), ends_of(self._at)
@@ -118,7 +78,7 @@ class PointsQuery:
     def frames(self, chunk_points: int) -> Iterator[pd.DataFrame]:
         held: list[Found] = []
         count = 0
-        for part in self._parts(min(max(chunk_points // MAX_SEGMENT_POINTS, 64), _ROWS_AT_A_TIME)):
+        for part in self._parts(min(max(chunk_points // MAX_ROW_POINTS, 64), _ROWS_AT_A_TIME)):
             held.append(part)
             count += len(part.value)
             if count >= chunk_points:
@@ -135,9 +95,9 @@ def non_finite(scope: Scope, run: StoredRun, series: object, max_rows: int | Non
     catalog = Catalog(scope, [run.id], RL_SCALES + RUN_SCALES)
     selected = catalog.everything() if series is None else catalog.select(series)
     shape = _Shape(envs.select(scope, run, None, None), selected)
-    statement = StoredRows.of(scope.dialect, selected, Window(), non_finite=True).by_rl_step()
+    stored = stored_rows(scope.dialect, selected, Window(), non_finite=True)
     best = decode([], "")
-    for rows in _batches(scope, statement, _ROWS_AT_A_TIME):
+    for rows in in_batches(scope.connection, sa.select(stored).order_by(stored.c.rl_step), _ROWS_AT_A_TIME):
         # Rows come by the RL step at which they start, so none from here on can hold an earlier point.
         if len(best.value) == max_rows and (not max_rows or rows[0].rl_step > best.rl_step[-1]):
             break

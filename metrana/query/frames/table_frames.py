@@ -9,9 +9,9 @@ import pandas as pd
 from metrana.model.errors import IncompleteEpisodeWarning
 from metrana.model.series import Scale
 from metrana.query.catalog import Catalog
-from metrana.query.frames import columns
+from metrana.query.frames import dtypes
 from metrana.query.scope import Scope, StoredRun
-from metrana.query.sql import envs
+from metrana.query.sql import envs, info
 from metrana.query.sql.attributes import untag
 from metrana.query.sql.table import Table
 from metrana.query.timeline import Episode, RLStep
@@ -19,13 +19,13 @@ from metrana.query.timeline import Episode, RLStep
 
 def read(scope: Scope, table: Table) -> pd.DataFrame:
     rows = scope.rows(table.statement)
-    fields = iter(columns.transposed(rows, len(table.statement.selected_columns)))
+    fields = iter(dtypes.transposed(rows, len(table.statement.selected_columns)))
     data = [
         *(_fixed(name, next(fields)) for name in table.shown),
-        *(columns.attribute([untag(text) for text in next(fields)], kinds) for kinds in table.paths.values()),
-        *(columns.floats(next(fields)) for _ in table.summaries),
+        *(dtypes.attribute([untag(text) for text in next(fields)], kinds) for kinds in table.paths.values()),
+        *(dtypes.floats(next(fields)) for _ in table.summaries),
     ]
-    frame = columns.assemble(data, [*table.shown, *table.paths, *(summary.render() for summary in table.summaries)])
+    frame = dtypes.assemble(data, [*table.shown, *table.paths, *(summary.render() for summary in table.summaries)])
     scope.report_non_finite(frame, sum(filter(None, next(fields))))
     frame.attrs["total_count"] = rows[0].total_count if rows else scope.values(table.count)[0]
     return frame
@@ -36,10 +36,17 @@ def _fixed(name: str, values: Sequence[Any]) -> Any:
         return pd.array(values, dtype="Int64")
     if name in ("episode", "first_rl_step", "last_rl_step"):
         return np.array(values, dtype=np.int64)
-    return columns.times(values) if name == "created_at" else columns.texts(values)
+    return dtypes.times(values) if name == "created_at" else dtypes.texts(values)
 
 
-def warn_of_running_episodes(scope: Scope, run: StoredRun, at: object, table: Table, frame: pd.DataFrame) -> None:
+def of_environments(scope: Scope, run: StoredRun, at: object, table: Table, *, completed: bool) -> pd.DataFrame:
+    frame = read(scope, table)
+    if not completed:
+        _warn_of_running_episodes(scope, run, at or info.latest_anchor(scope, run), table, frame)
+    return frame
+
+
+def _warn_of_running_episodes(scope: Scope, run: StoredRun, at: object, table: Table, frame: pd.DataFrame) -> None:
     """Points to `completed=True` where an EPISODE column is blank in a row whose episode has not ended."""
     if not isinstance(at, Episode | RLStep):
         return

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from metrana.model.errors import QueryValueError
-from metrana.query.frames import columns
+from metrana.query.frames import dtypes
 from metrana.query.scope import Scope
 from metrana.query.sql.lines import Level, Lines
 
@@ -23,7 +23,7 @@ def read(scope: Scope, lines: Lines) -> pd.DataFrame:
             "or raise QueryClient(max_points=...)"
         )
     groupings = len(lines.levels) - (lines.grid is not None)
-    *fields, counted, _ = columns.transposed(kept, len(lines.statement.selected_columns))
+    *fields, counted, _ = dtypes.transposed(kept, len(lines.statement.selected_columns))
     if (count := len(set(zip(*fields[:groupings], strict=True)))) > scope.max_series:
         raise QueryValueError(
             f"the grouping gives {count} lines, more than max_series={scope.max_series}: add a filter, group more "
@@ -33,8 +33,8 @@ def read(scope: Scope, lines: Lines) -> pd.DataFrame:
     if lines.grid is not None:
         levels.append(pd.Index(np.array(fields[groupings], dtype=np.int64), name=lines.levels[-1].name))
     index = pd.MultiIndex.from_arrays(levels) if len(levels) > 1 else levels[0] if levels else None
-    data = [*map(columns.floats, fields[len(levels) :]), np.array(counted, dtype=np.int64)]
-    frame = columns.assemble(data, [*lines.aggregations, lines.counted], index)
+    data = [*map(dtypes.floats, fields[len(levels) :]), np.array(counted, dtype=np.int64)]
+    frame = dtypes.assemble(data, [*lines.aggregations, lines.counted], index)
     scope.report_non_finite(frame, sum(row[-1] or 0 for row in rows))
     frame.attrs.update(series=lines.series, grid=lines.grid and lines.grid.describe())
     return frame

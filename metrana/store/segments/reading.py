@@ -1,0 +1,102 @@
+"""Steps as points: the statements that fetch their rows, and the unpacking."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import sqlalchemy as sa
+
+from metrana.store import tables
+from metrana.store.databases.dialects import Dialect, Expression, whole
+from metrana.store.records.columns import Floats, Ints, Points, join_values
+from metrana.store.segments.cutting import MAX_SEGMENT_POINTS
+from metrana.store.segments.packing import packed_columns, unpack
+from metrana.store.segments.searching import Region
+
+MAX_ROW_POINTS = MAX_SEGMENT_POINTS
+_ROWS_PER_FETCH = 1000
+
+
+class Found(NamedTuple):
+    """Points of several series, as columns."""
+
+    environment: Ints
+    episode: Ints
+    env_step: Ints
+    rl_step: Ints
+    timestamp: Ints
+    value: Floats
+    series: Ints
+
+    def take(self, selection: Any) -> "Found":
+        return Found(*(column[selection] for column in self))
+
+    @classmethod
+    def joined(cls, parts: Iterable["Found"]) -> "Found":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def point_rows(
+    dialect: Dialect,
+    series_ids: Sequence[int],
+    region: Region,
+    plain: Iterable[tuple[sa.Select[Any], Mapping[str, Expression]]],
+    *,
+    non_finite: bool = False,
+) -> sa.Subquery:
+    """Rows for `decode` that hold the steps in the region, and may hold some around it.
+
+    A row's `series_id`, `environment_id`, `episode`, `env_step` and `rl_step` are its first point's. `non_finite`
+    leaves out the rows of finite steps. Each of `plain` adds rows of one point: it is a statement with no columns yet,
+    and its `series_id`, `environment_id`, `episode`, `rl_step`, `timestamp`, `value` and `bits`.
+    """
+    joined, zone, segment = region.segments(series_ids)
+    packed = [*packed_columns(segment, dialect.name), segment.c.series_id]
+    packed += [sa.cast(sa.null(), sa.Double).label("value"), sa.cast(sa.null(), sa.BigInteger).label("bits")]
+    steps = sa.select(*(column.label(column.name) for column in packed)).select_from(joined)
+    if non_finite:
+        steps = steps.where(zone.c.has_non_finite > whole(0), segment.c.non_finite > whole(0))
+    others = [
+        statement.add_columns(*({**known, "env_step": whole(0)}.get(column.name, sa.null()) for column in packed))
+        for statement, known in plain
+    ]
+    return (sa.union_all(steps, *others) if others else steps).subquery()
+
+
+def decode(rows: Sequence[Any], dialect: str) -> Found:
+    """The points of `point_rows`, in the rows' order."""
+    is_plain = np.array([row[-4] is None for row in rows], dtype=bool)
+    segments, plain = [row for row in rows if row[-4] is not None], [row for row in rows if row[-4] is None]
+    points, sizes = unpack(segments, dialect)
+    unpacked = Found(*points, np.repeat(np.array([row[-3] for row in segments], dtype=np.int64), sizes))
+    if not plain:
+        return unpacked
+    fields = list(zip(*plain, strict=True))
+    place: list[Any] = [np.array(field, dtype=np.int64) for field in fields[:5]]
+    single = Found._make([*place, join_values(*fields[-2:]), np.array(fields[-3], dtype=np.int64)])
+    origin = np.concatenate([np.repeat(np.flatnonzero(~is_plain), sizes), np.flatnonzero(is_plain)])
+    return Found.joined([unpacked, single]).take(np.argsort(origin, kind="stable"))
+
+
+def in_batches(connection: sa.Connection, statement: sa.Select[Any], size: int) -> Iterator[Sequence[Any]]:
+    """A statement's rows, `size` at a time, in bounded memory."""
+    with connection.execute(statement, execution_options={"yield_per": size}) as result:
+        yield from result.partitions(size)
+
+
+def iter_steps(connection: sa.Connection, run_id: int) -> Iterator[tuple[Ints, Points]]:
+    """Every step of a run, in batches, with each one's series id. Those of one series and environment come in order."""
+    segments, dialect = tables.segments, connection.dialect.name
+    statement = sa.select(*packed_columns(segments, dialect), segments.c.series_id).where(_in_run(run_id))
+    for rows in in_batches(connection, statement.order_by(*segments.primary_key), _ROWS_PER_FETCH):
+        points, sizes = unpack(rows, dialect)
+        yield np.repeat([row[-1] for row in rows], sizes), points
+
+
+def count_steps(connection: sa.Connection, run_id: int) -> int:
+    """How many points `iter_steps` gives."""
+    return int(connection.scalar(sa.select(sa.func.sum(tables.segments.c.size)).where(_in_run(run_id))) or 0)
+
+
+def _in_run(run_id: int) -> Expression:
+    return tables.segments.c.series_id.in_(sa.select(tables.series.c.id).filter_by(run_id=run_id))
