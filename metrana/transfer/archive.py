@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import sqlalchemy as sa
 
 from metrana.model.series import Scale
 from metrana.transfer import points
@@ -87,14 +86,12 @@ def write_archive(runs: Sequence[Contents], folder: Path, advance: Callable[[int
 
 
 def _schemas(pa: Any) -> dict[str, Any]:
-    def kind(column: sa.ColumnElement[Any]) -> Any:
-        return {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}[column.type.python_type]
-
+    kinds = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), bytes: pa.binary()}
     fields = [(name, pa.dictionary(pa.int32(), pa.string())) for name in _TEXTS]
     fields += [(name, pa.int64()) for name in _POSITIONS]
     schemas = {_POINTS: pa.schema([*fields, ("timestamp", pa.timestamp("ms", "UTC")), ("value", pa.float64())])}
-    for part, statement in PARTS.items():
-        schemas[part] = pa.schema([("run", pa.string()), *((c.name, kind(c)) for c in statement.selected_columns)])
+    for name, part in PARTS.items():
+        schemas[name] = pa.schema({"run": pa.string(), **{key: kinds[kind] for key, kind in part.columns.items()}})
     return schemas
 
 
@@ -140,7 +137,7 @@ class ArchivedRun(Contents):
     def rows(self, part: str) -> Iterator[Rows]:
         with self._open(part) as file:
             for group in self._groups[part]:
-                yield file.read_row_group(group, PARTS[part].selected_columns.keys()).to_pylist()
+                yield file.read_row_group(group, list(PARTS[part].columns)).to_pylist()
 
     def points(self, catalog: Catalog) -> Iterator[Chunk]:
         place = Place(str(self._folder / _file_name(_POINTS)), "row")

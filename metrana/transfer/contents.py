@@ -12,41 +12,16 @@ from metrana.model.errors import QueryNotFoundError, suggest
 from metrana.model.series import SeriesIdentity
 from metrana.store import tables
 from metrana.store.records.columns import Ints, join_values
-from metrana.store.segments.packing import packed_columns, unpack
+from metrana.store.runs.parts import RUN_PARTS
+from metrana.store.runs.stored_points import all_points, count_points
+from metrana.store.segments.reading import in_batches
 from metrana.transfer import points
 from metrana.transfer.points import Catalog, Chunk, RunSeries, new_chunk
 
 Rows = list[dict[str, Any]]
 
 RUN_FIELDS = ("experiment", "description", "status", "created_at", "heartbeat_at")
-_ROWS_PER_FETCH = 20_000
-_SEGMENTS_PER_FETCH = 1_000
-
-
-def _part(table: sa.Table, names: str, *before: sa.ColumnElement[Any]) -> sa.Select[Any]:
-    """Columns are named here, not taken from the table, because they are also the export's format."""
-    owner = table if "run_id" in table.c else tables.environments
-    statement = sa.select(*before, *(table.c[name] for name in names.split()))
-    return statement.where(owner.c.run_id == sa.bindparam("run_id"))
-
-
-_VALUE = "kind int_value float_value text_value logged_at"
-# All but the points, in the order in which they are restored.
-PARTS = {
-    "descriptions": _part(tables.descriptions, "metric description"),
-    "series": _part(tables.series, "metric scale labels episodic").order_by(tables.series.c.id),
-    "environments": _part(tables.environments, "name").order_by(tables.environments.c.id),
-    "run_attributes": _part(tables.run_attributes, f"path {_VALUE}"),
-    "run_attribute_versions": _part(tables.run_attribute_versions, f"path rl_step {_VALUE}"),
-    "environment_attributes": _part(
-        tables.environment_attributes,
-        f"path episode until_episode rl_step {_VALUE}",
-        tables.environments.c.name.label("environment"),
-    )
-    .where(tables.environment_attributes.c.environment_id == tables.environments.c.id)
-    .order_by(tables.environment_attributes.c.id),
-    "imports": _part(tables.imports, "source origin points digest started_at"),
-}
+PARTS = {part.name: part for part in RUN_PARTS}
 
 
 class Contents(ABC):
@@ -78,44 +53,21 @@ class StoredRun(Contents):
         self._connection, self._id = connection, row.id
         self.name, self.sibling_of = row.name, sibling_of
         self.fields = {field: getattr(row, field) for field in RUN_FIELDS}
-        counts = (sa.func.count(), sa.func.count(), sa.func.sum(tables.segments.c.size))
-        self.size = sum(
-            int(connection.scalar(sa.select(count).select_from(table).where(self._owns(table))) or 0)
-            for count, table in zip(counts, (tables.run_points, tables.episode_points, tables.segments), strict=True)
-        )
+        self.size = count_points(connection, row.id)
 
     def rows(self, part: str) -> Iterator[Rows]:
-        for batch in _batches(self._connection, PARTS[part].params(run_id=self._id), _ROWS_PER_FETCH):
-            yield [row._asdict() for row in batch]
+        return PARTS[part].read(self._connection, self._id)
 
     def points(self, catalog: Catalog) -> Iterator[Chunk]:
         waiting: list[Chunk] = []
         encoder = Encoder(self._connection, self._id, catalog)
-        for chunk in self._points_by_id():
-            waiting.append(chunk)
+        for columns in all_points(self._connection, self._id):
+            waiting.append(new_chunk(len(columns["value"]), columns))
             if sum(map(len, waiting)) >= points.CHUNK_POINTS:
                 yield encoder.encode(points.join(waiting))
                 waiting.clear()
         if waiting:
             yield encoder.encode(points.join(waiting))
-
-    def _points_by_id(self) -> Iterator[Chunk]:
-        for table in (tables.run_points, tables.episode_points):
-            yield from plain_points(self._connection, table, self._owns(table))
-        segments, dialect = tables.segments, self._connection.dialect.name
-        statement = sa.select(*packed_columns(segments, dialect), segments.c.series_id).where(self._owns(segments))
-        for rows in _batches(self._connection, statement.order_by(*segments.primary_key), _SEGMENTS_PER_FETCH):
-            found, sizes = unpack(rows, dialect)
-            columns = {"step" if name == "env_step" else name: column for name, column in found._asdict().items()}
-            yield new_chunk(len(found.value), {**columns, "series": np.repeat([row[-1] for row in rows], sizes)})
-
-    def _owns(self, table: sa.Table) -> sa.ColumnElement[bool]:
-        return table.c.series_id.in_(sa.select(tables.series.c.id).filter_by(run_id=self._id))
-
-
-def _batches(connection: sa.Connection, statement: sa.Select[Any], size: int) -> Iterator[Sequence[Any]]:
-    with connection.execute(statement.execution_options(yield_per=size)) as result:
-        yield from result.partitions(size)
 
 
 def plain_points(connection: sa.Connection, table: sa.Table, *where: sa.ColumnElement[bool]) -> Iterator[Chunk]:
@@ -123,7 +75,7 @@ def plain_points(connection: sa.Connection, table: sa.Table, *where: sa.ColumnEl
     fields = {"series_id": "series", "environment_id": "environment"}
     names = [*table.primary_key.columns.keys(), "rl_step", "timestamp"]
     statement = sa.select(*(table.c[name] for name in names), table.c.value, table.c.bits).where(*where)
-    for rows in _batches(connection, statement.order_by(*table.primary_key), _ROWS_PER_FETCH):
+    for rows in in_batches(connection, statement.order_by(*table.primary_key), 20_000):
         *columns, values, bits = zip(*rows, strict=True)
         known = {fields.get(name, name): column for name, column in zip(names, columns, strict=True)}
         yield new_chunk(len(rows), {**known, "value": join_values(values, bits)})
@@ -157,7 +109,8 @@ def stored_runs(
 ) -> list[StoredRun]:
     """The named runs, or all; each comes before its siblings."""
     runs = tables.runs
-    rows = connection.execute(sa.select(runs).filter_by(workspace=workspace, project=project).order_by(runs.c.id)).all()
+    columns = sa.select(*(runs.c[name] for name in ("id", "name", "sibling_of", *RUN_FIELDS)))
+    rows = connection.execute(columns.filter_by(workspace=workspace, project=project).order_by(runs.c.id)).all()
     known = {row.name for row in rows}
     for name in names or ():
         if name not in known:

@@ -8,12 +8,9 @@ import sqlalchemy as sa
 
 from metrana.model.errors import MetranaRunAlreadyExistsError, MetranaStoreError
 from metrana.model.limits import MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
-from metrana.model.series import SeriesIdentity
 from metrana.store import tables
-from metrana.store.databases.bulk import insert_rows
 from metrana.store.databases.engine import open_for_writing
 from metrana.store.location import StoreLocation
-from metrana.store.records import stream_ids as stored
 from metrana.store.runs.housekeeping import delete_family, lock_family
 from metrana.store.runs.importing import RunImport
 from metrana.store.runs.rows import RunRow, create_run, find_run
@@ -107,20 +104,9 @@ class Destination:
         )
 
     def _restore_rows(self, contents: Contents, run_id: int) -> None:
-        catalog = stored.Catalog(run_id)
-        for part in PARTS:
-            for rows in contents.rows(part):
-                columns = {name: [row[name] for row in rows] for name in rows[0]}
-                if part == "series":
-                    identities = map(SeriesIdentity.from_row, columns["metric"], columns["scale"], columns["labels"])
-                    catalog.add_series(self.connection, dict(zip(identities, columns["episodic"], strict=True)))
-                elif part == "environments":
-                    catalog.add_environments(self.connection, columns["name"])
-                elif part == "environment_attributes":
-                    owners = [catalog.environments[name] for name in columns.pop("environment")]
-                    insert_rows(self.connection, tables.environment_attributes, {"environment_id": owners, **columns})
-                else:
-                    insert_rows(self.connection, getattr(tables, part), {"run_id": [run_id] * len(rows), **columns})
+        for part in PARTS.values():
+            for rows in contents.rows(part.name):
+                part.restore(self.connection, run_id, rows)
 
 
 @contextmanager

@@ -170,12 +170,12 @@ def test_an_export_is_one_snapshot_while_training_writes(store, tmp_path, monkey
             run.log_rl_environment_step("reward", 1.0, 0, episode=0)
             run.flush()
 
-        def plain_points(*arguments, real=contents.plain_points):
+        def all_points(*arguments, real=contents.all_points):
             log_a_step()
             return real(*arguments)
 
         log_a_step()
-        monkeypatch.setattr(contents, "plain_points", plain_points)
+        monkeypatch.setattr(contents, "all_points", all_points)
         export_runs("run", tmp_path / "out", store=store)
     assert list(pd.read_parquet(tmp_path / "out").metric) == ["loss", "reward"]
 
