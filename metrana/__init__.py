@@ -2,7 +2,7 @@
 
 import pkgutil
 
-from metrana.housekeeping import delete_run, reclaim_space, rename_run
+from metrana.housekeeping import delete_run, reclaim_space, rename_run, upgrade
 from metrana.model.errors import (
     IncompleteEpisodeWarning,
     MetranaError,
@@ -22,6 +22,7 @@ from metrana.model.errors import (
     QueryTypeError,
     QueryValueError,
 )
+from metrana.model.keep import Keep
 from metrana.model.series import Scale
 from metrana.write.api import (
     add_tags,
@@ -45,6 +46,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "IncompleteEpisodeWarning",
+    "Keep",
     "MetranaError",
     "MetranaMissingExtraError",
     "MetranaNotInitializedError",
@@ -82,6 +84,7 @@ __all__ = [
     "remove_tags",
     "rename_run",
     "sync",
+    "upgrade",
 ]
 
 # `metrana.callbacks` and `metrana.integrations` live beside this package in a checkout.

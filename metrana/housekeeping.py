@@ -1,4 +1,4 @@
-"""Renaming and deleting runs, and reclaiming their space. `metrana` exports these."""
+"""Renaming and deleting runs, reclaiming their space, and upgrading a store. `metrana` exports these."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,13 +7,15 @@ import sqlalchemy as sa
 
 from metrana.model.errors import MetranaStoreError
 from metrana.model.limits import MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
-from metrana.store.databases.engine import open_for_reading, open_for_writing
+from metrana.store.access import open_for_reading, open_for_writing
+from metrana.store.databases.engine import database_at
+from metrana.store.formats.revisions import REVISIONS, revision_of
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.store.runs import housekeeping
 from metrana.store.runs.rows import RunRow
 from metrana.write.calls.validation import check_name
 
-__all__ = ["delete_run", "reclaim_space", "rename_run"]
+__all__ = ["delete_run", "reclaim_space", "rename_run", "upgrade"]
 
 
 def rename_run(
@@ -26,7 +28,19 @@ def rename_run(
 ) -> None:
     """Rename a run, and its siblings such as `<run_name>.rewound-1`. Its writers, if it has any, carry on.
 
-    Raises `MetranaRunAlreadyExistsError` and changes nothing if one of the new names is taken.
+    Args:
+        run_name: The name that it has now.
+        new_name: The name that it is to have.
+        store: A SQLite path or a Postgres URL. The default is `$METRANA_URL`, else `./metrana.db`.
+        project_name: The project that holds the run.
+        workspace_name: The workspace that holds the project.
+
+    Raises:
+        MetranaRunAlreadyExistsError: if one of the new names is taken. Nothing is changed.
+
+    Example:
+        >>> metrana.init("ppo-1").close()
+        >>> metrana.rename_run("ppo-1", "baseline")
     """
     check_name("new_name", new_name, MAX_RUN_NAME_LENGTH)
     with _family(run_name, store, project_name, workspace_name) as (connection, family):
@@ -41,19 +55,75 @@ def delete_run(
     workspace_name: str = "default",
     force: bool = False,
 ) -> list[str]:
-    """Delete a run and its siblings for good, and return their names. A running run is refused without `force`."""
+    """Delete a run and its siblings for good.
+
+    Args:
+        run_name: The run.
+        store: A SQLite path or a Postgres URL. The default is `$METRANA_URL`, else `./metrana.db`.
+        project_name: The project that holds the run.
+        workspace_name: The workspace that holds the project.
+        force: Delete it even if it is still running.
+
+    Returns:
+        The names of the deleted runs.
+
+    Example:
+        >>> metrana.init("ppo-1").close()
+        >>> metrana.delete_run("ppo-1")
+        ['ppo-1']
+    """
     with _family(run_name, store, project_name, workspace_name) as (connection, family):
         housekeeping.delete_family(connection, family, force=force)
     return [member.name for member in family]
 
 
 def reclaim_space(store: StoreLike = None) -> int:
-    """Rewrite the store without its unused space, and return the bytes freed. Writers wait or spool meanwhile."""
+    """Rewrite the store without its unused space. Writers wait or spool meanwhile.
+
+    Args:
+        store: A SQLite path or a Postgres URL. The default is `$METRANA_URL`, else `./metrana.db`.
+
+    Returns:
+        The bytes freed.
+
+    Example:
+        >>> with metrana.init("ppo-1") as run:
+        ...     run.log("loss", np.ones(10_000))
+        >>> metrana.delete_run("ppo-1")
+        ['ppo-1']
+        >>> metrana.reclaim_space() > 0
+        True
+    """
     location = StoreLocation.of(store)
     with _existing(location) as engine:
-        if location.path is None:
-            return max(housekeeping.vacuum_postgres(engine), 0)
-        return max(housekeeping.vacuum_sqlite(engine, location.path), 0)
+        return max(database_at(location).vacuum(engine, location), 0)
+
+
+def upgrade(store: StoreLike = None, *, progress: bool = False) -> bool:
+    """Bring a store that an earlier version wrote to the current format. Stopped half-way, it changes nothing.
+
+    Reading needs no upgrade, and `init` does it by itself. Afterwards, earlier versions cannot open the store.
+
+    Args:
+        store: A SQLite path or a Postgres URL. The default is `$METRANA_URL`, else `./metrana.db`.
+        progress: Show progress bars on standard error.
+
+    Returns:
+        Whether the store had an older format.
+
+    Example:
+        >>> metrana.init("ppo-1").close()
+        >>> metrana.upgrade()
+        False
+    """
+    location = StoreLocation.of(store)
+    engine = open_for_reading(location)
+    with engine.connect() as connection:
+        is_older = revision_of(connection) != REVISIONS[-1]
+    engine.dispose()
+    if is_older:
+        open_for_writing(location, progress_after_secs=0 if progress else None).dispose()
+    return is_older
 
 
 @contextmanager

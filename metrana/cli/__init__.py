@@ -13,13 +13,6 @@ from metrana.model.errors import MetranaError, MetranaWarning, worded_for
 
 __all__ = ["main"]
 
-# The library's messages give their advice in Python. By a phrase of the message, the same advice for a shell.
-_HINTS = {
-    ".with_scale(": "Here, write NAME(scale=ENV_STEP) or NAME(scale=EPISODE).",
-    "is non-episodic": "Here, use --rl-steps FROM:TO, or --rl-step N (in envs, with --exact).",
-    "Pass store=": "Here, use --store. For a store to try things on: metrana demo",
-}
-
 
 class _Metrana(click.Group):
     """Reports expected failures and warnings as plain messages."""
@@ -33,8 +26,7 @@ class _Metrana(click.Group):
             except BrokenPipeError:
                 raise  # click ends quietly, as `| head` expects
             except (MetranaError, OSError, UnicodeError) as error:
-                hints = (hint for phrase, hint in _HINTS.items() if phrase in worded_for("shell", error))
-                raise click.ClickException("\n".join([harmless_lines(worded_for("shell", error)), *hints])) from error
+                raise click.ClickException(harmless_lines(worded_for("shell", error))) from error
             except sa.exc.DBAPIError as error:
                 raise click.ClickException(harmless_lines(f"the database failed: {error.orig}")) from error
 

@@ -93,4 +93,15 @@ def vacuum(store: str | None) -> None:
     click.echo(f"Freed {metrana.reclaim_space(store) / 1e6:,.1f} MB.")
 
 
-COMMANDS = [ui, demo, sync, rename, delete, vacuum]
+@click.command()
+@options.store
+def upgrade(store: str | None) -> None:
+    """Bring a store to the current format.
+
+    An older store can be read as it is, and logging to it upgrades it too. Stopped half-way, this changes nothing.
+    """
+    upgraded = metrana.upgrade(store, progress=True)
+    click.echo(harmless(f"{StoreLocation.of(store)} {'now has' if upgraded else 'already has'} the current format."))
+
+
+COMMANDS = [ui, demo, sync, upgrade, rename, delete, vacuum]

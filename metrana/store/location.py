@@ -1,6 +1,7 @@
 """Where a store is."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,14 @@ from metrana.model.errors import MetranaStoreError
 
 _DEFAULT_PATH = "metrana.db"
 _SECRET_PARAMETERS = ("password", "sslpassword")
+
+# Text that was meant for a database server: libpq's keywords, a scheme with no //, user:password@, or host:port/.
+_KEYWORD = r"(?:host|hostaddr|port|dbname|database|server|user|password|service|sslmode)\s*="
+_MISSPELT_ADDRESS = re.compile(
+    rf"\s*{_KEYWORD}(?:[^/\\]*$|.*[\s;]{_KEYWORD})|(?:[^/\\]*[\s;])?(?:password|pwd)\s*="
+    r"|\s*(?:(?:postgres|postgresql|sqlite|jdbc)(?:\+\w+)?(?:[:;]|//)|(?:localhost|[\w-]+(?:\.[\w-]+)+|[a-z][\w-]*(?=:5432)):\d+/|(?![a-z]:[/\\])[^/\\:]*:.*@)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,6 +44,11 @@ class StoreLocation:
             except (sa.exc.ArgumentError, ValueError):
                 # The text may hold a password, so neither it nor the parser's message is shown.
                 raise MetranaStoreError("store is not a valid URL, such as postgresql://user@host:5432/name") from None
+        if isinstance(store, str) and _MISSPELT_ADDRESS.match(store[:4096]) and not os.path.isfile(store):
+            raise MetranaStoreError(
+                "store looks like a database's address, but is not a URL. Write postgresql://user:password@host:5432/name"
+                " for Postgres. For a SQLite file of that very name, give its absolute path."
+            )
         return cls._of_path(os.fspath(store))
 
     @classmethod
@@ -46,6 +60,8 @@ class StoreLocation:
             raise MetranaStoreError(f"a store is SQLite or Postgres, not {backend!r}")
         if "@" in (url.host or ""):
             raise MetranaStoreError("store is not a valid URL: write an @ in the password as %40")
+        if not isinstance(schema := url.query.get("schema", "-"), str) or not 0 < len(schema.encode()) < 64:
+            raise MetranaStoreError("the schema in a store's URL must be one name of 1 to 63 bytes")
         return cls(url.set(drivername="postgresql+psycopg"))
 
     @classmethod
@@ -58,6 +74,11 @@ class StoreLocation:
     def path(self) -> Path | None:
         """The SQLite file; None for Postgres."""
         return Path(self.url.database or "") if self.url.drivername == "sqlite" else None
+
+    @property
+    def schema(self) -> str | None:
+        """The Postgres schema that the URL chooses; None leaves it to the search path."""
+        return str(self.url.query["schema"]) if "schema" in self.url.query else None
 
     def __str__(self) -> str:
         if self.path is not None:

@@ -7,6 +7,7 @@ import threading
 import warnings
 from pathlib import Path
 
+import psutil
 import pytest
 import sqlalchemy as sa
 
@@ -22,10 +23,11 @@ from tests.write.stored import Stored, reading
 def on_network(tmp_path, monkeypatch):
     """A store in a folder that the mount table says is on NFS."""
     folder = tmp_path / "shared disk"
-    table = tmp_path / "mounts"
+    table = tmp_path / "self" / "mounts"
+    table.parent.mkdir()
     escaped = str(folder).replace(" ", r"\040")
     table.write_text(f"/dev/a / ext4 rw 0 0\nserver:/x {escaped} nfs4 rw 0 0\n/dev/b {escaped}/local xfs rw 0 0\n")
-    monkeypatch.setattr(network, "MOUNT_TABLE", table)
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path))
     return folder / "metrana.db"
 
 

@@ -4,7 +4,7 @@ import pytest
 from metrana import MetranaValidationError, Scale
 from metrana.model.attributes import encode_attribute
 from metrana.model.series import SeriesIdentity
-from metrana.store.databases import bulk
+from metrana.store.databases import sqlite_values
 from metrana.store.databases.engine import open_for_writing
 from metrana.store.location import StoreLocation
 from metrana.store.records.batch import Batch
@@ -59,7 +59,7 @@ def test_steps_that_go_back_leave_the_store_as_it_was(engine, store, steps):
 
 
 def test_many_rows_fit_an_old_sqlites_variable_limit(engine, store, monkeypatch):
-    monkeypatch.setattr(bulk, "_variable_limit", lambda _: 999)
+    monkeypatch.setattr(sqlite_values, "_variable_limit", lambda _: 999)
     names = [f"env,{n}" for n in range(1100)]
     with engine.begin() as connection:
         if hasattr(driver := connection.connection.driver_connection, "setlimit"):

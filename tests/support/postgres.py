@@ -22,6 +22,12 @@ def find_programs():
     return next((Path(path).resolve().parent for path in found if path), None)
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 class PostgresServer:
     """Use as a context manager. `durable=False` turns fsync off, for speed."""
 
@@ -38,9 +44,7 @@ class PostgresServer:
         self._folder = Path(tempfile.mkdtemp(prefix="metrana-postgres-"))
         if self._user:
             os.chown(self._folder, self._user.pw_uid, self._user.pw_gid)
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self._run("initdb", "-U", "metrana", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")
         self.start()
         return self
@@ -68,6 +72,15 @@ class PostgresServer:
         with psycopg.connect(self.url(), autocommit=True) as connection:
             connection.execute(f"CREATE SCHEMA {name}")
         return f"{self.url()}?options=-csearch_path%3D{name}"
+
+    def new_database(self, options=""):
+        """The name of a new database, for what cannot be set for a schema."""
+        import psycopg
+
+        name = f"database_{next(self._names)}"
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE template0 {options}")
+        return name
 
     def _run(self, program, *arguments):
         identity = {"user": self._user.pw_uid, "group": self._user.pw_gid} if self._user else {}

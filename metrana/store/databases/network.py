@@ -2,17 +2,16 @@
 
 import contextlib
 import os
-import re
 import socket
-import subprocess
 import sys
 import time
 import warnings
 from pathlib import Path
 
+import psutil
+
 from metrana.model.errors import MetranaStoreError, MetranaWarning
 
-MOUNT_TABLE = Path("/proc/self/mounts")
 LEASE_SECS = 30.0  # a live writer renews its lease several times within this
 
 _NETWORK_TYPES = (
@@ -27,11 +26,11 @@ def is_on_network(path: Path) -> bool:
     resolved = Path(os.path.realpath(path))
     if sys.platform == "win32":
         return resolved.drive.startswith("\\\\")
-    kind, depth = "", -1
-    for mount_point, mount_kind in _mounts():
-        # Of two mounts at one place, the later one is seen.
-        if len(mount_point.parts) >= depth and resolved.is_relative_to(mount_point):
-            kind, depth = mount_kind, len(mount_point.parts)
+    try:
+        mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    except OSError:  # a sandbox may hide the mount table
+        return False
+    kind = next((mounts[folder] for folder in (resolved, *resolved.parents) if folder in mounts), "")
     return kind.removeprefix("fuse.") in _NETWORK_TYPES
 
 
@@ -84,18 +83,3 @@ class HostLease:
         except FileNotFoundError:
             return None
         return (host, renewed_at) if host != socket.gethostname() and time.time() - renewed_at < LEASE_SECS else None
-
-
-def _mounts() -> list[tuple[Path, str]]:
-    try:
-        if sys.platform == "darwin":
-            listing = subprocess.run(["/sbin/mount"], capture_output=True, text=True, timeout=10).stdout
-            return [(Path(point), kind) for point, kind in re.findall(r" on (/.*) \((\w+)", listing)]
-        lines = [line.split() for line in MOUNT_TABLE.read_text(errors="surrogateescape").splitlines()]
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return [(Path(_unescape(fields[1])), fields[2]) for fields in lines if len(fields) > 2]
-
-
-def _unescape(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)

@@ -1,12 +1,11 @@
-"""Functions that a reading connection adds to SQLite. `dialects.py` gives their Postgres equivalents."""
+"""Functions that a reading connection adds to SQLite. `postgres_dialect.py` gives their Postgres equivalents."""
 
 import math
 import sqlite3
-import struct
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import Any
 
+from metrana.store.segments import slices
 from metrana.store.tables import HUGE
 
 SHRINK = 2.0**-600  # brings any float to where its square is finite
@@ -14,8 +13,7 @@ SHRINK = 2.0**-600  # brings any float to where its square is finite
 
 def register(connection: sqlite3.Connection) -> None:
     """Make the functions available on this connection."""
-    for name, statistic in _SLICE_STATISTICS.items():
-        connection.create_function(f"metrana_slice_{name}", 5, _over_slice(statistic))
+    slices.register(connection)
     aggregates: dict[str, tuple[int, Any]] = {
         "first": (3, _First),
         "last": (3, _Last),
@@ -25,44 +23,6 @@ def register(connection: sqlite3.Connection) -> None:
     }
     for name, (arguments, aggregate) in aggregates.items():
         connection.create_aggregate(f"metrana_{name}", arguments, aggregate)
-
-
-def _excess(values: Sequence[float]) -> float:
-    low = min(values)
-    return sum([value - low for value in values])
-
-
-def _m2(values: Sequence[float]) -> float:
-    low, mean = min(values), _excess(values) / len(values)
-    return sum([(value - low - mean) ** 2 for value in values])
-
-
-_SLICE_STATISTICS: dict[str, Callable[[Sequence[float]], float]] = {
-    "count": len,
-    "total": sum,
-    "low": min,
-    "high": max,
-    "excess": _excess,
-    "m2": _m2,
-    "first": lambda values: values[0],
-    "last": lambda values: values[-1],
-}
-
-
-@lru_cache(maxsize=1024)
-def _reader(count: int, width: int) -> Callable[[bytes, int], tuple[float, ...]]:
-    return struct.Struct(f"<{count}{'f' if width == 4 else 'd'}").unpack_from
-
-
-def _over_slice(statistic: Callable[[Sequence[float]], float]) -> Callable[..., float | None]:
-    def function(packed: bytes, size: int, non_finite: int, start: int, stop: int) -> float | None:
-        width = len(packed) // size
-        values: Sequence[float] = _reader(stop - start, width)(packed, start * width)
-        if non_finite:
-            values = list(filter(math.isfinite, values))
-        return statistic(values) if values else None
-
-    return function
 
 
 class _First:

@@ -1,14 +1,9 @@
-"""Renaming and deleting runs with their siblings, and giving space back."""
-
-import contextlib
-import sqlite3
-from pathlib import Path
+"""Renaming and deleting runs with their siblings."""
 
 import sqlalchemy as sa
 
 from metrana.model.errors import (
     MetranaRunAlreadyExistsError,
-    MetranaStoreError,
     MetranaValidationError,
     QueryNotFoundError,
     suggest,
@@ -17,8 +12,6 @@ from metrana.store import tables
 from metrana.store.records.batch import now_micros
 from metrana.store.runs.rows import RunRow, delete_run, find_run, select_run, update_run
 from metrana.store.tables import runs
-
-_POSTGRES_LOCK_TIMEOUT = "30s"
 
 
 def lock_family(connection: sa.Connection, name: str, project: str, workspace: str) -> list[RunRow]:
@@ -62,31 +55,3 @@ def delete_family(connection: sa.Connection, family: list[RunRow], *, force: boo
             )
     for member in family:
         delete_run(connection, member.id)
-
-
-def vacuum_sqlite(engine: sa.Engine, path: Path) -> int:
-    """Returns the bytes freed."""
-
-    def size() -> int:
-        return sum(file.stat().st_size for file in (path, Path(f"{path}-wal")) if file.exists())
-
-    before = size()
-    # The engine would begin a transaction, in which neither statement can run.
-    with contextlib.closing(engine.raw_connection()) as connection:
-        try:
-            connection.cursor().execute("VACUUM")
-            connection.cursor().execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        except sqlite3.Error as error:
-            raise MetranaStoreError(f"cannot reclaim space in {path}, which is unchanged: {error}") from error
-    return before - size()
-
-
-def vacuum_postgres(engine: sa.Engine) -> int:
-    """Returns the bytes freed. The database may be shared, so only the store's own tables are touched."""
-    names = list(tables.metadata.tables)
-    sizes = sa.select(*(sa.func.pg_total_relation_size(sa.text(f"'{name}'")) for name in names))
-    with engine.execution_options(isolation_level="AUTOCOMMIT").connect() as connection:
-        before = sum(connection.execute(sizes).one())
-        connection.exec_driver_sql(f"SET lock_timeout = '{_POSTGRES_LOCK_TIMEOUT}'")
-        connection.exec_driver_sql(f"VACUUM (FULL, ANALYZE) {', '.join(names)}")
-        return before - sum(connection.execute(sizes).one())

@@ -5,10 +5,10 @@ import uuid
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from metrana.model.errors import MetranaRunAlreadyExistsError
 from metrana.store import tables
+from metrana.store.databases.bulk import as_columns, insert_rows
 from metrana.store.records.batch import now_micros
 from metrana.store.tables import runs
 
@@ -63,23 +63,10 @@ def create_run(
 ) -> RunRow:
     """Add a run, or raise `MetranaRunAlreadyExistsError` and leave the transaction usable. Times are milliseconds."""
     now, uid = now_micros(), uuid.uuid4().hex
-    insert = postgresql.insert(runs) if connection.dialect.name == "postgresql" else sqlite.insert(runs)
-    connection.execute(
-        insert.on_conflict_do_nothing().values(
-            uid=uid,
-            workspace=workspace,
-            project=project,
-            name=name,
-            experiment=experiment,
-            description=description,
-            status=status,
-            created_at=now // 1000 if created_at is None else created_at,
-            heartbeat_at=now // 1000 if heartbeat_at is None else heartbeat_at,
-            sibling_of=sibling_of,
-            status_at=0,
-            rewinds=0,
-            generation=0,
-        )
+    times = [now // 1000 if given is None else given for given in (created_at, heartbeat_at)]
+    row = (uid, workspace, project, name, experiment, description, status, *times, sibling_of, 0, 0, 0)
+    insert_rows(
+        connection, runs, as_columns(RunRow._fields[1:], [row]), "DO NOTHING", key=("workspace", "project", "name")
     )
     if (run := select_run(connection, runs.c.uid == uid)) is None:
         raise MetranaRunAlreadyExistsError(

@@ -1,0 +1,79 @@
+"""Queries' expressions on Postgres."""
+
+from collections.abc import Collection
+
+import sqlalchemy as sa
+
+from metrana.store.databases.dialects import Dialect
+from metrana.store.databases.expressions import LARGEST, Expression, Template, real, whole
+from metrana.store.databases.sqlite_functions import SHRINK
+from metrana.store.tables import HUGE
+
+
+def _unless_tiny(value: str, result: str, limit: str = "1e-150") -> str:
+    """Postgres raises where a product or a quotient underflows."""
+    return f"CASE WHEN abs({value}) < {limit} THEN 0 ELSE {result} END"
+
+
+def _scaled(value: str) -> str:
+    return _unless_tiny(value, f"{value} * scale", "1e-300 / scale")
+
+
+_STD = f"""(SELECT CASE WHEN deviation = 'NaN' THEN NULL
+    WHEN deviation > {LARGEST!r} * scale THEN 'Infinity' ELSE deviation / scale END FROM (
+  SELECT min(scale) AS scale, sqrt(sum(m2 + {_unless_tiny("d", "n * d * d")}) / nullif(sum(n) - 1, 0)) AS deviation
+  FROM (SELECT n, m2, scale, mean - {_unless_tiny("sum(n * mean) OVER ()", "sum(n * mean) OVER () / sum(n) OVER ()")} AS d
+    FROM (SELECT n, scale, {_unless_tiny("m2", "m2 * scale * scale", "CASE WHEN scale = 1 THEN 1e-300 ELSE 1e70 END")} AS m2,
+        {_scaled("low")} - {_scaled("origin")} + {_scaled("excess")} / n AS mean
+      FROM unnest(array_agg({{0}}::float8), array_agg({{1}}), array_agg({{2}}), array_agg({{3}})) AS parts(n, low, excess, m2),
+        (SELECT min({{1}}) AS origin, CASE WHEN max(abs({{1}})) > {HUGE!r} THEN {SHRINK!r} ELSE 1 END::float8 AS scale) AS whole
+      WHERE n > 0 AND low IS NOT NULL) AS means) AS deviations) AS pooled)"""  # noqa: E501
+
+
+class PostgresDialect(Dialect):
+    name = "postgresql"
+    infinity = sa.cast(sa.literal_column("'Infinity'"), sa.Double)
+
+    def least(self, *values: Expression) -> Expression:
+        return sa.func.least(*values, type_=sa.BigInteger)
+
+    def greatest(self, *values: Expression) -> Expression:
+        return sa.func.greatest(*values, type_=sa.BigInteger)
+
+    def truncate(self, value: Expression) -> Expression:
+        return sa.cast(sa.func.trunc(value), sa.BigInteger)
+
+    def contains(self, text: Expression, part: str | Expression) -> Expression:
+        return sa.func.strpos(text, part) > whole(0)
+
+    def in_code_point_order(self, text: Expression) -> Expression:
+        return text.collate("C")
+
+    def texts(self, texts: Collection[str]) -> sa.Select[tuple[str]]:
+        return sa.select(sa.func.unnest(sa.literal(list(texts), sa.ARRAY(sa.Text)), type_=sa.Text).label("value"))
+
+    def end_value(self, which: str, episode: Expression, env_step: Expression, value: Expression) -> Expression:
+        order = "ASC" if which == "first" else "DESC"
+        template = f"(array_agg({{2}} ORDER BY {{0}} {order}, {{1}} {order}) FILTER (WHERE {{2}} IS NOT NULL))[1]"
+        return Template(template, episode, env_step, value)
+
+    def pooled_std(self, count: Expression, low: Expression, excess: Expression, m2: Expression) -> Expression:
+        return Template(_STD, count, low, excess, m2)
+
+    def std(self, value: Expression) -> Expression:
+        """Postgres's own loses digits at 1e9 ± 1."""
+        # Each argument must name a column, or it would be aggregated by the subquery and not by the outer query.
+        one, zero = (sa.case((value.is_not(None), real(constant))) for constant in (1, 0))
+        return self.pooled_std(one, value, zero, zero)
+
+    def quantile(self, value: Expression, percent: int, *, huge: bool) -> Expression:
+        within = f"({percent / 100!r}) WITHIN GROUP (ORDER BY"
+        if not huge:
+            return Template(f"percentile_cont{within} {{0}})", value)
+        # Interpolation subtracts its two ends: halves cannot overflow there, and infinite ones give NaN.
+        halved = f"percentile_cont{within} {_unless_tiny('{0}', '{0} / 2', '1e-323')})"
+        return Template(f"coalesce(2 * nullif({halved}, 'NaN'), percentile_disc{within} {{0}}))", value)
+
+    def _quotient(self, value: Expression, divisor: Expression) -> Expression:
+        underflows = sa.func.abs(value) < divisor * real(5e-324)
+        return sa.case((underflows, real(0)), else_=super()._quotient(value, divisor))
