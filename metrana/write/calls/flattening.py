@@ -1,32 +1,68 @@
 """From any config to attributes."""
 
-import dataclasses
 import json
+import math
+import numbers
 import re
-from argparse import Namespace
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
+from decimal import Decimal
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import sqlalchemy as sa
 
 from metrana.model.attributes import AttributeValue, StoredAttribute, encode_attribute
-from metrana.model.errors import MetranaValidationError
-from metrana.model.limits import MAX_ATTRIBUTE_LENGTH, MAX_ATTRIBUTE_NESTING
+from metrana.model.errors import MetranaValidationError, MetranaWarning
+from metrana.model.limits import MAX_ATTRIBUTE_LENGTH, MAX_ATTRIBUTE_NESTING, MAX_NAME_LENGTH
+from metrana.model.passwords import HIDDEN, names_a_password, without_passwords
+from metrana.write.calls.config_objects import Entries, entries_of, is_plain_mapping
 from metrana.write.calls.validation import check_name, check_text, refuse
 
-_MAX_ITEMS = 1_000_000  # in one call; a config that refers to itself many times has no end of them
+MAX_ITEMS = 1_000_000  # in one call; a config that refers to itself many times has no end of them
+MAX_OBJECT_ITEMS = 10_000  # an object within a config that holds more is not a section of it, but a model or data
+
+_MAX_LIST_ITEMS = MAX_ATTRIBUTE_LENGTH // 3  # as JSON, each takes three characters at least
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_URL_PASSWORD = re.compile(r"(://[^:/@\s]*:)[^\s/]*(?=@)|(\b(?:ssl)?password=)[^&\s'\"]+")
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+_SCALARS = (type(None), int, float, str, datetime)
+_T = TypeVar("_T")
 
 
-def flatten_attributes(value: object, prefix: str = "") -> dict[str, StoredAttribute]:
-    """A mapping's leaves by path, under `prefix`. With a prefix, `value` may be a leaf itself."""
-    if not prefix and _as_mapping(value) is None:
-        raise refuse("value", "a mapping", value)
-    return dict(_Flattener().leaves(prefix, value, 0))
+class _TooLargeError(MetranaValidationError):
+    """The input as a whole is nested too deeply or holds too much."""
+
+
+def flatten_attributes(value: object, prefix: str = "", *, lenient: bool = False) -> dict[str, StoredAttribute]:
+    """A mapping's leaves by path, under `prefix`. With a prefix, `value` may be a leaf itself.
+
+    An entry that cannot be read is left out with a warning. So, if `lenient`, is one whose path or text is refused.
+    """
+    flattener = Flattener(lenient=lenient)
+    if prefix:
+        flattener.add(prefix, value)
+    else:
+        flattener.add_entries("", whole_entries("value", value))
+    return flattener.finish()
+
+
+def flatten_config(config: object) -> dict[str, StoredAttribute]:
+    flattener = Flattener(lenient=True)
+    flattener.add_entries("config", whole_entries("config", config))
+    return flattener.finish()
+
+
+def whole_entries(argument: str, value: object) -> Entries:
+    """The entries of an argument that must have some."""
+    try:
+        entries = None if isinstance(value, _SCALARS) else entries_of(value, is_config=True)
+    except Exception as error:
+        raise MetranaValidationError(f"{argument} cannot be read: {_short(error)}") from error
+    if entries is None:
+        raise refuse(argument, "a mapping, or an object with named fields such as a dataclass", value)
+    return entries
 
 
 def check_tags(tags: object) -> list[str]:
@@ -34,88 +70,179 @@ def check_tags(tags: object) -> list[str]:
         tags = [tags]
     if not isinstance(tags, Iterable):
         raise refuse("tags", "a string or a list of strings", tags)
-    return [check_name("each of tags", tag) for tag in tags]
+    return [without_passwords(check_name("each of tags", tag))[:MAX_NAME_LENGTH] for tag in tags]
 
 
-class _Flattener:
-    def __init__(self) -> None:
-        self._items = 0
+def is_array(value: Any) -> bool:
+    """Of NumPy, torch, JAX or the like, a single number included."""
+    kind = type(value)
+    return hasattr(kind, "shape") and hasattr(kind, "dtype") and (hasattr(kind, "tolist") or hasattr(kind, "__array__"))
 
-    def leaves(self, path: str, value: object, depth: int) -> Iterable[tuple[str, StoredAttribute]]:
+
+def is_list(value: object) -> bool:
+    return isinstance(value, Sequence) and not (
+        isinstance(value, str | bytes | bytearray | range) or hasattr(value, "_asdict")
+    )
+
+
+class Flattener:
+    """Gathers the attributes of one call."""
+
+    def __init__(self, *, lenient: bool = False) -> None:
+        self.found: dict[str, Any] = {}
+        self._lenient = lenient
+        self._items, self._most_items = 0, MAX_ITEMS
+        self._open_objects: set[int] = set()
+        self._left_out: list[str] = []
+
+    def finish(self) -> dict[str, Any]:
+        if self._left_out:
+            more = f" (and {len(self._left_out) - 3} more)" if len(self._left_out) > 3 else ""
+            message = f"left out {'; '.join(self._left_out[:3])}{more}. The other attributes are stored."
+            warnings.warn(message, MetranaWarning, stacklevel=4)
+        return self.found
+
+    def add_entries(self, path: str, entries: Entries, depth: int = 0) -> None:
+        for key, fetch in entries:
+            name = _text(key)
+            own = f"{path}/{name}" if path else name
+            try:
+                self.add(own, fetch(), depth + 1)
+            except Exception as error:
+                self.leave_out(own, error)
+
+    def leave_out(self, path: str, error: Exception) -> None:
+        if isinstance(error, _TooLargeError) or (isinstance(error, MetranaValidationError) and not self._lenient):
+            raise error
+        self._left_out.append(f"the attribute {path[:80]!r} ({_short(error)})")
+
+    def add(self, path: str, value: object, depth: int = 0) -> None:
         self._count(path, depth)
-        if (mapping := _as_mapping(value)) is not None:
-            for key, item in mapping.items():
-                name = _text(key)
-                yield from self.leaves(f"{path}/{name}" if path else name, item, depth + 1)
+        if type(value) is StoredAttribute:
+            self.found[check_path(path)] = value
             return
-        path = check_name("an attribute's path", path)
-        stored = encode_attribute(self._leaf(path, value, depth))
-        if stored.text_value is not None:
-            check_text(f"the attribute {path!r}", stored.text_value, MAX_ATTRIBUTE_LENGTH)
-        yield path, stored
+        value = _plain(value)
+        if not isinstance(value, _SCALARS):
+            before = len(self.found)
+            if self._expand(value, lambda entries: self.add_entries(path, entries, depth) or True):
+                return
+            while len(self.found) > before:  # what an object gave before it proved too large
+                self.found.popitem()
+        self.found[check_path(path)] = self._leaf(path, _unless_password(path, value), depth)
+
+    def _expand(self, value: object, use: Callable[[Entries], _T]) -> _T | None:
+        """Use a value's entries. None where its text must do: it has none, or too many, or holds itself."""
+        if is_plain_mapping(value):
+            return use(entries_of(value) or [])
+        if id(value) in self._open_objects:
+            return None
+        is_outermost = not self._open_objects
+        if is_outermost:
+            self._most_items = min(self._items + MAX_OBJECT_ITEMS, MAX_ITEMS)
+        self._open_objects.add(id(value))
+        lenient, self._lenient = self._lenient, True
+        try:
+            return use(entries) if (entries := entries_of(value)) else None
+        except _TooLargeError:
+            if not is_outermost:
+                raise
+            self._items = self._most_items - MAX_OBJECT_ITEMS
+            return None
+        except Exception:
+            return None
+        finally:
+            self._open_objects.remove(id(value))
+            self._lenient = lenient
+            if is_outermost:
+                self._most_items = MAX_ITEMS
 
     def _count(self, path: str, depth: int) -> None:
         self._items += 1
         if depth > MAX_ATTRIBUTE_NESTING:
-            raise MetranaValidationError(
-                f"the attribute {path[:80]!r} is nested more than {MAX_ATTRIBUTE_NESTING} deep"
-            )
-        if self._items > _MAX_ITEMS:
-            raise MetranaValidationError(f"the attributes hold more than {_MAX_ITEMS:,} items, at {path[:80]!r}")
+            raise _TooLargeError(f"the attribute {path[:80]!r} is nested more than {MAX_ATTRIBUTE_NESTING} deep")
+        if self._items > self._most_items:
+            raise _TooLargeError(f"the attributes hold more than {MAX_ITEMS:,} items, at {path[:80]!r}")
 
-    def _leaf(self, path: str, value: Any, depth: int) -> AttributeValue | None:
-        value = _plain(path, value)
+    def _leaf(self, path: str, value: Any, depth: int) -> StoredAttribute:
+        leaf: AttributeValue | None
         if isinstance(value, set | frozenset) and all(isinstance(member, str) for member in value):
-            return {check_text(f"the attribute {path!r}", member, MAX_ATTRIBUTE_LENGTH) for member in value}
-        if isinstance(value, list | tuple | set | frozenset):
-            return json.dumps(self._json(path, value, depth), ensure_ascii=False)
-        if isinstance(value, int):
-            return value if -(2**63) <= value < 2**63 else _text(value)
-        if isinstance(value, datetime) and 1 < value.year < 9999:
-            return value
-        return value if value is None or isinstance(value, float) else _text(value)
+            leaf = {check_text(f"the attribute {path!r}", _text(member), MAX_ATTRIBUTE_LENGTH) for member in value}
+        elif isinstance(value, int):
+            leaf = value if -(2**63) <= value < 2**63 else _text(value)
+        elif value is None or isinstance(value, float) or (isinstance(value, datetime) and 1 < value.year < 9999):
+            leaf = value
+        elif isinstance(value, set | frozenset) or is_list(value):
+            if len(value) > _MAX_LIST_ITEMS:
+                raise MetranaValidationError(
+                    f"the attribute {path[:80]!r} has {len(value):,} items; the limit is {MAX_ATTRIBUTE_LENGTH:,} "
+                    "characters"
+                )
+            leaf = json.dumps(self._json(path, value, depth), ensure_ascii=False)
+        else:
+            leaf = _text(value)
+        stored = encode_attribute(leaf)
+        if isinstance(leaf, str | set):
+            check_text(f"the attribute {path!r}", stored.text_value, MAX_ATTRIBUTE_LENGTH)
+        return stored
 
     def _json(self, path: str, value: Any, depth: int) -> Any:
         self._count(path, depth)
-        value = _plain(path, value)
-        if (mapping := _as_mapping(value)) is not None:
-            return {_text(key): self._json(path, item, depth + 1) for key, item in mapping.items()}
-        if isinstance(value, list | tuple | set | frozenset):
-            items = [self._json(path, item, depth + 1) for item in value]
-            return items if isinstance(value, list | tuple) else sorted(items, key=repr)
+        value = _plain(value)
         if value is None or isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1000):
             return value
-        return _text(value)
+        if isinstance(value, set | frozenset) or is_list(value):
+            items = [self._json(path, item, depth + 1) for item in value]
+            return sorted(items, key=repr) if isinstance(value, set | frozenset) else items
+
+        def as_object(entries: Entries) -> dict[str, Any]:
+            named = ((_text(key), fetch()) for key, fetch in entries)
+            return {name: self._json(path, _unless_password(name, item), depth + 1) for name, item in named}
+
+        expanded = None if isinstance(value, _SCALARS) else self._expand(value, as_object)
+        return _text(value) if expanded is None else expanded
 
 
-def _as_mapping(value: object) -> Mapping[Any, Any] | None:
-    if isinstance(value, Mapping):
+def check_path(path: str) -> str:
+    return check_name("an attribute's path", path)
+
+
+def _unless_password(key: str, value: object) -> object:
+    return HIDDEN if type(value) in (str, int, bytes) and value and names_a_password(key) else value
+
+
+def _plain(value: Any) -> Any:
+    """Arrays, tensors and other libraries' numbers as Python's own."""
+    if type(value) in _SCALARS:
         return value
-    if isinstance(value, Namespace):
-        return vars(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    return None
-
-
-def _plain(path: str, value: Any) -> Any:
-    """Arrays, tensors and NumPy's scalars as Python's own."""
     if isinstance(value, Enum):
         return _text(value)
     if isinstance(value, np.datetime64):
         return value.astype("datetime64[us]").item()
-    is_tensor = hasattr(type(value), "detach") and hasattr(type(value), "tolist")
-    if not is_tensor and not isinstance(value, np.ndarray | np.generic):
-        return value
-    if np.prod(tuple(value.shape)) > _MAX_ITEMS:
-        raise MetranaValidationError(f"the attribute {path[:80]!r} holds more than {_MAX_ITEMS:,} items")
-    return value.tolist()
+    if is_array(value):
+        value = _from_array(value)
+    if isinstance(value, numbers.Real | Decimal) and not isinstance(value, int | float):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return value
+
+
+def _from_array(array: Any) -> Any:
+    shape = tuple(array.shape)
+    outline = f"<{type(array).__name__} of shape {shape}>"
+    if (size := math.prod(shape)) > _MAX_LIST_ITEMS:
+        return outline
+    try:
+        items = array.tolist() if hasattr(array, "tolist") else np.asarray(array).tolist()
+    except Exception:  # a JAX key or tracer, or a tensor with no data
+        return _text(array)
+    return outline if size > 10_000 and len(str(items)) > MAX_ATTRIBUTE_LENGTH else items
 
 
 def _text(value: object) -> str:
+    """A string is left to be checked. An object's text is made fit to be stored, since nobody chose it."""
     if isinstance(value, str):
         text = "".join(value) if type(value) is not str else value
-    elif isinstance(value, int) and value.bit_length() > 14_000:
+        return without_passwords(text) if len(text) <= MAX_ATTRIBUTE_LENGTH else text
+    if isinstance(value, int) and value.bit_length() > 14_000:
         text = hex(value)  # Python refuses to write so many decimal digits
     elif isinstance(value, sa.URL):
         text = value.render_as_string(hide_password=True)
@@ -124,6 +251,9 @@ def _text(value: object) -> str:
             text = _ADDRESS.sub("", str(value))
         except Exception:
             text = f"<{type(value).__qualname__}>"
-    if "://" in text and len(text) <= MAX_ATTRIBUTE_LENGTH:
-        return _URL_PASSWORD.sub(lambda match: f"{match[1] or match[2]}***", text)
-    return text
+    return _UNSTORABLE.sub("\ufffd", without_passwords(text[:MAX_ATTRIBUTE_LENGTH]))[:MAX_ATTRIBUTE_LENGTH]
+
+
+def _short(error: Exception) -> str:
+    text = _text(error).partition("\n")[0][:200]
+    return text if isinstance(error, MetranaValidationError) else f"{type(error).__name__}: {text}"

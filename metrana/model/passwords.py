@@ -1,0 +1,34 @@
+"""Keeping passwords out of whatever is stored as text."""
+
+import re
+
+HIDDEN = "***"
+
+_WORD = r"pass(?:word|wd|phrase)"
+_QUOTED = r"""'(?:[^'\\]|\\.){0,200}'|"(?:[^"\\]|\\.){0,200}\""""
+# In each pattern the first group comes before the password. Repeats are bounded, so that time stays linear.
+_PASSWORDS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(://[^:/@\s]*:)[^\s/]*(?=@)",
+        r"(\bpostgres(?:ql)?(?:\+\w{1,20})?:/{0,3}[^:/@\s]{1,100}:)[^\s'\"]{0,200}(?=@)",  # even a mistyped URL
+        r"(^\w{1,100}:)[^\s/]{1,200}(?=@[\w.-]{1,255}(?::\d+)?/\w+$)",  # user:password@host/database
+        rf"({_WORD} ?= ?)(?:{_QUOTED}|[^&\s'\"]+)",
+        rf"""({_WORD}['"] ?: ?)(?:{_QUOTED})""",
+        rf"(--[\w-]{{0,40}}{_WORD} )[^\s-]\S*",
+    )
+]
+_NAME = re.compile(rf"{_WORD}$", re.IGNORECASE)
+
+
+def without_passwords(text: str) -> str:
+    """The text with `***` for each password in a URL, a connection string, a printed mapping or a command line."""
+    if "@" in text or "pass" in text.lower():
+        for pattern in _PASSWORDS:
+            text = pattern.sub(rf"\1{HIDDEN}", text)
+    return text
+
+
+def names_a_password(key: str) -> bool:
+    """Whether the value under this key, such as `db_password`, is a password."""
+    return _NAME.search(key[-10:]) is not None
