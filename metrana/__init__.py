@@ -4,6 +4,8 @@ import pkgutil
 
 from metrana.housekeeping import delete_run, reclaim_space, rename_run, upgrade
 from metrana.model.errors import (
+    EarlierEpisodeWarning,
+    EmptyResultWarning,
     IncompleteEpisodeWarning,
     MetranaError,
     MetranaMissingExtraError,
@@ -14,6 +16,7 @@ from metrana.model.errors import (
     MetranaStoreError,
     MetranaValidationError,
     MetranaWarning,
+    MixedEvaluationWarning,
     NoMatchingAttributeWarning,
     NoMatchingSeriesWarning,
     NonFiniteWarning,
@@ -21,6 +24,8 @@ from metrana.model.errors import (
     QueryTimeoutError,
     QueryTypeError,
     QueryValueError,
+    UnevenRunsWarning,
+    VaryingAttributeWarning,
 )
 from metrana.model.keep import Keep
 from metrana.model.series import Scale
@@ -45,6 +50,8 @@ from metrana.write.sending.replay import SyncReport, sync
 __version__ = "0.1.0"
 
 __all__ = [
+    "EarlierEpisodeWarning",
+    "EmptyResultWarning",
     "IncompleteEpisodeWarning",
     "Keep",
     "MetranaError",
@@ -56,6 +63,7 @@ __all__ = [
     "MetranaStoreError",
     "MetranaValidationError",
     "MetranaWarning",
+    "MixedEvaluationWarning",
     "NoMatchingAttributeWarning",
     "NoMatchingSeriesWarning",
     "NonFiniteWarning",
@@ -66,6 +74,8 @@ __all__ = [
     "Run",
     "Scale",
     "SyncReport",
+    "UnevenRunsWarning",
+    "VaryingAttributeWarning",
     "__version__",
     "add_tags",
     "close",

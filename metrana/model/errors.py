@@ -97,6 +97,26 @@ class IncompleteEpisodeWarning(MetranaWarning):
     """An episode column is blank because the episode is still running."""
 
 
+class VaryingAttributeWarning(MetranaWarning):
+    """An attribute that is shown or tested changes within what the result pools."""
+
+
+class EmptyResultWarning(MetranaWarning):
+    """A result is empty, for the reason that the message gives."""
+
+
+class MixedEvaluationWarning(MetranaWarning):
+    """Training and evaluation share an environment, and the result mixes their episodes."""
+
+
+class UnevenRunsWarning(MetranaWarning):
+    """A run cuts its group's curve short, or empties it."""
+
+
+class EarlierEpisodeWarning(MetranaWarning):
+    """An environment has not reached the episode that was asked for, so an earlier one is shown."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence for the end of a message, with the names nearest to `name`; empty if there are no names."""
     names = sorted(set(known))

@@ -28,20 +28,15 @@ def create_or_upgrade(engine: sa.Engine, location: StoreLocation, progress_after
         if find_revision(connection, location) == REVISIONS[-1]:
             return
     with engine.begin() as connection:
-        upgrade_within(connection, location, progress_after_secs)
-
-
-def upgrade_within(connection: sa.Connection, location: StoreLocation, progress_after_secs: float | None = 2.0) -> None:
-    """The same within the caller's writing transaction."""
-    database_of(connection).lock_format(connection, location)
-    if (revision := find_revision(connection, location)) == REVISIONS[-1]:
-        return
-    if revision is None:
-        _migrate(connection, silently)
-        return
-    database_of(connection).hold_table(connection, VERSION_TABLE, alone=True)
-    live = list(connection.scalars(sa.text("SELECT run FROM metrana_runs WHERE status = 'running' ORDER BY run")))
-    _migrate(connection, silently if progress_after_secs is None else _bars(time.monotonic() + progress_after_secs))
+        database_of(connection).lock_format(connection, location)
+        if (revision := find_revision(connection, location)) == REVISIONS[-1]:
+            return
+        if revision is None:
+            _migrate(connection, silently)
+            return
+        database_of(connection).hold_table(connection, VERSION_TABLE, alone=True)
+        live = list(connection.scalars(sa.text("SELECT run FROM metrana_runs WHERE status = 'running' ORDER BY run")))
+        _migrate(connection, silently if progress_after_secs is None else _bars(time.monotonic() + progress_after_secs))
     if live:
         warnings.warn(
             f"{location} has been upgraded while an older version of metrana-sql was writing {len(live)} of its runs, "
