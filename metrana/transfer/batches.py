@@ -3,9 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from metrana.store.records.batch import Batch, RunPoints, now_micros
+from metrana.store.records.batch import Batch, now_micros
 from metrana.store.records.columns import Points
-from metrana.transfer.points import ABSENT, Catalog, Chunk, starts_of_groups
+from metrana.store.records.episode_points import EpisodePoints
+from metrana.store.records.names import SERIES_SHIFT, NamedPoints
+from metrana.store.records.run_points import RunColumns, RunPoints
+from metrana.store.records.step_points import StepPoints
+from metrana.transfer.points import ABSENT, Catalog, Chunk
 
 
 def is_stepwise(chunk: Chunk) -> NDArray[np.bool_]:
@@ -14,21 +18,16 @@ def is_stepwise(chunk: Chunk) -> NDArray[np.bool_]:
 
 
 def as_batch(chunk: Chunk, catalog: Catalog) -> Batch:
-    """The points of each series and environment must stand together, in order."""
-    starts = starts_of_groups(chunk["series"], chunk["environment"])
-    stream = np.cumsum(starts) - 1
-    batch = Batch()
-    for key, (series, environment) in enumerate(chunk[["series", "environment"]][starts].tolist()):
-        identity = catalog.series.keys[series].identity
-        if environment == ABSENT:
-            batch.run_series[key] = identity
-        else:
-            batch.streams[key] = (identity, catalog.environments.keys[environment])
+    """The points of each series and environment must be in order."""
+    series, environments = [key.identity for key in catalog.series.keys], catalog.environments.keys
     run_level, stepwise = chunk["environment"] == ABSENT, is_stepwise(chunk)
+    codes = np.where(run_level, chunk["series"], chunk["series"] << SERIES_SHIFT | chunk["environment"])
     step = np.maximum(chunk["step"], 0)
-    points = Points(stream, chunk["episode"], step, chunk["rl_step"], chunk["timestamp"], chunk["value"])
-    batch.steps, batch.episodes = points.take(stepwise), points.take(~stepwise & ~run_level)
+    points = Points(codes, chunk["episode"], step, chunk["rl_step"], chunk["timestamp"], chunk["value"])
     own = points.take(run_level)
     logged_at = np.full(len(own.value), now_micros())
-    batch.run_points = RunPoints(own.environment, own.env_step, own.rl_step, own.timestamp, logged_at, own.value)
-    return batch
+    return Batch(
+        StepPoints(NamedPoints(series, environments, points.take(stepwise))),
+        EpisodePoints(NamedPoints(series, environments, points.take(~stepwise & ~run_level))),
+        RunPoints(series, RunColumns(own.environment, own.env_step, own.rl_step, own.timestamp, logged_at, own.value)),
+    )

@@ -12,7 +12,7 @@ from metrana.model.errors import MetranaNotInitializedError
 from metrana.model.limits import MAX_ATTRIBUTE_LENGTH, MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.write.calls import validation
-from metrana.write.calls.dispatch import Calls
+from metrana.write.calls.attribute_calls import change_tags, log_run_attributes
 from metrana.write.calls.flattening import check_tags
 from metrana.write.calls.validation import check_name
 from metrana.write.lifecycle.opening import RunRequest, open_run
@@ -72,8 +72,8 @@ def init(
     checked_tags = [] if tags is None else check_tags(tags)
     writer = open_run(StoreLocation.of(store), request)
     if attributes or checked_tags:
-        writer.log(Calls.run_attributes, attributes)
-        writer.log(Calls.tags, checked_tags, True)
+        writer.log(log_run_attributes, attributes)
+        writer.log(change_tags, checked_tags, True)
         writer.secure()
     return _remember(Run(request.name, writer.handle, writer))
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from metrana.write.calls.dispatch import Calls
+from metrana.write.calls.attribute_calls import describe_metric, log_environment_attributes
+from metrana.write.calls.run_point_calls import last_point, log_run_points
+from metrana.write.calls.state import Calls
 from metrana.write.lifecycle.life import RunLife
 from metrana.write.sending.backlogs import Backlog
 
@@ -35,17 +37,17 @@ class RunControl(RunLife):
         timestamp: Any = None,
     ) -> None:
         """Log run-level points that a rewind judges by their own step."""
-        self.log(Calls.run_points, values, None, step, labels, evaluation, timestamp, True)
+        self.log(log_run_points, values, None, step, labels, evaluation, timestamp, True)
 
     def describe(self, metric_name: str, description: str) -> None:
         """Describe every series of this name, whether it has been logged yet or not."""
-        self.log(Calls.describe, metric_name, description)
+        self.log(describe_metric, metric_name, description)
 
     def log_env_attributes(self, env_id: Any, value: Mapping[str, Any], episode: Any, rl_step: int | None) -> None:
         """`Run.log_env_attributes`, with the RL step by which a rewind judges them."""
         if episode is None:  # the current episode may be in a backlog
             self.collect()
-        self.log(Calls.environment_attributes, env_id, value, episode, rl_step)
+        self.log(log_environment_attributes, env_id, value, episode, rl_step)
 
     def reach_rl_step(self, rl_step: int) -> None:
         """Have a rewind judge later run-level points and attributes by this RL step, though its steps still wait."""
@@ -59,15 +61,7 @@ class RunControl(RunLife):
         """The highest step of a run-level series and its value, stored or not yet."""
         if (writer := self.active()) is None:
             return None, None
-
-        def look(calls: Calls) -> tuple[int | None, float | None]:
-            series = calls.run_series(metric_name, labels, None)
-            (stored,) = writer.resumption.last_points([series.identity])
-            if stored is not None and stored[0] > series.step:
-                return stored
-            return None if series.step < 0 else series.step, series.value
-
-        return writer.read(look)
+        return writer.read(lambda calls: last_point(calls, metric_name, labels))
 
     def last_value(self, metric_name: str, labels: Labels = None) -> float | None:
         return self.last_point(metric_name, labels)[1]

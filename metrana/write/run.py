@@ -6,11 +6,16 @@ from typing import Any
 
 from metrana.model.errors import MetranaValidationError
 from metrana.model.series import Scale
-from metrana.write.calls.dispatch import Calls
+from metrana.write.calls.attribute_calls import change_tags, log_run_attributes
+from metrana.write.calls.episode_calls import log_episodes
 from metrana.write.calls.flattening import flatten_attributes
+from metrana.write.calls.run_point_calls import log_run_points
+from metrana.write.calls.state import Calls
+from metrana.write.calls.step_calls import log_steps
 from metrana.write.calls.streams import UNSET
 from metrana.write.calls.validation import check_name, check_scale, check_text, refuse, series_identity
-from metrana.write.lifecycle.base import RunBase, check_final_status
+from metrana.write.lifecycle.base import RunBase
+from metrana.write.lifecycle.life import check_final_status
 from metrana.write.lifecycle.shutdown import status_after
 
 MetricName = str | Mapping[str, Any]
@@ -43,10 +48,10 @@ class Run(RunBase):
             value: A scalar, or a 1-D array of several steps' values.
             step: One for each value, or the first of consecutive ones. By default the series' highest + 1, from 0.
         """
-        if writer := self._writer or self._active():
+        if writer := self._control.writer or self._control.active():
             if scale is not None and (call := _CALL_FOR_SCALE.get(check_scale(scale))):
                 raise MetranaValidationError(f"log takes only scale ML_STEP; use {call} for {check_scale(scale)}")
-            writer.log(Calls.run_points, metric_name, value, step, labels, evaluation, timestamp, False)
+            writer.log(log_run_points, metric_name, value, step, labels, evaluation, timestamp, False)
 
     def log_rl_episode(
         self,
@@ -68,8 +73,8 @@ class Run(RunBase):
             episode: By default this series' highest in that environment + 1, from 0.
             env_id: An id, or a list of ids. The default is `"default"`.
         """
-        if writer := self._writer or self._active():
-            writer.log(Calls.episodes, metric_name, value, rl_step, evaluation, episode, env_id, labels, timestamp)
+        if writer := self._control.writer or self._control.active():
+            writer.log(log_episodes, metric_name, value, rl_step, evaluation, episode, env_id, labels, timestamp)
 
     def log_rl_environment_step(
         self,
@@ -97,10 +102,10 @@ class Run(RunBase):
                 the last call, and starts at 0 in each new episode, or at 1 with `auto_start_from_one`.
             env_id: An id, or a list of ids. The default is `"default"`.
         """
-        if writer := self._writer or self._active():
+        if writer := self._control.writer or self._control.active():
             first = 1 if auto_start_from_one else 0
             writer.log(
-                Calls.steps,
+                log_steps,
                 metric_name,
                 value,
                 rl_step,
@@ -118,30 +123,30 @@ class Run(RunBase):
 
         The default episode is the environment's latest, or the next one if that has been completed.
         """
-        self._log_env_attributes(env_id, value, episode, None)
+        self._control.log_env_attributes(env_id, value, episode, None)
 
     def log_config(self, config: Any) -> None:
         """Set run attributes under `config/`, from a mapping, a dataclass or an `argparse.Namespace`."""
-        if writer := self._active():
-            writer.log(Calls.run_attributes, flatten_config(config))
+        if writer := self._control.active():
+            writer.log(log_run_attributes, flatten_config(config))
 
     def log_attributes(self, prefix_path: str, value: Any) -> None:
         """Set the run attribute `prefix_path`, or those under it if `value` is a mapping. `None` unsets one."""
-        if writer := self._active():
+        if writer := self._control.active():
             attributes = flatten_attributes(value, check_text("prefix_path", prefix_path, 10_000).rstrip("/"))
             if reserved := next((path for path in attributes if path.startswith("sys/")), None):
                 raise MetranaValidationError(f"prefix_path: {reserved!r} is under sys/, which the package keeps itself")
-            writer.log(Calls.run_attributes, attributes)
+            writer.log(log_run_attributes, attributes)
 
     def add_tags(self, tags: str | Iterable[str]) -> None:
         """Add one tag or several to the run."""
-        if writer := self._active():
-            writer.log(Calls.tags, tags, True)
+        if writer := self._control.active():
+            writer.log(change_tags, tags, True)
 
     def remove_tags(self, tags: str | Iterable[str]) -> None:
         """Remove one tag or several from the run. One that it does not have is ignored."""
-        if writer := self._active():
-            writer.log(Calls.tags, tags, False)
+        if writer := self._control.active():
+            writer.log(change_tags, tags, False)
 
     def get_last_step(self, metric_name: str, scale: Scale | str | None = None, labels: Labels = None) -> int | None:
         """A series' highest step, stored or not yet; None if it has no point.
@@ -149,11 +154,11 @@ class Run(RunBase):
         At `EPISODE` that is its highest episode, and at `ENVIRONMENT_STEP` the env step of its latest point, in any
         environment.
         """
-        if (writer := self._active()) is None:
+        if (writer := self._control.active()) is None:
             return None
         identity = series_identity(metric_name, check_scale(scale), labels)
         if identity.scale is Scale.ML_STEP:
-            return self._last_point(metric_name, labels)[0]
+            return self._control.last_point(metric_name, labels)[0]
 
         def look(calls: Calls) -> int | None:
             positions = writer.resumption.positions(identity)
@@ -168,12 +173,7 @@ class Run(RunBase):
 
     def get_env_last_rl_step_and_episode(self, env_id: str) -> tuple[int | None, int | None]:
         """An environment's latest RL step and episode, stored or not yet. Each is None if it has none."""
-        if (writer := self._active()) is None:
-            return None, None
-        name = check_name("env_id", env_id)
-        stored, own = writer.read(lambda calls: (writer.resumption.environment(name), calls.streams.latest(name)))
-        rl_step, episode = max(stored[0], own[0]), max(stored[1], own[1])
-        return None if rl_step < 0 else rl_step, None if episode < 0 else episode
+        return self._control.last_positions([check_name("env_id", env_id)])[0]
 
     def flush(self, timeout_secs: float | None = None) -> None:
         """Wait until everything logged so far is committed.
@@ -184,8 +184,8 @@ class Run(RunBase):
         """
         if timeout_secs is not None and not (isinstance(timeout_secs, int | float) and timeout_secs >= 0):
             raise refuse("timeout_secs", "a number of seconds, or None", timeout_secs)
-        if self._writer is not None:
-            self._writer.flush(timeout_secs)
+        if self._control.writer is not None:
+            self._control.writer.flush(timeout_secs)
 
     def close(self, status: str | None = None) -> None:
         """Store what is left and end the run as `finished`, or with the given status. Closing twice is harmless.
@@ -194,9 +194,9 @@ class Run(RunBase):
         """
         if status is not None:
             check_final_status(status)
-        elif self._writer is not None and self._writer.status == "running":
+        elif self._control.writer is not None and self._control.writer.status == "running":
             status = "finished"
-        self._close(status)
+        self._control.close(status)
 
     def __enter__(self) -> "Run":
         return self
@@ -204,7 +204,11 @@ class Run(RunBase):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self.close(status_after(error) if self._writer is not None and self._writer.status == "running" else None)
+        self.close(
+            status_after(error)
+            if self._control.writer is not None and self._control.writer.status == "running"
+            else None
+        )
 
 
 def flatten_config(config: Any) -> dict[str, Any]:

@@ -9,6 +9,9 @@ from metrana.store.databases.engine import open_for_writing
 from metrana.store.location import StoreLocation
 from metrana.store.records.batch import Batch
 from metrana.store.records.columns import Points
+from metrana.store.records.episode_points import EpisodePoints
+from metrana.store.records.names import NamedPoints
+from metrana.store.records.step_points import StepPoints
 from metrana.store.runs.importing import RunImport
 from metrana.store.runs.rows import create_run
 from tests.write.stored import Stored, run_names
@@ -29,14 +32,16 @@ def points(environment, step):
 
 
 def steps_batch(names, environment, step):
-    return Batch({key: (REWARD, names[key]) for key in environment}, points(environment, step))
+    return Batch(StepPoints(NamedPoints([REWARD], names, points(environment, step))))
 
 
 def test_columns_are_written_and_rewound_in_the_callers_transaction(engine, store):
     with engine.begin() as connection:
         run = RunImport(connection, create_run(connection, "run", status="finished", created_at=5))
         run.write(steps_batch(["a", "b"], [1, 0, 1, 0], [0, 0, 1, 3]))
-        run.write(Batch({0: (SeriesIdentity("return", Scale.EPISODE), "a")}, episodes=points([0, 0], [2, 0])))
+        run.write(
+            Batch(EpisodePoints(NamedPoints([SeriesIdentity("return", Scale.EPISODE)], ["a"], points([0, 0], [2, 0]))))
+        )
         run.write_env_attributes([("a", "map", 0, None, encode_attribute("maze"))])
         run.rewind(2)
         run.write(steps_batch(["a"], [0], [2]))

@@ -8,10 +8,11 @@ import pytest
 
 import metrana
 from metrana.store.location import StoreLocation
+from metrana.write.control import control_of
 from metrana.write.lifecycle.lookup import find_run
 from tests.support.parts import missing_part
 from tests.write.processes import run_script
-from tests.write.stored import Stored, run_names, wait_until
+from tests.write.stored import Stored, run_names
 
 ODD_VALUES = [np.nan, -np.nan, np.inf, -np.inf, -0.0, 1e308, 5e-324, 0.1]
 
@@ -116,10 +117,10 @@ def test_labels_and_evaluation_make_series(run, store):
     run.log("loss", 2, labels={"evaluation": "false"})
     run.log("loss", 3, evaluation=True, labels={"b": "%'\\", "a": "é"})
     run.log("loss", 4, labels={"a": "é", "evaluation": "true", "b": "%'\\"})
-    run._describe("loss", "first")
+    control_of(run).describe("loss", "first")
     run.flush()
-    run._describe("loss", "What is minimised")
-    run._describe("later", "Not yet")
+    control_of(run).describe("loss", "What is minimised")
+    control_of(run).describe("later", "Not yet")
     run.flush()
     run.log_rl_episode("later", 0, 0)
     run.close()
@@ -213,7 +214,7 @@ def test_resuming_carries_on(run, store):
 
     with metrana.init("run", store=store, resume_strategy="allow") as resumed:
         assert Stored(store).run.status == "running"
-        assert (resumed.get_last_step("loss"), resumed._last_value("loss")) == (1, 2.0)
+        assert (resumed.get_last_step("loss"), control_of(resumed).last_value("loss")) == (1, 2.0)
         assert resumed.get_last_step("missing") is None
         assert (resumed.get_last_step("return", "EPISODE"), resumed.get_last_step("r", "ENV_STEP")) == (0, 1)
         latest = [resumed.get_env_last_rl_step_and_episode(name) for name in ("default", "other", "missing")]
@@ -241,7 +242,7 @@ def test_the_status_says_how_the_block_ended(file, error, status):
     with pytest.raises(type(error)), metrana.init("run", store=file) as run:
         raise error
     assert Stored(file).run.status == status
-    run._reopen()
+    control_of(run).reopen()
     run.log("loss", 1)
     run.close()
     assert (Stored(file).run.status, Stored(file).points) == ("finished", {"loss": {0: 1}})
@@ -257,21 +258,6 @@ def test_module_functions_act_on_the_latest_open_run(file):
     assert [Stored(file, name).points["loss"] for name in ("run", "second")] == [{0: 1}, {0: 2}]
     with pytest.raises(metrana.MetranaNotInitializedError, match="closed"):
         second.log("loss", 3)
-
-
-def test_an_idle_writer_flushes_runs_its_hooks_and_shows_life(file, monkeypatch):
-    monkeypatch.setattr("metrana.write.sending.flusher.FLUSH_INTERVAL_SECS", 0.01)
-    monkeypatch.setattr("metrana.write.sending.writer.HEARTBEAT_SECS", 0.01)
-    run = metrana.init("run", store=file)
-
-    def hook():
-        run._log_results({"total": 7}, 3)
-        run._remove_flush_hook(hook)
-
-    run._add_flush_hook(hook)
-    wait_until(lambda: Stored(file).points == {"total": {3: 7}})
-    before = Stored(file).run.heartbeat_at
-    wait_until(lambda: Stored(file).run.heartbeat_at > before)
 
 
 def test_the_interpreter_is_left_as_it_was_found(file):

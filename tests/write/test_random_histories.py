@@ -5,6 +5,7 @@ import pytest
 
 import metrana
 from metrana.store.segments import merging, rollups
+from metrana.write.control import control_of
 from tests.write.stored import Stored
 
 IDS = ["a", "b", "c"]
@@ -48,7 +49,7 @@ class History:
     def rewind(self):
         """Returns what should have moved."""
         self.rl_step = k = int(self.rng.integers(self.rl_step // 2, self.rl_step + 1))
-        self.run._reopen(rewind_to_rl_step=k)
+        control_of(self.run).reopen(rewind_to_rl_step=k)
         sides = []
         for moved in (False, True):
             steps = {s: [p for p in points if (p[2] > k) == moved] for s, points in self.steps.items()}
@@ -61,18 +62,17 @@ class History:
 @pytest.mark.parametrize("seed", range(4))
 def test_each_run_holds_exactly_its_points(run, store, seed, monkeypatch):
     monkeypatch.setattr(merging, "MAX_HELD_POINTS", [300, 3000][seed % 2])
-    monkeypatch.setattr("metrana.write.calls.buffer._POINTS_WORTH_TRANSPOSING", [0, 10**9][seed // 2 % 2])
     for limit in ("WAKE_WEIGHT", "MAX_WEIGHT"):
         monkeypatch.setattr(f"metrana.write.sending.writer.{limit}", 100 if seed in (1, 2) else 10**9)
     monkeypatch.setattr(rollups, "MIN_SEGMENTS", 2)
     monkeypatch.setattr(rollups, "MIN_SEGMENTS_PER_EPISODE", 0)
-    monkeypatch.setattr("metrana.store.runs.rewinding._PAGE_SEGMENTS", 20)
+    monkeypatch.setattr("metrana.store.records.step_points._PAGE_SEGMENTS", 20)
     history, siblings = History(run, np.random.default_rng(seed)), []
     for turn in history.rng.random(200):
         if turn < 0.015:
             siblings.append(history.rewind())
         elif turn < 0.025:
-            run._reopen()
+            control_of(run).reopen()
         elif turn < 0.2:
             run.flush()
         elif turn < 0.3:

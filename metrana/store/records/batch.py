@@ -1,106 +1,72 @@
 """A batch: what one transaction writes. It goes by names alone, so it means the same whenever it arrives."""
 
-import time
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar, cast
 
-import numpy as np
+from metrana.model.clock import now_micros as now_micros
+from metrana.store.records.environment_attributes import EnvironmentAttributes
+from metrana.store.records.episode_points import EpisodePoints
+from metrana.store.records.kind import Records
+from metrana.store.records.names import StreamGroup
+from metrana.store.records.run_attributes import Descriptions, RunAttributes, Tags
+from metrana.store.records.run_points import RunPoints
+from metrana.store.records.step_points import StepPoints
 
-from metrana.model.attributes import StoredAttribute
-from metrana.model.series import SeriesIdentity
-from metrana.store.records.columns import Floats, Ints, Points, no_points
+# In the order in which they are written. Attributes come before points, which may belong to later episodes.
+KINDS: tuple[type[Records], ...] = (
+    Descriptions,
+    RunAttributes,
+    Tags,
+    EnvironmentAttributes,
+    RunPoints,
+    EpisodePoints,
+    StepPoints,
+)
 
-StreamName = tuple[SeriesIdentity, str]  # a series and an environment
-
-
-def now_micros() -> int:
-    return time.time_ns() // 1000
-
-
-class RunPoints(NamedTuple):
-    """Run-level points. `series` indexes the batch's `run_series`; `rl_step` is what a rewind goes by."""
-
-    series: Ints
-    step: Ints
-    rl_step: Ints
-    timestamp: Ints
-    logged_at: Ints
-    value: Floats
-
-    def take(self, selection: Any) -> "RunPoints":
-        return RunPoints(*(column[selection] for column in self))
+_Kind = TypeVar("_Kind", bound=Records)
 
 
-class EnvironmentAttribute(NamedTuple):
-    """With `or_current`, the episode is raised to the environment's current one in the store."""
-
-    environment: str
-    path: str
-    episode: int
-    rl_step: int | None
-    value: StoredAttribute
-    logged_at: int
-    or_current: bool = False
-
-
-class RunAttribute(NamedTuple):
-    path: str
-    rl_step: int | None
-    value: StoredAttribute
-    logged_at: int
-
-
-class TagChange(NamedTuple):
-    tag: str
-    present: bool
-    logged_at: int
-
-
-@dataclass
 class Batch:
-    """In `steps` and `episodes`, `environment` is a key of `streams`, and each stream's points stand together."""
+    """At most one `Records` of each kind."""
 
-    streams: dict[int, StreamName] = field(default_factory=dict)
-    steps: Points = field(default_factory=no_points)
-    episodes: Points = field(default_factory=no_points)
-    numbered: list[int] = field(default_factory=list)  # episode streams whose writer chose the episodes by counting
-    run_series: dict[int, SeriesIdentity] = field(default_factory=dict)
-    run_points: RunPoints = field(default_factory=lambda: RunPoints(*no_points()))
-    environment_attributes: list[EnvironmentAttribute] = field(default_factory=list)
-    run_attributes: list[RunAttribute] = field(default_factory=list)
-    tags: list[TagChange] = field(default_factory=list)
-    descriptions: dict[str, str] = field(default_factory=dict)
+    def __init__(self, *records: Records) -> None:
+        given = {type(part): part for part in records if part.points or part.changes}
+        self._records = {kind: given[kind] for kind in sorted(given, key=KINDS.index)}
+
+    def __iter__(self) -> Iterator[Records]:
+        return iter(self._records.values())
+
+    def __bool__(self) -> bool:
+        return bool(self._records)
+
+    def get(self, kind: type[_Kind]) -> _Kind | None:
+        return cast("_Kind | None", self._records.get(kind))
 
     @property
     def points(self) -> int:
-        return len(self.steps.value) + len(self.episodes.value) + len(self.run_points.value)
+        return sum(part.points for part in self)
 
     @property
     def changes(self) -> int:
         """How many things other than points it holds."""
-        return len(self.environment_attributes) + len(self.run_attributes) + len(self.tags) + len(self.descriptions)
+        return sum(part.changes for part in self)
 
-    def __bool__(self) -> bool:
-        return bool(self.points or self.changes)
+    @property
+    def weight(self) -> int:
+        return sum(part.weight for part in self)
+
+    def stream_groups(self) -> list[StreamGroup]:
+        """The streams that its writer must own. Groups may overlap."""
+        return [group for part in self for group in part.stream_groups()]
+
+    def replayed(self) -> "Batch":
+        """What it should mean once it has waited in a spool."""
+        return Batch(*(part.replayed() for part in self))
 
     def split(self, rl_step: int) -> tuple["Batch", "Batch"]:
         """What was logged up to this RL step, and what was logged after it."""
-        return self._side(rl_step, after=False), replace(self._side(rl_step, after=True), tags=[], descriptions={})
-
-    def _side(self, rl_step: int, *, after: bool) -> "Batch":
-        steps = self.steps.take((self.steps.rl_step > rl_step) == after)
-        episodes = self.episodes.take((self.episodes.rl_step > rl_step) == after)
-        run_points = self.run_points.take((self.run_points.rl_step > rl_step) == after)
-        return replace(
-            self,
-            streams={key: self.streams[key] for key in np.union1d(steps.environment, episodes.environment).tolist()},
-            steps=steps,
-            episodes=episodes,
-            run_series={key: self.run_series[key] for key in np.unique(run_points.series).tolist()},
-            run_points=run_points,
-            environment_attributes=[a for a in self.environment_attributes if ((a.rl_step or 0) > rl_step) == after],
-            run_attributes=[a for a in self.run_attributes if ((a.rl_step or 0) > rl_step) == after],
-        )
+        before, after = (Batch(*(part.side(rl_step, after=after) for part in self)) for after in (False, True))
+        return before, after
 
 
 class Envelope(NamedTuple):

@@ -58,6 +58,13 @@ def join_arrays(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     return np.frombuffer(b"".join([np.ascontiguousarray(array).data for array in arrays]), arrays[0].dtype)
 
 
+def joined_columns(entries: list[tuple[Any, ...]]) -> list[Any]:
+    """The columns of buffer entries whose fields are the bytes of int64 columns, then of a float64 one."""
+    *integers, values = (b"".join(pieces) for pieces in list(zip(*entries, strict=True))[2:])
+    entries.clear()
+    return [*(np.frombuffer(column, np.int64) for column in integers), np.frombuffer(values, np.float64)]
+
+
 def stretch_starts(keys: Ints) -> Ints:
     """The index at which each stretch of equal keys begins."""
     begins = np.ones(len(keys), dtype=bool)
@@ -70,8 +77,7 @@ def grouped(points: Points) -> Points:
     keys = points.environment
     if (keys[1:] >= keys[:-1]).all():
         return points
-    # NumPy sorts 16-bit integers in linear time.
-    return points.take(np.argsort(keys.astype(np.uint16) if keys.max() < 2**16 else keys, kind="stable"))
+    return points.take(np.argsort(keys, kind="stable"))
 
 
 def last_of_each(*keys: Ints) -> Ints:

@@ -1,88 +1,70 @@
-"""Batches as bytes, for the spool and the relay: a checksum, a JSON header, then raw columns. Never pickle."""
+"""Batches as bytes, for the spool and the relay: a checksum, a JSON header, then raw arrays. Never pickle."""
 
 import json
+import math
 import struct
 import zlib
 from typing import Any
 
 import numpy as np
+import zstandard
 
-from metrana.model.attributes import StoredAttribute
 from metrana.model.errors import MetranaStoreError
-from metrana.model.series import SeriesIdentity
-from metrana.store.records.batch import Batch, Envelope, EnvironmentAttribute, RunAttribute, RunPoints, TagChange
-from metrana.store.records.columns import Points
+from metrana.store.records.batch import KINDS, Batch, Envelope
+from metrana.store.records.first_wire import decode_first_release
+from metrana.store.records.names import identity_from_json as identity_from_json
+from metrana.store.records.names import identity_to_json as identity_to_json
 
-_MAGIC = b"metrana1"
+_MAGIC = b"metrana2"
+_FIRST_MAGIC = b"metrana1"
 _PREFIX = struct.Struct("<8sIQ")  # the magic, the checksum of all that follows, the header's length
-_COLUMN_TYPES = ("<i8",) * 5 + ("<f8",)
+_NEWER = "the batch was written by a newer version of metrana-sql, which can store it: pip install -U metrana-sql"
 
 
 class DamagedBatchError(MetranaStoreError):
     """These bytes are not a batch."""
 
 
-def identity_to_json(identity: SeriesIdentity) -> list[Any]:
-    return [identity.metric, identity.scale.value, dict(identity.labels)]
-
-
-def identity_from_json(fields: list[Any]) -> SeriesIdentity:
-    return SeriesIdentity.of(*fields)
+class NewerBatchError(MetranaStoreError):
+    """A batch that only a later version can read."""
 
 
 def encode(envelope: Envelope, batch: Batch) -> bytes:
-    series = {identity: index for index, identity in enumerate({identity for identity, _ in batch.streams.values()})}
-    tables = (batch.steps, batch.episodes, batch.run_points)
-    fields = {
-        "envelope": envelope,
-        "series": [identity_to_json(identity) for identity in series],
-        "streams": [(key, series[identity], environment) for key, (identity, environment) in batch.streams.items()],
-        "numbered": batch.numbered,
-        "run_series": [(key, identity_to_json(identity)) for key, identity in batch.run_series.items()],
-        "environment_attributes": batch.environment_attributes,
-        "run_attributes": batch.run_attributes,
-        "tags": batch.tags,
-        "descriptions": batch.descriptions,
-        "lengths": [len(table.value) for table in tables],
-    }
-    header = json.dumps(fields).encode()
-    columns = (
-        np.ascontiguousarray(column, dtype).data
-        for table in tables
-        for column, dtype in zip(table, _COLUMN_TYPES, strict=True)
-    )
-    # Positions are so regular that the fastest level makes a spool several times smaller.
-    body = zlib.compress(b"".join([header, *columns]), 1)
+    records, pieces = {}, []
+    for part in batch:
+        fields, arrays = part.encode()
+        records[part.name] = fields, [(array.dtype.str, array.shape) for array in arrays]
+        pieces += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays]
+    header = json.dumps({"envelope": envelope, "records": records}).encode()
+    body = zstandard.compress(b"".join([header, *pieces]), 1)
     return _PREFIX.pack(_MAGIC, zlib.crc32(body), len(header)) + body
 
 
 def decode(data: bytes) -> tuple[Envelope, Batch]:
     magic, checksum, offset = _PREFIX.unpack_from(data.ljust(_PREFIX.size, b"\0"))
-    if magic != _MAGIC or checksum != zlib.crc32(data[_PREFIX.size :]):
-        raise DamagedBatchError("the batch is damaged, or from another version of metrana-sql")
-    body = zlib.decompress(data[_PREFIX.size :])
-    fields = json.loads(body[:offset])
-    tables: list[list[Any]] = []
-    for length in fields["lengths"]:
-        tables.append([])
-        for dtype in _COLUMN_TYPES:
-            tables[-1].append(np.frombuffer(body, dtype, length, offset).astype(dtype[1:]))
-            offset += 8 * length
-    series = [identity_from_json(identity) for identity in fields["series"]]
-    batch = Batch(
-        streams={key: (series[index], environment) for key, index, environment in fields["streams"]},
-        steps=Points(*tables[0]),
-        episodes=Points(*tables[1]),
-        numbered=fields["numbered"],
-        run_series={key: identity_from_json(identity) for key, identity in fields["run_series"]},
-        run_points=RunPoints(*tables[2]),
-        environment_attributes=[_typed(EnvironmentAttribute(*row)) for row in fields["environment_attributes"]],
-        run_attributes=[_typed(RunAttribute(*row)) for row in fields["run_attributes"]],
-        tags=[TagChange(*row) for row in fields["tags"]],
-        descriptions=fields["descriptions"],
-    )
-    return Envelope(*fields["envelope"]), batch
+    if magic[:-1] == _MAGIC[:-1] and magic[-1:].isalnum() and magic > _MAGIC:
+        raise NewerBatchError(_NEWER)
+    if magic not in (_MAGIC, _FIRST_MAGIC) or not offset or checksum != zlib.crc32(data[_PREFIX.size :]):
+        raise DamagedBatchError("the batch is damaged")
+    try:
+        body = (zstandard.decompress if magic == _MAGIC else zlib.decompress)(data[_PREFIX.size :])
+        header = json.loads(body[:offset])
+    except (ValueError, zlib.error, zstandard.ZstdError):  # the checksum does not cover the prefix
+        raise DamagedBatchError("the batch is damaged") from None
+    if len(header["envelope"]) > len(Envelope._fields):
+        raise NewerBatchError(_NEWER)
+    batch = (_decode_records if magic == _MAGIC else decode_first_release)(header, memoryview(body)[offset:])
+    return Envelope(*header["envelope"]), batch
 
 
-def _typed(attribute: Any) -> Any:
-    return attribute._replace(value=StoredAttribute(*attribute.value))
+def _decode_records(header: dict[str, Any], body: memoryview) -> Batch:
+    kinds, records, offset = {kind.name: kind for kind in KINDS}, [], 0
+    for name, (fields, layouts) in header["records"].items():
+        if name not in kinds:
+            raise NewerBatchError(_NEWER)
+        arrays = []
+        for dtype, shape in layouts:
+            arrays.append(np.frombuffer(body, dtype, math.prod(shape), offset).astype(dtype[1:]).reshape(shape))
+            offset += arrays[-1].nbytes
+        records.append(kinds[name].decode(fields, arrays))
+    return Batch(*records)

@@ -1,16 +1,15 @@
 """Fitting a late replay into the gap that it left, before points that a newer writer has stored since."""
 
-from collections.abc import Collection
-from dataclasses import replace
-
 import numpy as np
 import sqlalchemy as sa
 
 from metrana.store.databases.bulk import among
-from metrana.store.records.applying import DoesNotFitError, RunWriter, follows, positions_at
-from metrana.store.records.batch import Batch, StreamName
+from metrana.store.records.applying import RunWriter
+from metrana.store.records.batch import Batch
 from metrana.store.records.columns import Points, concatenate, first_out_of_order, stretch_starts
-from metrana.store.records.stream_ids import ENVIRONMENT_MASK, SERIES_SHIFT
+from metrana.store.records.kind import DoesNotFitError
+from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT, StreamSet
+from metrana.store.records.step_points import StepPoints, follows, positions_at
 from metrana.store.runs.rows import next_generation
 from metrana.store.segments.rows import (
     Flags,
@@ -20,54 +19,33 @@ from metrana.store.segments.rows import (
     read_segments,
     write_segments,
 )
-from metrana.store.tables import NO_EPISODE, episode_points, segments
+from metrana.store.tables import NO_EPISODE, segments
 
 
-def backfill(connection: sa.Connection, run_id: int, batch: Batch, taken: Collection[StreamName] = ()) -> None:
+def backfill(connection: sa.Connection, run_id: int, batch: Batch, new: StreamSet, taken: StreamSet) -> None:
     """Write the batch without replacing or contradicting any point, or raise `DoesNotFitError` and write nothing.
 
     The `taken` streams have a newer writer, which may be about to append to them, so only a gap will do there.
     """
-    writer = RunWriter(run_id)
-    catalog = writer.catalog
-    catalog.find_streams(connection, batch.streams.values())
-    _check_episodes(connection, writer, batch, taken)
-    first = stretch_starts(batch.steps.environment)
-    behind = []
-    for key, head in zip(batch.steps.environment[first].tolist(), positions_at(batch.steps, first), strict=True):
-        if not follows(head, catalog.position(batch.streams[key])):
-            behind.append(key)
-        elif batch.streams[key] in taken:
-            raise DoesNotFitError("a newer writer has the stream")
-    is_behind = np.isin(batch.steps.environment, behind)
-    late = batch.steps.take(is_behind)
-    late = writer.coded(batch, late, stretch_starts(late.environment))
-    series_ids = late.environment >> SERIES_SHIFT
-    plans = [_plan(connection, i, late.take(series_ids == i)) for i in np.unique(series_ids).tolist()]
+    writer, plans = RunWriter(run_id), []
+    if steps := batch.get(StepPoints):
+        named = steps.named
+        points, first = writer.ids.coded(connection, named), stretch_starts(named.points.environment)
+        ahead = follows(positions_at(points, first), writer.ids.positions(connection, points.environment[first]))
+        for identity, environment in map(named.name_of, named.points.environment[first[ahead]].tolist()):
+            if environment in taken.get(identity, ()):
+                raise DoesNotFitError("a newer writer has the stream")
+        ahead = np.repeat(ahead, np.diff(first, append=len(points.value)))
+        late = points.take(~ahead)
+        series_ids = late.environment >> SERIES_SHIFT
+        plans = [_plan(connection, i, late.take(series_ids == i)) for i in np.unique(series_ids).tolist()]
+        batch = Batch(*(records for records in batch if records is not steps), StepPoints(named.take(ahead)))
 
-    writer.write(connection, replace(batch, steps=batch.steps.take(~is_behind)))
+    writer.write(connection, batch, new, taken)
     for old_firsts, points, starts_episode in plans:
         delete_segments(connection, old_firsts)
         write_segments(connection, points, starts_episode)
     next_generation(connection, run_id)
-
-
-def _check_episodes(connection: sa.Connection, writer: RunWriter, batch: Batch, taken: Collection[StreamName]) -> None:
-    first = stretch_starts(batch.episodes.environment)
-    keys = batch.episodes.environment[first].tolist()
-    for key, episodes in zip(keys, np.split(batch.episodes.episode, first[1:]), strict=False):
-        if (name := batch.streams[key]) not in taken:
-            continue
-        if (last := writer.catalog.position(name)) is None or episodes.max() >= last[0]:
-            raise DoesNotFitError("a newer writer has the stream")
-        code = writer.catalog.codes[name]
-        stored = sa.exists().where(
-            episode_points.c.series_id == code >> SERIES_SHIFT,
-            episode_points.c.environment_id == code & ENVIRONMENT_MASK,
-            among(episode_points.c.episode, episodes.tolist()),
-        )
-        if connection.scalar(sa.select(stored)):
-            raise DoesNotFitError("a newer writer has logged the same episode")
 
 
 def _plan(connection: sa.Connection, series_id: int, late: Points) -> tuple[Points, Points, Flags]:

@@ -6,10 +6,10 @@ import sqlalchemy as sa
 
 from metrana.model.series import SeriesIdentity
 from metrana.store.databases.bulk import as_columns, in_groups, insert_rows, read_rows, replacing
-from metrana.store.records.batch import StreamName
 from metrana.store.runs.rows import next_generation
 from metrana.store.tables import claims, writers
 
+StreamName = tuple[SeriesIdentity, str]
 Claims = dict[StreamName, dict[int, int]]  # for each stream, when each writer claimed it
 
 

@@ -1,16 +1,18 @@
 """Delivering a writer's batches exactly once, each to the run in which it belongs."""
 
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import product
 from typing import Any, NamedTuple
 
-import numpy as np
 import sqlalchemy as sa
 
 from metrana.model.errors import MetranaStoreError
 from metrana.store.records.applying import DoesNotFitError, RunWriter
-from metrana.store.records.batch import Batch, Envelope, StreamName
+from metrana.store.records.batch import Batch, Envelope
+from metrana.store.records.names import StreamSet
 from metrana.store.runs.backfill import backfill
-from metrana.store.runs.claims import Claims, read_claims, write_claims
+from metrana.store.runs.claims import StreamName, read_claims, write_claims
 from metrana.store.runs.rewinding import rewound_sibling
 from metrana.store.runs.rows import RunRow, create_sibling, select_run, update_run
 from metrana.store.tables import rewinds, runs, writers
@@ -65,7 +67,7 @@ class Delivery:
         fresh = envelope.sequence > writer.sequence
         if fresh:
             if late:
-                batch = _with_episodes_fixed(batch)
+                batch = batch.replayed()
             if rewound:
                 batch, strays = _send_to_rewound_siblings(connection, run, envelope, batch)
             else:
@@ -78,7 +80,7 @@ class Delivery:
                     self._writer.write(connection, part)
             assert target is not None
             if envelope.closing:
-                self._writer.merge(connection)
+                self._writer.finish(connection)
             changes = {"sequence": envelope.sequence, "closed": int(envelope.closing)}
             diverted = {} if target is run else {"diverted_to": target.id}
             connection.execute(sa.update(writers).where(writers.c.id == writer.id).values(**changes, **diverted))
@@ -104,7 +106,8 @@ class Delivery:
     ) -> bool:
         """False, with nothing written, if the batch would mix with a newer writer's data."""
         self._recall(run, writer.sequence)
-        unsure = read_claims(connection, run.id, (name for name in batch.streams.values() if name not in self._owned))
+        names = (name for group in batch.stream_groups() for name in product(*group))
+        unsure = read_claims(connection, run.id, (name for name in names if name not in self._owned))
         taken = {}
         for name, times in unsure.items():
             if (latest := max(times.values(), default=0)) > times.get(writer.id, envelope.began_at):
@@ -113,32 +116,23 @@ class Delivery:
         if taken and not (late and envelope.began_at < min(taken.values())):
             return False
         try:
-            self._check_numbering(connection, batch, new)
             if taken:
                 self.forget()
-                backfill(connection, run.id, batch, taken)
+                backfill(connection, run.id, batch, _by_series(new), _by_series(taken))
             else:
-                self._writer.write(connection, batch)
+                self._writer.write(connection, batch, _by_series(new))
                 self._owned.update(unsure)
         except DoesNotFitError:
             return False
         write_claims(connection, run.id, writer.id, new, envelope.began_at)
         return True
 
-    def _check_numbering(self, connection: sa.Connection, batch: Batch, new: Claims) -> None:
-        """Episodes that were counted without knowing of the stored ones must not replace them."""
-        counted = {key: batch.streams[key] for key in batch.numbered if batch.streams.get(key) in new}
-        self._writer.catalog.find_streams(connection, counted.values())
-        for key, name in counted.items():
-            last = self._writer.catalog.position(name)
-            if last is not None and np.any(batch.episodes.episode[batch.episodes.environment == key] <= last[0]):
-                raise DoesNotFitError("another writer has logged the same episodes")
 
-
-def _with_episodes_fixed(batch: Batch) -> Batch:
-    """The store's current episode may by now be a later one than was meant, so trust a writer that knew of any."""
-    fixed = [a._replace(or_current=a.or_current and not a.episode) for a in batch.environment_attributes]
-    return replace(batch, environment_attributes=fixed)
+def _by_series(names: Iterable[StreamName]) -> StreamSet:
+    found = defaultdict(set)
+    for identity, environment in names:
+        found[identity].add(environment)
+    return found
 
 
 def _send_to_rewound_siblings(
@@ -154,7 +148,7 @@ def _send_to_rewound_siblings(
         if later:
             sibling = rewound_sibling(connection, run, number)
             try:
-                backfill(connection, sibling.id, later)
+                backfill(connection, sibling.id, later, {}, {})
             except DoesNotFitError:
                 strays.append(later)
     return batch, strays

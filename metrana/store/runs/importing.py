@@ -1,16 +1,20 @@
 """Writing columns of points straight into a run, for importers."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 import sqlalchemy as sa
 
 from metrana.model.attributes import StoredAttribute
+from metrana.model.clock import now_micros
 from metrana.model.errors import MetranaValidationError
 from metrana.store.records.applying import RunWriter
-from metrana.store.records.batch import Batch, EnvironmentAttribute, RunAttribute, now_micros
-from metrana.store.records.columns import first_out_of_order, grouped
-from metrana.store.records.stream_ids import SeriesLimit, series_digests
+from metrana.store.records.batch import Batch
+from metrana.store.records.columns import first_out_of_order
+from metrana.store.records.environment_attributes import EnvironmentAttribute, EnvironmentAttributes
+from metrana.store.records.run_attributes import RunAttribute, RunAttributes
+from metrana.store.records.run_ids import SeriesLimit, series_digests
+from metrana.store.records.run_points import RunPoints
+from metrana.store.records.step_points import StepPoints
 from metrana.store.runs.rewinding import rewind
 from metrana.store.runs.rows import RunRow, next_generation, select_run
 from metrana.store.tables import runs
@@ -31,26 +35,27 @@ class RunImport:
 
     def write(self, batch: Batch) -> None:
         """The batch's arrays must not change afterwards. A non-episodic series has `NO_EPISODE` for every episode."""
-        for identity in {*batch.run_series.values(), *(identity for identity, _ in batch.streams.values())}:
-            self._limit.admit(identity)
-        batch = replace(batch, steps=grouped(batch.steps), episodes=grouped(batch.episodes))
-        if (index := first_out_of_order(batch.steps)) is not None:
-            identity, environment = batch.streams[int(batch.steps.environment[index])]
+        run_points, steps = batch.get(RunPoints), batch.get(StepPoints)
+        for identities in (run_points.series if run_points else (), *(group[0] for group in batch.stream_groups())):
+            for identity in identities:
+                self._limit.admit(identity)
+        if steps and (index := first_out_of_order(points := steps.named.points)) is not None:
+            identity, environment = steps.named.name_of(points.environment[index])
             raise MetranaValidationError(
                 f"{identity.key!r} in environment {environment!r} goes back in (episode, env_step) or in rl_step, at "
-                f"episode {batch.steps.episode[index]}, env_step {batch.steps.env_step[index]}"
+                f"episode {points.episode[index]}, env_step {points.env_step[index]}"
             )
         self._writer.write(self._connection, batch)
 
     def write_env_attributes(self, versions: Iterable[tuple[str, str, int, int | None, StoredAttribute]]) -> None:
         """Each is (environment, path, episode, rl_step, value). Within an episode the later one wins."""
         now = now_micros()
-        self.write(Batch(environment_attributes=[EnvironmentAttribute(*version, now) for version in versions]))
+        self.write(Batch(EnvironmentAttributes(EnvironmentAttribute(*version, now) for version in versions)))
 
     def write_run_attributes(self, values: Mapping[str, StoredAttribute]) -> None:
         """Tags are the string set `sys/tags`."""
         now = now_micros()
-        self.write(Batch(run_attributes=[RunAttribute(path, None, value, now) for path, value in values.items()]))
+        self.write(Batch(RunAttributes(RunAttribute(path, None, value, now) for path, value in values.items())))
 
     def rewind(self, rl_step: int) -> None:
         """Move what lies after this RL step to a sibling run."""
@@ -62,4 +67,4 @@ class RunImport:
 
     def finish(self) -> None:
         """Merge the last small segments."""
-        self._writer.merge(self._connection)
+        self._writer.finish(self._connection)

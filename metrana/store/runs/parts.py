@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from metrana.model.series import SeriesIdentity
 from metrana.store import tables
 from metrana.store.databases.bulk import in_groups, insert_rows, read_rows
-from metrana.store.records.stream_ids import Catalog
+from metrana.store.records.run_ids import RunIds
 from metrana.store.segments.reading import in_batches
 
 PartRows = list[dict[str, Any]]
@@ -57,7 +57,7 @@ def table_part(name: str, table: sa.Table, names: str, *, rows_per_batch: int = 
 
 def _restore_series(connection: sa.Connection, run_id: int, rows: PartRows) -> None:
     episodic = {SeriesIdentity.from_row(row["metric"], row["scale"], row["labels"]): row["episodic"] for row in rows}
-    Catalog(run_id).add_series(connection, episodic)
+    RunIds(run_id).series_ids(connection, list(episodic), list(episodic.values()))
 
 
 _VALUE = "kind int_value float_value text_value logged_at"

@@ -9,7 +9,7 @@ from metrana.model.series import SeriesIdentity
 from metrana.store.databases.bulk import in_groups, read_rows
 from metrana.store.records.batch import now_micros
 from metrana.store.records.columns import join_values
-from metrana.store.records.stream_ids import Catalog, series_digests
+from metrana.store.records.run_ids import RunIds, series_digests
 from metrana.store.records.wire import identity_from_json
 from metrana.store.runs.claims import contested_environments, read_claims, write_claims
 from metrana.store.runs.delivery import enrol, lock_run
@@ -85,9 +85,9 @@ def _last_points(connection: sa.Connection, which_series: sa.ColumnElement[bool]
 def _positions(
     connection: sa.Connection, run_id: int, identity: SeriesIdentity, names: list[str] | None = None
 ) -> dict[str, Any]:
-    catalog = Catalog(run_id)
-    catalog.find_series(connection, [identity])
-    if (stored := catalog.series.get(identity)) is None:
+    ids = RunIds(run_id)
+    ids.series_ids(connection, [identity])
+    if (stored := ids.series.get(identity)) is None:
         return {"episodic": None, "positions": {}}
     statement = (
         sa.select(environments.c.name, streams.c.last_episode, streams.c.last_env_step, streams.c.last_rl_step)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from metrana.model.clock import now_micros
 from metrana.model.errors import MetranaRunAlreadyExistsError
 from metrana.store import tables
 from metrana.store.databases.bulk import as_columns, insert_rows
-from metrana.store.records.batch import now_micros
 from metrana.store.tables import runs
 
 

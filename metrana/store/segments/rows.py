@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from metrana.store.databases.bulk import among, copy_rows, delete_rows, in_groups, insert_rows, read_rows
 from metrana.store.records.columns import Ints, Points, concatenate, join_arrays, stretch_starts
-from metrana.store.records.stream_ids import ENVIRONMENT_MASK, SERIES_SHIFT
+from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT
 from metrana.store.segments.cutting import Columns, cut, zones_of
 from metrana.store.segments.packing import pack, packed_columns, unpack
 from metrana.store.segments.rollups import withdraw_rollups

@@ -7,9 +7,12 @@ import numpy as np
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_POSITION
 from metrana.store.records.columns import Floats, Ints
+from metrana.store.records.kind import ENTRY_WEIGHT, Entry
+from metrana.store.records.step_points import StepPoints
 from metrana.store.tables import NO_EPISODE
-from metrana.write.calls.buffer import ENTRY_WEIGHT, STEPS, Entry, column_bytes, pack_float, pack_int
-from metrana.write.calls.streams import UNSET, Group, Series
+from metrana.write.calls.buffer import column_bytes, pack_float, pack_int
+from metrana.write.calls.state import Calls
+from metrana.write.calls.streams import UNSET, Group, Track
 
 Column = int | Ints
 
@@ -29,7 +32,7 @@ class StepArguments(NamedTuple):
 class Plan(NamedTuple):
     """Points that have passed every check, and where they leave their streams. Nothing has changed yet."""
 
-    series: Series
+    series: Track
     group: Group
     entry: Entry
     episodic: bool
@@ -48,8 +51,16 @@ class Plan(NamedTuple):
         series.rl_step[slots] = rl_step
 
 
+def commit(calls: Calls, plans: list[Plan], rl_step: Any) -> None:
+    # Positions first: Ctrl-C in between then leaves a gap, never two points at one position.
+    for plan in plans:
+        plan.advance()
+    if plans:
+        calls.add([plan.entry for plan in plans], rl_step if isinstance(rl_step, int) else int(rl_step.max()))
+
+
 def one_step(
-    series: Series, slot: int, value: float, rl_step: int, episode: int, env_step: int | None, first_step: int, now: int
+    series: Track, slot: int, value: float, rl_step: int, episode: int, env_step: int | None, first_step: int, now: int
 ) -> Entry | None:
     """Advance one stream by one point. None, with nothing changed, leaves it to `plan_steps` to say what is wrong."""
     episodes, env_steps, rl_steps, streams = series.cells
@@ -69,7 +80,7 @@ def one_step(
     if rl_step > series.highest_rl_step:
         series.highest_rl_step = rl_step
     return (
-        STEPS,
+        StepPoints,
         ENTRY_WEIGHT + 1,
         pack_int(streams[slot]),
         pack_int(episode),
@@ -81,7 +92,7 @@ def one_step(
 
 
 def one_step_each(
-    series: Series, group: Group, values: Any, rl_step: int, episode: Any, env_step: Any, first_step: int, now: int
+    series: Track, group: Group, values: Any, rl_step: int, episode: Any, env_step: Any, first_step: int, now: int
 ) -> Entry | None:
     """As `one_step`, for a point in each of several streams that comes straight after the last."""
     slots, count = group.slots, len(values)
@@ -111,7 +122,7 @@ def one_step_each(
         series.episode[slots] = episode
     series.rl_step[slots] = series.highest_rl_step = rl_step
     return (
-        STEPS,
+        StepPoints,
         ENTRY_WEIGHT + count,
         group.stream_bytes,
         episode_bytes,
@@ -149,7 +160,7 @@ def fit_shapes(metric_name: str, values: Floats, count: int, single: bool, argum
     return values[None] if single else values, arguments._replace(**reshaped) if reshaped else arguments
 
 
-def plan_steps(series: Series, group: Group, values: Floats, arguments: StepArguments) -> Plan:
+def plan_steps(series: Track, group: Group, values: Floats, arguments: StepArguments) -> Plan:
     episode, env_step, rl_step, timestamp, first_step = arguments
     episodic = not isinstance(episode, int) or episode != NO_EPISODE
     if series.episodic is (not episodic):
@@ -175,7 +186,7 @@ def plan_steps(series: Series, group: Group, values: Floats, arguments: StepArgu
     if (env_step is None or values.ndim == 2) and steps.flat[steps.argmax()] > MAX_POSITION:
         raise MetranaValidationError(f"env_step of {series.identity.key!r} would pass 2**53")
     columns = episode.tobytes(), steps.tobytes(), column_bytes(rl_step, size), column_bytes(timestamp, size)
-    return Plan(series, group, (STEPS, ENTRY_WEIGHT + size, streams, *columns, values.tobytes()), episodic, *last)
+    return Plan(series, group, (StepPoints, ENTRY_WEIGHT + size, streams, *columns, values.tobytes()), episodic, *last)
 
 
 def _is_per_point(column: Any) -> bool:
@@ -195,7 +206,7 @@ def _per_point(column: Any, length: int) -> Any:
 
 
 def _check_heads(
-    series: Series, group: Group, episode: Ints, env_step: Column | None, rl_step: Column, first_step: int
+    series: Track, group: Group, episode: Ints, env_step: Column | None, rl_step: Column, first_step: int
 ) -> Ints:
     """Check that each stream's first point follows its last one, and return those points' env steps."""
     last_episode, last_step = series.episode[group.slots], series.env_step[group.slots]
@@ -236,7 +247,7 @@ def _count_on(episode: Ints, head_step: Ints, length: int, env_step: Any, first_
     return steps.reshape(episode.shape)
 
 
-def _check_rows(series: Series, group: Group, episode: Ints, env_step: Ints | None, rl_step: Any) -> None:
+def _check_rows(series: Track, group: Group, episode: Ints, env_step: Ints | None, rl_step: Any) -> None:
     """Check that each environment's points advance among themselves. Steps that we counted need no check."""
     back: Any = episode[:, 1:] < episode[:, :-1] if episode.ndim == 2 else False
     if env_step is not None:
@@ -252,7 +263,7 @@ def _check_rows(series: Series, group: Group, episode: Ints, env_step: Ints | No
         raise _rl_step_going_back(series, group, at, rl_step[at, step + 1], rl_step[at, step])
 
 
-def _going_back(series: Series, group: Group, at: int, given: Any, last: Any) -> MetranaValidationError:
+def _going_back(series: Track, group: Group, at: int, given: Any, last: Any) -> MetranaValidationError:
     where = f"{series.identity.key!r} in environment {group.names[at]!r}"
     if given[0] < last[0]:
         return MetranaValidationError(f"episode goes back: {where} has reached episode {last[0]}, and got {given[0]}")
@@ -262,7 +273,7 @@ def _going_back(series: Series, group: Group, at: int, given: Any, last: Any) ->
     )
 
 
-def _rl_step_going_back(series: Series, group: Group, at: int, given: int, last: int) -> MetranaValidationError:
+def _rl_step_going_back(series: Track, group: Group, at: int, given: int, last: int) -> MetranaValidationError:
     return MetranaValidationError(
         f"rl_step goes back: {series.identity.key!r} in environment {group.names[at]!r} has reached RL step {last}, "
         f"and got {given}. To resume from a checkpoint, pass rewind_to_rl_step to init."

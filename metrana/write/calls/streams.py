@@ -1,24 +1,37 @@
 """Where each stream that a writer logs stands, so that a call can be numbered and checked on the spot."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.records.columns import Ints
-from metrana.store.records.stream_ids import SeriesLimit
-from metrana.write.calls.buffer import Buffer
-from metrana.write.calls.validation import DEFAULT_ENVIRONMENT, check_environments, check_name, refuse, series_identity
+from metrana.store.records.names import SERIES_SHIFT, Names
+from metrana.store.records.run_ids import UNSET as UNSET
+from metrana.store.records.run_ids import SeriesLimit
+from metrana.write.calls.validation import DEFAULT_ENVIRONMENT, check_environments, refuse, series_identity
 
-UNSET = -(2**62)  # the episode of a stream that has no point
 _CACHED_GROUPS = 16
 _LENGTH = itemgetter(0)  # of a cached group, from its key
 
-# (series, environments about to be written, whether the call numbers its points) -> None. Fills `series.stored`.
-Resume = Callable[["Series", list[str], bool], None]
+# Whether a stored series has episodes, and by environment its last (episode, env step, RL step).
+Standing = tuple[bool | None, Mapping[str, Sequence[int]]]
+
+
+class Past(Protocol):
+    """What earlier writers left in the run."""
+
+    def streams(self, identity: SeriesIdentity, names: list[str], numbering: bool) -> Standing:
+        """Where a series stands in environments that are about to be written."""
+
+    def environment(self, name: str) -> list[int]:
+        """An environment's latest RL step and episode; -1 for none."""
+
+    def last_points(self, identities: list[SeriesIdentity]) -> Sequence[Any]:
+        """Each run-level series' highest step and its value, or None."""
 
 
 class Group(NamedTuple):
@@ -38,28 +51,31 @@ class Group(NamedTuple):
         return self.repeated[length]
 
 
-class Series:
+class Track:
     """An RL series. Each environment has a slot in its arrays, which hold the stream's highest position."""
 
-    def __init__(self, identity: SeriesIdentity) -> None:
+    def __init__(self, identity: SeriesIdentity, number: int) -> None:
         self.identity = identity
+        self.number = number
         self.episodic: bool | None = None
         self.slots: dict[str, int] = {}
         self.highest_rl_step = 0
-        self.stored: dict[str, list[int]] | None = None  # positions in the store; None until they are read
-        self.contested: set[str] = set()  # environments in which another writer may be alive
         self.groups: dict[Any, Group] = {}
         self.warned_of_lag = False
         self._allocate(np.empty((4, 0), dtype=np.int64))
 
-    def add(self, name: str, stream: int) -> None:
-        slot = len(self.slots)
-        if slot == len(self.episode):
-            self._allocate(np.concatenate([self._table, np.empty((4, max(slot, 1)), dtype=np.int64)], axis=1))
-        episode, env_step, rl_step = (self.stored or {}).pop(name, (UNSET, 0, 0))
-        self._table[:, slot] = episode, env_step, rl_step, stream
-        self.highest_rl_step = max(self.highest_rl_step, rl_step)
-        self.slots[name] = slot
+    def add(self, names: list[str], numbers: list[int], standing: Standing) -> None:
+        start, stop = len(self.slots), len(self.slots) + len(names)
+        if stop > len(self.episode):
+            self._allocate(np.concatenate([self._table, np.empty((4, stop), dtype=np.int64)], axis=1))
+        added = self._table[:, start:stop]
+        added[:3], added[3] = [[UNSET], [0], [0]], np.array(numbers) | self.number << SERIES_SHIFT
+        episodic, stored = standing
+        if stored:
+            added[:3] = np.array([stored.get(name, (UNSET, 0, 0)) for name in names]).T
+            self.highest_rl_step = max(self.highest_rl_step, int(added[2].max()))
+        self.episodic = episodic if self.episodic is None else self.episodic
+        self.slots.update(zip(names, range(start, stop), strict=True))
 
     def _allocate(self, table: Ints) -> None:
         self._table = table
@@ -71,15 +87,16 @@ class Series:
 class Streams:
     """All the RL series of one writer."""
 
-    def __init__(self, buffer: Buffer, resume: Resume, limit: SeriesLimit) -> None:
+    def __init__(self, names: Names, past: Past, limit: SeriesLimit) -> None:
         self._limit = limit
-        self._buffer = buffer
-        self._resume = resume
-        self.by_identity: dict[SeriesIdentity, Series] = {}
-        self._by_arguments: dict[Any, Series] = {}
-        self._by_environment: dict[str, list[tuple[Series, int]]] = defaultdict(list)
+        self._names = names
+        self._past = past
+        self._numbers: dict[str, int] = {}
+        self.by_identity: dict[SeriesIdentity, Track] = {}
+        self._by_arguments: dict[Any, Track] = {}
+        self._by_environment: dict[str, list[tuple[Track, int]]] = defaultdict(list)
 
-    def series(self, metric_name: Any, scale: Scale, labels: Any, evaluation: Any) -> Series:
+    def series(self, metric_name: Any, scale: Scale, labels: Any, evaluation: Any) -> Track:
         try:
             key = (metric_name, scale is Scale.EPISODE, evaluation, labels if labels is None else (*labels.items(),))
             return self._by_arguments[key]
@@ -87,16 +104,12 @@ class Streams:
             identity = series_identity(metric_name, scale, labels, evaluation)
         if identity not in self.by_identity:
             self._limit.admit(identity)
-            self.by_identity[identity] = Series(identity)
+            self.by_identity[identity] = Track(identity, len(self._names.tracks))
+            self._names.tracks.append((identity,))
         self._by_arguments[key] = self.by_identity[identity]
         return self.by_identity[identity]
 
-    def slot(self, series: Series, name: str, numbering: bool) -> int:
-        if name not in series.slots:
-            self._add(series, [check_name("env_id", name)], numbering)
-        return series.slots[name]
-
-    def group(self, series: Series, env_id: Any, numbering: bool) -> Group:
+    def group(self, series: Track, env_id: Any, numbering: bool) -> Group:
         """`env_id` is what `environment_ids` returned."""
         try:
             key = (len(env_id), env_id[0], env_id[-1])
@@ -134,11 +147,14 @@ class Streams:
                 current = max(current, last + (series.identity.scale is Scale.EPISODE))
         return rl_step, episode, current
 
-    def _add(self, series: Series, names: list[str], numbering: bool) -> None:
-        self._resume(series, names, numbering)
+    def _add(self, series: Track, names: list[str], numbering: bool) -> None:
+        standing = self._past.streams(series.identity, names, numbering)
         for name in names:
-            self._buffer.streams.append((series.identity, name))
-            series.add(name, len(self._buffer.streams) - 1)
+            if name not in self._numbers:
+                self._names.environments.append(name)
+                self._numbers[name] = len(self._names.environments) - 1
+        series.add(names, [self._numbers[name] for name in names], standing)
+        for name in names:
             self._by_environment[name].append((series, series.slots[name]))
 
 

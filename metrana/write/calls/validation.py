@@ -18,6 +18,7 @@ from metrana.store.records.columns import Floats, Ints
 
 DEFAULT_ENVIRONMENT = "default"
 
+_NUMBERS = frozenset({float, np.float64, np.float32, bool})
 _LATEST_TIMESTAMP = 9_000_000_000_000  # in the year 2255; pandas stops soon after
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _HIGHEST_POSITION = np.uint64(MAX_POSITION)
@@ -87,6 +88,17 @@ def check_environments(env_id: Any) -> list[str]:
     if len(set(names)) < len(names):
         raise MetranaValidationError(f"env_id names {Counter(names).most_common(1)[0][0]!r} more than once")
     return names
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in _NUMBERS or (type(value) is int and abs(value) <= MAX_POSITION)
+
+
+def check_shape(argument: str, column: Any, shape: tuple[int, ...], meaning: str) -> None:
+    if isinstance(column, np.ndarray) and column.shape != shape:
+        raise MetranaValidationError(
+            f"{argument} has shape {list(column.shape)}, but must be a scalar or {meaning} ({list(shape)})"
+        )
 
 
 def as_values(metric_name: object, value: Any) -> Floats:

@@ -9,7 +9,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from metrana.write.calls.dispatch import Calls
+from metrana.write.calls.run_point_calls import log_run_points
+from metrana.write.calls.state import Calls
+from metrana.write.calls.step_calls import log_steps
 
 
 class Backlog(Protocol):
@@ -44,7 +46,9 @@ class StepQueue:
         rl_step, episode, env_step, timestamp, *values = (np.array(column).T for column in zip(*rows, strict=True))
         rl_step, timestamp = np.broadcast_to(rl_step, episode.shape), np.broadcast_to(timestamp, episode.shape)
         named = dict(zip(self._names, values, strict=True))
-        calls.steps(named, None, rl_step, episode, self._evaluation, env_step, 0, self._env_id, self._labels, timestamp)
+        log_steps(
+            calls, named, None, rl_step, episode, self._evaluation, env_step, 0, self._env_id, self._labels, timestamp
+        )
 
 
 class Counter:
@@ -57,4 +61,4 @@ class Counter:
     def drain(self, calls: Calls, ending: bool) -> None:
         if taken := [self.totals.popitem() for _ in range(len(self.totals))]:
             steps, totals = np.array(sorted(taken)).T
-            calls.run_points(self._name, totals, steps, self._labels, None, None, True)
+            log_run_points(calls, self._name, totals, steps, self._labels, None, None, True)

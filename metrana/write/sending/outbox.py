@@ -10,7 +10,6 @@ from metrana.model.errors import MetranaWarning
 from metrana.store.databases.engine import cause_of
 from metrana.store.records.batch import Batch, Envelope
 from metrana.store.runs.delivery import Receipt, RunGoneError
-from metrana.write.calls.buffer import ENTRY_WEIGHT
 from metrana.write.sending import link as links
 from metrana.write.sending.spool import Spool
 
@@ -143,7 +142,7 @@ class Outbox:
                 f"cannot write to the store {self._store} ({self.failure}), nor to the spool ({self._spool_failure}). "
                 f"Up to {MAX_UNSPOOLED_WEIGHT:,} points are kept in memory; more will be dropped."
             )
-        weight = sum(_BATCH_WEIGHT + batch.points + ENTRY_WEIGHT * batch.changes for _, batch in self._unspooled)
+        weight = sum(_BATCH_WEIGHT + batch.weight for _, batch in self._unspooled)
         if weight > MAX_UNSPOOLED_WEIGHT:
             self._drop()
             if time.monotonic() >= self._report_at:

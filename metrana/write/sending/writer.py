@@ -15,7 +15,7 @@ from metrana.model.errors import (
 from metrana.store.records.batch import Envelope, now_micros
 from metrana.store.runs.delivery import Receipt
 from metrana.write.calls.buffer import MAX_WEIGHT, WAKE_WEIGHT, Buffer
-from metrana.write.calls.dispatch import Calls
+from metrana.write.calls.state import Calls
 from metrana.write.handle import Handle
 from metrana.write.lifecycle import resumption
 from metrana.write.sending.backlogs import Backlog
@@ -61,19 +61,7 @@ class Writer:
         self._outbox = Outbox(self._link, spool, str(handle.location), self._on_receipt)
         self._flusher = Flusher(self._tick, self._link.cut_if_stuck)
         self.resumption = resumption.Resumption(handle.uid, uid, self._link, self._outbox, self._flusher)
-        self._calls = Calls(self._buffer, self._resume_streams, self._resume_run_series)
-
-    def _resume_streams(self, series: Any, names: list[str], numbering: bool) -> None:
-        episodic, positions = self.resumption.streams(series.identity, names, numbering)
-        series.stored = dict(positions)
-        if series.episodic is None:
-            series.episodic = episodic
-
-    def _resume_run_series(self, unread: list[Any]) -> None:
-        for series, point in zip(unread, self.resumption.last_points([s.identity for s in unread]), strict=True):
-            series.resumed = True
-            if point and point[0] > series.step:
-                series.reach(*point)
+        self._calls = Calls(self._buffer, self.resumption)
 
     def resume(self, run: dict[str, Any]) -> None:
         """Take up an existing run, as `describe_run` gave it."""

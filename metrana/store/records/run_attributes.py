@@ -1,0 +1,110 @@
+"""What describes a run as a whole: its attributes, its tags and its metrics' descriptions."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import sqlalchemy as sa
+
+from metrana.model.attributes import StoredAttribute, decode_attribute, encode_attribute
+from metrana.store import tables
+from metrana.store.databases.bulk import as_columns, insert_rows, read_rows, replacing, replacing_older
+from metrana.store.records.kind import Rows
+from metrana.store.tables import TAGS_PATH, run_attributes, series, tag_changes
+from metrana.store.tables import run_attribute_versions as versions
+
+if TYPE_CHECKING:
+    from metrana.store.records.applying import RunWriter
+    from metrana.store.runs.rewinding import Move
+
+_VALUE_COLUMNS = StoredAttribute._fields
+
+
+class RunAttribute(NamedTuple):
+    path: str
+    rl_step: int | None
+    value: StoredAttribute
+    logged_at: int
+
+
+class TagChange(NamedTuple):
+    tag: str
+    present: bool
+    logged_at: int
+
+
+class Description(NamedTuple):
+    metric: str
+    description: str
+
+
+class RunAttributes(Rows[RunAttribute]):
+    name = "run_attributes"
+
+    @staticmethod
+    def row(*fields: Any) -> RunAttribute:
+        return RunAttribute(*fields)._replace(value=StoredAttribute(*fields[2]))
+
+    def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
+        run_id, attributes = writer.run_id, self.rows
+        current: dict[str, tuple[Any, ...]] = {}
+        history: dict[tuple[str, int], tuple[Any, ...]] = {}
+        for path, logged_rl_step, value, logged_at in sorted(attributes, key=lambda attribute: attribute.logged_at):
+            rl_step = -1 if logged_rl_step is None else logged_rl_step
+            current[path] = (run_id, path, *value, logged_at)
+            history[path, rl_step] = (run_id, path, rl_step, *value, logged_at)
+        for table, rows in ((run_attributes, current.values()), (versions, history.values())):
+            insert_rows(connection, table, as_columns(table.c.keys(), rows), replacing_older(table))
+
+    @classmethod
+    def has_gone_further(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
+        later = sa.exists().where(versions.c.run_id == run_id, versions.c.rl_step > rl_step)
+        return bool(connection.scalar(sa.select(later)))
+
+    @classmethod
+    def rewind(cls, move: "Move") -> None:
+        """Bring back the earlier values. The sibling was made with a copy of the later ones."""
+        connection, current = move.connection, run_attributes
+        of_run, later = versions.c.run_id == move.run_id, versions.c.rl_step > move.rl_step
+        for path in set(connection.scalars(sa.select(versions.c.path).where(of_run, later))):
+            connection.execute(sa.delete(versions).where(of_run, later, versions.c.path == path))
+            connection.execute(sa.delete(current).where(current.c.run_id == move.run_id, current.c.path == path))
+            names = ["run_id", "path", *_VALUE_COLUMNS, "logged_at"]
+            last = sa.select(*(versions.c[name] for name in names)).where(of_run, versions.c.path == path)
+            last = last.order_by(versions.c.logged_at.desc(), versions.c.rl_step.desc()).limit(1)
+            connection.execute(sa.insert(current).from_select(names, last))
+
+
+class Tags(Rows[TagChange]):
+    name = "tags"
+    row = staticmethod(TagChange)
+
+    def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
+        run_id, changes = writer.run_id, self.rows
+        rows = {tag: (run_id, tag, int(present), logged_at) for tag, present, logged_at in changes}
+        insert_rows(
+            connection, tag_changes, as_columns(tag_changes.c.keys(), rows.values()), replacing_older(tag_changes)
+        )
+        # An imported run has tags that no change stands for.
+        stored = connection.scalar(
+            sa.select(run_attributes.c.text_value).where(
+                run_attributes.c.run_id == run_id, run_attributes.c.path == TAGS_PATH
+            )
+        )
+        tags: Any = decode_attribute("string_set", None, stored) or set()
+        latest = sa.select(tag_changes.c.tag, tag_changes.c.present).where(tag_changes.c.run_id == run_id)
+        for tag, present in read_rows(connection, latest):
+            (tags.add if present else tags.discard)(tag)
+        row = (run_id, TAGS_PATH, *encode_attribute(tags), changes[-1].logged_at)
+        insert_rows(connection, run_attributes, as_columns(run_attributes.c.keys(), [row]), replacing(*_VALUE_COLUMNS))
+
+
+class Descriptions(Rows[Description]):
+    name = "descriptions"
+    row = staticmethod(Description)
+
+    def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
+        run_id, descriptions = writer.run_id, dict(self.rows)
+        rows = as_columns(tables.descriptions.c.keys(), [(run_id, *item) for item in descriptions.items()])
+        insert_rows(connection, tables.descriptions, rows, replacing("description"))
+        for metric, description in descriptions.items():
+            described = sa.update(series).where(series.c.run_id == run_id, series.c.metric == metric)
+            connection.execute(described.values(description=description))

@@ -1,0 +1,166 @@
+"""A run's series, environments and streams in the store: from names to ids, and each stream's latest position."""
+
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import sqlalchemy as sa
+
+from metrana.model.errors import MetranaValidationError
+from metrana.model.limits import MAX_SERIES_PER_RUN
+from metrana.model.series import SeriesIdentity
+from metrana.store.databases.bulk import among, as_columns, in_groups, insert_rows, read_rows, replacing
+from metrana.store.records.columns import Ints, Points
+from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT, NamedPoints
+from metrana.store.tables import NO_EPISODE, descriptions, environments, series, streams
+
+UNSET = -(2**62)  # the episode of a stream that has no point
+
+_POSITION_COLUMNS = ("last_episode", "last_env_step", "last_rl_step")
+
+Episodic = bool | Sequence[bool] | None
+
+
+class SeriesRow(NamedTuple):
+    id: int
+    episodic: bool
+
+
+class RunIds:
+    """Remembers what it has read and written. Discard it after a rollback, or when the run's generation changes.
+
+    An id of 0 stands for a series or an environment that the store lacks.
+    """
+
+    def __init__(self, run_id: int) -> None:
+        self.run_id = run_id
+        self.series: dict[SeriesIdentity, SeriesRow] = {}
+        self._environments: dict[str, int] = {}
+        self._codes = np.array([np.iinfo(np.int64).max])  # sorted; the last stands for none, so a search never misses
+        self._positions = np.zeros((3, 1), dtype=np.int64)
+
+    def series_ids(
+        self, connection: sa.Connection, identities: Sequence[SeriesIdentity], episodic: Episodic = None
+    ) -> Ints:
+        """Given `episodic`, for all or for each, it creates those that are missing."""
+        self._find_series(connection, identities)
+        if episodic is not None:
+            flags = zip(identities, repeat(episodic) if isinstance(episodic, bool) else episodic, strict=False)
+            if new := {identity: flag for identity, flag in flags if identity not in self.series}:
+                self._add_series(connection, new)
+        return np.array([self.series.get(identity, (0,))[0] for identity in identities], dtype=np.int64)
+
+    def environment_ids(self, connection: sa.Connection, names: Sequence[str], *, create: bool = False) -> Ints:
+        known = self._environments
+        ids = np.fromiter(map(known.get, names, repeat(0)), np.int64, len(names))
+        if ids.all():
+            return ids
+        self._find_environments(connection, names)
+        if create and (new := [name for name in dict.fromkeys(names) if name not in known]):
+            insert_rows(connection, environments, {"run_id": [self.run_id] * len(new), "name": new})
+            self._find_environments(connection, new)
+        return np.fromiter(map(known.get, names, repeat(0)), np.int64, len(names))
+
+    def coded(self, connection: sa.Connection, named: NamedPoints, episodic: Episodic = None) -> Points:
+        """The points, with codes made of the store's ids. Given `episodic`, it creates what is missing."""
+        codes = named.points.environment
+        series_ids = self.series_ids(connection, named.series, episodic)[codes >> SERIES_SHIFT]
+        environment_ids = self.environment_ids(connection, named.environments, create=episodic is not None)
+        return named.points._replace(environment=series_ids << SERIES_SHIFT | environment_ids[codes & ENVIRONMENT_MASK])
+
+    def positions(self, connection: sa.Connection, codes: Ints) -> Ints:
+        """Each stream's highest episode, env step and RL step, as three rows; (UNSET, 0, 0) if it has no point."""
+        at = np.searchsorted(self._codes, codes)
+        if len(unknown := codes[self._codes[at] != codes]):
+            self._read_positions(connection, unknown)
+            at = np.searchsorted(self._codes, codes)
+        return self._positions[:, at]
+
+    def move(self, connection: sa.Connection, codes: Ints, positions: Ints) -> None:
+        """Store these distinct streams' new highest positions, and their environments'."""
+        self._remember(codes, positions)
+        environment_ids = codes & ENVIRONMENT_MASK
+        rows = {"environment_id": environment_ids, "series_id": codes >> SERIES_SHIFT}
+        rows.update(zip(_POSITION_COLUMNS, positions, strict=True))
+        insert_rows(connection, streams, rows, replacing(*_POSITION_COLUMNS))
+        refresh_environments(connection, among(environments.c.id, np.unique(environment_ids).tolist()))
+
+    def _find_series(self, connection: sa.Connection, identities: Sequence[SeriesIdentity]) -> None:
+        wanted = {identity.digest: identity for identity in identities if identity not in self.series}
+        for group in in_groups(list(wanted)):
+            columns = sa.select(series.c.digest, series.c.id, sa.cast(series.c.episodic, sa.Integer))
+            found = columns.where(series.c.run_id == self.run_id, series.c.digest.in_(group))
+            for digest, series_id, episodic in read_rows(connection, found):
+                self.series[wanted[digest]] = SeriesRow(series_id, bool(episodic))
+
+    def _add_series(self, connection: sa.Connection, new: dict[SeriesIdentity, bool]) -> None:
+        of_run = sa.select(descriptions.c.metric, descriptions.c.description).filter_by(run_id=self.run_id)
+        described = dict(read_rows(connection, of_run))
+        names = ["run_id", "digest", "metric", "scale", "labels", "description", "episodic", "has_huge", "rl_span"]
+        rows = [
+            (self.run_id, s.digest, s.metric, s.scale.value, s.labels_json, described.get(s.metric), episodic, False, 0)
+            for s, episodic in new.items()
+        ]
+        insert_rows(connection, series, as_columns(names, rows))
+        self._find_series(connection, list(new))
+
+    def _find_environments(self, connection: sa.Connection, names: Sequence[str]) -> None:
+        columns = sa.select(environments.c.name, environments.c.id).where(environments.c.run_id == self.run_id)
+        for group in in_groups(list(set(names).difference(self._environments))):
+            self._environments.update(read_rows(connection, columns.where(environments.c.name.in_(group))))
+
+    def _read_positions(self, connection: sa.Connection, codes: Ints) -> None:
+        codes = np.unique(codes)
+        positions = np.zeros((3, len(codes)), dtype=np.int64)
+        positions[0] = UNSET
+        statement = sa.select(streams).where(
+            among(streams.c.environment_id, np.unique(codes & ENVIRONMENT_MASK).tolist()),
+            among(streams.c.series_id, np.unique(codes >> SERIES_SHIFT).tolist()),
+        )
+        rows = np.array(read_rows(connection, statement), dtype=np.int64).reshape(-1, 5).T
+        _, wanted, found = np.intersect1d(codes, rows[1] << SERIES_SHIFT | rows[0], True, return_indices=True)
+        positions[:, wanted] = rows[2:, found]
+        self._remember(codes, positions)
+
+    def _remember(self, codes: Ints, positions: Ints) -> None:
+        at = np.searchsorted(self._codes, codes)
+        if len(new := np.sort(codes[self._codes[at] != codes])):
+            at = np.searchsorted(self._codes, new)
+            self._codes, self._positions = np.insert(self._codes, at, new), np.insert(self._positions, at, 0, axis=1)
+            at = np.searchsorted(self._codes, codes)
+        self._positions[:, at] = positions
+
+
+def ids_in_run(table: sa.Table, run_id: int) -> sa.Select[Any]:
+    """The ids of a run's series or environments."""
+    return sa.select(table.c.id).where(table.c.run_id == run_id)
+
+
+def series_digests(connection: sa.Connection, run_id: int) -> list[str]:
+    return [digest for (digest,) in read_rows(connection, sa.select(series.c.digest).where(series.c.run_id == run_id))]
+
+
+class SeriesLimit:
+    """Counts the series of a run: those that it had, and those that one writer adds."""
+
+    def __init__(self) -> None:
+        self.digests: set[str] = set()
+
+    def admit(self, identity: SeriesIdentity) -> None:
+        digest = identity.digest
+        if len(self.digests) >= MAX_SERIES_PER_RUN and digest not in self.digests:
+            raise MetranaValidationError(
+                f"the metric name and labels make a new series, {identity.key!r}, but a run holds at most "
+                f"{MAX_SERIES_PER_RUN:,}. Does a name or a label contain a step or an episode?"
+            )
+        self.digests.add(digest)
+
+
+def refresh_environments(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
+    """Set the environments' `latest_*` from their streams."""
+    latest = sa.select(
+        sa.func.nullif(sa.func.max(streams.c.last_episode), NO_EPISODE), sa.func.max(streams.c.last_rl_step)
+    ).where(streams.c.environment_id == environments.c.id)
+    episode, rl_step = (latest.with_only_columns(column).scalar_subquery() for column in latest.selected_columns)
+    connection.execute(sa.update(environments).where(which).values(latest_episode=episode, latest_rl_step=rl_step))
