@@ -10,13 +10,14 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from metrana.model.errors import MetranaNotInitializedError
 from metrana.model.limits import MAX_ATTRIBUTE_LENGTH, MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
+from metrana.model.passwords import without_passwords
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.write.calls import validation
 from metrana.write.calls.attribute_calls import change_tags, log_run_attributes
-from metrana.write.calls.flattening import check_tags
+from metrana.write.calls.flattening import check_tags, flatten_config
 from metrana.write.calls.validation import check_name
 from metrana.write.lifecycle.opening import RunRequest, open_run
-from metrana.write.run import Run, flatten_config
+from metrana.write.run import Run
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -64,7 +65,9 @@ def init(
         check_name("project_name", project_name, MAX_SCOPE_NAME_LENGTH),
         check_name("workspace_name", workspace_name, MAX_SCOPE_NAME_LENGTH),
         None if experiment_name is None else check_name("experiment_name", experiment_name),
-        None if description is None else validation.check_text("description", description, MAX_ATTRIBUTE_LENGTH),
+        None
+        if description is None
+        else without_passwords(validation.check_text("description", description, MAX_ATTRIBUTE_LENGTH)),
         resume_strategy == "allow" or rewind_to_rl_step is not None,
         None if rewind_to_rl_step is None else validation.as_position("rewind_to_rl_step", rewind_to_rl_step),
     )

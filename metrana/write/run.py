@@ -8,7 +8,7 @@ from metrana.model.errors import MetranaValidationError
 from metrana.model.series import Scale
 from metrana.write.calls.attribute_calls import change_tags, log_run_attributes
 from metrana.write.calls.episode_calls import log_episodes
-from metrana.write.calls.flattening import flatten_attributes
+from metrana.write.calls.flattening import flatten_attributes, flatten_config
 from metrana.write.calls.run_point_calls import log_run_points
 from metrana.write.calls.state import Calls
 from metrana.write.calls.step_calls import log_steps
@@ -209,10 +209,3 @@ class Run(RunBase):
             if self._control.writer is not None and self._control.writer.status == "running"
             else None
         )
-
-
-def flatten_config(config: Any) -> dict[str, Any]:
-    attributes = flatten_attributes(config, "config")
-    if "config" in attributes:
-        raise refuse("config", "a mapping, a dataclass or an argparse.Namespace", config)
-    return attributes
