@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import bulk, footprint, importing, live, scaling, training
+from benchmarks import bulk, footprint, importing, live, real_writing, scaling, training
 from benchmarks.figures import Figure, digits, print_table
 from benchmarks.setting import Setting
 from benchmarks.workloads import SHAPES
@@ -33,6 +33,7 @@ def _transfer(setting: Setting) -> None:
 
 SECTIONS = {
     "live": live.run,
+    "writing": real_writing.run,
     "bulk": bulk.run,
     "footprint": footprint.run,
     "scaling": scaling.run,
@@ -46,6 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}; by default all")
     parser.add_argument("--points", type=int, default=10_000_000)
+    parser.add_argument("--size", type=float, default=1.0, help="of the real shapes, as a share of their full size")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--shape", action="append", choices=[shape.name for shape in SHAPES])
     parser.add_argument("--peer-seconds", type=float, default=60, help="for each live logger, over all its repeats")
@@ -58,7 +60,7 @@ def main() -> None:
     for name in options.sections or SECTIONS:
         with tempfile.TemporaryDirectory(prefix="metrana-benchmark-") as folder, PostgresServer(durable=True) as server:
             given = (options.points, options.repeats, shapes, options.peer_seconds, options.peers_python)
-            SECTIONS[name](Setting(*given, Path(folder), server))
+            SECTIONS[name](Setting(*given, Path(folder), server, options.size))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ class Setting:
     peers_python: str
     folder: Path
     postgres: PostgresServer
+    size: float = 1.0  # of the real shapes, as a share of their full size
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def new_path(self) -> Path:
