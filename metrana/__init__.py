@@ -47,7 +47,7 @@ from metrana.write.api import (
 from metrana.write.run import Run
 from metrana.write.sending.replay import SyncReport, sync
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "EarlierEpisodeWarning",
