@@ -37,7 +37,7 @@ def public_objects(module):
         yield name, (found := getattr(module, name))
         for base in inspect.getmro(found) if inspect.isclass(found) else ():
             if base.__module__.startswith("metrana"):
-                yield from ((f"{name}.{key}", member) for key, member in vars(base).items() if key[0] != "_")
+                yield from [(f"{name}.{key}", member) for key, member in vars(base).items() if key[0] != "_"]
 
 
 def needs_example(name, found):
