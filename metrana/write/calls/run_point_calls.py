@@ -45,7 +45,7 @@ def log_run_points(
 ) -> None:
     given_step = None if step is None else as_positions("step", step)
     logged_at = calls.now()
-    now = logged_at // 1000 if timestamp is None else as_timestamps(timestamp)
+    now = (logged_at - calls.clock_offset) // 1000 if timestamp is None else as_timestamps(timestamp)
     named: list[tuple[RunSeries, Any]] = [
         (_run_series(calls, name, labels, evaluation), given if type(given) is float else as_values(name, given))
         for name, given in named_values(metric_name, value)

@@ -27,6 +27,7 @@ class Calls:
         self.streams = Streams(buffer.names, past, self.limit)
         self.highest_rl_step: int | None = None  # of those that this writer was given
         self.resumed_at_rl_step: int | None = None
+        self.clock_offset = 0  # microseconds by which the store is ahead of this host
         self._memories: dict[type, Any] = {}
         self._logged_at = 0
 
@@ -57,7 +58,7 @@ class Calls:
 
     def now(self) -> int:
         """Microseconds that never go back, since the later of two calls must win."""
-        self._logged_at = max(time_ns() // 1000, self._logged_at + 1)
+        self._logged_at = max(time_ns() // 1000 + self.clock_offset, self._logged_at + 1)
         return self._logged_at
 
     def add(self, entries: Sequence[Entry], rl_step: int | None = None) -> None:

@@ -24,6 +24,8 @@ Standing = tuple[bool | None, Mapping[str, Sequence[int]]]
 class Past(Protocol):
     """What earlier writers left in the run."""
 
+    shared: bool  # whether the run has, or has had, another writer
+
     def streams(self, identity: SeriesIdentity, names: list[str], numbering: bool) -> Standing:
         """Where a series stands in environments that are about to be written."""
 
