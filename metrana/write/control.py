@@ -70,12 +70,8 @@ class RunControl(RunLife):
         """`Run.get_env_last_rl_step_and_episode` for many environments, with one reading of the store."""
         if (writer := self.active()) is None:
             return [(None, None)] * len(env_ids)
-
-        def latest(calls: Calls, name: str) -> tuple[int | None, int | None]:
-            rl_step, episode = map(max, writer.resumption.environment(name), calls.streams.latest(name))
-            return None if rl_step < 0 else rl_step, None if episode < 0 else episode
-
-        return writer.read(lambda calls: [latest(calls, name) for name in env_ids])
+        rl_steps, episodes = writer.read(lambda calls: calls.latest_of(env_ids)).tolist()
+        return [(None if k < 0 else k, None if e < 0 else e) for k, e in zip(rl_steps, episodes, strict=True)]
 
     def attach(self, backlog: _B) -> _B:
         """Have the writer drain this before every flush and every read. Pickles and forks leave it behind."""

@@ -4,12 +4,15 @@ import socket
 from pathlib import Path
 from typing import NamedTuple
 
+from metrana.model.keep import Keep
 from metrana.store.location import StoreLocation
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Handle(NamedTuple):
+    """Released pickles hold these fields by position, so a new one goes last and has a default."""
+
     location: StoreLocation
     uid: str
     name: str
@@ -17,9 +20,7 @@ class Handle(NamedTuple):
     workspace: str
     rewinds: int
     file: tuple[str, ...] | None  # `identify_file`, where the run was opened
-
-    def reaches_store(self) -> bool:
-        return self.location.path is None or (self.file is not None and identify_file(self.location) == self.file)
+    keep: Keep = Keep()
 
 
 def identify_file(location: StoreLocation) -> tuple[str, ...] | None:

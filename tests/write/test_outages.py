@@ -1,9 +1,13 @@
 """Real databases that lock, stop, cut connections and fill up."""
 
 import contextlib
+import errno
+import os
+import pickle
 import shutil
 import socket
 import sqlite3
+import subprocess
 import threading
 
 import numpy as np
@@ -14,6 +18,7 @@ import sqlalchemy as sa
 import metrana
 from metrana.store.databases import writing_connection as database
 from metrana.store.location import StoreLocation
+from metrana.write.control import control_of
 from metrana.write.sending import outbox
 from tests.cli.test_commands import invoke
 from tests.support.postgres import PostgresServer
@@ -47,7 +52,7 @@ def log(run, steps, sign=1, episode=0, env_step=False):
         run.log_rl_episode("return", sign * step, step, episode=step)
         run.log("loss", sign * step, step=step)
         run.log_attributes("latest", sign * step)
-        run._secure()
+        control_of(run).secure()
 
 
 def assert_holds(stored, values):
@@ -175,12 +180,13 @@ def test_a_full_disk(file):
     # A limit on the size of files fails SQLite's writes part-way, as a full disk does, and needs no privilege.
     script = """
         import resource, signal, numpy as np
+        from metrana.write.control import control_of
         run = metrana.init("run", store=store)
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, resource.RLIM_INFINITY))
         for k in range(10):
             run.log_rl_environment_step("r", np.arange(20_000) + 0.1, k, episode=k)
-            run._secure()
+            control_of(run).secure()
     """
     assert "Nothing is lost" in run_script(script, file).stderr
     assert len(Stored(file).values()) < 200_000
@@ -196,7 +202,7 @@ def test_postgres_stops_and_starts(postgres_server):
         with metrana.init("run", store=store) as run:
             log(run, [0])
             run.log("counted", 0)
-            run._reopen()
+            control_of(run).reopen()
             server.stop("immediate")
             log(run, [1, 2], episode=1, env_step=True)
             run.log({"counted": 1, "new": 0})
@@ -254,3 +260,108 @@ def test_a_connection_fails_during_commit(postgres_server, spoil, monkeypatch, o
 
     assert_holds(Stored(store), [0, 1, 2])
     assert run_names(store) == ["run"]
+
+
+@pytest.fixture
+def default_spools(tmp_path, monkeypatch):
+    monkeypatch.delenv("METRANA_SPOOL")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+def test_the_spool_moves_to_the_state_folder_when_the_stores_disk_fails(file, default_spools, impatient, monkeypatch):
+    run, fsync = metrana.init("run", store=file), os.fsync
+
+    def full_once(descriptor):
+        monkeypatch.setattr(os, "fsync", fsync)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with locked(file):
+        log(run, [0])
+        monkeypatch.setattr(os, "fsync", full_once)
+        log(run, [1, 2])
+        run.close()
+    assert len(list(file.parent.glob("metrana.db-spool/*/*"))) == 1
+
+    assert metrana.sync(file).points == 9
+    assert_holds(Stored(file), [0, 1, 2])
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_sync_finds_what_was_logged_after_the_stores_folder_was_renamed(tmp_path, default_spools, impatient, replaced):
+    old, new = tmp_path / "old" / "metrana.db", tmp_path / "new" / "metrana.db"
+    run = metrana.init("run", store=old)
+    log(run, [0])
+    with locked(old):
+        log(run, [1])
+        old.parent.rename(new.parent)
+    if replaced:
+        metrana.init("run", store=old).close()
+    with pytest.warns(metrana.MetranaWarning, match="moved.*sync --store <its new path>"):
+        log(run, [2])
+    run.close()
+
+    assert old.parent.exists() == replaced
+    assert metrana.sync(new).points == 6
+    assert_holds(Stored(new), [0, 1, 2])
+    assert Stored(new).run.status == "finished"
+
+
+@pytest.mark.parametrize("by", ["init", "a handle"])
+def test_a_resume_over_a_damaged_spool_says_so(file, spool, impatient, by):
+    pickled = pickle.dumps(metrana.init("run", store=file))
+    with pickle.loads(pickled) as handle:
+        log(handle, [0])
+        with locked(file):
+            log(handle, [1, 2])
+            handle.close()
+    damaged = min(spool.glob("*/*"))
+    damaged.write_bytes(b"")
+
+    with pytest.warns(metrana.MetranaWarning, match=f"carries on without.*{damaged.name}.*holds back 2 later"):
+        run = metrana.init("run", store=file, resume_strategy="allow") if by == "init" else pickle.loads(pickled)
+        run.add_tags("resumed")
+    damaged.unlink()
+    with pytest.warns(metrana.MetranaWarning, match="has a gap: 1 of its batches"):
+        metrana.sync(file)
+    assert_holds(Stored(file), [0, 2])
+
+
+def test_a_writer_whose_own_spool_is_damaged_says_so(file, spool, impatient, only_explicit_flushes):
+    run = metrana.init("run", store=file)
+    with locked(file):
+        log(run, [0])
+        min(spool.glob("*/*")).write_bytes(b"")
+    with pytest.warns(metrana.MetranaWarning, match="nothing more can be stored.*damaged"):
+        run.close()
+
+
+def test_a_short_lock_spools_quietly_and_does_not_hold_up_a_fork(store, spool, monkeypatch, recwarn):
+    monkeypatch.setattr("metrana.write.sending.link.PATIENCE_SECS", 3600)
+    monkeypatch.setattr("metrana.write.sending.flusher.FLUSH_INTERVAL_SECS", 0.01)
+    run = metrana.init("run", store=store)
+    with locked(store):
+        run.log_rl_environment_step("r", 0, 0, episode=0)
+        wait_until(lambda: list(spool.glob("*/*.batch")))  # safe from a kill, long before the patience ends
+        waiting = threading.Thread(target=control_of(run).secure)
+        waiting.start()
+        waiting.join(0.7)
+        monkeypatch.setattr(database, "STUCK_SECS", 3600)
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+        assert waiting.is_alive()
+    waiting.join()
+
+    assert Stored(store).values() == [0]
+    assert not [warning for warning in recwarn if warning.category is metrana.MetranaWarning]
+
+
+def test_a_closed_run_is_in_the_file_itself_even_beside_a_reader(file):
+    run = metrana.init("run", store=file)
+    with contextlib.closing(sqlite3.connect(file)) as reader:
+        reader.execute("SELECT * FROM metrana_runs").fetchall()
+        log(run, [0, 1])
+        run.close()
+        copy = file.with_name("copy.db")
+        subprocess.run(["cp", file, copy], check=True)  # here, closing the file would drop the reader's locks
+    assert_holds(Stored(copy), [0, 1])

@@ -8,9 +8,10 @@ import sqlalchemy as sa
 
 import metrana
 from metrana.store import tables
-from metrana.store.databases.engine import open_for_writing
+from metrana.store.access import open_for_writing
 from metrana.store.location import StoreLocation
 from metrana.store.runs import rows as runs
+from metrana.write.control import control_of
 from metrana.write.sending.relay import RelayServer
 from tests.write.stored import Stored, reading, run_names, wait_until
 
@@ -90,11 +91,11 @@ def test_a_rewind_moves_everything_logged_after_its_step(run, store):
     for k in range(4):
         run.log_rl_environment_step("r", k, k, episode=0)
         run.log("loss", k, step=100 - k)
-        run._log_results({"result": 3 - k}, 3 - k)
+        control_of(run).log_results({"result": 3 - k}, 3 - k)
         run.log_env_attributes("default", {"level": k})
         run.log_attributes("best", k)
     run.log_rl_episode("return", 1, 3, env_id="late")
-    run._log_env_attributes("default", {"early": True}, 0, 1)
+    control_of(run).log_env_attributes("default", {"early": True}, 0, 1)
     run.log_attributes("summary", "done")
     run.close()
 
@@ -117,7 +118,7 @@ def test_a_rewind_moves_everything_logged_after_its_step(run, store):
 def test_a_rewind_fences_off_live_writers_but_not_unused_handles(run, store):
     used, unused = handle_on(run), handle_on(run)
     used.log_rl_environment_step("r", [0, 1], [0, 1], episode=0)
-    run._reopen(rewind_to_rl_step=0)
+    control_of(run).reopen(rewind_to_rl_step=0)
     used.log_rl_environment_step("r", 2, 2, episode=0)
     used.flush()
     with pytest.raises(metrana.MetranaRunTakenOverError, match="rewound"):
@@ -180,12 +181,12 @@ def test_a_writer_follows_a_rename(run, store):
 
 def test_deleting_a_run_leaves_no_row_and_stops_its_writer(store):
     run = metrana.init("run", store=store, tags=["a"], config={"a": 1}, rewind_to_rl_step=0)
-    run._reopen(rewind_to_rl_step=0)
+    control_of(run).reopen(rewind_to_rl_step=0)
     run.log_rl_environment_step("r", 1, 0, episode=0)
     run.log_rl_episode("return", 1, 0)
     run.log_env_attributes("default", {"a": 1})
     run.log("loss", 1)
-    run._describe("loss", "text")
+    control_of(run).describe("loss", "text")
     run.flush()
 
     change_run(store, runs.delete_run)
@@ -201,16 +202,11 @@ def test_deleting_a_run_leaves_no_row_and_stops_its_writer(store):
     assert Stored(store).points == {}
 
 
-def test_a_handle_never_makes_a_second_file(file, monkeypatch):
+def test_a_handle_never_makes_a_second_file(file):
     with metrana.init("run", store=file) as run:
         handle = handle_on(run)
-    assert handle._reaches_store()
-    with monkeypatch.context() as elsewhere:
-        elsewhere.setattr("socket.gethostname", lambda: "another-host")
-        assert not handle._reaches_store()
     file.rename(file.with_name("moved"))
 
-    assert not handle._reaches_store()
     with pytest.raises(metrana.MetranaStoreError, match="does not exist on this host"):
         handle.log("loss", 1)
     assert not file.exists()
@@ -228,13 +224,13 @@ def test_a_relayed_handle_survives_lost_replies(file):
     with metrana.init("run", store=file) as run:
         run.log_rl_environment_step("r", 0, 0, episode=0)
         handle = handle_on(run)
-        handle._relay_through(transport)
+        control_of(handle).relay_through(transport)
         handle.log_rl_environment_step("r", 1, 0, episode=0)
         losing.set()
         with pytest.warns(metrana.MetranaWarning, match="no reply"):
-            handle._secure()
+            control_of(handle).secure()
         handle.log_rl_environment_step("r", 2, 0, episode=0)
-        handle._secure()
+        control_of(handle).secure()
         losing.clear()
         handle.close()
     server.close()

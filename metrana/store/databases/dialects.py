@@ -43,6 +43,10 @@ class Dialect(ABC):
         """Of integers, none of them NULL."""
 
     @abstractmethod
+    def now_micros(self) -> Expression:
+        """The time by the database's own clock."""
+
+    @abstractmethod
     def truncate(self, value: Expression) -> Expression: ...
 
     @abstractmethod

@@ -40,6 +40,9 @@ class PostgresDialect(Dialect):
     def greatest(self, *values: Expression) -> Expression:
         return sa.func.greatest(*values, type_=sa.BigInteger)
 
+    def now_micros(self) -> Expression:
+        return sa.literal_column("CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000000 AS BIGINT)", sa.BigInteger)
+
     def truncate(self, value: Expression) -> Expression:
         return sa.cast(sa.func.trunc(value), sa.BigInteger)
 

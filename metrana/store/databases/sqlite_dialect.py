@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
+from metrana.model.clock import now_micros
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, whole
 
@@ -18,6 +19,9 @@ class SqliteDialect(Dialect):
 
     def greatest(self, *values: Expression) -> Expression:
         return sa.func.max(*values, type_=sa.BigInteger)
+
+    def now_micros(self) -> Expression:
+        return sa.bindparam(None, callable_=now_micros, type_=sa.BigInteger)
 
     def truncate(self, value: Expression) -> Expression:
         return sa.cast(value, sa.BigInteger)

@@ -14,17 +14,22 @@ import sqlalchemy as sa
 from metrana.model.errors import MetranaStoreError
 from metrana.store.access import open_for_writing
 from metrana.store.databases import network
-from metrana.store.databases.database import ONLY_READS
+from metrana.store.databases.database import ONLY_READS, cause_of
 from metrana.store.databases.engine import new_engine
 from metrana.store.formats.revisions import REVISIONS, find_revision
 from metrana.store.location import StoreLocation
 
 STUCK_SECS = 60.0  # after which a Postgres transaction is given up
 _TURN_SECS = 15.0  # at least, for another run of this process to finish its transaction
+_ATTEMPT_MILLIS = 50  # for SQLite's lock. Between attempts, a fork or another run of this process gets its turn.
 
 _connections: dict[StoreLocation, "WritingConnection"] = {}
 _registry_lock = threading.RLock()
 _held_over_fork: list["WritingConnection"] = []
+
+
+class _BusyError(MetranaStoreError):
+    """A transaction could not begin, because another process is writing."""
 
 
 class WritingConnection:
@@ -56,23 +61,35 @@ class WritingConnection:
     @contextlib.contextmanager
     def transaction(self, patience: float, *, writing: bool = True) -> Iterator[sa.Connection]:
         """`patience` is how many seconds to wait for another process's lock. The first one upgrades an older store."""
-        if not self._lock.acquire(timeout=max(patience, _TURN_SECS)):
-            raise MetranaStoreError("another run of this process is holding the connection")
-        try:
-            if not self._is_current:
-                with self._begin(patience, writing=False) as connection:
-                    revision = find_revision(connection, self.location)
-                if revision not in (None, REVISIONS[-1]):
-                    open_for_writing(self.location).dispose()
-                self._is_current = True
-            with self._begin(patience, writing=writing) as connection:
-                yield connection
-        except Exception as error:
-            if not isinstance(error, MetranaStoreError):
-                self._engine.dispose()
-            raise
-        finally:
-            self._lock.release()
+        if not self._is_current:
+            with self._turn(patience, writing=False) as connection:
+                revision = find_revision(connection, self.location)
+            if revision not in (None, REVISIONS[-1]):
+                open_for_writing(self.location).dispose()
+            self._is_current = True
+        with self._turn(patience, writing=writing) as connection:
+            yield connection
+
+    @contextlib.contextmanager
+    def _turn(self, patience: float, *, writing: bool) -> Iterator[sa.Connection]:
+        deadline = time.monotonic() + patience
+        while True:
+            if not self._lock.acquire(timeout=max(patience, _TURN_SECS)):
+                raise MetranaStoreError("another run of this process is holding the connection")
+            try:
+                with self._begin(patience, writing=writing) as connection:
+                    yield connection
+                return
+            except _BusyError:
+                if time.monotonic() > deadline:
+                    raise
+            except Exception as error:
+                if not isinstance(error, MetranaStoreError):
+                    self._engine.dispose()
+                raise
+            finally:
+                self._lock.release()
+            time.sleep(0.002)
 
     def cut_if_stuck(self) -> None:
         """From another thread: break a transaction whose server keeps the connection but does not answer."""
@@ -98,8 +115,15 @@ class _ToSqlite(WritingConnection):
             self._lease.renew()
         with self._engine.connect().execution_options(**{ONLY_READS: not writing}) as connection:
             driver: Any = connection.connection.driver_connection
-            driver.execute(f"PRAGMA busy_timeout = {round(patience * 1000)}")
-            with connection.begin():
+            driver.execute(f"PRAGMA busy_timeout = {_ATTEMPT_MILLIS}")
+            try:
+                transaction = connection.begin()
+            except sa.exc.OperationalError as error:
+                if "locked" in cause_of(error):
+                    raise _BusyError(cause_of(error)) from error
+                raise
+            with transaction:
+                driver.execute(f"PRAGMA busy_timeout = {round(patience * 1000)}")
                 yield connection
 
     def _check_file(self) -> None:
@@ -113,6 +137,10 @@ class _ToSqlite(WritingConnection):
             self._file_id = status.st_dev, status.st_ino
 
     def _close(self) -> None:
+        if self._file_id is not None:
+            # While a reader has the store open, SQLite would leave the run in the log, where a copy would miss it.
+            with contextlib.suppress(Exception), contextlib.closing(self._engine.raw_connection()) as connection:
+                connection.cursor().execute("PRAGMA wal_checkpoint(PASSIVE)")
         super()._close()
         if self._lease is not None:
             self._lease.release()
@@ -141,9 +169,6 @@ class _ToPostgres(WritingConnection):
         if (current := self._socket) and time.monotonic() - current[1] > STUCK_SECS:
             with contextlib.suppress(OSError), socket.socket(fileno=os.dup(current[0])) as duplicate:
                 duplicate.shutdown(socket.SHUT_RDWR)
-
-
-Database = WritingConnection
 
 
 def _before_fork() -> None:

@@ -1,57 +1,114 @@
-"""Which writer a stream belongs to."""
+"""Which writer a stream belongs to: the one that claimed it last, by the store's clock.
 
-from collections.abc import Iterable
+One row claims a series in many environments. Nothing here loops over streams in Python unless two writers meet in one.
+"""
+
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import filterfalse
 
 import sqlalchemy as sa
+import zstandard
 
 from metrana.model.series import SeriesIdentity
-from metrana.store.databases.bulk import as_columns, in_groups, insert_rows, read_rows, replacing
-from metrana.store.runs.rows import next_generation
-from metrana.store.tables import claims, writers
+from metrana.store.databases.bulk import among, as_columns, insert_rows
+from metrana.store.records.names import StreamGroup, StreamSet
+from metrana.store.tables import stream_claims
 
-StreamName = tuple[SeriesIdentity, str]
-Claims = dict[StreamName, dict[int, int]]  # for each stream, when each writer claimed it
+Times = dict[str, int]  # by environment, when it was claimed
 
-
-def read_claims(connection: sa.Connection, run_id: int, names: Iterable[StreamName]) -> Claims:
-    found: Claims = {name: {} for name in names}
-    identities = {identity.digest: identity for identity in {identity for identity, _ in found}}
-    columns = sa.select(claims.c.digest, claims.c.environment, claims.c.writer_id, claims.c.claimed_at)
-    for digests in in_groups(list(identities), 100):
-        for environments in in_groups(list({environment for _, environment in found}), 800):
-            statement = columns.where(
-                claims.c.run_id == run_id, claims.c.digest.in_(digests), claims.c.environment.in_(environments)
-            )
-            for digest, environment, writer_id, claimed_at in read_rows(connection, statement):
-                found.get((identities[digest], environment), {})[writer_id] = claimed_at
-    return found
+_claim = stream_claims.c
+_NEWEST = sa.select(sa.func.max(_claim.id)).where(_claim.run_id == sa.bindparam("run_id"))
 
 
-def write_claims(connection: sa.Connection, run_id: int, writer_id: int, earlier: Claims, claimed_at: int) -> None:
-    """Take these streams, whatever the clocks of their earlier writers said."""
-    digests = {identity: identity.digest for identity in {identity for identity, _ in earlier}}
-    rows = [
-        (run_id, digests[identity], environment, writer_id, max(claimed_at, max(times.values(), default=0) + 1))
-        for (identity, environment), times in earlier.items()
-    ]
-    insert_rows(connection, claims, as_columns(claims.c.keys(), rows), replacing("claimed_at"))
-    others = {other for times in earlier.values() for other in times} - {writer_id}
-    if others and others - _closed_writers(connection, run_id):
-        next_generation(connection, run_id)
+class Claims:
+    """What one writer has claimed, and which of that others have claimed since."""
+
+    def __init__(self, run_id: int, writer_id: int) -> None:
+        self._run_id, self._writer_id = run_id, writer_id
+        self._own: dict[str, Times] = defaultdict(dict)  # by the series' digest
+        self._lost: dict[str, Times] = defaultdict(dict)
+        self._earliest: int | None = None
+        self._read_up_to: int | None = None  # a row's id
+
+    def catch_up(self, connection: sa.Connection, *, alone: bool) -> bool:
+        """Read the claims made since the last call. True if any took a stream from this writer."""
+        if alone and self._read_up_to is not None:
+            return False
+        since, self._read_up_to = self._read_up_to or 0, connection.scalar(_NEWEST, {"run_id": self._run_id}) or 0
+        if self._read_up_to == since:
+            return False
+        unread = (_claim.run_id == self._run_id) & (_claim.id > since)
+        for digest, names, at in _read(connection, unread, _claim.writer_id == self._writer_id):
+            self._note_own(digest, dict.fromkeys(names, at))
+        if self._earliest is None:
+            return False
+        found = False
+        for digest, names, at in self._read_rivals(connection, unread, after=self._earliest, digests=self._own):
+            own, lost = self._own[digest], self._lost[digest]
+            for name in own.keys() & names:
+                if at > own[name]:
+                    lost[name], found = at, True
+        return found
+
+    def sort(
+        self, connection: sa.Connection, groups: Iterable[StreamGroup], began_at: int, *, alone: bool
+    ) -> tuple[dict[SeriesIdentity, Times], dict[SeriesIdentity, Times]]:
+        """The streams of a batch that are new to this writer, and those that a later writer has taken, with when."""
+        new: dict[SeriesIdentity, Times] = defaultdict(dict)
+        taken: dict[SeriesIdentity, Times] = defaultdict(dict)
+        for identities, names in groups:
+            for identity in identities:
+                if unowned := dict.fromkeys(filterfalse(self._own[identity.digest].__contains__, names), began_at):
+                    new[identity].update(unowned)
+                if (lost := self._lost.get(identity.digest)) and (both := lost.keys() & names):
+                    taken[identity].update({name: lost[name] for name in both})
+        if new and not alone:
+            wanted = {identity.digest: identity for identity in new}
+            later = self._read_rivals(connection, _claim.run_id == self._run_id, after=began_at, digests=wanted)
+            for digest, claimed, at in later:
+                if both := new[wanted[digest]].keys() & claimed:
+                    taken[wanted[digest]].update(dict.fromkeys(both, at))
+            for identity in new.keys() & taken.keys():
+                new[identity] = {name: at for name, at in new[identity].items() if name not in taken[identity]}
+        return dict(new), dict(taken)
+
+    def add(self, connection: sa.Connection, new: Mapping[SeriesIdentity, Times], claimed_at: int) -> None:
+        write_claims(connection, self._run_id, self._writer_id, new, claimed_at)
+        for identity, times in new.items():
+            self._note_own(identity.digest, times)
+
+    def _note_own(self, digest: str, times: Times) -> None:
+        """All of `times` are the same."""
+        if (at := next(iter(times.values()), None)) is not None:
+            self._own[digest].update(times)
+            self._earliest = at if self._earliest is None else min(at, self._earliest)
+
+    def _read_rivals(
+        self, connection: sa.Connection, which: sa.ColumnElement[bool], *, after: int, digests: Collection[str]
+    ) -> Iterator[tuple[str, list[str], int]]:
+        rows = _read(connection, which, _claim.writer_id != self._writer_id, _claim.claimed_at > after)
+        return (row for row in rows if row[0] in digests)
 
 
-def contested_environments(
-    connection: sa.Connection, run_id: int, identity: SeriesIdentity, rivals: sa.ColumnElement[bool]
-) -> list[str]:
+def write_claims(connection: sa.Connection, run_id: int, writer_id: int, streams: StreamSet, claimed_at: int) -> None:
+    pack = functools.cache(lambda names: zstandard.compress(json.dumps(names).encode(), 1))
+    rows = [(run_id, writer_id, claimed_at, one.digest, pack(tuple(names))) for one, names in streams.items() if names]
+    insert_rows(connection, stream_claims, as_columns(_claim.keys()[1:], rows))
+
+
+def claimed_environments(connection: sa.Connection, run_id: int, digest: str, writer_ids: Collection[int]) -> list[str]:
     """The environments in which one of these writers has claimed the series."""
-    statement = sa.select(claims.c.environment).where(
-        claims.c.run_id == run_id,
-        claims.c.digest == identity.digest,
-        claims.c.writer_id.in_(sa.select(writers.c.id).where(rivals)),
-    )
-    return [environment for (environment,) in read_rows(connection, statement)]
+    if not writer_ids:
+        return []
+    rows = _read(connection, _claim.run_id == run_id, _claim.digest == digest, among(_claim.writer_id, writer_ids))
+    return list(set().union(*(names for _, names, _ in rows)))
 
 
-def _closed_writers(connection: sa.Connection, run_id: int) -> set[int]:
-    closed = sa.select(writers.c.id).where(writers.c.run_id == run_id, writers.c.closed == 1)
-    return {writer_id for (writer_id,) in read_rows(connection, closed)}
+def _read(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> Iterator[tuple[str, list[str], int]]:
+    """The oldest claim first."""
+    statement = sa.select(_claim.digest, _claim.environments, _claim.claimed_at).where(*conditions)
+    for digest, packed, claimed_at in connection.execute(statement.order_by(_claim.claimed_at)).all():
+        yield digest, json.loads(zstandard.decompress(packed)), claimed_at

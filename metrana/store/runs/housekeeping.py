@@ -9,7 +9,7 @@ from metrana.model.errors import (
     suggest,
 )
 from metrana.store import tables
-from metrana.store.records.batch import now_micros
+from metrana.store.runs.enrolment import database_millis
 from metrana.store.runs.rows import RunRow, delete_run, find_run, select_run, update_run
 from metrana.store.tables import runs
 
@@ -47,7 +47,7 @@ def rename_family(connection: sa.Connection, family: list[RunRow], new_name: str
 
 
 def delete_family(connection: sa.Connection, family: list[RunRow], *, force: bool) -> None:
-    heard_since = now_micros() // 1000 - tables.CRASHED_AFTER_MILLIS
+    heard_since = database_millis(connection) - tables.CRASHED_AFTER_MILLIS
     for member in family:
         if not force and member.status == "running" and member.heartbeat_at >= heard_since:
             raise MetranaValidationError(

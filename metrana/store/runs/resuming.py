@@ -7,14 +7,14 @@ import sqlalchemy as sa
 
 from metrana.model.series import SeriesIdentity
 from metrana.store.databases.bulk import in_groups, read_rows
-from metrana.store.records.batch import now_micros
 from metrana.store.records.columns import join_values
+from metrana.store.records.names import identity_from_json
 from metrana.store.records.run_ids import RunIds, series_digests
-from metrana.store.records.wire import identity_from_json
-from metrana.store.runs.claims import contested_environments, read_claims, write_claims
-from metrana.store.runs.delivery import enrol, lock_run
+from metrana.store.runs.claims import claimed_environments, write_claims
+from metrana.store.runs.delivery import lock_run
+from metrana.store.runs.enrolment import enrol, store_time, update_writer
 from metrana.store.runs.rows import latest_rl_step
-from metrana.store.tables import environments, run_points, streams, writers
+from metrana.store.tables import CRASHED_AFTER_MILLIS, environments, run_points, streams, writers
 from metrana.store.tables import series as series_table
 
 
@@ -23,6 +23,7 @@ def describe_run(connection: sa.Connection, run: str) -> dict[str, Any]:
     return {
         "name": row.name,
         "rewinds": row.rewinds,
+        "store_time": store_time(connection, row.id),
         "latest_rl_step": latest_rl_step(connection, row.id),
         "series": dict.fromkeys(series_digests(connection, row.id))
         | _last_points(connection, series_table.c.run_id == row.id),
@@ -32,20 +33,27 @@ def describe_run(connection: sa.Connection, run: str) -> dict[str, Any]:
 def read_positions(connection: sa.Connection, run: str, writer: str, series: Any) -> dict[str, Any]:
     """Where each stream of a series stands, and whether anybody else may still be writing."""
     run_id, identity = lock_run(connection, run, lock=False).id, identity_from_json(series)
-    rivals = (writers.c.run_id == run_id) & (writers.c.closed == 0) & (writers.c.uid != writer)
-    return {
-        **_positions(connection, run_id, identity),
-        "rivals": connection.scalar(sa.select(sa.exists().where(rivals))),
-        "contested": contested_environments(connection, run_id, identity, rivals),
-    }
+    rivals = _rivals(connection, run_id, writer)
+    contested = claimed_environments(connection, run_id, identity.digest, [i for i, alive in rivals.items() if alive])
+    return {**_positions(connection, run_id, identity), "rivals": bool(rivals), "contested": contested}
 
 
 def take_streams(connection: sa.Connection, run: str, writer: str, series: Any, names: list[str]) -> dict[str, Any]:
     """Claim a series in these environments, and read where it stands now that nobody else can add to it."""
     run_id, identity = lock_run(connection, run).id, identity_from_json(series)
-    earlier = read_claims(connection, run_id, [(identity, name) for name in names])
-    write_claims(connection, run_id, enrol(connection, run_id, writer).id, earlier, now_micros())
-    return _positions(connection, run_id, identity, names)
+    row = enrol(connection, run_id, writer)
+    write_claims(connection, run_id, row.id, {identity: names}, row.store_time)
+    update_writer(connection, row, row.store_time)
+    alive = any(_rivals(connection, run_id, writer).values())
+    return {**_positions(connection, run_id, identity, names), "rivals": alive}
+
+
+def _rivals(connection: sa.Connection, run_id: int, writer: str) -> dict[int, bool]:
+    """The run's other writers that have not closed, and whether each has been heard from lately."""
+    since = store_time(connection, run_id) - CRASHED_AFTER_MILLIS * 1000
+    others = (writers.c.run_id == run_id) & (writers.c.closed == 0) & (writers.c.uid != writer)
+    rows = read_rows(connection, sa.select(writers.c.id, writers.c.latest_time).where(others))
+    return {writer_id: latest_time > since for writer_id, latest_time in rows}
 
 
 def read_environments(connection: sa.Connection, run: str) -> dict[str, list[int]]:

@@ -18,7 +18,7 @@ runs = sa.Table(
     column("created_at", sa.BigInteger),
     column("heartbeat_at", sa.BigInteger),
     column("sibling_of", Id, null=True),  # set on runs that hold rewound or displaced data
-    column("status_at", sa.BigInteger),  # microseconds; a late replay's status loses to a higher one
+    column("status_at", sa.BigInteger),  # in store time; a late replay's status loses to a later one
     column("rewinds", sa.BigInteger),
     # Rises whenever what a writer remembers of the run may have become untrue.
     sa.Column("cache_generation", sa.BigInteger, key="generation", nullable=False),
@@ -56,20 +56,24 @@ writers = sa.Table(
     column("sequence", sa.BigInteger),
     column("closed", sa.Integer),
     column("diverted_to", Id, null=True),  # the sibling that gets its batches since it was taken over
+    sa.Column("latest_time", sa.BigInteger, nullable=False, server_default="0"),  # that it has used, in store time
     sa.UniqueConstraint("run_id", "uid", name="mt_writers_uid"),
     sqlite_autoincrement=True,
 )
 
 # A stream belongs to the writer with the latest claim. Claims go by name, since they come before the first point.
-claims = sa.Table(
-    "mt_claims",
+stream_claims = sa.Table(
+    "mt_stream_claims",
     metadata,
-    column("run_id", Id, key=True),
-    column("digest", Text, key=True),
-    column("environment", Text, key=True),
-    column("writer_id", Id, key=True),
-    column("claimed_at", sa.BigInteger),
-    sqlite_with_rowid=False,
+    id_column(),
+    column("run_id", Id),
+    column("writer_id", Id),
+    column("claimed_at", sa.BigInteger),  # in store time
+    column("digest", Text),  # of the series
+    column("environments", sa.LargeBinary),  # a JSON list of names, compressed with zstd
+    sa.Index("mt_stream_claims_by_id", "run_id", "id"),
+    sa.Index("mt_stream_claims_by_time", "run_id", "claimed_at"),
+    sqlite_autoincrement=True,
 )
 
 rewinds = sa.Table(

@@ -5,7 +5,6 @@ from typing import Any
 
 from metrana.write.control import RunControl
 from metrana.write.handle import Handle
-from metrana.write.lifecycle.life import check_final_status as check_final_status
 from metrana.write.sending.writer import Writer
 
 # The names from before `RunControl`, until their users have switched.
@@ -54,9 +53,6 @@ class RunBase:
         if name[1:] in _FORWARDED and name[0] == "_":
             return getattr(self._control, name[1:])
         raise AttributeError(f"'Run' object has no attribute {name!r}")
-
-    def _reaches_store(self) -> bool:
-        return self.disabled or self._control.handle.reaches_store()
 
     def _add_flush_hook(self, hook: Callable[[], None]) -> None:
         self._control.attach(_Hook(hook))

@@ -5,6 +5,7 @@ import threading
 import weakref
 
 from metrana.model.errors import MetranaNotInitializedError, MetranaStoreError
+from metrana.model.keep import Keep
 from metrana.store.databases.network import is_on_network
 from metrana.store.location import StoreLocation
 from metrana.write.calls.validation import as_position, refuse
@@ -13,6 +14,7 @@ from metrana.write.lifecycle import shutdown
 from metrana.write.lifecycle.opening import resume_run
 from metrana.write.sending.backlogs import Backlog
 from metrana.write.sending.relay import Transport
+from metrana.write.sending.store_clock import StoreClock
 from metrana.write.sending.writer import Writer, new_writer_uid
 
 _lives: "weakref.WeakSet[RunLife]" = weakref.WeakSet()
@@ -47,6 +49,10 @@ class RunLife:
         return self.handle.location
 
     @property
+    def keep(self) -> Keep:
+        return Keep() if self.disabled else self.handle.keep
+
+    @property
     def closed(self) -> bool:
         return self._closed or (self.writer is not None and self.writer.closed)
 
@@ -73,6 +79,15 @@ class RunLife:
         if self.writer is not None and self.writer.status is not None:
             self.writer.status = status
 
+    def end(self, status: str | None = None, error: BaseException | None = None) -> None:
+        """The user's close, by default with the status that `error` calls for. It raises if anything was dropped."""
+        if status is not None:
+            check_final_status(status)
+        writer = self.writer
+        self.close(status or (writer and shutdown.final_status(writer, error)))
+        if writer is not None and error is None:
+            writer.refuse_if_lost()
+
     def close(self, status: str | None = None) -> None:
         """With no status, the one last reported stays."""
         self._closed = True
@@ -92,7 +107,7 @@ class RunLife:
         rewind = None if rewind_to_rl_step is None else as_position("rewind_to_rl_step", rewind_to_rl_step)
         with self._starting:
             self.close()
-            self.writer = resume_run(self.location, self.uid, rewind)
+            self.writer = resume_run(self.location, self.uid, rewind, self.keep)
             self.writer.backlogs, self._closed = self._backlogs, False
 
     def relay_through(self, transport: Transport) -> None:
@@ -110,7 +125,7 @@ class RunLife:
         if self._transport is None and path is not None and identify_file(handle.location) is None:
             hint = "" if is_on_network(path) else " A SQLite store is written from one host; use Postgres for several."
             raise MetranaStoreError(f"the store of the run {handle.name!r}, {path}, does not exist on this host.{hint}")
-        writer = Writer(handle, new_writer_uid(), None, self._transport)
+        writer = Writer(handle, new_writer_uid(), None, StoreClock(), self._transport)
         writer.backlogs = self._backlogs
         shutdown.watch(writer)
         for other in shutdown.open_writers():

@@ -1,16 +1,16 @@
 """Looking at a run without joining it."""
 
-import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from metrana.model.attributes import AttributeValue, decode_attribute
-from metrana.store.databases.engine import open_for_reading
+from metrana.store.access import open_for_reading
 from metrana.store.formats.revisions import NoStoreError
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.store.runs import rows as runs
+from metrana.store.runs.enrolment import database_millis
 from metrana.store.tables import CRASHED_AFTER_MILLIS, run_attributes, run_points, series
 from metrana.store.tables import runs as runs_table
 
@@ -58,7 +58,7 @@ def _state(connection: sa.Connection, run: runs.RunRow, paths: list[str]) -> Run
         sa.select(run_attributes).where(run_attributes.c.run_id == run.id, run_attributes.c.path.in_(paths))
     )
     found = {row.path: decode_attribute(row.kind, row.int_value, row.text_value) for row in rows}
-    silent = run.status == "running" and time.time() * 1000 - run.heartbeat_at > CRASHED_AFTER_MILLIS
+    silent = run.status == "running" and database_millis(connection) - run.heartbeat_at > CRASHED_AFTER_MILLIS
     latest = max((step for step in steps if step is not None), default=None)
     return RunState(
         run.uid, run.name, "crashed" if silent else run.status, latest, {path: found.get(path) for path in paths}

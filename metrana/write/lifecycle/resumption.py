@@ -5,7 +5,7 @@ from typing import Any
 
 from metrana.model.errors import MetranaStoreError
 from metrana.model.series import SeriesIdentity
-from metrana.store.records.wire import identity_to_json
+from metrana.store.records.names import identity_to_json
 from metrana.write.sending.flusher import Flusher
 from metrana.write.sending.link import Link
 from metrana.write.sending.outbox import Outbox, warn
@@ -54,6 +54,8 @@ class Resumption:
             if taken := self._ask("take_streams", needed=False, **about):
                 stored["episodic"] = taken["episodic"]
                 positions.update(taken["positions"])
+                if not taken["rivals"]:
+                    stored["contested"].clear()
         return stored["episodic"], {name: positions.pop(name) for name in positions.keys() & names}
 
     def last_points(self, identities: list[SeriesIdentity]) -> list[tuple[int, float] | None]:

@@ -1,4 +1,4 @@
-"""Losing nothing when the process ends: by exit, by an exception, or by SIGTERM."""
+"""Losing nothing when the process ends, by exit, an exception or a signal, and saying how it ended."""
 
 import atexit
 import contextlib
@@ -8,15 +8,17 @@ import sys
 import threading
 import time
 from types import FrameType
-from typing import Any
 
+from metrana.write.lifecycle import signals
 from metrana.write.sending.writer import Writer
 
-_SIGTERM_SECS = 25.0  # schedulers commonly allow 30 before they kill
+_SIGNAL_SECS = 25.0  # schedulers commonly allow 30 before they kill
+_WINDING_DOWN_SECS = 120.0  # for which an exit is put down to a signal that the program handled
+_RETRY_SECS, _RETRIES = 0.002, 500
 
 _writers: dict[Writer, object] = {}  # with the last unhandled exception from before each began
-_previous_handler: Any = None
-_installed = False
+_in_handler = False
+_retries = 0
 
 
 def status_after(error: BaseException | None) -> str:
@@ -28,12 +30,22 @@ def status_after(error: BaseException | None) -> str:
     return "finished" if error is None else "failed"
 
 
+def final_status(writer: Writer, error: BaseException | None, *, unclosed: bool = False) -> str | None:
+    """For a writer that is closed with no status given. None leaves the status that it has."""
+    if writer.status != "running":
+        return None
+    cut_short = unclosed or error is not None or sys.exc_info()[1] is not None
+    if _in_handler or (cut_short and time.monotonic() < writer.signalled_at + _WINDING_DOWN_SECS):
+        return "interrupted"
+    return status_after(error)
+
+
 def watch(writer: Writer) -> None:
     """Close this writer when the process ends."""
     for ended in [other for other in list(_writers) if other.finished]:
         _writers.pop(ended, None)
     _writers[writer] = getattr(sys, "last_value", None)
-    _catch_sigterm()
+    signals.catch(_on_signal)
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is not None and multiprocessing.parent_process() is not None:
         # Such a child ends without running `atexit`.
@@ -43,64 +55,70 @@ def watch(writer: Writer) -> None:
 
 
 def unwatch(writer: Writer) -> None:
-    global _installed
     _writers.pop(writer, None)
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not _writers and in_main_thread and signal.getsignal(signal.SIGTERM) is _on_sigterm:
-        signal.signal(signal.SIGTERM, _previous_handler)
-        _installed = False
+    if not _writers:
+        signals.release(_on_signal)
 
 
 def open_writers() -> list[Writer]:
     return [writer for writer in list(_writers) if not writer.closed]
 
 
-def _catch_sigterm() -> None:
-    """Only the main thread may. A handler that Python cannot call, or an ignored signal, is left alone."""
-    global _installed, _previous_handler
-    if threading.current_thread() is not threading.main_thread():
-        return
-    current = signal.getsignal(signal.SIGTERM)
-    # A handler that replaced ours may call it in turn, so we go in front of only the default a second time.
-    if current is signal.SIG_DFL or (callable(current) and not _installed):
-        _previous_handler, _installed = current, True
-        signal.signal(signal.SIGTERM, _on_sigterm)
-
-
-def _on_sigterm(number: int, frame: FrameType | None) -> None:
-    previous, deadline = _previous_handler, time.monotonic() + _SIGTERM_SECS
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    global _in_handler
     # If another handler called this one, whether the process ends is for it to say.
-    dying = not callable(previous) and signal.getsignal(signal.SIGTERM) is _on_sigterm
-    for writer in list(_writers):
-        if writer.status == "running":
-            writer.status = "interrupted"
+    ours, previous = signal.getsignal(number) is _on_signal, signals.previous_handler(number)
+    if ours and _postponed(number):
+        return
+    dying, deadline, writers = ours and previous is None, time.monotonic() + _SIGNAL_SECS, list(_writers)
+    for writer in writers:
         with contextlib.suppress(Exception):
             if dying:
-                writer.close(None, deadline)
-            else:
-                writer.secure(deadline)
-    if callable(previous):
-        previous(number, frame)
-    elif dying:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
-        os._exit(128 + number)  # process 1, as in a container, is not ended by a signal's default
+                writer.close("interrupted" if writer.status == "running" else None, deadline)
+                continue
+            if number == signal.SIGTERM:  # the others may only ask for a checkpoint or a report
+                writer.note_signal()
+            writer.secure(deadline)
+    if dying:
+        signals.die_of(number)
+    elif previous is not None:
+        _in_handler = True
+        try:
+            previous(number, frame)
+        except BaseException:
+            for writer in writers:
+                writer.note_signal()
+            raise
+        finally:
+            _in_handler = False
+
+
+def _postponed(number: int) -> bool:
+    """Have the signal come again in a moment if it fell inside a logging call, whose data is half-way in."""
+    global _retries
+    if os.name != "posix" or _retries >= _RETRIES or not any(writer.is_in_a_call() for writer in list(_writers)):
+        _retries = 0
+        return False
+    _retries += 1
+    threading.Timer(_RETRY_SECS, os.kill, (os.getpid(), number)).start()
+    return True
 
 
 def _close_all() -> None:
     unhandled = None if hasattr(sys, "ps1") or "IPython" in sys.modules else getattr(sys, "last_value", None)
     for writer, earlier in list(_writers.items()):
         error = sys.exc_info()[1] or (None if unhandled is earlier else unhandled)
-        writer.close(status_after(error) if writer.status == "running" else None)
+        writer.close(final_status(writer, error, unclosed=True))
         unwatch(writer)
 
 
-def _note_fork() -> None:
+def _before_fork() -> None:
     for writer in list(_writers):
         writer.resumption.handed_out = True
+        writer.drain_if_free()  # or the child would inherit what is waiting
 
 
 # At import, so that it runs after the exit handlers of code that logs.
 atexit.register(_close_all)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_parent=_note_fork, after_in_child=_writers.clear)
+    os.register_at_fork(before=_before_fork, after_in_child=_writers.clear)

@@ -4,14 +4,13 @@ Between a policy's calls the logging code is out of the processor's cache, and o
 to a list does not, and needs no lock.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
 
 from metrana.write.calls.run_point_calls import log_run_points
 from metrana.write.calls.state import Calls
-from metrana.write.calls.step_calls import log_steps
 
 
 class Backlog(Protocol):
@@ -21,34 +20,6 @@ class Backlog(Protocol):
         The writer calls it under its lock, from any thread, while the training loop may be adding more. `ending` says
         that this writer will not call again. An error becomes a warning.
         """
-
-
-class StepQueue:
-    """Append `(rl_step, episode, env_step, timestamp, *values)` to `steps`, with a value for each name.
-
-    With a list of N ids, the episode, the env step and the values are `[N]` arrays that nobody changes afterwards.
-    """
-
-    def __init__(
-        self,
-        names: Sequence[str],
-        env_id: str | Sequence[str],
-        labels: Mapping[str, str] | None = None,
-        evaluation: bool | None = None,
-    ) -> None:
-        self.steps: list[tuple[Any, ...]] = []
-        self._names, self._env_id, self._labels, self._evaluation = names, env_id, labels, evaluation
-
-    def drain(self, calls: Calls, ending: bool) -> None:
-        if not (rows := self.steps[:]):
-            return
-        del self.steps[: len(rows)]
-        rl_step, episode, env_step, timestamp, *values = (np.array(column).T for column in zip(*rows, strict=True))
-        rl_step, timestamp = np.broadcast_to(rl_step, episode.shape), np.broadcast_to(timestamp, episode.shape)
-        named = dict(zip(self._names, values, strict=True))
-        log_steps(
-            calls, named, None, rl_step, episode, self._evaluation, env_step, 0, self._env_id, self._labels, timestamp
-        )
 
 
 class Counter:

@@ -4,11 +4,12 @@ from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-from metrana.store.databases.writing_connection import Database
+from metrana.store.databases.writing_connection import WritingConnection
 from metrana.store.location import StoreLocation
 from metrana.store.records.batch import Batch, Envelope
 from metrana.store.runs.delivery import Delivery, Receipt
 from metrana.store.runs.resuming import QUESTIONS, WRITING_QUESTIONS
+from metrana.write.handle import identify_file
 
 PATIENCE_SECS = 10.0  # for a lock, before a batch goes to the spool
 
@@ -23,6 +24,9 @@ class Link(Protocol):
     def cut_if_stuck(self) -> None:
         """Called by a thread that is waiting for the one that uses the link."""
 
+    def has_moved(self) -> bool:
+        """Whether a SQLite file is no longer where the link found it."""
+
     def close(self) -> None: ...
 
 
@@ -30,7 +34,8 @@ class DirectLink:
     """For one writer, in a process that can reach the store."""
 
     def __init__(self, location: StoreLocation) -> None:
-        self._database = Database.acquire(location)
+        self._location, self._file = location, identify_file(location)
+        self._database = WritingConnection.acquire(location)
         self._delivery = Delivery()
 
     def ask(self, question: str, **arguments: Any) -> Any:
@@ -42,6 +47,9 @@ class DirectLink:
 
     def cut_if_stuck(self) -> None:
         self._database.cut_if_stuck()
+
+    def has_moved(self) -> bool:
+        return identify_file(self._location) != self._file
 
     def close(self) -> None:
         self._database.release()

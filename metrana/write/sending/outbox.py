@@ -7,17 +7,17 @@ from collections import deque
 from collections.abc import Callable
 
 from metrana.model.errors import MetranaWarning
-from metrana.store.databases.engine import cause_of
+from metrana.store.databases.database import cause_of
 from metrana.store.records.batch import Batch, Envelope
 from metrana.store.runs.delivery import Receipt, RunGoneError
 from metrana.write.sending import link as links
-from metrana.write.sending.spool import Spool
+from metrana.write.sending.spool import Spool, UnreadableSpoolError
 
 MAX_UNSPOOLED_WEIGHT = 2_000_000  # kept in memory while the spool cannot be written either
 _BATCH_WEIGHT = 100
-_RETRY_PATIENCE_SECS = 1.0
+_BRIEF_PATIENCE_SECS = 0.5  # for a lock, in the background: what is only in memory would not survive a kill
 _LONGEST_PAUSE_SECS = 10.0
-_CATCH_UP_SECS = 1.0  # at a stretch, so that new batches keep reaching the spool
+_CATCH_UP_SECS = 0.5  # at a stretch, so that new batches keep reaching the spool
 _LOSS_REPORT_SECS = 60.0
 
 _logger = logging.getLogger("metrana")
@@ -29,6 +29,13 @@ def warn(message: str) -> None:
         warnings.warn(message, MetranaWarning, stacklevel=2)
     except MetranaWarning:
         _logger.warning(message)
+
+
+def gap_warning(receipt: Receipt) -> str:
+    return (
+        f"the run {receipt.run_name!r} has a gap: {receipt.skipped:,} of its batches never reached the store. "
+        "They were dropped, or deleted from the spool."
+    )
 
 
 class Outbox:
@@ -47,7 +54,8 @@ class Outbox:
         self._unspooled: deque[tuple[Envelope, Batch]] = deque()
         self._spool_failure = ""
         self._retry_at = self._report_at = 0.0
-        self._warned = self._warned_of_spool = False
+        self._moved = False
+        self._warned: set[str] = set()
 
     @property
     def waiting(self) -> bool:
@@ -60,33 +68,47 @@ class Outbox:
             f"store {self._store} nor the spool {self.spool.folder} could be written ({self._spool_failure})"
         )
 
-    def post(self, envelope: Envelope, batch: Batch) -> None:
-        if self.gone or (not self.waiting and self._deliver(envelope, batch, late=False)):
+    def post(self, envelope: Envelope, batch: Batch, *, patient: bool) -> None:
+        """`patient` says that a caller is waiting, and would rather have the batch committed than spooled."""
+        if self.gone or (not self.waiting and self._deliver(envelope, batch, late=False, patient=patient)):
             return
         if envelope.sequence and not self.gone:
             self._unspooled.append((envelope, batch))
-            self._spill()
+            self._spill(loudly=patient)
 
-    def catch_up(self, *, now: bool) -> None:
-        """Deliver waiting batches for a while. Without `now`, only if the pause since the last failure is over."""
-        if not self.waiting or not (now or time.monotonic() >= self._retry_at):
+    def catch_up(self, *, patient: bool) -> None:
+        """Deliver waiting batches for a while. Unless `patient`, only if the pause since the last failure is over."""
+        if not self.waiting or not (patient or time.monotonic() >= self._retry_at):
+            return
+        if self._has_moved():  # and some of the spool may have moved with it
+            self._spill(loudly=True)
             return
         deadline = time.monotonic() + _CATCH_UP_SECS
         try:
             for envelope, batch in self.spool.batches():
-                if time.monotonic() > deadline or not self._deliver(envelope, batch, late=True):
+                if time.monotonic() > deadline or not self._deliver(envelope, batch, late=True, patient=patient):
+                    self._spill(loudly=False)
                     return
         except Exception as error:
             self.note_failure(error)
+            if isinstance(error, UnreadableSpoolError):
+                self._warn_once("unreadable", f"nothing more can be stored in {self._store} because of {error}")
             return
         self._spooled = False
-        while self._unspooled and self._deliver(*self._unspooled[0], late=True):
+        while self._unspooled and self._deliver(*self._unspooled[0], late=True, patient=patient):
             self._unspooled.popleft()
+
+    def insist(self, *, always: bool = False) -> None:
+        """Deliver all that waits, up to the next failure. In an outage that has lasted, only if `always`."""
+        trying = always or self._patience_left() > 0
+        while self.waiting and trying:
+            self.catch_up(patient=True)
+            trying = self.failure is None
 
     def finish(self) -> None:
         """Nobody will try again: what is not in the spool now is lost."""
         if self.waiting:
-            self._spill()
+            self._spill(loudly=True)
         while self._unspooled and not self.gone:
             self._drop()
         if self.dropped_points or self.dropped_changes:
@@ -94,31 +116,47 @@ class Outbox:
         if self._spooled and not self.gone:
             _logger.warning(
                 f"metrana: batches for {self._store} are waiting in {self.spool.folder}. "
-                "Run `metrana sync` on this host, or resume the run, to store them."
+                f"Run `{self._sync_command}` on this host, or resume the run, to store them."
             )
 
-    def note_failure(self, error: Exception) -> None:
+    def note_failure(self, error: Exception, began: float | None = None) -> None:
         now = time.monotonic()
         if self.failure is None:
-            self.failing_since = now
+            self.failing_since = began or now
         self.failure = cause_of(error)
         self._retry_at = now + min((now - self.failing_since) / 4, _LONGEST_PAUSE_SECS)
-        if isinstance(error, RunGoneError):
-            self.gone = True
+        if not self._has_moved():
+            self.gone |= isinstance(error, RunGoneError)
 
-    def _deliver(self, envelope: Envelope, batch: Batch, *, late: bool) -> bool:
-        patience = links.PATIENCE_SECS if self.failure is None else min(links.PATIENCE_SECS, _RETRY_PATIENCE_SECS)
+    def _has_moved(self) -> bool:
+        self._moved = self._link.has_moved()
+        if self._moved:
+            self.failure = "the file has been moved, replaced or deleted"
+            self.spool.leave_the_stores_folder()  # nobody would look beside the old path
+        return self._moved
+
+    def _patience_left(self) -> float:
+        return self.failing_since + links.PATIENCE_SECS - time.monotonic()
+
+    def _deliver(self, envelope: Envelope, batch: Batch, *, late: bool, patient: bool) -> bool:
+        patience, began = min(links.PATIENCE_SECS, _BRIEF_PATIENCE_SECS), time.monotonic()
+        if patient:
+            patience = links.PATIENCE_SECS if self.failure is None else max(patience, self._patience_left())
         try:
             receipt = self._link.deliver(envelope, batch, late=late, patience=patience)
         except Exception as error:
             _logger.debug("a batch could not be delivered", exc_info=True)
-            self.note_failure(error)
+            self.note_failure(error, began)
             return False
         self.failure = None
+        if receipt.skipped and not (self.dropped_points or self.dropped_changes):
+            self._warn_once("skipped", gap_warning(receipt))
         self._on_receipt(receipt)
         return True
 
-    def _spill(self) -> None:
+    def _spill(self, *, loudly: bool) -> None:
+        """Move the batches in memory to the spool. A short failure that nobody is waiting on is not worth a warning."""
+        loudly |= self._has_moved()
         try:
             while self._unspooled:
                 self.spool.add(*self._unspooled[0])
@@ -127,21 +165,29 @@ class Outbox:
         except OSError as error:
             self._keep_in_memory(error)
             return
-        if not self._warned:
-            self._warned = True
-            warn(
+        if self.failure is not None and not self.gone and (loudly or self._patience_left() <= 0):
+            self._warn_once(
+                "moved" if self._moved else "failing",
                 f"cannot write to the store {self._store} ({self.failure}). Nothing is lost: batches go to "
-                f"{self.spool.folder}, and from there to the store when it is back, or by `metrana sync`."
+                f"{self.spool.folder}, and from there to the store when it is back, or by `{self._sync_command}`.",
             )
+
+    @property
+    def _sync_command(self) -> str:
+        return "metrana sync --store <its new path>" if self._moved else "metrana sync"
+
+    def _warn_once(self, cause: str, message: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warn(message)
 
     def _keep_in_memory(self, error: OSError) -> None:
         self._spool_failure = cause_of(error)
-        if not self._warned_of_spool:
-            self._warned_of_spool = True
-            warn(
-                f"cannot write to the store {self._store} ({self.failure}), nor to the spool ({self._spool_failure}). "
-                f"Up to {MAX_UNSPOOLED_WEIGHT:,} points are kept in memory; more will be dropped."
-            )
+        self._warn_once(
+            "no spool",
+            f"cannot write to the store {self._store} ({self.failure}), nor to the spool ({self._spool_failure}). "
+            f"Up to {MAX_UNSPOOLED_WEIGHT:,} points are kept in memory; more will be dropped.",
+        )
         weight = sum(_BATCH_WEIGHT + batch.weight for _, batch in self._unspooled)
         if weight > MAX_UNSPOOLED_WEIGHT:
             self._drop()

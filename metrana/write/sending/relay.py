@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from metrana.model.errors import MetranaStoreError
-from metrana.store.databases.engine import cause_of
+from metrana.store.databases.database import cause_of
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.store.records import wire
 from metrana.store.records.batch import Batch, Envelope
@@ -33,6 +33,9 @@ class RelayLink:
 
     def cut_if_stuck(self) -> None:
         """Timing out is the transport's job."""
+
+    def has_moved(self) -> bool:
+        return False
 
     def close(self) -> None:
         """The transport is its owner's to close."""

@@ -3,16 +3,31 @@
 from typing import NamedTuple
 
 from metrana.model.errors import MetranaStoreError
-from metrana.store.databases.engine import BUSY_TIMEOUT_SECS, cause_of, open_for_reading
+from metrana.store.access import open_for_reading
+from metrana.store.databases.database import cause_of
+from metrana.store.databases.sqlite_connections import BUSY_TIMEOUT_SECS
 from metrana.store.location import StoreLike, StoreLocation
-from metrana.store.records.wire import DamagedBatchError
-from metrana.store.runs.delivery import RunGoneError
+from metrana.store.records.batch import Batch, Envelope
+from metrana.store.runs.delivery import Receipt, RunGoneError, receipt_if_stored
 from metrana.write.sending.link import DirectLink, Link
-from metrana.write.sending.spool import Spool, find_spools, spool_root
+from metrana.write.sending.outbox import gap_warning, warn
+from metrana.write.sending.spool import Spool, UnreadableSpoolError, find_spools, spool_roots
 
 
 class SyncReport(NamedTuple):
-    """What `sync` stored, and in `left` a sentence for each spool folder that it had to leave."""
+    """What `sync` did.
+
+    Attributes:
+        batches: How many batches it stored.
+        points: How many points they held.
+        runs: The names of their runs.
+        left: A sentence for each spool folder that it had to leave.
+
+    Example:
+        >>> metrana.init("ppo-1").close()
+        >>> metrana.sync().left
+        ()
+    """
 
     batches: int = 0
     points: int = 0
@@ -20,19 +35,47 @@ class SyncReport(NamedTuple):
     left: tuple[str, ...] = ()
 
 
+class _CautiousLink(DirectLink):
+    """Looks before it writes, since writing upgrades an older store."""
+
+    def __init__(self, location: StoreLocation) -> None:
+        self._reader = open_for_reading(location)
+        super().__init__(location)
+
+    def deliver(self, envelope: Envelope, batch: Batch, *, late: bool, patience: float) -> Receipt:
+        with self._reader.connect() as connection:
+            receipt = receipt_if_stored(connection, envelope)
+        return receipt or super().deliver(envelope, batch, late=late, patience=patience)
+
+    def close(self) -> None:
+        self._reader.dispose()
+        super().close()
+
+
 def sync(store: StoreLike = None) -> SyncReport:
     """Store the batches that were spooled on this host while the store could not be written.
 
-    It is safe at any time, also beside live writers: a batch is never stored twice.
+    It is safe at any time, also beside live writers: a batch is never stored twice. A store of an older format is
+    upgraded, but only if there is something to store.
+
+    Args:
+        store: A SQLite path or a Postgres URL. The default is `$METRANA_URL`, else `./metrana.db`.
+
+    Returns:
+        How many batches and points were stored, for which runs, and why anything had to be left.
 
     Raises:
         MetranaStoreError: if the store is missing, or still cannot be written.
+
+    Example:
+        >>> metrana.init("ppo-1").close()
+        >>> metrana.sync()
+        SyncReport(batches=0, points=0, runs=(), left=())
     """
     location = StoreLocation.of(store)
-    open_for_reading(location).dispose()
-    link = DirectLink(location)
+    link = _CautiousLink(location)
     try:
-        return replay(link, find_spools(location), location)
+        return _replay(link, find_spools(location), location)
     except MetranaStoreError:
         raise
     except Exception as error:
@@ -41,7 +84,16 @@ def sync(store: StoreLike = None) -> SyncReport:
         link.close()
 
 
-def replay(link: Link, spools: list[Spool], location: StoreLocation) -> SyncReport:
+def replay_before_joining(link: Link, location: StoreLocation | None, run: str) -> None:
+    """Store what the run's earlier writers left on this host."""
+    for problem in _replay(link, find_spools(location, run), location).left:
+        warn(
+            f"the run carries on without some of what was logged to it before: {problem} "
+            "Then run `metrana sync`. What no longer fits into the run will go to a sibling run."
+        )
+
+
+def _replay(link: Link, spools: list[Spool], location: StoreLocation | None) -> SyncReport:
     batches = points = 0
     runs: dict[str, None] = {}
     left = []
@@ -49,11 +101,13 @@ def replay(link: Link, spools: list[Spool], location: StoreLocation) -> SyncRepo
         try:
             for envelope, batch in spool.batches():
                 receipt = link.deliver(envelope, batch, late=True, patience=BUSY_TIMEOUT_SECS)
+                if receipt.skipped:
+                    warn(gap_warning(receipt))
                 if receipt.applied:
                     batches, points, runs[receipt.run_name] = batches + 1, points + batch.points, None
         except RunGoneError:
-            if spool.folder.parent == spool_root(location):
+            if spool.folder.parent == spool_roots(location)[0]:
                 left.append(f"{spool.folder} is for a run that is not in this store: a deleted one, or another store's")
-        except DamagedBatchError as error:
+        except UnreadableSpoolError as error:
             left.append(str(error))
     return SyncReport(batches, points, tuple(runs), tuple(left))

@@ -11,34 +11,43 @@ from pathlib import Path
 
 import platformdirs
 
+from metrana.model.errors import MetranaStoreError
 from metrana.store.location import StoreLocation
 from metrana.store.records import wire
 from metrana.store.records.batch import Batch, Envelope
 
 
-def spool_root(location: StoreLocation | None) -> Path:
-    """`None` stands for a store whose files this host cannot reach."""
+class UnreadableSpoolError(MetranaStoreError):
+    """A spooled batch is damaged, or from a newer release."""
+
+
+def spool_roots(location: StoreLocation | None) -> list[Path]:
+    """Where to spool, best first. `None` stands for a store whose files this host cannot reach."""
     if chosen := os.environ.get("METRANA_SPOOL"):
-        return Path(chosen).expanduser().absolute()
-    if location is not None and location.path is not None:
-        return location.path.with_name(f"{location.path.name}-spool")
-    return platformdirs.user_state_path("metrana") / "spool"
+        return [Path(chosen).expanduser().absolute()]
+    path = location and location.path
+    beside = [path.with_name(f"{path.name}-spool")] if path else []
+    return [*beside, platformdirs.user_state_path("metrana") / "spool"]
 
 
 def find_spools(location: StoreLocation | None, run: str = "*") -> list["Spool"]:
     """The spools that may hold batches for this store, oldest first."""
-    roots = {spool_root(location), spool_root(None)}
-    spools = [Spool(folder) for root in roots for folder in root.glob(f"{run}.*") if folder.is_dir()]
-    return sorted(spools, key=lambda spool: spool.folder.suffix)
+    found: dict[str, list[Path]] = {}
+    for root in spool_roots(location):
+        for folder in filter(Path.is_dir, root.glob(f"{run}.*")):
+            found.setdefault(folder.name, []).append(folder)
+    return sorted(map(Spool, found.values()), key=lambda spool: spool.folder.suffix)
 
 
 class Spool:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """One writer's batches. It adds to the first of its folders until that fails, and never goes back to it."""
 
-    @property
-    def run(self) -> str:
-        return self.folder.stem
+    def __init__(self, folders: list[Path]) -> None:
+        self.folder = folders[0]
+        self._folders = folders
+
+    def leave_the_stores_folder(self) -> None:
+        self.folder = self._folders[-1]
 
     def add(self, envelope: Envelope, batch: Batch) -> None:
         """The file appears whole or not at all."""
@@ -54,25 +63,33 @@ class Spool:
         except OSError:
             with contextlib.suppress(OSError):
                 draft.unlink()
-            raise
+            if self.folder == self._folders[-1]:
+                raise
+            self.leave_the_stores_folder()
+            self.add(envelope, batch)
 
     def batches(self) -> Iterator[tuple[Envelope, Batch]]:
         """In order. Each is deleted when the next is asked for, so stop at the first that cannot be delivered."""
         # A listing made while a file appears may show a later file without it; the next listing has both.
         while newest := max(self._files(), default=None):
-            for path in sorted(path for path in self._files() if path <= newest):
+            for _, path in sorted(file for file in self._files() if file <= newest):
                 try:
-                    yield wire.decode(path.read_bytes())
+                    decoded = wire.decode(path.read_bytes())
                 except FileNotFoundError:
                     continue
-                except wire.DamagedBatchError as error:
-                    raise wire.DamagedBatchError(f"{path}: {error}. Delete that file to replay the rest.") from None
+                except (MetranaStoreError, OSError) as error:
+                    raise self._unreadable(path, error) from None
+                yield decoded
                 path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            self.folder.rmdir()
+        for folder in self._folders:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
 
-    def _files(self) -> list[Path]:
-        try:
-            return [self.folder / name for name in os.listdir(self.folder) if name.endswith(".batch")]
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+    def _unreadable(self, path: Path, error: Exception) -> UnreadableSpoolError:
+        cause = f"{path}: {str(error).rstrip('.')}. It holds back {len(self._files()) - 1:,} later batches."
+        if isinstance(error, wire.DamagedBatchError):
+            cause += " Delete that file to replay the rest."
+        return UnreadableSpoolError(cause)
+
+    def _files(self) -> list[tuple[str, Path]]:
+        return [(path.name, path) for folder in self._folders for path in folder.glob("*.batch")]

@@ -6,13 +6,14 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from metrana.model.clock import now_micros
 from metrana.model.errors import (
     MetranaError,
     MetranaNotInitializedError,
     MetranaRunTakenOverError,
     MetranaStoreError,
 )
-from metrana.store.records.batch import Envelope, now_micros
+from metrana.store.records.batch import Envelope
 from metrana.store.runs.delivery import Receipt
 from metrana.write.calls.buffer import MAX_WEIGHT, WAKE_WEIGHT, Buffer
 from metrana.write.calls.state import Calls
@@ -22,9 +23,11 @@ from metrana.write.sending.backlogs import Backlog
 from metrana.write.sending.flusher import Flusher
 from metrana.write.sending.link import DirectLink, Link
 from metrana.write.sending.outbox import Outbox, warn
+from metrana.write.sending.pace import Pace
 from metrana.write.sending.relay import RelayLink, Transport
-from metrana.write.sending.replay import replay
-from metrana.write.sending.spool import Spool, find_spools, spool_root
+from metrana.write.sending.replay import replay_before_joining
+from metrana.write.sending.spool import Spool, spool_roots
+from metrana.write.sending.store_clock import StoreClock
 
 HEARTBEAT_SECS = 10.0
 
@@ -39,29 +42,34 @@ def new_writer_uid() -> str:
 class Writer:
     """`status` is what it reports the run to be; None for one that has joined by a handle and has no say."""
 
-    def __init__(self, handle: Handle, uid: str, status: str | None, transport: Transport | None = None) -> None:
+    def __init__(
+        self, handle: Handle, uid: str, status: str | None, clock: StoreClock, transport: Transport | None = None
+    ) -> None:
         self.handle = handle
         self.status = status
         self.backlogs: list[Backlog] = []
         self.closed = False
+        self.signalled_at = -_FOREVER
         self._uid = uid
         self._lock = threading.RLock()
         self._buffer = Buffer()
         self._sequence = 0
         self._sent_status = status
         self._sent_at = time.monotonic()
-        self._woken = self._draining = False
+        self._woken = self._draining = self._seems_interrupted = False
+        self._pace = Pace()
         self._refusals: set[type] = set()
         self._notice: MetranaError | None = None  # for the next call to raise
         self._displaced: str | None = None
         self._reported_losses = 0
         self._link: Link = DirectLink(handle.location) if transport is None else RelayLink(transport)
         self._local_store = handle.location if transport is None else None
-        spool = Spool(spool_root(self._local_store) / f"{handle.uid}.{uid}")
+        spool = Spool([root / f"{handle.uid}.{uid}" for root in spool_roots(self._local_store)])
         self._outbox = Outbox(self._link, spool, str(handle.location), self._on_receipt)
         self._flusher = Flusher(self._tick, self._link.cut_if_stuck)
         self.resumption = resumption.Resumption(handle.uid, uid, self._link, self._outbox, self._flusher)
         self._calls = Calls(self._buffer, self.resumption)
+        self._clock, self._calls.clock_offset = clock, clock.offset
 
     def resume(self, run: dict[str, Any]) -> None:
         """Take up an existing run, as `describe_run` gave it."""
@@ -75,8 +83,10 @@ class Writer:
 
         def join() -> None:
             try:
-                replay(self._link, find_spools(self._local_store, self.handle.uid), self.handle.location)
-                self.resume(self._link.ask("describe_run", run=self.handle.uid))
+                replay_before_joining(self._link, self._local_store, self.handle.uid)
+                asked_at = now_micros()
+                self.resume(run := self._link.ask("describe_run", run=self.handle.uid))
+                self._set_clock(run["store_time"], asked_at)
             except Exception as error:
                 self._outbox.note_failure(error)
 
@@ -103,29 +113,45 @@ class Writer:
         if self._draining or self.closed or self._outbox.gone:  # a signal handler may interrupt a drain
             return
         self._draining = True
-        notice, self._notice = self._notice, None
         try:
             for backlog in self.backlogs[:] if only is None else [only]:
-                try:
-                    backlog.drain(calls, ending)
-                except Exception as error:
-                    if type(error) not in self._refusals:
-                        self._refusals.add(type(error))
-                        warn(f"Could not record steps: {type(error).__name__}: {error} (shown once)")
+                self._guarded(backlog.drain, calls, ending)
         finally:
-            self._draining, self._notice = False, self._notice or notice
+            self._draining = False
+
+    def drain_if_free(self) -> None:
+        """For the flusher's thread, on which whoever holds the lock may be waiting."""
+        if self.backlogs and self._lock.acquire(timeout=0.05):
+            try:
+                self.drain(self._calls)
+            finally:
+                self._lock.release()
 
     def detach(self, backlog: Backlog) -> None:
         with self._lock:
             self.drain(self._calls, True, backlog)
             self.backlogs.remove(backlog)
 
+    def is_in_a_call(self) -> bool:
+        """Whether the current thread holds the lock. Only a signal handler can find that it does."""
+        try:
+            threading.Condition(self._lock).notify()  # the public way to ask a lock who owns it
+        except RuntimeError:
+            return False
+        return True
+
+    def note_signal(self) -> None:
+        """The process was told to end, and may not. The run shows as interrupted until more is logged."""
+        self.signalled_at, self._seems_interrupted = time.monotonic(), True
+
     def secure(self, deadline: float = _FOREVER) -> None:
         """Return once everything logged is in the store or in the spool."""
-        if self.backlogs:
+        if not self.is_in_a_call():
             with self._lock:
                 self.drain(self._calls)
-        self._flusher.call(self._send, deadline)
+                if not self.closed:
+                    self._guarded(self._calls.settle)
+        self._flusher.call(self._send_now, deadline)
 
     def flush(self, timeout_secs: float | None) -> None:
         deadline = _FOREVER if timeout_secs is None else time.monotonic() + timeout_secs
@@ -135,7 +161,7 @@ class Writer:
             while outbox.waiting:
                 if self.finished:
                     raise TimeoutError
-                self._flusher.call(lambda: outbox.catch_up(now=True), deadline)
+                self._flusher.call(lambda: outbox.catch_up(patient=True), deadline)
                 if outbox.waiting and outbox.failure is not None:
                     if timeout_secs is None and time.monotonic() > began + resumption.OUTAGE_PATIENCE_SECS:
                         raise TimeoutError
@@ -146,24 +172,41 @@ class Writer:
                 f"not everything is committed to {self.handle.location} yet ({cause}). It has been kept."
             ) from None
         self._refuse_if_gone()
-        if (losses := outbox.dropped_points + outbox.dropped_changes) > self._reported_losses:
+        self.refuse_if_lost()
+
+    def refuse_if_lost(self) -> None:
+        """Raise for what has been dropped since this last raised."""
+        if (losses := self._outbox.dropped_points + self._outbox.dropped_changes) > self._reported_losses:
             self._reported_losses = losses
-            raise MetranaStoreError(outbox.losses)
+            raise MetranaStoreError(self._outbox.losses)
 
     def close(self, status: str | None, deadline: float = _FOREVER) -> None:
         """What the store does not take now stays in the spool."""
         if not self.closed:
-            with self._lock:
-                self.drain(self._calls, ending=True)
-                self.closed = True
+            self._end_calls()
             if self.status is not None and status is not None:
                 self.status = status
         self._flusher.call(self._finish, deadline)
 
     def close_soon(self) -> None:
         """Without waiting, for the garbage collector."""
-        self.closed = True
-        self._flusher.submit(self._finish)
+        self._flusher.submit(lambda: self.close(None))
+
+    def _end_calls(self) -> None:
+        with self._lock:
+            self.drain(self._calls, ending=True)
+            if not self.closed:
+                self._guarded(self._calls.end)
+            self.closed = True
+
+    def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
+        """For work that no call of the user's is waiting on: its fault must cost neither the rest nor the flush."""
+        try:
+            work(*arguments)
+        except Exception as error:
+            if type(error) not in self._refusals:
+                self._refusals.add(type(error))
+                warn(f"Could not record steps: {type(error).__name__}: {error} (shown once; training carries on)")
 
     @property
     def finished(self) -> bool:
@@ -194,7 +237,10 @@ class Writer:
         if self._flusher.is_current:
             return
         if self._buffer.weight >= MAX_WEIGHT:
+            since = time.monotonic()
             self._flusher.call(self._send_early)
+            if self._outbox.failure is None and (advice := self._pace.waited(since)):
+                warn(advice)
         elif not self._woken:
             self._woken = True
             self._flusher.submit(self._send_early)
@@ -202,40 +248,44 @@ class Writer:
     # The rest runs on the flusher's thread.
 
     def _tick(self) -> None:
-        # Whoever holds the lock may be waiting for this thread.
-        if self.backlogs and self._lock.acquire(timeout=0.05):
-            try:
-                self.drain(self._calls)
-            finally:
-                self._lock.release()
+        self.drain_if_free()
         self._send()
-        self._outbox.catch_up(now=False)
+        self._outbox.catch_up(patient=False)
+
+    def _send_now(self) -> None:
+        self._outbox.insist()
+        self._send(patient=True)
 
     def _send_early(self) -> None:
         self._woken = False
         if self._buffer.weight >= WAKE_WEIGHT:
             self._send(early=True)
 
-    def _send(self, *, closing: bool = False, early: bool = False) -> None:
+    def _send(self, *, closing: bool = False, early: bool = False, patient: bool = False) -> None:
         status = self.status
         batch, began_at = self._buffer.take(early=early)
+        self._pace.sent_points += batch.points
+        if batch and self._sent_status == "interrupted":
+            self._seems_interrupted = False
+        if status == "running" and self._seems_interrupted:
+            status = "interrupted"
         if has_news := bool(batch) or closing or status != self._sent_status:
             self._sequence += 1
         elif time.monotonic() - self._sent_at < HEARTBEAT_SECS:
             return
         self._sent_status, self._sent_at = status, time.monotonic()
         sequence, handle = self._sequence if has_news else 0, self.handle
-        envelope = Envelope(handle.uid, self._uid, sequence, handle.rewinds, began_at, now_micros(), status, closing)
-        self._outbox.post(envelope, batch)
+        times = began_at + self._clock.offset, self._calls.now()
+        envelope = Envelope(handle.uid, self._uid, sequence, handle.rewinds, *times, status, closing)
+        self._outbox.post(envelope, batch, patient=patient)
 
     def _finish(self) -> None:
         outbox = self._outbox
         try:
             was_waiting = outbox.waiting
-            self._send(closing=True)
-            while outbox.waiting and (was_waiting or outbox.failure is None):
-                was_waiting = False
-                outbox.catch_up(now=True)
+            self._send(closing=True, patient=True)
+            if was_waiting:
+                outbox.insist(always=True)
             outbox.finish()
             if self._notice is not None:
                 warn(str(self._notice))
@@ -245,7 +295,13 @@ class Writer:
             self._flusher.stop()
             self._link.close()
 
+    def _set_clock(self, store_time: int, asked_at: int | None = None) -> None:
+        self._clock.note_reading(store_time, asked_at)
+        self._calls.clock_offset = self._clock.offset
+
     def _on_receipt(self, receipt: Receipt) -> None:
+        if receipt.store_time is not None:
+            self._set_clock(receipt.store_time)
         self.resumption.shared |= receipt.shared
         if receipt.run_name != self.handle.name:
             self.handle = self.handle._replace(name=receipt.run_name)

@@ -1,0 +1,41 @@
+"""Noticing that logging outruns the store."""
+
+import time
+
+_WINDOW_SECS = 5.0
+_LEAST_WAITS = 3  # one very large call is no rate
+_LEAST_SHARE = 0.1  # of the time, spent waiting
+
+
+class Pace:
+    """Watches the calls that had to wait for a full buffer."""
+
+    def __init__(self) -> None:
+        self.sent_points = 0
+        self._said = False
+        self._began: float | None = None  # the window, at the end of a wait
+        self._points_before, self._waits, self._waited = 0, 0, 0.0
+
+    def waited(self, since: float) -> str | None:
+        """Note a wait that has just ended. The first time that waits are slowing training, returns a warning."""
+        now = time.monotonic()
+        if self._began is None:
+            self._begin(now)
+            return None
+        self._waits, self._waited = self._waits + 1, self._waited + now - since
+        elapsed = now - self._began
+        if self._said or self._waits < _LEAST_WAITS or elapsed < _WINDOW_SECS:
+            return None
+        share, rate = self._waited / elapsed, (self.sent_points - self._points_before) / elapsed
+        self._begin(now)
+        if share < _LEAST_SHARE:
+            return None
+        self._said = True
+        return (
+            f"logging is faster than the store, which takes about {rate:,.0f} points a second: calls have waited for "
+            f"it {share:.0%} of the last {elapsed:.0f} seconds. Nothing is lost, but training is slowed. Log fewer "
+            "series at every step, pass step_every= to the integration, or record wide data as traces or terms."
+        )
+
+    def _begin(self, at: float) -> None:
+        self._began, self._points_before, self._waits, self._waited = at, self.sent_points, 0, 0.0

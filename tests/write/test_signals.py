@@ -1,0 +1,71 @@
+"""The signals by which terminals and schedulers end a job, or only warn it."""
+
+import faulthandler
+import os
+import signal
+import time
+
+import pytest
+
+import metrana
+from metrana.write.control import control_of
+from metrana.write.sending import flusher
+from metrana.write.sending.backlogs import Counter
+from tests.write.stored import Stored
+from tests.write.test_processes import finish, fresh, started
+
+
+def begin(store):
+    flusher.FLUSH_INTERVAL_SECS = 3600
+    run = metrana.init("run", store=store)
+    run.log_rl_environment_step("r", [1, 2], 0, episode=0)
+    control_of(run).attach(Counter("total")).totals[0] = 2
+    return run
+
+
+def be_killed(store, number, inside_a_call):
+    signal.signal(number, signal.SIG_DFL)
+    control = control_of(begin(store))
+    if inside_a_call:
+        control.log(lambda calls: os.kill(os.getpid(), number))
+    else:
+        os.kill(os.getpid(), number)
+    time.sleep(60)
+
+
+@pytest.mark.parametrize(
+    ("name", "inside_a_call"),
+    [("SIGHUP", False), ("SIGUSR1", False), ("SIGUSR2", False), ("SIGXCPU", False), ("SIGTERM", True)],
+)
+def test_a_fatal_signal_loses_nothing_and_still_kills(file, monkeypatch, name, inside_a_call):
+    monkeypatch.chdir(file.parent)  # SIGXCPU may dump core
+    number = getattr(signal, name)
+    assert finish(started(fresh, be_killed, file, number, inside_a_call)) == -number
+
+    stored = Stored(file)
+    assert (stored.values(), stored.points, stored.run.status) == ([1, 2], {"total": {0: 2}}, "interrupted")
+
+
+def survive(store):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as under nohup
+    with open(os.devnull, "w") as nowhere:
+        faulthandler.register(signal.SIGUSR1, nowhere)
+        with begin(store):
+            faulthandler.register(signal.SIGUSR2, nowhere)
+            for number in (signal.SIGHUP, signal.SIGUSR1):
+                signal.raise_signal(number)
+        signal.raise_signal(signal.SIGUSR2)
+
+
+def test_ignored_signals_and_handlers_in_c_are_left_alone(file):
+    assert finish(started(fresh, survive, file)) == 0
+
+
+def catch_only_sigterm(store):
+    os.environ["METRANA_SIGNALS"] = "term"
+    begin(store)
+    assert callable(signal.getsignal(signal.SIGTERM)) and signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL
+
+
+def test_the_signals_can_be_chosen(file):
+    assert finish(started(fresh, catch_only_sigterm, file)) == 0
