@@ -1,0 +1,1 @@
+"""How often `explain` is right, and what it costs."""

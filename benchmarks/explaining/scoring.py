@@ -1,0 +1,67 @@
+"""Whether an answer is right, for `explain` and for the naive ranking beside it."""
+
+import numpy as np
+
+from benchmarks.explaining.simulated import Case
+from metrana.explain.stats import changes
+from metrana.explain.stats.population import Clause, Slice
+from metrana.explain.stats.verdicts import Study
+
+LEAST_OVERLAP = 0.6
+
+
+def answer(case: Case, *, given: bool) -> Study:
+    """What `explain` concludes, with the window as `at` or without."""
+    if given:
+        return changes.study_window(case.population, case.first, case.last)[0]
+    found = changes.search(case.population).changes
+    return max(found, key=lambda change: change.prominence).study if found else Study("nothing")
+
+
+def names_the_fault(case: Case, clauses: Slice) -> bool:
+    """The slice is made of the guilty columns, and shares most of the window's episodes with the guilty slice."""
+    population = case.population
+    if case.guilty is None or {population.columns[clause.column].name for clause in clauses} != case.columns:
+        return False
+    window = population.between(case.first, case.last)
+    named, guilty = population.holds(clauses, window), case.guilty[window]
+    return bool((named & guilty).sum() >= LEAST_OVERLAP * (named | guilty).sum())
+
+
+def outcome(case: Case, found: Study) -> str:
+    """`right`, `silent` (no verdict) or `wrong` (a verdict that is not the planted one)."""
+    if not found.has_changed or found.periods is None:
+        return "silent"
+    steps = case.population.step[found.periods.window]
+    if steps[0] > case.last or steps[-1] < case.first:
+        return "wrong"
+    if case.guilty is None:
+        return "right" if found.verdict == "everywhere" else "wrong"
+    first = found.findings[0] if found.findings else None
+    return "right" if first and first.kind == case.kind and names_the_fault(case, first.clauses) else "wrong"
+
+
+def naive(case: Case) -> tuple[Slice, bool]:
+    """The slice whose mean fell most from the equally long stretch before the window, and whether a t test flags it.
+
+    It ranks every category, threshold and environment that has ten episodes on each side. The test is corrected for
+    their number.
+    """
+    from scipy import special
+
+    population, cuts = case.population, case.population.cuts
+    sides = []
+    for rows in (population.between(2 * case.first - case.last - 1, case.first - 1), population.between(*case[1:3])):
+        values, size = population.value[rows], len(population.columns[0].levels)
+        count, total, squares = (
+            np.append(cuts.sums(cuts.bins[:, rows], each), np.bincount(population.environment[rows], each, size))
+            for each in (None, values, values**2)
+        )
+        mean = total / np.maximum(count, 1)
+        sides.append((count, mean, (squares / np.maximum(count, 1) - mean**2) / np.maximum(count - 1, 1)))
+    usable = (sides[0][0] >= 10) & (sides[1][0] >= 10)
+    change = np.where(usable, sides[1][1] - sides[0][1], 0)
+    z = np.abs(change) / np.sqrt(np.maximum(sides[0][2] + sides[1][2], 1e-12))
+    place = int(change.argmin())
+    clause = cuts.clauses[place] if place < len(cuts.clauses) else Clause(0, "in", (place - len(cuts.clauses),))
+    return (clause,), bool(2 * special.ndtr(-z.max()) * usable.sum() < 0.05)

@@ -1,0 +1,141 @@
+"""The result of `explain`."""
+
+from __future__ import annotations
+
+import html
+import math
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from metrana.query.timeline import RLStepRange
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from metrana.explain.stats.verdicts import Verdict
+
+FINDING_COLUMNS = {
+    "condition": str,
+    "series": str,
+    "kind": str,
+    "share": float,
+    "before": float,
+    "after": float,
+    "episodes": int,
+    "p_value": float,
+    "term": object,
+    "environment_id": str,
+    "episode": int,
+    "expected": float,
+    "fraction_before": float,
+    "fraction_after": float,
+}
+SYMPTOM_COLUMNS = {"kind": str, "name": str, "expected": float, "after": float, "text": str}
+TERM_COLUMNS = {"term": str, "expected": float, "after": float, "change": float}
+CURVE_COLUMNS = {"rl_step": int, "all": float, "slice": float, "rest": float, "fraction": float, "episodes": int}
+
+
+def frame_of(columns: dict[str, type], rows: list[dict[str, object]]) -> pd.DataFrame:
+    """With the same types whether or not there are rows."""
+    return pd.DataFrame({name: pd.Series([row[name] for row in rows], dtype=kind) for name, kind in columns.items()})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, pd.DataFrame):
+        rows = value.reset_index(drop=value.index.name is None).to_dict("records")
+        return [{name: _plain(cell) for name, cell in row.items()} for row in rows]
+    if isinstance(value, RLStepRange | tuple):
+        return list(value._ends if isinstance(value, RLStepRange) else value)
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Explanation:
+    """Why a series changed. Print it for plain sentences.
+
+    Attributes:
+        run: The run's name.
+        series: The selector that was explained.
+        verdict: `"explained"`, `"everywhere"` (it changed for all alike), `"nothing"` (it stayed within the noise) or
+            `"too_little_data"`.
+        at: The RL steps that were judged. None if there was no `at` and no change was found.
+        baseline: The RL steps from which the expected values come.
+        findings: The slices that changed, best first. Empty unless the verdict is `"explained"`.
+        before: The mean of all episodes in `baseline`.
+        expected: What their trend gave for `at`.
+        after: Their mean in `at`.
+        episodes: How many were read in `at`.
+        symptoms: What else moved at the same time.
+        terms: How each reward term changed: in the first finding's slice, or else in all episodes.
+        curve: The mean by RL step around `at`: of all episodes, of the first finding's slice and of the rest.
+        sampled: The fraction of the episodes that was read; 1 unless there were more than `max_episodes`.
+        sentences: The lines that printing gives.
+
+    Example:
+        >>> with metrana.init("short") as run:
+        ...     run.log_rl_episode("episode_reward", 1.0, rl_step=0, episode=0, env_id="a")
+        >>> QueryClient().explain("short").verdict
+        'too_little_data'
+    """
+
+    run: str
+    series: str
+    verdict: Verdict
+    sentences: tuple[str, ...]
+    at: RLStepRange | None = None
+    baseline: RLStepRange | None = None
+    before: float = float("nan")
+    expected: float = float("nan")
+    after: float = float("nan")
+    episodes: int = 0
+    sampled: float = 1.0
+    findings: pd.DataFrame = field(default_factory=lambda: frame_of(FINDING_COLUMNS, []))
+    symptoms: pd.DataFrame = field(default_factory=lambda: frame_of(SYMPTOM_COLUMNS, []))
+    terms: pd.DataFrame = field(default_factory=lambda: frame_of(TERM_COLUMNS, []))
+    curve: pd.DataFrame = field(default_factory=lambda: frame_of(CURVE_COLUMNS, []).set_index("rl_step"))
+
+    def __str__(self) -> str:
+        return "\n".join(self.sentences)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        # The class keeps a notebook from reading the `$` of a name as mathematics.
+        text = "".join(f"<p>{html.escape(sentence)}</p>" for sentence in self.sentences)
+        table = self.findings.to_html(index=False, escape=True, na_rep="") if len(self.findings) else ""
+        return f'<div class="tex2jax_ignore mathjax_ignore">{text}{table}</div>'
+
+    def to_dict(self) -> dict[str, Any]:
+        """The explanation as values that JSON can hold.
+
+        Returns:
+            Each attribute by name. A range is a pair, a frame a list of rows, and NaN or infinity None.
+
+        Example:
+            >>> with metrana.init("brief") as run:
+            ...     run.log_rl_episode("episode_reward", 1.0, rl_step=0, episode=0, env_id="a")
+            >>> QueryClient().explain("brief").to_dict()["findings"]
+            []
+        """
+        return {one.name: _plain(getattr(self, one.name)) for one in fields(self)}
+
+    def plot(self, figure: Figure | None = None) -> Figure:
+        """Draw the first finding's slice against the rest over time, and beside it the reward terms. Needs `plot`.
+
+        Args:
+            figure: An empty matplotlib figure to draw on. By default a new one.
+
+        Returns:
+            The figure.
+
+        Example:
+            >>> with metrana.init("flat") as run:
+            ...     for step in range(20):
+            ...         run.log_rl_episode("episode_reward", 1.0, rl_step=step, episode=step, env_id="a")
+            >>> QueryClient().explain("flat").plot().savefig("explanation.png")
+        """
+        from metrana.explain import drawing
+
+        return drawing.draw(self, figure)

@@ -1,0 +1,152 @@
+"""The dips, drops and jumps of a run, with no window given."""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from metrana.explain.stats.forecasts import departure
+from metrana.explain.stats.periods import SMALLEST_TICK, signal_of
+from metrana.explain.stats.population import Ints, Population, ticks_of
+from metrana.explain.stats.screening import shortlist
+from metrana.explain.stats.verdicts import ALPHA, FEWEST_FOR_NOTHING, Study, periods_of, study
+
+MOST_CHANGES = 20
+FEWEST_EPISODES = 100  # of a run that is searched
+
+
+class Change(NamedTuple):
+    first: int
+    last: int
+    is_lasting: bool
+    study: Study
+
+    @property
+    def kind(self) -> Literal["dip", "drop", "spike", "jump"]:
+        if self.study.direction < 0:
+            return "drop" if self.is_lasting else "dip"
+        return "jump" if self.is_lasting else "spike"
+
+    @property
+    def prominence(self) -> float:
+        """Its evidence as a normal score, halved for a rise, which is seldom what one is looking for."""
+        return math.sqrt(max(-2 * self.study.log_p, 0)) * (1 if self.study.direction < 0 else 0.5)
+
+
+class Search(NamedTuple):
+    changes: list[Change]  # in order of time
+    log_windows: float | None  # None if there was too little to search
+
+    def usable_for(self, population: Population, first: int) -> Ints:
+        """The rows that show what was usual at RL step `first`: none within a change, or before a lasting one."""
+        usable = np.ones(len(population.step), dtype=bool)
+        for change in self.changes:
+            if change.is_lasting and change.last < first:
+                usable &= population.step >= change.first
+            else:
+                usable &= (population.step < change.first) | (population.step > min(change.last, first - 1))
+        return np.flatnonzero(usable)
+
+
+def search(population: Population, *, most_findings: int = 3, alpha: float = ALPHA) -> Search:
+    everything = np.arange(len(population.step))
+    if len(everything) < FEWEST_EPISODES:
+        return Search([], None)
+    changes: list[Change] = []
+    pending, log_windows = [everything], None
+    while pending and len(changes) < MOST_CHANGES:
+        rows = pending.pop()
+        windows, searched = shortlist(population, rows)
+        if not searched:
+            continue
+        log_windows = log_windows or math.log(searched)
+        found = _confirmed(population, rows, windows, most_findings, log_windows, alpha)
+        if not found:
+            continue
+        # Falls first: the end of a long dip looks like a jump until the dip is set aside.
+        change = max(found, key=lambda one: (one.study.direction < 0, one.prominence))
+        if not any(
+            change.first <= known.first <= change.first + (change.last - change.first) // 20 for known in changes
+        ):
+            changes.append(change)
+        steps = population.step[rows]
+        if change.is_lasting:
+            pending += [rows[steps < change.first], rows[steps >= change.first]]
+        else:
+            pending.append(rows[(steps < change.first) | (steps > change.last)])
+    return Search(sorted(changes, key=lambda change: change.first), log_windows)
+
+
+def _confirmed(
+    population: Population, rows: Ints, windows: list[tuple[int, int]], most: int, log_windows: float, alpha: float
+) -> list[Change]:
+    found: list[Change] = []
+    tried = set()
+    for first, last in windows:
+        if any(min(last, one.last) - max(first, one.first) + 1 > (last - first + 1) / 2 for one in found):
+            continue
+        # The window is only roughly right, so at first it need not make up for having been picked.
+        rough = study(periods_of(population, rows, first, last), most=1, alpha=alpha)
+        if not rough.has_changed:
+            continue
+        begin, end, is_lasting = _extent(population, rows, rough)
+        # The further a line is extended the less it says, so a long change may be clear only near its start.
+        reach = 2 * begin - int(population.step[rows[0]])
+        for window in dict.fromkeys([(begin, min(end, reach)), (begin, min(end, max(last, begin)))]):
+            if window in tried:
+                continue
+            tried.add(window)
+            exact = study(periods_of(population, rows, *window), most=most, log_windows=log_windows, alpha=alpha)
+            if exact.has_changed and exact.direction == rough.direction:
+                found.append(Change(begin, end, is_lasting, exact))
+                break
+    return found
+
+
+def _extent(population: Population, usable: Ints, found: Study) -> tuple[int, int, bool]:
+    """The RL steps in which the change was nearer to being there than not, and whether they reach the end."""
+    assert found.periods is not None
+    history, window = found.periods.history, found.periods.window
+    later = usable[np.searchsorted(usable, window[-1]) + 1 :]
+    before, within, after = (ticks_of(population.step[part], SMALLEST_TICK) for part in (history, window, later))
+    start = int(before[-1]) + 1
+    end = start + int(within[-1]) + 1
+    rows, tick = np.concatenate([history, window, later]), np.concatenate([before, within + start, after + end])
+    kind, clauses = (found.findings[0].shows_in, found.findings[0].clauses) if found.findings else ("all", ())
+    signal = signal_of(population, rows, tick, kind, clauses, start)
+    for _ in range(2):
+        moved = departure(signal.part(0, end), start)
+        if not moved.error:
+            break
+        expected = moved.forecast.at(np.minimum(signal.x, signal.x[end - 1]))
+        evidence = np.append(0, np.cumsum((signal.total - signal.weight * expected) / moved.error - signal.weight / 2))
+        earliest = max(start - 3 * (end - start), start // 2, 1)
+        # Of equal edges, the innermost: ticks without the slice say nothing.
+        start = end - 1 - int(evidence[earliest:end][::-1].argmin())
+        end = start + 1 + int(evidence[start + 1 :].argmax())
+        # A tail too small to show a recovery is no recovery.
+        tail = signal.part(end)
+        if len(tail.x) and evidence[end] - evidence[-1] < 2 * tail.unit_variance / moved.error**2 + 1e-9:
+            end = len(signal.x)
+    edges = np.searchsorted(tick, [start, end])
+    return int(population.step[rows[edges[0]]]), int(population.step[rows[edges[1] - 1]]), end == len(signal.x)
+
+
+def study_window(
+    population: Population, first: int, last: int, *, most_findings: int = 3
+) -> tuple[Study, Change | None]:
+    """The verdict on a given window. If only a part of it changed, the verdict on that part, with the change."""
+    everything = np.arange(len(population.step))
+    found = study(periods_of(population, everything, first, last), most=most_findings)
+    if found.has_changed or len(population.between(first, last)) < FEWEST_FOR_NOTHING:
+        return found, None
+    # An earlier dip, or the start of this one, may have made the history look wild.
+    searched = search(population, most_findings=most_findings)
+    if any(change.first < first for change in searched.changes):
+        again = study(periods_of(population, searched.usable_for(population, first), first, last), most=most_findings)
+        if again.has_changed:
+            return again, None
+    within = [one for one in searched.changes if first <= one.first <= last]
+    if change := max(within, key=lambda one: one.prominence, default=None):
+        return change.study, change
+    return found, None

@@ -1,0 +1,136 @@
+"""A window beside its history, with what the history already knew taken out of both."""
+
+from functools import cached_property
+
+import numpy as np
+
+from metrana.explain.stats.forecasts import Departure, Signal, departure, is_abrupt
+from metrana.explain.stats.population import Floats, Ints, Mask, Population, Slice, centred, ticks_of
+
+SMALLEST_TICK = 8  # episodes
+NEGLIGIBLE = 0.03  # standard deviations
+_MOST_TICKS = 160
+
+
+class Periods:
+    """The episodes of a history, then those of a window: `rows[:split]` and `rows[split:]`, or ticks about `start`.
+
+    `ahead` holds some episodes after the window. Without `trend` the history is too far off to be extrapolated.
+    """
+
+    def __init__(self, population: Population, history: Ints, window: Ints, ahead: Ints, *, trend: bool = True) -> None:
+        self.population, self.ahead, self.trend = population, ahead, trend
+        self.rows, self.split = np.concatenate([history, window]), len(history)
+        self._least = max(SMALLEST_TICK, min(len(history) // _MOST_TICKS, len(window) // 4))
+        before, within = (ticks_of(population.step[rows], self._least) for rows in (history, window))
+        self.start = int(before[-1]) + 1
+        self.tick = np.concatenate([before, within + self.start])
+        self.x = np.bincount(self.tick, population.step[self.rows]) / np.bincount(self.tick)
+        self.values = population.value[self.rows]
+
+    @property
+    def history(self) -> Ints:
+        return self.rows[: self.split]
+
+    @property
+    def window(self) -> Ints:
+        return self.rows[self.split :]
+
+    @cached_property
+    def bins(self) -> Ints:
+        return self.population.cuts.bins.take(self.rows, axis=1)
+
+    @cached_property
+    def spread(self) -> float:
+        """The standard deviation of episodes about their contemporaries. It is never 0, so that it can divide."""
+        return max(float(centred(self.values, self.tick).std()), 1e-9 * float(np.abs(self.values).max()), 1e-30)
+
+    def without(self, clauses: Slice) -> "Periods | None":
+        parts = [rows[~self.population.holds(clauses, rows)] for rows in (self.history, self.window, self.ahead)]
+        if min(len(parts[0]), len(parts[1])) < SMALLEST_TICK:
+            return None
+        return Periods(self.population, *parts, trend=self.trend)
+
+    def holds(self, clauses: Slice) -> Mask:
+        return self.population.holds(clauses, self.rows)
+
+    def test(self, signal: Signal, *, least_noise: float = 0.0, scale: float | None = None) -> Departure:
+        negligible = NEGLIGIBLE * (self.spread if scale is None else scale)
+        return departure(signal, self.start, trend=self.trend, least_noise=least_noise, negligible=negligible)
+
+    def test_mean(self, values: Floats, inside: Mask | None = None) -> Departure:
+        chosen = np.isfinite(values) if inside is None else inside & np.isfinite(values)
+        signal = Signal.of_mean(self.x, self.tick[chosen], values[chosen])
+        return self.test(signal, scale=float(np.sqrt(signal.unit_variance)) + 1e-9 * abs(signal.mean))
+
+    def test_share(self, inside: Mask) -> Departure:
+        return self.test(Signal.of_share(self.x, self.tick, inside), scale=0.1)
+
+    def is_abrupt(self, kind: str, clauses: Slice) -> bool:
+        if not self.trend:
+            return True
+        rows = np.concatenate([self.rows, self.ahead])
+        end = len(self.x)
+        tick = np.concatenate([self.tick, ticks_of(self.population.step[self.ahead], self._least) + end])
+        signal = signal_of(self.population, rows, tick, kind, clauses, self.start)
+        return is_abrupt(signal, self.start, end, departure(signal.part(0, end), self.start))
+
+    @cached_property
+    def _fit(self) -> tuple[Floats, Floats]:
+        time = self.x[self.tick] - self.x[self.tick[: self.split]].mean()
+        groups = [
+            *self.bins,
+            *(self.population.columns[at].values[self.rows] + 2 for at in self.population.wide_columns),
+        ]
+        errors = centred(self.values, self.tick)[: self.split]
+        levels = fitted_effects(groups, errors, np.ones(len(time)))
+        if not self.trend:
+            return levels, np.zeros(len(time))
+        time = np.minimum(time, 2 * time[self.split - 1])
+        return levels, fitted_effects(groups[: len(self.bins)], errors - levels[: self.split], time)
+
+    @cached_property
+    def adjusted(self) -> Floats:
+        """The values less the usual effects of attributes and environments, which a change of mix leaves alone."""
+        return self.values - self._fit[0]
+
+    @cached_property
+    def surprises(self) -> Floats:
+        """For each episode of the window, its value less its forecast, with each attribute's own trend."""
+        values = self.adjusted - self._fit[1]
+        line = self.test_mean(values).forecast
+        return values[self.split :] - line.at(self.x)[self.tick[self.split :]]
+
+
+def signal_of(population: Population, rows: Ints, tick: Ints, kind: str, clauses: Slice, start: int) -> Signal:
+    """What shows a change of this kind: a slice's gap for `rate`, its share for `mix`, else the mean."""
+    x = np.bincount(tick, population.step[rows]) / np.bincount(tick)
+    if kind == "rate":
+        return Signal.of_gap(x, tick, population.value[rows], population.holds(clauses, rows), start)
+    if kind == "mix":
+        return Signal.of_share(x, tick, population.holds(clauses, rows))
+    return Signal.of_mean(x, tick, population.value[rows])
+
+
+def fitted_effects(groupings: list[Ints], errors: Floats, covariate: Floats) -> Floats:
+    """An additive fit of `errors` by a multiple of `covariate` in each group, shrunk towards 0.
+
+    The groupings and the covariate may run on past the errors, and the fit is given for all of them.
+    """
+    known = len(errors)
+    errors, fit, own, squares = errors.copy(), np.zeros(len(covariate)), covariate[:known], covariate[:known] ** 2
+    products, variance = errors * own, errors.var()
+    for groups in groupings:
+        size, seen = int(groups.max()) + 1, groups[:known].astype(np.intp)
+        weight, total = np.bincount(seen, squares, minlength=size), np.bincount(seen, products, minlength=size)
+        count = np.count_nonzero(weight)
+        between = (total**2 / np.maximum(weight, 1e-100)).sum()
+        if count < 2 or 2 * count > known or between <= variance * (count + 3 * np.sqrt(2 * count)):
+            continue
+        within = max(variance * known - between, 0) / (known - count)
+        prior = max(between - within * count, 1e-100) / weight.sum()
+        effect = (total / np.maximum(weight + within / prior, 1e-100))[groups] * covariate
+        fit += effect
+        errors -= effect[:known]
+        products, variance = errors * own, errors.var()
+    return fit

@@ -1,0 +1,174 @@
+"""A run's episodes as arrays, and the slices into which their attributes, labels and environments cut them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Ints = NDArray[np.integer[Any]]
+Mask = NDArray[np.bool_]
+
+MOST_CATEGORIES = 40  # a column with more is searched for sets of values, as environments are
+_QUANTILES = np.array([0.01, 0.025, *np.arange(1, 20) / 20, 0.975, 0.99])
+
+
+@dataclass(frozen=True)
+class Column:
+    """Something known of each episode. With `levels`, `values` are places in it; without, they are numbers.
+
+    A missing value is -1 or NaN, and -2 is one of another kind.
+    A `member` column says whether the set under `name` holds `levels[0]`.
+    """
+
+    name: str
+    values: Any
+    levels: Sequence[Any] | None = None
+    source: Literal["attribute", "label", "member", "environment"] = "attribute"
+
+    @property
+    def is_wide(self) -> bool:
+        return self.source == "environment" or len(self.levels or ()) > MOST_CATEGORIES
+
+
+class Clause(NamedTuple):
+    """A test of one column. `value` is a number, a level's place, or for `in` a tuple of places."""
+
+    column: int
+    operator: Literal["<", ">=", "==", "!=", "in"]
+    value: Any
+
+
+Slice = tuple[Clause, ...]
+
+
+class Cuts(NamedTuple):
+    """The slices of one clause that are searched. Each is a range of bins, less a range for `!=`."""
+
+    clauses: list[Clause]
+    column: Ints
+    ranges: Ints  # [4, clauses]: the first bin and the end of the range, then the same of what is left out
+    searched: list[int]  # the columns that have bins
+    bins: Ints  # [searched, episodes], numbered through all columns
+    first_bins: Ints  # of each searched column, and the total
+
+    def totals(self, by_bin: Floats) -> Floats:
+        """From sums for each bin, on the last axis, to sums for each clause."""
+        running = np.zeros((*by_bin.shape[:-1], by_bin.shape[-1] + 1))
+        np.cumsum(by_bin, axis=-1, out=running[..., 1:])
+        first, end, skipped_first, skipped_end = (running[..., edge] for edge in self.ranges)
+        return end - first - (skipped_end - skipped_first)
+
+    def sums(self, bins: Ints, weights: Floats | None = None) -> Floats:
+        """The count, or the sum of `weights`, in each clause over some episodes' `bins`."""
+        tiled = None if weights is None else np.tile(weights, len(bins))
+        return self.totals(np.bincount(bins.ravel(), tiled, minlength=self.first_bins[-1]).astype(float))
+
+    def sums_by_tick(self, bins: Ints, tick: Ints, weights: Floats | None = None) -> Floats:
+        """As `sums`, with a row for each tick."""
+        ticks = int(tick[-1]) + 1
+        table = np.empty((ticks, self.first_bins[-1]))
+        for own, first, end in zip(bins, self.first_bins, self.first_bins[1:], strict=False):
+            cells = np.bincount(tick * (end - first) + (own - first), weights, minlength=ticks * (end - first))
+            table[:, first:end] = cells.reshape(ticks, -1)
+        return self.totals(table)
+
+
+@dataclass(frozen=True)
+class Population:
+    """Episodes in the order of the RL step in which they ended. `columns[0]` is the environment."""
+
+    step: Ints
+    value: Floats
+    columns: Sequence[Column]
+
+    @property
+    def environment(self) -> Ints:
+        return self.columns[0].values
+
+    def between(self, first: int, last: int) -> Ints:
+        return np.arange(np.searchsorted(self.step, first), np.searchsorted(self.step, last, side="right"))
+
+    def holds(self, clauses: Slice, rows: Any = slice(None)) -> Mask:
+        inside = np.ones(len(self.step[rows]), dtype=bool)
+        for column, operator, value in clauses:
+            values = self.columns[column].values[rows]
+            if operator == "in":
+                inside &= np.isin(values, value)
+            elif operator == "!=":
+                inside &= (values != value) & (values >= 0)
+            else:
+                inside &= {"<": np.less, ">=": np.greater_equal, "==": np.equal}[operator](values, value)
+        return inside
+
+    @cached_property
+    def wide_columns(self) -> list[int]:
+        return [index for index, column in enumerate(self.columns) if column.is_wide]
+
+    @cached_property
+    def cuts(self) -> Cuts:
+        clauses: list[Clause] = []
+        ranges, searched, bins, first_bins = [], [], [], [0]
+        for index, column in enumerate(self.columns):
+            if column.is_wide:
+                continue
+            own, count, tests = _cut_numbers(column.values) if column.levels is None else _cut_categories(column)
+            if not len(own) or own.min() == own.max():
+                continue
+            for operator, value, *edges in tests:
+                clauses.append(Clause(index, operator, value))
+                ranges.append([first_bins[-1] + edge for edge in (*edges, 0, 0)[:4]])
+            searched.append(index)
+            bins.append((own + first_bins[-1]).astype(np.int32))
+            first_bins.append(first_bins[-1] + count)
+        return Cuts(
+            clauses,
+            np.array([clause.column for clause in clauses], dtype=int),
+            np.array(ranges, dtype=int).reshape(-1, 4).T,
+            searched,
+            np.array(bins, dtype=np.int32).reshape(len(bins), len(self.step)),
+            np.array(first_bins),
+        )
+
+
+def _cut_numbers(values: Floats) -> tuple[Ints, int, list[tuple[Any, ...]]]:
+    known = np.sort(values[~np.isnan(values)])
+    distinct = known[np.append(True, known[1:] != known[:-1])] if len(known) else known
+    few = len(distinct) <= MOST_CATEGORIES
+    edges = distinct[1:] if few else np.unique(known[(_QUANTILES * len(known)).astype(int)])
+    missing = len(edges) + 1
+    tests: list[tuple[Any, ...]] = []
+    for place, edge in enumerate(edges.tolist(), start=1):
+        tests += [("<", edge, 0, place), (">=", edge, place, missing)]
+    if few:
+        tests = [("==", value, place, place + 1) for place, value in enumerate(distinct.tolist())] + tests
+    return np.where(np.isnan(values), missing, np.searchsorted(edges, values, side="right")), missing + 1, tests
+
+
+def _cut_categories(column: Column) -> tuple[Ints, int, list[tuple[Any, ...]]]:
+    count = len(column.levels or ())
+    tests: list[tuple[Any, ...]] = [("==", level, level + 1, level + 2) for level in range(count)]
+    if count > 2:
+        tests += [("!=", level, 1, count + 1, level + 1, level + 2) for level in range(count)]
+    if column.source != "label" and (column.values == -1).any():
+        tests.append(("==", -1, 0, 1))
+    return np.where(column.values < -1, count + 1, column.values + 1), count + 2, tests
+
+
+def ticks_of(step: Ints, least: int) -> Ints:
+    """Numbers the episodes' RL steps from 0, joining neighbours until they hold about `least` episodes."""
+    if not len(step):
+        return np.zeros(0, dtype=int)
+    starts = np.flatnonzero(np.append(True, step[1:] != step[:-1]))
+    sizes = np.diff(starts, append=len(step))
+    # By its middle episode, so that a large step is not joined to a small one before it.
+    group = (starts + sizes // 2) // max(least, 1)
+    return np.repeat(np.cumsum(np.append(0, group[1:] != group[:-1])), sizes)
+
+
+def centred(values: Floats, tick: Ints) -> Floats:
+    """Each value less the mean of its tick."""
+    return values - (np.bincount(tick, values) / np.maximum(np.bincount(tick), 1))[tick]

@@ -1,0 +1,232 @@
+"""The verdict on one window: which slices changed, and how much of the whole change each accounts for."""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from metrana.explain.stats import proposals
+from metrana.explain.stats.forecasts import BLOCKS, FEWEST_TICKS, Departure, Signal, gap_errors, log_p, tail_scores
+from metrana.explain.stats.periods import SMALLEST_TICK, Periods
+from metrana.explain.stats.population import Ints, Mask, Population, Slice, centred
+from metrana.explain.stats.proposals import FEWEST_IN_SLICE, Proposal
+
+Verdict = Literal["explained", "everywhere", "nothing", "too_little_data"]
+
+ALPHA = 0.05
+FEWEST_IN_HISTORY = 20
+FEWEST_FOR_NOTHING = 30  # in a smaller window even a fall of one standard deviation for all could be missed
+_LOG_SEARCHES = math.log(5)  # the mean, single clauses, pairs, sets and mixes
+_MOST_OF_WINDOW = 0.8  # slices that cover more are everywhere
+_CLEAR = 3.0  # the normal score of a supporting test, which needs no correction
+
+
+class Finding(NamedTuple):
+    clauses: Slice
+    kind: Literal["rate", "mix"]
+    log_p: float
+    shows_in: Literal["rate", "mix"]  # the signal that was tested
+    expected: float  # the slice's mean; NaN if the slice is new
+    expected_share: float
+    contribution: float  # to the change of the mean of all episodes
+    shift: float  # the same, for each episode of the slice
+
+
+class Study(NamedTuple):
+    verdict: Verdict
+    periods: Periods | None = None
+    overall: Departure | None = None
+    findings: tuple[Finding, ...] = ()
+    rest: Departure | None = None  # of the episodes in no finding
+    log_p: float = 0.0  # of the best finding, or of the mean
+
+    @property
+    def has_changed(self) -> bool:
+        return self.verdict in ("explained", "everywhere")
+
+    @property
+    def direction(self) -> float:
+        if self.findings:
+            return float(np.sign(self.findings[0].contribution))
+        return float(np.sign(self.overall.error)) if self.overall else 0.0
+
+
+def history_of(population: Population, usable: Ints, first: int, last: int) -> Ints:
+    """The recent past of the RL steps `first` to `last`, among the usable rows: about 20 times as long or as large."""
+    steps = population.step[usable]
+    end = int(np.searchsorted(steps, first))
+    size = int(np.searchsorted(steps, last, side="right")) - end
+    by_steps = end - int(np.searchsorted(steps, first - BLOCKS * (last - first + 1)))
+    by_ticks = end - int(np.searchsorted(steps, first - BLOCKS))
+    wanted = max(min(max(by_steps, BLOCKS * size), most_history(size)), by_ticks, BLOCKS * SMALLEST_TICK)
+    return usable[int(np.searchsorted(steps, steps[max(end - wanted, 0)])) if end else 0 : end]
+
+
+def most_history(size: int) -> int:
+    """The episodes beyond which a longer history of a window of this size adds little."""
+    return max(20_000, 3 * size)
+
+
+def periods_of(population: Population, usable: Ints, first: int, last: int) -> Periods | None:
+    """None if the history is too short to show what is usual."""
+    history, steps = history_of(population, usable, first, last), population.step[usable]
+    begin, end = np.searchsorted(steps, first), np.searchsorted(steps, last, side="right")
+    if len(history) < FEWEST_IN_HISTORY or end - begin < FEWEST_IN_SLICE:
+        return None
+    ahead = max(2 * end - begin, np.searchsorted(steps, last + 3, side="right"), end + 3 * SMALLEST_TICK)
+    periods = Periods(population, history, usable[begin:end], usable[end:ahead])
+    return periods if periods.start >= FEWEST_TICKS else None
+
+
+def study(periods: Periods | None, *, most: int = 3, log_windows: float = 0.0, alpha: float = ALPHA) -> Study:
+    """`log_windows` is the logarithm of the number of windows from which this one was picked."""
+    if periods is None:
+        return Study("too_little_data")
+    correction, overall = log_windows + _LOG_SEARCHES, periods.test_mean(periods.values)
+    findings: list[Finding] = []
+    rest: Periods | None = periods
+    # One more than is shown: whether the others changed too cannot be told while a further slice is among them.
+    while rest is not None and len(findings) < max(most, 3) and (found := _best_finding(rest, correction, alpha)):
+        findings.append(found._replace(contribution=found.contribution * len(rest.window) / len(periods.window)))
+        rest = rest.without(found.clauses)
+    for_all = _log_p_for_all(periods, overall) + correction
+    if findings:
+        others = None if rest is None else rest.test_mean(rest.values)
+        if not _is_everywhere(periods, findings, rest, others):
+            return Study("explained", periods, overall, tuple(findings[:most]), others, findings[0].log_p)
+        if overall.z:
+            for_all = min(for_all, findings[0].log_p)
+    if for_all < math.log(alpha):
+        return Study("everywhere", periods, overall, log_p=for_all)
+    return Study("nothing" if len(periods.window) >= FEWEST_FOR_NOTHING else "too_little_data", periods, overall)
+
+
+def _log_p_for_all(periods: Periods, overall: Departure) -> float:
+    if abs(overall.z) < 2:
+        return 0.0
+    # A curriculum moves the mean by its mix alone.
+    like_for_like = periods.test_mean(periods.adjusted).z * np.sign(overall.z)
+    pool = centred(periods.values, periods.tick) * np.sign(overall.z)
+    pool[periods.split :] += abs(overall.error)
+    size = np.array([float(len(periods.window))])
+    z = min(
+        abs(overall.z), float(tail_scores(pool, np.array([abs(overall.error)]), size * (1 + size / periods.split))[0])
+    )
+    if like_for_like < min(_CLEAR, z / 2):
+        return 0.0
+    is_collapse = overall.error < -0.5 * periods.spread
+    return log_p(z) if is_collapse or periods.is_abrupt("all", ()) else 0.0
+
+
+def _is_everywhere(periods: Periods, findings: list[Finding], rest: Periods | None, others: Departure | None) -> bool:
+    if rest is None or others is None or len(rest.window) < (1 - _MOST_OF_WINDOW) * len(periods.window):
+        return findings[0].kind == "rate" or rest is None
+    first = findings[0]
+    if others.z * np.sign(first.shift) < _CLEAR:
+        return False
+    # A collapse takes more from those who had more, and that makes no slice its cause.
+    alike_in_sign = first.kind == "rate" and first.expected * others.expected > 0
+    in_proportion = alike_in_sign and abs(others.error * first.expected) >= 0.5 * abs(first.shift * others.expected)
+    return bool(abs(others.error) >= abs(first.shift) / 3 or in_proportion)
+
+
+def _best_finding(periods: Periods, correction: float, alpha: float) -> Finding | None:
+    def passing(proposal: Proposal, z: float, shows_in: Literal["rate", "mix"]) -> Finding | None:
+        corrected = log_p(z) + proposal.log_rivals + correction
+        if corrected >= math.log(alpha):
+            return None
+        found = _measured(periods, proposal.clauses, corrected, shows_in)
+        # Learning raises slices and curricula shift the mix, but gradually.
+        may_be_gradual = shows_in == "rate" and found.contribution < 0
+        return found if may_be_gradual or periods.is_abrupt(shows_in, proposal.clauses) else None
+
+    def cost(proposal: Proposal) -> float:
+        inside = periods.population.holds(proposal.clauses, periods.window)
+        return proposals.misfit(periods.surprises, inside) + proposal.log_rivals
+
+    found = []
+    for proposal in sorted([*proposals.of_attributes(periods), *proposals.of_sets(periods)], key=cost):
+        inside = periods.holds(proposal.clauses)
+        is_new = proposal.z is None and _is_new(periods, inside)
+        z = _mix_score(periods, proposal.clauses, inside) if is_new else _rate_score(periods, proposal, inside)
+        if one := passing(proposal, z, "mix" if is_new else "rate"):
+            found.append(one)
+            break
+    for proposal in proposals.of_mixes(periods):
+        if one := passing(proposal, _mix_score(periods, proposal.clauses, periods.holds(proposal.clauses)), "mix"):
+            # A slice that fails also ends more episodes, and those of overlapping slices with it.
+            if not found or (one.kind == "mix" and abs(one.contribution) > 1.1 * abs(found[0].contribution)):
+                found.insert(0, one)
+            break
+    return found[0] if found else None
+
+
+def _is_new(periods: Periods, inside: Mask) -> bool:
+    before, now = inside[: periods.split].sum(), inside[periods.split :].sum()
+    return bool(before < FEWEST_IN_SLICE or before < now / 4 * min(periods.split / len(periods.window), 1))
+
+
+def _rate_score(periods: Periods, proposal: Proposal, inside: Mask) -> float:
+    split = periods.split
+    if proposal.z is not None and inside[:split].sum() < FEWEST_IN_SLICE:
+        return 0.0
+    contrast, errors = gap_errors(periods.tick, periods.adjusted, inside, periods.start)
+    by_environment = np.bincount(periods.population.environment[periods.window], (contrast * errors)[split:])
+    clustered = by_environment @ by_environment / (1 + math.sqrt(2 / max(np.count_nonzero(by_environment), 1)))
+    signal = Signal.of_gap(periods.x, periods.tick, periods.adjusted, inside, periods.start)
+    gap = periods.test(signal, least_noise=clustered if proposal.z is None else 0.0)
+    # The gap also opens when the others pull ahead, which is no change of this slice.
+    if abs(gap.z) < _CLEAR or periods.test_mean(periods.adjusted, inside).z * np.sign(gap.z) < 1.5:
+        return 0.0
+    if proposal.z is not None:
+        return proposal.z if proposal.z * gap.z > 0 and abs(gap.z) > _CLEAR + 1 else 0.0
+    pool = centred(periods.adjusted, periods.tick) * np.sign(gap.z)
+    sides = [max(float(pool[side].std()), 1e-3 * periods.spread) for side in (inside, ~inside)]
+    pool = centred(pool, inside.astype(int)) / np.where(inside, *sides)
+    size = np.array([signal.weight[periods.start :].sum()])
+    return min(abs(gap.z), float(tail_scores(pool, np.array([abs(gap.error) / sides[0]]), size)[0]))
+
+
+def _mix_score(periods: Periods, clauses: Slice, inside: Mask) -> float:
+    share = periods.test_share(inside)
+    if abs(share.z) < _CLEAR:
+        return 0.0
+    gap = Signal.of_gap(periods.x, periods.tick, periods.values, inside, periods.start)
+    weight = float(gap.weight.sum())
+    # Only among contemporaries: an attribute that merely tells the time has no gap.
+    if weight < FEWEST_IN_SLICE / 2 or abs(gap.mean) < 4 * math.sqrt(max(gap.unit_variance, 1e-100) / weight):
+        return 0.0
+    if abs(gap.mean) < 4 * periods.spread / math.sqrt(weight) or abs(gap.mean) < 0.2 * periods.spread:
+        return 0.0
+    for clause in clauses:
+        column = periods.population.columns[clause.column]
+        # A curriculum always has a newest level, so the number as a whole must have left its course.
+        if column.levels is None and _is_new(periods, inside):
+            values = column.values[periods.rows]
+            known = np.sort(values[~np.isnan(values)])
+            if abs(periods.test_mean(np.clip(values, known[len(known) // 1000], known[-1 - len(known) // 1000])).z) < 2:
+                return 0.0
+    return abs(share.z)
+
+
+def _measured(periods: Periods, clauses: Slice, corrected: float, shows_in: Literal["rate", "mix"]) -> Finding:
+    """Splits the change of the mean exactly: the slice's rate, its mix, and the rate of the rest."""
+    inside, values = periods.holds(clauses), periods.values
+    now, window = inside[periods.split :], values[periods.split :]
+    overall, share = periods.test_mean(values).expected, float(now.mean())
+    expected_share = float(np.clip(periods.test_share(inside).expected, 0, 1))
+    if _is_new(periods, inside) and shows_in == "mix":
+        gap = float(window[now].mean() - window[~now].mean()) if 0 < share < 1 else 0.0
+        expected, rate = math.nan, 0.0
+    else:
+        gap = periods.test(Signal.of_gap(periods.x, periods.tick, values, inside, periods.start)).expected
+        expected = overall + (1 - expected_share) * gap
+        rate = share * (float(window[now].mean()) - expected) if share else 0.0
+    mix = (share - expected_share) * gap
+    kind: Literal["rate", "mix"] = shows_in
+    if shows_in == "mix" and abs(rate) > abs(mix) and abs(periods.test_mean(periods.adjusted, inside).z) > _CLEAR:
+        kind = "rate"
+    # More of a slice that has just failed is part of the failure. A mix takes no credit for noise in the rate.
+    contribution = rate + mix if kind == "rate" else mix
+    shift = rate / share if kind == "rate" and share else math.copysign(gap, mix)
+    return Finding(clauses, kind, corrected, shows_in, expected, expected_share, contribution, shift)
