@@ -10,7 +10,7 @@ from metrana.cli import options
 from metrana.cli.terminal import counted, harmless
 
 # Reading these from `transfer` would load pandas for every command.
-IMPORT_FORMATS = ("tune", "monitor", "tensorboard", "phantom", "table")
+IMPORT_FORMATS = ("tune", "monitor", "tensorboard", "phantom", "table", "evaluations")
 EXPORT_FORMATS = ("parquet", "csv")
 
 _runs = click.option("--run", "runs", metavar="NAME", multiple=True, help="Repeatable.  [default: the whole project]")
@@ -49,14 +49,14 @@ def _report(results: Iterable[Any], verb: str) -> None:
 @click.option("--metric", "metrics", metavar="NAME", multiple=True, help="A column that holds a metric. Repeatable.")
 @click.option("--separator", metavar="CHARACTER", help="[default: detected]")
 @click.option("--decimal", metavar="CHARACTER", help="[default: detected]")
-@click.option("--encoding", metavar="NAME", help="[default: detected]")
+@click.option("--encoding", metavar="NAME", help="[default: UTF-8, 16 or 32]")
 @_replace
 @options.scope
 def import_(path: str, **given: Any) -> None:
     """Import a log file, or a tree of them.
 
-    It reads Stable-Baselines3 monitor files, Ray Tune results, TensorBoard events, Phantom telemetry, and CSV or
-    Parquet tables. A second import adds only what is new.
+    It reads the logs of Stable-Baselines3, Ray Tune, TensorBoard, W&B, Spinning Up, Transformers and Phantom, and
+    CSV, JSON or Parquet tables. A second import adds only what is new.
     """
     _report(transfer.import_path(path, **given), "added")
 

@@ -9,9 +9,9 @@ from typing import Any
 import click
 import numpy as np
 import pandas as pd
+from tabulate import tabulate
 
 from metrana.cli.terminal import harmless
-from metrana.query.parser import display_width
 from metrana.transfer import safe_csv
 
 
@@ -79,15 +79,10 @@ def _print_csv(header: list[str], rows: list[tuple[Any, ...]]) -> None:
 
 
 def _print_table(header: list[str], rows: list[tuple[Any, ...]]) -> None:
-    columns = []
-    for name, *cells in zip(header, *rows, strict=True):
-        texts = [harmless(_shown(cell)) for cell in (name, *cells)]
-        widths = [display_width(text) for text in texts]
-        numeric = any(isinstance(cell, int | float) and not isinstance(cell, bool) for cell in cells)
-        widest = max(widths)
-        align = str.rjust if numeric else str.ljust
-        columns.append([align(text, len(text) + widest - width) for text, width in zip(texts, widths, strict=True)])
-    click.echo("\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True)))
+    is_numeric = [any(type(cell) in (int, float) for cell in column) for column in zip(header, *rows, strict=True)]
+    texts = [[harmless(_shown(cell)) for cell in row] for row in [header, *rows]]
+    alignments = ["right" if numeric else "left" for numeric in is_numeric]
+    click.echo(tabulate(texts, tablefmt="plain", colalign=alignments, disable_numparse=True))
 
 
 def _shown(cell: Any) -> str:

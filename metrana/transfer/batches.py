@@ -9,7 +9,7 @@ from metrana.store.records.episode_points import EpisodePoints
 from metrana.store.records.names import SERIES_SHIFT, NamedPoints
 from metrana.store.records.run_points import RunColumns, RunPoints
 from metrana.store.records.step_points import StepPoints
-from metrana.transfer.points import ABSENT, Catalog, Chunk
+from metrana.transfer.chunks import ABSENT, Chunk, Codebook
 
 
 def is_stepwise(chunk: Chunk) -> NDArray[np.bool_]:
@@ -17,7 +17,7 @@ def is_stepwise(chunk: Chunk) -> NDArray[np.bool_]:
     return (chunk["environment"] != ABSENT) & (chunk["step"] != ABSENT)
 
 
-def as_batch(chunk: Chunk, catalog: Catalog) -> Batch:
+def as_batch(chunk: Chunk, catalog: Codebook) -> Batch:
     """The points of each series and environment must be in order."""
     series, environments = [key.identity for key in catalog.series.keys], catalog.environments.keys
     run_level, stepwise = chunk["environment"] == ABSENT, is_stepwise(chunk)

@@ -1,56 +1,95 @@
-"""The project that runs are put into, within one transaction."""
+"""The store that runs are put into: its one transaction, its project, and the runs that files are imported into."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+import os
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
 
+import numpy as np
 import sqlalchemy as sa
 
+from metrana.model.attributes import encode_attribute
+from metrana.model.clock import now_micros
 from metrana.model.errors import MetranaRunAlreadyExistsError, MetranaStoreError
 from metrana.model.limits import MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
+from metrana.model.series import SeriesIdentity
 from metrana.store import tables
-from metrana.store.databases.engine import open_for_writing
+from metrana.store.access import open_for_reading, open_for_writing
+from metrana.store.formats.revisions import NoStoreError
 from metrana.store.location import StoreLocation
+from metrana.store.records.applying import DoesNotFitError
 from metrana.store.runs.housekeeping import delete_family, lock_family
 from metrana.store.runs.importing import RunImport
-from metrana.store.runs.rows import RunRow, create_run, find_run
-from metrana.transfer.batches import as_batch
-from metrana.transfer.contents import PARTS, Contents, StoredRun
-from metrana.transfer.outcome import Transferred
-from metrana.transfer.points import Catalog
-from metrana.transfer.problems import ANOTHER_NAME, REPLACE
-from metrana.transfer.sorting import in_order
-from metrana.transfer.target import Target
+from metrana.store.runs.rows import RunRow, create_run, find_run, update_run
+from metrana.store.runs.stored_points import count_points, stream_points
+from metrana.transfer.batches import as_batch, is_stepwise
+from metrana.transfer.chunks import ABSENT, NO_TIME, Chunk, Codebook, join, new_chunk, starts_of_groups
+from metrana.transfer.problems import ANOTHER_NAME, REPLACE, Place, option
+from metrana.transfer.sorting import STREAM_ORDER, in_order
+from metrana.transfer.whole_runs.contents import PARTS, Contents, StoredRun, stored_runs
+from metrana.write.calls.flattening import flatten_attributes
 from metrana.write.calls.validation import check_name
+
+# What to do about two values at one position. Unless it is refused, the later wins.
+Repeats = Literal["refuse", "warn", "replace"]
+
+
+@dataclass(frozen=True)
+class Transferred:
+    """What an import, an export or a copy did for one run.
+
+    Attributes:
+        run: The run's name.
+        points: How many points the run gained, or how many were exported. 0 means that nothing was new.
+    """
+
+    run: str
+    points: int
 
 
 class Destination:
+    """A project, within one transaction."""
+
     def __init__(self, connection: sa.Connection, workspace: str, project: str, replace: bool) -> None:
-        self.connection, self._replace = connection, replace
+        self._connection, self._replace = connection, replace
         self._scope: dict[str, Any] = {"workspace": workspace, "project": project}
         self._targets: dict[str, Target] = {}
-        self._done: list[Transferred] = []
-
-    def run_with(self, origin: str, sources: Collection[str], preferred: str) -> str | None:
-        """The run that these very files went to before, whatever it is called by now."""
+        self._added: dict[str, int] = {}
         runs, imports = tables.runs, tables.imports
-        statement = sa.select(runs.c.name, imports.c.source).filter_by(**self._scope).order_by(runs.c.id)
-        found = self.connection.execute(statement.where(imports.c.run_id == runs.c.id, imports.c.origin == origin))
-        names = [name for name, source in found if source in sources]
-        return None if self._replace or not names or preferred in names else names[-1]
+        ledger = sa.select(runs.c.name, imports).filter_by(**self._scope).where(imports.c.run_id == runs.c.id)
+        # By a file's name: the runs that such a file went to before this transaction, with their rows of the ledger.
+        self.earlier: dict[str, list[Any]] = {}
+        for row in () if replace else connection.execute(ledger.order_by(runs.c.id)):
+            self.earlier.setdefault(row.source, []).append(row)
 
-    def target(self, name: str, experiment: str | None, is_related: Callable[[Any], bool]) -> Target:
-        """A new run, or one with a row of `imports` that `is_related`."""
+    def run_with(self, origin: str, sources: Collection[str], preferred: str) -> str:
+        """The run that these very files went to before, whatever it is called by now; or else `preferred`."""
+        rows = [row for source in sources for row in self.earlier.get(source, ()) if row.origin == origin]
+        return preferred if not rows or any(row.name == preferred for row in rows) else rows[-1].name
+
+    def has_had(self, run: str | None, source: str) -> bool:
+        return any(row.name == run for row in self.earlier.get(source, ()))
+
+    def series_of(self, name: str) -> set[SeriesIdentity]:
+        """A run's series, unless it is yet to be replaced."""
+        run = find_run(self._connection, name, **self._scope)
+        kept = not self._replace or name in self._targets
+        return _series_of(self._connection, run.id) if run and kept else set()
+
+    def target(self, name: str, experiment: str | None, is_related: Callable[[Any], bool]) -> "Target":
+        """A new run, or one with a row of the ledger that `is_related`."""
         if name not in self._targets:
-            run = self._find(name)
-            if run is not None:
-                imports = self.connection.execute(sa.select(tables.imports).filter_by(run_id=run.id)).all()
+            if (run := self._find(name)) is not None:
+                imports = self._connection.execute(sa.select(tables.imports).filter_by(run_id=run.id)).all()
                 if not any(map(is_related, imports)):
                     how = "imported from other files" if imports else "not imported from files"
                     raise self._taken(name, f"was {how}", f"Choose another name with {ANOTHER_NAME}")
             is_new = run is None
-            run = run or create_run(self.connection, name, **self._scope, experiment=experiment, status="finished")
-            self._targets[name] = Target(self.connection, run, is_new=is_new)
+            run = run or create_run(self._connection, name, **self._scope, experiment=experiment, status="finished")
+            self._targets[name] = Target(self._connection, run, is_new=is_new)
         return self._targets[name]
 
     def restore(self, runs: Sequence[Contents], advance: Callable[[int], object]) -> None:
@@ -58,43 +97,41 @@ class Destination:
         ids: dict[str | None, int] = {}
         for contents in runs:
             if run := self._find(contents.name):
-                if StoredRun(self.connection, run).fingerprint() != contents.fingerprint():
+                if StoredRun(self._connection, run).fingerprint() != contents.fingerprint():
                     raise self._taken(contents.name, "differs from this one", "Use another project")
                 advance(contents.size)
-                self._done.append(Transferred(run.name, 0))
+                self._added.setdefault(run.name, 0)
             else:
                 parent = ids.get(contents.sibling_of)
-                run = create_run(self.connection, contents.name, **self._scope, **contents.fields, sibling_of=parent)
-                self._restore_rows(contents, run.id)
-                writer, catalog = RunImport(self.connection, run), Catalog()
-                for chunk in contents.points(catalog):
-                    writer.write(as_batch(in_order(chunk, ("series", "environment")), catalog))
+                run = create_run(self._connection, contents.name, **self._scope, **contents.fields, sibling_of=parent)
+                for part in PARTS.values():
+                    for rows in contents.rows(part.name):
+                        part.restore(self._connection, run.id, rows)
+                writer, codebook = RunImport(self._connection, run), Codebook()
+                for chunk in contents.points(codebook):
+                    writer.write(as_batch(in_order(chunk, ("series", "environment")), codebook))
                     advance(len(chunk))
                 writer.finish()
-                self._done.append(Transferred(run.name, contents.size))
+                self._added[run.name] = contents.size
             ids[contents.name] = run.id
 
     def finish_targets(self) -> None:
         """Write what is held back for the runs that files have gone to so far, and free its memory."""
-        for target in self._targets.values():
-            target.finish()
-            self._done.append(Transferred(target.name, target.added))
+        for name, target in self._targets.items():
+            self._added[name] = self._added.get(name, 0) + target.finish()
         self._targets.clear()
 
     def outcome(self) -> list[Transferred]:
-        totals: dict[str, int] = {}
-        for item in self._done:
-            totals[item.run] = totals.get(item.run, 0) + item.points
-        return [Transferred(*item) for item in totals.items()]
+        return [Transferred(*item) for item in self._added.items()]
 
     def _find(self, name: str) -> RunRow | None:
         check_name("run_name", name, MAX_RUN_NAME_LENGTH)
-        run = find_run(self.connection, name, **self._scope)
-        if run is None or not self._replace or any(item.run == name for item in self._done):
+        run = find_run(self._connection, name, **self._scope)
+        if run is None or not self._replace or name in self._added:
             return run
         # A copy of a run that is still going looks alive, but nothing has ever logged to it.
-        has_writers = self.connection.scalar(sa.select(sa.exists().where(tables.writers.c.run_id == run.id)))
-        delete_family(self.connection, lock_family(self.connection, name, **self._scope), force=not has_writers)
+        has_writers = self._connection.scalar(sa.select(sa.exists().where(tables.writers.c.run_id == run.id)))
+        delete_family(self._connection, lock_family(self._connection, name, **self._scope), force=not has_writers)
         return None
 
     def _taken(self, name: str, fact: str, way_out: str) -> MetranaRunAlreadyExistsError:
@@ -103,10 +140,126 @@ class Destination:
             f"{way_out}, or delete it first with {REPLACE}"
         )
 
-    def _restore_rows(self, contents: Contents, run_id: int) -> None:
-        for part in PARTS.values():
-            for rows in contents.rows(part.name):
-                part.restore(self.connection, run_id, rows)
+
+class Target:
+    """A run that files are imported into: checks that say which line is at fault, then the writes."""
+
+    def __init__(self, connection: sa.Connection, run: RunRow, *, is_new: bool) -> None:
+        self.connection, self.run, self.is_new = connection, run, is_new
+        self.writer = RunImport(connection, run)
+        self._old_points = 0 if is_new else count_points(connection, run.id)
+        self._times = [] if is_new else [run.created_at, run.heartbeat_at]
+        self._earlier_series, self._warned = set[SeriesIdentity](), False
+
+    def began_by(self, timestamp: int) -> None:
+        """The run's start and end are the earliest and latest times known of it."""
+        self._times = [min([*self._times, timestamp]), max([*self._times, timestamp])]
+
+    def set_config(self, config: Mapping[str, Any], place: Place) -> None:
+        """A run keeps the config that it was first imported with."""
+        if self.is_new:
+            with place.blamed():
+                self.writer.write_run_attributes(flatten_attributes(config, "config"))
+
+    def set_environment_attribute(self, environment: str, path: str, value: str) -> None:
+        self.writer.write_env_attributes([(environment, path, 0, None, encode_attribute(value))])
+
+    def rewind(self, rl_step: int) -> int:
+        """Move what lies after this RL step to a sibling run, and give the number of points that moved."""
+        if before := self.finish() + self._old_points:
+            self.writer.rewind(rl_step)
+        after = count_points(self.connection, self.run.id)
+        self._old_points = min(self._old_points, after)
+        return before - after
+
+    def stored(self, codebook: Codebook, series: int, environment: int, first: int = 0, last: int = 2**62) -> Chunk:
+        """The stored points of a run-level series between two steps, or of an `EPISODE` one between two episodes."""
+        name = None if environment == ABSENT else codebook.environments.keys[environment]
+        digest, codes = codebook.series.keys[series].identity.digest, {"series": series, "environment": environment}
+        found = stream_points(self.connection, self.run.id, digest, name, first, last)
+        return join([new_chunk(len(columns["value"]), {**columns, **codes}) for columns in found])
+
+    def start_file(self) -> None:
+        """Only series that exist by now can hold points that the next file repeats."""
+        self._earlier_series, self._warned = _series_of(self.connection, self.run.id), False
+
+    def write(self, chunk: Chunk, codebook: Codebook, place: Place, repeats: Repeats) -> None:
+        """`chunk` is in STREAM_ORDER."""
+        if repeats != "replace" and not self._warned:
+            self._check_repeats(chunk[~np.isin(chunk["series"], list(codebook.repeating))], codebook, place, repeats)
+        chunk = chunk[np.roll(starts_of_groups(*(chunk[key] for key in STREAM_ORDER)), -1)]
+        _check_steps(chunk, codebook, place)
+        chunk["timestamp"][chunk["timestamp"] == NO_TIME] = now_micros() // 1000
+        self.began_by(int(chunk["timestamp"].min()))
+        self.began_by(int(chunk["timestamp"].max()))
+        try:
+            self.writer.write(as_batch(chunk, codebook))
+        except DoesNotFitError as error:
+            raise place.error(
+                f"its points do not fit those before them in the run {self.run.name!r}: {error}. If earlier rows have "
+                f"been added to the file, start the run afresh with {REPLACE}"
+            ) from error
+
+    def finish(self) -> int:
+        """Write what is held back, and give the number of points that the run has gained."""
+        self.writer.finish()
+        if self._times:
+            update_run(self.connection, self.run.id, created_at=self._times[0], heartbeat_at=self._times[1])
+        return count_points(self.connection, self.run.id) - self._old_points
+
+    def _check_repeats(self, chunk: Chunk, codebook: Codebook, place: Place, repeats: Repeats) -> None:
+        plain, stored = chunk[~is_stepwise(chunk)] if self._earlier_series else chunk[:0], []
+        for stream in np.split(plain, np.flatnonzero(starts_of_groups(plain["series"], plain["environment"])))[1:]:
+            series, environment = int(stream["series"][0]), int(stream["environment"][0])
+            if codebook.series.keys[series].identity in self._earlier_series:
+                axis = "step" if environment == ABSENT else "episode"
+                stored.append(self.stored(codebook, series, environment, int(stream[axis][0]), int(stream[axis][-1])))
+        chunk = in_order(join([*stored, chunk]), STREAM_ORDER) if stored else chunk
+        same_position = ~starts_of_groups(*(chunk[key] for key in STREAM_ORDER))
+        if not (differs := same_position & starts_of_groups(chunk["value"].view(np.int64))).any():
+            return
+        earlier, later = chunk[differs.argmax() - 1], chunk[differs.argmax()]
+        is_stored = earlier["line"] == ABSENT
+        other = f"the run {self.run.name!r} has" if is_stored else f"{place.unit} {earlier['line']} has"
+        cause = f"{_describe(later, codebook)} is {later['value']}, but {other} {earlier['value']} there"
+        if repeats == "warn":
+            self._warned = True
+            return place.warn(f"{cause}. Wherever a step repeats, the later value is kept", later["line"])
+        how = f"{option('--label NAME', 'labels=[...]')} or a role, with {option('--column', 'columns=')}"
+        way_out = f"If a column tells the two apart, make it a label with {how}"
+        way_out = f"If this file is another run, import it alone, with {ANOTHER_NAME}" if is_stored else way_out
+        raise place.error(f"{cause}. {way_out}", later["line"])
+
+
+def _series_of(connection: sa.Connection, run_id: int) -> set[SeriesIdentity]:
+    rows = connection.execute(sa.select(*tables.series.c["metric", "scale", "labels"]).filter_by(run_id=run_id))
+    return {SeriesIdentity.from_row(*row) for row in rows}
+
+
+def _check_steps(chunk: Chunk, codebook: Codebook, place: Place) -> None:
+    stepwise = is_stepwise(chunk)
+    mixed = stepwise & starts_of_groups(chunk["episode"] == ABSENT) & ~starts_of_groups(chunk["series"])
+    backwards = stepwise & ~starts_of_groups(chunk["series"], chunk["environment"])
+    backwards[1:] &= chunk["rl_step"][1:] < chunk["rl_step"][:-1]
+    if not (faulty := mixed | backwards).any():
+        return
+    earlier, later = chunk[faulty.argmax() - 1], chunk[faulty.argmax()]
+    if mixed[faulty.argmax()]:
+        without, with_ = sorted((earlier, later), key=lambda point: point["episode"])
+        cause = f"{_describe(without, codebook)} has no episode, but the same series has one in {place.unit}"
+        raise place.error(f"{cause} {with_['line']}", without["line"])
+    raise place.error(
+        f"{_describe(later, codebook)} has RL step {later['rl_step']}, but the step before it, in {place.unit} "
+        f"{earlier['line']}, has RL step {earlier['rl_step']}. RL steps cannot go back",
+        later["line"],
+    )
+
+
+def _describe(point: Any, codebook: Codebook) -> str:
+    parts = [f"{name} {point[name]}" for name in ("episode", "step") if point[name] != ABSENT]
+    if point["environment"] != ABSENT:
+        parts.insert(0, f"environment {codebook.environments.keys[point['environment']]!r}")
+    return f"{codebook.series.keys[point['series']].identity.key!r} at {', '.join(parts)}"
 
 
 @contextmanager
@@ -133,3 +286,42 @@ def open_destination(location: StoreLocation, workspace: str, project: str, repl
         destination = Destination(connection, workspace, project, replace)
         yield destination
         destination.finish_targets()
+
+
+@contextmanager
+def open_for_import(location: StoreLocation, workspace: str, project: str, replace: bool) -> Iterator[Destination]:
+    """Where there is no store yet, the import goes to a draft, so that one that fails leaves none behind.
+
+    Deleting an empty store afterwards would not do: a training job may have opened it meanwhile.
+    """
+    path = location.path
+    if _exists(location):
+        with open_destination(location, workspace, project, replace) as destination:
+            yield destination
+        return
+    try:
+        scratch = tempfile.TemporaryDirectory(prefix=".metrana-", dir=path and next(filter(Path.exists, path.parents)))
+    except OSError as error:
+        raise MetranaStoreError(f"cannot create the store {location}: {error.strerror}") from error
+    with scratch as folder:
+        draft = StoreLocation.of(Path(folder, "draft.db"))
+        with open_destination(draft, workspace, project, replace) as destination:
+            yield destination
+        with suppress(OSError):  # a store has appeared there since, or the file system has no links
+            if path is not None:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                return os.link(str(draft), path)
+        with transaction(open_for_reading(draft), draft) as source:
+            runs = stored_runs(source, workspace, project, None) if destination.outcome() else []
+            with open_destination(location, workspace, project, replace) as final:
+                final.restore(runs, lambda _: None)
+
+
+def _exists(location: StoreLocation) -> bool:
+    if location.path is not None:
+        # SQLite would apply a log that a deleted store has left behind to the draft.
+        return any(os.path.lexists(f"{location.path}{suffix}") for suffix in ("", "-wal", "-journal"))
+    with suppress(NoStoreError):
+        open_for_reading(location).dispose()
+        return True
+    return False

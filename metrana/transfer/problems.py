@@ -1,9 +1,11 @@
-"""Errors and warnings that say where in a file the cause is."""
+"""What a transfer tells its user: its progress, and errors and warnings that say where in a file the cause is."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
 
 from metrana.model.errors import MetranaValidationError, MetranaWarning
 
@@ -35,6 +37,12 @@ class Place(NamedTuple):
         return f"{self.name}: {cause}" if position is None else f"{self.name}, {self.unit} {position}: {cause}"
 
 
+def progress_bar(progress: bool | None, title: str, total: int, unit: str) -> Any:
+    """With `progress=None` it shows only on a terminal."""
+    disable = None if progress is None else not progress
+    return tqdm(desc=title, total=total, unit=unit, unit_scale=True, disable=disable, leave=False)
+
+
 def option(flag: str, argument: str) -> str:
     """An option as the command line and as Python spell it."""
     return f"{flag} (in Python, {argument})"
@@ -42,11 +50,6 @@ def option(flag: str, argument: str) -> str:
 
 def column_option(role: str, column: str) -> str:
     return option(f"--column {role}={column}", f"columns={ {role: column or None}!r}")
-
-
-def shown(cell: object) -> str:
-    text = str(cell)
-    return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
 ANOTHER_NAME = option("--run-name", "run_name=")

@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from metrana.transfer import points
-from metrana.transfer.points import POINT, Chunk
+from metrana.transfer import chunks
+from metrana.transfer.chunks import POINT, Chunk
 
 STREAM_ORDER = ("series", "environment", "episode", "step")
 _SAMPLES_PER_CHUNK = 128
@@ -29,7 +29,7 @@ class Sorter:
     def add(self, chunk: Chunk) -> None:
         self._waiting.append(chunk)
         self.count += len(chunk)
-        if self.count - self._spilled >= points.CHUNK_POINTS:
+        if self.count - self._spilled >= chunks.CHUNK_POINTS:
             self._spill()
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -60,7 +60,7 @@ class Sorter:
             chunk, self._waiting = self._sorted(self._waiting), []
             self._file.write(chunk.view(np.uint8).data)
             self._stretches.append(range(self._spilled, self.count))
-            self._samples.append(chunk[:: max(points.CHUNK_POINTS // _SAMPLES_PER_CHUNK, 1)].copy())
+            self._samples.append(chunk[:: max(chunks.CHUNK_POINTS // _SAMPLES_PER_CHUNK, 1)].copy())
 
     def _read(self, start: int, stop: int) -> Chunk:
         self._file.seek(start * POINT.itemsize)
@@ -70,8 +70,8 @@ class Sorter:
         point = self._read(index, index + 1)[0]
         return tuple(int(point[key]) for key in self._keys)
 
-    def _sorted(self, chunks: list[Chunk]) -> Chunk:
-        return in_order(points.join(chunks), self._keys)
+    def _sorted(self, parts: list[Chunk]) -> Chunk:
+        return in_order(chunks.join(parts), self._keys)
 
 
 def in_order(chunk: Chunk, keys: Sequence[str]) -> Chunk:

@@ -1,6 +1,7 @@
 import pytest
 
-from metrana.transfer import points, text
+from metrana.transfer import chunks
+from metrana.transfer.files import text_files
 
 
 @pytest.fixture
@@ -12,5 +13,5 @@ def database(tmp_path):
 @pytest.fixture
 def tiny_chunks(monkeypatch):
     """Makes small inputs cross every boundary that large ones do."""
-    monkeypatch.setattr(points, "CHUNK_POINTS", 64)
-    monkeypatch.setattr(text, "BLOCK_BYTES", 301)
+    monkeypatch.setattr(chunks, "CHUNK_POINTS", 64)
+    monkeypatch.setattr(text_files, "BLOCK_CHARACTERS", 301)

@@ -10,7 +10,8 @@ import pytest
 import metrana
 from metrana.query import AttributeFilter, EpisodeRange, QueryClient, RLStepRange, SeriesQuery
 from metrana.store import tables
-from metrana.transfer import Transferred, contents, copy_runs, export_runs, import_path
+from metrana.transfer import Transferred, copy_runs, export_runs, import_path
+from metrana.transfer.whole_runs import contents
 from tests.transfer.support import curve, refused, write
 
 RUN = "=run"
@@ -128,7 +129,7 @@ def test_a_copy_can_be_resumed_and_is_then_replaced_only_on_request(original, st
 
 def test_every_table_is_carried_rebuilt_or_known_to_serve_live_writers_only():
     rebuilt = {"runs", "streams", "zones", "rollups", "segments", "run_points", "episode_points", "numbers"}
-    of_live_writers = {"writers", "claims", "rewinds", "tag_changes"}
+    of_live_writers = {"writers", "stream_claims", "rewinds", "tag_changes"}
     assert {f"mt_{name}" for name in (*contents.PARTS, *rebuilt, *of_live_writers)} == set(tables.metadata.tables)
 
 

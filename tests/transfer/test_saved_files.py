@@ -1,5 +1,7 @@
 """Files as people save them give the same points as clean ones."""
 
+from datetime import datetime
+
 import pytest
 
 from metrana import MetranaWarning
@@ -61,7 +63,7 @@ def test_every_variant_holds_the_points_of_the_clean_file(database, tmp_path, na
         assert import_path(path, store=database, run_name="run") == [Transferred("run", 0)], title
 
 
-@pytest.mark.parametrize("tail", ["2", "2,", "2,-", "2,0.", "2,0.31", "\0\0\0\0"])
+@pytest.mark.parametrize("tail", ["2", "2,", "2,-", "2,0.", "\0\0\0\0"])
 def test_a_cut_last_line_is_left_out_and_comes_in_once_it_is_whole(database, tmp_path, tail):
     rows = "step,loss\n0,0.123456\n1,0.234567\n"
     with pytest.warns(MetranaWarning, match=r"run\.csv, line 4: this last line is cut off"):
@@ -74,6 +76,44 @@ def test_a_whole_last_line_needs_no_line_end(database, tmp_path):
     with pytest.warns(MetranaWarning, match="line 3: this last line has no line end. It is kept"):
         import_path(write(tmp_path / "run.csv", "step,loss\n0,1.5\n1,2"), store=database)
     assert curve(database, "run", "loss") == {0: 1.5, 1: 2}
+
+
+@pytest.mark.parametrize("above", [2, 6])
+def test_a_short_last_number_is_not_taken_for_a_cut_one(database, tmp_path, above):
+    rows = "".join(f"{step},0.12345{step}\n" for step in range(above))
+    with pytest.warns(MetranaWarning, match="It is kept"):
+        import_path(write(tmp_path / "run.csv", f"step,loss\n{rows}9,0.5"), store=database)
+    assert curve(database, "run", "loss") == {**{step: float(f"0.12345{step}") for step in range(above)}, 9: 0.5}
+
+
+@pytest.mark.parametrize(
+    "spelling", ["%d/%m/%Y %H:%M", "%m/%d/%Y %I:%M:%S %p", "%d.%m.%y %H:%M", "%Y/%m/%d %H:%M", "%d-%b-%Y %H:%M"]
+)
+def test_a_spreadsheets_dates_are_read_where_one_of_them_shows_the_order(database, tmp_path, spelling):
+    times = [datetime(2024, 3, 4, 13, 5), datetime(2024, 3, 15, 1, 0), datetime(2024, 4, 2, 23, 59)]
+    rows = "".join(f"{episode},{time:{spelling}},1\n" for episode, time in enumerate(times))
+    import_path(write(tmp_path / "run.csv", f"episode,timestamp,ret\n{rows}"), store=database)
+    stored = env_points(database, "run", "ret", columns=["timestamp"])
+    assert [time.timestamp() for (time,) in stored] == [time.timestamp() for time in times]
+
+
+@pytest.mark.parametrize("cells", [("13/01/2024", "01/13/2024"), ("2024-01-01", "12:30"), ("2024-01-01", "now")])
+def test_dates_that_disagree_or_lack_a_day_are_refused(database, tmp_path, cells):
+    with refused(database, "line 3: .* is not a time"):
+        import_path(write(tmp_path / "run.csv", "step,timestamp,r\n0,{},1\n1,{},1\n".format(*cells)), store=database)
+
+
+@pytest.mark.parametrize("text", ["step,a;b,c|d\n0,1.5,2\n", "c, d, e;step;a;b\n2;0;1,5;1\n", "a,b|step\n1.5|0\n"])
+def test_names_may_hold_the_other_separators(database, tmp_path, text):
+    import_path(write(tmp_path / "run.csv", text), store=database)
+    assert curve(database, "run", "a;b" if text.startswith("step") else "a,b" if "|step" in text else "a") == {0: 1.5}
+
+
+def test_half_a_character_at_the_end_is_a_cut(database, tmp_path):
+    (tmp_path / "run.csv").write_bytes("step,loss\n0,1\n1,25".encode("utf-16")[:-1])
+    with pytest.warns(MetranaWarning, match="line 3: this last line is cut off"):
+        import_path(tmp_path / "run.csv", store=database)
+    assert curve(database, "run", "loss") == {0: 1}
 
 
 @pytest.mark.parametrize(

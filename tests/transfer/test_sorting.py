@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from metrana.transfer.points import join, new_chunk
+from metrana.transfer.chunks import join, new_chunk
 from metrana.transfer.sorting import STREAM_ORDER, sorter
 
 

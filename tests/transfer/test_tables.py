@@ -104,8 +104,9 @@ def test_a_folders_other_tables_are_passed_over_with_a_warning(database, tmp_pat
 def test_one_file_never_overwrites_anothers_points(store, tmp_path, position):
     for seed in (1, 2):
         write(tmp_path / "run" / f"seed{seed}.csv", f"{position},loss\n0,{seed}\n")
+    import_path(tmp_path / "run" / "seed1.csv", store=store, run_name="both")
     with refused(store, r"seed2\.csv.*(line 2.*--run-name|do not fit)"):
-        import_path(tmp_path / "run", store=store)
+        import_path(tmp_path / "run" / "seed2.csv", store=store, run_name="both")
 
 
 @pytest.mark.parametrize(

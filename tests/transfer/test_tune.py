@@ -95,3 +95,28 @@ def test_a_progress_file_from_a_spreadsheet_loses_no_column_silently(database, t
     with pytest.warns(MetranaWarning, match="'wait' is left out"):
         assert import_path(write(tmp_path / "trial" / "progress.csv", text), store=database)[0].points == 2
     assert curve(database, "trial", "loss") == {1: 0.5}
+
+
+@pytest.mark.parametrize("name", ["result.json", "progress.csv"])
+def test_nan_for_no_value_is_no_point_but_a_nan_loss_is(database, tmp_path, name):
+    rows = [(1, "NaN", 1, "NaN"), (2, 5, "NaN", "NaN")]
+    keys = ["training_iteration", "episode_reward_mean", "policy_loss", "never"]
+    lines = [",".join(keys), *(",".join(map(str, row)).lower() for row in rows)]
+    if name == "result.json":
+        lines = [json.dumps(dict(zip(keys, map(float, row), strict=True))) for row in rows]
+    path = write(tmp_path / "trial" / name, "\n".join(lines) + "\n")
+    assert import_path(path, store=database) == [Transferred("trial", 5)]
+    assert curve(database, "trial", "episode_reward_mean") == {2: 5}
+    with QueryClient(database) as client:
+        assert len(client.find_non_finite("trial")) == 1
+        assert {item.metric_name for item in client.list_metric_definitions("trial")} == set(keys[:3])
+
+
+@pytest.mark.filterwarnings("ignore:.*holds no points")
+def test_a_trial_with_no_result_yet_is_known_again(database, tmp_path):
+    write(tmp_path / "trial" / "params.json", '{"lr": 0.1}')
+    assert import_path(write(tmp_path / "trial" / "result.json", "").parent, store=database) == [
+        Transferred("trial", 0)
+    ]
+    import_path(write(tmp_path / "trial" / "result.json", results((1, 10))).parent, store=database)
+    assert curve(database, "trial", "learner/loss") == {1: 10}

@@ -5,20 +5,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import sqlalchemy as sa
 
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import TOTAL_ENV_STEPS, Scale
-from metrana.store import tables
-from metrana.store.records.columns import Floats, Ints
-from metrana.transfer import numerals
-from metrana.transfer.block import Block
-from metrana.transfer.contents import Encoder, plain_points
-from metrana.transfer.delimited import DelimitedText, Row, normal_name
-from metrana.transfer.job import Job
-from metrana.transfer.points import ABSENT, Chunk, join, new_chunk, starts_of_groups
+from metrana.store.records.columns import Floats
+from metrana.transfer.chunks import ABSENT, Chunk, RunSeries, join, new_chunk, starts_of_groups
+from metrana.transfer.files.cells import Block
+from metrana.transfer.files.delimited import DelimitedText, normal_name
+from metrana.transfer.import_job import Job, Ledger
 from metrana.transfer.problems import Place
-from metrana.transfer.readers.columns import MetricColumns
+from metrana.transfer.readers.table_layout import MetricColumns
 from metrana.transfer.sorting import Sorter, sorter
 
 SUFFIX = "monitor.csv"
@@ -31,19 +27,21 @@ _TIME_ORDER = ("step", "rl_step", "environment", "episode")
 def read(files: Sequence[Path], job: Job) -> None:
     files = sorted(files, key=lambda path: (len(path.name), path.name))
     place = Place(str(files[0].parent))
+    if len(set(map(_environment_name, files))) < len(files):
+        raise place.error("two of its monitor files name the same environment. Rename one")
     starts = {path: _start_time(_open(path, job, counted=False).preamble) for path in files}
     # Files with no header are taken to have started with the others.
     known = [start for start in starts.values() if start is not None]
     fallback = min(known or [path.stat().st_mtime for path in files])
-    length = job.catalog.series_code(place, None, "episode_length", Scale.EPISODE)
+    length = job.codebook.series_code(place, None, "episode_length", Scale.EPISODE)
     with sorter(_TIME_ORDER) as by_time:
         first_end = min(_stage(path, starts[path], fallback, job, by_time) for path in files)
         if not by_time.count:
             return
         # A file that was behind the others can add episodes among those already numbered.
-        last_rl_step, total = _stage_stored_after(first_end // 1000, job, by_time)
-        with sorter() as staged:
-            totals = job.catalog.series_code(place, None, TOTAL_ENV_STEPS, Scale.ML_STEP)
+        last_rl_step, total = _stage_stored_after(first_end // 1000, length, job, by_time)
+        with job.staging(place, "replace") as staged:
+            totals = job.codebook.series_code(place, None, TOTAL_ENV_STEPS, Scale.ML_STEP)
             for chunk in by_time:
                 chunk["rl_step"] = last_rl_step + np.cumsum(starts_of_groups(chunk["environment"], chunk["episode"]))
                 chunk["step"] = ABSENT
@@ -52,48 +50,34 @@ def read(files: Sequence[Path], job: Job) -> None:
                 at = {"step": ends["rl_step"], "rl_step": ends["rl_step"], "timestamp": ends["timestamp"]}
                 staged.add(join([chunk, new_chunk(len(ends), {"series": totals, "value": steps, **at})]))
                 last_rl_step, total = int(chunk["rl_step"][-1]), float(steps[-1])
-            job.store(staged, place, "replace")
 
 
-def _stage_stored_after(time: int, job: Job, by_time: Sorter) -> tuple[int, float]:
+def _stage_stored_after(time: int, length: int, job: Job, by_time: Sorter) -> tuple[int, float]:
     """Add the stored episodes that ended after `time`. Give the RL step and the total steps of those that did not."""
-    connection, run_id = job.target().connection, job.target().run_id
-    series, ends, imports = tables.series, tables.episode_points, tables.imports
-    sources = connection.scalars(sa.select(imports.c.source).filter_by(run_id=run_id).where(imports.c.started_at >= 0))
-    names = [_environment_name(Path(source)) for source in sources]
-    environments = sa.select(tables.environments.c.id).filter_by(run_id=run_id)
-    ours = ends.c.environment_id.in_(environments.where(tables.environments.c.name.in_(names)))
-    of_run = sa.select(series.c.id).filter_by(run_id=run_id, scale=Scale.EPISODE.value, labels="{}")
-    last_rl_step, total = connection.execute(
-        sa.select(sa.func.coalesce(sa.func.max(ends.c.rl_step), 0), sa.func.coalesce(sa.func.sum(ends.c.value), 0.0))
-        .where(ends.c.series_id.in_(of_run.filter_by(metric="episode_length")))
-        .where(ours, ends.c.timestamp <= time)
-    ).one()
-    encoder = Encoder(connection, run_id, job.catalog)
-    for chunk in plain_points(connection, ends, ends.c.series_id.in_(of_run), ours, ends.c.rl_step > last_rl_step):
-        chunk["step"] = chunk["timestamp"] * 1000
-        by_time.add(encoder.encode(chunk))
+    target, codebook, last_rl_step, total = job.target(), job.codebook, 0, 0.0
+    stored = job.destination.series_of(target.run.name)
+    own = [
+        codebook.series.of(RunSeries(key)) for key in sorted(stored) if key.scale is Scale.EPISODE and not key.labels
+    ]
+    for environment in {codebook.environments.of(_environment_name(path)) for path in job.monitor_files() if own}:
+        ends = target.stored(codebook, length, environment)
+        ends = ends[ends["timestamp"] <= time]
+        last_rl_step, total = int(ends["rl_step"].max(initial=last_rl_step)), total + ends["value"].sum()
+        later = join([target.stored(codebook, series, environment, first=len(ends)) for series in own])
+        later["step"] = later["timestamp"] * 1000
+        by_time.add(later)
     return last_rl_step, total
 
 
 def _open(path: Path, job: Job, *, counted: bool = True) -> DelimitedText:
-    def is_start(cells: Row) -> bool:
-        return set(_STANDARD) <= set(map(normal_name, cells)) or _is_data(cells)
-
-    table = job.delimited(path, is_start, counted=counted)
-    titles = [line for line in table.preamble.splitlines() if line.strip(' \t,;"') and "t_start" not in line.lower()]
-    if not table.header and titles:
+    table = job.delimited(path, "r".__eq__, _STANDARD, counted=counted)
+    lines = table.preamble.splitlines()
+    titles = [n for n, line in enumerate(lines, 1) if line.strip(' \t,;"') and "t_start" not in line.lower()]
+    if titles and not table.has_header:
+        raise table.place.error("this is neither the header r,l,t nor a row of three numbers", titles[-1])
+    if (titles or table.header) and not set(_STANDARD) <= set(map(normal_name, table.header)):
         raise table.place.error("it has neither the header r,l,t nor a row of three numbers")
-    if _is_data(table.header):
-        if titles:
-            line = table.preamble.splitlines().index(titles[-1]) + 1
-            raise table.place.error("this is neither the header r,l,t nor a row of three numbers", line)
-        table.name_columns([*_STANDARD, *(f"column_{index + 1}" for index in range(3, len(table.header)))])
     return table
-
-
-def _is_data(cells: Row) -> bool:
-    return len(cells) >= 3 and all(map(numerals.is_number, cells[:3]))
 
 
 def _start_time(preamble: str) -> float | None:
@@ -110,54 +94,46 @@ def _environment_name(path: Path) -> str:
 def _stage(path: Path, start: float | None, fallback: float, job: Job, by_time: Sorter) -> int:
     """Add a file's new episodes, and give the time at which the first of them ended."""
     table, target = _open(path, job), job.target()
-    ledger = target.ledger(path.name, table.place)
+    ledger = Ledger(target, path.name, table.place)
     if ledger.known is not None and start is not None and abs(start - ledger.known.started_at) > 1e-4:
         raise ledger.rewritten("it has a new t_start")
     start = ledger.known.started_at if ledger.known is not None else fallback if start is None else start
     target.began_by(round(start * 1000))
-    first_end, name = _NEVER, _environment_name(path)
-    for chunk in _episodes(table, start, job.catalog.environment_code(table.place, None, name), job):
+    first_end = _NEVER
+    for chunk in _episodes(table, start, path, job):
         # Times are left out: the last line's may have been cut short.
-        portable = job.catalog.portable(chunk)
+        portable = job.codebook.portable(chunk)
         portable["step"] = portable["timestamp"] = 0
         fresh = ledger.fresh(chunk, portable)
         first_end = int(fresh["step"].min(initial=first_end))
         by_time.add(fresh)
     task = re.search(r'env_id"+\s*:\s*"+([^"]+)"', table.preamble)
     if not (ledger.known and ledger.known.points) and first_end < _NEVER and task and task[1] != "None":
-        target.set_environment_attributes(name, {"task": task[1]})
+        target.set_environment_attribute(_environment_name(path), "task", task[1])
     ledger.save(job.origin, start)
     return first_end
 
 
-def _episodes(table: DelimitedText, start: float, environment: int, job: Job) -> Iterator[Chunk]:
+def _episodes(table: DelimitedText, start: float, path: Path, job: Job) -> Iterator[Chunk]:
     if not table.header:
         return
+    environment = job.codebook.environment_code(table.place, None, _environment_name(path))
     normal = [normal_name(name) for name in table.header]
     reward, length, time = (normal.index(name) for name in _STANDARD)
     extras = {index: name for index, name in enumerate(table.header) if name and index not in (reward, length, time)}
     columns = MetricColumns(table.place, {reward: "episode_reward", length: "episode_length"}, extras)
     clock, count = _Clock(), 0
-    for block in table.blocks():
+    for block in table.blocks((), as_first_release=job.by_first_release(path)):
         block.positions(length)
         if not (present := block.numbers(reward)[1]).all():
             raise block.error(present.argmin(), reward, "must be a number")
         ended = np.rint((start + clock.read(block, time)) * 1e6).astype(np.int64)
         rows, which, values, names = columns.read(block)
-        series = np.array([job.catalog.series_code(table.place, None, name, Scale.EPISODE) for name in names])
-        yield new_chunk(
-            len(rows),
-            {
-                "series": series[which],
-                "environment": environment,
-                "episode": count + rows,
-                "step": ended[rows],
-                "rl_step": MAX_POSITION,  # after a numbered episode of the same time
-                "timestamp": ended[rows] // 1000,
-                "value": values,
-                "line": block.lines[rows],
-            },
-        )
+        series = np.array([job.codebook.series_code(table.place, None, name, Scale.EPISODE) for name in names])
+        # The highest RL step sorts a new episode after a stored one that ended at the same time.
+        at = {"episode": count + rows, "step": ended[rows], "rl_step": MAX_POSITION, "timestamp": ended[rows] // 1000}
+        stream = {"series": series[which], "environment": environment}
+        yield new_chunk(len(rows), {**stream, **at, "value": values, "line": block.lines[rows]})
         count += len(block.lines)
 
 
@@ -173,7 +149,7 @@ class _Clock:
         if (bad := ~((seconds >= 0) & (seconds < 1e10))).any():
             raise block.error(bad.argmax(), column, "must be a number of seconds")
         previous = np.concatenate([[self._previous], seconds[:-1]])
-        back: Ints = np.flatnonzero(seconds < previous)
+        back = np.flatnonzero(seconds < previous)
         if len(back) and not self._warned:
             self._warned = True
             cause = "t goes back here, as when a later job appends to a file. The episodes keep the file's order"

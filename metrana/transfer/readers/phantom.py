@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from metrana.model.series import Scale
-from metrana.transfer.job import Job
-from metrana.transfer.json_stream import json_objects
-from metrana.transfer.points import ABSENT, NO_TIME
+from metrana.transfer.chunks import ABSENT, NO_TIME, milliseconds
+from metrana.transfer.files.text_files import as_float, leaves
+from metrana.transfer.import_job import Job
 from metrana.transfer.problems import Place
-from metrana.transfer.readers.scalars import Pending, as_float, leaves, milliseconds
-from metrana.transfer.sorting import sorter
 
 _Value = tuple[str, Scale, str | None, int, float]  # metric, scale, agent, step, value
 
@@ -20,26 +18,19 @@ _Value = tuple[str, Scale, str | None, int, float]  # metric, scale, agent, step
 def read(files: Sequence[Path], job: Job) -> None:
     for path in files:
         place = Place(str(path))
-        environment = job.catalog.environment_code(place, None, path.stem)
-        pending, not_numbers = Pending(), set[str]()
-        with sorter() as staged:
-            feed = job.feed(path, place, staged)
-            for episode, (line, record) in enumerate(json_objects(job.text(path), place)):
+        environment = job.codebook.environment_code(place, None, path.stem)
+        not_numbers = set[str]()
+        with job.feed(path, place) as feed:
+            for episode, (line, record) in enumerate(job.objects(path)):
                 steps = record.get("steps")
                 if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):
                     raise place.error("this is not an episode of Phantom's telemetry: it has no list of steps", line)
                 started = _start_time(record)
                 # The first entry is the reset.
                 for metric, scale, agent, step, value in _values(steps[1:], not_numbers):
-                    series = job.catalog.series_code(
-                        place, line, metric, scale, () if agent is None else (("agent", agent),)
-                    )
-                    pending.append((series, environment, episode, step, episode, started, value, line))
-                if pending.is_full:
-                    feed.add(pending.drain())
-            feed.add(pending.drain())
-            feed.close()
-            job.store(staged, place)
+                    labels = () if agent is None else (("agent", agent),)
+                    series = job.codebook.series_code(place, line, metric, scale, labels)
+                    feed.append(series, environment, episode, step, episode, started, value, line)
         if not_numbers:
             place.warn(f"values that are not numbers are left out of {', '.join(map(repr, sorted(not_numbers)))}")
 

@@ -1,45 +1,74 @@
 """The scalars in TensorBoard event files."""
 
+import re
 import struct
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from metrana.model.extras import needs_extra
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import Scale
-from metrana.transfer.job import Job
-from metrana.transfer.points import ABSENT
-from metrana.transfer.problems import Place
-from metrana.transfer.readers.scalars import Pending, milliseconds
-from metrana.transfer.sorting import sorter
+from metrana.transfer.chunks import ABSENT, Chunk, join, milliseconds, split_by
+from metrana.transfer.import_job import Job
+from metrana.transfer.problems import REPLACE, Place
 
 _FRAMING_BYTES = 16  # around each record: its length and two checksums
+# CleanRL logs these at the end of every episode, so several can share a step. The suffix is a player's.
+_OF_AN_EPISODE = re.compile(r"(?:charts/)?episodic_(return|length)(?:-(.+))?")
 
 
 def read(files: Sequence[Path], job: Job) -> None:
+    next_episodes: dict[int, int] = {}  # by series
+    has_monitors = bool(job.monitor_files())  # which hold the same episodes
+
+    def with_episodes(place: Place, chunk: Chunk) -> Chunk:
+        parts, codebook = [chunk], job.codebook
+        for code, points in split_by(chunk.copy(), chunk["series"]):
+            if not has_monitors and (tag := _OF_AN_EPISODE.fullmatch(codebook.series.keys[code].identity.metric)):
+                metric = "episode_reward" if tag[1] == "return" else "episode_length"
+                series = codebook.series_code(
+                    place, None, metric, Scale.EPISODE, (("agent", tag[2]),) if tag[2] else ()
+                )
+                environment = codebook.environments.of("default")
+                if series not in next_episodes:
+                    next_episodes[series] = len(job.target().stored(codebook, series, environment))
+                points["series"], points["environment"], points["step"] = series, environment, ABSENT
+                points["episode"] = next_episodes[series] + np.arange(len(points))
+                next_episodes[series] += len(points)
+                codebook.repeating.add(code)
+                parts.append(points)
+        return join(parts)
+
+    def on_rewind(place: Place, moved: int) -> None:
+        next_episodes.clear()
+        if moved and any("tfevents" not in row.source for row in job.earlier_files()):
+            raise place.error(f"it goes back in a run that holds other files too. Start the run afresh with {REPLACE}")
+        if moved:
+            place.warn(f"the job was resumed from an earlier step: {moved:,} points move to {job.run_name}.rewound-N")
+
     # The names begin with the time of creation, so where a resumed job repeats a step, its value wins.
     for path in sorted(files):
-        place = Place(str(path), "record")
-        pending = Pending()
-        with sorter() as staged:
-            feed = job.feed(path, place, staged)
+        with job.feed(path, place := Place(str(path), "record"), "warn") as feed:
+            feed.adjust, feed.on_rewind = partial(with_episodes, place), partial(on_rewind, place)
             for record, tag, step, seconds, value in _scalars(path, place, job):
-                if not 0 <= step <= MAX_POSITION:
+                if tag is None:
+                    feed.rewind(max(step, 0) - 1)
+                elif 0 <= step <= MAX_POSITION:
+                    series = job.codebook.series_code(place, record, tag, Scale.ML_STEP)
+                    feed.append(series, ABSENT, ABSENT, step, step, milliseconds(seconds), value, record)
+                else:
                     raise place.error(f"{tag!r} has the step {step}, which is not from 0 to 2^53", record)
-                series = job.catalog.series_code(place, record, tag, Scale.ML_STEP)
-                pending.append((series, ABSENT, ABSENT, step, step, milliseconds(seconds), value, record))
-                if pending.is_full:
-                    feed.add(pending.drain())
-            feed.add(pending.drain())
-            feed.close()
-            job.store(staged, place, "warn")
 
 
-def _scalars(path: Path, place: Place, job: Job) -> Iterator[tuple[int, str, int, float, float]]:
+def _scalars(path: Path, place: Place, job: Job) -> Iterator[tuple[int, str | None, int, float, float]]:
+    """Each with the number of its record. One with no tag marks a restart, as a writer's `purge_step` does."""
     # The loader, unlike the accumulator built on it, neither samples nor keeps what it has read.
     with needs_extra("tensorboard"):
         from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
-        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.util.tensor_util import make_ndarray
 
     size = path.stat().st_size
@@ -50,6 +79,8 @@ def _scalars(path: Path, place: Place, job: Job) -> Iterator[tuple[int, str, int
         offset += len(record) + _FRAMING_BYTES
         job.advance(len(record) + _FRAMING_BYTES)
         event = Event.FromString(record)
+        if event.session_log.status == SessionLog.START:
+            yield number, None, event.step, event.wall_time, 0.0
         for entry in event.summary.value:
             if entry.WhichOneof("value") == "simple_value":
                 yield number, entry.tag, event.step, event.wall_time, entry.simple_value

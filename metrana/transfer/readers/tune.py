@@ -1,23 +1,20 @@
 """A Ray Tune trial's folder: `result.json` or `progress.csv`, and `params.json`."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from metrana.model.limits import MAX_POSITION
+from metrana.model.rllib_results import without_placeholders
 from metrana.model.series import TOTAL_ENV_STEPS, Scale
-from metrana.transfer.block import Block
-from metrana.transfer.delimited import normal_name
-from metrana.transfer.job import Job
-from metrana.transfer.json_stream import json_objects, looks_like_json
-from metrana.transfer.points import ABSENT, NO_TIME
+from metrana.transfer.chunks import ABSENT, NO_TIME, milliseconds
+from metrana.transfer.files.cells import Block
+from metrana.transfer.files.delimited import normal_name
+from metrana.transfer.files.text_files import as_float, leaves, looks_like_json, peek
+from metrana.transfer.import_job import Feed, Job
 from metrana.transfer.problems import Place
-from metrana.transfer.readers.scalars import Pending, as_float, leaves, milliseconds
-from metrana.transfer.sorting import sorter
-from metrana.transfer.text import peek
 
 ITERATION = "training_iteration"
 # RLlib's count of sampled steps, newest spelling first.
@@ -36,41 +33,37 @@ _Result = tuple[int, dict[str, float]]  # a line, and its numbers by key
 
 def read(files: Sequence[Path], job: Job) -> None:
     for path in files:
-        place, target = Place(str(path)), job.target()
-        if path.name == "progress.csv" and target.ledger("result.json", place).known:
+        place, params = Place(str(path)), path.with_name("params.json")
+        if path.name == "progress.csv" and job.destination.has_had(job.run_name, "result.json"):
+            job.target()
             place.warn("left out: the run has been imported from result.json, which holds more")
             continue
-        is_json = path.suffix.lower() == ".json" or looks_like_json(peek(path))
-        params = path.with_name("params.json")
-        if params.is_file():
-            target.set_config(_first_object(params, job), Place(str(params)))
+        job.read_config(params)
+        is_json = path.suffix.lower() == ".json" or looks_like_json(peek(path, job.options.encoding))
         results = _json_results(path, job, with_config=not params.is_file()) if is_json else _csv_results(path, job)
-        _store_results(results, path, job)
-
-
-def _first_object(path: Path, job: Job) -> dict[str, Any]:
-    return next((value for _, value in json_objects(job.text(path, counted=False), Place(str(path)))), {})
+        with job.feed(path, place, "replace") as feed:
+            feed.ledger()  # so that a trial with no result yet is known again
+            _feed_results(results, feed, place, job)
 
 
 def _json_results(path: Path, job: Job, *, with_config: bool) -> Iterator[_Result]:
-    place = Place(str(path))
-    for line, result in json_objects(job.text(path), place):
+    for line, result in job.objects(path):
         if with_config and isinstance(result.get("config"), dict):
-            job.target().set_config(result["config"], place)
+            job.target().set_config(result["config"], Place(str(path)))
             with_config = False
-        entries = leaves("", {key: result[key] for key in result if key not in _NOT_RESULTS}, into_lists=False)
+        entries = leaves("", {key: result[key] for key in result if key not in _NOT_RESULTS})
         yield line, {key: as_float(value) for key, value in entries if type(value) in (int, float)}
 
 
 def _csv_results(path: Path, job: Job) -> Iterator[_Result]:
-    table = job.delimited(path, lambda cells: ITERATION in map(normal_name, cells))
+    table = job.delimited(path, ITERATION.__eq__)
     if not table.header:
         if table.preamble.strip():
             raise table.place.error(f"it has no header with the column {ITERATION!r}")
         return
     names = [normal_name(key) if normal_name(key) in _OWN_KEYS else key for key in table.header]
     ignored = [index for index, key in enumerate(names) if not key or normal_name(key).split("/")[0] in _NOT_RESULTS]
-    for block in table.blocks(ignored):
+    for block in table.blocks(ignored, as_first_release=job.by_first_release(path)):
         wanted = (index for index in range(len(names)) if index not in ignored and _holds_numbers(block, index))
         columns = {names[index]: block.numbers(index) for index in wanted}
         for row, line in enumerate(block.lines.tolist()):
@@ -79,7 +72,7 @@ def _csv_results(path: Path, job: Job) -> Iterator[_Result]:
 
 def _holds_numbers(block: Block, column: int) -> bool:
     """Flags, lists and text are no results here either, though the CSV does not mark them as the JSON does."""
-    cells = [str(cell).strip().lower() for cell in block.frame[column].dropna()]
+    cells = [cell.strip().lower() for cell in block.frame[column] if cell]
     if set(cells) <= {"true", "false"}:
         return False
     if not block.holds_only_text(column):
@@ -89,48 +82,24 @@ def _holds_numbers(block: Block, column: int) -> bool:
     return False
 
 
-def _store_results(results: Iterator[_Result], path: Path, job: Job) -> None:
-    place, target = Place(str(path)), job.target()
-    ledger = target.ledger(path.name, place)
-    pending = Pending()
-    last_iteration, last_time, rewind_to = -1, None, None
-
-    def flush() -> None:
-        nonlocal rewind_to
-        chunk = pending.drain()
-        fresh = ledger.fresh(chunk, job.catalog.portable(chunk))
-        # An import that had any of these points has made this rewind already.
-        if rewind_to is not None and len(fresh) == len(chunk):
-            target.rewind(rewind_to)
-        rewind_to = None
-        with sorter() as staged:
-            staged.add(fresh)
-            job.store(staged, place, "replace")
-
+def _feed_results(results: Iterator[_Result], feed: Feed, place: Place, job: Job) -> None:
+    # The ledger has always counted RLlib's "no value" NaNs, so they get no line and are dropped behind it.
+    feed.adjust = lambda chunk: chunk[chunk["line"] != ABSENT]
+    last_iteration, last_time = -1, None
     for line, numbers in results:
-        iteration = _iteration(numbers, place, line)
-        # Tune can write a trial's last result twice.
-        elapsed = numbers.get("time_total_s")
+        if not (0 <= (number := numbers.get(ITERATION, np.nan)) <= MAX_POSITION and number.is_integer()):
+            raise place.error(f"this result has no whole number from 0 to 2^53 under {ITERATION!r}", line)
+        iteration, elapsed = int(number), numbers.get("time_total_s")
+        # Tune can write a trial's last result twice, which is no rewind.
         if iteration < last_iteration or (iteration == last_iteration and (elapsed is None or elapsed != last_time)):
-            flush()
-            rewind_to = iteration - 1
+            feed.rewind(iteration - 1)
         last_iteration, last_time = iteration, elapsed
         timestamp = milliseconds(numbers.get("timestamp"))
         if timestamp != NO_TIME and elapsed is not None and np.isfinite(elapsed):
-            target.began_by(timestamp - round(elapsed * 1000))
+            job.target().began_by(timestamp - round(elapsed * 1000))
         if count := next((key for key in _STEP_COUNTS if key in numbers), None):
             numbers.setdefault(TOTAL_ENV_STEPS, numbers[count])
+        kept = without_placeholders(numbers)
         for key, value in sorted(numbers.items()):
-            series = job.catalog.series_code(place, line, key, Scale.ML_STEP)
-            pending.append((series, ABSENT, ABSENT, iteration, iteration, timestamp, value, line))
-        if pending.is_full:
-            flush()
-    flush()
-    ledger.save(job.origin)
-
-
-def _iteration(numbers: Mapping[str, float], place: Place, line: int) -> int:
-    iteration = numbers.get(ITERATION, np.nan)
-    if not (0 <= iteration <= MAX_POSITION and iteration.is_integer()):
-        raise place.error(f"this result has no whole number from 0 to 2^53 under {ITERATION!r}", line)
-    return int(iteration)
+            series = job.codebook.series_code(place, line, key, Scale.ML_STEP)
+            feed.append(series, ABSENT, ABSENT, iteration, iteration, timestamp, value, line if key in kept else ABSENT)

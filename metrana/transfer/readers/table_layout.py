@@ -1,16 +1,15 @@
 """Which column of a table holds what."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from metrana.model.errors import MetranaValidationError, suggest
 from metrana.model.series import Scale
 from metrana.store.records.columns import Floats, Ints
-from metrana.transfer.block import Block
-from metrana.transfer.delimited import normal_name
-from metrana.transfer.job import Options
+from metrana.transfer.files.cells import Block
+from metrana.transfer.files.delimited import normal_name
 from metrana.transfer.problems import Place, column_option, option
 
 SB3_STEP = "time/total_timesteps"
@@ -35,6 +34,18 @@ TEXT_ROLES = ("run", "metric", "series", "scale", "labels", "evaluation", "envir
 POSITION_ROLES = ("episode", "env_step", "rl_step", "step")
 
 
+@dataclass(frozen=True)
+class Options:
+    """How files are to be read."""
+
+    columns: Mapping[str, str | None] = field(default_factory=dict)
+    labels: Sequence[str] = ()
+    metrics: Sequence[str] = ()
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+
+
 @dataclass
 class Layout:
     """Columns by their index. A long table has the role `value`; a wide one has `metrics`."""
@@ -43,6 +54,8 @@ class Layout:
     labels: list[int]
     metrics: "MetricColumns | None"
     scale: Scale | None  # None where each row has its own
+    renamed: Mapping[str, tuple[str | None, str]] = field(default_factory=dict)  # a column's run and metric
+    step_may_lack: bool = False
 
     @property
     def text_columns(self) -> list[int]:
@@ -90,14 +103,6 @@ def no_position_error(place: Place) -> MetranaValidationError:
         f"or give it that role, as in {column_option('step', 'NAME')}. An unusual separator needs "
         + option("--separator", "separator=")
     )
-
-
-def checked_roles(columns: Mapping[str, str | None]) -> dict[str, str | None]:
-    role_of = {name: role for role, names in ROLES.items() for name in (role, *names)}
-    for role in columns:
-        if role not in role_of:
-            raise MetranaValidationError(f"columns: {role!r} is not a role. The roles are {', '.join(ROLES)}.")
-    return {role_of[role]: column for role, column in columns.items()}
 
 
 def find_layout(header: Sequence[str], options: Options, place: Place) -> Layout:

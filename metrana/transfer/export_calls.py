@@ -7,14 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from metrana.model.errors import MetranaValidationError
-from metrana.store.databases.engine import open_for_reading
+from metrana.store.access import open_for_reading
 from metrana.store.location import StoreLike, StoreLocation
-from metrana.transfer.archive import file_names, write_archive
-from metrana.transfer.contents import StoredRun, stored_runs
-from metrana.transfer.csv_export import write_csv
-from metrana.transfer.destination import open_destination, transaction
-from metrana.transfer.outcome import Transferred, progress_bar
-from metrana.transfer.problems import option
+from metrana.transfer.destination import Transferred, open_destination, transaction
+from metrana.transfer.problems import option, progress_bar
+from metrana.transfer.whole_runs.archive import file_names, write_archive
+from metrana.transfer.whole_runs.contents import StoredRun, stored_runs
+from metrana.transfer.whole_runs.csv_export import write_csv
 
 EXPORT_FORMATS = ("parquet", "csv")
 
@@ -34,10 +33,21 @@ def export_runs(
 
     Args:
         runs: A name, a list of names, or None for the whole project.
+        path: The folder or the file to make.
+        store, project_name, workspace_name: Where the runs are, as for `metrana.init`.
         format: `"parquet"` makes a folder that `import_path` restores without loss, sibling runs included. `"csv"`
             makes one file, of the points alone. The default is CSV for a path that ends in `.csv`, else Parquet.
         overwrite: Replace a CSV file or an earlier export at `path`.
         progress: Whether to show a progress bar. By default, only on a terminal.
+
+    Returns:
+        Each run that was written, with its number of points.
+
+    Example:
+        >>> with metrana.init("ppo") as run:
+        ...     run.log("loss", 0.5)
+        >>> metrana.transfer.export_runs("ppo", "ppo.csv")
+        [Transferred(run='ppo', points=1)]
     """
     target, location = Path(os.path.abspath(os.path.expanduser(path))), StoreLocation.of(store)
     format = format or ("csv" if target.suffix.lower() == ".csv" else "parquet")
@@ -78,8 +88,19 @@ def copy_runs(
 
     Args:
         runs: A name, a list of names, or None for the whole project.
+        source, destination: Each a SQLite file or a Postgres URL. The source is left as it is.
+        project_name, workspace_name: The project, in both stores.
         replace: Delete a run of the same name in `destination` first.
         progress: Whether to show a progress bar. By default, only on a terminal.
+
+    Returns:
+        Each run, with the number of points copied: 0 if it was there already.
+
+    Example:
+        >>> with metrana.init("ppo", store="laptop.db") as run:
+        ...     run.log("loss", 0.5)
+        >>> metrana.transfer.copy_runs("ppo", "laptop.db", "shared.db")
+        [Transferred(run='ppo', points=1)]
     """
     here, there = StoreLocation.of(source), StoreLocation.of(destination)
     if here == there:

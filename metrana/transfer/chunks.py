@@ -7,13 +7,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from metrana.model.limits import MAX_SERIES_PER_RUN
+from metrana.model.limits import MAX_POSITION, MAX_SERIES_PER_RUN
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.records.columns import Ints
 from metrana.transfer.problems import Place
 from metrana.write.calls.validation import check_name, series_identity
 
-# A run-level point has its step in `step`, and an episode point has none. What is absent is ABSENT.
+# A run-level point has its step in `step`, and an episode point has none. A field that does not apply is ABSENT.
+# `line` is where in its file the point came from.
 POINT = np.dtype(
     [(name, "<i8") for name in ("series", "environment", "episode", "step", "rl_step", "timestamp")]
     + [("value", "<f8"), ("line", "<i8")]
@@ -57,12 +58,13 @@ class Codes(Generic[_Key]):
         return np.array([*self._hashes, ABSENT], dtype=np.int64)[codes]
 
 
-class Catalog:
+class Codebook:
     """What the codes in some points stand for."""
 
     def __init__(self) -> None:
         self.series: Codes[RunSeries] = Codes()
         self.environments: Codes[str] = Codes()
+        self.repeating: set[int] = set()  # series that are expected to have several values at one step
         self._checked: dict[tuple[Any, ...], int] = {}
 
     def series_code(
@@ -104,6 +106,11 @@ def new_chunk(size: int, columns: Mapping[str, Any]) -> Chunk:
     for name, column in columns.items():
         chunk[name] = column
     return chunk
+
+
+def milliseconds(seconds: Any) -> int:
+    is_time = isinstance(seconds, int | float) and 0 < seconds * 1000 <= MAX_POSITION
+    return round(seconds * 1000) if is_time else NO_TIME
 
 
 def join(chunks: list[Chunk]) -> Chunk:

@@ -18,7 +18,7 @@ _READINGS = {
 }
 
 
-def parse_number(cell: str, decimal: str | None) -> float | None:
+def parse(cell: str, decimal: str | None) -> float | None:
     """None for a cell that marks a missing value. Raises ValueError with the rest of a sentence about the cell."""
     text = _normal(cell)
     if text in _MISSING:

@@ -1,4 +1,4 @@
-"""Everything that queries can see of a run, in a form that no store's ids or segments show through."""
+"""Everything that queries can see of a run, by names alone: the same from any store, and from an export."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -11,17 +11,14 @@ import sqlalchemy as sa
 from metrana.model.errors import QueryNotFoundError, suggest
 from metrana.model.series import SeriesIdentity
 from metrana.store import tables
-from metrana.store.records.columns import Ints, join_values
-from metrana.store.runs.parts import RUN_PARTS
+from metrana.store.records.batch import KINDS
+from metrana.store.runs.parts import RUN_PARTS, PartRows
 from metrana.store.runs.stored_points import all_points, count_points
-from metrana.store.segments.reading import in_batches
-from metrana.transfer import points
-from metrana.transfer.points import Catalog, Chunk, RunSeries, new_chunk
-
-Rows = list[dict[str, Any]]
+from metrana.transfer import chunks
+from metrana.transfer.chunks import ABSENT, Chunk, Codebook, RunSeries, new_chunk
 
 RUN_FIELDS = ("experiment", "description", "status", "created_at", "heartbeat_at")
-PARTS = {part.name: part for part in RUN_PARTS}
+PARTS = {part.name: part for part in (*RUN_PARTS, *(part for kind in KINDS for part in kind.parts))}
 
 
 class Contents(ABC):
@@ -31,20 +28,20 @@ class Contents(ABC):
     size: int  # in points
 
     @abstractmethod
-    def rows(self, part: str) -> Iterator[Rows]:
+    def rows(self, part: str) -> Iterator[PartRows]:
         """The rows of one of PARTS, in batches."""
 
     @abstractmethod
-    def points(self, catalog: Catalog) -> Iterator[Chunk]:
+    def points(self, codebook: Codebook) -> Iterator[Chunk]:
         """Every point. Those of one series and environment come in order."""
 
     def fingerprint(self) -> str:
-        result, catalog = Fingerprint(self.fields), Catalog()
+        result, codebook = Fingerprint(self.fields), Codebook()
         for part in PARTS:
             for rows in self.rows(part):
                 result.add_rows(part, rows)
-        for chunk in self.points(catalog):
-            result.add_points(catalog.portable(chunk))
+        for chunk in self.points(codebook):
+            result.add_points(codebook.portable(chunk))
         return str(result)
 
 
@@ -55,53 +52,37 @@ class StoredRun(Contents):
         self.fields = {field: getattr(row, field) for field in RUN_FIELDS}
         self.size = count_points(connection, row.id)
 
-    def rows(self, part: str) -> Iterator[Rows]:
+    def rows(self, part: str) -> Iterator[PartRows]:
         return PARTS[part].read(self._connection, self._id)
 
-    def points(self, catalog: Catalog) -> Iterator[Chunk]:
+    def points(self, codebook: Codebook) -> Iterator[Chunk]:
+        series, environments = (
+            self._connection.execute(sa.select(table.c.id, *columns).filter_by(run_id=self._id).order_by("id")).all()
+            for table, columns in (
+                (tables.series, tables.series.c["metric", "scale", "labels"]),
+                (tables.environments, [tables.environments.c.name]),
+            )
+        )
+        series_codes = [codebook.series.of(RunSeries(SeriesIdentity.from_row(*row[1:]))) for row in series]
+        environment_codes = [codebook.environments.of(row.name) for row in environments]
+
+        def coded(chunk: Chunk) -> Chunk:
+            for key, rows, codes in (
+                ("series", series, series_codes),
+                ("environment", environments, environment_codes),
+            ):
+                ids = [ABSENT, *(row.id for row in rows)]
+                chunk[key] = np.array([ABSENT, *codes])[np.searchsorted(ids, chunk[key])]
+            return chunk
+
         waiting: list[Chunk] = []
-        encoder = Encoder(self._connection, self._id, catalog)
         for columns in all_points(self._connection, self._id):
             waiting.append(new_chunk(len(columns["value"]), columns))
-            if sum(map(len, waiting)) >= points.CHUNK_POINTS:
-                yield encoder.encode(points.join(waiting))
+            if sum(map(len, waiting)) >= chunks.CHUNK_POINTS:
+                yield coded(chunks.join(waiting))
                 waiting.clear()
         if waiting:
-            yield encoder.encode(points.join(waiting))
-
-
-def plain_points(connection: sa.Connection, table: sa.Table, *where: sa.ColumnElement[bool]) -> Iterator[Chunk]:
-    """Run-level or episode points, with the store's ids for series and environments."""
-    fields = {"series_id": "series", "environment_id": "environment"}
-    names = [*table.primary_key.columns.keys(), "rl_step", "timestamp"]
-    statement = sa.select(*(table.c[name] for name in names), table.c.value, table.c.bits).where(*where)
-    for rows in in_batches(connection, statement.order_by(*table.primary_key), 20_000):
-        *columns, values, bits = zip(*rows, strict=True)
-        known = {fields.get(name, name): column for name, column in zip(names, columns, strict=True)}
-        yield new_chunk(len(rows), {**known, "value": join_values(values, bits)})
-
-
-class Encoder:
-    """Turns a store's ids into a catalog's codes."""
-
-    def __init__(self, connection: sa.Connection, run_id: int, catalog: Catalog) -> None:
-        series, environments = (
-            connection.execute(sa.select(table).filter_by(run_id=run_id).order_by(table.c.id)).all()
-            for table in (tables.series, tables.environments)
-        )
-        identities = (SeriesIdentity.from_row(row.metric, row.scale, row.labels) for row in series)
-        self._lookups: dict[str, tuple[Ints, Ints]] = {
-            field: (np.array([points.ABSENT, *(row.id for row in rows)]), np.array([points.ABSENT, *codes]))
-            for field, rows, codes in (
-                ("series", series, [catalog.series.of(RunSeries(identity)) for identity in identities]),
-                ("environment", environments, [catalog.environments.of(row.name) for row in environments]),
-            )
-        }
-
-    def encode(self, chunk: Chunk) -> Chunk:
-        for field, (ids, codes) in self._lookups.items():
-            chunk[field] = codes[np.searchsorted(ids, chunk[field])]
-        return chunk
+            yield coded(chunks.join(waiting))
 
 
 def stored_runs(
@@ -133,15 +114,15 @@ class Fingerprint:
         self._sum = 0
         self.add_rows("run", [{name: fields[name] for name in RUN_FIELDS if name != "heartbeat_at"}])
 
-    def add_rows(self, part: str, rows: Rows) -> None:
+    def add_rows(self, part: str, rows: PartRows) -> None:
         for row in rows:
-            # SQLite drops the sign of a zero, which `text_value` has too.
+            # `float_value` is left out because SQLite turns -0.0 into 0.0. `text_value` holds the same number.
             text = ascii((part, sorted(item for item in row.items() if item[0] != "float_value")))
             self._sum += int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "big")
 
     def add_points(self, portable: Chunk) -> None:
         mixed = np.zeros(len(portable), dtype=np.uint64)
-        for name in points.POINT.names or ():
+        for name in chunks.POINT.names or ():
             mixed ^= portable[name].view(np.uint64)
             mixed *= np.uint64(0x9E3779B97F4A7C15)
             mixed ^= mixed >> np.uint64(29)

@@ -11,18 +11,20 @@ from typing import Any
 
 import numpy as np
 
+from metrana.model.errors import MetranaError
 from metrana.model.series import Scale
-from metrana.transfer import points
-from metrana.transfer.contents import PARTS, RUN_FIELDS, Contents, Fingerprint, Rows
-from metrana.transfer.job import Options
-from metrana.transfer.parquet import arrow, arrow_blocks, parquet_file
-from metrana.transfer.points import ABSENT, Catalog, Chunk
+from metrana.store.runs.parts import PartRows
+from metrana.transfer import chunks
+from metrana.transfer.chunks import ABSENT, Chunk, Codebook
+from metrana.transfer.files.parquet import arrow, arrow_blocks, parquet_file
 from metrana.transfer.problems import Place
-from metrana.transfer.readers.columns import find_layout
-from metrana.transfer.readers.table import table_chunks
+from metrana.transfer.readers.table_layout import Options, find_layout
+from metrana.transfer.readers.table_points import table_chunks
+from metrana.transfer.whole_runs.contents import PARTS, RUN_FIELDS, Contents, Fingerprint
 
 MANIFEST = "_metrana_runs.json"
-FORMAT = 1
+FORMAT = 1  # a new part needs no new format: an export lists the parts that it has
+_NEWER = "from a newer version of metrana-sql. Upgrade the package"
 _POINTS = "points"
 _TEXTS = ("run", "metric", "scale", "labels", "environment_id")
 _POSITIONS = ("episode", "env_step", "step", "rl_step")
@@ -63,14 +65,14 @@ def write_archive(runs: Sequence[Contents], folder: Path, advance: Callable[[int
             groups[part] += 1
 
         for run in runs:
-            first, catalog, seen = dict(groups), Catalog(), Fingerprint(run.fields)
+            first, codebook, seen = dict(groups), Codebook(), Fingerprint(run.fields)
             for part in PARTS:
                 for rows in run.rows(part):
                     seen.add_rows(part, rows)
                     write(part, pa.Table.from_pylist([{"run": run.name, **row} for row in rows], schemas[part]))
-            for chunk in run.points(catalog):
-                seen.add_points(catalog.portable(chunk))
-                write(_POINTS, pa.Table.from_arrays(_arrays(pa, run.name, chunk, catalog), schema=schemas[_POINTS]))
+            for chunk in run.points(codebook):
+                seen.add_points(codebook.portable(chunk))
+                write(_POINTS, pa.Table.from_arrays(_arrays(pa, run.name, chunk, codebook), schema=schemas[_POINTS]))
                 advance(len(chunk))
             entries.append(
                 {
@@ -95,7 +97,7 @@ def _schemas(pa: Any) -> dict[str, Any]:
     return schemas
 
 
-def _arrays(pa: Any, run: str, chunk: Chunk, catalog: Catalog) -> list[Any]:
+def _arrays(pa: Any, run: str, chunk: Chunk, codebook: Codebook) -> list[Any]:
     def texts(codes: Any, names: list[str]) -> Any:
         indices = pa.array(codes.astype(np.int32), mask=codes == ABSENT)
         return pa.DictionaryArray.from_arrays(indices, pa.array(names, pa.string()))
@@ -109,14 +111,14 @@ def _arrays(pa: Any, run: str, chunk: Chunk, catalog: Catalog) -> list[Any]:
 
     low, high = chunk["series"].min(), chunk["series"].max()
     series = chunk["series"] - low
-    identities = [key.identity for key in catalog.series.keys[low : high + 1]]
+    identities = [key.identity for key in codebook.series.keys[low : high + 1]]
     run_level = np.array([identity.scale is Scale.ML_STEP for identity in identities])[series]
     return [
         texts(np.zeros(len(chunk)), [run]),
         of_series(lambda identity: identity.metric),
         of_series(lambda identity: identity.scale.value),
         of_series(lambda identity: identity.labels_json),
-        texts(chunk["environment"], catalog.environments.keys),
+        texts(chunk["environment"], codebook.environments.keys),
         position("episode"),
         position("step", run_level),
         position("step", ~run_level),
@@ -129,17 +131,20 @@ def _arrays(pa: Any, run: str, chunk: Chunk, catalog: Catalog) -> list[Any]:
 class ArchivedRun(Contents):
     def __init__(self, folder: Path, entry: dict[str, Any]) -> None:
         self._folder = folder
-        self._groups = {part: list(range(*entry["row_groups"][part])) for part in (_POINTS, *PARTS)}
+        self._groups = {part: list(range(*span)) for part, span in entry["row_groups"].items()}
+        if unknown := [part for part, groups in self._groups.items() if groups and part not in (_POINTS, *PARTS)]:
+            raise Place(str(folder)).error(f"it holds {unknown[0]}, {_NEWER}")
         self._fingerprint = str(entry["fingerprint"])
         self.name, self.sibling_of, self.size = entry["name"], entry["sibling_of"], int(entry["points"])
         self.fields = {field: entry[field] for field in RUN_FIELDS}
 
-    def rows(self, part: str) -> Iterator[Rows]:
-        with self._open(part) as file:
-            for group in self._groups[part]:
-                yield file.read_row_group(group, list(PARTS[part].columns)).to_pylist()
+    def rows(self, part: str) -> Iterator[PartRows]:
+        if self._groups.get(part):
+            with self._open(part) as file:
+                for group in self._groups[part]:
+                    yield file.read_row_group(group, list(PARTS[part].columns)).to_pylist()
 
-    def points(self, catalog: Catalog) -> Iterator[Chunk]:
+    def points(self, codebook: Codebook) -> Iterator[Chunk]:
         place = Place(str(self._folder / _file_name(_POINTS)), "row")
         with self._open(_POINTS) as file:
             header = [name for name in file.schema_arrow.names if name != "run"]
@@ -147,9 +152,9 @@ class ArchivedRun(Contents):
             batches = (
                 batch
                 for group in self._groups[_POINTS]
-                for batch in file.iter_batches(points.CHUNK_POINTS, [group], header, use_threads=False)
+                for batch in file.iter_batches(chunks.CHUNK_POINTS, [group], header, use_threads=False)
             )
-            yield from table_chunks(arrow_blocks(batches, header, place), layout, catalog)
+            yield from table_chunks(arrow_blocks(batches, header, place), layout, codebook)
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -176,6 +181,8 @@ def read_archive(folder: Path) -> list[ArchivedRun]:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format"] == FORMAT:
             return [ArchivedRun(folder, entry) for entry in manifest["runs"]]
-    except (ValueError, KeyError, TypeError) as error:
+    except MetranaError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise place.error(f"it is damaged: {error!r}") from error
-    raise place.error(f"it has format {manifest['format']}, from a newer version of metrana-sql. Upgrade the package")
+    raise place.error(f"it has format {manifest['format']}, {_NEWER}")

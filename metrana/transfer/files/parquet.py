@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from metrana.model.extras import needs_extra
-from metrana.transfer.block import Block
+from metrana.transfer.files.cells import Block
 from metrana.transfer.problems import Place
 
 
@@ -36,6 +36,13 @@ def parquet_file(path: Path, place: Place) -> Iterator[Any]:
             yield pq.ParquetFile(file, read_dictionary=texts, buffer_size=1 << 20, pre_buffer=False)
     except (pa.ArrowException, OSError) as error:
         raise place.error(f"it cannot be read as Parquet: {error}") from error
+
+
+def range_index(file: Any) -> dict[str, range]:
+    """pandas keeps an index of evenly spaced integers in the file's metadata, and not as a column."""
+    indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+    ranges = {str(i["name"]): range(i["start"], i["stop"], i["step"]) for i in indexes if isinstance(i, dict)}
+    return {name: values for name, values in ranges.items() if len(values) == file.metadata.num_rows}
 
 
 def arrow_blocks(batches: Iterable[Any], header: Sequence[str], place: Place) -> Iterator[Block]:

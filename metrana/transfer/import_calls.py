@@ -1,33 +1,36 @@
 """The calls that import."""
 
-import hashlib
+import codecs
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace as changed
 from pathlib import Path
 
 import pandas as pd
 
 from metrana.model.errors import MetranaValidationError
 from metrana.store.location import StoreLike, StoreLocation
-from metrana.transfer.archive import read_archive
-from metrana.transfer.block import Block, frame_blocks
-from metrana.transfer.destination import Destination, open_destination
-from metrana.transfer.discovery import ARCHIVE, Folder, default_names, discover
-from metrana.transfer.job import Job, Options
-from metrana.transfer.outcome import Transferred, progress_bar
-from metrana.transfer.problems import ANOTHER_NAME, Place
-from metrana.transfer.readers import monitor, phantom, table, tensorboard, tune
-from metrana.transfer.readers.columns import checked_roles, find_layout
+from metrana.transfer.destination import Destination, Transferred, open_for_import
+from metrana.transfer.files.cells import frame_blocks
+from metrana.transfer.import_job import Job
+from metrana.transfer.problems import ANOTHER_NAME, Place, progress_bar
+from metrana.transfer.readers import evaluations, monitor, phantom, tabular, tensorboard, tune
+from metrana.transfer.readers.finding import ARCHIVE, Folder, discover
+from metrana.transfer.readers.naming import named_folders, runs_of_tables
+from metrana.transfer.readers.table_layout import ROLES, Options, find_layout
+from metrana.transfer.readers.table_points import table_chunks
+from metrana.transfer.whole_runs.archive import read_archive
 from metrana.write.calls.validation import check_name
 
+# In the order in which they run: a rewind must not move another format's points, and evaluations go by the monitors.
 _READERS: dict[str, Callable[[Sequence[Path], Job], None]] = {
     "tune": tune.read,
-    "monitor": monitor.read,
     "tensorboard": tensorboard.read,
+    "monitor": monitor.read,
+    "evaluations": evaluations.read,
     "phantom": phantom.read,
-    "table": table.read,
 }
-IMPORT_FORMATS = tuple(_READERS)
+IMPORT_FORMATS = ("tune", "monitor", "tensorboard", "phantom", "table", "evaluations")
 
 
 def import_path(
@@ -48,11 +51,13 @@ def import_path(
     replace: bool = False,
     progress: bool | None = None,
 ) -> list[Transferred]:
-    """Import a file, or everything under a folder, in one transaction. The files of one folder are one run.
+    """Import a log file, or every log under a folder, in one transaction. Each log becomes a run.
 
     Importing again adds only what is new. On an error the store is left as it was.
 
     Args:
+        path: A file, a folder, or a Parquet export.
+        store, project_name, workspace_name, experiment_name: Where the runs go, as for `metrana.init`.
         run_name: By default the folder's name. Where there are several runs, it is put before each one's name.
         format: One of `IMPORT_FORMATS`. By default each file's is detected.
         columns: For tables, a role such as `"episode"` to the column that has it, or to None if none has.
@@ -61,38 +66,36 @@ def import_path(
         separator, decimal, encoding: For text files in which they cannot be detected.
         replace: Delete a run of the same name first.
         progress: Whether to show a progress bar. By default, only on a terminal.
+
+    Returns:
+        Each run, with the number of points that it gained.
+
+    Example:
+        >>> pd.DataFrame({"step": [0, 1], "loss": [0.9, 0.7]}).to_csv("ppo.csv", index=False)
+        >>> metrana.transfer.import_path("ppo.csv")
+        [Transferred(run='ppo', points=2)]
     """
-    if format is not None and format not in _READERS:
-        raise MetranaValidationError(f"format must be one of {', '.join(_READERS)}, not {format!r}")
+    if format is not None and format not in IMPORT_FORMATS:
+        raise MetranaValidationError(f"format must be one of {', '.join(IMPORT_FORMATS)}, not {format!r}")
     options = _options(columns, labels, metrics, experiment_name, separator, decimal, encoding)
     root, location = Path(path).expanduser(), StoreLocation.of(store)
     try:
         folders = discover(root, format, options)
-        size = sum(file.stat().st_size for folder in folders for file in _files(folder))
         with (
-            open_destination(location, workspace_name, project_name, replace) as destination,
-            progress_bar(progress, "Importing", size, "B") as bar,
+            open_for_import(location, workspace_name, project_name, replace) as destination,
+            progress_bar(progress, "Importing", sum(folder.size for folder in folders), "B") as bar,
         ):
-            for folder, name in zip(folders, default_names([folder.path for folder in folders]), strict=True):
+            named = named_folders(folders, root, options, destination)
+            for folder, name in named:
                 if ARCHIVE in folder.files:
                     _restore(folder, run_name, destination, bar.update)
                     continue
-                if not root.is_dir() and folder.files.keys() <= {"table", "phantom"}:
-                    name = root.stem
-                origin = hashlib.sha256(os.fsencode(folder.path.resolve())).hexdigest()
-                sources = [file.name for file in _files(folder)]
-                if run_name is None:
-                    name = destination.run_with(origin, sources, name) or name
-                else:
-                    name = run_name if len(folders) == 1 else f"{run_name}/{name}"
-                chosen = run_name is not None and len(folders) == 1
-                experiment = experiment_name or _experiment_of(folder)
-                job = Job(destination, options, bar.update, name, chosen, experiment, origin, sources)
-                for kind, read in _READERS.items():
-                    if kind in folder.files:
-                        read(folder.files[kind], job)
-                destination.finish_targets()
-    except OSError as error:
+                chosen = run_name is not None and len(named) == 1
+                name = name if run_name is None else run_name if chosen else f"{run_name}/{name}"
+                experiment = experiment_name or folder.experiment
+                job = Job(destination, options, bar.update, name, chosen, experiment, folder.origin, folder.files)
+                _read(changed(job, partitions=folder.partitions), name, run_name is None, alone=not root.is_dir())
+    except (OSError, UnicodeError) as error:
         raise MetranaValidationError(f"cannot import {root}: {error}") from error
     return destination.outcome()
 
@@ -113,7 +116,18 @@ def import_frame(
 ) -> list[Transferred]:
     """Import a DataFrame of points, long or wide, as `import_path` would a table. Named index levels count as columns.
 
-    `run_name` is needed unless the frame has a column `run`.
+    Args:
+        frame: The points, with a column such as `step` or `episode` that says where each stands.
+        run_name: Needed unless the frame has a column `run`.
+        store, project_name, workspace_name, experiment_name, columns, labels, metrics, replace, progress:
+            As for `import_path`.
+
+    Returns:
+        Each run, with the number of points that it gained.
+
+    Example:
+        >>> metrana.transfer.import_frame(pd.DataFrame({"episode": [0, 1], "episode_reward": [9.0, 21.0]}), "ppo")
+        [Transferred(run='ppo', points=2)]
     """
     if not isinstance(frame, pd.DataFrame):
         raise MetranaValidationError(f"frame must be a pandas DataFrame, not {type(frame).__name__}")
@@ -123,17 +137,13 @@ def import_frame(
     place = Place("the frame", "row")
     layout = find_layout([str(name) for name in frame.columns], options, place)
     with (
-        open_destination(StoreLocation.of(store), workspace_name, project_name, replace) as destination,
+        open_for_import(StoreLocation.of(store), workspace_name, project_name, replace) as destination,
         progress_bar(progress, "Importing", len(frame), " rows") as bar,
     ):
-
-        def blocks() -> Iterator[Block]:
-            for block in frame_blocks(frame, place):
-                yield block
-                bar.update(len(block.lines))
-
         job = Job(destination, options, bar.update, run_name, run_name is not None, experiment_name)
-        table.read_blocks(None, place, layout, blocks(), job)
+        with job.feed(None, place) as feed:
+            for chunk in table_chunks(frame_blocks(frame, place, bar.update), layout, job.codebook):
+                feed.add(chunk)
     return destination.outcome()
 
 
@@ -157,18 +167,32 @@ def _options(
         "".encode(encoding or "utf-8")
     except LookupError:
         raise MetranaValidationError(f"encoding: {encoding!r} is not a known text encoding") from None
+    encoding = None if codecs.lookup(encoding or "utf-8").name == "utf-8" else encoding  # the default covers it
+    role_of = {name: role for role, names in ROLES.items() for name in (role, *names)}
+    if unknown := [role for role in columns or {} if role not in role_of]:
+        raise MetranaValidationError(f"columns: {unknown[0]!r} is not a role. The roles are {', '.join(ROLES)}.")
+    roles = {role_of[role]: column for role, column in (columns or {}).items()}
     labels, metrics = ([names] if isinstance(names, str) else list(names) for names in (labels, metrics))
-    return Options(checked_roles(columns or {}), labels, metrics, separator, decimal, encoding)
+    return Options(roles, labels, metrics, separator, decimal, encoding)
 
 
-def _files(folder: Folder) -> list[Path]:
-    return [file for files in folder.files.values() for file in files]
+def _read(job: Job, name: str, by_default: bool, *, alone: bool) -> None:
+    """Import one folder. Under a name `by_default`, a file goes to the run that it went to before."""
 
+    def into(name: str, files: Iterable[Path]) -> str:
+        return job.destination.run_with(job.origin, list(map(job.source, files)), name) if by_default else name
 
-def _experiment_of(folder: Folder) -> str | None:
-    """Tune keeps an experiment's state in the folder above its trials."""
-    above = Path(os.path.abspath(folder.path)).parent
-    return above.name if "tune" in folder.files and any(above.glob("experiment_state*.json")) else None
+    logs = [path for kind in _READERS for path in job.files.get(kind, ())]
+    job.run_name = into(name, logs or job.files["table"])
+    for kind, read in _READERS.items():
+        if kind in job.files:
+            read(job.files[kind], job)
+    tables: dict[str, list[Path]] = {}
+    for path, run in runs_of_tables(job, name, alone):
+        tables.setdefault(into(run, [path]), []).append(path)
+    for run, paths in tables.items():
+        tabular.read(paths, changed(job, run_name=run, rewind_to=None))
+    job.destination.finish_targets()
 
 
 def _restore(folder: Folder, run_name: str | None, destination: Destination, advance: Callable[[int], object]) -> None:
@@ -185,5 +209,5 @@ def _restore(folder: Folder, run_name: str | None, destination: Destination, adv
             run.name, run.sibling_of = names[run.name], names.get(run.sibling_of or "")
     for run in runs:
         run.verify()
-    bytes_per_point = sum(file.stat().st_size for file in _files(folder)) / max(sum(run.size for run in runs), 1)
+    bytes_per_point = folder.size / max(sum(run.size for run in runs), 1)
     destination.restore(runs, lambda points: advance(int(points * bytes_per_point)))

@@ -1,25 +1,19 @@
-"""Any table of points, long or wide: CSV, Parquet or a DataFrame."""
+"""From the rows of a table, long or wide, to points."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pandas as pd
 
 from metrana.model.series import EVALUATION_LABEL, Scale
 from metrana.store.records.columns import Ints
-from metrana.transfer.block import Block, Flags, rows_per_block
-from metrana.transfer.delimited import normal_name
-from metrana.transfer.job import Job
-from metrana.transfer.parquet import arrow_blocks, is_parquet, parquet_file
-from metrana.transfer.points import ABSENT, NO_TIME, Catalog, Chunk, new_chunk
-from metrana.transfer.problems import Place, column_option
-from metrana.transfer.readers.columns import SB3_STEP, Layout, find_layout, no_position_error, position_names
-from metrana.transfer.sorting import sorter
-from metrana.transfer.target import Repeats
+from metrana.transfer.chunks import ABSENT, NO_TIME, Chunk, Codebook, new_chunk
+from metrana.transfer.files.cells import Block, Flags
+from metrana.transfer.files.delimited import normal_name
+from metrana.transfer.problems import column_option
+from metrana.transfer.readers.table_layout import Layout
 
 _SCALES = (Scale.ML_STEP, Scale.EPISODE, Scale.ENVIRONMENT_STEP)
 _RUN_LEVEL, _EPISODE, _ENVIRONMENT_STEP = range(3)
@@ -27,45 +21,7 @@ _SERIES_KEY = re.compile(r"(?s)(.+?)(?:\{([^{}=,]+=.*)\})?(@EPISODE)?")
 _FLAGS = {"true": "true", "1": "true", "yes": "true", "false": "false", "0": "false", "no": "false", "": "false"}
 
 
-def read(files: Sequence[Path], job: Job) -> None:
-    names = position_names(job.options)
-    for path in files:
-        if is_parquet(path):
-            _read_parquet(path, job)
-            continue
-        table = job.delimited(path, lambda cells: not names.isdisjoint(map(normal_name, cells)))
-        if not table.header:
-            raise no_position_error(table.place) if table.preamble.strip() else table.place.error("the file is empty")
-        layout = find_layout(table.header, job.options, table.place)
-        # Stable-Baselines3 can write two rows at one step.
-        repeats: Repeats = "warn" if SB3_STEP in table.header else "refuse"
-        read_blocks(path, table.place, layout, table.blocks(layout.text_columns), job, repeats)
-
-
-def _read_parquet(path: Path, job: Job) -> None:
-    def batches() -> Iterator[Any]:
-        for batch in file.iter_batches(rows_per_block(len(header)), use_threads=False):
-            yield batch
-            job.advance(path.stat().st_size * len(batch) // file.metadata.num_rows)
-
-    place = Place(str(path), "row")
-    with parquet_file(path, place) as file:
-        header = ["" if name.startswith("__index_level_") else name for name in file.schema_arrow.names]
-        read_blocks(path, place, find_layout(header, job.options, place), arrow_blocks(batches(), header, place), job)
-
-
-def read_blocks(
-    source: Path | None, place: Place, layout: Layout, blocks: Iterable[Block], job: Job, repeats: Repeats = "refuse"
-) -> None:
-    with sorter() as staged:
-        feed = job.feed(source, place, staged)
-        for chunk in table_chunks(blocks, layout, job.catalog):
-            feed.add(chunk)
-        feed.close()
-        job.store(staged, place, repeats)
-
-
-def table_chunks(blocks: Iterable[Block], layout: Layout, catalog: Catalog) -> Iterator[Chunk]:
+def table_chunks(blocks: Iterable[Block], layout: Layout, codebook: Codebook) -> Iterator[Chunk]:
     warned = False
     for block in blocks:
         scales = _scales(block, layout)
@@ -74,15 +30,15 @@ def table_chunks(blocks: Iterable[Block], layout: Layout, catalog: Catalog) -> I
         else:
             values, present = block.numbers(layout.roles["value"])
             # pandas has no other way to hold a NaN point.
-            if not block.from_text and block.frame.dtypes.iloc[layout.roles["value"]] in (np.float32, np.float64):
+            if not block.notation and block.frame.dtypes.iloc[layout.roles["value"]] in (np.float32, np.float64):
                 present = np.ones_like(present)
             if not warned and (warned := not present.all()):
                 block.place.warn("rows with no value are left out, from this one on", block.lines[present.argmin()])
             rows, values = np.flatnonzero(present), values[present]
             which, names = block.texts(layout.roles.get("metric", layout.roles.get("series", 0)))
             which = which[rows]
-        columns = {name: column[rows] for name, column in _positions(block, layout, scales, catalog).items()}
-        series = _series(block, layout, rows, which, names, scales[rows], catalog)
+        columns = {name: column[rows] for name, column in _positions(block, layout, scales, codebook).items()}
+        series = _series(block, layout, rows, which, names, scales[rows], codebook)
         yield new_chunk(len(rows), {**columns, "series": series, "value": values})
 
 
@@ -102,7 +58,7 @@ def _scales(block: Block, layout: Layout) -> Ints:
     return scales
 
 
-def _positions(block: Block, layout: Layout, scales: Ints, catalog: Catalog) -> dict[str, Ints]:
+def _positions(block: Block, layout: Layout, scales: Ints, codebook: Codebook) -> dict[str, Ints]:
     roles = layout.roles
     absent = np.full(len(scales), ABSENT)
 
@@ -117,7 +73,8 @@ def _positions(block: Block, layout: Layout, scales: Ints, catalog: Catalog) -> 
         return absent
 
     run_level, stepwise = scales == _RUN_LEVEL, scales == _ENVIRONMENT_STEP
-    step = np.where(run_level, positions(run_level, "step", "rl_step"), ABSENT) if run_level.any() else absent
+    has_step = run_level & (not layout.step_may_lack)
+    step = np.where(run_level, positions(has_step, "step", "rl_step"), ABSENT) if run_level.any() else absent
     if stepwise.any():
         step = np.where(stepwise, positions(stepwise, "env_step", "step"), step)
     rl_step = positions(~run_level & ("rl_step" in roles), "rl_step")
@@ -126,7 +83,7 @@ def _positions(block: Block, layout: Layout, scales: Ints, catalog: Catalog) -> 
     else:
         timestamp = block.times(roles["timestamp"]) if "timestamp" in roles else np.full(len(scales), NO_TIME)
     return {
-        "environment": _environments(block, roles.get("environment_id"), ~run_level, catalog),
+        "environment": _environments(block, roles.get("environment_id"), ~run_level, codebook),
         "episode": np.where(run_level, ABSENT, positions(scales == _EPISODE, "episode")),
         "step": step,
         "rl_step": np.where(rl_step != ABSENT, rl_step, np.where(run_level, step, 0)),
@@ -135,12 +92,12 @@ def _positions(block: Block, layout: Layout, scales: Ints, catalog: Catalog) -> 
     }
 
 
-def _environments(block: Block, column: int | None, needed: Flags, catalog: Catalog) -> Ints:
+def _environments(block: Block, column: int | None, needed: Flags, codebook: Codebook) -> Ints:
     codes, names = block.texts(column) if column is not None else (np.zeros(len(needed), np.int64), ["default"])
     known = np.full(len(names), ABSENT)
     rows = np.flatnonzero(needed)
     for row in rows[_first_of_each(codes[rows])].tolist():
-        known[codes[row]] = catalog.environment_code(block.place, int(block.lines[row]), names[codes[row]])
+        known[codes[row]] = codebook.environment_code(block.place, int(block.lines[row]), names[codes[row]])
     return np.where(needed, known[codes], ABSENT)
 
 
@@ -149,7 +106,7 @@ def _first_of_each(codes: Ints) -> Ints:
 
 
 def _series(
-    block: Block, layout: Layout, rows: Ints, which: Ints, names: list[str], scales: Ints, catalog: Catalog
+    block: Block, layout: Layout, rows: Ints, which: Ints, names: list[str], scales: Ints, codebook: Codebook
 ) -> Ints:
     """Each point's series, worked out once for each distinct combination of the cells that name it."""
     roles = [role for role in ("run", "labels", "evaluation") if role in layout.roles]
@@ -159,15 +116,16 @@ def _series(
         combination = pd.factorize(combination * len(distinct) + codes[rows])[0]
     series = []
     for point in _first_of_each(combination).tolist():
-        row, metric = rows[point], names[which[point]]
+        row, name = rows[point], names[which[point]]
+        run, metric = layout.renamed.get(name, (None, name))
         cells = {column: distinct[codes[row]] for column, (codes, distinct) in texts.items()}
         labels = _labels(block, layout, row, cells)
         if "series" in layout.roles and "metric" not in layout.roles and (key := _SERIES_KEY.fullmatch(metric)):
             metric = key[1]
             labels.update(pair.partition("=")[::2] for pair in re.split(r",(?=[^,=]+=)", key[2] or "") if pair)
-        run = cells[layout.roles["run"]] if "run" in layout.roles else None
+        run = cells[layout.roles["run"]] if "run" in layout.roles else run
         line, scale = int(block.lines[row]), _SCALES[scales[point]]
-        series.append(catalog.series_code(block.place, line, metric, scale, tuple(sorted(labels.items())), run))
+        series.append(codebook.series_code(block.place, line, metric, scale, tuple(sorted(labels.items())), run))
     return np.array(series, dtype=np.int64)[combination]
 
 

@@ -1,0 +1,1 @@
+"""Runs with all that they hold, as export and copy move them."""
