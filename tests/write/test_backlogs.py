@@ -22,7 +22,7 @@ class Endings(list):
 
 def test_an_idle_writer_drains_its_backlogs_and_shows_life(file, monkeypatch):
     monkeypatch.setattr("metrana.write.sending.flusher.FLUSH_INTERVAL_SECS", 0.01)
-    monkeypatch.setattr("metrana.write.sending.writer.HEARTBEAT_SECS", 0.01)
+    monkeypatch.setattr("metrana.write.sending.sender.HEARTBEAT_SECS", 0.01)
     control = control_of(metrana.init("run", store=file))
     control.attach(Counter("total")).totals[3] = 7
 
@@ -77,10 +77,9 @@ def test_outrunning_the_store_is_said_once_with_the_rate(monkeypatch, seconds_be
     clock = types.SimpleNamespace(now=0)
     monkeypatch.setattr(pace, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
     watch, said = pace.Pace(), []
-    for _ in range(20):
+    for batch in range(20):
         clock.now += seconds_between_waits + 1
-        watch.sent_points += 1000
-        said += filter(None, [watch.waited(clock.now - 1)])
+        said += filter(None, [watch.waited(clock.now - 1, 1000 * batch)])
     assert len(said) == warnings
     assert all("500 points a second" in message and "step_every" in message for message in said)
 

@@ -11,8 +11,13 @@ from metrana.store.runs.backfill import backfill
 from metrana.store.runs.claims import Claims
 from metrana.store.runs.enrolment import WriterRow, enrol, update_writer
 from metrana.store.runs.rewinding import rewound_sibling
-from metrana.store.runs.rows import RunRow, create_sibling, select_run, update_run
+from metrana.store.runs.rows import RunRow, create_sibling, select_run
 from metrana.store.tables import rewinds, runs, writers
+
+# Every batch runs these, and building a statement takes longer than running it.
+_READ_RUN = sa.select(*(runs.c[name] for name in RunRow._fields)).where(runs.c.uid == sa.bindparam("uid"))
+_LOCK_RUN = _READ_RUN.with_for_update()
+_UPDATE_RUN = sa.update(runs).where(runs.c.id == sa.bindparam("run_id"))
 
 
 class RunGoneError(MetranaStoreError):
@@ -32,9 +37,9 @@ class Receipt(NamedTuple):
 
 
 def lock_run(connection: sa.Connection, uid: str, *, lock: bool = True) -> RunRow:
-    if (run := select_run(connection, runs.c.uid == uid, lock=lock)) is None:
+    if (row := connection.execute(_LOCK_RUN if lock else _READ_RUN, {"uid": uid}).first()) is None:
         raise RunGoneError
-    return run
+    return RunRow(*row)
 
 
 def receipt_if_stored(connection: sa.Connection, envelope: Envelope) -> Receipt | None:
@@ -144,7 +149,7 @@ def _send_to_rewound_siblings(
 
 def _note_life(connection: sa.Connection, run: RunRow, envelope: Envelope, late: bool, clock: int) -> None:
     heard_at = max(run.heartbeat_at, min(envelope.sealed_at, clock) // 1000) if late else clock // 1000
-    changes: dict[str, Any] = {"heartbeat_at": heard_at}
+    changes: dict[str, Any] = {"run_id": run.id, "heartbeat_at": heard_at}
     if envelope.status is not None and not (late and envelope.sealed_at < run.status_at):
         changes.update(status=envelope.status, status_at=envelope.sealed_at)
-    update_run(connection, run.id, **changes)
+    connection.execute(_UPDATE_RUN, changes)

@@ -77,7 +77,7 @@ class RunLife:
         if status != "running":
             check_final_status(status)
         if self.writer is not None and self.writer.status is not None:
-            self.writer.status = status
+            self.writer.sender.status = status
 
     def end(self, status: str | None = None, error: BaseException | None = None) -> None:
         """The user's close, by default with the status that `error` calls for. It raises if anything was dropped."""

@@ -25,6 +25,8 @@ class Flusher:
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._stopping = False
         self._thread = threading.Thread(target=self._work, name="metrana-flusher", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     @property

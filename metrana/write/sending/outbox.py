@@ -4,7 +4,6 @@ import logging
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable
 
 from metrana.model.errors import MetranaWarning
 from metrana.store.databases.database import cause_of
@@ -41,15 +40,17 @@ def gap_warning(receipt: Receipt) -> str:
 class Outbox:
     """Used by the flusher's thread alone. Batches in the spool are older than those in memory."""
 
-    def __init__(self, link: links.Link, spool: Spool, store: str, on_receipt: Callable[[Receipt], None]) -> None:
+    def __init__(self, link: links.Link, spool: Spool, store: str) -> None:
         self.spool = spool
         self.failure: str | None = None  # why the store last failed, until it works again
         self.failing_since = 0.0
         self.gone = False
-        self.dropped_points = self.dropped_changes = 0
+        self.receipt: Receipt | None = None  # the latest
+        self.unreported_loss: str | None = None  # for `flush` or `close` to raise
+        self._dropped_points = self._dropped_changes = 0
+        self._losses = ""
         self._link = link
         self._store = store
-        self._on_receipt = on_receipt
         self._spooled = False
         self._unspooled: deque[tuple[Envelope, Batch]] = deque()
         self._spool_failure = ""
@@ -60,13 +61,6 @@ class Outbox:
     @property
     def waiting(self) -> bool:
         return (self._spooled or bool(self._unspooled)) and not self.gone
-
-    @property
-    def losses(self) -> str:
-        return (
-            f"{self.dropped_points:,} points and {self.dropped_changes:,} attributes were DROPPED, because neither the "
-            f"store {self._store} nor the spool {self.spool.folder} could be written ({self._spool_failure})"
-        )
 
     def post(self, envelope: Envelope, batch: Batch, *, patient: bool) -> None:
         """`patient` says that a caller is waiting, and would rather have the batch committed than spooled."""
@@ -111,7 +105,7 @@ class Outbox:
             self._spill(loudly=True)
         while self._unspooled and not self.gone:
             self._drop()
-        if self.dropped_points or self.dropped_changes:
+        if self._losses:
             self._report_losses()
         if self._spooled and not self.gone:
             _logger.warning(
@@ -149,9 +143,9 @@ class Outbox:
             self.note_failure(error, began)
             return False
         self.failure = None
-        if receipt.skipped and not (self.dropped_points or self.dropped_changes):
+        if receipt.skipped and not self._losses:
             self._warn_once("skipped", gap_warning(receipt))
-        self._on_receipt(receipt)
+        self.receipt = receipt
         return True
 
     def _spill(self, *, loudly: bool) -> None:
@@ -162,7 +156,7 @@ class Outbox:
                 self.spool.add(*self._unspooled[0])
                 self._spooled = True
                 self._unspooled.popleft()
-        except OSError as error:
+        except Exception as error:
             self._keep_in_memory(error)
             return
         if self.failure is not None and not self.gone and (loudly or self._patience_left() <= 0):
@@ -181,7 +175,7 @@ class Outbox:
             self._warned.add(cause)
             warn(message)
 
-    def _keep_in_memory(self, error: OSError) -> None:
+    def _keep_in_memory(self, error: Exception) -> None:
         self._spool_failure = cause_of(error)
         self._warn_once(
             "no spool",
@@ -196,9 +190,15 @@ class Outbox:
 
     def _drop(self) -> None:
         _, batch = self._unspooled.pop()
-        self.dropped_points += batch.points
-        self.dropped_changes += batch.changes
+        if not batch:
+            return
+        self._dropped_points += batch.points
+        self._dropped_changes += batch.changes
+        self.unreported_loss = self._losses = (
+            f"{self._dropped_points:,} points and {self._dropped_changes:,} attributes were DROPPED, because neither "
+            f"the store {self._store} nor the spool {self.spool.folder} could be written ({self._spool_failure})"
+        )
 
     def _report_losses(self) -> None:
         self._report_at = time.monotonic() + _LOSS_REPORT_SECS
-        _logger.error(f"metrana: {self.losses}")
+        _logger.error(f"metrana: {self._losses}")

@@ -11,23 +11,22 @@ class Pace:
     """Watches the calls that had to wait for a full buffer."""
 
     def __init__(self) -> None:
-        self.sent_points = 0
         self._said = False
         self._began: float | None = None  # the window, at the end of a wait
         self._points_before, self._waits, self._waited = 0, 0, 0.0
 
-    def waited(self, since: float) -> str | None:
+    def waited(self, since: float, sent_points: int) -> str | None:
         """Note a wait that has just ended. The first time that waits are slowing training, returns a warning."""
         now = time.monotonic()
         if self._began is None:
-            self._begin(now)
+            self._begin(now, sent_points)
             return None
         self._waits, self._waited = self._waits + 1, self._waited + now - since
         elapsed = now - self._began
         if self._said or self._waits < _LEAST_WAITS or elapsed < _WINDOW_SECS:
             return None
-        share, rate = self._waited / elapsed, (self.sent_points - self._points_before) / elapsed
-        self._begin(now)
+        share, rate = self._waited / elapsed, (sent_points - self._points_before) / elapsed
+        self._begin(now, sent_points)
         if share < _LEAST_SHARE:
             return None
         self._said = True
@@ -37,5 +36,5 @@ class Pace:
             "series at every step, pass step_every= to the integration, or record wide data as traces or terms."
         )
 
-    def _begin(self, at: float) -> None:
-        self._began, self._points_before, self._waits, self._waited = at, self.sent_points, 0, 0.0
+    def _begin(self, at: float, sent_points: int) -> None:
+        self._began, self._points_before, self._waits, self._waited = at, sent_points, 0, 0.0

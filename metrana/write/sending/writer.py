@@ -7,14 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from metrana.model.clock import now_micros
-from metrana.model.errors import (
-    MetranaError,
-    MetranaNotInitializedError,
-    MetranaRunTakenOverError,
-    MetranaStoreError,
-)
-from metrana.store.records.batch import Envelope
-from metrana.store.runs.delivery import Receipt
+from metrana.model.errors import MetranaNotInitializedError, MetranaStoreError
 from metrana.write.calls.buffer import MAX_WEIGHT, WAKE_WEIGHT, Buffer
 from metrana.write.calls.state import Calls
 from metrana.write.handle import Handle
@@ -26,10 +19,9 @@ from metrana.write.sending.outbox import Outbox, warn
 from metrana.write.sending.pace import Pace
 from metrana.write.sending.relay import RelayLink, Transport
 from metrana.write.sending.replay import replay_before_joining
+from metrana.write.sending.sender import Sender
 from metrana.write.sending.spool import Spool, spool_roots
 from metrana.write.sending.store_clock import StoreClock
-
-HEARTBEAT_SECS = 10.0
 
 _FOREVER = float("inf")
 
@@ -40,41 +32,41 @@ def new_writer_uid() -> str:
 
 
 class Writer:
-    """`status` is what it reports the run to be; None for one that has joined by a handle and has no say."""
+    """The callers' side: the lock, the backlogs, and waiting for the flusher's thread, on which `sender` works."""
 
     def __init__(
         self, handle: Handle, uid: str, status: str | None, clock: StoreClock, transport: Transport | None = None
     ) -> None:
-        self.handle = handle
-        self.status = status
         self.backlogs: list[Backlog] = []
         self.closed = False
         self.signalled_at = -_FOREVER
-        self._uid = uid
         self._lock = threading.RLock()
         self._buffer = Buffer()
-        self._sequence = 0
-        self._sent_status = status
-        self._sent_at = time.monotonic()
-        self._woken = self._draining = self._seems_interrupted = False
+        self._woken = self._draining = False
         self._pace = Pace()
-        self._refusals: set[type] = set()
-        self._notice: MetranaError | None = None  # for the next call to raise
-        self._displaced: str | None = None
-        self._reported_losses = 0
+        self._faults: set[type] = set()
         self._link: Link = DirectLink(handle.location) if transport is None else RelayLink(transport)
         self._local_store = handle.location if transport is None else None
         spool = Spool([root / f"{handle.uid}.{uid}" for root in spool_roots(self._local_store)])
-        self._outbox = Outbox(self._link, spool, str(handle.location), self._on_receipt)
+        self._outbox = Outbox(self._link, spool, str(handle.location))
         self._flusher = Flusher(self._tick, self._link.cut_if_stuck)
         self.resumption = resumption.Resumption(handle.uid, uid, self._link, self._outbox, self._flusher)
         self._calls = Calls(self._buffer, self.resumption)
-        self._clock, self._calls.clock_offset = clock, clock.offset
+        self.sender = Sender(handle, uid, status, clock, self._calls, self._outbox, self.resumption)
+        self._flusher.start()
+
+    @property
+    def handle(self) -> Handle:
+        return self.sender.handle
+
+    @property
+    def status(self) -> str | None:
+        return self.sender.status
 
     def resume(self, run: dict[str, Any]) -> None:
         """Take up an existing run, as `describe_run` gave it."""
         self.resumption.shared, self.resumption.series_at_start = True, run["series"]
-        self.handle = self.handle._replace(name=run["name"], rewinds=run["rewinds"])
+        self.sender.handle = self.handle._replace(name=run["name"], rewinds=run["rewinds"])
         self._calls.resumed_at_rl_step = run["latest_rl_step"]
         self._calls.limit.digests.update(run["series"])
 
@@ -86,7 +78,7 @@ class Writer:
                 replay_before_joining(self._link, self._local_store, self.handle.uid)
                 asked_at = now_micros()
                 self.resume(run := self._link.ask("describe_run", run=self.handle.uid))
-                self._set_clock(run["store_time"], asked_at)
+                self.sender.set_clock(run["store_time"], asked_at)
             except Exception as error:
                 self._outbox.note_failure(error)
 
@@ -94,9 +86,9 @@ class Writer:
         self._flusher.call(join)
 
     def log(self, call: Callable[..., None], *arguments: Any) -> None:
-        """Make one of the calls of `Calls`."""
+        """Run `call(calls, *arguments)` under the lock, and wait if the buffer is then full."""
         with self._lock:
-            if self._notice is not None or self.closed or self._outbox.gone:
+            if self.sender.notice is not None or self.closed or self._outbox.gone:
                 self._refuse()
             call(self._calls, *arguments)
         if self._buffer.weight >= WAKE_WEIGHT:
@@ -142,7 +134,7 @@ class Writer:
 
     def note_signal(self) -> None:
         """The process was told to end, and may not. The run shows as interrupted until more is logged."""
-        self.signalled_at, self._seems_interrupted = time.monotonic(), True
+        self.signalled_at, self.sender.signalled = time.monotonic(), True
 
     def secure(self, deadline: float = _FOREVER) -> None:
         """Return once everything logged is in the store or in the spool."""
@@ -151,7 +143,7 @@ class Writer:
                 self.drain(self._calls)
                 if not self.closed:
                     self._guarded(self._calls.settle)
-        self._flusher.call(self._send_now, deadline)
+        self._flusher.call(self.sender.secure, deadline)
 
     def flush(self, timeout_secs: float | None) -> None:
         deadline = _FOREVER if timeout_secs is None else time.monotonic() + timeout_secs
@@ -161,7 +153,7 @@ class Writer:
             while outbox.waiting:
                 if self.finished:
                     raise TimeoutError
-                self._flusher.call(lambda: outbox.catch_up(patient=True), deadline)
+                self._flusher.call(lambda: self.sender.catch_up(patient=True), deadline)
                 if outbox.waiting and outbox.failure is not None:
                     if timeout_secs is None and time.monotonic() > began + resumption.OUTAGE_PATIENCE_SECS:
                         raise TimeoutError
@@ -176,16 +168,16 @@ class Writer:
 
     def refuse_if_lost(self) -> None:
         """Raise for what has been dropped since this last raised."""
-        if (losses := self._outbox.dropped_points + self._outbox.dropped_changes) > self._reported_losses:
-            self._reported_losses = losses
-            raise MetranaStoreError(self._outbox.losses)
+        loss, self._outbox.unreported_loss = self._outbox.unreported_loss, None
+        if loss is not None:
+            raise MetranaStoreError(loss)
 
     def close(self, status: str | None, deadline: float = _FOREVER) -> None:
         """What the store does not take now stays in the spool."""
         if not self.closed:
             self._end_calls()
             if self.status is not None and status is not None:
-                self.status = status
+                self.sender.status = status
         self._flusher.call(self._finish, deadline)
 
     def close_soon(self) -> None:
@@ -204,8 +196,8 @@ class Writer:
         try:
             work(*arguments)
         except Exception as error:
-            if type(error) not in self._refusals:
-                self._refusals.add(type(error))
+            if type(error) not in self._faults:
+                self._faults.add(type(error))
                 warn(f"Could not record steps: {type(error).__name__}: {error} (shown once; training carries on)")
 
     @property
@@ -214,10 +206,9 @@ class Writer:
 
     def _refuse(self) -> None:
         self._refuse_if_ended()
-        if not self._flusher.is_current:
-            notice, self._notice = self._notice, None
-            assert notice is not None
-            raise notice
+        notice, self.sender.notice = self.sender.notice, None
+        assert notice is not None
+        raise notice
 
     def _refuse_if_ended(self) -> None:
         if self.closed:
@@ -234,12 +225,10 @@ class Writer:
             )
 
     def _relieve(self) -> None:
-        if self._flusher.is_current:
-            return
         if self._buffer.weight >= MAX_WEIGHT:
             since = time.monotonic()
             self._flusher.call(self._send_early)
-            if self._outbox.failure is None and (advice := self._pace.waited(since)):
+            if self._outbox.failure is None and (advice := self._pace.waited(since, self.sender.sent_points)):
                 warn(advice)
         elif not self._woken:
             self._woken = True
@@ -249,64 +238,17 @@ class Writer:
 
     def _tick(self) -> None:
         self.drain_if_free()
-        self._send()
-        self._outbox.catch_up(patient=False)
-
-    def _send_now(self) -> None:
-        self._outbox.insist()
-        self._send(patient=True)
+        self.sender.send()
+        self.sender.catch_up(patient=False)
 
     def _send_early(self) -> None:
         self._woken = False
         if self._buffer.weight >= WAKE_WEIGHT:
-            self._send(early=True)
-
-    def _send(self, *, closing: bool = False, early: bool = False, patient: bool = False) -> None:
-        status = self.status
-        batch, began_at = self._buffer.take(early=early)
-        self._pace.sent_points += batch.points
-        if batch and self._sent_status == "interrupted":
-            self._seems_interrupted = False
-        if status == "running" and self._seems_interrupted:
-            status = "interrupted"
-        if has_news := bool(batch) or closing or status != self._sent_status:
-            self._sequence += 1
-        elif time.monotonic() - self._sent_at < HEARTBEAT_SECS:
-            return
-        self._sent_status, self._sent_at = status, time.monotonic()
-        sequence, handle = self._sequence if has_news else 0, self.handle
-        times = began_at + self._clock.offset, self._calls.now()
-        envelope = Envelope(handle.uid, self._uid, sequence, handle.rewinds, *times, status, closing)
-        self._outbox.post(envelope, batch, patient=patient)
+            self.sender.send(early=True)
 
     def _finish(self) -> None:
-        outbox = self._outbox
         try:
-            was_waiting = outbox.waiting
-            self._send(closing=True, patient=True)
-            if was_waiting:
-                outbox.insist(always=True)
-            outbox.finish()
-            if self._notice is not None:
-                warn(str(self._notice))
-            if outbox.gone:
-                warn(f"the run {self.handle.name!r} was deleted from {self.handle.location} while it was being written")
+            self.sender.finish()
         finally:
             self._flusher.stop()
             self._link.close()
-
-    def _set_clock(self, store_time: int, asked_at: int | None = None) -> None:
-        self._clock.note_reading(store_time, asked_at)
-        self._calls.clock_offset = self._clock.offset
-
-    def _on_receipt(self, receipt: Receipt) -> None:
-        if receipt.store_time is not None:
-            self._set_clock(receipt.store_time)
-        self.resumption.shared |= receipt.shared
-        if receipt.run_name != self.handle.name:
-            self.handle = self.handle._replace(name=receipt.run_name)
-        if receipt.displaced is not None and self._displaced is None:
-            self._displaced = receipt.displaced
-            self._notice = MetranaRunTakenOverError(
-                f"this process is no longer the writer of the run {receipt.run_name!r}: {receipt.displaced}"
-            )
