@@ -101,7 +101,7 @@ class RunningTotal:
             # `bincount` adds one value after another, so a sum has the same bits wherever the calls were cut.
             order = bins.each_then_entries if present is None else np.concatenate([np.arange(bins.unused + 1), index])
             weights = np.concatenate([self._open.values[bins.slots], self._ended.values, [0.0], values], dtype=float)
-            totals = np.bincount(order, weights)
+            totals: np.ndarray = np.bincount(order, weights)
         else:
             totals = self._chosen(bins, index, values.astype(np.float64), how)
         self._open.values[bins.slots] = totals[: bins.width]

@@ -3,7 +3,7 @@
 It does no I/O. Its results do not depend on how the steps are cut into calls.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from metrana.model.totals import Bins, RunningTotal
 SAME_STEP, NEXT_STEP, DISABLED = AUTORESET_MODES = ("SameStep", "NextStep", "Disabled")
 
 _ALL = slice(None)
+_CLOCK = ("episode", "length", "running", "whole", "restarting")
 
 
 class Ended(NamedTuple):
@@ -105,7 +106,7 @@ class EpisodeTracker:
     def grow(self, first_episodes: Any, *, running: bool = True) -> None:
         """Add environments after those that there are."""
         added = EpisodeTracker(first_episodes, running=running)
-        for name in ("episode", "length", "running", "whole", "restarting"):
+        for name in _CLOCK:
             setattr(self, name, np.concatenate([getattr(self, name), getattr(added, name)]))
         for total in self._totals.values():
             total.grow(len(added))
@@ -130,7 +131,15 @@ class EpisodeTracker:
         for total in self._totals.values():
             total.clear(where)
 
-    def advance(self, terminated: Any, truncated: Any = None, valid: Any = None, *, slots: Any = None) -> Steps:
+    def advance(
+        self,
+        terminated: Any,
+        truncated: Any = None,
+        valid: Any = None,
+        *,
+        slots: Any = None,
+        accept: Callable[[Steps], None] | None = None,
+    ) -> Steps:
         """Take one step, `[N]`, or a rollout, `[T, N]`.
 
         Args:
@@ -138,50 +147,20 @@ class EpisodeTracker:
             truncated: True at the last step of one that was cut short.
             valid: False where an entry is padding. Padding is as if it were not there, even as a reset.
             slots: The environment of each column, each at most once. By default all of them, in order.
+            accept: Is shown the result first. If it raises, the tracker stays as it was.
         """
         own = _ALL if slots is None else np.asarray(slots)
-        terminated = np.asarray(terminated, dtype=bool)
-        single = terminated.ndim == 1
-        terminated = np.atleast_2d(terminated)
-        valid = np.ones(terminated.shape, dtype=bool) if valid is None else np.array(valid, dtype=bool, ndmin=2)
-        done = (terminated if truncated is None else terminated | np.asarray(truncated, dtype=bool)) & valid
-        stepped, done, resets = self._sort_entries(own, valid, done)
-
-        taken = _running_count(stepped)
-        env_step = taken + (self.length[own] - 1)
-        if done.any():
-            rows, columns = done.nonzero()
-            earlier_ends = _running_count(done) - done
-            episode = self.episode[own] + earlier_ends
-            # Each end takes the steps so far off the count of all that follow it.
-            spent = _running_maximum(np.where(done, env_step + 1, 0))
-            env_step[1:] -= spent[:-1]
-            is_first = earlier_ends[rows, columns] == 0
-            ended = Ended(
-                rows,
-                columns,
-                episode[rows, columns],
-                env_step[rows, columns] + 1,
-                ~terminated[rows, columns],
-                self.whole[own][columns] | ~is_first,
-            )
-            self.length[own] += taken[-1] - spent[-1]
-            self.episode[own] = episode[-1] + done[-1]
-            self.whole[own] |= spent[-1] > 0
-            self._open_bins(Bins(own, stepped, earlier_ends, columns, earlier_ends[rows, columns]), ended)
-        else:
-            episode, ended = np.repeat(self.episode[None, own], len(stepped), axis=0), _NONE_ENDED
-            if len(taken):
-                self.length[own] += taken[-1]
-            self._open_bins(Bins(own, stepped, None, _NO_NUMBERS, _NO_NUMBERS), ended)
-
-        sampled = stepped
-        if self._step_every > 1:
-            slot = np.arange(self._first_slot, self._first_slot + len(self))[own]
-            sampled = stepped & ((episode + slot) % self._step_every == 0)
-        if single:
-            return Steps(episode[0], env_step[0], stepped[0], sampled[0], resets[0], ended)
-        return Steps(episode, env_step, stepped, sampled, resets, ended)
+        before = [(name, getattr(self, name)[own].copy()) for name in _CLOCK] if accept else ()
+        steps, bins = self._move_clock(own, terminated, truncated, valid)
+        try:
+            if accept:
+                accept(steps)
+        except Exception:
+            for name, values in before:
+                getattr(self, name)[own] = values
+            raise
+        self._open_bins(bins, steps.ended)
+        return steps
 
     def end(self, where: Any = _ALL, truncated: Any = False) -> Steps:
         """End these environments' episodes, for a trainer that says so only after their last step.
@@ -216,7 +195,7 @@ class EpisodeTracker:
         """Withhold the total `key` from the episodes of these entries of the latest `advance`: it lacks a step."""
         self._total(key).spoil(self._bins, where)
 
-    def totals(self) -> dict[Hashable, tuple[np.ndarray, np.ndarray]]:
+    def totals(self) -> dict[Any, tuple[np.ndarray, np.ndarray]]:
         """For each key, the totals of the episodes that the latest call ended, and which of them are known.
 
         A total is known if its episode is whole, had a value, and was not spoiled.
@@ -229,6 +208,50 @@ class EpisodeTracker:
     def so_far(self, key: Hashable) -> np.ndarray:
         """The total `key` of each environment's open episode; 0 where it has had no value."""
         return self._totals[key].of_open() if key in self._totals else np.zeros(len(self))
+
+    def _move_clock(self, own: Any, terminated: Any, truncated: Any, valid: Any) -> tuple[Steps, Bins]:
+        terminated = np.asarray(terminated, dtype=bool)
+        single = terminated.ndim == 1
+        terminated = np.atleast_2d(terminated)
+        valid = np.ones(terminated.shape, dtype=bool) if valid is None else np.array(valid, dtype=bool, ndmin=2)
+        done = (terminated if truncated is None else terminated | np.asarray(truncated, dtype=bool)) & valid
+        stepped, done, resets = self._sort_entries(own, valid, done)
+
+        taken = _running_count(stepped)
+        env_step = taken + (self.length[own] - 1)
+        if done.any():
+            rows, columns = done.nonzero()
+            earlier_ends = _running_count(done) - done
+            episode = self.episode[own] + earlier_ends
+            # Each end takes the steps so far off the count of all that follow it.
+            spent = _running_maximum(np.where(done, env_step + 1, 0))
+            env_step[1:] -= spent[:-1]
+            is_first = earlier_ends[rows, columns] == 0
+            ended = Ended(
+                rows,
+                columns,
+                episode[rows, columns],
+                env_step[rows, columns] + 1,
+                ~terminated[rows, columns],
+                self.whole[own][columns] | ~is_first,
+            )
+            self.length[own] += taken[-1] - spent[-1]
+            self.episode[own] = episode[-1] + done[-1]
+            self.whole[own] |= spent[-1] > 0
+            bins = Bins(own, stepped, earlier_ends, columns, earlier_ends[rows, columns])
+        else:
+            episode, ended = np.repeat(self.episode[None, own], len(stepped), axis=0), _NONE_ENDED
+            if len(taken):
+                self.length[own] += taken[-1]
+            bins = Bins(own, stepped, None, _NO_NUMBERS, _NO_NUMBERS)
+
+        sampled = stepped
+        if self._step_every > 1:
+            slot = np.arange(self._first_slot, self._first_slot + len(self))[own]
+            sampled = stepped & ((episode + slot) % self._step_every == 0)
+        if single:
+            return Steps(episode[0], env_step[0], stepped[0], sampled[0], resets[0], ended), bins
+        return Steps(episode, env_step, stepped, sampled, resets, ended), bins
 
     def _sort_entries(self, own: Any, valid: np.ndarray, done: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Which entries are steps, which of those are last steps, and where the environments reset themselves."""

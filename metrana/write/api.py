@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from metrana.model.errors import MetranaNotInitializedError
+from metrana.model.keep import Keep, as_keep
 from metrana.model.limits import MAX_ATTRIBUTE_LENGTH, MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
 from metrana.model.passwords import without_passwords
 from metrana.store.location import StoreLike, StoreLocation
@@ -38,6 +39,7 @@ def init(
     config: Any = None,
     rewind_to_rl_step: int | None = None,
     disabled: bool = False,
+    keep: Keep | str | None = None,
 ) -> Run:
     """Open a run. The module's logging functions then act on it, until it is closed or another is opened.
 
@@ -49,6 +51,8 @@ def init(
         rewind_to_rl_step: Resume from a checkpoint. What was logged after this RL step moves to the sibling run
             `<name>.rewound-<n>`. It implies `resume_strategy="allow"`.
         disabled: Make every call do nothing, as `$METRANA_DISABLED` does.
+        keep: Which episodes keep their traces: `"all"`, or a `Keep`. By default all of the first 100 MB, and then about
+            one episode in a hundred.
 
     Raises:
         MetranaRunAlreadyExistsError: if the name is taken and the run is not to be resumed.
@@ -70,6 +74,7 @@ def init(
         else without_passwords(validation.check_text("description", description, MAX_ATTRIBUTE_LENGTH)),
         resume_strategy == "allow" or rewind_to_rl_step is not None,
         None if rewind_to_rl_step is None else validation.as_position("rewind_to_rl_step", rewind_to_rl_step),
+        as_keep(keep),
     )
     attributes = {} if config is None else flatten_config(config)
     checked_tags = [] if tags is None else check_tags(tags)
@@ -115,6 +120,10 @@ def _on_latest_run(method: Callable[Concatenate[Run, _P], _T]) -> Callable[_P, _
 log = _on_latest_run(Run.log)
 log_rl_episode = _on_latest_run(Run.log_rl_episode)
 log_rl_environment_step = _on_latest_run(Run.log_rl_environment_step)
+log_rollout = _on_latest_run(Run.log_rollout)
+log_text = _on_latest_run(Run.log_text)
+log_video = _on_latest_run(Run.log_video)
+open_video = _on_latest_run(Run.open_video)
 log_env_attributes = _on_latest_run(Run.log_env_attributes)
 log_config = _on_latest_run(Run.log_config)
 log_attributes = _on_latest_run(Run.log_attributes)

@@ -14,9 +14,7 @@ from metrana.write.calls.state import Calls
 from metrana.write.calls.step_calls import log_steps
 from metrana.write.calls.streams import UNSET
 from metrana.write.calls.validation import check_name, check_scale, check_text, refuse, series_identity
-from metrana.write.lifecycle.base import RunBase
-from metrana.write.lifecycle.life import check_final_status
-from metrana.write.lifecycle.shutdown import status_after
+from metrana.write.traces.run_methods import RolloutMethods
 
 MetricName = str | Mapping[str, Any]
 Labels = Mapping[str, str] | None
@@ -24,7 +22,7 @@ Labels = Mapping[str, str] | None
 _CALL_FOR_SCALE = {Scale.EPISODE: "log_rl_episode", Scale.ENVIRONMENT_STEP: "log_rl_environment_step"}
 
 
-class Run(RunBase):
+class Run(RolloutMethods):
     """An open run, from `metrana.init`. It is a context manager, safe across threads, and pickles to a handle.
 
     Values may be numbers, bools, NumPy arrays or torch tensors, and are copied. A `timestamp` is a datetime or
@@ -178,9 +176,17 @@ class Run(RunBase):
     def flush(self, timeout_secs: float | None = None) -> None:
         """Wait until everything logged so far is committed.
 
+        Args:
+            timeout_secs: The longest time to wait.
+
         Raises:
             MetranaStoreError: after `timeout_secs`, or by default once the store has been failing for 30 seconds.
                 What was logged is kept, and stored when the store is back.
+
+        Example:
+            >>> with metrana.init("ppo-1") as run:
+            ...     run.log("loss", 0.5)
+            ...     run.flush()  # readers see the point from here on
         """
         if timeout_secs is not None and not (isinstance(timeout_secs, int | float) and timeout_secs >= 0):
             raise refuse("timeout_secs", "a number of seconds, or None", timeout_secs)
@@ -191,12 +197,20 @@ class Run(RunBase):
         """Store what is left and end the run as `finished`, or with the given status. Closing twice is harmless.
 
         If the store cannot be written, what is left stays in the spool. Closing a handle leaves the status alone.
+
+        Args:
+            status: `"finished"`, `"failed"` or `"interrupted"`.
+
+        Raises:
+            MetranaStoreError: if points were dropped, because the spool could not be written either.
+
+        Example:
+            >>> run = metrana.init("ppo-1")
+            >>> run.close("failed")
+            >>> run.closed
+            True
         """
-        if status is not None:
-            check_final_status(status)
-        elif self._control.writer is not None and self._control.writer.status == "running":
-            status = "finished"
-        self._control.close(status)
+        self._control.end(status)
 
     def __enter__(self) -> "Run":
         return self
@@ -204,8 +218,4 @@ class Run(RunBase):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self.close(
-            status_after(error)
-            if self._control.writer is not None and self._control.writer.status == "running"
-            else None
-        )
+        self._control.end(error=error)

@@ -5,12 +5,15 @@ from typing import NamedTuple, TypeVar, cast
 
 from metrana.model.clock import now_micros as now_micros
 from metrana.store.records.environment_attributes import EnvironmentAttributes
+from metrana.store.records.episode_media import Texts, Videos
 from metrana.store.records.episode_points import EpisodePoints
 from metrana.store.records.kind import Records
 from metrana.store.records.names import StreamGroup
 from metrana.store.records.run_attributes import Descriptions, RunAttributes, Tags
 from metrana.store.records.run_points import RunPoints
 from metrana.store.records.step_points import StepPoints
+from metrana.store.records.trace_faults import TraceFaults
+from metrana.store.records.trace_parts import TraceParts
 
 # In the order in which they are written. Attributes come before points, which may belong to later episodes.
 KINDS: tuple[type[Records], ...] = (
@@ -21,6 +24,10 @@ KINDS: tuple[type[Records], ...] = (
     RunPoints,
     EpisodePoints,
     StepPoints,
+    TraceParts,
+    TraceFaults,
+    Texts,
+    Videos,
 )
 
 _Kind = TypeVar("_Kind", bound=Records)

@@ -1,0 +1,1 @@
+"""Within one episode: its steps, traces, text and video, and its replay."""

@@ -1,0 +1,82 @@
+"""What the kinds of traces, text and video share: each record is a row of one table, and names its environment."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import numpy as np
+import sqlalchemy as sa
+
+from metrana.store.databases.bulk import as_columns, copy_rows
+from metrana.store.records.kind import ENTRY_WEIGHT, WEIGHT_BYTES, Arrays, Records, Rows
+from metrana.store.records.run_ids import ids_in_run
+from metrana.store.runs.parts import Part, table_part
+from metrana.store.tables import environments
+
+if TYPE_CHECKING:
+    from metrana.store.records.applying import RunWriter
+    from metrana.store.runs.rewinding import Move
+
+_Row = TypeVar("_Row", bound=tuple[Any, ...])
+
+
+def whole_table(name: str, table: sa.Table, rows_per_batch: int) -> Part:
+    """The table as copy and export carry it."""
+    return table_part(name, table, " ".join(table.c.keys()[1:]), rows_per_batch=rows_per_batch)
+
+
+class WithinEpisodes(Rows[_Row]):
+    """A row begins with its environment's name, and goes on with the table's other columns, in their order."""
+
+    table: ClassVar[sa.Table]
+    on_conflict: ClassVar[str] = "DO NOTHING"
+
+    @property
+    def weight(self) -> int:
+        sizes = (len(row[len(self.table.c) - 1]) for row in self.rows)  # the last column is the large one
+        return ENTRY_WEIGHT * len(self.rows) + sum(sizes) // WEIGHT_BYTES
+
+    def encode(self) -> tuple[Any, Arrays]:
+        if "data" not in self.table.c:
+            return super().encode()
+        rows: list[Any] = self.rows
+        joined = np.frombuffer(b"".join(row.data for row in rows), np.uint8)
+        return [row._replace(data=len(row.data)) for row in rows], [joined]
+
+    @classmethod
+    def decode(cls, fields: Any, arrays: Arrays) -> Records:
+        rows: list[Any] = [cls.row(*row) for row in fields]
+        if "data" in cls.table.c:
+            ends = np.cumsum([row.data for row in rows]).tolist()
+            rows = [
+                row._replace(data=arrays[0][end - row.data : end].tobytes())
+                for row, end in zip(rows, ends, strict=True)
+            ]
+        return cls(rows)
+
+    def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
+        self.insert(connection, writer, self.rows)
+
+    @classmethod
+    def insert(cls, connection: sa.Connection, writer: "RunWriter", rows: Sequence[_Row]) -> None:
+        """Of rows with one key, the last is taken."""
+        names, key_length = cls.table.c.keys(), len(cls.table.primary_key)
+        columns = as_columns(names, {row[:key_length]: row[: len(names)] for row in rows}.values())
+        columns["environment_id"] = writer.ids.environment_ids(
+            connection, columns["environment_id"], create=True
+        ).tolist()
+        copy_rows(connection, cls.table, columns, cls.on_conflict)
+
+    @classmethod
+    def has_gone_further(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
+        return bool(connection.scalar(sa.select(sa.exists().where(cls.later(run_id, rl_step)))))
+
+    @classmethod
+    def rewind(cls, move: "Move") -> None:
+        later, environment_id = cls.later(move.run_id, move.rl_step), cls.table.c.environment_id
+        if ids := list(move.connection.scalars(sa.select(environment_id).where(later).distinct())):
+            twin = move.twin_environment(environment_id, ids)
+            move.connection.execute(sa.update(cls.table).where(later).values(environment_id=twin))
+
+    @classmethod
+    def later(cls, run_id: int, rl_step: int) -> sa.ColumnElement[bool]:
+        return cls.table.c.environment_id.in_(ids_in_run(environments, run_id)) & (cls.table.c.rl_step > rl_step)

@@ -1,0 +1,1 @@
+"""How traces are packed into rows, and how traces, text and video are read back."""

@@ -1,0 +1,158 @@
+"""Traces as bytes.
+
+In memory, a step is one row: its env step, its RL step, then the values of the traces that were logged together. A
+stored part is one zstd frame, which holds a line of JSON that describes its sections, and then each section's rows
+turned on their side. Like bytes then lie together, and compress well. Reading one runs no code.
+"""
+
+import json
+import math
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import zstandard
+
+from metrana.model.errors import MetranaStoreError
+
+MAX_STEP_BYTES = 64_000_000  # of all the traces of one environment at one step
+MAX_RESET_STATE_BYTES = 1_000_000
+MAX_TRACES = 10_000  # logged together
+
+_PART_BYTES = 4_000_000  # before compression; a part passes it by at most one step
+_MAX_PART_BYTES = 256_000_000  # above what those limits allow, with the final values and the traces' names
+_WORTH_A_BLOCK = 2048
+_NUMERIC_TYPE = re.compile(r"[<>|][biufc]\d{1,2}")
+
+
+class DamagedTraceError(MetranaStoreError):
+    """These bytes are not a part of a trace."""
+
+
+class Field(NamedTuple):
+    name: str  # with its labels
+    dtype: str
+    shape: tuple[int, ...]  # at one step
+
+
+class Layout:
+    """The row of some traces that are logged together. `layout_of` gives one object for the same fields."""
+
+    def __init__(self, fields: tuple[Field, ...]) -> None:
+        self.fields = fields
+        values = [(f"f{index}", field.dtype, field.shape) for index, field in enumerate(fields)]
+        self.dtype = np.dtype([("env_step", "<i8"), ("rl_step", "<i8"), *values])
+        self.row_bytes = self.dtype.itemsize
+        self.checksum = zlib.crc32(json.dumps(fields).encode())
+
+    def columns(self, rows: np.ndarray) -> Iterator[tuple[Field, np.ndarray]]:
+        """Each trace's values, as a view of the rows."""
+        return ((field, rows[f"f{index}"]) for index, field in enumerate(self.fields))
+
+    @cached_property
+    def planes(self) -> list[np.ndarray]:
+        """The places of a row's bytes in groups: the positions, then the first byte of each number, and so on."""
+        sizes = ((np.dtype(field.dtype).itemsize, math.prod(field.shape)) for field in self.fields)
+        within = [np.tile(np.arange(size, dtype=np.int8), count) for size, count in sizes]
+        group = np.concatenate([np.full(16, -1, dtype=np.int8), *within])
+        return [np.flatnonzero(group == number).astype(np.int32) for number in range(-1, int(group.max()) + 1)]
+
+
+layout_of = lru_cache(maxsize=256)(Layout)
+
+
+class Section(NamedTuple):
+    """Rows of one layout, in the order of their steps."""
+
+    layout: Layout
+    rows: np.ndarray
+    final: bool = False  # the values after the episode's last step
+
+    def where(self, chosen: Any) -> "Section":
+        return self._replace(rows=self.rows[chosen])
+
+
+class Packed(NamedTuple):
+    env_step: int  # the first
+    names: int  # their checksum
+    first_rl_step: int
+    rl_step: int  # the last
+    data: bytes
+
+
+def pack(sections: Sequence[Section], reset_state: str | None) -> Iterator[Packed]:
+    """An episode's rows as parts, each with a range of steps of its own. The first has the reset state, a JSON text."""
+    for part in _cut([section for section in sections if len(section.rows)]):
+        described = [[section.layout.fields, len(section.rows), section.final] for section in part]
+        header = json.dumps({"sections": described, "reset": reset_state}, separators=(",", ":")).encode() + b"\n"
+        size = len(header) + sum(section.rows.nbytes for section in part)
+        compressor = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj(size)
+        pieces = [compressor.compress(header)]
+        for layout, rows, _ in part:
+            sideways = rows.view(np.uint8).reshape(len(rows), -1).T.copy()
+            for plane in layout.planes:
+                if len(plane) * len(rows) > _WORTH_A_BLOCK:  # a block has its own table of frequencies
+                    pieces.append(compressor.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
+                pieces.append(compressor.compress(sideways[plane].tobytes()))
+        yield Packed(
+            min(int(section.rows["env_step"][0]) for section in part),
+            sum(section.layout.checksum for section in part),
+            min(int(section.rows["rl_step"][0]) for section in part),
+            max(int(section.rows["rl_step"][-1]) for section in part),
+            b"".join([*pieces, compressor.flush()]),
+        )
+        reset_state = None
+
+
+def unpack(data: bytes) -> tuple[list[Section], str | None]:
+    """A part's sections and its reset state. It takes bounded memory, whatever the bytes claim."""
+    try:
+        if not 0 < zstandard.frame_content_size(data) <= _MAX_PART_BYTES:
+            raise ValueError(f"it does not declare a size of at most {_MAX_PART_BYTES:,} bytes")
+        raw = zstandard.ZstdDecompressor().decompress(data)
+        offset = raw.index(b"\n") + 1
+        header, sections = json.loads(raw[:offset]), []
+        for fields, count, final in header["sections"]:
+            layout = _checked_layout(fields)
+            if not 0 < count * layout.row_bytes <= len(raw) - offset:
+                raise ValueError("it is shorter than it says")
+            stored = np.frombuffer(raw, np.uint8, count * layout.row_bytes, offset)
+            sideways = np.empty((layout.row_bytes, count), dtype=np.uint8)
+            sideways[np.concatenate(layout.planes)] = stored.reshape(sideways.shape)
+            sections.append(Section(layout, sideways.T.copy().view(layout.dtype)[:, 0], bool(final)))
+            offset += len(stored)
+        return sections, None if header["reset"] is None else str(header["reset"])
+    except (zstandard.ZstdError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        raise DamagedTraceError(f"a stored trace is damaged: {error}") from error
+
+
+def split(data: bytes, rl_step: int, *, after: bool) -> list[Packed]:
+    """What a part holds up to an RL step, or after it."""
+    sections, reset_state = unpack(data)
+    sides = [section.where((section.rows["rl_step"] > rl_step) == after) for section in sections]
+    return list(pack(sides, None if after else reset_state))
+
+
+def _checked_layout(fields: Any) -> Layout:
+    checked = tuple(Field(str(name), dtype, tuple(map(int, shape))) for name, dtype, shape in fields)
+    if not all(_NUMERIC_TYPE.fullmatch(field.dtype) for field in checked):
+        raise ValueError("it names a type that is not a number")
+    return layout_of(checked)
+
+
+def _cut(sections: list[Section]) -> Iterator[list[Section]]:
+    if sum(section.rows.nbytes for section in sections) <= _PART_BYTES:
+        yield from [sections] if sections else []
+        return
+    steps = np.concatenate([section.rows["env_step"] for section in sections])
+    sizes = np.concatenate([np.full(len(section.rows), section.layout.row_bytes) for section in sections])
+    order = np.argsort(steps, kind="stable")
+    _, firsts = np.unique(np.cumsum(sizes[order]) // _PART_BYTES, return_index=True)
+    edges = np.unique([*steps[order[firsts]], steps.max() + 1])
+    bounds = [np.searchsorted(section.rows["env_step"], edges) for section in sections]
+    for at in range(len(edges) - 1):
+        part = (section.where(slice(*own[at : at + 2])) for section, own in zip(sections, bounds, strict=True))
+        yield [section for section in part if len(section.rows)]
