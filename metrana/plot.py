@@ -11,8 +11,12 @@ import pandas as pd
 
 from metrana.model.errors import QueryTypeError, QueryValueError
 from metrana.model.extras import needs_extra
+from metrana.model.series import EVALUATION_LABEL
+from metrana.query import SeriesSummary
+from metrana.query.parser import parse_series
 
 with needs_extra("plot"):
+    from matplotlib import colormaps
     from matplotlib.lines import Line2D
     from matplotlib.patches import Patch
     from matplotlib.ticker import MaxNLocator
@@ -21,7 +25,7 @@ if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
-__all__ = ["aggregate", "buckets", "comparison", "heatmap"]
+__all__ = ["aggregate", "buckets", "comparison", "heatmap", "stacked"]
 
 _X_LABELS = {
     "env_step": "Environment step",
@@ -32,6 +36,7 @@ _X_LABELS = {
     "total_env_steps": "Total environment steps",
     "wall_time": "Wall time (s)",
 }
+_WORDS = {"avg": "mean", "iqm": "interquartile mean", "std": "standard deviation", "min": "minimum", "max": "maximum"}
 _COUNT_COLUMNS = ("environments", "episodes", "runs")
 # Legend text, marker, and height as a fraction of the axes.
 _NON_FINITE_MARKS = {"nan": ("NaN", "x", 0.03), "inf": ("+inf", "^", 0.97), "neg_inf": ("-inf", "v", 0.03)}
@@ -48,6 +53,19 @@ def buckets(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
     Each environment (or run) and series is a line, in a band from each bucket's minimum to its maximum. Marks at the
     edge show the buckets that held NaN or an infinity.
+
+    Args:
+        frame: The result, as it was returned.
+        ax: The axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> with metrana.init("ppo") as run:
+        ...     run.log_rl_environment_step("reward", [1, 2, 3], rl_step=0, episode=0, env_id="a")
+        >>> buckets(QueryClient().fetch_rl_env_float_series_buckets("ppo", "a", "reward")).get_ylabel()
+        'Reward'
     """
     _check_frame(frame, "buckets", "fetch_rl_env_float_series_buckets")
     if frame.index.nlevels != 2 or frame.columns.nlevels != 2:
@@ -65,7 +83,7 @@ def buckets(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
                 chart.band(series["min"], series["max"], color, "min to max")
             for kind, positions in non_finite.get((owner, key), {}).items():
                 chart.mark(kind, series.index.intersection(positions), color)
-    return chart.finish(keys[0] if len(keys) == 1 else "Value")
+    return chart.finish(_as_words(keys[0]) if len(keys) == 1 else "Value")
 
 
 def aggregate(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
@@ -73,6 +91,20 @@ def aggregate(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
     Each group is a line: its `avg`, else its `median`, else its first aggregation. `std`, `min` with `max`, and
     opposite quantiles such as `p05` with `p95` become bands; any other aggregation is a broken line.
+
+    Args:
+        frame: The result, as it was returned.
+        ax: The axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> with metrana.init("ppo") as run:
+        ...     for step in range(3):
+        ...         run.log_rl_episode("episode_reward", [step, step + 1.0], rl_step=step, env_id=["a", "b"])
+        >>> curve = QueryClient().aggregate_rl_episodes("ppo", "episode_reward:avg", RLStepRange())
+        >>> aggregate(curve).figure.savefig("curve.png")
     """
     columns = _aggregations(frame, "aggregate")
     centre = _centre(columns)
@@ -93,17 +125,32 @@ def aggregate(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
 
 def comparison(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """Draw the result of `compare_runs`: a line for each group of runs, in its bootstrap interval."""
+    """Draw the result of `compare_runs`: a line for each group of runs, in its bootstrap interval.
+
+    Args:
+        frame: The result, as it was returned.
+        ax: The axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> with metrana.init("ppo") as run:
+        ...     for step in range(3):
+        ...         run.log_rl_episode("episode_reward", [step, step + 1.0], rl_step=step, env_id=["a", "b"])
+        >>> seeds = QueryClient().compare_runs({"ppo": ["ppo"]}, "episode_reward:avg")
+        >>> comparison(seeds).figure.savefig("seeds.png")
+    """
     _check_frame(frame, "comparison", "compare_runs")
-    if frame.index.nlevels != 2 or not {"value", "low", "high", "runs"} <= set(frame.columns):
+    if frame.index.nlevels < 2 or not {"value", "low", "high", "runs"} <= set(frame.columns):
         raise QueryValueError("plot.comparison takes the result of compare_runs, as it was returned")
     confidence = frame.attrs.get("confidence")
     interval = f"{confidence * 100:g}% bootstrap interval" if confidence else "bootstrap interval"
     chart = _Chart(ax, frame)
-    for (group,), rows in _groups(frame):
+    for key, rows in _groups(frame):
         fewest, most = int(rows["runs"].min()), int(rows["runs"].max())
         count = f"{most}" if fewest == most else f"{fewest} to {most}"
-        color = chart.line(rows, "value", f"{group} ({count} run{'' if most == 1 else 's'})")
+        color = chart.line(rows, "value", f"{_group_name(frame, key)} ({count} run{'' if most == 1 else 's'})")
         chart.band(rows["low"], rows["high"], color, interval)
     return chart.finish(_value_label(frame, frame.attrs.get("statistic", "value")))
 
@@ -112,6 +159,20 @@ def heatmap(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Draw an aggregate with `group_by=ENV_ID` as a row of coloured cells for each environment.
 
     The colour is the `avg`, else the `median`, else the first aggregation. A cell without a value is grey.
+
+    Args:
+        frame: The result, as it was returned.
+        ax: The axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> with metrana.init("ppo") as run:
+        ...     for step in range(3):
+        ...         run.log_rl_episode("episode_reward", [step, step + 1.0], rl_step=step, env_id=["a", "b"])
+        >>> each = QueryClient().aggregate_rl_env_series("ppo", "episode_reward:avg", RLStepRange(), group_by=ENV_ID)
+        >>> heatmap(each).figure.savefig("environments.png")
     """
     column = _centre(_aggregations(frame, "heatmap"))
     if frame.index.nlevels < 2:
@@ -139,6 +200,51 @@ def heatmap(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return chart.finish("Environment" if levels == "environment_id" else levels, grid=False)
 
 
+def stacked(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """Draw an aggregate of several series, such as the terms of a reward, as stacked areas with their total.
+
+    Positive values stack up from zero and negative ones down. Past twenty series, the smallest are drawn as one.
+
+    Args:
+        frame: The result, as it was returned.
+        ax: The axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> with metrana.init("ppo") as run:
+        ...     for step in range(3):
+        ...         run.log_rl_episode({"terms/speed": 2.0 * step, "terms/slip": -1.0}, rl_step=step)
+        >>> terms = QueryClient().aggregate_rl_episodes("ppo", "terms/*:avg", RLStepRange())
+        >>> stacked(terms).figure.savefig("terms.png")
+    """
+    column = _centre(_aggregations(frame, "stacked"))
+    if frame.index.nlevels != 2:
+        raise QueryValueError(
+            'plot.stacked takes an aggregate of several series with no group_by, such as "terms/*:avg"'
+        )
+    chart = _Chart(ax, frame)
+    parts = pd.DataFrame(
+        {_group_name(frame, key): rows[column] for key, rows in _groups(frame)}, dtype=float
+    ).sort_index()
+    # A term that was not logged adds nothing. One that is infinite has no height, but the total marks it.
+    total, parts = parts.sum(axis="columns"), parts.where(np.isfinite(parts), 0.0)
+    colors = colormaps["tab10" if len(parts.columns) <= 10 else "tab20"]
+    if len(parts.columns) > colors.N:
+        small = parts.abs().sum().nsmallest(len(parts.columns) - colors.N + 1).index
+        parts = parts.drop(columns=small).assign(**{f"{len(small)} others": parts[small].sum(axis="columns")})
+    above, below = np.zeros((2, len(parts)))
+    for number, (name, values) in enumerate(parts.items()):
+        for edge, heights in ((above, _floats(values).clip(min=0)), (below, _floats(values).clip(max=0))):
+            if heights.any() or edge is above:
+                chart.area(parts.index.to_numpy(), edge.copy(), edge + heights, str(name), colors(number))
+                edge += heights
+    if len(parts):
+        chart.line(total.to_frame("total"), "total", "total", "black")
+    return chart.finish(_value_label(frame, column), beside=True)
+
+
 class _Chart:
     """Axes being drawn on, and the legend that they will need."""
 
@@ -152,25 +258,36 @@ class _Chart:
         self._lines: list[tuple[str, Artist]] = []
         self._symbols: dict[str, Artist] = {}
 
-    def line(self, rows: pd.DataFrame, column: str, name: str) -> Any:
-        """Draw a line in the next colour, and return that colour."""
+    def middles(self, labels: Any) -> np.ndarray:
+        """A bucket is labelled by its first position, and drawn half-way to its last."""
+        first, grid = np.asarray(labels, dtype=float), self._frame.attrs.get("grid") or {"width": 1, "last": np.inf}
+        return (first + np.minimum(first + grid["width"] - 1, grid["last"])) / 2
+
+    def area(self, x: np.ndarray, low: np.ndarray, high: np.ndarray, name: str, color: Any) -> None:
+        self.ax.fill_between(self.middles(x), low, high, color=color, alpha=0.85, linewidth=0)
+        self._symbols[name] = Patch(color=color, alpha=0.85, linewidth=0)
+
+    def line(self, rows: pd.DataFrame, column: str, name: str, color: Any = None) -> Any:
+        """Draw a line, by default in the next colour, and return its colour."""
         values = _floats(rows[column])
         finite = np.pad(np.isfinite(values), 1)
         alone = finite[1:-1] & ~finite[:-2] & ~finite[2:]  # a line needs two points, so these would not show
         dots: dict[str, Any] = {"marker": "o", "markersize": 3, "markevery": list(alone)} if alone.any() else {}
-        (line,) = self.ax.plot(rows.index, values, linewidth=1.6, label=name, **dots)
+        (line,) = self.ax.plot(self.middles(rows.index), values, color=color, linewidth=1.6, label=name, **dots)
         self._lines.append((name, Line2D([], [], color=line.get_color())))
         self.mark("inf", rows.index[values == np.inf], line.get_color())
         self.mark("neg_inf", rows.index[values == -np.inf], line.get_color())
         return line.get_color()
 
     def side_line(self, rows: pd.DataFrame, column: str, color: Any, style: Any) -> None:
-        self.ax.plot(rows.index, _floats(rows[column]), color=color, linestyle=style, linewidth=1)
+        self.ax.plot(self.middles(rows.index), _floats(rows[column]), color=color, linestyle=style, linewidth=1)
         self._symbols[column] = Line2D([], [], color=_NEUTRAL, linestyle=style, linewidth=1)
 
     def band(self, low: pd.Series, high: pd.Series, color: Any, meaning: str) -> None:
         alpha = 0.12 if meaning == "min to max" else 0.22
-        self.ax.fill_between(low.index, _floats(low), _floats(high), color=color, alpha=alpha, linewidth=0)
+        self.ax.fill_between(
+            self.middles(low.index), _floats(low), _floats(high), color=color, alpha=alpha, linewidth=0
+        )
         self._symbols[meaning] = Patch(color=_NEUTRAL, alpha=alpha, linewidth=0)
 
     def mark(self, kind: str, positions: Any, color: Any, heights: Any = None) -> None:
@@ -178,11 +295,12 @@ class _Chart:
             return
         text, marker, height = _NON_FINITE_MARKS[kind]
         transform = self.ax.get_xaxis_transform() if heights is None else self.ax.transData
-        heights = np.full(len(positions), height) if heights is None else heights
+        if heights is None:
+            positions, heights = self.middles(positions), np.full(len(positions), height)
         self.ax.plot(positions, heights, linestyle="", marker=marker, color=color, transform=transform, gid=kind)
         self._symbols[text] = Line2D([], [], color=_NEUTRAL, linestyle="", marker=marker)
 
-    def finish(self, y_label: str, *, grid: bool = True) -> Axes:
+    def finish(self, y_label: str, *, grid: bool = True, beside: bool = False) -> Axes:
         ax = self.ax
         x_name = str(self._frame.index.names[-1])
         ax.set_xlabel(_X_LABELS.get(x_name, x_name), **_PLAIN)
@@ -196,18 +314,19 @@ class _Chart:
         if skipped := self._frame.attrs.get("non_finite_points"):
             note = f"{skipped:,} NaN or infinite point{'' if skipped == 1 else 's'} left out"
             ax.set_title(note, loc="right", fontsize="small", color="crimson")
-        self._legend()
+        self._legend(beside)
         return ax
 
-    def _legend(self) -> None:
+    def _legend(self, beside: bool) -> None:
         entries = self._lines[:_MAX_LEGEND_LINES]
         if len(self._lines) > len(entries):
             entries.append((f"and {len(self._lines) - len(entries)} more", Line2D([], [], linestyle="")))
         entries += self._symbols.items()
         if not entries:
             return
+        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if beside else {"loc": "best"}
         # The names go in afterwards: matplotlib drops those that start with an underscore.
-        legend = self.ax.legend([handle for _, handle in entries], ["-"] * len(entries), fontsize="small", loc="best")
+        legend = self.ax.legend([handle for _, handle in entries], ["-"] * len(entries), fontsize="small", **place)
         for text, (name, _) in zip(legend.get_texts(), entries, strict=True):
             text.set(text=name, **_PLAIN)
 
@@ -260,18 +379,42 @@ def _groups(frame: pd.DataFrame) -> Iterator[tuple[tuple[Any, ...], pd.DataFrame
 def _group_name(frame: pd.DataFrame, key: tuple[Any, ...], *, bare: bool = False) -> str:
     parts = []
     for level, value in zip(frame.index.names, key, strict=False):
+        if isinstance(value, pd.Interval):
+            value = f"[{_short(value.left)}, {_short(value.right)})"
         text = "(unset)" if pd.isna(value) else str(value)
-        parts.append(text if bare or level in ("environment_id", "group") else f"{level}: {text}")
+        parts.append(text if bare or level in ("environment_id", "group", "series") else f"{level}: {text}")
     return ", ".join(parts)
+
+
+def _short(edge: float) -> float:
+    return float(f"{edge:.4g}") if isinstance(edge, float) and abs(edge) < 1000 else edge
 
 
 def _value_label(frame: pd.DataFrame, reduction: str, *, across: bool = True) -> str:
     series = frame.attrs.get("series")
     unit = next((column for column in _COUNT_COLUMNS if column in frame.columns), None)
     if series and unit == "environments" and not across:
-        return str(series)
-    reduced = f"{reduction} across {unit}" if unit else reduction
-    return f"{series}\n{reduced}" if series else reduced
+        return _series_in_words(series)
+    reduced = _WORDS.get(reduction, reduction) + (f" across {unit}" if unit else "")
+    return f"{_series_in_words(series)}\n{reduced}" if series else reduced
+
+
+def _series_in_words(text: str) -> str:
+    """`reward(scale=ENV_STEP, filter=(agent="red")):sum` is "Reward (sum, agent red)"."""
+    selector = parse_series(text)
+    function = selector.function.value if isinstance(selector, SeriesSummary) else "avg"
+    details = [] if function == "avg" else [_WORDS.get(function, function)]
+    for test in selector._tests:
+        if test[:2] == (EVALUATION_LABEL, "="):
+            details.append("evaluation" if test.values == ("true",) else "training")
+        else:
+            details.append(f"{test.key} {test.values[0]}" if test.operator == "=" else test.render())
+    return _as_words(selector.metric.removesuffix("/*")) + (f" ({', '.join(details)})" if details else "")
+
+
+def _as_words(name: str) -> str:
+    """Only a plain name such as `episode_reward` is changed."""
+    return name.replace("_", " ").capitalize() if re.fullmatch(r"[a-z]{2,}(_[a-z]+)*", name) else name
 
 
 def _floats(values: pd.Series) -> np.ndarray:

@@ -72,7 +72,7 @@ def test_aggregate_draws_the_mean_with_its_bands(client, ax):
     assert band_at(extremes, 1) == (1, 11)
     assert band_at(spread, 1) == pytest.approx((5 - 28**0.5, 5 + 28**0.5))
     assert legend(ax) == ["avg", "min to max", "avg ± std", "median"]
-    assert (ax.get_xlabel(), ax.get_ylabel()) == ("RL step", f"{RETURNS}\navg across environments")
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("RL step", "Ret\nmean across environments")
     assert frame.equals(before)
 
 
@@ -105,9 +105,10 @@ def test_skipped_points_are_counted_on_the_chart(client, ax):
 def test_buckets_mark_what_was_not_finite(client, ax):
     frame = client.fetch_rl_env_float_series_buckets("a", "env-1", "r(scale=ENV_STEP)", at=Episode(0), buckets_count=4)
     plot.buckets(frame, ax=ax)
-    np.testing.assert_array_equal(ax.lines[0].get_xydata(), [[0, 2], [2, np.nan], [4, 5], [6, 2]])
-    assert {line.get_gid(): list(line.get_xdata()) for line in ax.lines[1:]} == {"nan": [2], "inf": [4], "neg_inf": [6]}
-    assert band_at(ax.collections[0], 0) == (1, 3)
+    np.testing.assert_array_equal(ax.lines[0].get_xydata(), [[0.5, 2], [2.5, np.nan], [4.5, 5], [6.5, 2]])
+    marks = {line.get_gid(): list(line.get_xdata()) for line in ax.lines[1:]}
+    assert marks == {"nan": [2.5], "inf": [4.5], "neg_inf": [6.5]}
+    assert band_at(ax.collections[0], 0.5) == (1, 3)
     assert set(legend(ax)) == {"env-1", "min to max", "NaN", "+inf", "-inf"}
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("Environment step", "r")
 
@@ -134,7 +135,7 @@ def test_comparison_draws_the_interval(client, ax):
     assert points(ax.lines[0])[:2] == [[0, 2], [1, 5]]
     assert band_at(ax.collections[0], 0) == (0, 4)
     assert legend(ax) == ["both (1 to 2 runs)", "95% bootstrap interval"]
-    assert ax.get_ylabel() == f"{RETURNS}\nmean across runs"
+    assert ax.get_ylabel() == "Ret\nmean across runs"
 
 
 def test_names_are_never_mathematics(client):

@@ -66,6 +66,14 @@ ranges = together(
     click.option("--episodes", type=RANGE, help="Over these episodes. Both ends count, and either may be left out."),
     click.option("--rl-steps", type=RANGE, help="Over these RL steps."),
 )
+other_axes = together(
+    click.option("--total-steps", type=RANGE, help="Over these total environment steps."),
+    click.option("--wall-time", type=RANGE, help="Over these seconds since the run began."),
+)
+buckets = together(
+    click.option("--buckets", "buckets_count", type=int, metavar="N", help="Most buckets on the x axis."),
+    click.option("--bucket-width", type=float, metavar="W", help="A fixed width instead."),
+)
 
 
 def timeline(**given: Any) -> Any:
@@ -83,6 +91,7 @@ def timeline(**given: Any) -> Any:
         "rl_step": query.RLStep,
         "episodes": query.EpisodeRange,
         "rl_steps": query.RLStepRange,
+        "steps": query.StepRange,
         "total_steps": query.TotalStepRange,
         "wall_time": query.WallTimeRange,
     }

@@ -24,15 +24,17 @@ def _prints_a_frame(query: Callable[..., DataFrame]) -> Callable[..., None]:
 
     @options.scope
     @options.output_format
+    @click.option("--evaluation/--training", default=None, help="Read only evaluation data, or only training data.")
     @functools.wraps(query)
     def command(store: str | None, project_name: str, workspace_name: str, output_format: str, **given: Any) -> None:
         from metrana.cli.output import print_frame
         from metrana.query import QueryClient
 
+        evaluation = given.pop("evaluation")
         if output_format == "table" and given.get("limit", 0) is None:
             given["limit"] = _TABLE_ROWS
         with QueryClient(store, project_name=project_name, workspace_name=workspace_name) as client:
-            frame = query(client, **given)
+            frame = query(client.scoped(evaluation=evaluation), **given)
         print_frame(frame, output_format)
 
     return command
@@ -59,7 +61,7 @@ def runs(
     """List the runs, newest first.
 
     \b
-    metrana runs -a config/lr -s 'loss(scale=ML_STEP):last'
+    metrana runs -a config/lr -s episode_reward:final --order-by 'episode_reward:final DESC'
     metrana runs --filter 'attr(sys/status) == "crashed"'
     """
     return client.fetch_runs(attributes=list(attributes), series_summaries=list(summaries), max_runs=limit, **given)
@@ -93,12 +95,14 @@ def info(client: QueryClient, run: str, metrics: bool, attributes: bool) -> Data
 @options.anchors
 @options.ranges
 @click.option("--exact", is_flag=True, help="Stay at the episode or RL step, even if its episode has not ended.")
+@click.option("--per-episode", is_flag=True, help="A row for each episode there, with its own attributes.")
 @options.table
 @_prints_a_frame
 def envs(
     client: QueryClient,
     run: str,
     exact: bool,
+    per_episode: bool,
     attributes: tuple[str, ...],
     summaries: tuple[str, ...],
     limit: int | None,
@@ -113,12 +117,11 @@ def envs(
     or -s the columns are all attributes and all episode results.
 
     \b
-    metrana envs ppo-1 --rl-step 40 \\
-        --order-by 'episode_reward(scale=EPISODE):avg ASC'
+    metrana envs ppo-1 --rl-step 40 --order-by 'episode_reward:avg ASC'
     """
     at = options.timeline(**when)
     pooled = when["episodes"] is not None or when["rl_steps"] is not None
-    completed = not exact and not pooled and client.get_rl_info(run).latest_episode is not None
+    completed = not exact and (per_episode or not pooled) and client.get_rl_info(run).latest_episode is not None
     return client.fetch_rl_envs(
         run,
         at=at,
@@ -127,6 +130,7 @@ def envs(
         max_environments=limit,
         skip=skip,
         completed=completed,
+        per_episode=per_episode,
         **_columns(client, run, attributes, summaries),
     )
 
@@ -155,8 +159,7 @@ def episodes(
     Without -a or -s the columns are all attributes and all episode results.
 
     \b
-    metrana episodes ppo-1 --rl-steps 400: -n 10 \\
-        --order-by 'episode_reward(scale=EPISODE):avg ASC'
+    metrana episodes ppo-1 --rl-steps 400: -n 10 --order-by 'episode_reward:avg ASC'
     """
     return client.fetch_rl_episodes(
         run,
@@ -189,7 +192,7 @@ def buckets(
     """Print the steps of one episode or RL step.
 
     \b
-    metrana buckets ppo-1 'reward(scale=ENV_STEP)' -e env-7 --episode 120
+    metrana buckets ppo-1 reward -e env-7 --episode 120
     """
     at = options.timeline(**when)
     return _one_series_a_row(
@@ -226,10 +229,9 @@ def _one_series_a_row(frame: DataFrame) -> DataFrame:
 
 @click.command()
 @click.argument("run")
-@click.argument("summary")
+@click.argument("summaries", metavar="SUMMARY...", nargs=-1, required=True)
 @options.ranges
-@click.option("--total-steps", type=options.RANGE, help="Over these total environment steps.")
-@click.option("--wall-time", type=options.RANGE, help="Over these seconds since the run began.")
+@options.other_axes
 @click.option(
     "--across",
     type=click.Choice(["environments", "episodes"]),
@@ -250,13 +252,12 @@ def _one_series_a_row(frame: DataFrame) -> DataFrame:
 @click.option(
     "-g", "--group-by", metavar="GROUPING", multiple=True, help="attr(...), bins(...), label(...) or a condition."
 )
-@click.option("--buckets", "buckets_count", type=int, metavar="N", help="Most buckets on the x axis.")
-@click.option("--bucket-width", type=float, metavar="W", help="A fixed width instead.")
+@options.buckets
 @_prints_a_frame
 def aggregate(
     client: QueryClient,
     run: str,
-    summary: str,
+    summaries: tuple[str, ...],
     across: str,
     overall: bool,
     aggregations: str,
@@ -271,8 +272,8 @@ def aggregate(
     The range gives the x axis; without one it is every RL step.
 
     \b
-    metrana aggregate ppo-1 'episode_reward(scale=EPISODE):avg' \\
-        --agg avg,std -g 'attr(map)' --buckets 20
+    metrana aggregate ppo-1 episode_reward:avg --agg avg,std -g map --buckets 20
+    metrana aggregate ppo-1 'terms/*:avg' --overall -g 'bins(friction, 4)'
     """
     from metrana.query import RLStepRange
 
@@ -282,7 +283,7 @@ def aggregate(
     reduce = client.aggregate_rl_episodes if overall or across == "episodes" else client.aggregate_rl_env_series
     return reduce(
         run,
-        summary,
+        summaries[0] if len(summaries) == 1 else list(summaries),
         None if overall else x_range or RLStepRange(),  # type: ignore[arg-type]
         aggregations=[name.strip() for name in aggregations.split(",")],
         filter=filter,
@@ -292,4 +293,72 @@ def aggregate(
     )
 
 
-COMMANDS = [runs, info, envs, episodes, buckets, aggregate]
+@click.command("non-finite")
+@click.argument("run")
+@click.option(
+    "-n", "--limit", type=options.COUNT, metavar="N", help="Most rows to print.  [default: 50 in a table, else all]"
+)
+@_prints_a_frame
+def non_finite(client: QueryClient, run: str, limit: int | None) -> DataFrame:
+    """List a run's NaN and infinite points, earliest first."""
+    frame = client.find_non_finite(run, max_rows=limit)
+    return frame.assign(value=frame["value"].map(str))  # NaN would print as a missing value
+
+
+_over_groups = options.together(
+    click.option(
+        "-g",
+        "--group-by",
+        metavar="PATH",
+        multiple=True,
+        default=["sys/experiment"],
+        show_default=True,
+        help="An attribute of runs, such as config/lr. Repeatable.",
+    ),
+    options.filter,
+    click.option("--statistic", type=click.Choice(["iqm", "mean", "median"]), default="iqm", show_default=True),
+    click.option("--confidence", type=float, default=0.95, show_default=True, help="Of the bootstrap interval."),
+)
+
+
+@click.command()
+@click.argument("series", default="episode_reward:avg")
+@_over_groups
+@options.ranges
+@options.other_axes
+@click.option("--steps", type=options.RANGE, help="Over these steps of a run-level series.")
+@options.buckets
+@click.option("--min-runs", type=int, metavar="N", help="Keep positions that this many runs reach.  [default: all]")
+@_prints_a_frame
+def compare(client: QueryClient, series: str, filter: str | None, **given: Any) -> DataFrame:
+    """Compare the learning curves of groups of runs, with intervals across seeds.
+
+    SERIES is episode_reward:avg unless you name another, or a run-level series.
+
+    \b
+    metrana compare -g config/lr --total-steps : --buckets 10
+    """
+    from metrana.query import RunsSelection
+
+    when = {name: given.pop(name) for name in ("episodes", "rl_steps", "total_steps", "wall_time", "steps")}
+    return client.compare_runs(RunsSelection(filter), series, options.timeline(**when), **given)
+
+
+@click.command()
+@click.argument("series", default="episode_reward:final")
+@_over_groups
+@_prints_a_frame
+def scores(client: QueryClient, series: str, filter: str | None, **given: Any) -> DataFrame:
+    """Print a final score for each group of runs, with its interval across seeds.
+
+    SERIES is episode_reward:final, the mean over each run's last tenth, unless you name another, or :best.
+
+    \b
+    metrana scores -g config/algorithm -g config/env
+    """
+    from metrana.query import RunsSelection
+
+    return client.compare_scores(RunsSelection(filter), series, **given)
+
+
+COMMANDS = [runs, info, envs, episodes, buckets, aggregate, non_finite, compare, scores]

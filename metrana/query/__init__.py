@@ -2,8 +2,11 @@
 
 from metrana.model.attributes import AttributeKind
 from metrana.model.errors import (
+    EarlierEpisodeWarning,
+    EmptyResultWarning,
     IncompleteEpisodeWarning,
     MetranaQueryError,
+    MixedEvaluationWarning,
     NoMatchingAttributeWarning,
     NoMatchingSeriesWarning,
     NonFiniteWarning,
@@ -11,6 +14,8 @@ from metrana.model.errors import (
     QueryTimeoutError,
     QueryTypeError,
     QueryValueError,
+    UnevenRunsWarning,
+    VaryingAttributeWarning,
 )
 from metrana.model.series import Scale
 from metrana.query.client import QueryClient
@@ -33,6 +38,8 @@ __all__ = [
     "AttributeKind",
     "Bins",
     "Condition",
+    "EarlierEpisodeWarning",
+    "EmptyResultWarning",
     "EnvironmentsSelection",
     "Episode",
     "EpisodeRange",
@@ -41,6 +48,7 @@ __all__ = [
     "MetranaQueryError",
     "MetricDefinition",
     "MetricFilter",
+    "MixedEvaluationWarning",
     "NoMatchingAttributeWarning",
     "NoMatchingSeriesWarning",
     "NonFiniteWarning",
@@ -63,5 +71,7 @@ __all__ = [
     "StepRange",
     "SummaryFunction",
     "TotalStepRange",
+    "UnevenRunsWarning",
+    "VaryingAttributeWarning",
     "WallTimeRange",
 ]

@@ -14,7 +14,8 @@ from metrana.query.selectors import SeriesOrderBy, SeriesQuery, SeriesSummary
 Grouping = str | Condition | Bins | Label
 Ordering = AttrOrderBy | SeriesOrderBy
 Series = SeriesQuery | MetricFilter | str | Iterable[SeriesQuery | MetricFilter | str]
-SummaryColumns = SeriesSummary | MetricFilter | str | Iterable[SeriesSummary | MetricFilter | str] | None
+Summaries = SeriesSummary | MetricFilter | str | Iterable[SeriesSummary | MetricFilter | str]
+SummaryColumns = Summaries | None
 AttributeColumns = AttributeFilter | str | Iterable[AttributeFilter | str] | None
 Aggregations = RLAggregation | str | Iterable[RLAggregation | str]
 GroupBy = Grouping | Iterable[Grouping] | None

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import re2
 import sqlalchemy as sa
 
 from metrana.model.errors import Advice, NoMatchingSeriesWarning, QueryValueError, suggest
@@ -14,6 +15,8 @@ from metrana.query.selections import MetricFilter
 from metrana.query.selectors import Selector, SeriesQuery, SeriesSummary, SummaryFunction
 from metrana.store import tables
 from metrana.store.databases.dialects import Expression, among_ids, join_in_order, whole
+
+_Selector = TypeVar("_Selector", bound=Selector)
 
 RL_SCALES = (Scale.ENVIRONMENT_STEP, Scale.EPISODE)
 RUN_SCALES = (Scale.ML_STEP,)
@@ -30,6 +33,10 @@ class StoredSeries(NamedTuple):
     @property
     def labels(self) -> dict[str, str]:
         return dict(self.identity.labels)
+
+    @property
+    def is_evaluation(self) -> bool:
+        return EVALUATION_LABEL in self.labels
 
 
 def stored_series(scope: Scope, *conditions: Expression) -> list[StoredSeries]:
@@ -53,31 +60,39 @@ def result_keys(selected: Iterable[StoredSeries]) -> dict[int, str]:
 
 
 class Catalog:
-    """The series of some runs, at the scales that a call reads. `by_episode` refuses non-episodic ones."""
+    """The series of some runs, at the scales that a call reads, and of the kind that it asks for.
+
+    `by_episode` refuses non-episodic series. `ranks_runs` also allows EPISODE series that are named, and scores.
+    """
 
     def __init__(
-        self, scope: Scope, run_ids: Sequence[int], scales: Sequence[Scale] = RL_SCALES, *, by_episode: bool = False
+        self,
+        scope: Scope,
+        run_ids: Sequence[int],
+        scales: Sequence[Scale] = RL_SCALES,
+        *,
+        by_episode: bool = False,
+        ranks_runs: bool = False,
     ) -> None:
-        self._scope, self._scales, self._by_episode = scope, scales, by_episode
+        self._scope, self._scales, self._by_episode, self._ranks_runs = scope, scales, by_episode, ranks_runs
+        self._readable = (*scales, Scale.EPISODE) if ranks_runs else scales
         self._in_runs = among_ids(tables.series.c.run_id, run_ids)
         self._by_metric: dict[str, list[StoredSeries]] = {}
 
     def everything(self) -> list[StoredSeries]:
-        scales = [scale.value for scale in self._scales]
-        return stored_series(self._scope, self._in_runs, tables.series.c.scale.in_(scales))
+        found, kind = self._at(self._scales), self._scope.evaluation
+        return found if kind is None else [series for series in found if series.is_evaluation == kind]
 
     def match(self, selector: Selector) -> list[StoredSeries]:
-        scale = selector.scale or Scale.ML_STEP
-        if scale not in self._scales:
+        namesakes = self._named(selector.metric)
+        scale = selector.scale or self._scale_among(selector, namesakes)
+        if scale not in self._readable:
             raise _wrong_scale(selector, scale)
-        if selector.metric not in self._by_metric:
-            named = tables.series.c.metric == selector.metric
-            self._by_metric[selector.metric] = stored_series(self._scope, self._in_runs, named)
-        namesakes = self._by_metric[selector.metric]
-        found = [series for series in namesakes if series.identity.scale is scale and selector._accepts(series.labels)]
+        found = [series for series in namesakes if series.identity.scale is scale and self._accepts(selector, series)]
         if not found:
-            message = f"no series matches {selector._query().render()}.{self._what_exists(selector, scale, namesakes)}"
-            self._scope.warn(NoMatchingSeriesWarning, message)
+            self._warn_of_no_match(selector, scale, namesakes)
+        elif self._scope.evaluation is None:
+            self._scope.kinds_read.update(series.is_evaluation for series in found)
         if self._by_episode and not all(series.episodic for series in found):
             raise QueryValueError(
                 f"series {selector.metric!r} is non-episodic (it was logged with episode=None), so it cannot be "
@@ -88,46 +103,98 @@ class Catalog:
                     "go by RL step.",
                 ),
             )
-        if isinstance(selector, SeriesSummary) and self._is_ambiguous(selector, found):
-            raise QueryValueError(
-                f"{selector.render()}: {selector.function} needs one series, but this matches several in one "
-                f"{'run' if scale is Scale.ML_STEP else 'environment'} ({_some_keys(found)}). "
-                "Pin the labels with with_label, or use a function that pools, such as avg or sum."
-            )
+        if isinstance(selector, SeriesSummary):
+            self._check_function(selector, scale, found)
         return found
 
     def select(self, series: object) -> list[StoredSeries]:
-        """The distinct series that an argument of one or several selectors and metric filters means."""
+        """The distinct series that an argument of one or several selectors, patterns and metric filters means."""
         found: dict[int, StoredSeries] = {}
         if not (items := checks.listed(series)):
             raise QueryValueError("series is empty: give at least one selector")
         for item in items:
-            for query in self._expand(item) if isinstance(item, MetricFilter) else [arguments.series_query(item)]:
+            is_filter = isinstance(item, MetricFilter)
+            for query in self._expand(item) if is_filter else self._spell_out(arguments.series_query(item)):
                 found.update((match.id, match) for match in self.match(query))
         return list(found.values())
 
-    def summaries(self, series_summaries: object) -> list[SeriesSummary]:
-        """The distinct summaries that a `series_summaries` argument means."""
+    def summaries(self, series_summaries: object, what: str = "series_summaries") -> list[SeriesSummary]:
+        """The distinct summaries that an argument of summaries, patterns and metric filters means."""
         found: list[SeriesSummary] = []
         for item in checks.listed(series_summaries):
             if isinstance(item, MetricFilter):
                 found += [query._summary(function) for query in self._expand(item) for function in item.functions]
             else:
-                found.append(arguments.summary(item, "series_summaries"))
+                found += self._spell_out(arguments.summary(item, what))
         return list(dict.fromkeys(found))
+
+    def is_pattern(self, selector: Selector) -> bool:
+        """A metric that really has a `*` in its name means itself."""
+        return "*" in selector.metric and not self._named(selector.metric)
+
+    def _at(self, scales: Sequence[Scale]) -> list[StoredSeries]:
+        return stored_series(self._scope, self._in_runs, tables.series.c.scale.in_([scale.value for scale in scales]))
+
+    def _named(self, metric: str) -> list[StoredSeries]:
+        if metric not in self._by_metric:
+            self._by_metric[metric] = stored_series(self._scope, self._in_runs, tables.series.c.metric == metric)
+        return self._by_metric[metric]
+
+    def _accepts(self, selector: Selector, series: StoredSeries) -> bool:
+        return selector._accepts(series.labels, bool(self._scope.evaluation))
+
+    def _scale_among(self, selector: Selector, namesakes: list[StoredSeries]) -> Scale:
+        """The scale of a selector that gives none: the only one that the call can read, else ML_STEP."""
+        scales = {series.identity.scale for series in namesakes}.intersection(self._readable)
+        if not namesakes and Scale.ML_STEP not in self._readable:
+            return Scale.EPISODE  # any will do, to be told that nothing has this name
+        if len(scales) > 1 and Scale.ML_STEP not in scales:
+            raise _wrong_scale(selector, Scale.ML_STEP)
+        return scales.pop() if len(scales) == 1 else Scale.ML_STEP
+
+    def _spell_out(self, selector: _Selector) -> list[_Selector]:
+        """The selector, or for a pattern one for each metric that fits it."""
+        if not self.is_pattern(selector):
+            return [selector]
+        pattern = checks.compiled("(?s)" + ".*".join(map(re2.escape, selector.metric.split("*"))))
+        fitting = (
+            series.identity.metric
+            for series in self._at([selector.scale] if selector.scale else self._readable)
+            if pattern.fullmatch(series.identity.metric) and self._accepts(selector, series)
+        )
+        return [selector._with(metric=metric) for metric in dict.fromkeys(fitting)] or [selector]
 
     def _expand(self, wanted: MetricFilter) -> list[SeriesQuery]:
         stored = self.everything()
-        training = (series.identity[:2] for series in stored if EVALUATION_LABEL not in series.labels)
-        found = [SeriesQuery(name).with_scale(at) for name, at in dict.fromkeys(training) if wanted._accepts(name, at)]
+        of_kind = (series.identity[:2] for series in stored if series.is_evaluation == bool(self._scope.evaluation))
+        found = [SeriesQuery(name).with_scale(at) for name, at in dict.fromkeys(of_kind) if wanted._accepts(name, at)]
         if not found:
             hint = suggest("".join(wanted.prefixes[:1]), (series.identity.metric for series in stored))
             self._scope.warn(NoMatchingSeriesWarning, f"no series matches {wanted!r}.{hint}")
         return found
 
-    def _is_ambiguous(self, summary: SeriesSummary, found: list[StoredSeries]) -> bool:
+    def _check_function(self, summary: SeriesSummary, scale: Scale, found: list[StoredSeries]) -> None:
+        if summary._score and not self._ranks_runs:
+            raise QueryValueError(
+                f"{summary.render()}: {summary._score} is a number for a whole run; here use a function such as avg.",
+                advice=Advice("It works in fetch_runs and compare_scores.", "It works in `runs` and `scores`."),
+            )
         if summary.function not in (SummaryFunction.FIRST, SummaryFunction.LAST):
-            return False
+            return
+        if self._ranks_runs and scale is Scale.EPISODE:
+            raise QueryValueError(
+                f"{summary.render()}: each environment has its own {summary.function} episode. "
+                f"For the mean at the end of a run, write {summary._query().render()}:final"
+            )
+        if self._is_ambiguous(found):
+            raise QueryValueError(
+                f"{summary.render()}: {summary.function} needs one series, but this matches several in one "
+                f"{'run' if scale is Scale.ML_STEP else 'environment'} ({_some_keys(found)}). "
+                "Use a function that pools, such as avg or sum, or pin the labels",
+                advice=Advice("with with_label.", *['as in NAME(filter=(agent="red")).'] * 2),
+            )
+
+    def _is_ambiguous(self, found: list[StoredSeries]) -> bool:
         if max(Counter(series.run_id for series in found).values(), default=0) < 2:
             return False
         if found[0].identity.scale is Scale.ML_STEP:
@@ -143,17 +210,22 @@ class Catalog:
         )
         return bool(self._scope.rows(shared.limit(1)))
 
-    def _what_exists(self, selector: Selector, scale: Scale, namesakes: list[StoredSeries]) -> str:
+    def _warn_of_no_match(self, selector: Selector, scale: Scale, namesakes: list[StoredSeries]) -> None:
+        at_scale, advice = [series for series in namesakes if series.identity.scale is scale], None
         if not namesakes:
             metrics = self._scope.values(sa.select(tables.series.c.metric).where(self._in_runs).distinct())
-            return suggest(selector.metric, metrics) or " Nothing has been logged."
-        at_scale = [series for series in namesakes if series.identity.scale is scale]
-        if not at_scale:
+            exists = suggest(selector.metric, metrics) or " Nothing has been logged."
+        elif not at_scale:
             scales = sorted({series.identity.scale.value for series in namesakes})
-            return f" {selector.metric!r} exists at the scale {' and '.join(scales)}."
-        if any(selector.with_evaluation()._accepts(series.labels) for series in at_scale):
-            return " It exists as evaluation data: add .with_evaluation()."
-        return f" There is {_some_keys(at_scale)}."
+            exists = f" {selector.metric!r} exists at the scale {' and '.join(scales)}."
+        elif any(selector.with_evaluation()._accepts(series.labels) for series in at_scale):
+            exists = " It exists as evaluation data:"
+            advice = Advice("pass evaluation=True, or add .with_evaluation().", "add --evaluation.", "ask for that.")
+        elif self._scope.evaluation and any(selector._accepts(series.labels) for series in at_scale):
+            exists = " It exists as training data only."
+        else:
+            exists = f" There is {_some_keys(at_scale)}."
+        self._scope.warn(NoMatchingSeriesWarning, f"no series matches {selector._query().render()}.{exists}", advice)
 
 
 def _some_keys(found: list[StoredSeries]) -> str:
@@ -171,5 +243,7 @@ def _wrong_scale(selector: Selector, scale: Scale) -> QueryValueError:
         )
     return QueryValueError(
         f"series {selector.metric!r}: run-level reads take ML_STEP series, not {scale}.",
-        advice=Advice("Read it with aggregate_rl_episodes, compare_runs or another fetch_rl_ call."),
+        advice=Advice(
+            "Read it with aggregate_rl_episodes, compare_runs or another fetch_rl_ call.", "Read it with `aggregate`."
+        ),
     )

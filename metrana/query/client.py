@@ -4,17 +4,27 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
 
+import numpy as np
 import pandas as pd
 import sqlalchemy as sa
 
-from metrana.model.errors import MetranaStoreError, QueryTimeoutError, QueryValueError
+from metrana.model.errors import MetranaStoreError, QueryTimeoutError, QueryValueError, worded_for
+from metrana.model.limits import MAX_POSITION
 from metrana.model.series import Scale
-from metrana.query import checks
-from metrana.query.arguments import Aggregations, AttributeColumns, GroupBy, Series, SummaryColumns
+from metrana.query import cautions, checks, curves, run_groups
+from metrana.query.arguments import Aggregations, AttributeColumns, GroupBy, Series, Summaries, SummaryColumns
 from metrana.query.catalog import Catalog
-from metrana.query.frames import bucket_frames, comparison, line_frames, point_frames, run_series_frames, table_frames
+from metrana.query.frames import (
+    bucket_frames,
+    comparison,
+    point_frames,
+    run_series_frames,
+    score_frames,
+    table_frames,
+)
+from metrana.query.frames.bootstrap import Estimate
 from metrana.query.grid import Grid
 from metrana.query.scope import Scope
 from metrana.query.selections import AttributeFilter, Environments, Filter, MetricFilter, OrderBy, Runs
@@ -26,11 +36,15 @@ from metrana.query.sql.attributes import EnvironmentAttributes
 from metrana.query.sql.definitions import AttributeDefinition, MetricDefinition, SeriesDefinition
 from metrana.query.sql.info import RLInfo
 from metrana.query.sql.run_series import checked_ends, extent
-from metrana.query.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange, StepRange, XRange
-from metrana.store.databases import dialects
-from metrana.store.databases.engine import open_for_reading
+from metrana.query.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange, StepRange, XRange, as_range
+from metrana.store.access import open_for_reading
+from metrana.store.databases.engine import database_at
+from metrana.store.formats.revisions import revision_of
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.store.tables import runs as runs_table
+
+if TYPE_CHECKING:
+    from metrana.explain import Explanation
 
 _Self = TypeVar("_Self", bound="QueryClient")
 _Built = TypeVar("_Built")
@@ -41,11 +55,27 @@ _Arguments = ParamSpec("_Arguments")
 class QueryClient:
     """Reads a store, during training or after. Each call sees one snapshot, and threads may share a client.
 
-    `store` is a SQLite path or a database URL; the default is `$METRANA_URL`, else `./metrana.db`. An aggregate with
-    more lines than `max_series` or rows than `max_points` is refused, and a call is abandoned after `timeout_secs`.
+    A frame keeps the warnings that its call gave in `attrs["warnings"]`.
+
+    Args:
+        store: A SQLite path or a database URL. The default is `$METRANA_URL`, else `./metrana.db`.
+        workspace_name: The workspace whose runs are read.
+        project_name: The project whose runs are read.
+        max_series: An aggregate with more lines than this is refused.
+        max_points: An aggregate with more rows than this is refused.
+        timeout_secs: A call is abandoned after this long.
+
+    Example:
+        >>> with metrana.init("ppo") as run:
+        ...     run.log_rl_episode("episode_reward", [1.0, 5.0], rl_step=0, env_id=["a", "b"])
+        >>> with QueryClient() as client:
+        ...     client.aggregate_rl_episodes("ppo", "episode_reward:avg")["avg"].tolist()
+        [3.0]
     """
 
+    _evaluation: bool | None = None
     _builds_only = False  # set on the copy behind `sql`
+    _reader: Literal["portal"] | None = None  # whom the advice in `attrs["warnings"]` is for, if not Python
 
     def __init__(
         self,
@@ -87,16 +117,40 @@ class QueryClient:
         project_name: str | None = None,
         max_series: int | None = None,
         max_points: int | None = None,
+        evaluation: bool | None = None,
     ) -> _Self:
-        """A client on the same connections with other settings."""
+        """A client on the same connections with other settings. Those left out stay as they are.
+
+        Args:
+            workspace_name: Another workspace.
+            project_name: Another project.
+            max_series: Another limit on an aggregate's lines.
+            max_points: Another limit on an aggregate's rows.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+
+        Returns:
+            The new client. This one is unchanged.
+
+        Example:
+            >>> metrana.init("ppo", project_name="robots").close()
+            >>> QueryClient().scoped(project_name="robots").fetch_runs()["name"].tolist()
+            ['ppo']
+        """
         given = (workspace_name, project_name, max_series, max_points)
         own = (self._workspace, self._project, self._max_series, self._max_points)
         other = copy.copy(self)
         other._configure(*(old if new is None else new for new, old in zip(given, own, strict=True)))
+        other._evaluation = self._kind(evaluation)
         return other
 
     def close(self) -> None:
-        """Close the connections."""
+        """Close the connections. Leaving a `with` block does the same.
+
+        Example:
+            >>> metrana.init("ppo").close()
+            >>> client = QueryClient()
+            >>> client.close()
+        """
         self._engine.dispose()
 
     def __enter__(self: _Self) -> _Self:
@@ -108,11 +162,34 @@ class QueryClient:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self._location)!r}, project_name={self._project!r})"
 
-    def get_rl_info(self, run: str, *, project_name: str | None = None) -> RLInfo:
-        """The run's number of environments, and its latest episode and RL step."""
-        if self._builds_only:
-            return self._answer(project_name, lambda scope: info.build(scope.run(run)))  # type: ignore[arg-type,return-value]
-        return self._answer(project_name, lambda scope: info.read(scope, scope.run(run)))
+    # A run's environments and episodes
+
+    def get_rl_info(self, run: str, *, evaluation: bool | None = None, project_name: str | None = None) -> RLInfo:
+        """How far a run has come.
+
+        Args:
+            run: The run's name.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            Its number of environments, and its latest episode and RL step.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_rl_episode("episode_reward", [1.0, 5.0], rl_step=0, env_id=["a", "b"])
+            >>> QueryClient().get_rl_info("ppo")
+            RLInfo(environments_count=2, latest_episode=0, latest_rl_step=0)
+        """
+
+        def read(scope: Scope) -> Any:
+            stored = scope.run(run)
+            if scope.builds_only:
+                return info.build(scope, stored)
+            cautions.of_mixed_episodes(scope, stored, Episode(MAX_POSITION))
+            return info.read(scope, stored)
+
+        return self._answer(project_name, read, evaluation)
 
     def fetch_rl_envs(
         self,
@@ -126,66 +203,60 @@ class QueryClient:
         max_environments: int | None = None,
         skip: int = 0,
         completed: bool = False,
+        per_episode: bool = False,
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
-        """One row for each environment, with its attributes and summaries at `at`: by default the latest episode.
+        """One row for each environment, with its attributes and summaries.
 
-        That episode is usually still running; `completed=True` takes each environment's latest completed one.
+        Attributes are read at `current_episode`. A warning says if one of them changes among the episodes that the
+        summaries draw on.
+
+        Args:
+            run: The run's name.
+            at: An `Episode` or an `RLStep`, or a range of either to pool. The default is the latest episode.
+            filter: A condition, such as `AttrFilter("map") == "maze"` or its text.
+            order_by: One ordering or a list, such as `"episode_reward:avg DESC"`.
+            attributes: Paths, or an `AttributeFilter`, to show as columns.
+            series_summaries: Summaries to show as columns, such as `"reward:avg"` or `"terms/*:sum"`.
+            max_environments: At most this many rows.
+            skip: How many rows to pass over first.
+            completed: Take each environment's last completed episode. The latest is usually still running.
+            per_episode: Give a row for each episode at `at` (by default, in the whole run), as `fetch_rl_episodes`
+                does. Each is then judged and shown with its own attributes.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            `environment_id`, `latest_episode`, `latest_rl_step`, `current_episode`, the attributes and the summaries.
+            `attrs["total_count"]` is the number of rows before paging.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_env_attributes("a", {"mass": 9})
+            ...     run.log_rl_episode("episode_reward", [1.0, 5.0], rl_step=0, env_id=["a", "b"])
+            >>> rows = QueryClient().fetch_rl_envs("ppo", filter="attr(mass) > 5", series_summaries="episode_*:avg")
+            >>> rows[["environment_id", "episode_reward:avg"]].values.tolist()
+            [['a', 1.0]]
         """
-        request = table.Request(
-            filter,
-            order_by,
-            attributes,
-            series_summaries,
-            checks.optional_integer(max_environments, "max_environments"),
-            skip,
-        )
+        limit = checks.optional_integer(max_environments, "max_environments")
+        request = table.Request(filter, order_by, attributes, series_summaries, limit, skip)
+        if per_episode:
+            return self._episodes(
+                run, None, as_range(info.checked_at(at)), request, completed, evaluation, project_name
+            )
+
+        def read(scope: Scope, built: table.Table) -> pd.DataFrame:
+            stored = scope.run(run)
+            frame = table_frames.of_environments(scope, stored, at, built, completed=completed)
+            cautions.of_environments(scope, stored, at, request, frame, completed=completed)
+            return frame
+
         return self._build_and_read(
             project_name,
             lambda scope: envs.build(scope, scope.run(run), at, request, completed=completed),
-            lambda scope, built: table_frames.of_environments(scope, scope.run(run), at, built, completed=completed),
-        )
-
-    def fetch_rl_env_float_series_buckets(
-        self,
-        run: str,
-        environments: Environments,
-        series: Series,
-        *,
-        at: Episode | RLStep | None = None,
-        buckets_count: int = 1000,
-        include_timestamps: bool = False,
-        max_environments: int | None = None,
-        project_name: str | None = None,
-    ) -> pd.DataFrame:
-        """The steps of one episode or one RL step, for some environments, on one grid.
-
-        Index `(environment, env_step)` or `(environment, rollout_idx)`; columns `(series, value | min | max | count)`.
-        """
-        count = buckets.checked_count(buckets_count)
-        return self._build_and_read(
-            project_name,
-            lambda scope: buckets.build(scope, scope.run(run), environments, series, at, max_environments),
-            lambda scope, found: bucket_frames.of_environments(scope, found, count, include_timestamps),
-        )
-
-    def aggregate_rl_env_series(
-        self,
-        run: str,
-        series: SeriesSummary | str,
-        x_range: XRange,
-        *,
-        aggregations: Aggregations = ("avg",),
-        filter: Filter = None,
-        group_by: GroupBy = None,
-        buckets_count: int | None = None,
-        bucket_width: float | None = None,
-        project_name: str | None = None,
-    ) -> pd.DataFrame:
-        """A series summarised in each environment at each x, then reduced across environments."""
-        request = aggregate.Request(series, x_range, aggregations, filter, group_by, buckets_count, bucket_width)
-        return self._build_and_read(
-            project_name, lambda scope: aggregate.across_environments(scope, scope.run(run), request), line_frames.read
+            read,
+            evaluation,
         )
 
     def fetch_rl_episodes(
@@ -201,22 +272,142 @@ class QueryClient:
         max_episodes: int | None = None,
         skip: int = 0,
         completed: bool = False,
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
-        """One row for each episode of each environment, with its attributes and its summaries."""
-        request = table.Request(
-            filter, order_by, attributes, series_summaries, checks.optional_integer(max_episodes, "max_episodes"), skip
-        )
+        """One row for each episode of each environment, with its own attributes and summaries.
+
+        Args:
+            run: The run's name.
+            environments: An id, a list of ids, a condition or an `EnvironmentsSelection`; `None` is all.
+            x_range: Only these episodes, or those that overlap these RL steps.
+            filter: A condition, such as `AttrFilter("map") == "maze"` or its text.
+            order_by: One ordering or a list, such as `"episode_reward:avg DESC"`.
+            attributes: Paths, or an `AttributeFilter`, to show as columns.
+            series_summaries: Summaries to show as columns, such as `"reward:avg"` or `"terms/*:sum"`.
+            max_episodes: At most this many rows.
+            skip: How many rows to pass over first.
+            completed: Leave out the episodes that have not ended.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            `environment_id`, `episode`, `first_rl_step`, `last_rl_step`, the attributes and the summaries.
+            `attrs["total_count"]` is the number of rows before paging.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_rl_episode("episode_reward", [1.0, 5.0], rl_step=0, env_id=["a", "b"])
+            >>> best = QueryClient().fetch_rl_episodes("ppo", order_by="episode_reward:avg DESC", max_episodes=1)
+            >>> best[["environment_id", "episode"]].values.tolist()
+            [['b', 0]]
+        """
+        limit = checks.optional_integer(max_episodes, "max_episodes")
+        request = table.Request(filter, order_by, attributes, series_summaries, limit, skip)
+        return self._episodes(run, environments, x_range, request, completed, evaluation, project_name)
+
+    def fetch_rl_env_float_series_buckets(
+        self,
+        run: str,
+        environments: Environments,
+        series: Series,
+        *,
+        at: Episode | RLStep | None = None,
+        buckets_count: int = 1000,
+        include_timestamps: bool = False,
+        max_environments: int | None = None,
+        evaluation: bool | None = None,
+        project_name: str | None = None,
+    ) -> pd.DataFrame:
+        """The steps of one episode or one RL step, for some environments, on one grid.
+
+        Args:
+            run: The run's name.
+            environments: An id, a list of ids, a condition or an `EnvironmentsSelection`; `None` is all.
+            series: One selector or a list, such as `"reward"` or `"terms/*"`, or a `MetricFilter`.
+            at: An `Episode` or an `RLStep`. The default is the latest episode. An environment that has not reached the
+                episode shows its own latest.
+            buckets_count: At most this many buckets on the x axis.
+            include_timestamps: Add when each point, or each bucket's last, was logged.
+            max_environments: At most this many environments.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            Index `(environment, env_step)` or `(environment, rollout_idx)`; columns `(series, value | min | max |
+            count)`. `attrs["current_episodes"]` says which episode each environment shows.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_rl_environment_step("reward", [[1, 2, 3], [5, 6, 7]], 0, episode=0, env_id=["a", "b"])
+            >>> steps = QueryClient().fetch_rl_env_float_series_buckets("ppo", "a", "reward", at=Episode(0))
+            >>> steps["reward", "value"].tolist()
+            [1.0, 2.0, 3.0]
+        """
+        count = buckets.checked_count(buckets_count)
+
+        def read(scope: Scope, found: buckets.Slice) -> pd.DataFrame:
+            stored, frame = scope.run(run), bucket_frames.of_environments(scope, found, count, include_timestamps)
+            if found.episodes is not None:
+                cautions.of_mixed_episodes(scope, stored, found.at)
+                cautions.of_steps_shown(scope, at, frame)
+            cautions.of_selection(scope, stored, environments, found.series, found.at)
+            if frame.empty:
+                cautions.of_nothing(scope, stored, found.at, filtered=not found.environments)
+            return frame
+
         return self._build_and_read(
             project_name,
-            lambda scope: episodes.build(scope, scope.run(run), environments, x_range, request, completed=completed),
-            table_frames.read,
+            lambda scope: buckets.build(scope, scope.run(run), environments, series, at, max_environments),
+            read,
+            evaluation,
         )
+
+    def aggregate_rl_env_series(
+        self,
+        run: str,
+        series: Summaries,
+        x_range: XRange,
+        *,
+        aggregations: Aggregations = ("avg",),
+        filter: Filter = None,
+        group_by: GroupBy = None,
+        buckets_count: int | None = None,
+        bucket_width: float | None = None,
+        evaluation: bool | None = None,
+        project_name: str | None = None,
+    ) -> pd.DataFrame:
+        """A curve across environments: a series is summarised in each one at each x, and those values are reduced.
+
+        Args:
+            run: The run's name.
+            series: A summary, such as `"reward:avg"`. A list, a pattern (`"terms/*:avg"`) or a `MetricFilter` adds a
+                first index level, `series`.
+            x_range: An `RLStepRange`, `EpisodeRange`, `TotalStepRange` or `WallTimeRange`, which is also the x axis.
+            aggregations: Any of `avg`, `min`, `max`, `sum`, `std`, `median`, and quantiles such as `p05`.
+            filter: A condition, such as `AttrFilter("map") == "maze"` or its text.
+            group_by: Attributes' paths, conditions, `Bins` or `Label`s. Each adds an index level.
+            buckets_count: At most this many buckets on the x axis.
+            bucket_width: A width for the buckets, instead of their number.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            The groups and x as the index; a column for each aggregation, then the number of `environments`.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_rl_environment_step("reward", [[1, 2, 3], [5, 6, 7]], 0, episode=0, env_id=["a", "b"])
+            >>> QueryClient().aggregate_rl_env_series("ppo", "reward:avg", RLStepRange()).to_dict("list")
+            {'avg': [4.0], 'environments': [2]}
+        """
+        request = aggregate.Request(series, x_range, aggregations, filter, group_by, buckets_count, bucket_width)
+        return self._aggregate(run, request, aggregate.across_environments, evaluation, project_name)
 
     def aggregate_rl_episodes(
         self,
         run: str,
-        series: SeriesSummary | str,
+        series: Summaries,
         x_range: XRange | None = None,
         *,
         aggregations: Aggregations = ("avg",),
@@ -224,16 +415,41 @@ class QueryClient:
         group_by: GroupBy = None,
         buckets_count: int | None = None,
         bucket_width: float | None = None,
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
-        """A series summarised over each completed episode, then reduced across the episodes that ended at each x.
+        """A curve across episodes: a series is summarised over each completed one, which stands where it ended.
 
-        Its `avg` of returns is the mean return that papers report. With no range there is one row for each group.
+        Its `avg` of returns is the mean return that papers report.
+
+        Args:
+            run: The run's name.
+            series: A summary, such as `"reward:avg"`. A list, a pattern (`"terms/*:avg"`) or a `MetricFilter` adds a
+                first index level, `series`.
+            x_range: An `RLStepRange`, `EpisodeRange`, `TotalStepRange` or `WallTimeRange`, which is also the x axis.
+                With none, each group has one row for the whole run.
+            aggregations: Any of `avg`, `min`, `max`, `sum`, `std`, `median`, and quantiles such as `p05`.
+            filter: A condition, such as `AttrFilter("map") == "maze"` or its text.
+            group_by: Attributes' paths, conditions, `Bins` or `Label`s. Each adds an index level.
+            buckets_count: At most this many buckets on the x axis.
+            bucket_width: A width for the buckets, instead of their number.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            The groups and x as the index; a column for each aggregation, then the number of `episodes`.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     for episode, mass in enumerate([1, 2, 8, 9]):
+            ...         run.log_env_attributes("a", {"mass": mass}, episode=episode)
+            ...         run.log_rl_episode("episode_reward", 10 - mass, rl_step=episode, episode=episode, env_id="a")
+            >>> halves = QueryClient().aggregate_rl_episodes("ppo", "episode_reward:avg", group_by=Bins("mass", 2))
+            >>> halves["avg"].tolist()
+            [8.5, 1.5]
         """
         request = aggregate.Request(series, x_range, aggregations, filter, group_by, buckets_count, bucket_width)
-        return self._build_and_read(
-            project_name, lambda scope: across_episodes(scope, scope.run(run), request), line_frames.read
-        )
+        return self._aggregate(run, request, across_episodes, evaluation, project_name)
 
     def fetch_rl_env_points(
         self,
@@ -242,13 +458,36 @@ class QueryClient:
         *,
         environments: Environments = None,
         at: At | None = None,
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
-        """The raw points, one a row, at exactly `at`; by default all of them."""
-        return self._answer(
-            project_name,
-            lambda scope: point_frames.PointsQuery(scope, scope.run(run), series, environments, at).frame(),
-        )
+        """The raw points, one a row, with their values bit for bit as logged.
+
+        Args:
+            run: The run's name.
+            series: One selector or a list, such as `"reward"` or `"terms/*"`, or a `MetricFilter`.
+            environments: An id, a list of ids, a condition or an `EnvironmentsSelection`; `None` is all.
+            at: An `Episode`, an `RLStep` or a range of either, taken exactly. The default is the whole run.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            `environment_id`, `series`, `episode`, `env_step`, `rl_step`, `timestamp` and `value`.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_rl_environment_step("reward", [[1, 2, 3], [5, 6, 7]], 0, episode=0, env_id=["a", "b"])
+            >>> QueryClient().fetch_rl_env_points("ppo", "reward", environments="b")["value"].tolist()
+            [5.0, 6.0, 7.0]
+        """
+
+        def read(scope: Scope) -> pd.DataFrame:
+            query = point_frames.PointsQuery(scope, scope.run(run), series, environments, at)
+            if (frame := query.frame()).empty:
+                cautions.of_nothing(scope, scope.run(run), at, filtered=not query.has_environments)
+            return frame
+
+        return self._answer(project_name, read, evaluation)
 
     def iter_rl_env_points(
         self,
@@ -258,13 +497,33 @@ class QueryClient:
         environments: Environments = None,
         at: At | None = None,
         chunk_points: int = 1_000_000,
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> Iterator[pd.DataFrame]:
-        """The rows of `fetch_rl_env_points` in frames of `chunk_points`, from one snapshot, in bounded memory."""
+        """The rows of `fetch_rl_env_points` in pieces, from one snapshot, in bounded memory.
+
+        Args:
+            run: The run's name.
+            series: One selector or a list, such as `"reward"` or `"terms/*"`, or a `MetricFilter`.
+            environments: An id, a list of ids, a condition or an `EnvironmentsSelection`; `None` is all.
+            at: An `Episode`, an `RLStep` or a range of either, taken exactly. The default is the whole run.
+            chunk_points: The number of rows in each frame but the last.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            An iterator of frames.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_rl_environment_step("reward", [[1, 2, 3], [5, 6, 7]], 0, episode=0, env_id=["a", "b"])
+            >>> [len(frame) for frame in QueryClient().iter_rl_env_points("ppo", "reward", chunk_points=4)]
+            [4, 2]
+        """
         size = checks.integer(chunk_points, "chunk_points", 1)
 
         def frames() -> Iterator[Any]:
-            with self._snapshot(project_name) as scope:
+            with self._snapshot(project_name, evaluation) as scope:
                 query = point_frames.PointsQuery(scope, scope.run(run), series, environments, at)
                 scope.emit_warnings()
                 yield None
@@ -275,11 +534,123 @@ class QueryClient:
         return started
 
     def find_non_finite(
-        self, run: str, *, series: Series | None = None, max_rows: int | None = 100, project_name: str | None = None
+        self,
+        run: str,
+        *,
+        series: Series | None = None,
+        max_rows: int | None = 100,
+        evaluation: bool | None = None,
+        project_name: str | None = None,
     ) -> pd.DataFrame:
-        """The NaN and infinite points of every scale, earliest RL step first."""
+        """The NaN and infinite points of every scale, earliest RL step first.
+
+        Args:
+            run: The run's name.
+            series: Search only these series.
+            max_rows: At most this many rows.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            `environment_id`, `series`, `episode`, `env_step`, `rl_step`, `timestamp` and `value`.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_rl_environment_step("reward", [1.0, np.nan], rl_step=3, episode=0, env_id="a")
+            >>> QueryClient().find_non_finite("ppo")[["environment_id", "env_step", "rl_step"]].values.tolist()
+            [['a', 1, 3]]
+        """
         limit = checks.optional_integer(max_rows, "max_rows")
-        return self._answer(project_name, lambda scope: point_frames.non_finite(scope, scope.run(run), series, limit))
+        return self._answer(
+            project_name, lambda scope: point_frames.non_finite(scope, scope.run(run), series, limit), evaluation
+        )
+
+    # Changes and their causes
+
+    def explain(
+        self,
+        run: str,
+        series: SeriesQuery | SeriesSummary | str = "episode_reward",
+        *,
+        at: RLStepRange | None = None,
+        baseline: RLStepRange | None = None,
+        filter: Filter = None,
+        max_findings: int = 3,
+        max_episodes: int = 200_000,
+        evaluation: bool | None = None,
+        project_name: str | None = None,
+    ) -> "Explanation":
+        """Say why a series changed: which attributes, labels or environments account for it.
+
+        Args:
+            run: The run's name.
+            series: An EPISODE series, or a summary of a series of steps.
+            at: The RL steps to explain. By default the most marked change of `find_changes`.
+            baseline: The RL steps to compare with. By default the recent past.
+            filter: A condition that the episodes must pass.
+            max_findings: The most slices to name.
+            max_episodes: Beyond this many episodes, a sample is read.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            An `Explanation`, which prints as sentences. Its `verdict` and `findings` hold the same for a program.
+
+        Example:
+            >>> ids, noise = [f"env-{slot}" for slot in range(16)], np.random.default_rng(0).normal(size=(30, 16))
+            >>> with metrana.init("dip") as run:
+            ...     for step, returns in enumerate(10 + noise):
+            ...         returns[3] -= 8 * (20 <= step < 26)
+            ...         run.log_rl_episode("episode_reward", returns, rl_step=step, episode=step, env_id=ids)
+            >>> found = QueryClient().explain("dip")
+            >>> found.verdict, found.at, found.findings["condition"][0]
+            ('explained', RLStepRange(from_rl_step=20, to_rl_step=25), 'attr(environment_id) == "env-3"')
+        """
+        from metrana.explain import calls
+
+        given = (at, baseline, filter, max_findings, max_episodes)
+        return self._answer(project_name, lambda scope: calls.explain(scope, run, series, *given), evaluation)
+
+    def find_changes(
+        self,
+        run: str,
+        series: SeriesQuery | SeriesSummary | str = "episode_reward",
+        *,
+        filter: Filter = None,
+        max_episodes: int = 200_000,
+        evaluation: bool | None = None,
+        project_name: str | None = None,
+    ) -> pd.DataFrame:
+        """Find where a series left its trend, in all episodes or in a few.
+
+        Args:
+            run: The run's name.
+            series: An EPISODE series, or a summary of a series of steps.
+            filter: A condition that the episodes must pass.
+            max_episodes: Beyond this many episodes, a sample is read; `attrs["sampled"]` gives its fraction.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            A row for each change, in order of time. `kind` is `dip` or `spike` if it passed, and `drop` or `jump` if
+            it lasts. `from_rl_step` and `to_rl_step` say when, `condition` where, and `score` how marked it is.
+
+        Example:
+            >>> ids, noise = [f"env-{slot}" for slot in range(16)], np.random.default_rng(0).normal(size=(30, 16))
+            >>> with metrana.init("drop") as run:
+            ...     for step, returns in enumerate(10 + noise):
+            ...         returns -= 3 * (step >= 20)
+            ...         run.log_rl_episode("episode_reward", returns, rl_step=step, episode=step, env_id=ids)
+            >>> QueryClient().find_changes("drop")[["kind", "from_rl_step", "verdict"]].values.tolist()
+            [['drop', 20, 'everywhere']]
+        """
+        from metrana.explain import calls
+
+        return self._answer(
+            project_name, lambda scope: calls.find_changes(scope, run, series, filter, max_episodes), evaluation
+        )
+
+    # Whole runs
 
     def fetch_runs(
         self,
@@ -292,19 +663,50 @@ class QueryClient:
         max_runs: int | None = None,
         skip: int = 0,
         include_siblings: bool = False,
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
         """One row for each run, newest first.
 
-        Runs that hold rewound or displaced data are left out, unless the filter names them or `include_siblings`.
+        Summaries are of run-level series or of episode results. `episode_reward:final` is the mean return over the last
+        tenth of a run, and `episode_reward:best` the highest mean over any tenth.
+
+        Args:
+            experiment: Only this experiment's runs.
+            filter: A condition, such as `AttrFilter("config/lr") < 0.01` or its text.
+            order_by: One ordering or a list, such as `"episode_reward:final DESC"`.
+            attributes: Paths, or an `AttributeFilter`, to show as columns.
+            series_summaries: Summaries to show as columns, such as `"loss:last"` or `"episode_reward:final"`.
+            max_runs: At most this many runs.
+            skip: How many rows to pass over first.
+            include_siblings: Also list the runs that hold rewound or displaced data. Otherwise only a filter that names
+                one finds it.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            `name`, `experiment`, `status`, `created_at`, `description`, the attributes and the summaries.
+
+        Example:
+            >>> for lr, seed in [(1, 0), (1, 1), (2, 0), (2, 1)]:
+            ...     with metrana.init(f"ppo-{lr}-{seed}", config={"lr": lr}) as run:
+            ...         run.log_rl_episode("episode_reward", 10.0 * lr + seed, rl_step=0)
+            >>> QueryClient().fetch_runs(order_by="episode_reward:final DESC", max_runs=2)["name"].tolist()
+            ['ppo-2-1', 'ppo-2-0']
         """
-        request = table.Request(
-            filter, order_by, attributes, series_summaries, checks.optional_integer(max_runs, "max_runs"), skip
-        )
+        limit = checks.optional_integer(max_runs, "max_runs")
+        request = table.Request(filter, order_by, attributes, series_summaries, limit, skip)
+
+        def read(scope: Scope, built: table.Table) -> pd.DataFrame:
+            if (frame := table_frames.read(scope, built)).empty:
+                cautions.of_runs(scope, experiment)
+            return frame
+
         return self._build_and_read(
             project_name,
             lambda scope: run_sql.build(scope, request, experiment, siblings=include_siblings),
-            table_frames.read,
+            read,
+            evaluation,
         )
 
     def fetch_float_series(
@@ -315,16 +717,37 @@ class QueryClient:
         include_timestamps: bool = False,
         steps: StepRange | Iterable[int] | None = None,
         max_runs: int | None = None,
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
-        """Run-level points: index `(run, step)`, a column for each series."""
+        """The points of run-level series, such as a loss.
+
+        Args:
+            runs: A name, a list of names, a condition or a `RunsSelection`; `None` is the whole project.
+            series: One run-level selector or a list, such as `"loss"` or `"train/*"`, or a `MetricFilter`.
+            include_timestamps: Add when each point, or each bucket's last, was logged.
+            steps: Only this range of steps, or this list of them.
+            max_runs: At most this many runs.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            Index `(run, step)`, and a column for each series.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log("loss", [4.0, 2.0, 1.0, 1.0])
+            >>> QueryClient().fetch_float_series("ppo", "loss", steps=StepRange(0, 1))["loss"].tolist()
+            [4.0, 2.0]
+        """
 
         def read(scope: Scope) -> pd.DataFrame:
             chosen = run_sql.select(scope, runs, max_runs)
             found = run_series_frames.catalog_of(scope, chosen).select(series)
-            return run_series_frames.points(scope, chosen, found, steps, include_timestamps)
+            frame = run_series_frames.points(scope, chosen, found, steps, include_timestamps)
+            return cautions.of_run_series(scope, frame, chosen, steps)
 
-        return self._answer(project_name, read)
+        return self._answer(project_name, read, evaluation)
 
     def fetch_float_series_buckets(
         self,
@@ -335,18 +758,40 @@ class QueryClient:
         buckets_count: int = 1000,
         include_timestamps: bool = False,
         max_runs: int | None = None,
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
-        """Run-level series on one grid: index `(run, step)`, columns `(series, value | min | max | count)`."""
+        """Run-level series on one grid of buckets, for a chart.
+
+        Args:
+            runs: A name, a list of names, a condition or a `RunsSelection`; `None` is the whole project.
+            series: One run-level selector or a list, such as `"loss"` or `"train/*"`, or a `MetricFilter`.
+            x_range: Only these steps.
+            buckets_count: At most this many buckets on the x axis.
+            include_timestamps: Add when each point, or each bucket's last, was logged.
+            max_runs: At most this many runs.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            Index `(run, step)`; columns `(series, value | min | max | count)`.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log("loss", [4.0, 2.0, 1.0, 1.0])
+            >>> QueryClient().fetch_float_series_buckets("ppo", "loss", buckets_count=2)["loss", "value"].tolist()
+            [3.0, 1.0]
+        """
         count, ends = buckets.checked_count(buckets_count), checked_ends(x_range)
 
         def read(scope: Scope) -> pd.DataFrame:
             chosen = run_sql.select(scope, runs, max_runs)
             found = run_series_frames.catalog_of(scope, chosen).select(series)
             grid = Grid.over(*extent(scope, found, *ends), count)
-            return bucket_frames.of_runs(scope, chosen, found, grid, include_timestamps)
+            frame = bucket_frames.of_runs(scope, chosen, found, grid, include_timestamps)
+            return cautions.of_run_series(scope, frame, chosen, x_range)
 
-        return self._answer(project_name, read)
+        return self._answer(project_name, read, evaluation)
 
     def fetch_series_summaries(
         self,
@@ -354,44 +799,81 @@ class QueryClient:
         series: Series,
         *,
         functions: SummaryFunction | str | Iterable[SummaryFunction | str],
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
-        """Summaries of whole run-level series: index `(run, series)`, a column for each function."""
+        """Summaries of whole run-level series.
+
+        Args:
+            runs: A name, a list of names, a condition or a `RunsSelection`; `None` is the whole project.
+            series: One run-level selector or a list, such as `"loss"` or `"train/*"`, or a `MetricFilter`.
+            functions: Any of `first`, `last`, `min`, `max`, `sum`, `avg`, `count` and `std`.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            Index `(run, series)`, and a column for each function.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log("loss", [4.0, 2.0, 1.0, 1.0])
+            >>> QueryClient().fetch_series_summaries("ppo", "loss", functions=["avg", "last"]).values.tolist()
+            [[2.0, 1.0]]
+        """
 
         def read(scope: Scope) -> pd.DataFrame:
             chosen = run_sql.select(scope, runs)
-            return run_series_frames.summaries(
-                scope, chosen, run_series_frames.catalog_of(scope, chosen).select(series), functions
-            )
+            found = run_series_frames.catalog_of(scope, chosen).select(series)
+            return run_series_frames.summaries(scope, chosen, found, functions)
 
-        return self._answer(project_name, read)
+        return self._answer(project_name, read, evaluation)
 
     def aggregate_run_series(
         self,
-        groups: Mapping[Any, Runs],
+        groups: Mapping[Any, Runs] | Runs,
         series: SeriesQuery | SeriesSummary | str,
         *,
         aggregations: Aggregations = ("avg",),
         x_range: StepRange | None = None,
         buckets_count: int | None = None,
+        group_by: str | Iterable[str] | None = None,
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
-        """A run-level series reduced across each group's runs: index `(group, step)`.
+        """A run-level series reduced across each group's runs.
 
-        Within a bucket each run counts with its mean, or with the function of a `SeriesSummary`.
+        Args:
+            groups: Maps each group's name to its runs. With `group_by`, it may also be just runs, or `None` for all.
+            series: A run-level series. Within a bucket each run counts with its mean, or with the function given.
+            aggregations: Any of `avg`, `min`, `max`, `sum`, `std`, `median`, and quantiles such as `p05`.
+            x_range: Only these steps.
+            buckets_count: At most this many buckets on the x axis.
+            group_by: Paths of run attributes, such as `"config/lr"`. Each splits the groups, and adds an index level.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            Index `(group, step)`; a column for each aggregation, then the number of `runs`.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log("loss", [4.0, 2.0, 1.0, 1.0])
+            >>> QueryClient().aggregate_run_series({"all": ["ppo"]}, "loss", buckets_count=2)["avg"].tolist()
+            [3.0, 1.0]
         """
-        return self._answer(
-            project_name,
-            lambda scope: run_series_frames.across_runs(
-                scope, run_sql.select_groups(scope, groups), series, aggregations, x_range, buckets_count
-            ),
-        )
+
+        def read(scope: Scope) -> pd.DataFrame:
+            chosen = run_groups.select(scope, groups, group_by)
+            frame = run_series_frames.across_runs(scope, chosen, series, aggregations, x_range, buckets_count)
+            return cautions.of_run_series(scope, frame, chosen.everyone, x_range)
+
+        return self._answer(project_name, read, evaluation)
 
     def compare_runs(
         self,
-        groups: Mapping[Any, Runs],
-        series: SeriesSummary | str,
-        x_range: XRange,
+        groups: Mapping[Any, Runs] | Runs,
+        series: SeriesQuery | SeriesSummary | str,
+        x_range: XRange | StepRange | None = None,
         *,
         statistic: str = "iqm",
         confidence: float = 0.95,
@@ -399,33 +881,139 @@ class QueryClient:
         bucket_width: float | None = None,
         min_runs: int | None = None,
         seed: int = 0,
+        group_by: str | Iterable[str] | None = None,
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
-        """Each group's `iqm`, `mean` or `median` across its runs' curves, with a percentile bootstrap interval.
+        """A learning curve for each group of runs, with an interval across its seeds.
 
-        Index `(group, x)`, columns `value, low, high, runs`. Positions with fewer than `min_runs` runs, by default
-        all of the group, are left out.
+        Where the runs share too few positions, as seeds do on a `TotalStepRange`, and no buckets are given, it chooses
+        a width of bucket that brings them together. A warning names any run that cuts its group's curve short.
+
+        Args:
+            groups: Maps each group's name to its runs. With `group_by`, it may also be just runs, or `None` for all.
+            series: A summary of each episode, such as `"episode_reward:avg"`, or a run-level series.
+            x_range: The range, which is also the x axis. The default is all RL steps, or all steps of a run-level
+                series.
+            statistic: `iqm` (the mean of the middle half of the runs), `mean` or `median`.
+            confidence: The level of the interval, a percentile bootstrap across runs.
+            buckets_count: At most this many buckets on the x axis.
+            bucket_width: A width for the buckets, instead of their number.
+            min_runs: Positions that fewer runs reach are left out. The default is all of the group.
+            seed: The bootstrap's seed.
+            group_by: Paths of run attributes, such as `"config/lr"`. Each splits the groups, and adds an index level.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            Index `(group, x)`; columns `value`, `low`, `high` and `runs`. `attrs["grid"]` has the width, and
+            `attrs["limiting_runs"]` the runs that were warned of, by group.
+
+        Example:
+            >>> for lr, seed in [(1, 0), (1, 1), (2, 0), (2, 1)]:
+            ...     with metrana.init(f"ppo-{lr}-{seed}", config={"lr": lr}) as run:
+            ...         run.log_rl_episode("episode_reward", 10.0 * lr + seed, rl_step=0)
+            >>> QueryClient().compare_runs(None, "episode_reward:avg", group_by="config/lr")["value"].tolist()
+            [10.5, 20.5]
         """
-        estimate = comparison.Estimate(statistic, confidence, min_runs, seed)
+        estimate = Estimate(statistic, confidence, seed)
         request = aggregate.Request(series, x_range, buckets_count=buckets_count, bucket_width=bucket_width)
-        return self._answer(
-            project_name,
-            lambda scope: comparison.compare(scope, run_sql.select_groups(scope, groups), request, estimate),
-        )
+
+        def read(scope: Scope) -> pd.DataFrame:
+            return comparison.compare(scope, run_groups.select(scope, groups, group_by), request, estimate, min_runs)
+
+        return self._answer(project_name, read, evaluation)
+
+    def compare_scores(
+        self,
+        groups: Mapping[Any, Runs] | Runs,
+        series: SeriesQuery | SeriesSummary | str = "episode_reward:final",
+        *,
+        group_by: str | Iterable[str] | None = None,
+        statistic: str = "iqm",
+        confidence: float = 0.95,
+        seed: int = 0,
+        evaluation: bool | None = None,
+        project_name: str | None = None,
+    ) -> pd.DataFrame:
+        """A table of final scores: one for each group of runs, with an interval across its seeds.
+
+        Args:
+            groups: Maps each group's name to its runs. With `group_by`, it may also be just runs, or `None` for all.
+            series: An episode result or a run-level series, with `:final` (the mean over each run's last tenth) or
+                `:best` (the highest mean over any tenth).
+            group_by: Paths of run attributes, such as `"config/lr"`. Each splits the groups, and adds an index level.
+            statistic: `iqm` (the mean of the middle half of the runs), `mean` or `median`.
+            confidence: The level of the interval, a percentile bootstrap across runs.
+            seed: The bootstrap's seed.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            One row for each group: `value`, `low`, `high`, `runs`, and the first three as rounded `text`.
+
+        Example:
+            >>> for lr, seed in [(1, 0), (1, 1), (2, 0), (2, 1)]:
+            ...     with metrana.init(f"ppo-{lr}-{seed}", config={"lr": lr}) as run:
+            ...         run.log_rl_episode("episode_reward", 10.0 * lr + seed, rl_step=0)
+            >>> QueryClient().compare_scores(None, group_by="config/lr")["text"].tolist()
+            ['10.5 [10.0, 11.0]', '20.5 [20.0, 21.0]']
+        """
+        estimate = Estimate(statistic, confidence, seed)
+
+        def read(scope: Scope) -> pd.DataFrame:
+            return score_frames.compare(scope, run_groups.select(scope, groups, group_by), series, estimate)
+
+        return self._answer(project_name, read, evaluation)
+
+    # What a store holds
 
     def fetch_workspaces(self) -> list[str]:
-        """The names of the workspaces that have a run."""
+        """The workspaces that have a run.
+
+        Returns:
+            Their names, in order.
+
+        Example:
+            >>> metrana.init("ppo", workspace_name="lab").close()
+            >>> QueryClient().fetch_workspaces()
+            ['lab']
+        """
         return self._answer(None, lambda scope: definitions.distinct_names(scope, runs_table.c.workspace))
 
     def fetch_projects(self, *, project_name: str | None = None) -> list[str]:
-        """The names of the workspace's projects that have a run."""
+        """The workspace's projects that have a run.
+
+        Args:
+            project_name: Has no effect here.
+
+        Returns:
+            Their names, in order.
+
+        Example:
+            >>> metrana.init("ppo", project_name="robots").close()
+            >>> QueryClient().fetch_projects()
+            ['robots']
+        """
         c = runs_table.c
         return self._answer(
             project_name, lambda scope: definitions.distinct_names(scope, c.project, c.workspace == scope.workspace)
         )
 
     def list_experiments(self, *, project_name: str | None = None) -> list[str]:
-        """The names of the project's experiments."""
+        """The project's experiments.
+
+        Args:
+            project_name: Another project than the client's.
+
+        Returns:
+            Their names, in order.
+
+        Example:
+            >>> metrana.init("ppo", experiment_name="baseline").close()
+            >>> QueryClient().list_experiments()
+            ['baseline']
+        """
         return self._answer(
             project_name, lambda scope: definitions.distinct_names(scope, runs_table.c.experiment, scope.in_project)
         )
@@ -433,7 +1021,21 @@ class QueryClient:
     def list_run_attributes(
         self, run: str, *, filter: AttributeFilter | None = None, project_name: str | None = None
     ) -> dict[str, Any]:
-        """A run's attributes by path: its config under `config/`, and its name, status and tags under `sys/`."""
+        """A run's attributes: its config under `config/`, and its name, status and tags under `sys/`.
+
+        Args:
+            run: The run's name.
+            filter: An `AttributeFilter`, to list only some.
+            project_name: Another project than the client's.
+
+        Returns:
+            The values by path.
+
+        Example:
+            >>> metrana.init("ppo", config={"lr": 0.01}).close()
+            >>> QueryClient().list_run_attributes("ppo", filter=AttributeFilter("config/"))
+            {'config/lr': 0.01}
+        """
         return self._answer(project_name, lambda scope: definitions.run_attributes(scope, scope.run(run), filter))
 
     def list_metric_definitions(
@@ -443,13 +1045,33 @@ class QueryClient:
         prefixes: str | Iterable[str] | None = None,
         regex: str | None = None,
         scales: Scale | str | Iterable[Scale | str] | None = None,
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> list[MetricDefinition]:
-        """The run-level metrics of some runs, or of the whole project. `scales` asks for others."""
+        """The run-level metrics of some runs.
+
+        Args:
+            runs: A name, a list of names, a condition or a `RunsSelection`; `None` is the whole project.
+            prefixes: Only metrics whose names begin with one of these.
+            regex: Only metrics whose names hold a match of this RE2 pattern.
+            scales: Other scales than `ML_STEP`.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            A `MetricDefinition` for each metric and scale.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log("loss", [4.0, 2.0, 1.0, 1.0])
+            >>> [metric.metric_name for metric in QueryClient().list_metric_definitions()]
+            ['loss']
+        """
         wanted = MetricFilter(prefixes, regex, scales or Scale.ML_STEP)
         return self._answer(
             project_name,
             lambda scope: definitions.of_metrics(Catalog(scope, _ids(scope, runs), wanted.scales).everything(), wanted),
+            evaluation,
         )
 
     def list_rl_env_attributes(
@@ -459,14 +1081,34 @@ class QueryClient:
         *,
         episode: int | None = None,
         filter: AttributeFilter | None = None,
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> dict[str, Any]:
-        """An environment's attributes by path, as of an episode; by default the latest ones."""
+        """One environment's attributes.
+
+        Args:
+            run: The run's name.
+            environment: The environment's id.
+            episode: As of this episode. The default is the latest values.
+            filter: An `AttributeFilter`, to list only some.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            The values by path.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_env_attributes("a", {"mass": 9})
+            >>> QueryClient().list_rl_env_attributes("ppo", "a")
+            {'mass': 9}
+        """
         return self._answer(
             project_name,
             lambda scope: definitions.environment_attributes(
                 scope, _environment_id(scope, run, environment), episode, filter
             ),
+            evaluation,
         )
 
     def list_rl_env_attribute_definitions(
@@ -475,23 +1117,63 @@ class QueryClient:
         *,
         environment: str | None = None,
         filter: AttributeFilter | None = None,
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> list[AttributeDefinition]:
-        """The paths and kinds of attributes in a run's environments, or in one of them."""
+        """The attributes that a run's environments have.
+
+        Args:
+            run: The run's name.
+            environment: Only this environment's.
+            filter: An `AttributeFilter`, to list only some.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            An `AttributeDefinition` for each path and kind.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_env_attributes("a", {"mass": 9})
+            >>> [(one.path, str(one.kind)) for one in QueryClient().list_rl_env_attribute_definitions("ppo")]
+            [('mass', 'int')]
+        """
 
         def read(scope: Scope) -> list[AttributeDefinition]:
             only = None if environment is None else _environment_id(scope, run, environment)
             return definitions.of_attributes(EnvironmentAttributes(scope, [scope.run(run).id], only), filter)
 
-        return self._answer(project_name, read)
+        return self._answer(project_name, read, evaluation)
 
     def list_rl_env_attribute_definitions_across_runs(
-        self, runs: Runs, *, filter: AttributeFilter | None = None, project_name: str | None = None
+        self,
+        runs: Runs,
+        *,
+        filter: AttributeFilter | None = None,
+        evaluation: bool | None = None,
+        project_name: str | None = None,
     ) -> list[AttributeDefinition]:
-        """The paths and kinds of attributes in any environment of these runs."""
+        """The attributes that any environment of these runs has.
+
+        Args:
+            runs: A name, a list of names, a condition or a `RunsSelection`; `None` is the whole project.
+            filter: An `AttributeFilter`, to list only some.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            An `AttributeDefinition` for each path and kind.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_env_attributes("a", {"mass": 9})
+            >>> [one.path for one in QueryClient().list_rl_env_attribute_definitions_across_runs(["ppo"])]
+            ['mass']
+        """
         return self._answer(
             project_name,
             lambda scope: definitions.of_attributes(EnvironmentAttributes(scope, _ids(scope, runs)), filter),
+            evaluation,
         )
 
     def list_rl_env_metric_definitions(
@@ -502,9 +1184,29 @@ class QueryClient:
         prefixes: str | Iterable[str] | None = None,
         regex: str | None = None,
         scales: Scale | str | Iterable[Scale | str] | None = None,
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> list[MetricDefinition]:
-        """The metrics of a run's environments, or of some of them."""
+        """The metrics of a run's environments.
+
+        Args:
+            run: The run's name.
+            environments: An id, a list of ids, a condition or an `EnvironmentsSelection`; `None` is all.
+            prefixes: Only metrics whose names begin with one of these.
+            regex: Only metrics whose names hold a match of this RE2 pattern.
+            scales: Only metrics at these scales.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            A `MetricDefinition` for each metric and scale.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_rl_episode("episode_reward", [1.0, 5.0], rl_step=0, env_id=["a", "b"])
+            >>> [(one.metric_name, str(one.scale)) for one in QueryClient().list_rl_env_metric_definitions("ppo")]
+            [('episode_reward', 'EPISODE')]
+        """
         wanted = MetricFilter(prefixes, regex, scales)
 
         def read(scope: Scope) -> list[MetricDefinition]:
@@ -514,7 +1216,7 @@ class QueryClient:
                 series = definitions.logged_in(scope, series, list(envs.select(scope, stored, environments, None)))
             return definitions.of_metrics(series, wanted)
 
-        return self._answer(project_name, read)
+        return self._answer(project_name, read, evaluation)
 
     def list_rl_env_metric_definitions_across_runs(
         self,
@@ -523,58 +1225,161 @@ class QueryClient:
         prefixes: str | Iterable[str] | None = None,
         regex: str | None = None,
         scales: Scale | str | Iterable[Scale | str] | None = None,
+        evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> list[MetricDefinition]:
-        """The metrics of any environment of these runs."""
+        """The metrics of any environment of these runs.
+
+        Args:
+            runs: A name, a list of names, a condition or a `RunsSelection`; `None` is the whole project.
+            prefixes: Only metrics whose names begin with one of these.
+            regex: Only metrics whose names hold a match of this RE2 pattern.
+            scales: Only metrics at these scales.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            A `MetricDefinition` for each metric and scale.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_rl_episode("episode_reward", [1.0, 5.0], rl_step=0, env_id=["a", "b"])
+            >>> [one.metric_name for one in QueryClient().list_rl_env_metric_definitions_across_runs(["ppo"])]
+            ['episode_reward']
+        """
         wanted = MetricFilter(prefixes, regex, scales)
         return self._answer(
-            project_name, lambda scope: definitions.of_metrics(Catalog(scope, _ids(scope, runs)).everything(), wanted)
+            project_name,
+            lambda scope: definitions.of_metrics(Catalog(scope, _ids(scope, runs)).everything(), wanted),
+            evaluation,
         )
 
-    def list_rl_env_series(self, run: str, *, project_name: str | None = None) -> list[SeriesDefinition]:
-        """Each series of a run's environments, with its labels."""
+    def list_rl_env_series(
+        self, run: str, *, evaluation: bool | None = None, project_name: str | None = None
+    ) -> list[SeriesDefinition]:
+        """The series of a run's environments. A metric has one for each set of labels.
+
+        Args:
+            run: The run's name.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            A `SeriesDefinition` for each.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_rl_episode("episode_reward", 1.0, rl_step=0, labels={"agent": "red"})
+            >>> [(one.metric_name, one.labels) for one in QueryClient().list_rl_env_series("ppo")]
+            [('episode_reward', {'agent': 'red'})]
+        """
         return self._answer(
             project_name,
             lambda scope: [
                 SeriesDefinition(one.identity.metric, one.identity.scale, one.labels, one.episodic)
                 for one in Catalog(scope, [scope.run(run).id]).everything()
             ],
+            evaluation,
         )
 
+    # The way of every call
+
+    def _kind(self, evaluation: object) -> bool | None:
+        if evaluation is not None and not isinstance(evaluation, bool | np.bool_):
+            raise checks.wrong_type("evaluation", "True, False or None", evaluation)
+        return self._evaluation if evaluation is None else bool(evaluation)
+
     @contextmanager
-    def _snapshot(self, project_name: str | None) -> Iterator[Scope]:
+    def _snapshot(self, project_name: str | None, evaluation: bool | None = None) -> Iterator[Scope]:
         project = self._project if project_name is None else checks.text(project_name, "project_name")
+        settings = (
+            self._workspace,
+            project,
+            self._max_series,
+            self._max_points,
+            self._builds_only,
+            self._kind(evaluation),
+        )
+        database = database_at(self._location)
         try:
-            with self._engine.connect() as connection, dialects.time_limit(connection, self._timeout_secs):
-                yield Scope(connection, self._workspace, project, self._max_series, self._max_points)
+            with self._engine.connect() as connection, database.time_limit(connection, self._timeout_secs):
+                yield Scope(connection, revision_of(connection), *settings)
         except RecursionError:
             raise QueryValueError("the query is nested too deeply") from None
         except sa.exc.DBAPIError as error:
-            if dialects.is_timeout(error) and self._timeout_secs is not None:
+            if database.is_timeout(error) and self._timeout_secs is not None:
                 message = f"the query took more than {self._timeout_secs:g} seconds: narrow the range or the selection"
                 raise QueryTimeoutError(message) from None
-            if dialects.is_too_complex(error):
+            if database.is_too_complex(error):
                 raise QueryValueError(f"the query is too complex for the database: {error.orig}") from None
             raise MetranaStoreError(f"cannot read the store {self._location}: {error.orig}") from error
 
-    def _answer(self, project_name: str | None, question: Callable[[Scope], _Result]) -> _Result:
-        with self._snapshot(project_name) as scope:
+    def _answer(
+        self, project_name: str | None, question: Callable[[Scope], _Result], evaluation: bool | None = None
+    ) -> _Result:
+        with self._snapshot(project_name, evaluation) as scope:
             result = question(scope)
         if isinstance(result, pd.DataFrame):
-            result.attrs["warnings"] = list(scope.warnings)
+            given = scope.warnings.values()
+            result.attrs["warnings"] = [worded_for(self._reader, one) if self._reader else str(one) for one in given]
         scope.emit_warnings()
         return result
 
     def _build_and_read(
-        self, project_name: str | None, build: Callable[[Scope], _Built], read: Callable[[Scope, _Built], pd.DataFrame]
+        self,
+        project_name: str | None,
+        build: Callable[[Scope], _Built],
+        read: Callable[[Scope, _Built], pd.DataFrame],
+        evaluation: bool | None,
     ) -> pd.DataFrame:
         """For the calls whose statement `sql` hands out."""
 
         def question(scope: Scope) -> Any:
             built: Any = build(scope)
-            return built.readable() if self._builds_only else read(scope, built)
+            return built.readable() if scope.builds_only else read(scope, built)
 
-        return self._answer(project_name, question)
+        return self._answer(project_name, question, evaluation)
+
+    def _episodes(
+        self,
+        run: str,
+        environments: Environments,
+        x_range: object,
+        request: table.Request,
+        completed: bool,
+        evaluation: bool | None,
+        project_name: str | None,
+    ) -> pd.DataFrame:
+        def build(scope: Scope) -> table.Table:
+            return episodes.build(scope, scope.run(run), environments, x_range, request, completed=completed)
+
+        def read(scope: Scope, built: table.Table) -> pd.DataFrame:
+            frame = table_frames.read(scope, built)
+            cautions.of_selection(scope, scope.run(run), environments, [], info.checked_at(x_range))
+            if frame.attrs["total_count"] == 0:
+                filtered = request.filter is not None or environments is not None
+                cautions.of_nothing(scope, scope.run(run), x_range, filtered=filtered, completed=completed)
+            return frame
+
+        return self._build_and_read(project_name, build, read, evaluation)
+
+    def _aggregate(
+        self,
+        run: str,
+        request: aggregate.Request,
+        builder: curves.Builder,
+        evaluation: bool | None,
+        project_name: str | None,
+    ) -> pd.DataFrame:
+        def read(scope: Scope, built: curves.Curves) -> pd.DataFrame:
+            if (frame := curves.read(scope, built)).empty:
+                asked = {"filtered": request.filter is not None, "completed": "episodes" in frame.columns}
+                cautions.of_nothing(scope, scope.run(run), request.x_range, **asked, series=frame.attrs["series"])
+            return frame
+
+        return self._build_and_read(
+            project_name, lambda scope: curves.build(scope, scope.run(run), request, builder), read, evaluation
+        )
 
 
 def _statement_of(

@@ -1,5 +1,6 @@
 """The bucket grid: one rule for every call."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from fractions import Fraction
@@ -8,6 +9,7 @@ from typing import Any
 from metrana.model.errors import QueryValueError
 from metrana.query import checks
 from metrana.store.databases.dialects import Expression, whole
+from metrana.store.records.columns import Ints
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,19 @@ class Grid:
         if fractional:
             start = (start + whole(self.width.denominator - 1)) // denominator
         return start + whole(self.low) if self.low else start
+
+    def labels(self, x: Ints) -> Ints:
+        """As `label`, for an array."""
+        if self.width == 1:
+            return x
+        numerator, denominator = self.width.numerator, self.width.denominator
+        return self.low - (-((x - self.low) * denominator // numerator * numerator) // denominator)
+
+    def stretches(self, count: int) -> list[tuple[int, int]]:
+        """The range in at most `count` parts of whole buckets, each as its two ends."""
+        buckets = math.ceil((self.high - self.low + 1) / self.width)
+        starts = [self.low + math.ceil(n * self.width) for n in range(0, buckets, max(-(-buckets // count), 1))]
+        return [(low, after - 1) for low, after in itertools.pairwise([*starts, self.high + 1]) if low < after]
 
     def describe(self) -> dict[str, Any]:
         width = int(self.width) if self.width.denominator == 1 else float(self.width)

@@ -76,7 +76,7 @@ def parse_ordering(text: str) -> list[SeriesOrderBy | AttrOrderBy]:
 
 
 def parse_grouping(text: str) -> str | Condition | Bins | Label:
-    """`attr(path)`, which gives the path, or a condition, `bins(path, [0, 1])` or `label(key)`."""
+    """`attr(path)`, which gives the path, or a condition, `bins(path, [0, 1])`, `bins(path, 4)` or `label(key)`."""
     return _parse(text, "grouping")
 
 
@@ -288,6 +288,10 @@ class _Builder(lark.Transformer[Token, Any]):
     def bins(self, keyword: Token, path: Token, edges: list[Any]) -> Bins:
         with _at(keyword):
             return Bins(_text(path), edges)
+
+    def quantile_bins(self, keyword: Token, path: Token, count: Token) -> Bins:
+        with _at(count):
+            return Bins(_text(path), self.number(count))  # type: ignore[arg-type]
 
     def label(self, _: Token, key: Token) -> Label:
         with _at(key):

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 KEYWORDS = frozenset(
@@ -30,3 +30,8 @@ def render_literal(value: Literal) -> str:
 
 def render_list(values: Iterable[Literal]) -> str:
     return f"[{', '.join(map(render_literal, values))}]"
+
+
+def some_names(names: Sequence[object], most: int = 5) -> str:
+    """The first few, for a message."""
+    return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from metrana.model.errors import Advice, MetranaWarning, NonFiniteWarning, QueryNotFoundError, suggest
 from metrana.query import checks
 from metrana.store.databases.dialects import Dialect, Expression
-from metrana.store.formats.revisions import revision_of
+from metrana.store.databases.engine import database_of
 from metrana.store.tables import runs
 
 
@@ -26,21 +26,19 @@ class StoredRun(NamedTuple):
 @dataclass
 class Scope:
     connection: sa.Connection
+    revision: str  # the snapshot's format: an older store is read as it is
     workspace: str
     project: str
     max_series: int
     max_points: int
+    builds_only: bool = False  # the call hands out its statement, which will run on another snapshot
     evaluation: bool | None = None  # the only kind of data that the call reads, if it asks for one
+    kinds_read: set[bool] = field(default_factory=set)  # else, whether each series read so far is evaluation data
     warnings: dict[str, MetranaWarning] = field(default_factory=dict)
 
     @cached_property
     def dialect(self) -> Dialect:
-        return Dialect(self.connection.dialect.name)
-
-    @cached_property
-    def revision(self) -> str:
-        """The snapshot's format. An older store is read as it is."""
-        return revision_of(self.connection)
+        return database_of(self.connection).dialect
 
     @property
     def in_project(self) -> Expression:
@@ -82,5 +80,5 @@ class Scope:
         if points:
             # A total over several curves takes the place of their own counts.
             self.warnings = {text: one for text, one in self.warnings.items() if not isinstance(one, NonFiniteWarning)}
-            message = f"summaries skipped {points} NaN or infinite points; find_non_finite(run) says where they are"
-            self.warn(NonFiniteWarning, message)
+            where = Advice("find_non_finite(run) says where they are", "`metrana non-finite RUN` says where they are")
+            self.warn(NonFiniteWarning, f"summaries skipped {points} NaN or infinite points.", where)

@@ -30,6 +30,10 @@ class SummaryFunction(str, Enum):
         return self.value
 
 
+# What ranks whole runs, with the function that each applies to the means of a run's tenths: see `sql/scores.py`.
+SCORES = {"final": SummaryFunction.AVG, "best": SummaryFunction.MAX}
+
+
 class LabelTest(NamedTuple):
     key: str
     operator: str  # =, !=, ~=, CONTAINS, IN, NOT IN
@@ -54,7 +58,10 @@ class LabelTest(NamedTuple):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Selector:
-    """A metric, a scale and tests of labels. One that says nothing of `evaluation` reads training data only."""
+    """A metric, a scale and tests of labels. One that says nothing of `evaluation` reads training data only.
+
+    Where a call takes several series, `*` in the metric stands for any text.
+    """
 
     metric: str
     scale: Scale | None
@@ -107,8 +114,9 @@ class Selector:
             options.append(f"filter=({', '.join(test.render() for test in self._tests)})")
         return render_name(self.metric) + (f"({', '.join(options)})" if options else "")
 
-    def _accepts(self, labels: Mapping[str, str]) -> bool:
-        if labels.get(EVALUATION_LABEL, "false") != "false" and all(t.key != EVALUATION_LABEL for t in self._tests):
+    def _accepts(self, labels: Mapping[str, str], evaluation: bool = False) -> bool:
+        """`evaluation` is the kind of data to read if the selector does not say."""
+        if all(test.key != EVALUATION_LABEL for test in self._tests) and (EVALUATION_LABEL in labels) != evaluation:
             return False
         return all(test.accepts(labels) for test in self._tests)
 
@@ -134,16 +142,26 @@ class SeriesQuery(Selector):
 
 @dataclass(frozen=True, init=False, repr=False)
 class SeriesSummary(Selector):
-    """One number from the points of all the series that it matches."""
+    """One number from the points of all the series that it matches.
+
+    `function` is a `SummaryFunction` or its name. To rank runs there are also `"final"`, the mean over the last tenth
+    of a run, and `"best"`, the highest mean over any tenth.
+    """
 
     function: SummaryFunction
+    _score: str | None
 
     def __init__(self, metric: str, function: SummaryFunction | str) -> None:
         super().__init__(metric)
-        self.__dict__["function"] = checks.choice(SummaryFunction, function, "a summary function")
+        score = function.lower() if isinstance(function, str) and function.lower() in SCORES else None
+        checked = SCORES[score] if score else checks.choice(SummaryFunction, function, "a summary function")
+        self.__dict__.update(function=checked, _score=score)
+
+    def _summary(self, function: SummaryFunction | str) -> "SeriesSummary":
+        return super()._summary((function is self.function and self._score) or function)
 
     def render(self) -> str:
-        return f"{super().render()}:{self.function}"
+        return f"{super().render()}:{self._score or self.function}"
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -215,6 +233,14 @@ class SeriesFilter(Selector):
 
     def std(self) -> SummaryComparison:
         return SummaryComparison(self._summary("std"))
+
+    def final(self) -> SummaryComparison:
+        """Of a run: the mean over its last tenth."""
+        return SummaryComparison(self._summary("final"))
+
+    def best(self) -> SummaryComparison:
+        """Of a run: the highest mean over any tenth of it."""
+        return SummaryComparison(self._summary("best"))
 
     def exists(self) -> Condition:
         """There is a finite point."""

@@ -85,3 +85,10 @@ class WallTimeRange(Range):
 
 At = Episode | RLStep | EpisodeRange | RLStepRange
 XRange = EpisodeRange | RLStepRange | TotalStepRange | WallTimeRange
+
+
+def as_range(at: At | None) -> EpisodeRange | RLStepRange | None:
+    """An anchor as the range that holds only it."""
+    if isinstance(at, Episode | RLStep):
+        return (EpisodeRange if isinstance(at, Episode) else RLStepRange)(at.number, at.number)
+    return at

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from metrana.model.errors import MetranaQueryError, MetranaStoreError, QueryNotFoundError, QueryTimeoutError
+from metrana.model.errors import MetranaQueryError, MetranaStoreError, QueryNotFoundError, QueryTimeoutError, worded_for
 
 _CODES = {
     400: "invalid_argument",
@@ -47,9 +47,9 @@ def _explain(request: Request, error: Exception) -> Response:
         return error_response(error.status_code, f"{request.method} {request.url.path}: {error.detail}", error.headers)
     if isinstance(error, MetranaQueryError):
         status = 404 if isinstance(error, QueryNotFoundError) else 422 if isinstance(error, QueryTimeoutError) else 400
-        return error_response(status, str(error))
+        return error_response(status, worded_for("portal", error))
     if isinstance(error, MetranaStoreError):
-        return error_response(503, str(error))
+        return error_response(503, worded_for("portal", error))
     return error_response(500, "metrana has a fault. The server's log has the details.")
 
 

@@ -25,7 +25,7 @@ router = APIRouter()
 
 
 class Place(Message):
-    type: Literal["Episode", "RLStep", "EpisodeRange", "RLStepRange", "TotalStepRange", "WallTimeRange"]
+    type: Literal["Episode", "RLStep", "EpisodeRange", "RLStepRange", "StepRange", "TotalStepRange", "WallTimeRange"]
     values: list[Int64 | None] = Field(min_length=1, max_length=2)
 
     def build(self) -> Any:
@@ -44,7 +44,7 @@ class Arguments(Message):
     episode: Int64 | None = None
     filter: str | None = None
     order_by: str | None = None
-    group_by: str | None = None
+    group_by: str | Items[str] | None = None
     attributes: Items[str] | None = None
     series_summaries: Items[str] | None = None
     aggregations: Items[str] | None = None
@@ -52,6 +52,9 @@ class Arguments(Message):
     bucket_width: Int64 | None = None
     include_timestamps: bool | None = None
     completed: bool | None = None
+    per_episode: bool | None = None
+    evaluation: bool | None = None
+    min_runs: Limit | None = None
     max_environments: Limit | None = None
     max_episodes: Limit | None = None
     max_rows: Limit | None = None
@@ -67,6 +70,7 @@ class Call(InProject):
         "aggregate_rl_env_series",
         "aggregate_rl_episodes",
         "compare_runs",
+        "compare_scores",
         "fetch_float_series_buckets",
         "fetch_rl_env_float_series_buckets",
         "fetch_rl_env_points",

@@ -104,11 +104,18 @@ class InProject(Message):
         return request.app.state.client.scoped(workspace_name=self.workspace, project_name=self.project)
 
 
-class InRun(InProject):
+class OfOneKind(InProject):
+    evaluation: bool | None = Field(default=None, description="Only evaluation data, or if false only training data.")
+
+    def client(self, request: Request) -> QueryClient:
+        return super().client(request).scoped(evaluation=self.evaluation)
+
+
+class InRun(OfOneKind):
     run: str
 
 
-class AcrossRuns(InProject):
+class AcrossRuns(OfOneKind):
     runs: list[str] = Field(min_length=1, max_length=limits.MAX_RUNS)
 
 
@@ -131,6 +138,7 @@ class ListEnvironments(InRun):
     order_by: str | None = None
     series_summaries: Items[str] = []
     attribute_paths: Items[str] = []
+    per_episode: bool = Field(default=False, description="A row for each episode there, with its own attributes.")
 
 
 class ListAttributes(InRun):

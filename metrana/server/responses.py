@@ -22,9 +22,11 @@ def utc_text(moment: datetime) -> str:
     return moment.astimezone(timezone.utc).isoformat().replace("+00:00", "Z")
 
 
-Int64 = Annotated[int, PlainSerializer(str), WithJsonSchema({"type": "string", "format": "int64"})]
+Int64 = Annotated[int, PlainSerializer(str, return_type=str), WithJsonSchema({"type": "string", "format": "int64"})]
 Double = Annotated[
-    float, PlainSerializer(json_float), WithJsonSchema({"type": ["number", "string"], "format": "double"})
+    float,
+    PlainSerializer(json_float, return_type=float | str),
+    WithJsonSchema({"type": ["number", "string"], "format": "double"}),
 ]
 
 
@@ -97,8 +99,8 @@ class Summary(Message):
 
 class Environment(Message):
     environment_id: str
-    latest_episode: Int64 | None
-    latest_rl_step: Int64 | None
+    latest_episode: Int64 | None = None
+    latest_rl_step: Int64 | None = None
     current_episode: Int64 | None
     series_summaries: list[Summary]
     attributes: list[Attribute]
@@ -207,6 +209,9 @@ class DenseSeries(Message):
 
 
 class Buckets(Warned):
+    earlier_episodes: dict[str, Int64] | None = Field(
+        default=None, description="For each environment that has not reached the episode, the one that it shows."
+    )
     rl_series_on_episode_selector: OnEpisode | None = None
     rl_series_on_rl_step_selector: OnRlStep | None = None
     series: list[DenseSeries] | None = None

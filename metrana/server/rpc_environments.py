@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Request
 
 from metrana.query.arguments import summary
+from metrana.query.rendering import render_name
 from metrana.server import requests, responses
 from metrana.server.limits import check_size
 from metrana.server.listing import listed
@@ -38,22 +39,30 @@ def list_environments(body: requests.ListEnvironments, request: Request) -> resp
         series_summaries=list(dict.fromkeys(summaries.values())),
         max_environments=body.limit,
         skip=body.offset,
+        per_episode=body.per_episode,
     )
-    check_size(request, len(frame) * max(1, len(paths) + len(body.series_summaries)))
-    # Apart, since a logged attribute may have the name of a fixed column.
-    named = [(name, cells(column)) for name, column in frame.items()]
+    check_size(request, len(frame) * max(1, len(frame.columns) - _FIXED_COLUMNS))
+    named = [(str(name), cells(column)) for name, column in frame.items()]
     fixed, columns = dict(named[:_FIXED_COLUMNS]), dict(named)
+    if body.per_episode:
+        fixed = {"environment_id": fixed["environment_id"], "current_episode": fixed["episode"]}
+    # An attribute that has the name of a fixed column is headed by its expression.
+    headings = {path: text if (text := f"attr({render_name(path)})") in columns else path for path in paths}
+    asked = [(text, summaries[text].render()) for text in body.series_summaries]
+    taken = {*headings.values(), *(heading for _, heading in asked)}
+    of_patterns = [(name, name) for name, _ in named[_FIXED_COLUMNS:] if name not in taken]
     environments = [
         responses.Environment(
             **{name: values[row] for name, values in fixed.items()},
             series_summaries=[
-                Summary(series_summary=text, value=columns[summaries[text].render()][row])
-                for text in body.series_summaries
+                Summary(series_summary=text, value=columns[heading][row])
+                for text, heading in [*asked, *of_patterns]
+                if heading in columns
             ],
             attributes=[
-                Attribute(path=path, **value_fields(columns[path][row]))
-                for path in paths
-                if columns[path][row] is not None
+                Attribute(path=path, **value_fields(columns[heading][row]))
+                for path, heading in headings.items()
+                if heading in columns and columns[heading][row] is not None
             ],
         )
         for row in range(len(frame))

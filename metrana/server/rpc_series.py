@@ -71,6 +71,10 @@ def list_buckets(body: requests.ListBuckets, request: Request) -> responses.Buck
         include_timestamps=body.include_timestamps,
     )
     answer = responses.Buckets(warnings=frame.attrs["warnings"] or None)
+    if shown := frame.attrs.get("current_episodes"):
+        asked = body.scale_selector.episode if body.scale_selector else None
+        asked = body.client(request).get_rl_info(body.run).latest_episode if asked is None else asked
+        answer.earlier_episodes = {name: episode for name, episode in shown.items() if episode != asked} or None
     first, last, width = (int(frame.attrs["grid"][name]) for name in ("first", "last", "width"))
     count = (last - first) // width + 1 if len(frame) else 0
     rows = len(frame) if body.use_specialized_rl_series_buckets else count

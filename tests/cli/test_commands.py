@@ -181,7 +181,7 @@ def test_warnings_are_plain_lines_on_standard_error(local):
         ("envs ppo --rl-steps 5:2", 1, "ends before it starts"),
         (f"aggregate ppo {RETURNS} --agg mode", 1, "median"),
         ("buckets ppo 'r(scale=ENV_STEP)' -e c", 1, "'c'"),
-        ("aggregate ppo ret:avg", 1, "NAME(scale=EPISODE)"),
+        ("aggregate ppo loss:avg", 1, "NAME(scale=EPISODE)"),
         ("rename ppo flat", 1, "already exists"),
         ("import /no/such/folder", 1, "/no/such/folder"),
         ("envs ppo --episode 1 --rl-step 1", 2, "only one of --episode and --rl-step"),

@@ -129,7 +129,7 @@ REFUSALS = [
     (BUCKETS, {"environments": ["left", "rihgt"]}, "'rihgt'.*'right'"),
     (POINTS, {"environments": "lefd"}, "'lefd'.*'left'"),
     (POINTS, {"series": query("load"), "at": Episode(1)}, NON_EPISODIC),
-    (POINTS, {"series": "reward"}, "ML_STEP"),
+    (POINTS, {"series": "loss"}, "ML_STEP"),
     ("fetch_rl_episodes", {"environments": "lefd"}, "'lefd'.*'left'"),
     ("list_rl_env_attributes", {"environment": "lefd"}, "'lefd'.*'left'"),
     ("list_rl_env_attributes", {"episode": -1}, "episode"),

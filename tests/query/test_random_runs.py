@@ -153,16 +153,17 @@ def test_aggregate_across_runs(world, interview, by_name):
     interview(8).hold(arguments, model, world.client.aggregate_run_series, compare, about_runs=True)
 
 
-def test_compare_runs(world, interview, by_name):
+@pytest.mark.parametrize("run_level", [False, True])
+def test_compare_runs(world, interview, by_name, run_level):
     def arguments(ask):
-        ask.about(world.runs[0])
+        ask.about(None if run_level else world.runs[0])
         summary = ask.summary()
         while summary.metric == "wild":  # SciPy, the judge here, overflows
             summary = ask.summary()
         return {
             "groups": {"all": list(by_name), "some": some_runs(ask, by_name)},
             "series": summary,
-            "x_range": ask.any_range(),
+            "x_range": ask.range("step") if run_level else ask.any_range(),
             "statistic": ask.choice(list(STATISTICS)),
             **ask.bucket_options(),
             **ask.some(min_runs=(0.7, lambda: ask.randint(1, 2))),

@@ -53,6 +53,9 @@ def client(new_store):
                 rewards |= {"worker-0": [100, 100]} if episode < 2 else {}
                 for name, pair in rewards.items():
                     run.log_rl_environment_step("reward", pair, 388 + episode + half, episode=episode, env_id=name)
+    with metrana.init("two-scales", store=store) as run:
+        run.log_rl_environment_step("reward", 1, 0, episode=0, env_id="envA")
+        run.log_rl_episode("reward", 1, 0, episode=0, env_id="envA")
     with metrana.init("plain", store=store) as run:
         run.log("loss", 0.5)
     with QueryClient(store) as client:
@@ -128,9 +131,9 @@ def test_environments_overlaid(client):
     assert frame.attrs["non_finite_buckets"] == {}
 
 
-def test_a_scale_less_series_is_refused_in_the_manuals_words(client):
+def test_a_name_at_two_scales_is_refused_in_the_manuals_words(client):
     with pytest.raises(QueryValueError) as refusal:
-        client.fetch_rl_env_float_series_buckets("rl-001", "envA", "reward")
+        client.fetch_rl_env_float_series_buckets("two-scales", "envA", "reward")
     assert str(refusal.value) == (
         "series 'reward': RL series carry the ENVIRONMENT_STEP or EPISODE scale, never the default ML_STEP; "
         'set one with .with_scale("ENVIRONMENT_STEP") or .with_scale("EPISODE")'
@@ -152,10 +155,10 @@ def test_a_scale_less_series_is_refused_in_the_manuals_words(client):
 )
 def test_that_covers_every_rl_selector(client, method, arguments):
     with pytest.raises(QueryValueError, match="never the default ML_STEP"):
-        getattr(client, method)("rl-001", **arguments)
+        getattr(client, method)("two-scales", **arguments)
 
 
-def test_a_metric_filter_is_the_one_exemption(client):
+def test_a_metric_filter_needs_no_scale(client):
     frame = client.fetch_rl_env_float_series_buckets("rl-001", "envA", MetricFilter(prefixes=["rew"]))
     assert frame["reward", "value"].tolist() == [12, 13, 14, 15]
 

@@ -33,7 +33,7 @@ REFUSALS = [
     (LIST, {"filter": "attr(a) = = 1"}, 400, "^"),
     (LIST, {"filter": 'attr(a) ~= "("'}, 400, "RE2"),
     (LIST, {"filter": "(" * 5000}, 400, "nest"),
-    (LIST, {"seriesSummaries": ["reward:avg"]}, 400, "scale"),
+    (LIST, {"run": "plain", "seriesSummaries": ["loss:avg"]}, 400, "NAME(scale=EPISODE)"),
     (LIST, {"attributePaths": ["a"] * (limits.MAX_LIST_ITEMS + 1)}, 400, "at most 1000"),
     ("rl-environment-attributes:list", {"environment": "env-7"}, 404, "env-07"),
     (DEFINITIONS, {"resumeToken": "nonsense"}, 400, "resumeToken"),

@@ -24,7 +24,7 @@ _ODD_VALUES: dict[str, Any] = {"nan": np.isnan, "inf": np.isposinf, "neg_inf": n
 
 def of_environments(scope: Scope, found: Slice, buckets_count: int, include_timestamps: bool) -> pd.DataFrame:
     points = decode(scope.rows(found.statement), scope.dialect.name)
-    episodes = None if found.episodes is None else dict(scope.rows(found.episodes))
+    episodes = None if found.episodes is None else dict.fromkeys(found.environments) | dict(scope.rows(found.episodes))
     if episodes is None:
         points = points.take(points.rl_step == found.at.number)
     else:

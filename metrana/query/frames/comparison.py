@@ -1,104 +1,224 @@
-"""Groups of runs compared on one grid, with bootstrap intervals."""
+"""Groups of runs compared on one grid."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import sqlalchemy as sa
 
-from metrana.model.errors import QueryValueError
+from metrana.model.errors import Advice, QueryValueError, UnevenRunsWarning
+from metrana.model.series import Scale
 from metrana.query import arguments, checks
-from metrana.query.catalog import Catalog
-from metrana.query.frames import line_frames
+from metrana.query.catalog import RL_SCALES, RUN_SCALES, Catalog, StoredSeries
+from metrana.query.frames import dtypes, line_frames
+from metrana.query.frames.bootstrap import Estimate
 from metrana.query.grid import Grid
+from metrana.query.rendering import some_names
+from metrana.query.run_groups import RunGroups
 from metrana.query.scope import Scope, StoredRun
-from metrana.query.sql import aggregate, axes
-from metrana.query.sql.across_episodes import across_episodes
-from metrana.store.records.columns import Floats
+from metrana.query.selectors import SeriesSummary
+from metrana.query.sql import aggregate, run_curves, run_series
+from metrana.query.sql.axes import Axis
+from metrana.query.sql.windows import EPISODE, RL_STEP, ids_at
+from metrana.query.timeline import EpisodeRange, RLStepRange, StepRange
+from metrana.store.databases.expressions import among_ids
+from metrana.store.records.columns import Floats, Ints
+from metrana.store.tables import run_points
 
-RESAMPLES = 2000
-_VALUES_AT_A_TIME = 4_000_000
-
-
-def _interquartile_mean(values: Floats) -> Floats:
-    count = values.shape[-1]
-    return np.sort(values, axis=-1)[..., count // 4 : count - count // 4].mean(axis=-1)
-
-
-_STATISTICS: dict[str, Callable[[Floats], Floats]] = {
-    "iqm": _interquartile_mean,
-    "mean": lambda values: values.mean(axis=-1),
-    "median": lambda values: np.median(values, axis=-1),
-}
+_ENOUGH = 0.9  # of a group's positions, for its curve to count as whole
+_NOTHING = np.empty(0, dtype=np.int64)
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """How the runs' values at one position become a value and an interval."""
+class _Curves:
+    """Each run's values on one grid."""
 
-    statistic: str
-    confidence: float
-    min_runs: int | None
-    seed: int
+    def __init__(self, scope: Scope, series: list[StoredSeries], summary: SeriesSummary, axis: Axis) -> None:
+        # Rows in which every point was skipped come too, for their count.
+        most = (2 * scope.max_points + 1000) * max(len({one.run_id for one in series}), 1)
+        rows = scope.rows(run_curves.build(scope, series, summary.function, axis).limit(most))
+        run_ids, x, values, _, skipped = dtypes.transposed(rows, 5)
+        points = pd.DataFrame({"x": np.array(x, dtype=np.int64), "value": dtypes.floats(values)})
+        owners = np.array(run_ids, dtype=np.int64)
+        self.skipped = pd.Series(np.nan_to_num(dtypes.floats(skipped))).groupby(owners).sum().to_dict()
+        present = points["value"].notna().to_numpy()
+        self._x, self._values = points["x"].to_numpy()[present], points["value"].to_numpy()[present]
+        self._rows: dict[Any, Any] = pd.Series(self._x).groupby(owners[present]).indices
+        line_frames.check_size(scope, most if len(rows) == most else max(map(len, self._rows.values()), default=0))
 
-    def __post_init__(self) -> None:
-        if checks.text(self.statistic, "statistic") not in _STATISTICS:
-            raise QueryValueError(f"statistic must be one of {', '.join(_STATISTICS)}, not {self.statistic!r}")
-        if not 0 < checks.number(self.confidence, "confidence") < 1:
-            raise QueryValueError(f"confidence must be between 0 and 1, not {self.confidence}")
-        checks.optional_integer(self.min_runs, "min_runs", 1)
-        checks.integer(self.seed, "seed")
+    def x(self, run: StoredRun) -> Ints:
+        return self._x[self._rows.get(run.id, _NOTHING)]
 
-    def of(self, curves: list[pd.DataFrame], axis: str) -> pd.DataFrame:
-        x = np.unique(np.concatenate([np.empty(0, dtype=np.int64), *(curve.index for curve in curves)]))
-        values = np.full((len(x), len(curves)), np.nan)
-        for column, curve in enumerate(curves):
-            values[np.searchsorted(x, curve.index), column] = curve["avg"]
-        counts = np.count_nonzero(~np.isnan(values), axis=1)
-        kept = counts >= (self.min_runs or len(curves))
-        # Sorting puts the absent runs last, and makes the interval independent of the runs' order.
-        values, counts = np.sort(values[kept], axis=1), counts[kept]
-        result = np.empty((len(counts), 3))
-        with np.errstate(all="ignore"):
-            for count in np.unique(counts).tolist():
-                result[counts == count] = self._bootstrap(values[counts == count, :count])
-        frame = pd.DataFrame(result, columns=["value", "low", "high"], index=pd.Index(x[kept], name=axis))
-        frame["runs"] = counts.astype(np.int64)
-        frame.attrs["non_finite_points"] = sum(curve.attrs["non_finite_points"] for curve in curves)
-        return frame
-
-    def _bootstrap(self, values: Floats) -> Floats:
-        """Every position takes the same resamples, so that the band is smooth."""
-        statistic, count = _STATISTICS[self.statistic], values.shape[1]
-        picks = np.random.default_rng(self.seed).integers(count, size=(RESAMPLES, count))
-        tails = [(1 - self.confidence) / 2, (1 + self.confidence) / 2]
-        parts = np.array_split(values, min(-(-len(values) * picks.size // _VALUES_AT_A_TIME), len(values)))
-        bounds = np.concatenate([np.quantile(statistic(part[:, picks]), tails, axis=1).T for part in parts])
-        return np.column_stack([statistic(values), bounds])
+    def table(self, runs: list[StoredRun], x: Ints) -> Floats:
+        """A row for each of `x`, and a column for each run; NaN where it has no value."""
+        table = np.full((len(x), len(runs)), np.nan)
+        for column, run in enumerate(runs):
+            wanted = np.isin(self.x(run), x)
+            table[np.searchsorted(x, self.x(run)[wanted]), column] = self._values[self._rows.get(run.id, _NOTHING)][
+                wanted
+            ]
+        return table
 
 
 def compare(
-    scope: Scope, groups: dict[Any, list[StoredRun]], request: aggregate.Request, estimate: Estimate
+    scope: Scope, groups: RunGroups, request: aggregate.Request, estimate: Estimate, min_runs: object
 ) -> pd.DataFrame:
-    summary, x_range = arguments.summary(request.series), axes.checked_range(request.x_range)
-    everyone = dict.fromkeys(run for runs in groups.values() for run in runs)
-    low = x_range._ends[0] or 0
-    high = max([low, *(request.axis(scope, run).grid.high for run in everyone)])
-    shared = replace(request, x_range=type(x_range)(low, high))
+    fewest = checks.optional_integer(min_runs, "min_runs", 1)
+    summary, series = _chosen_series(scope, groups, request)
+    axis = _axis(scope, groups.everyone, series, request)
+    curves = _Curves(scope, series, summary, axis)
+    if request.buckets_count is None and request.bucket_width is None:
+        positions = [[curves.x(run) for run in runs] for runs in groups.members.values()]
+        if (width := _working_width(positions, axis, fewest)) > 1:
+            axis = replace(axis, grid=Grid.over(axis.grid.low, axis.grid.high, bucket_width=width))
+            curves = _Curves(scope, series, summary, axis)
+    limiting: dict[Any, list[str]] = {}
 
-    def curve(run: StoredRun) -> pd.DataFrame:
-        episodic = all(one.episodic for one in Catalog(scope, [run.id]).match(summary))
-        return line_frames.read(
-            scope, (across_episodes if episodic else aggregate.across_environments)(scope, run, shared)
-        )
+    def curve(key: tuple[Any, ...], runs: list[StoredRun]) -> pd.DataFrame:
+        x = _kept([curves.x(run) for run in runs], fewest)
+        estimates, counts = estimate.of(curves.table(runs, x))
+        frame = pd.DataFrame(estimates, columns=["value", "low", "high"], index=pd.Index(x, name=axis.name))
+        frame["runs"] = counts
+        frame.attrs["non_finite_points"] = sum(curves.skipped.get(run.id, 0) for run in runs)
+        if series and runs:
+            by_name = {run.name: curves.x(run) for run in runs}
+            if names := _warn_of_gaps(scope, groups.name(key), by_name, axis, fewest):
+                limiting[key[0] if len(key) == 1 else key] = names
+        return frame
 
-    curves, name = {run: curve(run) for run in everyone}, axes.name_of(x_range)
-    frame = line_frames.stacked(
-        scope, {key: estimate.of([curves[run] for run in runs], name) for key, runs in groups.items()}
-    )
-    grid = Grid.over(low, high, request.buckets_count, request.bucket_width)
-    frame.attrs.update(
-        series=summary.render(), grid=grid.describe(), statistic=estimate.statistic, confidence=estimate.confidence
-    )
+    frame = line_frames.stacked(scope, groups, list(itertools.starmap(curve, groups.members.items())), curve((), []))
+    frame.attrs.update(series=summary.render(), grid=axis.grid.describe(), limiting_runs=limiting)
+    frame.attrs.update(statistic=estimate.statistic, confidence=estimate.confidence)
     return frame
+
+
+def _chosen_series(
+    scope: Scope, groups: RunGroups, request: aggregate.Request
+) -> tuple[SeriesSummary, list[StoredSeries]]:
+    selector, run_ids = arguments.selector(request.series, "series"), [run.id for run in groups.everyone]
+    summary = selector._summary(selector.function if isinstance(selector, SeriesSummary) else "avg")
+    scales = RUN_SCALES if isinstance(request.x_range, StepRange) else RL_SCALES + RUN_SCALES
+    catalog = Catalog(scope, run_ids, scales, by_episode=isinstance(request.x_range, EpisodeRange))
+    return summary, catalog.match(summary)
+
+
+def _axis(scope: Scope, runs: list[StoredRun], series: list[StoredSeries], request: aggregate.Request) -> Axis:
+    x_range, buckets = request.x_range, (request.buckets_count, request.bucket_width)
+    run_level = ids_at(series, Scale.ML_STEP)
+    if not run_level and not isinstance(x_range, StepRange):
+        return Axis.of(scope, runs, RLStepRange() if x_range is None else x_range, *buckets)
+    name = "step"
+    if x_range is not None and not isinstance(x_range, StepRange):
+        c = run_points.c
+        apart = sa.select(c.step).where(among_ids(c.series_id, run_level), c.step != c.rl_step).limit(1)
+        if isinstance(x_range, EpisodeRange) or scope.rows(apart):
+            raise QueryValueError(
+                f"{series[0].identity.metric!r} is a run-level series with steps of its own, so it has no place on "
+                "this axis:",
+                advice=Advice("use StepRange()", "leave the range out, or use --steps.", "go by its steps."),
+            )
+        if not isinstance(x_range, RLStepRange):
+            return Axis.of(scope, runs, x_range, *buckets)
+        name, x_range = RL_STEP, StepRange(*x_range._ends)
+    low, high = run_series.checked_ends(x_range)
+    return Axis(name, Grid.over(*run_series.extent(scope, series, low or 0, high), *buckets), None)
+
+
+def _kept(positions: list[Ints], fewest: int | None) -> Ints:
+    """The positions that enough of the runs have."""
+    x, counts = np.unique(np.concatenate([_NOTHING, *positions]), return_counts=True)
+    return x[counts >= (fewest or len(positions))]
+
+
+def _share_kept(positions: list[Ints], fewest: int | None) -> float:
+    """Of the positions that any run has in the stretch that enough runs cover, the share that enough runs have."""
+    positions = [x for x in positions if len(x)]
+    needed = min(fewest or len(positions), len(positions))
+    if not needed:
+        return 1.0
+    first, last = sorted(x.min() for x in positions)[needed - 1], sorted(x.max() for x in positions)[-needed]
+    x, counts = np.unique(np.concatenate(positions), return_counts=True)
+    covered = counts[(x >= first) & (x <= last)]
+    return float(np.mean(covered >= needed)) if len(covered) else 1.0
+
+
+def _round_widths() -> Iterator[int]:
+    return (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+
+
+def _narrowest_width(groups: list[list[Ints]], low: int, fewest: int | None) -> int:
+    """The first of 1, 2, 5, 10, ... at which nearly every bucket has enough runs."""
+    return next(
+        width
+        for width in _round_widths()
+        if all(_share_kept([np.unique((x - low) // width) for x in runs], fewest) >= _ENOUGH for runs in groups)
+    )
+
+
+def _working_width(groups: list[list[Ints]], axis: Axis, fewest: int | None) -> int:
+    """Seeds reach totals of their own, so most positions may belong to one run alone. Buckets then bring them together.
+
+    Runs do share episodes and RL steps, so there the grid changes only if it would leave a group with nothing.
+    """
+    least = min((_share_kept(positions, fewest) for positions in groups), default=1.0)
+    works = least > 0 if axis.name in (EPISODE, RL_STEP) else least >= 0.5
+    return 1 if works else _narrowest_width(groups, axis.grid.low, fewest)
+
+
+def _warn_of_gaps(scope: Scope, group: str, positions: dict[str, Ints], axis: Axis, fewest: int | None) -> list[str]:
+    """Says why the group's curve lacks positions that some of its runs have. Returns the runs that are the cause."""
+    unit, present = (
+        axis.name.replace("rl_", "RL_").replace("_", " "),
+        {name: x for name, x in positions.items() if len(x)},
+    )
+    needed = fewest or len(positions)
+    advice = Advice(
+        "Leave them out, or pass a lower min_runs to go on with the others.",
+        "Leave them out, or use --min-runs to go on with the others.",
+    )
+
+    def warn(cause: str, names: list[str], advice: Advice | None = advice) -> list[str]:
+        scope.warn(UnevenRunsWarning, f"the curve of the group {group} {cause}.", advice)
+        return names
+
+    if len(present) < needed:
+        if absent := [name for name in positions if name not in present]:
+            return warn(
+                f"is empty: there is no value in this range for {some_names(absent)}",
+                absent,
+                advice if present else None,
+            )
+        return warn(f"is empty: it has {len(positions)} runs, and {needed} are needed", [], None)
+    ends, starts = ({name: int(end(x)) for name, x in present.items()} for end in (np.max, np.min))
+    first, last = sorted(starts.values())[needed - 1], sorted(ends.values())[-needed]
+    # Seeds that ran equally long may still end one bucket apart, and finish their first episodes at different times.
+    slack, head_start = (
+        (0 if axis.grid.width == 1 else axis.grid.width + 1),
+        (max(ends.values()) - axis.grid.low) * (1 - _ENOUGH),
+    )
+    short = sorted(
+        (name for name, end in ends.items() if end <= last + slack and end < max(ends.values()) - slack),
+        key=ends.__getitem__,
+    )
+    late = [name for name, start in starts.items() if start >= first > min(starts.values()) + head_start + slack]
+    if first > last:
+        short, late = [name for name in ends if ends[name] < first], [name for name in starts if starts[name] > last]
+        return warn(f"is empty: {some_names(short)} ended before {some_names(late)} began", short)
+    names = []
+    if short and last < max(ends.values()) - slack:
+        names += warn(
+            f"stops at {unit} {last:,} with {some_names(short)}, though others reach {max(ends.values()):,}", short
+        )
+    if late:
+        names += warn(f"begins only at {unit} {first:,} with {some_names(late)}", late)
+    if (share := _share_kept(list(present.values()), fewest)) < _ENOUGH:
+        sparsest = min(present, key=lambda name: len(present[name]))
+        width = _narrowest_width([list(present.values())], axis.grid.low, fewest)
+        names += warn(
+            f"lacks {1 - share:.0%} of its positions, at which not every run has a value; {sparsest!r} has the fewest",
+            [sparsest],
+            Advice(f"Pass bucket_width={width}.", f"Use --bucket-width {width}.", "Ask for fewer buckets."),
+        )
+    return list(dict.fromkeys(names))

@@ -6,36 +6,70 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from metrana.model.errors import QueryValueError
-from metrana.query.frames import dtypes
+from metrana.model.errors import Advice, QueryValueError
+from metrana.query.frames import dtypes, unpacked
+from metrana.query.run_groups import RunGroups
 from metrana.query.scope import Scope
 from metrana.query.sql.lines import Level, Lines
 
 
 def read(scope: Scope, lines: Lines) -> pd.DataFrame:
+    if lines.unpacked is None:
+        return from_columns(scope, lines, *_fetch(scope, lines))
+    parts, skipped = [], 0
+    for columns, count in unpacked.across_environments(scope, lines, lines.unpacked):
+        parts.append(columns)
+        skipped += count
+        check_size(scope, sum(len(part[0]) for part in parts))
+    return from_columns(scope, lines, [np.concatenate(column) for column in zip(*parts, strict=True)], skipped)
+
+
+def _fetch(scope: Scope, lines: Lines) -> tuple[list[Any], int]:
     # Rows in which every point was skipped come too, for their count.
     most = 2 * scope.max_points + 1000
     rows = scope.rows(lines.statement.limit(most))
     kept = [row for row in rows if row[-2]]
-    if len(kept) > scope.max_points or len(rows) == most:
+    check_size(scope, most if len(rows) == most else len(kept))
+    return dtypes.transposed(kept, len(lines.statement.selected_columns))[:-1], sum(row[-1] or 0 for row in rows)
+
+
+def check_size(scope: Scope, rows: int) -> None:
+    if rows > scope.max_points:
         raise QueryValueError(
-            f"the result has more than max_points={scope.max_points} rows: narrow the range, pass buckets_count, "
-            "or raise QueryClient(max_points=...)"
+            f"the result has more than max_points={scope.max_points} rows:",
+            advice=Advice(
+                "narrow the range, pass buckets_count, or raise QueryClient(max_points=...)",
+                "narrow the range, or use --buckets.",
+                "narrow the range, or ask for fewer buckets.",
+            ),
         )
+
+
+def check_lines(scope: Scope, count: int) -> None:
+    if count > scope.max_series:
+        plainly = "add a filter, or group more coarsely."
+        raise QueryValueError(
+            f"the grouping gives {count} lines, more than max_series={scope.max_series}:",
+            advice=Advice(
+                "add a filter, group more coarsely (Bins(path, 4) for a number), or raise QueryClient(max_series=...)",
+                plainly,
+                plainly,
+            ),
+        )
+
+
+def from_columns(scope: Scope, lines: Lines, columns: list[Any], skipped: int) -> pd.DataFrame:
+    """`columns` are the levels, the aggregations and the count."""
+    *fields, counted = columns
     groupings = len(lines.levels) - (lines.grid is not None)
-    *fields, counted, _ = dtypes.transposed(kept, len(lines.statement.selected_columns))
-    if (count := len(set(zip(*fields[:groupings], strict=True)))) > scope.max_series:
-        raise QueryValueError(
-            f"the grouping gives {count} lines, more than max_series={scope.max_series}: add a filter, group more "
-            "coarsely, or raise QueryClient(max_series=...)"
-        )
+    check_lines(scope, len(set(zip(*fields[:groupings], strict=True))))
     levels = [_keys(level, values) for level, values in zip(lines.levels[:groupings], fields, strict=False)]
     if lines.grid is not None:
         levels.append(pd.Index(np.array(fields[groupings], dtype=np.int64), name=lines.levels[-1].name))
     index = pd.MultiIndex.from_arrays(levels) if len(levels) > 1 else levels[0] if levels else None
     data = [*map(dtypes.floats, fields[len(levels) :]), np.array(counted, dtype=np.int64)]
     frame = dtypes.assemble(data, [*lines.aggregations, lines.counted], index)
-    scope.report_non_finite(frame, sum(row[-1] or 0 for row in rows))
+    scope.report_non_finite(frame, skipped)
     frame.attrs.update(series=lines.series, grid=lines.grid and lines.grid.describe())
     return frame
 
@@ -49,10 +83,9 @@ def _keys(level: Level, values: Sequence[Any]) -> pd.Index:
     return distinct.take(np.array([codes[value] for value in values], dtype=np.intp)).rename(level.name)
 
 
-def stacked(scope: Scope, curves: dict[Any, pd.DataFrame]) -> pd.DataFrame:
-    """The curves of groups of runs, under a first level `group`."""
-    frame = pd.concat(list(curves.values()))
-    names = pd.Index(list(curves), tupleize_cols=False).repeat([len(curve) for curve in curves.values()])
-    frame.index = pd.MultiIndex.from_arrays([names, frame.index], names=["group", frame.index.name])
-    scope.report_non_finite(frame, sum(curve.attrs["non_finite_points"] for curve in curves.values()))
+def stacked(scope: Scope, groups: RunGroups, curves: list[pd.DataFrame], empty: pd.DataFrame) -> pd.DataFrame:
+    """Each group's curve under its key. `empty` gives the columns, should there be no group."""
+    frame = pd.concat(curves) if curves else empty
+    frame.index = pd.MultiIndex.from_arrays([*groups.index(list(map(len, curves))), frame.index])
+    scope.report_non_finite(frame, sum(curve.attrs["non_finite_points"] for curve in curves))
     return frame

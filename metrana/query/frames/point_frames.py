@@ -1,6 +1,7 @@
 """Raw points, from the stored rows that hold them."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import sqlalchemy as sa
 
 from metrana.model.series import Scale
+from metrana.query import cautions
 from metrana.query.catalog import RL_SCALES, RUN_SCALES, Catalog, StoredSeries, result_keys
 from metrana.query.frames import dtypes
 from metrana.query.scope import Scope, StoredRun
@@ -59,8 +61,10 @@ class PointsQuery:
         self._scope = scope
         self._at: At | None = info.checked_at(at)
         selected = Catalog(scope, [run.id], by_episode=axis_of(self._at) == EPISODE).select(series)
-        chosen = envs.select(scope, run, selection, self._at)
-        self._shape = _Shape(chosen, selected)
+        # With no selection, every environment is named: a selector may ask for the other kind of data.
+        chosen = envs.select(replace(scope, evaluation=None) if selection is None else scope, run, selection, self._at)
+        self._shape, self.has_environments = _Shape(chosen, selected), bool(chosen)
+        cautions.of_selection(scope, run, selection, selected, self._at)
         window = Window.at(self._at, None if selection is None else list(chosen))
         self.statement = by_stream(stored_rows(scope.dialect, selected, window), list(self._shape.keys))
 
@@ -94,7 +98,7 @@ class PointsQuery:
 def non_finite(scope: Scope, run: StoredRun, series: object, max_rows: int | None) -> pd.DataFrame:
     catalog = Catalog(scope, [run.id], RL_SCALES + RUN_SCALES)
     selected = catalog.everything() if series is None else catalog.select(series)
-    shape = _Shape(envs.select(scope, run, None, None), selected)
+    shape = _Shape(envs.select(replace(scope, evaluation=None), run, None, None), selected)
     stored = stored_rows(scope.dialect, selected, Window(), non_finite=True)
     best = decode([], "")
     for rows in in_batches(scope.connection, sa.select(stored).order_by(stored.c.rl_step), _ROWS_AT_A_TIME):

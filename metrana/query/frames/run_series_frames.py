@@ -10,6 +10,7 @@ from metrana.query.catalog import RUN_SCALES, Catalog, StoredSeries, result_keys
 from metrana.query.frames import dtypes, line_frames
 from metrana.query.frames.bucket_frames import run_places, side_by_side
 from metrana.query.grid import Grid
+from metrana.query.run_groups import RunGroups
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.selectors import SeriesSummary, SummaryFunction
 from metrana.query.sql import run_series
@@ -51,7 +52,7 @@ def summaries(scope: Scope, runs: list[StoredRun], series: list[StoredSeries], f
 
 def across_runs(
     scope: Scope,
-    groups: dict[Any, list[StoredRun]],
+    groups: RunGroups,
     series: object,
     aggregations: object,
     x_range: object,
@@ -59,7 +60,7 @@ def across_runs(
 ) -> pd.DataFrame:
     selector, names = arguments.selector(series, "series"), checked_aggregations(aggregations)
     summary = selector._summary(selector.function if isinstance(selector, SeriesSummary) else "avg")
-    matched = {name: catalog_of(scope, runs).match(summary) for name, runs in groups.items()}
+    matched = {name: catalog_of(scope, runs).match(summary) for name, runs in groups.members.items()}
     low, high = run_series.checked_ends(x_range)
     everything = [one for found in matched.values() for one in found]
     grid = Grid.over(*run_series.extent(scope, everything, low or 0, high), buckets_count)
@@ -68,6 +69,6 @@ def across_runs(
         statement = run_series.across_runs(scope.dialect, found, summary.function, grid, names)
         return line_frames.read(scope, Lines(statement, [Level("step")], names, "runs", grid, summary.render()))
 
-    frame = line_frames.stacked(scope, {name: curve(found) for name, found in matched.items()})
+    frame = line_frames.stacked(scope, groups, list(map(curve, matched.values())), curve([]))
     frame.attrs.update(series=summary.render(), grid=grid.describe())
     return frame

@@ -1,26 +1,29 @@
 """A series reduced across environments, and the steps that every aggregate takes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
 
 from metrana.model.errors import QueryValueError
+from metrana.model.series import Scale
 from metrana.query import arguments
 from metrana.query.catalog import Catalog, StoredSeries
-from metrana.query.conditions import ENV_ID, ENV_LATEST_EPISODE, ENV_LATEST_RL_STEP
+from metrana.query.conditions import ENV_ID, ENV_LATEST_EPISODE, ENV_LATEST_RL_STEP, Condition
 from metrana.query.grid import Grid
 from metrana.query.groupings import Label
+from metrana.query.rendering import render_name
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.selectors import SeriesSummary, SummaryFunction
 from metrana.query.sql import lines, pieces, predicates
 from metrana.query.sql.attributes import ENVIRONMENT_FIELDS, EnvironmentAttributes
 from metrana.query.sql.axes import Axis
 from metrana.query.sql.summaries import join_summaries, pool_by
-from metrana.query.sql.windows import EACH, EPISODE, RL_STEP, Window
-from metrana.store.databases.dialects import Dialect, Expression
+from metrana.query.sql.windows import EACH, EPISODE, RL_STEP, Window, ids_at
+from metrana.store.databases.dialects import Expression
 from metrana.store.segments.searching import Changes
+from metrana.store.segments.summarising import is_better_unpacked
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Request:
     bucket_width: object = None
 
     def axis(self, scope: Scope, run: StoredRun) -> Axis:
-        return Axis.of(scope, run, self.x_range, self.buckets_count, self.bucket_width)
+        return Axis.of(scope, [run], self.x_range, self.buckets_count, self.bucket_width)
 
 
 class Plan:
@@ -46,9 +49,6 @@ class Plan:
         self.dialect = scope.dialect
         self.catalog = Catalog(scope, [run.id], by_episode=by_episode)
         self.attributes = EnvironmentAttributes(scope, [run.id])
-        if isinstance(request.series, str):
-            # A missing scale is the more basic fault, so it is named before a missing function.
-            self.catalog.match(arguments.selector(request.series, "series"))
         self.summary = arguments.summary(request.series)
         self.series = self.catalog.match(self.summary)
         self.huge = pieces.any_huge(self.series)
@@ -83,9 +83,13 @@ class Plan:
         lookup = self.attributes.as_of(*place)
         for index, grouping in enumerate(self.groupings):
             if isinstance(grouping, Label):
-                key, level = labels[f"g{index}"], lines.Level(grouping.key)
+                key, level = labels[f"g{index}"], lines.Level(grouping.key, alias=grouping.render())
             else:
                 key, level = lines.group_key(grouping, self.attributes, lookup, tested)
+                if not isinstance(grouping, Condition):
+                    level = level._replace(
+                        alias=f"attr({render_name(grouping)})" if isinstance(grouping, str) else grouping.render()
+                    )
             statement = statement.add_columns(key.label(f"g{index}"))
             self.levels.append(level)
         return statement.where(predicates.to_sql(self.filter, self.attributes, lookup, tested))
@@ -100,7 +104,7 @@ class Plan:
 
     def finish(self, cells: sa.FromClause, axis: Axis | None, counted: str) -> lines.Lines:
         statement = lines.reduce_cells(self.dialect, cells, self.keys(axis), self.aggregations, huge=self.huge)
-        levels = [*self.levels, *([lines.Level(axis.name)] if axis else [])]
+        levels = lines.told_apart([*self.levels, *([lines.Level(axis.name)] if axis else [])])
         return lines.Lines(
             statement, levels, self.aggregations, counted, axis.grid if axis else None, self.summary.render()
         )
@@ -114,10 +118,10 @@ def across_environments(scope: Scope, run: StoredRun, request: Request) -> lines
         [path for path in dict.fromkeys(plan.paths) if path not in ENVIRONMENT_FIELDS]
     )
     names = [*plan.columns, *(["episode"] if plan.paths else [])]
-    found = _placed(plan.dialect, plan.series, axis, each_x if plan.tested else axis.grid, changes, names)
+    found = _placed(scope, plan.series, axis, each_x if plan.tested else axis.grid, changes, names)
 
     def pool(series: list[StoredSeries], functions: list[SummaryFunction]) -> sa.Select[Any]:
-        placed = _placed(plan.dialect, series, axis, each_x, None, pieces.columns_for(functions))
+        placed = _placed(scope, series, axis, each_x, None, pieces.columns_for(functions))
         return pool_by(plan.dialect, placed, ["environment_id", "x"], functions, huge=pieces.any_huge(series))
 
     on = {"environment_id": found.c.environment_id, "x": found.c.x}
@@ -126,15 +130,23 @@ def across_environments(scope: Scope, run: StoredRun, request: Request) -> lines
     place = found.c.environment_id, found.c.get("episode", found.c.x)
     surviving = plan.grouped(bucketed.select_from(joined.rows), place, plan.label_keys(found), joined.values)
     cells = plan.cells(surviving.subquery(), [*plan.keys(axis), "environment_id"])
-    return plan.finish(cells, axis, "environments")
+    finished = plan.finish(cells, axis, "environments")
+    step_ids = ids_at(plan.series, Scale.ENVIRONMENT_STEP)
+    is_plain = step_ids and axis.positions is None and not (plan.filter is not None or plan.groupings or plan.huge)
+    if is_plain and is_better_unpacked(scope.connection, step_ids, Window({axis.name: axis.grid}), axis.name):
+        return replace(finished, unpacked=lines.Unpacked(plan.series, plan.summary.function, axis.grid))
+    return finished
 
 
 def _placed(
-    dialect: Dialect, series: list[StoredSeries], axis: Axis, grid: Grid, changes: Changes | None, names: list[str]
+    scope: Scope, series: list[StoredSeries], axis: Axis, grid: Grid, changes: Changes | None, names: list[str]
 ) -> sa.Subquery:
     """Pieces with their `x`, none of which spans two buckets of the grid."""
     grids = {axis.name: grid} if axis.positions is None else {RL_STEP: EACH}
-    found = pieces.pieces(dialect, series, Window(grids, changes=changes), ["environment_id", *grids, *names])
+    window = Window(grids, changes=changes)
+    if not scope.builds_only:
+        window = window.surveyed(scope.connection, [one.id for one in series])
+    found = pieces.pieces(scope.dialect, series, window, ["environment_id", *grids, *names])
     position = found.c[next(iter(grids))]
     joined, x = axis.place(found, position, position)
     placed = sa.select(found, x.label("x")).select_from(joined)

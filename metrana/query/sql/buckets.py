@@ -11,10 +11,8 @@ from metrana.query.catalog import Catalog, StoredSeries
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.sql import envs, info
 from metrana.query.sql.point_rows import stored_rows
-from metrana.query.sql.progress import highest_episode
-from metrana.query.sql.windows import EPISODE, Window
+from metrana.query.sql.windows import Window
 from metrana.query.timeline import Episode, RLStep
-from metrana.store import tables
 from metrana.store.databases.dialects import among_ids, fenced
 
 MAX_BUCKETS = 5000
@@ -53,8 +51,8 @@ def build(
         )
     window, episodes = Window.at(at, list(chosen)), None
     if isinstance(at, Episode):
-        c = tables.environments.c
-        current = highest_episode(tables.environments, EPISODE, at.number).label("episode")
-        episodes = sa.select(c.id.label("environment_key"), current).where(among_ids(c.id, chosen))
+        rows = envs.rows_at(scope, run, at).subquery()
+        episodes = sa.select(rows.c.environment_key, rows.c.current_episode.label("episode"))
+        episodes = episodes.where(among_ids(rows.c.environment_key, chosen))
         window = Window(targets=fenced(episodes).subquery())
     return Slice(sa.select(stored_rows(scope.dialect, selected, window)), at, chosen, selected, episodes)

@@ -92,7 +92,7 @@ def run_attributes(scope: Scope, run: StoredRun, wanted: object) -> dict[str, An
     stored = scope.rows(sa.select(table.c.path, *Value.of_row(table)).where(table.c.run_id == run.id))
     reserved = [
         (path, *scope.rows(sa.select(*Value.of_field(*spec)).where(tables.runs.c.id == run.id))[0])
-        for path, spec in runs.fields().items()
+        for path, spec in runs.fields(scope.dialect).items()
     ]
     return _decoded([*stored, *reserved], wanted)
 

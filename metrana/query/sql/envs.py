@@ -19,7 +19,7 @@ from metrana.query.sql.progress import highest_episode
 from metrana.query.sql.summaries import Joined, Pool, join_summaries, pool_window
 from metrana.query.sql.windows import EPISODE, RL_STEP, Window, axis_of, ends_of
 from metrana.query.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange
-from metrana.store.databases.dialects import Dialect, join_in_order, whole
+from metrana.store.databases.dialects import Dialect, join_by_keys, whole
 from metrana.store.tables import NO_EPISODE, environments
 
 _SHOWN = ("environment_id", "latest_episode", "latest_rl_step", "current_episode")
@@ -55,19 +55,19 @@ def build(scope: Scope, run: StoredRun, at: object, request: table.Request, *, c
 
 
 def rows_at(scope: Scope, run: StoredRun, at: At, *, completed: bool = False) -> sa.Select[Any]:
-    c = environments.c
+    """The environments at `at`, each with its `current_episode`."""
+    of_kind, catalog = info.environments_of(scope, [run.id]), Catalog(scope, [run.id])
+    c = of_kind.c
     rows = sa.select(c.id.label("environment_key"), c.name.label("environment_id"), c.latest_episode, c.latest_rl_step)
-    rows = rows.where(c.run_id == run.id)
     if isinstance(at, RLStepRange):
-        found = pieces.pieces(
-            scope.dialect, Catalog(scope, [run.id]).everything(), Window.at(at), ["environment_id", "last_episode"]
-        )
+        found = pieces.pieces(scope.dialect, catalog.everything(), Window.at(at), ["environment_id", "last_episode"])
         highest = sa.func.nullif(sa.func.max(found.c.last_episode), whole(NO_EPISODE)).label("current_episode")
         active = sa.select(found.c.environment_id, highest).group_by(found.c.environment_id).subquery()
-        joined = join_in_order(active, environments, c.id == active.c.environment_id)
+        joined = join_by_keys(of_kind, active, {"environment_id": c.id})
         return rows.add_columns(active.c.current_episode).select_from(joined)
     low, high = ends_of(at)
-    current = highest_episode(environments, axis_of(at), high, completed=completed)
+    series_ids = None if scope.evaluation is None else [one.id for one in catalog.everything()]
+    current = highest_episode(of_kind, axis_of(at), high, completed=completed, series_ids=series_ids)
     rows = rows.add_columns(current.label("current_episode"))
     return rows.where(current >= whole(low)) if isinstance(at, EpisodeRange) else rows
 
@@ -98,8 +98,8 @@ def select(scope: Scope, run: StoredRun, selection: object, at: At | None, limit
     if selection is None or isinstance(selection, Condition):
         selection = EnvironmentsSelection(selection)
     if selection == EnvironmentsSelection():
-        everyone = sa.select(environments.c.id, environments.c.name).where(environments.c.run_id == run.id)
-        return dict(scope.rows(everyone.order_by(environments.c.name).limit(limit)))
+        c = info.environments_of(scope, [run.id]).c
+        return dict(scope.rows(sa.select(c.id, c.name).order_by(c.name).limit(limit)))
     if isinstance(selection, EnvironmentsSelection):
         page = build(scope, run, at, table.Request(selection.filter, selection.order_by, limit=limit)).page
         return {row.environment_key: row.environment_id for row in scope.rows(page)}

@@ -1,15 +1,17 @@
 """A run's extent."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
 from metrana.query import checks
+from metrana.query.catalog import Catalog
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.timeline import At, Episode, RLStep
-from metrana.store.databases.dialects import Expression
-from metrana.store.tables import environments
+from metrana.store.databases.dialects import Expression, among_ids, join_in_order, unindexed, whole
+from metrana.store.tables import NO_EPISODE, environments, streams
 
 
 @dataclass(frozen=True)
@@ -26,17 +28,35 @@ class RLInfo:
         return self.environments_count > 0
 
 
-def build(run: StoredRun) -> sa.Select[Any]:
-    columns: list[Expression] = [
-        sa.func.count().label("environments_count"),
-        sa.func.max(environments.c.latest_episode).label("latest_episode"),
-        sa.func.max(environments.c.latest_rl_step).label("latest_rl_step"),
+def environments_of(scope: Scope, run_ids: Sequence[int]) -> sa.Subquery:
+    """Rows of `id`, `name`, `latest_episode` and `latest_rl_step`, going by the kind of data that the call asks for."""
+    c, stream = environments.c, streams.alias()
+    rows = sa.select(c.id, c.name).where(among_ids(c.run_id, run_ids))
+    if scope.evaluation is None:
+        return rows.add_columns(c.latest_episode, c.latest_rl_step).subquery()
+    of_kind = among_ids(unindexed(stream.c.series_id), [one.id for one in Catalog(scope, run_ids).everything()])
+    latest = [
+        sa.func.nullif(sa.func.max(stream.c.last_episode), whole(NO_EPISODE), type_=sa.BigInteger).label(
+            "latest_episode"
+        ),
+        sa.func.max(stream.c.last_rl_step).label("latest_rl_step"),
     ]
-    return sa.select(*columns).where(environments.c.run_id == run.id)
+    joined = join_in_order(environments, stream, stream.c.environment_id == c.id, of_kind)
+    return rows.add_columns(*latest).select_from(joined).group_by(c.id, c.name).subquery()
 
 
-def read(scope: Scope, run: StoredRun) -> RLInfo:
-    return RLInfo(*scope.rows(build(run))[0])
+def build(scope: Scope, *runs: StoredRun) -> sa.Select[Any]:
+    c = environments_of(scope, [run.id for run in runs]).c
+    columns: list[Expression] = [
+        sa.func.count(c.id).label("environments_count"),
+        sa.func.max(c.latest_episode).label("latest_episode"),
+        sa.func.max(c.latest_rl_step).label("latest_rl_step"),
+    ]
+    return sa.select(*columns)
+
+
+def read(scope: Scope, *runs: StoredRun) -> RLInfo:
+    return RLInfo(*scope.rows(build(scope, *runs))[0])
 
 
 def latest_anchor(scope: Scope, run: StoredRun) -> Episode | RLStep:

@@ -18,7 +18,7 @@ from metrana.query.catalog import StoredSeries
 from metrana.query.conditions import Condition
 from metrana.query.grid import Grid
 from metrana.query.groupings import Bins, Label, RLAggregation
-from metrana.query.selectors import SeriesSummary
+from metrana.query.selectors import SeriesSummary, SummaryFunction
 from metrana.query.sql import pieces, predicates
 from metrana.query.sql.attributes import NUMBER_KINDS, Attributes, Lookup, Value
 from metrana.query.sql.naming import named
@@ -33,6 +33,22 @@ class Level(NamedTuple):
 
     name: str
     decode: Callable[[Any], Any] = lambda value: value
+    alias: str | None = None  # its name where another level has the same one
+
+
+def told_apart(levels: list[Level]) -> list[Level]:
+    names = [level.name for level in levels]
+    return [
+        level._replace(name=level.alias) if level.alias and names.count(level.name) > 1 else level for level in levels
+    ]
+
+
+class Unpacked(NamedTuple):
+    """What a plain curve across environments needs, to be computed from its points instead."""
+
+    series: list[StoredSeries]
+    function: SummaryFunction
+    grid: Grid
 
 
 @dataclass(frozen=True)
@@ -43,6 +59,7 @@ class Lines:
     counted: str
     grid: Grid | None
     series: str
+    unpacked: Unpacked | None = None  # set where that is quicker than the statement
 
     def readable(self) -> sa.Select[Any]:
         *columns, count, _ = self.statement.selected_columns
@@ -135,9 +152,9 @@ def group_key(
     key = lookup(path, lambda value: value.plain(kinds))
     if kinds == {"string"}:
         return attributes.scope.dialect.in_code_point_order(key), Level(path)
-    return key, Level(path, bool) if kinds == {"bool"} else Level(path, _as_time) if kinds == {"timestamp"} else Level(
-        path
-    )
+    if kinds == {"bool"}:
+        return key, Level(path, bool)
+    return key, Level(path, _as_time) if kinds == {"timestamp"} else Level(path)
 
 
 def _as_time(micros: int) -> datetime:

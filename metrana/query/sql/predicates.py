@@ -8,13 +8,13 @@ from typing import Any
 import sqlalchemy as sa
 
 from metrana.model.attributes import encode_attribute, set_member_marker
-from metrana.model.errors import QueryValueError
+from metrana.model.errors import NoMatchingAttributeWarning, QueryValueError
 from metrana.query import checks
 from metrana.query.conditions import AttributeTest, Condition, Junction, Negation, leaves
 from metrana.query.rendering import Literal
 from metrana.query.selectors import SeriesSummary, SeriesTest
 from metrana.query.sql.attributes import Attributes, Lookup, Value
-from metrana.store.databases.dialects import Expression, among_ids, whole
+from metrana.store.databases.dialects import Dialect, Expression, among_ids, whole
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,
@@ -26,6 +26,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 }
 _KIND_ORDER = {"bool": 0, "int": 1, "float": 1, "string": 2, "timestamp": 3}
 _MAX_TESTS = 500
+_MAX_CHAINED = 8
 _INT64 = range(-(2**63), 2**63)
 
 
@@ -63,7 +64,7 @@ def to_sql(
         ) == whole(1)
     if not isinstance(condition, AttributeTest):
         raise checks.wrong_type("filter", "made from AttrFilter and SeriesFilter", condition)
-    attributes.kinds(condition.path)
+    _warn_if_never_comparable(condition, attributes)
     passed = lookup(condition.path, lambda value: as_flag(_test(condition, value, attributes)))
     return sa.func.coalesce(passed, whole(0)) == whole(1)
 
@@ -114,14 +115,7 @@ def _test(test: AttributeTest, value: Value, attributes: Attributes) -> Expressi
         found = list(filter(checks.compiled(test.values[0]).search, attributes.strings(test.path)))
         return sa.and_(is_string, dialect.among_texts(value.text_value, found))
     if test.operator.startswith("CONTAINS"):
-        each = [
-            sa.or_(
-                sa.and_(is_string, dialect.contains(value.text_value, part)),
-                sa.and_(value.kind == "string_set", dialect.contains(value.text_value, set_member_marker(part))),
-            )
-            for part in map(str, test.values)
-        ]
-        return sa.and_(value.kind.is_not(None), *each) if test.operator.endswith("ALL") else sa.or_(sa.false(), *each)
+        return _contains(value, list(map(str, test.values)), dialect, every=test.operator.endswith("ALL"))
     if test.operator == "IN":
         return _is_in(value, test.values, attributes)
     if test.operator == "NOT IN":
@@ -133,22 +127,65 @@ def _test(test: AttributeTest, value: Value, attributes: Attributes) -> Expressi
     return compare(value, test.operator, test.values[0])
 
 
-def _is_in(value: Value, items: Sequence[Literal], attributes: Attributes) -> Expression:
-    """Strings and ordinary ints go in lists, since SQLite limits the depth of a chain of ORs."""
-    texts = [item for item in items if isinstance(item, str)]
-    ints = {item for item in items if type(item) is int and abs(item) <= 2**53}
-    others = [item for item in items if not isinstance(item, str) and not (type(item) is int and item in ints)]
+def _contains(value: Value, parts: list[str], dialect: Dialect, *, every: bool) -> Expression:
+    """A long list goes in as rows, since SQLite limits the depth of a chain of ORs."""
+
+    def holds(texts: list[str]) -> Expression:
+        if len(texts) <= _MAX_CHAINED:
+            each = [dialect.contains(value.text_value, text) for text in texts]
+            return sa.and_(sa.true(), *each) if every else sa.or_(sa.false(), *each)
+        rows = dialect.texts(texts).subquery()
+        found = dialect.contains(value.text_value, rows.c.value)
+        exists = sa.exists().select_from(rows).where(~found if every else found).correlate_except(rows)
+        return ~exists if every else exists
+
+    if every and not parts:
+        return value.kind.is_not(None)
     return sa.or_(
-        sa.and_(value.kind == "string", attributes.scope.dialect.among_texts(value.text_value, texts)),
-        sa.and_(value.kind == "int", among_ids(value.int_value, ints)),
-        sa.and_(value.kind == "float", among_ids(value.float_value, ints)),
-        *(compare(value, "==", item) for item in others),
+        sa.and_(value.kind == "string", holds(parts)),
+        sa.and_(value.kind == "string_set", holds(list(map(set_member_marker, parts)))),
     )
 
 
+def _is_in(value: Value, items: Sequence[Literal], attributes: Attributes) -> Expression:
+    """Each kind goes in a list of its own, since SQLite limits the depth of a chain of ORs."""
+    by_kind: dict[str, set[Any]] = {kind: set() for kind in _KIND_ORDER}
+    for item in items:
+        if _kind_of(item) != "number":
+            stored = encode_attribute(item)
+            by_kind[_kind_of(item)].add(item if isinstance(item, str) else stored.int_value)
+            continue
+        number: Any = item
+        if float(number) == number:
+            by_kind["float"].add(float(number))
+        if math.isfinite(number) and int(number) == number and int(number) in _INT64:
+            by_kind["int"].add(int(number))
+    return sa.or_(
+        sa.and_(value.kind == "string", attributes.scope.dialect.among_texts(value.text_value, by_kind.pop("string"))),
+        sa.and_(value.kind == "float", value.float_value.in_(by_kind.pop("float"))),
+        *(sa.and_(value.kind == kind, among_ids(value.int_value, ints)) for kind, ints in by_kind.items() if ints),
+    )
+
+
+def _kind_of(item: Literal) -> str:
+    return (
+        "number" if isinstance(item, int | float) and not isinstance(item, bool) else str(encode_attribute(item).kind)
+    )
+
+
+def _warn_if_never_comparable(test: AttributeTest, attributes: Attributes) -> None:
+    held = {"number" if kind in ("int", "float") else kind for kind in attributes.kinds(test.path)}
+    asked = {*map(_kind_of, test.values), *(["string_set"] if test.operator.startswith("CONTAINS") else [])}
+    if held and test.values and not held & asked:
+        attributes.scope.warn(
+            NoMatchingAttributeWarning,
+            f"{test.path!r} holds {' and '.join(sorted(held))} values, so this test of a {_kind_of(test.values[0])} is "
+            f"false everywhere: {test.render()[:200]}",
+        )
+
+
 def _comparable(value: Value, item: Literal) -> Expression:
-    is_number = isinstance(item, int | float) and not isinstance(item, bool)
-    return value.kind.in_(["int", "float"]) if is_number else value.kind == encode_attribute(item).kind
+    return value.kind.in_(["int", "float"]) if _kind_of(item) == "number" else value.kind == _kind_of(item)
 
 
 def compare(value: Value, symbol: str, item: Literal) -> Expression:

@@ -8,8 +8,13 @@ from metrana.store.databases.dialects import Expression, among_ids, join_in_orde
 from metrana.store.segments.searching import EPISODE, highest_stepped_episode
 
 
-def highest_episode(environment: sa.FromClause, axis: str, limit: int, *, completed: bool = False) -> Expression:
-    """The highest episode that has a point, or an EPISODE point, at or before `limit` on the axis; else NULL."""
+def highest_episode(
+    environment: sa.FromClause, axis: str, limit: int, *, completed: bool = False, series_ids: list[int] | None = None
+) -> Expression:
+    """The highest episode that has a point, or an EPISODE point, at or before `limit` on the axis; else NULL.
+
+    `series_ids` are the series that count, if not all. `environment` must go by the same ones.
+    """
     stream, series, point = tables.streams.alias(), tables.series.alias(), tables.episode_points.alias()
     among_points = (
         sa.select(point.c.episode)
@@ -32,6 +37,7 @@ def highest_episode(environment: sa.FromClause, axis: str, limit: int, *, comple
         .select_from(join_in_order(stream, series, series.c.id == stream.c.series_id))
         .where(stream.c.environment_id == environment.c.id, stream.c.last_episode >= whole(0))
         .where(is_episode_scale if completed else sa.true())
+        .where(sa.true() if series_ids is None else among_ids(unindexed(stream.c.series_id), series_ids))
         .correlate_except(stream, series)
         .scalar_subquery()
     )

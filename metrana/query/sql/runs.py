@@ -1,29 +1,27 @@
 """The runs table, and selections of runs."""
 
-import time
 from typing import Any
 
 import sqlalchemy as sa
 
-from metrana.model.errors import NoMatchingSeriesWarning, QueryValueError
 from metrana.query import arguments, checks
 from metrana.query.catalog import RUN_SCALES, Catalog, StoredSeries
 from metrana.query.conditions import AttributeTest, Condition, leaves
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.selections import RunsSelection
 from metrana.query.selectors import SeriesSummary, SummaryFunction
-from metrana.query.sql import pieces, table
+from metrana.query.sql import pieces, scores, table
 from metrana.query.sql.attributes import RunAttributes
 from metrana.query.sql.summaries import Joined, join_summaries, pool_by
-from metrana.store.databases.dialects import Expression, whole
+from metrana.store.databases.dialects import Dialect, Expression, whole
 from metrana.store.tables import CRASHED_AFTER_MILLIS, runs
 
 _NAME = "sys/name"
 
 
-def fields() -> dict[str, tuple[str, Expression]]:
+def fields(dialect: Dialect) -> dict[str, tuple[str, Expression]]:
     """The reserved attributes of a run, with their kinds. `sys/tags` is stored like any other."""
-    silent = runs.c.heartbeat_at < whole(int(time.time() * 1000) - CRASHED_AFTER_MILLIS)
+    silent = (runs.c.heartbeat_at + whole(CRASHED_AFTER_MILLIS)) * whole(1000) < dialect.now_micros()
     return {
         _NAME: ("string", runs.c.name),
         "sys/experiment": ("string", runs.c.experiment),
@@ -43,19 +41,26 @@ def build(scope: Scope, request: table.Request, experiment: object = None, *, si
     if not siblings:
         named = scope.dialect.among_texts(runs.c.name, _names_in(arguments.condition(request.filter)))
         chosen &= sa.or_(runs.c.sibling_of.is_(None), named)
-    reserved = fields()
+    reserved = fields(scope.dialect)
     attributes = RunAttributes(scope, chosen, reserved)
-    catalog = Catalog(scope, scope.values(sa.select(runs.c.id).where(chosen)), RUN_SCALES)
+    catalog = Catalog(scope, scope.values(sa.select(runs.c.id).where(chosen)), RUN_SCALES, ranks_runs=True)
     shown = {path.removeprefix("sys/"): column for path, (_, column) in reserved.items()}
     shown["created_at"] = runs.c.created_at
 
     def summarise(rows: sa.FromClause, summaries: list[SeriesSummary], _: bool) -> Joined:
         def pool(series: list[StoredSeries], functions: list[SummaryFunction]) -> sa.Select[Any]:
-            found = pieces.run_pieces(series)
+            found = scores.pieces_of_runs(scope.dialect, series, functions)
             pooled = pool_by(scope.dialect, found, ["run_id"], functions, huge=pieces.any_huge(series))
             return pooled.where(found.c.run_id.in_(sa.select(rows.c.id).correlate(None)))
 
-        return join_summaries(rows, {"run_id": rows.c.id}, summaries, catalog, pool)
+        on = {"run_id": rows.c.id}
+        plain = join_summaries(rows, on, [one for one in summaries if not one._score], catalog, pool)
+        if not (scoring := [one for one in summaries if one._score]):
+            return plain
+        scored = join_summaries(plain.rows, on, scoring, catalog, lambda series, _: scores.build(scope.dialect, series))
+        values = plain.values | scored.values
+        skipped = sa.func.coalesce(plain.skipped, whole(0)) + sa.func.coalesce(scored.skipped, whole(0))
+        return Joined(scored.rows, {summary: values[summary] for summary in summaries}, skipped)
 
     source = table.Source(
         rows=sa.select(runs.c.id, *(column.label(name) for name, column in shown.items())).where(chosen),
@@ -83,15 +88,7 @@ def select(scope: Scope, selection: object, max_runs: object = None) -> list[Sto
     if isinstance(selection, RunsSelection):
         page = build(scope, table.Request(selection.filter, selection.order_by, limit=limit)).page
         return [StoredRun(row.id, row.name, row.created_at) for row in scope.rows(page)]
-    return [scope.run(name) for name in dict.fromkeys(checks.texts(selection, "a run's name"))][:limit]
-
-
-def select_groups(scope: Scope, groups: object) -> dict[Any, list[StoredRun]]:
-    if not hasattr(groups, "items"):
-        raise checks.wrong_type("groups", 'a mapping of names to runs, such as {"ppo": ["ppo-1", "ppo-2"]}', groups)
-    chosen = {name: select(scope, selection) for name, selection in groups.items()}
-    if not chosen:
-        raise QueryValueError("groups is empty: give at least one")
-    for name in (name for name, found in chosen.items() if not found):
-        scope.warn(NoMatchingSeriesWarning, f"no run is in the group {name!r}")
-    return chosen
+    names = list(dict.fromkeys(checks.texts(selection, "a run's name")))
+    named = sa.select(runs.c.id, runs.c.name, runs.c.created_at).where(scope.dialect.among_texts(runs.c.name, names))
+    found = {row.name: StoredRun(*row) for row in scope.rows(named.where(scope.in_project))}
+    return [found.get(name) or scope.run(name) for name in names][:limit]

@@ -98,5 +98,11 @@ def count_steps(connection: sa.Connection, run_id: int) -> int:
     return int(connection.scalar(sa.select(sa.func.sum(tables.segments.c.size)).where(_in_run(run_id))) or 0)
 
 
+def count_steps_in(connection: sa.Connection, series_ids: Sequence[int], region: Region) -> int:
+    """How many steps the rows of `point_rows` hold."""
+    joined, _, segment = region.segments(series_ids)
+    return int(connection.scalar(sa.select(sa.func.sum(segment.c.size)).select_from(joined)) or 0)
+
+
 def _in_run(run_id: int) -> Expression:
     return tables.segments.c.series_id.in_(sa.select(tables.series.c.id).filter_by(run_id=run_id))

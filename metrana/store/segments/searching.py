@@ -1,9 +1,9 @@
 """Finding the segments and roll-ups in a part of a run's timeline."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import sqlalchemy as sa
 
@@ -15,6 +15,7 @@ SPANS = {EPISODE: "episode_span", RL_STEP: "rl_span"}
 
 # From an environment's id and two episodes, whether something changes after the first and up to the second.
 Changes = Callable[[Expression, Expression, Expression], Expression]
+_Region = TypeVar("_Region", bound="Region")
 
 
 class Buckets(Protocol):
@@ -46,6 +47,14 @@ class Region:
     targets: sa.FromClause | None = None
     # Episodes on either side of such a change are kept apart too.
     changes: Changes | None = None
+    # Set by `surveyed`: no segment of the series spans two RL steps.
+    within_rl_steps: bool = False
+
+    def surveyed(self: _Region, connection: sa.Connection, series_ids: Sequence[int]) -> _Region:
+        """The same region, with what this snapshot shows of these series. It is wrong for any other snapshot."""
+        c = tables.series.c
+        widest = connection.scalar(sa.select(sa.func.max(c.rl_span)).where(among_ids(c.id, series_ids)))
+        return replace(self, within_rl_steps=not widest)
 
     def ends(self, axis: str) -> tuple[Expression, Expression] | None:
         if self.targets is not None and axis == EPISODE:

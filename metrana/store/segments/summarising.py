@@ -18,6 +18,8 @@ from metrana.store.segments.slices import slice_statistic
 PLACE = ("series_id", "environment_id", "episode", "rl_step")
 _IN_ROLLUPS = {*PLACE, "last_episode", "last_rl_step", "points", "skipped", "total", "low", "high"}
 
+_SAMPLE = 200  # segments
+
 _Columns = dict[str, Expression]
 
 
@@ -35,6 +37,15 @@ def step_pieces(dialect: Dialect, series_ids: list[int], region: Region, names: 
         *_split_segments(dialect, series_ids, region),
     ]
     return [statement.add_columns(*(found[name].label(name) for name in names)) for statement, found in branches]
+
+
+def is_better_unpacked(connection: sa.Connection, series_ids: list[int], region: Region, axis: str) -> bool:
+    """Whether the region's buckets cut segments so finely that fetching the points beats pooling in SQL."""
+    joined, _, segment = region.segments(series_ids)
+    c, width = segment.c, region.grids[axis].width
+    sample = connection.execute(sa.select(c.size, c[SPANS[axis]], c.jump).select_from(joined).limit(_SAMPLE)).all()
+    pieces = sum(span // max(jump, float(width)) + 1 for _, span, jump in sample)
+    return pieces > 4 * len(sample) and sum(size for size, _, _ in sample) < 8 * pieces
 
 
 def _within_one_bucket(region: Region, axis: str, first: Expression, last: Expression) -> Expression:
@@ -94,6 +105,8 @@ def _whole_segments(
     return statement, {
         **{name: c[name] for name in (*PLACE, "env_step", "total", "low", "high", "excess", "m2")},
         **{name: slice_statistic(dialect, name, segment, whole(0), c.size) for name in ("first", "last")},
+        # Equal to the segment's, but SQLite knows that these come in order, and can then group them without sorting.
+        "rl_step": zone.c.rl_step,
         "last_episode": c.episode + c.episode_span,
         "last_rl_step": c.rl_step + c.rl_span,
         "points": c.size - c.non_finite,
@@ -105,6 +118,8 @@ def _split_segments(
     dialect: Dialect, series_ids: list[int], region: Region
 ) -> Iterator[tuple[sa.Select[Any], _Columns]]:
     for axis, span in SPANS.items():
+        if axis == RL_STEP and region.within_rl_steps:
+            continue
         joined, zone, segment = region.segments(series_ids)
         first, last = segment.c[axis], segment.c[axis] + segment.c[span]
         strided = [zone.c[span] > whole(0), segment.c[span] > whole(0)]

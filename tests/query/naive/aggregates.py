@@ -97,17 +97,55 @@ def across_runs(groups, series, *, aggregations, x_range, buckets_count=None):
     return _across(members, series.function or "avg", aggregations, "runs")
 
 
+def _curve(run, series, x_range, buckets):
+    if series.scale == RUN:
+        label_of = grid(x_range.lo or 0, x_range.hi, **buckets)
+        points = [point for point in run.points_of(series) if x_range.holds(point.rl_step)]
+        run.check([series])
+        rows = _across([((label_of(p.rl_step),), run.name, p) for p in points], series.function, ["avg"], "runs").rows
+    else:
+        episodic = all(point.episode is not None for point in run.points_of(series))
+        rows = (across_episodes if episodic else across_environments)(run, series, x_range, **buckets).rows
+    return {x: row["avg"].value for (x,), row in rows.items()}
+
+
+def _share_kept(runs, min_runs):
+    """`runs` are sets of positions. Of those where enough runs have begun and not ended, how many do enough have?"""
+    runs = [positions for positions in runs if positions]
+    needed = min(min_runs or len(runs), len(runs))
+    covered = [
+        x
+        for x in set().union(*runs)
+        if min(sum(min(run) <= x for run in runs), sum(max(run) >= x for run in runs)) >= needed
+    ]
+    return sum(sum(x in run for run in runs) >= needed for x in covered) / len(covered) if covered else 1
+
+
+def _chosen_width(groups, x_range, min_runs):
+    def least_share(width):
+        bucketed = ([{(x - (x_range.lo or 0)) // width for x in run} for run in runs] for runs in groups)
+        return min(_share_kept(runs, min_runs) for runs in bucketed)
+
+    if least_share(1) > 0 if x_range.axis in ("episode", "rl_step") else least_share(1) >= 0.5:
+        return 1
+    return next(w for power in range(17) for w in (10**power, 2 * 10**power, 5 * 10**power) if least_share(w) >= 0.9)
+
+
 def curves(groups, series, x_range, *, min_runs=None, **buckets):
     """For each (group, x) that enough runs reach, their values."""
     everyone = [run for runs in groups.values() for run in runs]
-    if x_range.hi is None:
+    if x_range.hi is None and series.scale == RUN:
+        latest = highest(p.rl_step for run in everyone for p in run.points_of(series) if x_range.holds(p.rl_step))
+        x_range = type(x_range)(x_range.axis, x_range.lo, latest or 0)
+    elif x_range.hi is None:
         latest = highest(x for run in everyone for x in places(run, x_range.axis).values())
         x_range = type(x_range)(x_range.axis, x_range.lo, latest or 0)
+    if not buckets:
+        positions = [[set(_curve(run, series, x_range, {})) for run in runs] for runs in groups.values()]
+        buckets = {"bucket_width": _chosen_width(positions, x_range, min_runs)}
     values = {}
     for group, runs in groups.items():
         for run in runs:
-            episodic = all(point.episode is not None for point in run.points_of(series))
-            curve = (across_episodes if episodic else across_environments)(run, series, x_range, **buckets)
-            for (x,), row in curve.rows.items():
-                values.setdefault((group, x), []).append(row["avg"].value)
+            for x, value in _curve(run, series, x_range, buckets).items():
+                values.setdefault((group, x), []).append(value)
     return {key: found for key, found in values.items() if len(found) >= (min_runs or len(groups[key[0]]))}

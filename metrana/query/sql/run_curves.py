@@ -1,0 +1,89 @@
+"""A curve for each of many runs, in one statement."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from metrana.model.series import Scale
+from metrana.query.catalog import Catalog, StoredSeries
+from metrana.query.grid import Grid
+from metrana.query.scope import Scope
+from metrana.query.selectors import SummaryFunction
+from metrana.query.sql import lines, pieces
+from metrana.query.sql.axes import Axis
+from metrana.query.sql.summaries import pool_by
+from metrana.query.sql.windows import EACH, EPISODE, RL_STEP, Window, ids_at
+from metrana.store import tables
+from metrana.store.databases.expressions import fenced
+from metrana.store.databases.joins import join_by_keys, join_in_order
+
+
+def build(scope: Scope, series: Sequence[StoredSeries], function: SummaryFunction, axis: Axis) -> sa.Select[Any]:
+    """Rows of `run_id`, `x`, the run's value there, the number of its parts, and `skipped`.
+
+    A run's value is the mean across its episodes; across its environments if the series has no episodes; and for a
+    run-level series, the summary itself.
+    """
+    if ids_at(series, Scale.ML_STEP):
+        found = pieces.run_pieces(series)
+        branches = [_of_buckets(scope, found, found.c.step, [], series, function, axis)]
+    else:
+        endless = {one.run_id for one in series if not one.episodic}
+        branches = [_of_episodes(scope, [one for one in series if one.run_id not in endless], function, axis)]
+        if stepped := [one for one in series if one.run_id in endless]:
+            window = Window({RL_STEP: axis.grid if axis.positions is None else EACH})
+            names = ["environment_id", RL_STEP, *pieces.columns_for([function])]
+            found = _with_run(pieces.pieces(scope.dialect, stepped, window, names))
+            branches.append(_of_buckets(scope, found, found.c.rl_step, ["environment_id"], stepped, function, axis))
+    cells = (sa.union_all(*branches) if len(branches) > 1 else branches[0]).subquery()
+    return lines.reduce_cells(scope.dialect, cells, ["run_id", "x"], ["avg"], huge=pieces.any_huge(series)).order_by(
+        None
+    )
+
+
+def _with_run(rows: sa.Subquery) -> sa.Subquery:
+    owner = tables.environments.alias()
+    return (
+        sa.select(rows, owner.c.run_id)
+        .select_from(join_in_order(rows, owner, owner.c.id == rows.c.environment_id))
+        .subquery()
+    )
+
+
+def _of_buckets(
+    scope: Scope,
+    found: sa.Subquery,
+    rl_step: sa.ColumnElement[int],
+    apart: list[str],
+    series: Sequence[StoredSeries],
+    function: SummaryFunction,
+    axis: Axis,
+) -> sa.Select[Any]:
+    joined, x = axis.place(found, rl_step, rl_step, found.c.run_id)
+    placed = sa.select(found, axis.grid.label(x).label("x")).select_from(joined).where(axis.holds(x)).subquery()
+    c = pool_by(scope.dialect, placed, ["run_id", "x", *apart], [function], huge=pieces.any_huge(series)).subquery().c
+    return sa.select(c.run_id, c.x, c[function.value].label("value"), c.skipped)
+
+
+def _of_episodes(scope: Scope, series: list[StoredSeries], function: SummaryFunction, axis: Axis) -> sa.Select[Any]:
+    window, keys = (
+        Window({EPISODE: Grid(axis.grid.low, axis.grid.high) if axis.name == EPISODE else EACH}),
+        ["environment_id", "episode"],
+    )
+    found = pieces.pieces(scope.dialect, series, window, [*keys, *pieces.columns_for([function])])
+    cells = _with_run(pool_by(scope.dialect, found, keys, [function], huge=pieces.any_huge(series)).subquery())
+    results = Catalog(scope, list({one.run_id for one in series}), [Scale.EPISODE]).everything()
+    points = pieces.pieces(scope.dialect, results, window, [*keys, RL_STEP])
+    ends = (
+        sa.select(*(points.c[key] for key in keys), sa.func.min(points.c.rl_step).label("ended"))
+        .group_by(*(points.c[key] for key in keys))
+        .subquery()
+    )
+    ended = fenced(
+        sa.select(cells, ends.c.ended).select_from(join_by_keys(cells, ends, {key: cells.c[key] for key in keys}))
+    ).subquery()
+    c = ended.c
+    joined, x = axis.place(ended, c.episode, c.ended, c.run_id)
+    columns = c.run_id, axis.grid.label(x).label("x"), c[function.value].label("value"), c.skipped
+    return sa.select(*columns).select_from(joined).where(c.ended.is_not(None), axis.holds(x))
