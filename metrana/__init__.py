@@ -42,10 +42,15 @@ from metrana.write.api import (
     log_env_attributes,
     log_rl_environment_step,
     log_rl_episode,
+    log_rollout,
+    log_text,
+    log_video,
+    open_video,
     remove_tags,
 )
 from metrana.write.run import Run
 from metrana.write.sending.replay import SyncReport, sync
+from metrana.write.traces.media_calls import VideoWriter
 
 __version__ = "0.2.0"
 
@@ -76,6 +81,7 @@ __all__ = [
     "SyncReport",
     "UnevenRunsWarning",
     "VaryingAttributeWarning",
+    "VideoWriter",
     "__version__",
     "add_tags",
     "close",
@@ -90,6 +96,10 @@ __all__ = [
     "log_env_attributes",
     "log_rl_environment_step",
     "log_rl_episode",
+    "log_rollout",
+    "log_text",
+    "log_video",
+    "open_video",
     "reclaim_space",
     "remove_tags",
     "rename_run",

@@ -24,6 +24,6 @@ def test_the_search_finds_the_layout_where_it_is():
     assert len(files_that_know_the_layout(PACKAGE / "store" / "segments")) >= 5
 
 
-@pytest.mark.parametrize("name", ["query"])
+@pytest.mark.parametrize("name", [path.name for path in OUTSIDE_THE_STORE if path.name != "__pycache__"])
 def test_nothing_outside_the_store_knows_it(name):
     assert files_that_know_the_layout(PACKAGE / name) == []
