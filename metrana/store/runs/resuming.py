@@ -1,19 +1,21 @@
 """What a writer asks of the store in order to carry on a run. Arguments and answers are plain JSON values."""
 
 from collections.abc import Callable
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from metrana.model.series import SeriesIdentity
 from metrana.store.databases.bulk import in_groups, read_rows
+from metrana.store.databases.engine import database_of
 from metrana.store.records.columns import join_values
 from metrana.store.records.names import identity_from_json
 from metrana.store.records.run_ids import RunIds, series_digests
 from metrana.store.runs.claims import claimed_environments, write_claims
 from metrana.store.runs.delivery import lock_run
 from metrana.store.runs.enrolment import enrol, store_time, update_writer
-from metrana.store.runs.rows import latest_rl_step
+from metrana.store.runs.rows import RunRow, latest_rl_step
 from metrana.store.tables import CRASHED_AFTER_MILLIS, environments, run_points, streams, writers
 from metrana.store.tables import series as series_table
 
@@ -32,28 +34,41 @@ def describe_run(connection: sa.Connection, run: str) -> dict[str, Any]:
 
 def read_positions(connection: sa.Connection, run: str, writer: str, series: Any) -> dict[str, Any]:
     """Where each stream of a series stands, and whether anybody else may still be writing."""
-    run_id, identity = lock_run(connection, run, lock=False).id, identity_from_json(series)
-    rivals = _rivals(connection, run_id, writer)
-    contested = claimed_environments(connection, run_id, identity.digest, [i for i, alive in rivals.items() if alive])
-    return {**_positions(connection, run_id, identity), "rivals": bool(rivals), "contested": contested}
+    row, identity = lock_run(connection, run, lock=False), identity_from_json(series)
+    others = _others(connection, row, writer)
+    contested = claimed_environments(connection, row.id, identity.digest, others.alive)
+    positions = _positions(connection, row.id, identity)
+    return {**positions, "rivals": others.unclosed, "contested": contested, "version": others.version}
 
 
-def take_streams(connection: sa.Connection, run: str, writer: str, series: Any, names: list[str]) -> dict[str, Any]:
-    """Claim a series in these environments, and read where it stands now that nobody else can add to it."""
-    run_id, identity = lock_run(connection, run).id, identity_from_json(series)
-    row = enrol(connection, run_id, writer)
-    write_claims(connection, run_id, row.id, {identity: names}, row.store_time)
-    update_writer(connection, row, row.store_time)
-    alive = any(_rivals(connection, run_id, writer).values())
-    return {**_positions(connection, run_id, identity, names), "rivals": alive}
+def take_streams(
+    connection: sa.Connection, run: str, writer: str, series: Any, names: list[str], version: int
+) -> dict[str, Any]:
+    """Claim a series in these environments, so that nobody else can add to it.
+
+    The answer says where it stands, unless nothing has changed since `read_positions` gave this `version`.
+    """
+    row, identity = lock_run(connection, run), identity_from_json(series)
+    own = enrol(connection, row.id, writer)
+    write_claims(connection, row.id, own.id, {identity: names}, own.store_time)
+    update_writer(connection, own, own.store_time)
+    others = _others(connection, row, writer)
+    positions = {} if others.version == version else _positions(connection, row.id, identity, names)
+    return {**positions, "rivals": bool(others.alive)}
 
 
-def _rivals(connection: sa.Connection, run_id: int, writer: str) -> dict[int, bool]:
-    """The run's other writers that have not closed, and whether each has been heard from lately."""
-    since = store_time(connection, run_id) - CRASHED_AFTER_MILLIS * 1000
-    others = (writers.c.run_id == run_id) & (writers.c.closed == 0) & (writers.c.uid != writer)
-    rows = read_rows(connection, sa.select(writers.c.id, writers.c.latest_time).where(others))
-    return {writer_id: latest_time > since for writer_id, latest_time in rows}
+class _Others(NamedTuple):
+    unclosed: bool  # whether any other writer has not closed
+    alive: list[int]  # those of them that have been heard from lately
+    version: int  # rises with each batch that any of them stores, and with a rewind
+
+
+def _others(connection: sa.Connection, run: RunRow, writer: str) -> _Others:
+    since = store_time(connection, run.id) - CRASHED_AFTER_MILLIS * 1000
+    columns = sa.select(writers.c.id, writers.c.closed, writers.c.latest_time, writers.c.sequence)
+    rows = read_rows(connection, columns.where(writers.c.run_id == run.id, writers.c.uid != writer))
+    alive = [writer_id for writer_id, closed, latest_time, _ in rows if not closed and latest_time > since]
+    return _Others(not all(row[1] for row in rows), alive, run.generation + sum(row[3] for row in rows))
 
 
 def read_environments(connection: sa.Connection, run: str) -> dict[str, list[int]]:
@@ -65,7 +80,7 @@ def read_environments(connection: sa.Connection, run: str) -> dict[str, list[int
     statement = sa.select(environments.c.name, *latest).where(
         environments.c.run_id == lock_run(connection, run, lock=False).id
     )
-    return {name: position for name, *position in read_rows(connection, statement)}
+    return _by_name(read_rows(connection, statement))
 
 
 def read_last_points(connection: sa.Connection, run: str, series: list[Any]) -> list[list[Any] | None]:
@@ -102,9 +117,13 @@ def _positions(
         .join_from(environments, streams, streams.c.environment_id == environments.c.id)
         .where(environments.c.run_id == run_id, streams.c.series_id == stored.id)
     )
-    parts = [statement] if names is None else [statement.where(environments.c.name.in_(g)) for g in in_groups(names)]
-    positions = {name: position for part in parts for name, *position in read_rows(connection, part)}
-    return {"episodic": stored.episodic, "positions": positions}
+    if names is not None:
+        statement = statement.where(environments.c.name.in_(database_of(connection).dialect.texts(names)))
+    return {"episodic": stored.episodic, "positions": _by_name(read_rows(connection, statement))}
+
+
+def _by_name(rows: list[tuple[Any, ...]]) -> dict[str, Any]:
+    return dict(zip(map(itemgetter(0), rows), map(itemgetter(slice(1, None)), rows), strict=True))
 
 
 QUESTIONS: dict[str, Callable[..., Any]] = {

@@ -1,6 +1,7 @@
 """Reading where a run stands, for a writer that is not its first."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from metrana.model.errors import MetranaStoreError
@@ -12,7 +13,7 @@ from metrana.write.sending.outbox import Outbox, warn
 
 OUTAGE_PATIENCE_SECS = 30.0  # how long into an outage a caller that needs the store keeps waiting
 
-Positions = dict[str, list[int]]  # by environment: the episode, env step and RL step of a stream's last point
+Positions = dict[str, Sequence[int]]  # by environment: the episode, env step and RL step of a stream's last point
 
 
 class Resumption:
@@ -51,12 +52,13 @@ class Resumption:
         positions = stored["positions"]
         if contested:
             about = {"writer": self._writer, "series": identity_to_json(identity), "names": names}
-            if taken := self._ask("take_streams", needed=False, **about):
-                stored["episodic"] = taken["episodic"]
-                positions.update(taken["positions"])
+            if taken := self._ask("take_streams", needed=False, version=stored["version"], **about):
+                stored["episodic"] = taken.get("episodic", stored["episodic"])
+                positions.update(taken.get("positions", ()))
                 if not taken["rivals"]:
                     stored["contested"].clear()
-        return stored["episodic"], {name: positions.pop(name) for name in positions.keys() & names}
+        found = list(filter(positions.__contains__, names))
+        return stored["episodic"], dict(zip(found, map(positions.pop, found), strict=True))
 
     def last_points(self, identities: list[SeriesIdentity]) -> list[tuple[int, float] | None]:
         """Each run-level series' highest stored step, with its value."""
@@ -73,7 +75,7 @@ class Resumption:
 
     def positions(self, identity: SeriesIdentity) -> list[list[int]]:
         answer = self._require(self._read_positions(identity, needed=True))
-        return list(answer["positions"].values()) if answer else []
+        return list(map(list, answer["positions"].values())) if answer else []
 
     def environment(self, name: str) -> list[int]:
         """Its stored RL step and episode, -1 for none. One reading serves until some environment is asked for again."""
