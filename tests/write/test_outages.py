@@ -268,6 +268,20 @@ def default_spools(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
 
+def test_close_raises_for_what_it_dropped(file, spool, impatient, only_explicit_flushes):
+    spool.write_text("a file where the folder should be")
+    run, failing = (metrana.init(name, store=file) for name in ("run", "failing"))
+    with locked(file):
+        log(run, [0])
+        with pytest.raises(metrana.MetranaStoreError, match="3 points and 1 attributes were DROPPED"):
+            run.close()
+        with pytest.raises(KeyError), failing:  # the program's own error is not hidden
+            log(failing, [0])
+            raise KeyError
+    run.close()
+    assert run.closed
+
+
 def test_the_spool_moves_to_the_state_folder_when_the_stores_disk_fails(file, default_spools, impatient, monkeypatch):
     run, fsync = metrana.init("run", store=file), os.fsync
 

@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import signal
+import sys
 import time
 
 import pytest
@@ -44,6 +45,44 @@ def test_a_fatal_signal_loses_nothing_and_still_kills(file, monkeypatch, name, i
 
     stored = Stored(file)
     assert (stored.values(), stored.points, stored.run.status) == ([1, 2], {"total": {0: 2}}, "interrupted")
+
+
+def handle_and_then(store, number, ending):
+    def handler(*_):
+        if ending == "closes in the handler":
+            run.close()
+        elif ending == "exits from the handler":
+            sys.exit(0)
+
+    signal.signal(number, handler)
+    run = begin(store)
+    if ending == "does not close":
+        return signal.raise_signal(number)
+    with run:
+        signal.raise_signal(number)
+        if ending == "trains on":
+            assert Stored(store).values() == [1, 2]
+            assert Stored(store).run.status == ("interrupted" if number == signal.SIGTERM else "running")
+            run.log("loss", 1)
+            run.flush()
+            assert Stored(store).run.status == "running"
+
+
+@pytest.mark.parametrize(
+    ("name", "ending", "status"),
+    [
+        ("SIGTERM", "trains on", "finished"),
+        ("SIGTERM", "closes in the handler", "interrupted"),
+        ("SIGTERM", "exits from the handler", "interrupted"),
+        ("SIGTERM", "does not close", "interrupted"),
+        ("SIGUSR1", "trains on", "finished"),
+        ("SIGUSR1", "exits from the handler", "interrupted"),
+        ("SIGUSR1", "does not close", "finished"),
+    ],
+)
+def test_the_status_after_a_signal_that_the_program_handles(file, name, ending, status):
+    assert finish(started(fresh, handle_and_then, file, getattr(signal, name), ending)) == 0
+    assert (Stored(file).values(), Stored(file).run.status) == ([1, 2], status)
 
 
 def survive(store):

@@ -237,3 +237,23 @@ def test_a_relayed_handle_survives_lost_replies(file):
 
     assert Stored(file).values() == [0, 1, 2]
     assert not file.with_name("metrana.db-spool").exists()
+
+
+def test_a_take_over_follows_what_the_old_writer_added_meanwhile(only_explicit_flushes, run, store):
+    run.log_rl_environment_step("r", [0, 0, 0], 0, episode=0, env_id=["a", "b", "c"])
+    new = metrana.init("run", store=store, resume_strategy="allow")
+    new.log_rl_environment_step("r", 1, 0, episode=0, env_id="a")
+    for value, (writer, name) in enumerate([(run, "b"), (new, "b"), (run, "c")], 2):
+        writer.log_rl_environment_step("r", value, 0, episode=0, env_id=name)
+        writer.flush()
+
+    assert run_names(store) == ["run"]
+    assert [Stored(store).values("r", name) for name in "abc"] == [[0, 1], [0, 2, 3], [0, 4]]
+
+
+def test_claims_take_no_row_for_each_environment(run, store):
+    for step in range(2):
+        run.log_rl_environment_step("r", [step] * 500, 0, episode=0, env_id=[str(n) for n in range(500)])
+        run.flush()
+    with reading(store) as connection:
+        assert len(connection.execute(sa.select(tables.stream_claims)).all()) == 1
