@@ -88,10 +88,10 @@ class Encoder:
         self.frames = 0
         self._av, self._fps = av, float(fps)
         self._shape: tuple[int, ...] = ()
-        self._waiting: queue.Queue[np.ndarray | None] = queue.Queue()
+        self._waiting: queue.SimpleQueue[np.ndarray | None] = queue.SimpleQueue()  # a signal handler may `finish`
+        self._room = threading.Semaphore(0)
         self._thread = threading.Thread(target=self._run, name="metrana-video", daemon=True)
         self._outcome: Video | Exception | None = None
-        self._finished = False
 
     @property
     def waiting_bytes(self) -> int:
@@ -102,7 +102,7 @@ class Encoder:
         pixels = _as_pixels(frame)
         if not self.frames:
             self._shape = pixels.shape
-            self._waiting = queue.Queue(max(_WAITING_BYTES // pixels.nbytes, 2))
+            self._room = threading.Semaphore(max(_WAITING_BYTES // pixels.nbytes, 2))
             self._thread.start()
         elif pixels.shape != self._shape:
             raise MetranaValidationError(
@@ -110,14 +110,13 @@ class Encoder:
             )
         if isinstance(self._outcome, Exception):
             raise self._outcome
+        self._room.acquire()
         self._waiting.put(pixels)
         self.frames += 1
 
     def finish(self) -> None:
         """Say that no more frames will come. It does not wait for the video."""
-        if self.frames and not self._finished:
-            self._finished = True
-            self._waiting.put(None)
+        self._waiting.put(None)
 
     def result(self) -> Video:
         """Wait for the video, which must have a frame."""
@@ -133,15 +132,16 @@ class Encoder:
         try:
             with tempfile.TemporaryDirectory(prefix="metrana-video-") as folder:
                 count = self._encode(frames, path := Path(folder, "video.mp4"))
-                _check_size(path.stat().st_size)
+                check_video_size(path.stat().st_size)
                 self._outcome = Video(path.read_bytes(), "mp4", self._fps, count)
         except Exception as error:
             self._outcome = error
-            for _ in frames:  # or `add` and `finish` could wait for ever
+            for _ in frames:  # or `add` could wait for ever
                 pass
 
     def _arrivals(self) -> Iterator[np.ndarray]:
         while (frame := self._waiting.get()) is not None:
+            self._room.release()
             yield frame
 
     def _encode(self, frames: Iterator[np.ndarray], path: Path) -> int:
@@ -160,7 +160,7 @@ class Encoder:
                 )
                 frame.pts, count = count, count + 1
                 packets = stream.encode(frame)
-                _check_size(size := size + sum(packet.size for packet in packets))
+                check_video_size(size := size + sum(packet.size for packet in packets))
                 container.mux(packets)
             container.mux(stream.encode())
         return count
@@ -184,7 +184,7 @@ def read_video(path: str | os.PathLike[str]) -> Video | Encoder:
     with needs_extra("video"):
         import av
     try:
-        _check_size(os.stat(path).st_size)
+        check_video_size(os.stat(path).st_size)
         with open(path, "rb") as file:
             data = file.read(MAX_VIDEO_BYTES)
         with av.open(io.BytesIO(data), "r", options={"format_whitelist": _FILE_FORMATS}) as source:
@@ -200,7 +200,7 @@ def read_video(path: str | os.PathLike[str]) -> Video | Encoder:
         ) from error
 
 
-def _check_size(size: int) -> None:
+def check_video_size(size: int) -> None:
     if size > MAX_VIDEO_BYTES:
         raise MetranaValidationError(f"the video is larger than the limit of {MAX_VIDEO_BYTES:,} bytes")
 

@@ -11,6 +11,7 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +22,12 @@ from metrana.model.errors import MetranaStoreError
 MAX_STEP_BYTES = 64_000_000  # of all the traces of one environment at one step
 MAX_RESET_STATE_BYTES = 1_000_000
 MAX_TRACES = 10_000  # logged together
+MAX_LAYOUT_BYTES = 4_000_000  # of their names, labels and shapes
 
 _PART_BYTES = 4_000_000  # before compression; a part passes it by at most one step
-_MAX_PART_BYTES = 256_000_000  # above what those limits allow, with the final values and the traces' names
+_MAX_HEADER_BYTES = 16_000_000  # these two are above anything that those limits let a writer make
+_MAX_PART_BYTES = 100_000_000
+_POSITION_BYTES = 16
 _WORTH_A_BLOCK = 2048
 _NUMERIC_TYPE = re.compile(r"[<>|][biufc]\d{1,2}")
 
@@ -46,19 +50,22 @@ class Layout:
         values = [(f"f{index}", field.dtype, field.shape) for index, field in enumerate(fields)]
         self.dtype = np.dtype([("env_step", "<i8"), ("rl_step", "<i8"), *values])
         self.row_bytes = self.dtype.itemsize
-        self.checksum = zlib.crc32(json.dumps(fields).encode())
+        described = json.dumps(fields).encode()
+        self.checksum, self.header_bytes = zlib.crc32(described), len(described)
 
     def columns(self, rows: np.ndarray) -> Iterator[tuple[Field, np.ndarray]]:
         """Each trace's values, as a view of the rows."""
         return ((field, rows[f"f{index}"]) for index, field in enumerate(self.fields))
 
     @cached_property
-    def planes(self) -> list[np.ndarray]:
-        """The places of a row's bytes in groups: the positions, then the first byte of each number, and so on."""
-        sizes = ((np.dtype(field.dtype).itemsize, math.prod(field.shape)) for field in self.fields)
-        within = [np.tile(np.arange(size, dtype=np.int8), count) for size, count in sizes]
-        group = np.concatenate([np.full(16, -1, dtype=np.int8), *within])
-        return [np.flatnonzero(group == number).astype(np.int32) for number in range(-1, int(group.max()) + 1)]
+    def planes(self) -> list[slice]:
+        """The places of a row's bytes: the positions, then among numbers of one size each first byte, and so on."""
+        planes, start = [slice(0, _POSITION_BYTES)], _POSITION_BYTES
+        for size, alike in groupby(self.fields, key=lambda field: np.dtype(field.dtype).itemsize):
+            end = start + size * sum(math.prod(field.shape) for field in alike)
+            planes += [slice(start + byte, end, size) for byte in range(size)]
+            start = end
+        return planes
 
 
 layout_of = lru_cache(maxsize=256)(Layout)
@@ -84,8 +91,8 @@ class Packed(NamedTuple):
 
 
 def pack(sections: Sequence[Section], reset_state: str | None) -> Iterator[Packed]:
-    """An episode's rows as parts, each with a range of steps of its own. The first has the reset state, a JSON text."""
-    for part in _cut([section for section in sections if len(section.rows)]):
+    """An episode's rows as parts, in the order of their steps. The first has the reset state, a JSON text."""
+    for part in _parts([section for section in sections if len(section.rows)]):
         described = [[section.layout.fields, len(section.rows), section.final] for section in part]
         header = json.dumps({"sections": described, "reset": reset_state}, separators=(",", ":")).encode() + b"\n"
         size = len(header) + sum(section.rows.nbytes for section in part)
@@ -94,7 +101,7 @@ def pack(sections: Sequence[Section], reset_state: str | None) -> Iterator[Packe
         for layout, rows, _ in part:
             sideways = rows.view(np.uint8).reshape(len(rows), -1).T.copy()
             for plane in layout.planes:
-                if len(plane) * len(rows) > _WORTH_A_BLOCK:  # a block has its own table of frequencies
+                if sideways[plane].size > _WORTH_A_BLOCK:  # a block has its own table of frequencies
                     pieces.append(compressor.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
                 pieces.append(compressor.compress(sideways[plane].tobytes()))
         yield Packed(
@@ -113,17 +120,17 @@ def unpack(data: bytes) -> tuple[list[Section], str | None]:
         if not 0 < zstandard.frame_content_size(data) <= _MAX_PART_BYTES:
             raise ValueError(f"it does not declare a size of at most {_MAX_PART_BYTES:,} bytes")
         raw = zstandard.ZstdDecompressor().decompress(data)
-        offset = raw.index(b"\n") + 1
+        offset = raw.index(b"\n", 0, _MAX_HEADER_BYTES) + 1
         header, sections = json.loads(raw[:offset]), []
         for fields, count, final in header["sections"]:
             layout = _checked_layout(fields)
             if not 0 < count * layout.row_bytes <= len(raw) - offset:
                 raise ValueError("it is shorter than it says")
-            stored = np.frombuffer(raw, np.uint8, count * layout.row_bytes, offset)
             sideways = np.empty((layout.row_bytes, count), dtype=np.uint8)
-            sideways[np.concatenate(layout.planes)] = stored.reshape(sideways.shape)
+            for plane in map(sideways.__getitem__, layout.planes):
+                plane[:] = np.frombuffer(raw, np.uint8, plane.size, offset).reshape(plane.shape)
+                offset += plane.size
             sections.append(Section(layout, sideways.T.copy().view(layout.dtype)[:, 0], bool(final)))
-            offset += len(stored)
         return sections, None if header["reset"] is None else str(header["reset"])
     except (zstandard.ZstdError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise DamagedTraceError(f"a stored trace is damaged: {error}") from error
@@ -138,12 +145,22 @@ def split(data: bytes, rl_step: int, *, after: bool) -> list[Packed]:
 
 def _checked_layout(fields: Any) -> Layout:
     checked = tuple(Field(str(name), dtype, tuple(map(int, shape))) for name, dtype, shape in fields)
+    if len(checked) > MAX_TRACES:
+        raise ValueError("it names too many traces")
     if not all(_NUMERIC_TYPE.fullmatch(field.dtype) for field in checked):
         raise ValueError("it names a type that is not a number")
     return layout_of(checked)
 
 
-def _cut(sections: list[Section]) -> Iterator[list[Section]]:
+def _parts(sections: list[Section]) -> Iterator[list[Section]]:
+    for part in _cut_by_steps(sections):
+        if sum(section.rows.nbytes + section.layout.header_bytes for section in part) <= 2 * _PART_BYTES:
+            yield part
+        else:  # many agents' large steps
+            yield from ([section] for section in part)
+
+
+def _cut_by_steps(sections: list[Section]) -> Iterator[list[Section]]:
     if sum(section.rows.nbytes for section in sections) <= _PART_BYTES:
         yield from [sections] if sections else []
         return

@@ -15,6 +15,7 @@ from metrana.model.series import Scale, SeriesIdentity
 from metrana.model.tracker import Steps
 from metrana.store.records.trace_faults import TraceFault, TraceFaults
 from metrana.store.traces.trace_packing import (
+    MAX_LAYOUT_BYTES,
     MAX_RESET_STATE_BYTES,
     MAX_STEP_BYTES,
     MAX_TRACES,
@@ -124,7 +125,10 @@ def named(name: Any, labels: Any) -> SeriesIdentity:
 
 @lru_cache(maxsize=1024)
 def _labelled_layout(fields: tuple[tuple[str, str, tuple[int, ...]], ...], labels: Any) -> Layout:
-    return layout_of(tuple(Field(named(name, dict(labels)).key, dtype, shape) for name, dtype, shape in fields))
+    layout = layout_of(tuple(Field(named(name, dict(labels)).key, dtype, shape) for name, dtype, shape in fields))
+    if layout.header_bytes > MAX_LAYOUT_BYTES:
+        raise MetranaValidationError(f"the traces' names and labels pass the limit of {MAX_LAYOUT_BYTES:,} bytes")
+    return layout
 
 
 def _final_step(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from metrana.model.errors import MetranaValidationError
 from metrana.model.series import EVALUATION_LABEL, Scale
-from metrana.model.video import Encoder, Video, encode, read_video
+from metrana.model.video import Encoder, Video, check_video_size, encode, read_video
 from metrana.store.records.episode_media import MediaPlace, Text, Texts, Videos
 from metrana.store.records.kind import WEIGHT_BYTES
 from metrana.store.tables import WHOLE_EPISODE
@@ -188,7 +188,9 @@ def log_video(log: Callable[..., None], video: Any, placing: Placing, fps: Any) 
         return
     if isinstance(video, str | os.PathLike):
         video = read_video(video)
-    elif not isinstance(video, Video):
+    elif isinstance(video, Video):
+        check_video_size(len(video.data))
+    else:
         video = encode(_frames(video), fps)
     log(_add_video, places[0], video)
 
