@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from metrana.store.records.columns import Points
-from metrana.store.segments.cutting import MAX_SEGMENT_POINTS, cut
-from metrana.store.segments.packing import pack, unpack
+from metrana.store.segments.cutting import MAX_SEGMENT_POINTS, cut, statistics
+from metrana.store.segments.packing import pack_positions, pack_values, unpack
 from metrana.store.tables import MAX_POSITIONS
 
 ODD_VALUES = [np.nan, -np.nan, np.inf, -np.inf, -0.0, 1e308, 5e-324, 0.1]
@@ -14,9 +14,12 @@ def random_points(rng):
     for environment in range(3):
         episode_length, rollout = rng.choice([1, 2, 7, 400]), rng.choice([1, 4, 16, 300])
         jump, irregular = rng.choice([1, 1, 8]), rng.choice([0, 0.05])
+        sameness, usual = rng.choice([0, 0.5, 0.95, 1]), rng.choice([0.0, 1.0, np.nan, 0.1])
+        rare = [None, -0.0, 1.0][rng.integers(3)] if sameness else None
         episode = env_step = rl_step = now = 0
         for index in range(1, rng.integers(2, 700)):
             value = rng.choice(ODD_VALUES) if rng.random() < irregular else float(rng.integers(-5, 5))
+            value = usual if rng.random() < sameness else value if rare is None else rare
             rows.append((environment, episode, env_step, rl_step, now, value))
             now += rng.choice([0, 1, 300, -(2**40)]) if irregular else 1
             env_step += 1 + (rng.random() < irregular)
@@ -33,7 +36,10 @@ def test_points_survive_cutting_and_packing_bit_for_bit(dialect):
         points = random_points(np.random.default_rng(seed))
         starts = (np.diff(points.episode, prepend=-1) != 0) | (np.diff(points.environment, prepend=-1) != 0)
         first, columns = cut(points, starts)
-        blobs = pack(points, first, columns, dialect)
+        every = np.arange(len(first))
+        columns.update(statistics(points.value, first, columns["size"]))
+        blobs = pack_positions(points, first, columns, every)
+        blobs.update(pack_values(points.value, first, columns["size"], every, dialect))
         names = ["environment_id", "episode", "env_step", "rl_step", "timestamp", "size", "stride", "jump"]
         values = [narrow or wide for narrow, wide in zip(blobs["values32"], blobs["values64"], strict=True)]
         fields = [columns[name] for name in [*names, "episode_span"]]

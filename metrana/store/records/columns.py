@@ -11,7 +11,10 @@ Floats = NDArray[np.float64]
 
 
 class Points(NamedTuple):
-    """Points of one series. Each environment's stand together, in the order in which they were logged."""
+    """Each environment's points stand together, in the order in which they were logged.
+
+    On the way to the store, `value` may be `[N, S]`: the values of S series that share these positions.
+    """
 
     environment: Ints
     episode: Ints
@@ -22,6 +25,10 @@ class Points(NamedTuple):
 
     def take(self, selection: Any) -> "Points":
         return Points(*(column[selection] for column in self))
+
+    @property
+    def width(self) -> int:
+        return self.value.shape[1] if self.value.ndim == 2 else 1
 
 
 def split_values(values: Floats) -> tuple[list[float | None], list[int | None]]:
@@ -55,7 +62,8 @@ def concatenate(parts: Sequence[Points]) -> Points:
 
 def join_arrays(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """Like `np.concatenate`, which would give up the GIL once for each array."""
-    return np.frombuffer(b"".join([np.ascontiguousarray(array).data for array in arrays]), arrays[0].dtype)
+    joined = np.frombuffer(b"".join([np.ascontiguousarray(array).data for array in arrays]), arrays[0].dtype)
+    return joined.reshape(-1, *arrays[0].shape[1:])
 
 
 def joined_columns(entries: list[tuple[Any, ...]]) -> list[Any]:
@@ -72,11 +80,20 @@ def stretch_starts(keys: Ints) -> Ints:
     return np.flatnonzero(begins)
 
 
+def stretch_sizes(first: Ints, total: int) -> Ints:
+    sizes = np.empty_like(first)
+    np.subtract(first[1:], first[:-1], out=sizes[:-1])
+    sizes[-1:] = total - first[-1:]
+    return sizes
+
+
 def grouped(points: Points) -> Points:
     """The points with each environment's together, their order otherwise kept."""
     keys = points.environment
     if (keys[1:] >= keys[:-1]).all():
         return points
+    if (span := keys - keys.min()).max() < 2**16:
+        keys = span.astype(np.uint16)  # which NumPy sorts in linear time
     return points.take(np.argsort(keys, kind="stable"))
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metrana.model.series import SeriesIdentity
-from metrana.store.records.columns import Ints, Points, grouped, stretch_starts
+from metrana.store.records.columns import Ints, Points, grouped, stretch_sizes, stretch_starts
 
 # A stream is one series in one environment. Its code is a number for each of the two, in one integer.
 SERIES_SHIFT = 34
@@ -28,9 +28,13 @@ class Names:
     """What the numbers in one writer's buffer entries stand for. The lists only grow."""
 
     def __init__(self) -> None:
-        self.tracks: list[tuple[SeriesIdentity, ...]] = []  # a track is some series that share their positions
+        self.series: list[SeriesIdentity] = []  # those that share their positions stand together, so some recur
         self.environments: list[str] = []
         self.run_series: list[SeriesIdentity] = []
+
+    @property
+    def tracks(self) -> list[tuple[SeriesIdentity]]:
+        return [(identity,) for identity in self.series]
 
 
 def pick(items: Sequence[Any], indexes: Ints) -> tuple[Any, ...]:
@@ -38,7 +42,10 @@ def pick(items: Sequence[Any], indexes: Ints) -> tuple[Any, ...]:
 
 
 class NamedPoints(NamedTuple):
-    """`points.environment` holds codes made of indexes into the two lists."""
+    """`points.environment` holds codes made of indexes into the two lists.
+
+    Where the values are `[N, S]`, a code gives the first of S consecutive series.
+    """
 
     series: Sequence[SeriesIdentity]
     environments: Sequence[str]
@@ -51,10 +58,18 @@ class NamedPoints(NamedTuple):
         codes = points.environment[first]
         series, series_index = np.unique(codes >> SERIES_SHIFT, return_inverse=True)
         environments, environment_index = np.unique(codes & ENVIRONMENT_MASK, return_inverse=True)
-        codes = np.repeat(series_index << SERIES_SHIFT | environment_index, np.diff(first, append=len(points.value)))
-        return NamedPoints(
-            pick(self.series, series), pick(self.environments, environments), points._replace(environment=codes)
-        )
+        series = (series[:, None] + np.arange(points.width)).ravel()
+        compact = series_index * points.width << SERIES_SHIFT | environment_index
+        if not np.array_equal(compact, codes):
+            points = points._replace(environment=np.repeat(compact, stretch_sizes(first, len(points.value))))
+        return NamedPoints(pick(self.series, series), pick(self.environments, environments), points)
+
+    def narrowed(self) -> "NamedPoints":
+        """The same points with one value each."""
+        codes, *positions, values = self.points
+        width = self.points.width
+        codes = (codes + (np.arange(width)[:, None] << SERIES_SHIFT)).ravel()
+        return self._replace(points=Points._make([codes, *(np.tile(p, width) for p in positions), values.T.ravel()]))
 
     def take(self, selection: Any) -> "NamedPoints":
         return self._replace(points=self.points.take(selection)).compacted()
@@ -64,10 +79,12 @@ class NamedPoints(NamedTuple):
 
     def stream_groups(self) -> list[StreamGroup]:
         codes = np.sort(self.points.environment[stretch_starts(self.points.environment)])
-        return [
-            ((self.series[part[0] >> SERIES_SHIFT],), pick(self.environments, part & ENVIRONMENT_MASK))
-            for part in np.split(codes, stretch_starts(codes >> SERIES_SHIFT))[1:]
-        ]
+        groups = []
+        for part in np.split(codes, stretch_starts(codes >> SERIES_SHIFT))[1:]:
+            lead, whole = part[0] >> SERIES_SHIFT, len(part) == len(self.environments)
+            environments = tuple(self.environments) if whole else pick(self.environments, part & ENVIRONMENT_MASK)
+            groups.append((tuple(self.series[lead : lead + self.points.width]), environments))
+        return groups
 
     def encode(self) -> tuple[Any, list[Any]]:
         return [list(map(identity_to_json, self.series)), self.environments], list(self.points)

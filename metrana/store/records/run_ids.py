@@ -1,7 +1,7 @@
 """A run's series, environments and streams in the store: from names to ids, and each stream's latest position."""
 
 from collections.abc import Sequence
-from itertools import repeat
+from itertools import compress, filterfalse, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,9 @@ from metrana.store.tables import NO_EPISODE, descriptions, environments, series,
 
 UNSET = -(2**62)  # the episode of a stream that has no point
 
+_NOWHERE = np.array([[UNSET], [0], [0]])
+_FEW_VALUES = 8
+_FEW_ENVIRONMENTS = 900
 _POSITION_COLUMNS = ("last_episode", "last_env_step", "last_rl_step")
 
 Episodic = bool | Sequence[bool] | None
@@ -37,6 +40,7 @@ class RunIds:
         self.run_id = run_id
         self.series: dict[SeriesIdentity, SeriesRow] = {}
         self._environments: dict[str, int] = {}
+        self._read_up_to = 0  # every environment with an id up to this is known
         self._codes = np.array([np.iinfo(np.int64).max])  # sorted; the last stands for none, so a search never misses
         self._positions = np.zeros((3, 1), dtype=np.int64)
 
@@ -56,8 +60,8 @@ class RunIds:
         ids = np.fromiter(map(known.get, names, repeat(0)), np.int64, len(names))
         if ids.all():
             return ids
-        self._find_environments(connection, names)
-        if create and (new := [name for name in dict.fromkeys(names) if name not in known]):
+        new = self._find_environments(connection, list(dict.fromkeys(compress(names, (ids == 0).tolist()))))
+        if create and new:
             insert_rows(connection, environments, {"run_id": [self.run_id] * len(new), "name": new})
             self._find_environments(connection, new)
         return np.fromiter(map(known.get, names, repeat(0)), np.int64, len(names))
@@ -79,12 +83,18 @@ class RunIds:
 
     def move(self, connection: sa.Connection, codes: Ints, positions: Ints) -> None:
         """Store these distinct streams' new highest positions, and their environments'."""
-        self._remember(codes, positions)
+        before = self._remember(codes, positions)
         environment_ids = codes & ENVIRONMENT_MASK
-        rows = {"environment_id": environment_ids, "series_id": codes >> SERIES_SHIFT}
-        rows.update(zip(_POSITION_COLUMNS, positions, strict=True))
+        order = np.argsort(environment_ids, kind="stable")  # the table's own, in which each page is visited once
+        rows = {"environment_id": environment_ids[order], "series_id": codes[order] >> SERIES_SHIFT}
+        rows.update(zip(_POSITION_COLUMNS, positions[:, order], strict=True))
         insert_rows(connection, streams, rows, replacing(*_POSITION_COLUMNS))
-        refresh_environments(connection, among(environments.c.id, np.unique(environment_ids).tolist()))
+        if (positions[2] < before[2]).any():
+            refresh_environments(connection, among(environments.c.id, np.unique(environment_ids).tolist()))
+            return
+        for column, row in ((environments.c.latest_episode, 0), (environments.c.latest_rl_step, 2)):
+            changed = ((positions[row] != before[row]) | (before[0] == UNSET)) & (positions[row] != NO_EPISODE)
+            _raise_latest(connection, column, environment_ids[changed], positions[row, changed])
 
     def _find_series(self, connection: sa.Connection, identities: Sequence[SeriesIdentity]) -> None:
         wanted = {identity.digest: identity for identity in identities if identity not in self.series}
@@ -105,31 +115,44 @@ class RunIds:
         insert_rows(connection, series, as_columns(names, rows))
         self._find_series(connection, list(new))
 
-    def _find_environments(self, connection: sa.Connection, names: Sequence[str]) -> None:
+    def _find_environments(self, connection: sa.Connection, names: list[str]) -> list[str]:
+        """Returns those that the store lacks."""
         columns = sa.select(environments.c.name, environments.c.id).where(environments.c.run_id == self.run_id)
-        for group in in_groups(list(set(names).difference(self._environments))):
-            self._environments.update(read_rows(connection, columns.where(environments.c.name.in_(group))))
+        if len(names) <= _FEW_ENVIRONMENTS:
+            self._environments.update(read_rows(connection, columns.where(environments.c.name.in_(names))))
+        else:  # reading all the new ones is quicker than naming these
+            rows = dict(read_rows(connection, columns.where(environments.c.id > self._read_up_to)))
+            self._environments.update(rows)
+            self._read_up_to = max(rows.values(), default=self._read_up_to)
+        return list(filterfalse(self._environments.__contains__, names))
 
     def _read_positions(self, connection: sa.Connection, codes: Ints) -> None:
         codes = np.unique(codes)
-        positions = np.zeros((3, len(codes)), dtype=np.int64)
-        positions[0] = UNSET
+        positions = _NOWHERE.repeat(len(codes), axis=1)
+        if not len(stored := codes[(codes & ENVIRONMENT_MASK > 0) & (codes >> SERIES_SHIFT > 0)]):
+            self._remember(codes, positions)
+            return
         statement = sa.select(streams).where(
-            among(streams.c.environment_id, np.unique(codes & ENVIRONMENT_MASK).tolist()),
-            among(streams.c.series_id, np.unique(codes >> SERIES_SHIFT).tolist()),
+            among(streams.c.environment_id, np.unique(stored & ENVIRONMENT_MASK).tolist()),
+            among(streams.c.series_id, np.unique(stored >> SERIES_SHIFT).tolist()),
         )
         rows = np.array(read_rows(connection, statement), dtype=np.int64).reshape(-1, 5).T
         _, wanted, found = np.intersect1d(codes, rows[1] << SERIES_SHIFT | rows[0], True, return_indices=True)
         positions[:, wanted] = rows[2:, found]
         self._remember(codes, positions)
 
-    def _remember(self, codes: Ints, positions: Ints) -> None:
+    def _remember(self, codes: Ints, positions: Ints) -> Ints:
+        """Returns the positions that were known before."""
         at = np.searchsorted(self._codes, codes)
         if len(new := np.sort(codes[self._codes[at] != codes])):
             at = np.searchsorted(self._codes, new)
-            self._codes, self._positions = np.insert(self._codes, at, new), np.insert(self._positions, at, 0, axis=1)
+            self._codes, self._positions = (
+                np.insert(self._codes, at, new),
+                np.insert(self._positions, at, _NOWHERE, axis=1),
+            )
             at = np.searchsorted(self._codes, codes)
-        self._positions[:, at] = positions
+        before, self._positions[:, at] = self._positions[:, at], positions
+        return before
 
 
 def ids_in_run(table: sa.Table, run_id: int) -> sa.Select[Any]:
@@ -155,6 +178,19 @@ class SeriesLimit:
                 f"{MAX_SERIES_PER_RUN:,}. Does a name or a label contain a step or an episode?"
             )
         self.digests.add(digest)
+
+
+def _raise_latest(connection: sa.Connection, column: sa.Column[int], ids: Ints, values: Ints) -> None:
+    """Environments mostly reach the same RL step, and often the same episode, so few statements will do."""
+    if len(distinct := np.unique(values).tolist()) > _FEW_VALUES:
+        refresh_environments(connection, among(environments.c.id, np.unique(ids).tolist()))
+        return
+    for value in distinct:
+        behind = (
+            among(environments.c.id, np.unique(ids[values == value]).tolist()),
+            sa.func.coalesce(column, -1) < value,
+        )
+        connection.execute(sa.update(environments).where(*behind).values({column: value}))
 
 
 def refresh_environments(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:

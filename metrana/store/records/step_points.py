@@ -1,6 +1,8 @@
 """ENVIRONMENT_STEP points, which are stored in segments."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,8 +10,17 @@ import sqlalchemy as sa
 
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.databases.bulk import among
-from metrana.store.records.columns import Ints, Points, joined_columns, stretch_starts
-from metrana.store.records.kind import Arrays, DoesNotFitError, Entry, Records
+from metrana.store.records.columns import (
+    Ints,
+    Points,
+    concatenate,
+    grouped,
+    joined_columns,
+    no_points,
+    stretch_sizes,
+    stretch_starts,
+)
+from metrana.store.records.kind import WEIGHT_BYTES, Arrays, DoesNotFitError, Entry, Records
 from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT, NamedPoints, Names, StreamGroup, StreamSet
 from metrana.store.records.run_ids import RunIds
 from metrana.store.segments.merging import Merger
@@ -34,70 +45,90 @@ def follows(heads: Ints, lasts: Ints) -> Any:
 
 
 class StepPoints(Records):
-    """Each stream's points must be in order. An entry holds the bytes of the six columns."""
+    """Each stream's points must be in order.
+
+    Series that were logged together share their positions, in a block whose values are `[N, S]`. There is one block
+    for each S, the widest first: series only ever part company, so that is also the order of each one's points.
+    An entry holds the bytes of a block's six columns.
+    """
 
     name = "steps"
     uses = (segments.c.series_id,)
 
-    def __init__(self, named: NamedPoints) -> None:
-        self.named = named.compacted()
+    def __init__(self, *blocks: NamedPoints) -> None:
+        self.blocks = [_as_block(named).compacted() for named in blocks if len(named.points.value)]
 
     @classmethod
     def gather(cls, entries: list[Entry], names: Names) -> Records:
-        series = [track[0] for track in names.tracks]
-        return cls(NamedPoints(series, names.environments, Points(*joined_columns(entries))))
+        by_width = defaultdict(list)
+        for entry in entries:
+            by_width[len(entry[7]) // len(entry[2])].append(entry)
+        entries.clear()
+        blocks = []
+        for width in sorted(by_width, reverse=True):
+            *positions, values = joined_columns(by_width.pop(width))
+            blocks.append(
+                NamedPoints(names.series, names.environments, Points._make([*positions, values.reshape(-1, width)]))
+            )
+        return cls(*blocks)
+
+    @property
+    def named(self) -> NamedPoints:
+        """All the points, with one value each."""
+        series = {identity: None for block in self.blocks for identity in block.series}
+        environments = {name: None for block in self.blocks for name in block.environments}
+        numbers = [dict(zip(names, count())) for names in (series, environments)]
+        parts = [no_points()]
+        for *names, points in map(NamedPoints.narrowed, self.blocks):
+            new_series, new_environments = (np.array([*map(n.get, own)]) for n, own in zip(numbers, names, strict=True))
+            codes = new_series[points.environment >> SERIES_SHIFT] << SERIES_SHIFT
+            parts.append(points._replace(environment=codes | new_environments[points.environment & ENVIRONMENT_MASK]))
+        return NamedPoints(list(series), list(environments), grouped(concatenate(parts)))
 
     @property
     def points(self) -> int:
-        return len(self.named.points.value)
+        return sum(block.points.value.size for block in self.blocks)
+
+    @property
+    def weight(self) -> int:
+        return sum(block_weight(*block.points.value.shape) for block in self.blocks)
 
     def side(self, rl_step: int, *, after: bool) -> Records:
-        return StepPoints(self.named.take((self.named.points.rl_step > rl_step) == after))
+        return StepPoints(*(block.take((block.points.rl_step > rl_step) == after) for block in self.blocks))
 
     def encode(self) -> tuple[Any, Arrays]:
-        return self.named.encode()
+        encoded = [block.encode() for block in self.blocks]
+        return [fields for fields, _ in encoded], [array for _, arrays in encoded for array in arrays]
 
     @classmethod
     def decode(cls, fields: Any, arrays: Arrays) -> Records:
-        return cls(NamedPoints.decode(fields, arrays))
+        return cls(*(NamedPoints.decode(own, arrays[6 * at : 6 * at + 6]) for at, own in enumerate(fields)))
 
     def stream_groups(self) -> Iterable[StreamGroup]:
-        return self.named.stream_groups()
+        return [group for block in self.blocks for group in block.stream_groups()]
 
     def check(self, connection: sa.Connection, writer: "RunWriter", new: StreamSet, taken: StreamSet) -> None:
-        first = stretch_starts(self.named.points.environment)
-        points = writer.ids.coded(connection, self.named)
-        heads, lasts = positions_at(points, first), writer.ids.positions(connection, points.environment[first])
-        if not (fits := follows(heads, lasts)).all():
-            at = fits.argmin()
-            identity, environment = self.named.name_of(self.named.points.environment[first[at]])
-            raise DoesNotFitError(
-                f"{identity.key!r} in environment {environment!r} goes back: (episode, env_step, rl_step) "
-                f"{tuple(heads[:, at].tolist())} comes after {tuple(lasts[:, at].tolist())}"
-            )
-        for identity, episodic in zip(self.named.series, self._episodic(), strict=True):
-            if (stored := writer.ids.series.get(identity)) and stored.episodic != episodic:
-                raise DoesNotFitError(f"{identity.key!r} is stored {'with' if stored.episodic else 'without'} episodes")
+        for block in self.blocks:
+            first, _, lasts = _locate(connection, writer.ids, block, create=False)
+            heads = positions_at(block.points, first)
+            if not (fits := follows(heads, lasts)).all():
+                member, at = np.argwhere(~fits)[0].tolist()
+                identity, environment = block.name_of(block.points.environment[first[at]] + (member << SERIES_SHIFT))
+                raise DoesNotFitError(
+                    f"{identity.key!r} in environment {environment!r} goes back: (episode, env_step, rl_step) "
+                    f"{tuple(heads[:, at].tolist())} comes after {tuple(lasts[:, member, at].tolist())}"
+                )
+            for identity, episodic in zip(block.series, _episodic(block, first), strict=True):
+                if (stored := writer.ids.series.get(identity)) and stored.episodic != episodic:
+                    raise DoesNotFitError(f"{identity.key!r} is stored with{'' if stored.episodic else 'out'} episodes")
 
     def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
-        points = writer.ids.coded(connection, self.named, episodic=self._episodic())
-        first = stretch_starts(points.environment)
-        codes = points.environment[first]
-        same = positions_at(points, first) == writer.ids.positions(connection, codes)
-        starts = episode_starts(points, first, ~same[0])
-        writer.memory(Merger).write(connection, points, starts, same[0] & same[2])
-        writer.ids.move(connection, codes, positions_at(points, np.append(first[1:], len(starts)) - 1))
-
-    def _episodic(self) -> list[bool]:
-        points = self.named.points
-        first = stretch_starts(points.environment)
-        episodic = np.zeros(len(self.named.series), dtype=bool)
-        episodic[points.environment[first] >> SERIES_SHIFT] = points.episode[first] != NO_EPISODE
-        return episodic.tolist()
+        for block in self.blocks:
+            _write_block(connection, writer, block)
 
     @classmethod
     def finish(cls, connection: sa.Connection, writer: "RunWriter") -> None:
-        writer.memory(Merger).merge(connection, finishing=True)
+        writer.memory(Merger).finish(connection)
 
     @classmethod
     def rewind(cls, move: "Move") -> None:
@@ -114,6 +145,45 @@ class StepPoints(Records):
             if len(points.value):
                 ends = np.append(stretch_starts(points.environment)[1:], len(points.value)) - 1
                 RunIds(move.run_id).move(connection, points.environment[ends], positions_at(points, ends))
+
+
+def block_weight(count: int, width: int) -> int:
+    return count + count * (width - 1) * 8 // WEIGHT_BYTES
+
+
+def _as_block(named: NamedPoints) -> NamedPoints:
+    return named._replace(points=named.points._replace(value=named.points.value.reshape(-1, named.points.width)))
+
+
+def _episodic(block: NamedPoints, first: Ints) -> list[bool]:
+    episodic = np.zeros(len(block.series), dtype=bool)
+    members = (block.points.environment[first] >> SERIES_SHIFT) + np.arange(block.points.width)[:, None]
+    episodic[members] = block.points.episode[first] != NO_EPISODE
+    return episodic.tolist()
+
+
+def _locate(connection: sa.Connection, ids: RunIds, block: NamedPoints, *, create: bool) -> tuple[Ints, Ints, Ints]:
+    """Where each of the n stretches begins, its streams' codes `[S, n]`, and their stored positions `[3, S, n]`."""
+    first = stretch_starts(block.points.environment)
+    own = block.points.environment[first]
+    series_ids = ids.series_ids(connection, block.series, _episodic(block, first) if create else None)
+    environment_ids = ids.environment_ids(connection, block.environments, create=create)
+    codes = series_ids[(own >> SERIES_SHIFT) + np.arange(block.points.width)[:, None]] << SERIES_SHIFT
+    codes |= environment_ids[own & ENVIRONMENT_MASK]
+    return first, codes, ids.positions(connection, codes.ravel()).reshape(3, *codes.shape)
+
+
+def _write_block(connection: sa.Connection, writer: "RunWriter", block: NamedPoints) -> None:
+    first, codes, lasts = _locate(connection, writer.ids, block, create=True)
+    if (lasts != lasts[:, :1]).any():  # another writer has left these series at different places
+        _write_block(connection, writer, _as_block(block.narrowed()).compacted())
+        return
+    sizes = stretch_sizes(first, len(block.points.value))
+    points, before = block.points._replace(environment=np.repeat(codes[0], sizes)), lasts[:, 0]
+    same = positions_at(points, first) == before
+    tracks = codes[:, stretch_starts(codes[0] >> SERIES_SHIFT)].T >> SERIES_SHIFT
+    writer.memory(Merger).write(connection, tracks, points, episode_starts(points, first, ~same[0]), same[0], same[2])
+    writer.ids.move(connection, codes.ravel(), np.tile(positions_at(points, first + sizes - 1), len(codes)))
 
 
 def _take_later(move: "Move", row: sa.Row[Any]) -> Iterator[StepPoints]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from metrana.store.records.columns import Floats, Ints, Points, stretch_starts
+from metrana.store.records.columns import Floats, Ints, Points, stretch_sizes, stretch_starts
 from metrana.store.tables import HUGE, MAX_POSITIONS
 
 MAX_SEGMENT_POINTS = 256  # a row then stays within its SQLite page
@@ -15,18 +15,18 @@ Columns = dict[str, NDArray[Any]]
 
 
 def cut(points: Points, starts_episode: NDArray[np.bool_]) -> tuple[Ints, Columns]:
-    """Each segment's first index in `points`, and its numeric columns of the segments table but `series_id`.
+    """Each segment's first index in `points`, and the columns of the segments table that follow from its positions.
 
     `starts_episode` marks each point that is its stream's first in its episode. There must be at least one point.
     """
-    magnitude = np.abs(points.value)
-    ordinary = bool(magnitude.max() <= HUGE)
-    huge = None if ordinary else (magnitude > HUGE) & np.isfinite(magnitude)
+    values, huge = points.value.reshape(len(points.value), -1), None
+    if not -HUGE <= values.min() <= values.max() <= HUGE:
+        huge = ((np.abs(values) > HUGE) & np.isfinite(values)).any(axis=1)
     cells = _cell_starts(points, huge)
-    cell_sizes = np.diff(cells, append=len(magnitude))
+    cell_sizes = stretch_sizes(cells, len(values))
     kept = np.flatnonzero(~_continues_stride(points, cells, cell_sizes, starts_episode, huge))
     first = cells[kept]
-    size = np.diff(first, append=len(magnitude))
+    size = stretch_sizes(first, len(values))
     last = first + size - 1
     rl_span = points.rl_step[last] - points.rl_step[first]
     episode_span = points.episode[last] - points.episode[first]
@@ -39,7 +39,6 @@ def cut(points: Points, starts_episode: NDArray[np.bool_]) -> tuple[Ints, Column
         "rl_span": rl_span,
         "episode_span": episode_span,
         "size": size,
-        **_statistics(points.value, first, size, ordinary),
         "stride": stride,
         "jump": (rl_span + episode_span) // np.maximum(size // stride - 1, 1),
         "starts_episode": starts_episode[first].astype(np.int64),
@@ -77,7 +76,7 @@ def _cell_starts(points: Points, huge: NDArray[np.bool_] | None) -> Ints:
         begins |= huge
         begins[1:] |= huge[:-1]
     cells = np.flatnonzero(begins)
-    sizes = np.diff(cells, append=len(begins))
+    sizes = stretch_sizes(cells, len(begins))
     oversized = np.flatnonzero(sizes > MAX_SEGMENT_POINTS)
     for start, size in zip(cells[oversized].tolist(), sizes[oversized].tolist(), strict=True):
         begins[start : start + size : MAX_SEGMENT_POINTS] = True
@@ -105,12 +104,15 @@ def _continues_stride(
     linked &= (np.where(along_episodes, episode[1:], rl_step[1:]) // jump) & (positions - 1) != 0
     joins[1:] = linked
     joins[2:] &= ~linked[:-1] | ((episode_jump[1:] == episode_jump[:-1]) & (rl_jump[1:] == rl_jump[:-1]))
+    # Two cells that happen to be alike stay apart: one stride along RL steps would slow every query of the series.
+    joins[1:] &= along_episodes | joins[:-1] | np.append(joins[2:], False)
     return joins
 
 
-def _statistics(values: Floats, first: Ints, size: Ints, all_finite: bool) -> Columns:
+def statistics(values: Floats, first: Ints, size: Ints) -> Columns:
     """Of the finite points. `low` and `high` are NaN where there is none, to be stored as NULL."""
-    skipped = None if all_finite else ~np.isfinite(values)
+    finite = np.isfinite(values)
+    skipped = None if finite.all() else ~finite
 
     def add_up(terms: Floats) -> Floats:
         return np.add.reduceat(terms if skipped is None else np.where(skipped, 0.0, terms), first)

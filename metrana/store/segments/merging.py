@@ -3,12 +3,13 @@
 import numpy as np
 import sqlalchemy as sa
 
-from metrana.store.records.columns import Points, stretch_starts
-from metrana.store.segments.cutting import MAX_SEGMENT_POINTS, MAX_STRIDE, cut
+from metrana.store.records.columns import Ints, Points, stretch_sizes, stretch_starts
+from metrana.store.segments.cutting import MAX_SEGMENT_POINTS, MAX_STRIDE, Columns, cut
 from metrana.store.segments.rollups import RollupPlanner
 from metrana.store.segments.rows import Flags, Stretch, delete_segments, flags_at, insert_segments, join_stretches
 
-MAX_HELD_POINTS = 500_000
+MAX_HELD_POINTS = 500_000  # counting a further series at the same position as a sixth, which is what it takes in memory
+_MAX_HELD_ROWS = 100_000  # so that no one transaction has much to delete
 _MAX_HELD_BATCHES = 256
 _WORTHWHILE_SHARE = 0.1  # of rows saved
 
@@ -22,61 +23,111 @@ class Merger:
 
     def __init__(self) -> None:
         self._rollups = RollupPlanner()
+        self._held: dict[int, _Held] = {}  # by the number of series in a track
+        self._widths: dict[int, int] = {}  # by series
+
+    def write(
+        self, connection: sa.Connection, tracks: Ints, points: Points, starts_episode: Flags, *same: Flags
+    ) -> None:
+        """`same` says, for each stream, whether it carries on in its last episode, and in its last RL step."""
+        width, ids = points.width, tracks.ravel().tolist()
+        if width not in self._held:
+            self._held[width] = _Held(width)
+        # What is held must stay adjacent in each stream, so it ends when a series changes its company.
+        for other in {self._widths.get(series_id, width) for series_id in ids} - {width}:
+            self._held[other].release(connection)
+        if not self._held[width].admits(tracks):
+            self._held[width].release(connection)
+        self._widths.update(dict.fromkeys(ids, width))
+
+        first, columns = cut(points, starts_episode)
+        self._rollups.note(tracks, columns)
+        new = Stretch(points, starts_episode, flags_at(first, len(points.value)))
+        if self._held[width].write(connection, tracks, new, columns, _count_seams(columns, *same)):
+            self._rollups.roll_up(connection, finishing=False)
+
+    def finish(self, connection: sa.Connection) -> None:
+        # In this order, since rewriting segments withdraws their roll-ups.
+        for held in self._held.values():
+            held.release(connection)
+        self._rollups.roll_up(connection, finishing=True)
+
+
+def _count_seams(columns: Columns, same_episode: Flags, same_rl_step: Flags) -> int:
+    """How many streams begin with a segment that could have been part of their last one."""
+    may_stride = columns["stride"][stretch_starts(columns["environment_id"])] <= MAX_STRIDE
+    return int(np.count_nonzero((same_episode & same_rl_step) | (may_stride & (same_episode | same_rl_step))))
+
+
+class _Held:
+    """The latest points of some tracks of one width, as they are stored."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._most_points = MAX_HELD_POINTS * 6 // (width + 5)
+        self._tracks: dict[int, list[int]] = {}  # by each of their series
         self._forget()
 
     def _forget(self) -> None:
-        self._held: list[Stretch] = []
-        self._streams: set[int] = set()
+        self._stretches: list[Stretch] = []
+        self._streams = np.empty(0, dtype=np.int64)
         self._points = self._rows = self._seams = 0
 
-    def write(self, connection: sa.Connection, points: Points, starts_episode: Flags, continues_cell: Flags) -> None:
-        """`continues_cell` says, for each stream, whether its first point has its last one's episode and RL step."""
-        first, columns = cut(points, starts_episode)
-        self._rollups.note(insert_segments(connection, points, first, columns))
-        leading = stretch_starts(columns["environment_id"])
-        seams = int(np.count_nonzero(continues_cell | (columns["stride"][leading] <= MAX_STRIDE)))
-        if len(points.value) >= MAX_SEGMENT_POINTS * len(leading) and len(leading) < _WORTHWHILE_SHARE * len(first):
-            # Long enough by itself. What is held must stay adjacent in each stream, so that ends here.
-            self.merge(connection, finishing=False)
+    def admits(self, tracks: Ints) -> bool:
+        return all(self._tracks.get(series_id, track) == track for track in tracks.tolist() for series_id in track)
+
+    def write(self, connection: sa.Connection, tracks: Ints, new: Stretch, columns: Columns, seams: int) -> bool:
+        """Returns whether what had gathered has now been dealt with."""
+        self._tracks.update({series_id: track for track in tracks.tolist() for series_id in track})
+        self._seams += seams if self._stretches else 0
+        self._hold(new, columns["environment_id"])
+        is_due = (
+            self._points >= min(self._most_points, 2 * MAX_SEGMENT_POINTS * len(self._streams))
+            or self._rows * self._width >= _MAX_HELD_ROWS
+            or len(self._stretches) >= _MAX_HELD_BATCHES
+        )
+        if is_due and self._is_worthwhile():
+            new, columns = self._cut_anew(connection, unwritten=True)
+        else:
+            insert_segments(connection, tracks, new.points, np.flatnonzero(new.starts_segment), columns)
+        if is_due:
+            # Only each stream's last segment may yet grow.
             self._forget()
-            return
-        self._seams += seams if self._held else 0
-        self._hold(Stretch(points, starts_episode, flags_at(first, len(points.value))), len(first))
-        self._streams.update(columns["environment_id"][leading].tolist())
-        full = min(MAX_HELD_POINTS, 2 * MAX_SEGMENT_POINTS * len(self._streams))
-        if self._points >= full or len(self._held) >= _MAX_HELD_BATCHES:
-            self.merge(connection, finishing=False)
+            codes = columns["environment_id"]
+            is_last = np.append(codes[1:] != codes[:-1], True)
+            if columns["size"][is_last].sum() <= self._most_points:
+                self._hold(new.take(np.repeat(is_last, columns["size"])), codes[is_last])
+        return is_due
 
-    def merge(self, connection: sa.Connection, *, finishing: bool) -> None:
-        # In this order, since rewriting segments withdraws their roll-ups.
-        self._cut_anew(connection)
-        self._rollups.roll_up(connection, finishing=finishing)
-
-    def _cut_anew(self, connection: sa.Connection) -> None:
-        """Rewrite what is held, if that saves enough rows."""
-        held, streams, worthwhile = self._held, self._streams, self._seams >= max(_WORTHWHILE_SHARE * self._rows, 1)
+    def release(self, connection: sa.Connection) -> None:
+        if self._is_worthwhile():
+            self._cut_anew(connection, unwritten=False)
         self._forget()
-        if not worthwhile:
-            return
-        old = join_stretches(held)
-        old = old.take(np.argsort(old.points.environment, kind="stable"))
-        count = len(old.starts_segment)
-        old_first = np.flatnonzero(old.starts_segment)
-        first, columns = cut(old.points, old.starts_episode)
-        old_size, new_size = np.zeros((2, count), dtype=np.int32)
-        old_size[old_first], new_size[first] = np.diff(old_first, append=count), columns["size"]
-        changed = old_size != new_size
-        delete_segments(connection, old.points.take(old_first[changed[old_first]]))
-        insert_segments(connection, old.points, first, columns, changed[first])
+        self._tracks.clear()
 
-        # Each stream's last segment may yet grow.
-        is_last = np.append(columns["environment_id"][1:] != columns["environment_id"][:-1], True)
-        tails = np.repeat(is_last, columns["size"])
-        if np.count_nonzero(tails) <= MAX_HELD_POINTS // 2:
-            self._hold(old._replace(starts_segment=new_size > 0).take(tails), len(streams))
-            self._streams = streams
+    def _is_worthwhile(self) -> bool:
+        return self._seams >= max(_WORTHWHILE_SHARE * self._rows, 1)
 
-    def _hold(self, stretch: Stretch, rows: int) -> None:
-        self._held.append(stretch)
+    def _hold(self, stretch: Stretch, segment_codes: Ints) -> None:
+        self._stretches.append(stretch)
+        self._streams = np.union1d(self._streams, segment_codes[stretch_starts(segment_codes)])
         self._points += len(stretch.starts_segment)
-        self._rows += rows
+        self._rows += len(segment_codes)
+
+    def _cut_anew(self, connection: sa.Connection, *, unwritten: bool) -> tuple[Stretch, Columns]:
+        """Rewrite the rows that differ. With `unwritten`, the last stretch has no rows yet."""
+        tracks = np.array([track for series_id, track in self._tracks.items() if series_id == track[0]])
+        count = self._points
+        stored = count - (len(self._stretches[-1].starts_segment) if unwritten else 0)
+        old = join_stretches(self._stretches)
+        self._stretches.clear()
+        order = np.argsort(old.points.environment, kind="stable")
+        old = old.take(order)
+        first, columns = cut(old.points, old.starts_episode)
+        old_first, is_row = np.flatnonzero(old.starts_segment), old.starts_segment & (order < stored)
+        old_size, new_size = np.zeros((2, count), dtype=np.int32)
+        old_size[old_first], new_size[first] = stretch_sizes(old_first, count) * is_row[old_first], columns["size"]
+        changed = old_size != new_size
+        delete_segments(connection, old.points.take(np.flatnonzero(changed & is_row)), tracks)
+        insert_segments(connection, tracks, old.points, first, columns, changed[first])
+        return old._replace(starts_segment=new_size > 0), columns

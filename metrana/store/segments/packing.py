@@ -1,7 +1,9 @@
 """The binary columns of a segment, from points and back."""
 
+import operator
 import struct
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import sqlalchemy as sa
 
 from metrana.store.records.columns import Floats, Ints, Points, no_points
 from metrana.store.segments.cutting import Columns
+from metrana.store.segments.sparse import lengthen, shorten
 
 Blobs = list[bytearray | None]
 
@@ -21,26 +24,31 @@ _PLAIN_COLUMNS = (
 )  # fmt: skip
 
 
-def pack(points: Points, first: Ints, columns: Columns, dialect: str) -> dict[str, Blobs]:
-    """The binary columns of the segments that `cut` made. For Postgres, values are arrays in binary COPY form.
-
-    They are bytearrays because `sqlite3` binds those without looking for an adapter.
-    """
+def pack_positions(points: Points, first: Ints, columns: Columns, wanted: Ints) -> dict[str, Blobs]:
+    """The binary columns that follow from positions, for the `wanted` ones among the segments that `cut` made."""
     size = columns["size"]
     gaps = _differences(points.env_step)
     gaps -= 1
     if columns["episode_span"].any():
         restarts = np.flatnonzero(points.episode[1:] != points.episode[:-1]) + 1
         gaps[restarts] += np.repeat(columns["stride"], size)[restarts]
-    with np.errstate(all="ignore"):
-        narrow = points.value.astype(np.float32)
-        lossless = narrow.astype(np.float64).view(np.int64) == points.value.view(np.int64)
-    fits = np.logical_and.reduceat(lossless, first)
     return {
-        "time_deltas": _pack_deltas(_differences(points.timestamp), first, size),
-        "step_gaps": _pack_deltas(gaps, first, size),
-        "values32": _pack_values(narrow, first, size, fits, dialect),
-        "values64": _pack_values(points.value, first, size, ~fits, dialect),
+        "time_deltas": _pack_deltas(_differences(points.timestamp), first, size, wanted),
+        "step_gaps": _pack_deltas(gaps, first, size, wanted),
+    }
+
+
+def pack_values(values: Floats, first: Ints, size: Ints, wanted: Ints, dialect: str) -> dict[str, Blobs]:
+    """The columns of values. For Postgres they are arrays in binary COPY form."""
+    elements, start, count = shorten(values, first, size)
+    with np.errstate(all="ignore"):
+        narrow = elements.astype(np.float32)
+        lossless = narrow.astype(np.float64).view(np.int64) == elements.view(np.int64)
+    fits = np.ones(len(wanted), dtype=bool) if lossless.all() else np.logical_and.reduceat(lossless, start)[wanted]
+    bounds = start[wanted], count[wanted], count[wanted] < size[wanted]
+    return {
+        "values32": _pack_elements(narrow, fits, *bounds, dialect),
+        "values64": _pack_elements(elements, ~fits, *bounds, dialect),
     }
 
 
@@ -88,10 +96,13 @@ def _differences(values: Ints) -> Ints:
     return differences
 
 
-def _slices(blobs: Blobs, chosen: Any, data: Any, start: Ints, stop: Ints) -> None:
+def _slices(data: Any, start: Ints, stop: Ints) -> list[bytearray]:
+    """They are bytearrays because `sqlite3` binds those without looking for an adapter."""
     buffer, width = bytearray(data.view(np.uint8).data), data.itemsize
-    bounds = zip((start[chosen] * width).tolist(), (stop[chosen] * width).tolist(), strict=True)
-    pieces = [buffer[begin:end] for begin, end in bounds]
+    return [buffer[begin:end] for begin, end in zip((start * width).tolist(), (stop * width).tolist(), strict=True)]
+
+
+def _place(blobs: Blobs, chosen: Any, pieces: list[bytearray]) -> None:
     if len(pieces) == len(blobs):
         blobs[:] = pieces
     else:
@@ -99,18 +110,19 @@ def _slices(blobs: Blobs, chosen: Any, data: Any, start: Ints, stop: Ints) -> No
             blobs[index] = piece
 
 
-def _pack_deltas(deltas: Ints, first: Ints, size: Ints) -> Blobs:
+def _pack_deltas(deltas: Ints, first: Ints, size: Ints, wanted: Ints) -> Blobs:
     """One signed integer for each point after a segment's first, at the narrowest width; NULL where all are 0."""
-    blobs: Blobs = [None] * len(first)
+    blobs: Blobs = [None] * len(wanted)
     deltas[first] = 0
     if not deltas.any():
         return blobs
-    largest = np.maximum.reduceat(np.abs(deltas), first)
+    largest = np.maximum.reduceat(np.abs(deltas), first)[wanted]
     floor = 0
     for width in _DELTA_WIDTHS:
         ceiling = 2 ** (8 * width - 1) - 1
         if (chosen := (largest > floor) & (largest <= ceiling)).any():
-            _slices(blobs, chosen, deltas.astype(f"<i{width}"), first + 1, first + size)
+            own = wanted[chosen]
+            _place(blobs, chosen, _slices(deltas.astype(f"<i{width}"), first[own] + 1, first[own] + size[own]))
         floor = ceiling
     return blobs
 
@@ -133,31 +145,41 @@ def _postgres_element(width: int) -> np.dtype[Any]:
     return np.dtype([("length", ">i4"), ("value", f">f{width}")])
 
 
-def _pack_values(values: Any, first: Ints, size: Ints, chosen: Any, dialect: str) -> Blobs:
-    blobs: Blobs = [None] * len(first)
+def _pack_elements(elements: Any, chosen: Any, start: Ints, count: Ints, is_short: Any, dialect: str) -> Blobs:
+    blobs: Blobs = [None] * len(chosen)
     if not chosen.any():
         return blobs
-    width = values.itemsize
-    if dialect != "postgresql":
-        _slices(blobs, chosen, np.ascontiguousarray(values, dtype=f"<f{width}"), first, first + size)
-        return blobs
-    elements = np.empty(len(values), dtype=_postgres_element(width))
-    elements["length"], elements["value"] = width, values
-    _slices(blobs, chosen, elements, first, first + size)
-    for blob, count in zip(blobs, size.tolist(), strict=True):
-        if blob is not None:
-            blob[:0] = _POSTGRES_ARRAY_HEADER.pack(1, 0, _POSTGRES_ELEMENT_TYPE[width], count, 1)
+    width, start, count = elements.itemsize, start[chosen], count[chosen]
+    if dialect == "postgresql":
+        cells = np.empty(len(elements), dtype=_postgres_element(width))
+        cells["length"], cells["value"] = width, elements
+        kind, counts = _POSTGRES_ELEMENT_TYPE[width], count.tolist()
+        heads = {length: bytearray(_POSTGRES_ARRAY_HEADER.pack(1, 0, kind, length, 1)) for length in set(counts)}
+        pieces = list(map(operator.add, map(heads.get, counts), _slices(cells, start, start + count)))
+    else:
+        pieces = _slices(np.ascontiguousarray(elements, dtype=f"<f{width}"), start, start + count)
+        for index in np.flatnonzero(is_short[chosen]).tolist():
+            pieces[index].append(width)  # which the blob's length no longer tells
+    _place(blobs, chosen, pieces)
     return blobs
 
 
 def _unpack_values(blobs: Sequence[bytes], size: Ints, dialect: str) -> Floats:
-    postgres = dialect == "postgresql"
-    header = _POSTGRES_ARRAY_HEADER.size if postgres else 0
-    values = np.empty(size.sum())
-    widths = (np.array([len(blob) for blob in blobs]) - header) // size - (4 if postgres else 0)
+    lengths = np.fromiter(map(len, blobs), np.int64, len(blobs))
+    if postgres := dialect == "postgresql":
+        head = _POSTGRES_ARRAY_HEADER.size
+        widths = np.array([blob[head + 3] for blob in blobs])  # the first element's length
+        count = (lengths - head) // (widths + 4)
+        blobs = [blob[head:] for blob in blobs]
+    else:
+        widths, blobs = lengths // size, list(blobs)
+        for index in np.flatnonzero(lengths % 4).tolist():
+            widths[index], blobs[index] = blobs[index][-1], blobs[index][:-1]
+        count = lengths // widths
+    elements = np.empty(count.sum())
     for width in (4, 8):
         if (chosen := widths == width).any():
-            data = b"".join(blobs[i][header:] for i in np.flatnonzero(chosen).tolist())
+            data = b"".join(compress(blobs, chosen.tolist()))
             decoded = np.frombuffer(data, _postgres_element(width) if postgres else np.dtype(f"<f{width}"))
-            values[np.repeat(chosen, size)] = decoded["value"] if postgres else decoded
-    return values
+            elements[np.repeat(chosen, count)] = decoded["value"] if postgres else decoded
+    return lengthen(elements, count, size)

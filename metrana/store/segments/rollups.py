@@ -9,7 +9,8 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.store.databases.bulk import among, read_rows
-from metrana.store.records.columns import Ints, stretch_starts
+from metrana.store.records.columns import Ints, stretch_sizes, stretch_starts
+from metrana.store.records.names import SERIES_SHIFT
 from metrana.store.segments.cutting import Columns
 from metrana.store.tables import BLOCK_RL_STEPS, rollups, segments, series, zones
 
@@ -29,20 +30,27 @@ class RollupPlanner:
         self._episodes: Counter[_Block] = Counter()
         self._newest_rl_steps: dict[int, int] = {}
 
-    def note(self, stored: Columns) -> None:
-        """Count new segments, which must be in key order."""
-        flat = (stored["rl_span"] | stored["episode_span"]) == 0
-        if not flat.any():
+    def note(self, tracks: Ints, columns: Columns) -> None:
+        """Count segments that `cut` made, for each series of their tracks."""
+        flat = np.flatnonzero((columns["rl_span"] | columns["episode_span"]) == 0)
+        leads, rl_steps = columns["environment_id"][flat] >> SERIES_SHIFT, columns["rl_step"][flat]
+        order = np.lexsort((rl_steps, leads))
+        leads, rl_steps = leads[order], rl_steps[order]
+        first = np.union1d(stretch_starts(leads), stretch_starts(rl_steps // BLOCK_RL_STEPS))
+        if not len(first):
             return
-        series_ids, rl_steps = stored["series_id"][flat], stored["rl_step"][flat]
-        first = np.union1d(stretch_starts(series_ids), stretch_starts(rl_steps // BLOCK_RL_STEPS))
-        counts, episodes = np.diff(first, append=len(rl_steps)), np.add.reduceat(stored["starts_episode"][flat], first)
-        columns = series_ids[first], rl_steps[first + counts - 1], counts, episodes
-        for series_id, rl_step, count, begun in zip(*(column.tolist() for column in columns), strict=True):
-            block = series_id, _block_of(rl_step)
-            self._segments[block] += count
-            self._episodes[block] += begun
-            self._newest_rl_steps[series_id] = max(rl_step, self._newest_rl_steps.get(series_id, 0))
+        counts, episodes = (
+            stretch_sizes(first, len(flat)),
+            np.add.reduceat(columns["starts_episode"][flat[order]], first),
+        )
+        members = {track[0]: track for track in tracks.tolist()}
+        found = leads[first], rl_steps[first + counts - 1], counts, episodes
+        for lead, rl_step, count, begun in zip(*(column.tolist() for column in found), strict=True):
+            for series_id in members[lead]:
+                block = series_id, _block_of(rl_step)
+                self._segments[block] += count
+                self._episodes[block] += begun
+                self._newest_rl_steps[series_id] = max(rl_step, self._newest_rl_steps.get(series_id, 0))
 
     def roll_up(self, connection: sa.Connection, *, finishing: bool) -> None:
         """Roll up the worthwhile ones among the blocks that this writer has left; when `finishing`, among all."""

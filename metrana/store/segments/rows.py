@@ -1,6 +1,8 @@
-"""Reading and writing segment rows. Here `Points.environment` holds stream codes, so one call covers many series."""
+"""Reading and writing segment rows. Here `Points.environment` holds stream codes, so one call covers many series.
 
-import math
+Series that share their positions are a track. A code then names only the first of them, and the values are `[N, S]`.
+"""
+
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,12 +14,14 @@ from numpy.typing import NDArray
 from metrana.store.databases.bulk import among, copy_rows, delete_rows, in_groups, insert_rows, read_rows
 from metrana.store.records.columns import Ints, Points, concatenate, join_arrays, stretch_starts
 from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT
-from metrana.store.segments.cutting import Columns, cut, zones_of
-from metrana.store.segments.packing import pack, packed_columns, unpack
+from metrana.store.segments.cutting import Columns, cut, statistics, zones_of
+from metrana.store.segments.packing import pack_positions, pack_values, packed_columns, unpack
 from metrana.store.segments.rollups import withdraw_rollups
 from metrana.store.tables import HUGE, segments, series, zones
 
 Flags = NDArray[np.bool_]
+
+_VALUES_AT_ONCE = 200_000  # which bounds the memory that their rows take
 
 
 class Stretch(NamedTuple):
@@ -52,54 +56,72 @@ def episode_starts(points: Points, first: Ints, first_starts: Any) -> Flags:
 
 def write_segments(connection: sa.Connection, points: Points, starts_episode: Flags) -> None:
     if len(points.value):
-        insert_segments(connection, points, *cut(points, starts_episode))
+        tracks = np.unique(points.environment >> SERIES_SHIFT)[:, None]
+        insert_segments(connection, tracks, points, *cut(points, starts_episode))
 
 
 def insert_segments(
-    connection: sa.Connection, points: Points, first: Ints, columns: Columns, chosen: Flags | None = None
-) -> Columns:
-    """Store the segments that `cut` made, or the chosen ones. Returns their numeric columns, in key order."""
-    blobs = pack(points, first, columns, connection.dialect.name)
-    codes = columns["environment_id"]
-    columns = {"series_id": codes >> SERIES_SHIFT, **columns, "environment_id": codes & ENVIRONMENT_MASK}
+    connection: sa.Connection, tracks: Ints, points: Points, first: Ints, columns: Columns, chosen: Flags | None = None
+) -> None:
+    """Store the segments that `cut` made, or the chosen ones, for every series that shares their positions."""
+    codes, count = columns["environment_id"], len(points.value)
     # In key order, pages fill up and each is written once.
-    order = np.lexsort((columns["environment_id"], columns["rl_step"], columns["series_id"]))
-    if chosen is not None:
-        order = order[chosen[order]]
-    columns = {name: column[order] for name, column in columns.items()}
-    if not len(order):
-        return columns
-    indexes = order.tolist()
-    rows: dict[str, Any] = {name: [column[i] for i in indexes] for name, column in blobs.items()}
-    rows = {**columns, **rows}
-    if (columns["non_finite"] == columns["size"]).any():
-        for name in ("low", "high"):
-            rows[name] = [None if math.isnan(bound) else bound for bound in rows[name].tolist()]
+    order = np.lexsort((codes, columns["rl_step"], codes >> SERIES_SHIFT))
+    if not len(order := order if chosen is None else order[chosen[order]]):
+        return
+    places = {name: column[order] for name, column in {**columns, "environment_id": codes & ENVIRONMENT_MASK}.items()}
+    place_blobs = pack_positions(points, first, columns, order)
+    series_ids, values = members_of(tracks, codes[order]), points.value.reshape(count, -1).T
+    at_once = max(_VALUES_AT_ONCE // count, 1)
+    for start in range(0, len(values), at_once):
+        part = values[start : start + at_once]
+        copies, flat = np.arange(len(part))[:, None], part.ravel()
+        firsts, sizes = (first + copies * count).ravel(), np.tile(columns["size"], len(part))
+        wanted = (order + copies * len(first)).ravel()
+        rows = {
+            "series_id": series_ids[start : start + at_once].ravel(),
+            **{name: np.tile(column, len(part)) for name, column in places.items()},
+            **{name: column[wanted] for name, column in statistics(flat, firsts, sizes).items()},
+        }
+        blobs = {name: column * len(part) for name, column in place_blobs.items()}
+        _insert(connection, rows, {**blobs, **pack_values(flat, firsts, sizes, wanted, connection.dialect.name)})
+
+
+def members_of(tracks: Ints, codes: Ints) -> Ints:
+    """The series' ids `[S, n]` for codes that name only the first of each track. `tracks` has a row of ids for each."""
+    order = np.argsort(tracks[:, 0])
+    return tracks[order[np.searchsorted(tracks[:, 0], codes >> SERIES_SHIFT, sorter=order)]].T
+
+
+def _insert(connection: sa.Connection, columns: Columns, blobs: dict[str, Any]) -> None:
+    rows: dict[str, Any] = {**columns, **blobs}
+    if (empty := columns["non_finite"] == columns["size"]).any():
+        rows.update({name: np.ma.array(columns[name], mask=empty) for name in ("low", "high")})
     new_zones = zones_of(columns)
     withdraw_rollups(connection, new_zones["series_id"], new_zones["rl_step"])
     copy_rows(connection, segments, rows)
     _widen_zones(connection, new_zones)
     _widen_series(connection, columns)
-    return columns
 
 
-def delete_segments(connection: sa.Connection, firsts: Points) -> None:
+def delete_segments(connection: sa.Connection, firsts: Points, tracks: Ints | None = None) -> None:
     """Delete the segments that begin with these points, and the zones that this leaves empty."""
     if not len(firsts.value):
         return
-    series_ids = firsts.environment >> SERIES_SHIFT
-    keys = {
-        "series_id": series_ids,
+    members = firsts.environment[None] >> SERIES_SHIFT if tracks is None else members_of(tracks, firsts.environment)
+    series_ids, environment_ids = members.ravel(), firsts.environment & ENVIRONMENT_MASK
+    places = {
         "rl_step": firsts.rl_step,
-        "environment_id": firsts.environment & ENVIRONMENT_MASK,
+        "environment_id": environment_ids,
         "episode": firsts.episode,
         "env_step": firsts.env_step,
     }
-    withdraw_rollups(connection, series_ids, firsts.rl_step)
+    keys = {"series_id": series_ids, **{name: np.tile(column, len(members)) for name, column in places.items()}}
+    withdraw_rollups(connection, series_ids, keys["rl_step"])
     delete_rows(connection, segments, keys)
     connection.execute(
         sa.delete(zones).where(
-            among(zones.c.series_id, set(series_ids.tolist())),
+            among(zones.c.series_id, np.unique(series_ids).tolist()),
             zones.c.rl_step.between(int(firsts.rl_step.min()), int(firsts.rl_step.max())),
             ~sa.exists().where(segments.c.series_id == zones.c.series_id, segments.c.rl_step == zones.c.rl_step),
         )
@@ -140,9 +162,9 @@ def read_edges(connection: sa.Connection, series_id: int, *conditions: sa.Column
 
 
 def _widen_zones(connection: sa.Connection, columns: Columns) -> None:
-    most, least = ("GREATEST", "LEAST") if connection.dialect.name == "postgresql" else ("MAX", "MIN")
     bounds = (
-        f"{name} = {least if name == 'first_episode' else most}({zones.name}.{name}, excluded.{name})"
+        f"{name} = CASE WHEN excluded.{name} {'<' if name == 'first_episode' else '>'} {zones.name}.{name} "
+        f"THEN excluded.{name} ELSE {zones.name}.{name} END"
         for name in columns
         if not zones.c[name].primary_key
     )

@@ -1,23 +1,29 @@
-"""`log_rl_environment_step`."""
+"""`log_rl_environment_step`, and `log_block` for the package's own recorders."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from time import time_ns
 from typing import Any
 
 import numpy as np
 
+from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import Scale
+from metrana.store.records.columns import Floats
 from metrana.store.records.kind import Entry
 from metrana.store.tables import NO_EPISODE
+from metrana.write.calls.buffer import pack_float
 from metrana.write.calls.state import Calls
-from metrana.write.calls.steps import StepArguments, commit, fit_shapes, one_step, one_step_each, plan_steps
-from metrana.write.calls.streams import environment_ids
+from metrana.write.calls.step_positions import Plan, Steps, highest, one_step, one_step_each, plan_steps
+from metrana.write.calls.streams import Company, SeriesArguments
 from metrana.write.calls.validation import (
-    DEFAULT_ENVIRONMENT,
     as_positions,
     as_timestamps,
     as_values,
+    check_name,
+    environment_ids,
     is_number,
     named_values,
 )
@@ -40,38 +46,32 @@ def log_steps(
     timestamp: Any,
 ) -> None:
     now = time_ns() // 1_000_000 if timestamp is None else as_timestamps(timestamp)
-    if (
-        type(rl_step) is type(now) is int
-        and type(metric_name) is str
-        and 0 <= rl_step <= MAX_POSITION
-        and (
-            entry := _plain_step(
-                calls, metric_name, value, rl_step, episode, evaluation, env_step, first_step, env_id, labels, now
-            )
-        )
-    ):
-        calls.add((entry,), rl_step)
-        return
-    arguments = StepArguments(
-        NO_EPISODE if episode is None else as_positions("episode", episode),
-        None if env_step is None else as_positions("env_step", env_step),
-        as_positions("rl_step", rl_step),
-        now,
-        first_step,
-    )
     ids, single = environment_ids(env_id)
-    plans = []
+    if type(rl_step) is type(now) is int and 0 <= rl_step <= MAX_POSITION:
+        entry = _plain_step(
+            calls, metric_name, value, rl_step, episode, evaluation, env_step, first_step, ids, single, labels, now
+        )
+        if entry:
+            calls.add((entry,), rl_step)
+            return
+    positions = _checked(episode, env_step, rl_step, now)
+    by_shape: dict[tuple[int, ...], dict[str, Floats]] = defaultdict(dict)
     for name, given in named_values(metric_name, value):
-        series = calls.streams.series(name, _STEP_SCALE, labels, evaluation)
-        values, fitted = fit_shapes(name, as_values(name, given), len(ids), single, arguments)
-        if values.size:
-            plans.append(plan_steps(series, calls.streams.group(series, ids, env_step is None), values, fitted))
-    commit(calls, plans, arguments.rl_step)
+        values = as_values(name, given)
+        by_shape[values.shape][name if type(name) is str else check_name("metric_name", name)] = values
+    plans = []
+    for shape, named in by_shape.items():
+        company = calls.streams.company(tuple(named), labels, evaluation)
+        fitted = _fit(next(iter(named)), shape, len(ids), single, positions)
+        if 0 not in shape:
+            steps = _steps((len(ids), math.prod(shape) // len(ids)), None, first_step, **fitted)
+            plans += _plan(calls, company, ids, steps, list(named.values()))
+    _commit(calls, plans)
 
 
 def log_block(
     calls: Calls,
-    series: Sequence[tuple[str, Any, Any]],
+    series: Sequence[SeriesArguments],
     values: Any,
     env_ids: Sequence[str],
     episode: Any,
@@ -80,63 +80,162 @@ def log_block(
     timestamp: Any = None,
     valid: Any = None,
 ) -> None:
-    """Log several series, each a (name, labels, evaluation), at the same positions.
+    """Log several series, each a (name, labels, evaluation), at the same positions. It stores all of them or none.
 
     Each value is `[M]` or `[M, T]`, and the positions and `valid` broadcast to that. Only valid points are logged.
     """
-    shape = np.shape(values[0])
-    columns = [None if c is None else np.broadcast_to(c, shape) for c in (rl_step, episode, env_step, timestamp)]
-    parts: list[Any] = [(env_ids, ...)]
-    if valid is not None and not np.all(valid):
-        rows = np.broadcast_to(valid, shape).reshape(len(env_ids), -1)
-        parts = [(name, (at, rows[at])[: len(shape)]) for at, name in enumerate(env_ids) if rows[at].any()]
-    for ids, chosen in parts:
-        rl_step, episode, env_step, now = (None if c is None else c[chosen] for c in columns)
-        for (name, labels, evaluation), value in zip(series, values, strict=True):
-            log_steps(
-                calls, name, np.asarray(value)[chosen], rl_step, episode, evaluation, env_step, 0, ids, labels, now
-            )
+    arrays = [as_values(name, given) for (name, _, _), given in zip(series, values, strict=True)]
+    if not arrays:
+        return
+    shape = arrays[0].shape
+    if shape[:1] != (len(env_ids),) or any(array.shape != shape for array in arrays):
+        raise MetranaValidationError(f"for {len(env_ids)} env_ids the values have shapes {[a.shape for a in arrays]}")
+    valid = None if valid is None or np.all(valid) else np.broadcast_to(np.asarray(valid, dtype=bool), shape)
+    if 0 in shape or (valid is not None and not valid.any()):
+        return
+
+    def flat(column: Any) -> Any:
+        if column is None or not np.ndim(column):
+            return column
+        column = np.broadcast_to(column, shape)
+        return column.ravel() if valid is None else column[valid]
+
+    now = time_ns() // 1_000_000 if timestamp is None else as_timestamps(flat(timestamp))
+    env_step = None if env_step is None else np.broadcast_to(env_step, shape)
+    positions = _checked(flat(episode), flat(env_step), flat(rl_step), now)
+    steps = _steps((shape[0], arrays[0].size // shape[0]), valid, 0, **positions)
+    _commit(calls, _plan(calls, calls.streams.mixed_company(series), env_ids, steps, list(map(flat, arrays))))
 
 
 def _plain_step(
     calls: Calls,
-    metric_name: str,
+    metric_name: Any,
     value: Any,
     rl_step: int,
     episode: Any,
     evaluation: Any,
     env_step: Any,
     first_step: int,
-    env_id: Any,
+    ids: Any,
+    single: bool,
     labels: Any,
     now: int,
 ) -> Entry | None:
-    """The calls that a training loop makes at every step. None, with nothing changed, for any other."""
-    series = calls.streams.series(metric_name, _STEP_SCALE, labels, evaluation)
+    """The calls that a training loop makes at every step. None, with no position changed, for any other."""
+    if type(metric_name) is str:
+        if not (is_number(value) if single else _is_one_each(value, ids)):
+            return None
+        track, values = calls.streams.series(metric_name, _STEP_SCALE, labels, evaluation), [value]
+    elif type(metric_name) is dict and value is None:
+        values = list(metric_name.values())
+        if not all(map(is_number, values) if single else (_is_one_each(one, ids) for one in values)):
+            return None
+        if len(company := calls.streams.company(tuple(metric_name), labels, evaluation)) != 1:
+            return None
+        ((track, places),) = company
+        values = [values[place] for place in places]
+    else:
+        return None
     if type(episode) is np.int64:
         episode = int(episode)
     if episode is None:
         episode = NO_EPISODE
-    elif not series.episodic or (type(episode) is int and not 0 <= episode <= MAX_POSITION):
+    elif not track.episodic or (type(episode) is int and not 0 <= episode <= MAX_POSITION):
         return None
-    if env_id is None or type(env_id) is str:
-        slot = series.slots.get(DEFAULT_ENVIRONMENT if env_id is None else env_id)
-        if slot is not None and is_number(value) and type(episode) is int and type(env_step) in _OPTIONAL_INT:
-            return one_step(series, slot, value, rl_step, episode, env_step, first_step, now)
-    elif (
+    if single:
+        slot = track.slots.get(ids[0])
+        if slot is None or type(episode) is not int or type(env_step) not in _OPTIONAL_INT:
+            return None
+        data = pack_float(value) if value is not None else b"".join(map(pack_float, values))
+        return one_step(track, slot, data, rl_step, episode, env_step, first_step, now)
+    if track.episodic is not (episode is not NO_EPISODE):
+        return None
+    if value is not None and value.ndim == 2:
+        if type(episode) is np.ndarray and episode.shape == value.shape:
+            episode = episode[:, 0]
+        if type(env_step) is np.ndarray and env_step.shape == value.shape:
+            env_step = env_step[:, 0]
+    group = calls.streams.group(track, ids, env_step is None)
+    if len(track.series) != len(values):  # it has just been split
+        return None
+    return one_step_each(track, group, _side_by_side(values), rl_step, episode, env_step, first_step, now)
+
+
+def _is_one_each(value: Any, ids: Any) -> bool:
+    return (
         type(value) is np.ndarray
-        and type(env_id) in (list, tuple)
-        and value.shape in ((len(env_id),), (len(env_id), 1))
+        and value.shape in ((len(ids),), (len(ids), 1))
         and value.dtype.kind in "fiub"
-        and len(value)
-        and series.episodic is (episode is not NO_EPISODE)
-    ):
-        if value.ndim == 2:
-            shape, value = value.shape, value[:, 0]
-            if type(episode) is np.ndarray and episode.shape == shape:
-                episode = episode[:, 0]
-            if type(env_step) is np.ndarray and env_step.shape == shape:
-                env_step = env_step[:, 0]
-        group = calls.streams.group(series, env_id, env_step is None)
-        return one_step_each(series, group, value, rl_step, episode, env_step, first_step, now)
-    return None
+        and len(ids) > 0
+    )
+
+
+def _side_by_side(values: Sequence[Any]) -> bytes:
+    """The bytes of `[N, S]` float64 values, from each series' N."""
+    if len(values) == 1:
+        return values[0].astype(np.float64, copy=False).tobytes()
+    return np.ascontiguousarray(np.array([one.ravel() for one in values]).T, dtype=np.float64).tobytes()
+
+
+def _checked(episode: Any, env_step: Any, rl_step: Any, timestamp: Any) -> dict[str, Any]:
+    return {
+        "episode": NO_EPISODE if episode is None else as_positions("episode", episode),
+        "env_step": None if env_step is None else as_positions("env_step", env_step),
+        "rl_step": as_positions("rl_step", rl_step),
+        "timestamp": timestamp,
+    }
+
+
+def _fit(metric_name: str, shape: tuple[int, ...], count: int, single: bool, positions: dict[str, Any]) -> Any:
+    """The positions as integers, or flat with one for each point. An `env_step` that is not becomes `head_step`."""
+    if (len(shape) > 1) if single else (not 1 <= len(shape) <= 2 or shape[0] != count):
+        expected = (
+            "one env_id it must be a scalar or [T]"
+            if single
+            else f"{count} env_ids it must be [{count}] or [{count}, T]"
+        )
+        raise MetranaValidationError(f"the value of {metric_name!r} has shape {list(shape)}, but for {expected}")
+    fitted = dict(positions)
+    for argument, column in positions.items():
+        is_array = isinstance(column, np.ndarray)
+        if is_array and column.shape == shape:
+            fitted[argument] = column.ravel()
+        elif is_array and column.shape != (count,):
+            raise MetranaValidationError(
+                f"{argument} has shape {list(column.shape)}, but must be a scalar, one for each "
+                f"environment ([{count}]) or one for each point of {metric_name!r} ({list(shape)})"
+            )
+        elif argument == "env_step":
+            fitted.update(env_step=None, head_step=column)
+        elif is_array:
+            fitted[argument] = column.repeat(shape[-1] if shape else 1)
+    return fitted
+
+
+def _steps(
+    shape: tuple[int, int], valid: Any, first_step: int, episode: Any, head_step: Any = None, **rest: Any
+) -> Steps:
+    rows, sizes = None, np.full(*shape)
+    if valid is not None:
+        sizes = valid.reshape(shape).sum(axis=1)
+        rows = sizes.nonzero()[0]
+        sizes = sizes[rows]
+    ends = sizes.cumsum()
+    episode = np.full(ends[-1], episode) if isinstance(episode, int) else episode
+    return Steps(rows, ends - sizes, episode, head_step=head_step, first_step=first_step, **rest)
+
+
+def _plan(calls: Calls, company: Company, ids: Any, steps: Steps, values: list[Floats]) -> list[Plan]:
+    numbering = steps.env_step is None and steps.head_step is None
+    return [
+        plan_steps(track, group, steps, _side_by_side([values[place] for place in places]))
+        for track, places, group in calls.streams.groups(company, ids, numbering)
+    ]
+
+
+def _commit(calls: Calls, plans: list[Plan]) -> None:
+    # Positions first: Ctrl-C in between then leaves a gap, never two points at one position.
+    for plan in plans:
+        plan.advance()
+    if plans:
+        calls.add([plan.entry for plan in plans], max(highest(plan.rl_step) for plan in plans))

@@ -83,8 +83,23 @@ def named_values(metric_name: object, value: object) -> list[tuple[Any, Any]]:
     return list(metric_name.items())
 
 
+def environment_ids(env_id: Any) -> tuple[Any, bool]:
+    """A list or tuple of ids, yet to be checked, and whether `env_id` named just one without a list."""
+    if env_id is None or isinstance(env_id, str):
+        return (DEFAULT_ENVIRONMENT if env_id is None else env_id,), True
+    if isinstance(env_id, (list, tuple)):
+        return env_id, False
+    if getattr(env_id, "ndim", None) == 1:
+        return env_id.tolist(), False
+    raise refuse("env_id", "a string or a list of strings", env_id)
+
+
 def check_environments(env_id: Any) -> list[str]:
-    names = [check_name("each env_id", name) for name in env_id]
+    names = list(env_id)
+    # All at once, since there may be a hundred thousand. One by one only to find the fault.
+    is_plain = set(map(type, names)) == {str} and all(names) and max(map(len, names)) <= MAX_NAME_LENGTH
+    if not (is_plain and is_storable("".join(names))):
+        names = [check_name("each env_id", name) for name in names]
     if len(set(names)) < len(names):
         raise MetranaValidationError(f"env_id names {Counter(names).most_common(1)[0][0]!r} more than once")
     return names

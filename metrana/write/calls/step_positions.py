@@ -1,0 +1,204 @@
+"""Numbering and checking environment steps, and making buffer entries of them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from metrana.model.errors import MetranaValidationError
+from metrana.model.limits import MAX_POSITION
+from metrana.store.records.columns import Ints, stretch_sizes
+from metrana.store.records.kind import ENTRY_WEIGHT, WEIGHT_BYTES, Entry
+from metrana.store.records.step_points import StepPoints, block_weight
+from metrana.store.tables import NO_EPISODE
+from metrana.write.calls.buffer import column_bytes, pack_int
+from metrana.write.calls.streams import Group, Track
+
+Column = int | Ints
+
+_ONE = np.array(1, dtype=np.int64)  # NumPy adds an array faster than an int
+
+
+class Steps(NamedTuple):
+    """The positions of a call's points, each environment's together. A column has one for all, or one for each."""
+
+    rows: Any  # which of the call's environments have points; None for all
+    first: Ints  # where each one's begin
+    episode: Ints  # NO_EPISODE for a non-episodic series
+    env_step: Ints | None
+    head_step: Column | None  # instead of `env_step`: only that of each environment's first point
+    rl_step: Column
+    timestamp: Column
+    first_step: int  # where counting starts in an episode
+
+
+class Plan(NamedTuple):
+    """Points that have passed every check, and where they leave their streams. Nothing has changed yet."""
+
+    track: Track
+    slots: Any
+    entry: Entry
+    episode: Ints
+    env_step: Ints
+    rl_step: Column
+
+    def advance(self) -> None:
+        track, slots, rl_step = self.track, self.slots, self.rl_step
+        track.episodic = bool(self.episode[0] != NO_EPISODE)
+        track.highest_rl_step = max(track.highest_rl_step, highest(rl_step))
+        track.env_step[slots] = self.env_step
+        track.episode[slots] = self.episode
+        track.rl_step[slots] = rl_step
+
+
+def highest(column: Column) -> int:
+    return column if isinstance(column, int) else int(column.max())
+
+
+def one_step(
+    track: Track, slot: int, values: bytes, rl_step: int, episode: int, env_step: int | None, first_step: int, now: int
+) -> Entry | None:
+    """Advance a track by a point in one environment. None, with nothing changed, leaves it to `plan_steps`."""
+    episodes, env_steps, rl_steps, streams = track.cells
+    last_episode = episodes[slot]
+    if episode == last_episode:
+        if env_step is None:
+            env_step = env_steps[slot] + 1
+        elif env_step <= env_steps[slot]:
+            return None
+    elif episode < last_episode or track.episodic is not (episode != NO_EPISODE):
+        return None
+    elif env_step is None:
+        env_step = first_step
+    if rl_step < rl_steps[slot] or not 0 <= env_step <= MAX_POSITION:
+        return None
+    env_steps[slot], episodes[slot], rl_steps[slot] = env_step, episode, rl_step
+    if rl_step > track.highest_rl_step:
+        track.highest_rl_step = rl_step
+    return (
+        StepPoints,
+        ENTRY_WEIGHT + 1 + len(values) // WEIGHT_BYTES,
+        pack_int(streams[slot]),
+        pack_int(episode),
+        pack_int(env_step),
+        pack_int(rl_step),
+        pack_int(now),
+        values,
+    )
+
+
+def one_step_each(
+    track: Track, group: Group, values: bytes, rl_step: int, episode: Any, env_step: Any, first_step: int, now: int
+) -> Entry | None:
+    """As `one_step`, for a point in each of several environments that comes straight after the last."""
+    slots, count = group.slots, len(group.streams)
+    if type(episode) is int:
+        episode_bytes = pack_int(episode) * count
+    elif _is_column(episode, count):
+        episode_bytes = episode.tobytes()
+    else:
+        return None
+    last_episodes, steps = track.episode[slots], track.env_step[slots] + _ONE
+    if begins_episode := episode_bytes != last_episodes.tobytes():
+        jumps = episode - last_episodes
+        # Read as unsigned, a step back is a long jump too. So is one from UNSET.
+        unsigned = jumps.view(np.uint64)
+        if unsigned.item(unsigned.argmax()) > MAX_POSITION:
+            return None
+        if type(episode) is not int and episode.item(episode.argmax()) > MAX_POSITION:
+            return None
+        steps[jumps.nonzero()] = first_step
+    step_bytes = steps.tobytes()
+    if env_step is not None and not (_is_column(env_step, count) and env_step.tobytes() == step_bytes):
+        return None
+    if rl_step < track.highest_rl_step or steps.item(steps.argmax()) > MAX_POSITION:
+        return None
+    track.env_step[slots] = steps
+    if begins_episode:
+        track.episode[slots] = episode
+    track.rl_step[slots] = track.highest_rl_step = rl_step
+    return (
+        StepPoints,
+        ENTRY_WEIGHT + block_weight(count, len(track.series)),
+        group.stream_bytes,
+        episode_bytes,
+        step_bytes,
+        pack_int(rl_step) * count,
+        pack_int(now) * count,
+        values,
+    )
+
+
+def _is_column(column: Any, count: int) -> bool:
+    return type(column) is np.ndarray and column.dtype == _ONE.dtype and column.shape == (count,)
+
+
+def plan_steps(track: Track, group: Group, steps: Steps, values: bytes) -> Plan:
+    rows, first, episode, env_step, head_step, rl_step, timestamp, first_step = steps
+    episodic = bool(episode[0] != NO_EPISODE)
+    if track.episodic is (not episodic):
+        raise MetranaValidationError(
+            f"episode must {'be None' if episodic else 'not be None'} for {track.identity.key!r}, "
+            f"which was first logged {'without' if episodic else 'with'} episodes"
+        )
+    slots, streams, count = group.slots, group.streams, len(episode)
+    if rows is not None:
+        slots, streams = np.arange(len(track.episode))[slots][rows], streams[rows]
+    sizes, before = stretch_sizes(first, count), (track.episode[slots], track.env_step[slots], track.rl_step[slots])
+    last_episodes = _previous(episode, first, before[0])
+    if env_step is None:
+        counted = np.where(episode[first] == before[0], before[1] + 1, first_step) if head_step is None else head_step
+        env_step = _count_on(episode != last_episodes, first, counted, first_step if head_step is None else 0)
+        if env_step.max() > MAX_POSITION:
+            raise MetranaValidationError(f"env_step of {track.identity.key!r} would pass 2**53")
+
+    def where(at: Any) -> str:
+        row = np.searchsorted(first, at, side="right") - 1
+        return f"{track.identity.key!r} in environment {group.names[row if rows is None else rows[row]]!r}"
+
+    if np.count_nonzero(back := episode < last_episodes):
+        at = back.argmax()
+        raise MetranaValidationError(
+            f"episode goes back: {where(at)} has reached episode {last_episodes[at]}, and got {episode[at]}"
+        )
+    if steps.env_step is not None or head_step is not None:
+        last_steps = _previous(env_step, first, before[1])
+        if np.count_nonzero(back := (env_step <= last_steps) & (episode == last_episodes)):
+            at = back.argmax()
+            raise MetranaValidationError(
+                f"env_step must advance: {where(at)} has reached step {last_steps[at]}"
+                f"{f' of episode {episode[at]}' if episodic else ''}, and got {env_step[at]}"
+            )
+    if not isinstance(rl_step, int) or rl_step < track.highest_rl_step:
+        given = np.broadcast_to(rl_step, count)
+        last_rl_steps = _previous(given, first, before[2])
+        if np.count_nonzero(back := given < last_rl_steps):
+            at = back.argmax()
+            raise MetranaValidationError(
+                f"rl_step goes back: {where(at)} has reached RL step {last_rl_steps[at]}, and got {given[at]}. "
+                "To resume from a checkpoint, pass rewind_to_rl_step to init."
+            )
+    columns = (column_bytes(column, count) for column in (streams.repeat(sizes), episode, env_step, rl_step, timestamp))
+    entry = StepPoints, ENTRY_WEIGHT + block_weight(count, len(track.series)), *columns, values
+    ends = first + sizes - 1
+    return Plan(
+        track, slots, entry, episode[ends], env_step[ends], rl_step if isinstance(rl_step, int) else rl_step[ends]
+    )
+
+
+def _previous(column: Ints, first: Ints, before: Ints) -> Ints:
+    """For each point, what the point before it in its environment had."""
+    previous = np.empty(len(column), dtype=np.int64)
+    previous[1:] = column[:-1]
+    previous[first] = before
+    return previous
+
+
+def _count_on(begins_episode: Any, first: Ints, head_step: Column, first_step: int) -> Ints:
+    """Every point's env step, from that of each environment's first."""
+    begins_episode[first] = True
+    begins = begins_episode.nonzero()[0]
+    starts = np.full(len(begins), first_step)
+    starts[begins.searchsorted(first)] = head_step
+    steps = (starts - begins).repeat(stretch_sizes(begins, len(begins_episode)))
+    steps += np.arange(len(steps))
+    return steps
