@@ -1,6 +1,7 @@
 """Runs the benchmarks and prints their tables as Markdown."""
 
 import argparse
+import importlib
 import os
 import platform
 import sqlite3
@@ -8,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import bulk, footprint, importing, live, real_writing, scaling, training
+from benchmarks import bulk, footprint, importing, live, scaling, training
 from benchmarks.figures import Figure, digits, print_table
 from benchmarks.setting import Setting
 from benchmarks.workloads import SHAPES
@@ -33,7 +34,6 @@ def _transfer(setting: Setting) -> None:
 
 SECTIONS = {
     "live": live.run,
-    "writing": real_writing.run,
     "bulk": bulk.run,
     "footprint": footprint.run,
     "scaling": scaling.run,
@@ -41,6 +41,11 @@ SECTIONS = {
     "portal": scaling.run_portal,
     "transfer": _transfer,
 }
+# A module that sets SECTION is a section of that name.
+for _path in sorted(Path(__file__).parent.glob("*.py")):
+    if "\nSECTION = " in _path.read_text():
+        _module = importlib.import_module(f"benchmarks.{_path.stem}")
+        SECTIONS[_module.SECTION] = _module.run
 
 
 def main() -> None:

@@ -5,6 +5,8 @@ from benchmarks.figures import print_table
 from benchmarks.releases import WRITE_HEADINGS, write_rows
 from benchmarks.setting import Setting
 
+SECTION = "writing"
+
 
 def run(setting: Setting) -> None:
     shapes = {
