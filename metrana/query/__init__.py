@@ -18,6 +18,7 @@ from metrana.model.errors import (
     VaryingAttributeWarning,
 )
 from metrana.model.series import Scale
+from metrana.model.video import Video
 from metrana.query.client import QueryClient
 from metrana.query.conditions import ENV_ID, ENV_LATEST_EPISODE, ENV_LATEST_RL_STEP, AttrFilter, AttrOrderBy, Condition
 from metrana.query.groupings import Bins, Label, RLAggregation
@@ -26,6 +27,9 @@ from metrana.query.selectors import SeriesFilter, SeriesOrderBy, SeriesQuery, Se
 from metrana.query.sql.definitions import AttributeDefinition, MetricDefinition, SeriesDefinition
 from metrana.query.sql.info import RLInfo
 from metrana.query.timeline import Episode, EpisodeRange, RLStep, RLStepRange, StepRange, TotalStepRange, WallTimeRange
+from metrana.query.within.content_filters import Has, TextFilter
+from metrana.query.within.fetched import FetchedEpisode
+from metrana.query.within.replaying import ReplayError
 
 __all__ = [
     "ENV_ID",
@@ -43,6 +47,8 @@ __all__ = [
     "EnvironmentsSelection",
     "Episode",
     "EpisodeRange",
+    "FetchedEpisode",
+    "Has",
     "IncompleteEpisodeWarning",
     "Label",
     "MetranaQueryError",
@@ -61,6 +67,7 @@ __all__ = [
     "RLInfo",
     "RLStep",
     "RLStepRange",
+    "ReplayError",
     "RunsSelection",
     "Scale",
     "SeriesDefinition",
@@ -70,8 +77,10 @@ __all__ = [
     "SeriesSummary",
     "StepRange",
     "SummaryFunction",
+    "TextFilter",
     "TotalStepRange",
     "UnevenRunsWarning",
     "VaryingAttributeWarning",
+    "Video",
     "WallTimeRange",
 ]

@@ -37,6 +37,9 @@ from metrana.query.sql.definitions import AttributeDefinition, MetricDefinition,
 from metrana.query.sql.info import RLInfo
 from metrana.query.sql.run_series import checked_ends, extent
 from metrana.query.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange, StepRange, XRange, as_range
+from metrana.query.within import fetching
+from metrana.query.within.fetched import FetchedEpisode
+from metrana.query.within.non_finite_traces import non_finite_with_traces
 from metrana.store.access import open_for_reading
 from metrana.store.databases.engine import database_at
 from metrana.store.formats.revisions import revision_of
@@ -533,6 +536,41 @@ class QueryClient:
         next(started)  # so that bad arguments raise here, and not in the caller's loop
         return started
 
+    def fetch_episode(
+        self,
+        run: str,
+        environment: str,
+        episode: int,
+        *,
+        evaluation: bool | None = None,
+        traces: bool | Iterable[str] = True,
+        project_name: str | None = None,
+    ) -> FetchedEpisode:
+        """Everything about one episode: its steps, results, attributes, traces, text and video.
+
+        Args:
+            run: The run's name.
+            environment: The environment's id.
+            episode: The episode's number.
+            evaluation: Which is meant, if training and evaluation both have that id and number.
+            traces: The names of the traces to read, or False for none.
+            project_name: By default the client's.
+
+        Returns:
+            A `FetchedEpisode`, which a notebook shows and which can be replayed.
+
+        Example:
+            >>> with metrana.init("ppo-1") as run:
+            ...     run.log_rollout([[1], [2]], [[0], [1]], rl_step=0, time_axis=0, traces={"action": [[7], [8]]})
+            >>> episode = QueryClient().fetch_episode("ppo-1", "env-0", 0)
+            >>> episode.steps["reward"].tolist(), episode.traces["action"].tolist()
+            ([1.0, 2.0], [7, 8])
+        """
+        return self._answer(
+            project_name,
+            lambda scope: fetching.fetch_episode(scope, run, environment, episode, self._kind(evaluation), traces),
+        )
+
     def find_non_finite(
         self,
         run: str,
@@ -562,7 +600,7 @@ class QueryClient:
         """
         limit = checks.optional_integer(max_rows, "max_rows")
         return self._answer(
-            project_name, lambda scope: point_frames.non_finite(scope, scope.run(run), series, limit), evaluation
+            project_name, lambda scope: non_finite_with_traces(scope, scope.run(run), series, limit), evaluation
         )
 
     # Changes and their causes

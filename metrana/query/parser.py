@@ -18,6 +18,7 @@ from metrana.query.conditions import COMPARISONS, AttrFilter, AttrOrderBy, Condi
 from metrana.query.groupings import Bins, Label
 from metrana.query.rendering import KEYWORDS, Literal
 from metrana.query.selectors import SeriesFilter, SeriesOrderBy, SeriesQuery, SeriesSummary, SummaryComparison
+from metrana.query.within.content_filters import content_test
 
 MAX_EXPRESSION_LENGTH = 100_000
 MAX_EXPRESSION_NESTING = 32
@@ -273,6 +274,13 @@ class _Builder(lark.Transformer[Token, Any]):
 
     def series_exists(self, query: SeriesQuery, _: Token) -> Condition:
         return SeriesFilter(query.metric)._with(scale=query.scale, _tests=query._tests).exists()
+
+    def content(self, function: Token, argument: Token) -> tuple[Token, str]:
+        return function, _text(argument)
+
+    def content_test(self, content: tuple[Token, str], operator: Token | None = None, value: Any = None) -> Condition:
+        with _at(content[0]):
+            return content_test(content[0].value, content[1], operator and operator.value.upper(), value)
 
     def order(self, key: AttrFilter | SeriesSummary, direction: Token | None) -> SeriesOrderBy | AttrOrderBy:
         order: SeriesOrderBy | AttrOrderBy

@@ -12,7 +12,15 @@ from fastapi.staticfiles import StaticFiles
 
 from metrana.model.errors import MetranaValidationError
 from metrana.query import QueryClient
-from metrana.server import limits, private, rpc_definitions, rpc_environments, rpc_explanations, rpc_series
+from metrana.server import (
+    limits,
+    private,
+    rpc_definitions,
+    rpc_environments,
+    rpc_episodes,
+    rpc_explanations,
+    rpc_series,
+)
 from metrana.server.errors import handle_errors
 from metrana.server.guard import Guard
 from metrana.server.responses import Error
@@ -55,7 +63,7 @@ def create_app(
         title="metrana", version="1", description=_DESCRIPTION, docs_url=None, redoc_url=None, lifespan=lifespan
     )
     app.state.client, app.state.location, app.state.max_points = client, location, max_points
-    for module in (rpc_environments, rpc_definitions, rpc_series, rpc_explanations):
+    for module in (rpc_environments, rpc_definitions, rpc_series, rpc_episodes, rpc_explanations):
         app.include_router(module.router, prefix="/v1", responses={"4XX": {"model": Error}})
     app.include_router(private.router, prefix="/private", include_in_schema=False)
     app.add_api_route("/", lambda: FileResponse(_PORTAL / "index.html"), include_in_schema=False)

@@ -54,11 +54,10 @@ class _Curves:
     def table(self, runs: list[StoredRun], x: Ints) -> Floats:
         """A row for each of `x`, and a column for each run; NaN where it has no value."""
         table = np.full((len(x), len(runs)), np.nan)
-        for column, run in enumerate(runs):
-            wanted = np.isin(self.x(run), x)
-            table[np.searchsorted(x, self.x(run)[wanted]), column] = self._values[self._rows.get(run.id, _NOTHING)][
-                wanted
-            ]
+        rows = [self._rows.get(run.id, _NOTHING) for run in runs]
+        own, columns = np.concatenate([_NOTHING, *rows]), np.repeat(np.arange(len(runs)), list(map(len, rows)))
+        places = pd.Index(x).get_indexer(pd.Index(self._x[own]))
+        table[places[places >= 0], columns[places >= 0]] = self._values[own[places >= 0]]
         return table
 
 
@@ -82,7 +81,7 @@ def compare(
         frame = pd.DataFrame(estimates, columns=["value", "low", "high"], index=pd.Index(x, name=axis.name))
         frame["runs"] = counts
         frame.attrs["non_finite_points"] = sum(curves.skipped.get(run.id, 0) for run in runs)
-        if series and runs:
+        if series and runs and (not len(x) or counts.sum() < sum(len(curves.x(run)) for run in runs)):
             by_name = {run.name: curves.x(run) for run in runs}
             if names := _warn_of_gaps(scope, groups.name(key), by_name, axis, fewest):
                 limiting[key[0] if len(key) == 1 else key] = names
