@@ -45,4 +45,6 @@ def _compare(client: QueryClient) -> pd.DataFrame:
 
 
 def _list(client: QueryClient) -> pd.DataFrame:
-    return client.fetch_runs(order_by="attr(config/p0) DESC", attributes=AttributeFilter("config/")).filter(like="config/")
+    return client.fetch_runs(order_by="attr(config/p0) DESC", attributes=AttributeFilter("config/")).filter(
+        like="config/"
+    )

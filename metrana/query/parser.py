@@ -287,7 +287,7 @@ class _Builder(lark.Transformer[Token, Any]):
         if isinstance(key, AttrFilter):
             order = AttrOrderBy(key.path)
         else:
-            order = SeriesOrderBy(key.metric, key.function)._with(scale=key.scale, _tests=key._tests)
+            order = SeriesOrderBy(key.metric, key._score or key.function)._with(scale=key.scale, _tests=key._tests)
         return order.desc() if direction is not None and direction.type == "DESC" else order
 
     def attribute_grouping(self, attribute: AttrFilter) -> str:

@@ -29,12 +29,12 @@ def _grid(run, x_range, buckets):
     return grid(x_range.lo or 0, hi or 0, **buckets)
 
 
-def _group(groupings, subject, point):
+def group_of(groupings, subject, point):
     keys = (dict(point.series.labels).get(by.key) if isinstance(by, Label) else by.of(subject) for by in groupings)
     return tuple(None if is_missing(key) else key for key in keys)
 
 
-def _across(members, function, aggregations, counted):
+def across(members, function, aggregations, counted):
     """`members` holds (row, unit, point): a unit's points are summarised, and then a row's units are reduced."""
     rows = {}
     for row, triples in grouped(members, lambda triple: triple[0]).items():
@@ -59,8 +59,8 @@ def across_environments(run, series, x_range, *, aggregations=("avg",), filter=N
             attribute = partial(run.attribute, environment, episode=point.episode)
             subject = Subject(attribute, lambda selector, cell=(environment, x): cells(selector)[cell])
             if filter is None or filter.of(subject):
-                members.append(((*_group(group_by, subject, point), label_of(x)), environment, point))
-    return _across(members, series.function, aggregations, "environments")
+                members.append(((*group_of(group_by, subject, point), label_of(x)), environment, point))
+    return across(members, series.function, aggregations, "environments")
 
 
 def across_episodes(run, series, x_range=None, *, aggregations=("avg",), filter=None, group_by=(), **buckets):
@@ -78,8 +78,8 @@ def across_episodes(run, series, x_range=None, *, aggregations=("avg",), filter=
         subject = episode_subject(run, environment, episode)
         if filter is None or filter.of(subject):
             for point in subject.points(series):
-                members.append(((*_group(group_by, subject, point), *label), (environment, episode), point))
-    return _across(members, series.function, aggregations, "episodes")
+                members.append(((*group_of(group_by, subject, point), *label), (environment, episode), point))
+    return across(members, series.function, aggregations, "episodes")
 
 
 def across_runs(groups, series, *, aggregations, x_range, buckets_count=None):
@@ -94,7 +94,7 @@ def across_runs(groups, series, *, aggregations, x_range, buckets_count=None):
         for point in run.points_of(series)
         if x_range.holds(point.rl_step)
     ]
-    return _across(members, series.function or "avg", aggregations, "runs")
+    return across(members, series.function or "avg", aggregations, "runs")
 
 
 def _curve(run, series, x_range, buckets):
@@ -102,7 +102,7 @@ def _curve(run, series, x_range, buckets):
         label_of = grid(x_range.lo or 0, x_range.hi, **buckets)
         points = [point for point in run.points_of(series) if x_range.holds(point.rl_step)]
         run.check([series])
-        rows = _across([((label_of(p.rl_step),), run.name, p) for p in points], series.function, ["avg"], "runs").rows
+        rows = across([((label_of(p.rl_step),), run.name, p) for p in points], series.function, ["avg"], "runs").rows
     else:
         episodic = all(point.episode is not None for point in run.points_of(series))
         rows = (across_episodes if episodic else across_environments)(run, series, x_range, **buckets).rows
