@@ -16,12 +16,13 @@ def random_points(rng):
         jump, irregular = rng.choice([1, 1, 8]), rng.choice([0, 0.05])
         sameness, usual = rng.choice([0, 0.5, 0.95, 1]), rng.choice([0.0, 1.0, np.nan, 0.1])
         rare = [None, -0.0, 1.0][rng.integers(3)] if sameness else None
+        pace, pause = rng.choice([1, 205, 70_000]), rng.choice([0, 254, 255, -900, 2**30])
         episode = env_step = rl_step = now = 0
         for index in range(1, rng.integers(2, 700)):
             value = rng.choice(ODD_VALUES) if rng.random() < irregular else float(rng.integers(-5, 5))
             value = usual if rng.random() < sameness else value if rare is None else rare
             rows.append((environment, episode, env_step, rl_step, now, value))
-            now += rng.choice([0, 1, 300, -(2**40)]) if irregular else 1
+            now += rng.choice([0, 1, 300, -(2**40)]) if irregular else pace + (rng.random() < 0.05) * pause
             env_step += 1 + (rng.random() < irregular)
             if index % episode_length == 0 or rng.random() < irregular:
                 episode, env_step = episode + jump, 0

@@ -24,7 +24,10 @@ class Points(NamedTuple):
     value: Floats
 
     def take(self, selection: Any) -> "Points":
-        return Points(*(column[selection] for column in self))
+        if isinstance(selection, slice):
+            return Points(*(column[selection] for column in self))
+        indexes = selection.nonzero()[0] if selection.dtype == bool else selection
+        return Points(*(column.take(indexes, axis=0) for column in self))
 
     @property
     def width(self) -> int:
@@ -78,6 +81,12 @@ def stretch_starts(keys: Ints) -> Ints:
     begins = np.ones(len(keys), dtype=bool)
     np.not_equal(keys[1:], keys[:-1], out=begins[1:])
     return np.flatnonzero(begins)
+
+
+def distinct(numbers: Ints) -> Ints:
+    """As `np.unique`, whose hashing in recent versions is many times slower on numbers that are nearly in order."""
+    ordered = np.sort(numbers, kind="stable")
+    return ordered[stretch_starts(ordered)]
 
 
 def stretch_sizes(first: Ints, total: int) -> Ints:

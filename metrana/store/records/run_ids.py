@@ -11,7 +11,7 @@ from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_SERIES_PER_RUN
 from metrana.model.series import SeriesIdentity
 from metrana.store.databases.bulk import among, as_columns, in_groups, insert_rows, read_rows, replacing
-from metrana.store.records.columns import Ints, Points
+from metrana.store.records.columns import Ints, Points, distinct
 from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT, NamedPoints
 from metrana.store.tables import NO_EPISODE, descriptions, environments, series, streams
 
@@ -90,7 +90,7 @@ class RunIds:
         rows.update(zip(_POSITION_COLUMNS, positions[:, order], strict=True))
         insert_rows(connection, streams, rows, replacing(*_POSITION_COLUMNS))
         if (positions[2] < before[2]).any():
-            refresh_environments(connection, among(environments.c.id, np.unique(environment_ids).tolist()))
+            refresh_environments(connection, _among(environments.c.id, environment_ids))
             return
         for column, row in ((environments.c.latest_episode, 0), (environments.c.latest_rl_step, 2)):
             changed = ((positions[row] != before[row]) | (before[0] == UNSET)) & (positions[row] != NO_EPISODE)
@@ -127,14 +127,14 @@ class RunIds:
         return list(filterfalse(self._environments.__contains__, names))
 
     def _read_positions(self, connection: sa.Connection, codes: Ints) -> None:
-        codes = np.unique(codes)
+        codes = distinct(codes)
         positions = _NOWHERE.repeat(len(codes), axis=1)
         if not len(stored := codes[(codes & ENVIRONMENT_MASK > 0) & (codes >> SERIES_SHIFT > 0)]):
             self._remember(codes, positions)
             return
         statement = sa.select(streams).where(
-            among(streams.c.environment_id, np.unique(stored & ENVIRONMENT_MASK).tolist()),
-            among(streams.c.series_id, np.unique(stored >> SERIES_SHIFT).tolist()),
+            _among(streams.c.environment_id, stored & ENVIRONMENT_MASK),
+            among(streams.c.series_id, distinct(stored >> SERIES_SHIFT).tolist()),
         )
         rows = np.array(read_rows(connection, statement), dtype=np.int64).reshape(-1, 5).T
         _, wanted, found = np.intersect1d(codes, rows[1] << SERIES_SHIFT | rows[0], True, return_indices=True)
@@ -180,14 +180,20 @@ class SeriesLimit:
         self.digests.add(digest)
 
 
+def _among(column: sa.Column[int], ids: Ints) -> sa.ColumnElement[bool]:
+    """A writer's environments are mostly made together, and a range of ids is much quicker than a list."""
+    ids = distinct(ids)
+    return column.between(int(ids[0]), int(ids[-1])) if ids[-1] - ids[0] < len(ids) else among(column, ids.tolist())
+
+
 def _raise_latest(connection: sa.Connection, column: sa.Column[int], ids: Ints, values: Ints) -> None:
     """Environments mostly reach the same RL step, and often the same episode, so few statements will do."""
-    if len(distinct := np.unique(values).tolist()) > _FEW_VALUES:
-        refresh_environments(connection, among(environments.c.id, np.unique(ids).tolist()))
+    if len(reached := distinct(values).tolist()) > _FEW_VALUES:
+        refresh_environments(connection, _among(environments.c.id, ids))
         return
-    for value in distinct:
+    for value in reached:
         behind = (
-            among(environments.c.id, np.unique(ids[values == value]).tolist()),
+            _among(environments.c.id, ids[values == value]),
             sa.func.coalesce(column, -1) < value,
         )
         connection.execute(sa.update(environments).where(*behind).values({column: value}))

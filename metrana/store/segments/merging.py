@@ -3,7 +3,7 @@
 import numpy as np
 import sqlalchemy as sa
 
-from metrana.store.records.columns import Ints, Points, stretch_sizes, stretch_starts
+from metrana.store.records.columns import Ints, Points, distinct, stretch_sizes, stretch_starts
 from metrana.store.segments.cutting import MAX_SEGMENT_POINTS, MAX_STRIDE, Columns, cut
 from metrana.store.segments.rollups import RollupPlanner
 from metrana.store.segments.rows import Flags, Stretch, delete_segments, flags_at, insert_segments, join_stretches
@@ -95,7 +95,8 @@ class _Held:
             self._forget()
             codes = columns["environment_id"]
             is_last = np.append(codes[1:] != codes[:-1], True)
-            if columns["size"][is_last].sum() <= self._most_points:
+            # A large batch that began without a seam is most likely followed by another.
+            if columns["size"][is_last].sum() <= (self._most_points if seams else self._most_points // 8):
                 self._hold(new.take(np.repeat(is_last, columns["size"])), codes[is_last])
         return is_due
 
@@ -110,7 +111,7 @@ class _Held:
 
     def _hold(self, stretch: Stretch, segment_codes: Ints) -> None:
         self._stretches.append(stretch)
-        self._streams = np.union1d(self._streams, segment_codes[stretch_starts(segment_codes)])
+        self._streams = distinct(np.concatenate([self._streams, segment_codes]))
         self._points += len(stretch.starts_segment)
         self._rows += len(segment_codes)
 

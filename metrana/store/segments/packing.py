@@ -16,6 +16,7 @@ from metrana.store.segments.sparse import lengthen, shorten
 Blobs = list[bytearray | None]
 
 _DELTA_WIDTHS = (1, 2, 4, 8)
+_ESCAPE = 255
 _POSTGRES_ELEMENT_TYPE = {4: 700, 8: 701}
 _POSTGRES_ARRAY_HEADER = struct.Struct(">5i")
 _PLAIN_COLUMNS = (
@@ -111,32 +112,59 @@ def _place(blobs: Blobs, chosen: Any, pieces: list[bytearray]) -> None:
 
 
 def _pack_deltas(deltas: Ints, first: Ints, size: Ints, wanted: Ints) -> Blobs:
-    """One signed integer for each point after a segment's first, at the narrowest width; NULL where all are 0."""
+    """A difference for each point after a segment's first; NULL where all are 0. The length tells the form.
+
+    One form is signed integers at the narrowest width that fits. The other, for a slow clock or one that pauses, is
+    shorter than two bytes each: a byte for each difference's excess over the least, then as int32 the least and every
+    excess that did not fit, whose byte is 255.
+    """
     blobs: Blobs = [None] * len(wanted)
     deltas[first] = 0
     if not deltas.any():
         return blobs
-    largest = np.maximum.reduceat(np.abs(deltas), first)[wanted]
+    largest, start, stop = np.maximum.reduceat(np.abs(deltas), first)[wanted], first[wanted] + 1, (first + size)[wanted]
+    if (uneven := (largest > 127) & (largest < 2**30)).any():
+        deltas[first] = 2**30
+        least = np.minimum.reduceat(deltas, first)
+        excess = deltas - np.repeat(least, size)
+        excess[first] = least
+        is_extra = excess >= _ESCAPE
+        is_extra[first] = True
+        extras = np.add.reduceat(is_extra, first, dtype=np.int64)
+        extras, ends = extras[wanted], extras.cumsum()[wanted]
+        chosen = uneven & (4 * extras < stop - start)
+        heads = _slices(np.minimum(excess, _ESCAPE).astype(np.uint8), start[chosen], stop[chosen])
+        tails = _slices(excess[is_extra].astype("<i4"), (ends - extras)[chosen], ends[chosen])
+        _place(blobs, chosen, list(map(operator.add, heads, tails)))
+        largest[chosen] = 0
     floor = 0
     for width in _DELTA_WIDTHS:
         ceiling = 2 ** (8 * width - 1) - 1
         if (chosen := (largest > floor) & (largest <= ceiling)).any():
-            own = wanted[chosen]
-            _place(blobs, chosen, _slices(deltas.astype(f"<i{width}"), first[own] + 1, first[own] + size[own]))
+            _place(blobs, chosen, _slices(deltas.astype(f"<i{width}"), start[chosen], stop[chosen]))
         floor = ceiling
     return blobs
 
 
-def _sum_deltas(blobs: Sequence[bytes | None], first: Ints, size: Ints) -> Ints:
+def _sum_deltas(blobs: Sequence[Any], first: Ints, size: Ints) -> Ints:
     deltas = np.zeros(size.sum(), dtype=np.int64)
-    widths = np.array([len(blob) if blob else 0 for blob in blobs]) // np.maximum(size - 1, 1)
+    widths, extra_bytes = np.divmod([len(blob) if blob else 0 for blob in blobs], np.maximum(size - 1, 1))
+
+    def targets(chosen: Any) -> Any:
+        within = np.repeat(chosen, size)
+        within[first] = False
+        return within
+
     for width in _DELTA_WIDTHS:
-        if (chosen := widths == width).any():
-            targets = np.repeat(chosen, size)
-            targets[first] = False
-            deltas[targets] = np.frombuffer(
-                b"".join(blobs[i] or b"" for i in np.flatnonzero(chosen).tolist()), f"<i{width}"
-            )
+        if (chosen := (widths == width) & (extra_bytes == 0)).any():
+            deltas[targets(chosen)] = np.frombuffer(b"".join(compress(blobs, chosen.tolist())), f"<i{width}")
+    if (chosen := extra_bytes > 0).any():
+        counts, extras = size[chosen] - 1, extra_bytes[chosen] // 4
+        own = list(zip(compress(blobs, chosen.tolist()), counts.tolist(), strict=True))
+        excess = np.frombuffer(b"".join(blob[:count] for blob, count in own), np.uint8).astype(np.int64)
+        tails, at = np.frombuffer(b"".join(blob[count:] for blob, count in own), "<i4"), extras.cumsum() - extras
+        excess[excess == _ESCAPE] = np.delete(tails, at)
+        deltas[targets(chosen)] = excess + np.repeat(tails[at], counts)
     running = np.cumsum(deltas)
     return running - np.repeat(running[first], size)
 

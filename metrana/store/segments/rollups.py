@@ -9,7 +9,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.store.databases.bulk import among, read_rows
-from metrana.store.records.columns import Ints, stretch_sizes, stretch_starts
+from metrana.store.records.columns import Ints, distinct, stretch_sizes, stretch_starts
 from metrana.store.records.names import SERIES_SHIFT
 from metrana.store.segments.cutting import Columns
 from metrana.store.tables import BLOCK_RL_STEPS, rollups, segments, series, zones
@@ -65,7 +65,7 @@ class RollupPlanner:
 def withdraw_rollups(connection: sa.Connection, series_ids: Ints, rl_steps: Ints) -> None:
     """Call it before adding or deleting segments that begin at these places."""
     rolled = sa.select(zones.c.series_id, zones.c.rl_step).where(
-        among(zones.c.series_id, np.unique(series_ids).tolist()),
+        among(zones.c.series_id, distinct(series_ids).tolist()),
         zones.c.rl_step.between(_block_of(int(rl_steps.min())), _block_of(int(rl_steps.max())) + BLOCK_RL_STEPS - 1),
         zones.c.rolled_up == 1,
     )

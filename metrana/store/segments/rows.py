@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from numpy.typing import NDArray
 
 from metrana.store.databases.bulk import among, copy_rows, delete_rows, in_groups, insert_rows, read_rows
-from metrana.store.records.columns import Ints, Points, concatenate, join_arrays, stretch_starts
+from metrana.store.records.columns import Ints, Points, concatenate, distinct, join_arrays, stretch_starts
 from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT
 from metrana.store.segments.cutting import Columns, cut, statistics, zones_of
 from metrana.store.segments.packing import pack_positions, pack_values, packed_columns, unpack
@@ -56,7 +56,7 @@ def episode_starts(points: Points, first: Ints, first_starts: Any) -> Flags:
 
 def write_segments(connection: sa.Connection, points: Points, starts_episode: Flags) -> None:
     if len(points.value):
-        tracks = np.unique(points.environment >> SERIES_SHIFT)[:, None]
+        tracks = distinct(points.environment >> SERIES_SHIFT)[:, None]
         insert_segments(connection, tracks, points, *cut(points, starts_episode))
 
 
@@ -121,7 +121,7 @@ def delete_segments(connection: sa.Connection, firsts: Points, tracks: Ints | No
     delete_rows(connection, segments, keys)
     connection.execute(
         sa.delete(zones).where(
-            among(zones.c.series_id, np.unique(series_ids).tolist()),
+            among(zones.c.series_id, distinct(series_ids).tolist()),
             zones.c.rl_step.between(int(firsts.rl_step.min()), int(firsts.rl_step.max())),
             ~sa.exists().where(segments.c.series_id == zones.c.series_id, segments.c.rl_step == zones.c.rl_step),
         )

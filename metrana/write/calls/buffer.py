@@ -35,17 +35,23 @@ class Buffer:
     def __init__(self) -> None:
         self.names = Names()
         self._entries: list[Entry] = []
-        self._added = self._taken = 0
+        self._added = self._taken = self._rl_step_at = 0
         self._began_at = 0
 
     @property
     def weight(self) -> int:
         return self._added - self._taken
 
+    @property
+    def is_ripe(self) -> bool:
+        """Whether most of it is whole RL steps, so that an early batch would cut no segment."""
+        return self._added - self._rl_step_at <= self.weight // 2
+
     def add(self, entries: Sequence[Entry], *, begins_rl_step: bool = False) -> None:
         """One call's entries go in together, so that no batch holds half a call."""
         if begins_rl_step:
             entries = (_NEW_RL_STEP, 2, now_micros()), *entries
+            self._rl_step_at = self._added
         if not self._entries:
             self._began_at = now_micros()
         self._entries += entries
@@ -58,7 +64,7 @@ class Buffer:
         An `early` batch leaves out the RL step under way, if that is the lesser part, so as not to cut its segments.
         """
         began_at, entries = self._began_at, self._entries[:]
-        if early and (last := _last_rl_step(entries, self.weight // 2)):
+        if early and self.is_ripe and (last := _last_rl_step(entries)):
             self._began_at = entries[last][2]
             del entries[last:]
         del self._entries[: len(entries)]
@@ -71,11 +77,5 @@ class Buffer:
         return Batch(*(kind.gather(own, self.names) for kind, own in kinds.items())), began_at
 
 
-def _last_rl_step(entries: list[Entry], most_weight: int) -> int | None:
-    """Where the last RL step begins, unless it weighs more than that."""
-    for index in reversed(range(len(entries))):
-        if (most_weight := most_weight - entries[index][1]) < 0:
-            break
-        if entries[index][0] is _NEW_RL_STEP:
-            return index
-    return None
+def _last_rl_step(entries: list[Entry]) -> int:
+    return next((index for index in reversed(range(len(entries))) if entries[index][0] is _NEW_RL_STEP), 0)
