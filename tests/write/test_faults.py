@@ -16,6 +16,7 @@ from metrana.write.control import control_of
 from tests.write.stored import Stored, run_names
 
 SEEDS = range(int(os.environ.get("METRANA_TEST_FAULT_SEEDS", "1")))  # the long form takes 30
+FAULTS = ("rollback", "unheard commit", "outage")
 IDS = ["env-0", "env-1", "env-2"]
 
 
@@ -23,13 +24,13 @@ class Faults:
     """Breaks the flusher's transactions: between two statements, just after the commit, or for a whole outage."""
 
     def __init__(self, seed):
-        self.down = False
-        self.counts = {"rolled back": 0, "committed unheard": 0, "refused": 0}
-        self._rng, self._chance = random.Random(seed), 0.0
+        self.met = set()
+        self.coming = None
+        self._rng, self._deck, self._statements_left = random.Random(seed), [], 0
 
-    def choose(self, chance=None):
-        self.down = chance is None and self._rng.random() < 0.2
-        self._chance = self._rng.choice([0, 0.3, 0.6]) if chance is None else chance
+    def choose(self):
+        self._deck = self._deck or self._rng.sample([*FAULTS, "rollback", None, None], 6)
+        self.coming, self._statements_left = self._deck.pop(), self._rng.randrange(3, 30)
 
     @contextlib.contextmanager
     def installed(self):
@@ -43,20 +44,20 @@ class Faults:
                 sa.event.remove(sa.Engine, *listener)
 
     def _before_statement(self, *_):
-        if self._strikes(1 if self.down else self._chance / 12):
-            self._fail("refused" if self.down else "rolled back")
+        self._statements_left -= 1
+        if self.coming == "outage" or (self.coming == "rollback" and self._statements_left < 0):
+            self._fail()
 
     def _before_commit(self, connection):
-        if self._strikes(self._chance):
+        if self.coming == "unheard commit":
             connection.connection.driver_connection.commit()
-            self._fail("committed unheard")
+            self._fail()
 
-    def _strikes(self, chance):
-        return threading.current_thread().name == "metrana-flusher" and self._rng.random() < chance
-
-    def _fail(self, how):
-        self.counts[how] += 1
-        raise ConnectionError(how)
+    def _fail(self):
+        if threading.current_thread().name == "metrana-flusher":
+            fault, self.coming = self.coming, "outage" if self.coming == "outage" else None
+            self.met.add(fault)
+            raise ConnectionError(fault)
 
 
 def log_rl_step(run, rng, k):
@@ -75,7 +76,7 @@ def log_rl_step(run, rng, k):
     )
     plain = {"env_id": ["plain-0", "plain-1"], "rl_step": k}
     run.log_rl_environment_step({name: rng.normal(size=(2, 3)) for name in "ab"}, episode=k // 2, **plain)
-    run.log_env_attributes(plain["env_id"], {"map": ["maze", f"field-{k // 4}"]}, episode=k // 2)
+    run.log_env_attributes("plain-1", {"map": f"field-{k // 4}"}, episode=k // 2)
     run.log_text("note", f"at {k}", k, env_id="plain-0", episode=k // 2)
     if k % 2:
         run.log_rl_episode("score", rng.normal(size=2), episode=k // 2, **plain)
@@ -87,14 +88,13 @@ def train(store, seed, faults):
     """Three processes' worth: the first ends in an outage, the second rewinds it, and the third leaves a spool."""
     rng = np.random.default_rng(seed)
     for steps, rewind in ((range(9), None), (range(7, 13), 6), (range(13, 19), None)):
-        faults.choose(0)
         run = metrana.init("run", store=store, resume_strategy="allow", rewind_to_rl_step=rewind, keep="all")
         for k in steps:
+            faults.coming = None  # a resumed run's first call for a series needs the store
             log_rl_step(run, rng, k)
-            if k > steps[0]:  # a resumed run's first calls need the store
-                faults.choose()
+            faults.choose()
             control_of(run).secure()
-        faults.down = rewind is None
+        faults.coming = "outage" if rewind is None else None
         run.close()
     metrana.sync(store)
 
@@ -130,7 +130,7 @@ def test_faults_change_nothing(new_store, seed, only_explicit_flushes, tmp_path,
         with Faults(seed).installed() as faults:
             train(stormy, seed, faults)
 
-        assert all(faults.counts.values()), faults.counts
+        assert faults.met == set(FAULTS)
         assert run_names(stormy) == run_names(calm) == ["run", "run.rewound-1"]
         for name in run_names(calm):
             assert contents(stormy, name) == contents(calm, name)
