@@ -120,6 +120,7 @@ def contents(store, name):
     return {"status": stored.run.status, **found}
 
 
+@pytest.mark.training
 @pytest.mark.parametrize("seed", SEEDS)
 def test_faults_change_nothing(new_store, seed, only_explicit_flushes, tmp_path, monkeypatch):
     monkeypatch.setenv("METRANA_SPOOL", str(tmp_path))

@@ -72,7 +72,8 @@ class Delivery:
         fresh = envelope.sequence > writer.sequence
         changes: dict[str, Any] = {}
         if fresh:
-            batch, strays = batch.replayed() if late else batch, []
+            batch = batch.replayed() if late else batch
+            strays: list[Batch] = []
             if rewound:
                 batch, strays = _send_to_rewound_siblings(connection, run, envelope, batch)
             if target is not run or strays or not self._write_to_run(connection, run, writer, envelope, batch, late):

@@ -41,7 +41,7 @@ def enrol(connection: sa.Connection, run_id: int, uid: str) -> WriterRow:
     if (row := connection.execute(statement, key).first()) is None:
         connection.execute(sa.insert(writers), {**key, "sequence": 0, "closed": 0, "latest_time": 0})
         row = connection.execute(statement, key).one()
-    return WriterRow(*row)
+    return WriterRow._make(row)
 
 
 def update_writer(connection: sa.Connection, writer: WriterRow, used_time: int, **columns: Any) -> None:

@@ -84,7 +84,7 @@ class RunLife:
         if status is not None:
             check_final_status(status)
         writer = self.writer
-        self.close(status or (writer and shutdown.final_status(writer, error)))
+        self.close(status or (None if writer is None else shutdown.final_status(writer, error)))
         if writer is not None and error is None:
             writer.refuse_if_lost()
 
