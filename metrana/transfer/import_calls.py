@@ -14,7 +14,7 @@ from metrana.transfer.destination import Destination, Transferred, open_for_impo
 from metrana.transfer.files.cells import frame_blocks
 from metrana.transfer.import_job import Job
 from metrana.transfer.problems import ANOTHER_NAME, Place, progress_bar
-from metrana.transfer.readers import evaluations, monitor, phantom, tabular, tensorboard, tune
+from metrana.transfer.readers import evaluations, monitor, phantom, tabular, tensorboard, tune, verl
 from metrana.transfer.readers.finding import ARCHIVE, Folder, discover
 from metrana.transfer.readers.naming import named_folders, runs_of_tables
 from metrana.transfer.readers.table_layout import ROLES, Options, find_layout
@@ -29,8 +29,9 @@ _READERS: dict[str, Callable[[Sequence[Path], Job], None]] = {
     "monitor": monitor.read,
     "evaluations": evaluations.read,
     "phantom": phantom.read,
+    "verl": verl.read,
 }
-IMPORT_FORMATS = ("tune", "monitor", "tensorboard", "phantom", "table", "evaluations")
+IMPORT_FORMATS = ("tune", "monitor", "tensorboard", "phantom", "table", "evaluations", "verl")
 
 
 def import_path(

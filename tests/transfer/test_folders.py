@@ -81,6 +81,12 @@ def test_a_parquet_files_step_may_be_its_index(database, tmp_path, steps):
     assert curve(database, "run", "loss") == dict(zip(steps, [3, 2, 1], strict=True))
 
 
+def test_an_index_called_step_beside_episodes_only_counts_rows(database, tmp_path):
+    pd.DataFrame({"episode": [4], "ret": [2.0]}).rename_axis("step").to_parquet(tmp_path / "run.parquet")
+    import_path(tmp_path / "run.parquet", store=database)
+    assert env_points(database, "run", "ret") == [("default", 4, 0, 2)]
+
+
 def test_every_file_that_is_left_out_is_named(database, tmp_path):
     for name in ("model.zip", "notes.txt", "progress.json"):
         write(tmp_path / "run" / name, '{"time/total_timesteps": 1, "loss": 2}\n')

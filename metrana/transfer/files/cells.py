@@ -58,7 +58,7 @@ class Block:
         cells = self.frame.iloc[:, column]
         if pd.api.types.is_numeric_dtype(cells.dtype):
             return False
-        texts = cells.dropna()
+        texts = cells if self.notation else cells.dropna()
         return not any(map(numerals.is_number, map(str, texts))) and not all(map(numerals.is_missing, map(str, texts)))
 
     def numbers(self, column: int) -> tuple[Floats, Flags]:
@@ -69,10 +69,11 @@ class Block:
                 {} if isinstance(cells.dtype, np.dtype) else {"na_value": np.nan}
             )  # which would alter a NaN's bits
             return cells.to_numpy(np.float64, **missing), cells.notna().to_numpy()
-        if self.notation and "_" not in (text := "".join(cells.tolist())) and (decimal == "." or "." not in text):
-            with contextlib.suppress(ValueError):  # most columns are plain numbers, which NumPy reads at once
-                present = cells.to_numpy() != ""
-                values = np.where(present, cells.to_numpy(), np.nan).astype(np.float64)
+        written = cells.tolist() if self.notation else []
+        if written and "_" not in (text := "".join(written)) and (decimal == "." or "." not in text):
+            with contextlib.suppress(ValueError):  # most columns are plain numbers, which need none of the care below
+                values, present = np.full(len(written), np.nan), np.fromiter(map(bool, written), bool)
+                values[present] = np.fromiter(map(float, filter(None, written)), np.float64)
                 return values if "." in text else np.where(values == 0, 0.0, values), present  # no integer is -0
         codes, distinct = self._distinct(column)
         parsed: list[float | None] = []

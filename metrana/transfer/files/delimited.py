@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from metrana.transfer import chunks, safe_csv
 from metrana.transfer.files.cells import Block, Notation
@@ -51,9 +52,9 @@ class DelimitedText:
         head = list(itertools.islice(self._lines, _HEAD_LINES))
         first, self._start = _HEAD_LINES, 0
         for number, line in enumerate(head):
-            # A title can hold a column's name too, so the header is the last such row before any numbers.
-            if number < self._start:
+            if number < self._start:  # a header of several lines
                 continue
+            # A title can hold a column's name too, so the header is the last such row before any numbers.
             if self.header and any(map(is_number, next(_reader([line], self._separator), []))):
                 break
             reader = _reader(head[number:], mark := separator or _sniff(line, is_known))
@@ -73,32 +74,32 @@ class DelimitedText:
         self._lines = itertools.chain(head[self._start :], self._lines)
 
     def blocks(self, text_columns: Collection[int], *, as_first_release: bool) -> Iterator[Block]:
-        """The rows below the header. The first release also took a short number for a sign that a line was cut off."""
-        reader, width, recent, done = _reader(self._lines, self._separator), len(self.header), list[Row](), 0
-        numeric = [column for column in range(width) if column not in text_columns]
-        while True:
-            try:
-                rows = list(itertools.islice(reader, chunks.CHUNK_POINTS // width + 1))
-            except csv.Error as error:
-                raise self.place.error(f"a quotation mark is never closed ({error})") from None
-            if not rows:
-                return
-            spans = np.ones(len(rows), np.int64)
-            if reader.line_num - done > len(rows):
-                spans += [count_lines(",".join(row)) for row in rows]
-            lines, done = self._start + done + 1 + np.cumsum(spans) - spans, reader.line_num
-            kept = np.ones(len(rows), bool)
-            if self._start + done == self._unterminated[0] and "".join(rows[-1]).strip():
-                above = [row[width - 1].strip() for row in recent + rows[-_RECENT_ROWS:-1] if len(row) >= width]
-                kept[-1] = self._is_whole(rows[-1], [] if spans[-1] > 1 else above[-_RECENT_ROWS:], as_first_release)
-            for index in [index for index, row in enumerate(rows) if len(row) != width or not row[0].strip()]:
-                kept[index] = kept[index] and self._is_data(rows[index], int(lines[index]))
-                del rows[index][width:]
-            rows, recent = list(itertools.compress(rows, kept.tolist())), rows[-_RECENT_ROWS:]
-            if rows:
-                cells = np.array(rows, dtype=object)
-                notation = self._notation_of(cells[:, numeric].ravel().tolist())
-                yield Block(self.place, self.header, pd.DataFrame(cells, dtype=object), lines[kept], notation)
+        """The rows below the header. `as_first_release` takes a short last number for one that is cut off."""
+        cells, lines, width = list[str](), list[int](), len(self.header)
+
+        def block() -> Block:
+            table = np.array(cells, dtype=object).reshape(-1, width)
+            self._notice_decimal_mark(table, text_columns)
+            return Block(self.place, self.header, pd.DataFrame(table, dtype=object), np.array(lines), self._notation)
+
+        reader, end = _reader(self._lines, self._separator), self._start
+        try:
+            for row in reader:
+                line, end = end + 1, self._start + reader.line_num
+                if end == self._unterminated[0] and "".join(row).strip():
+                    above = [cell.strip() for cell in cells[width - 1 :: width][-_RECENT_ROWS:] if line == end]
+                    if not self._is_whole(row, above, as_first_release):
+                        break
+                if (len(row) == width and row[0].strip()) or self._is_data(row, line):
+                    if len(cells) >= chunks.CHUNK_POINTS:
+                        yield block()
+                        cells, lines = [], []
+                    cells += row[:width]
+                    lines.append(line)
+        except csv.Error as error:
+            raise self.place.error(f"a quotation mark is never closed ({error})", end + 1) from None
+        if lines:
+            yield block()
 
     def _split(self, blocks: Iterator[str]) -> Iterator[list[str]]:
         count = 0
@@ -109,15 +110,14 @@ class DelimitedText:
                 self._unterminated = (count, block)
             yield lines
 
-    def _notation_of(self, cells: Sequence[str]) -> Notation:
+    def _notice_decimal_mark(self, table: NDArray[np.object_], text_columns: Collection[int]) -> None:
         """Until a cell settles it, a point is the decimal mark unless something suggests a European spreadsheet."""
-        notation = self._notation
-        if not notation.is_settled:
+        if not self._notation.is_settled:
+            cells = np.delete(table, list(text_columns), axis=1).ravel().tolist()
             text = "\n".join(cells)
             mark = decimal_mark(cells) if "." in text or "," in text else None
             european = self._separator == ";" or ("," in text and re.search(r"(?m)^[-+\d.]+,\d+ *$", text))
-            notation.decimal, notation.is_settled = mark or (None if european else "."), mark is not None
-        return notation
+            self._notation.decimal, self._notation.is_settled = mark or (None if european else "."), mark is not None
 
     def _is_data(self, row: Row, line: int) -> bool:
         width = len(self.header)
@@ -125,7 +125,7 @@ class DelimitedText:
             return bool("".join(row).strip())
         if not "".join(row).strip() or row[0].startswith("#"):
             return False
-        cause = "it is no row of the table, or is damaged" if len(row) < width else "a cell needs quotes"
+        cause = "it is stray or damaged" if len(row) < width else "a cell needs quotes"
         cause = "a quotation mark is not closed" if count_lines(row[-1]) else cause
         raise self.place.error(
             f"it has {len(row)} cell{'s' * (len(row) != 1)} where the table has {width} columns: {cause}, "

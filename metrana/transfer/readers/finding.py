@@ -155,6 +155,8 @@ def _format_of(path: Path, options: Options, *, named: bool) -> str | None:
     if looks_like_json(head):
         if all(key in head for key in ('"start"', '"steps"', '"messages"')) and not has_iterations:
             return "phantom"
+        if re.fullmatch(r"\d+\.jsonl", name) and '"input":' in head:
+            return "verl"
         return "tune" if named and has_iterations else "table" if named or name in _JSON_TABLES else None
     if not named and suffix not in _TABLE_SUFFIXES:
         return "table" if DOWNLOAD_JSON.match(head) or (name == "progress.txt" and head) else None

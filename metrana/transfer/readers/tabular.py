@@ -63,18 +63,21 @@ def open_table(path: Path, job: Job) -> Iterator[tuple[Place, Layout, Iterator[B
     names, place = position_names(job.options), Place(str(path), "row" if is_parquet(path) else "line")
     head = "" if place.unit == "row" or path.suffix.lower() in (".csv", ".tsv") else peek(path, job.options.encoding)
     added: dict[str, Callable[[Block], Any]] = {}  # columns that the file implies
+    bytes_per_row = 0.0  # a text file reports its own progress
     with ExitStack() as stack:
         if place.unit == "row":
             file = stack.enter_context(parquet_file(path, place))
             header = ["" if name.startswith("__index_level_") else name for name in file.schema_arrow.names]
             blocks = arrow_blocks(file.iter_batches(rows_per_block(len(header)), use_threads=False), header, place)
-            stack.callback(job.advance, path.stat().st_size)
+            bytes_per_row = path.stat().st_size / max(file.metadata.num_rows, 1)
             for name, cell in job.partitions.get(path, {}).items():
                 added[name] = partial(lambda cell, _: None if cell == "__HIVE_DEFAULT_PARTITION__" else cell, cell)
             for name, values in range_index(file).items():
-                if name in job.options.columns.values() or (
-                    normal_name(name) in names and not job.by_first_release(path)
-                ):
+                # A run-level step cannot stand beside another position, so then the index only counts rows.
+                positions = [normal for normal in map(normal_name, [name, *header]) if normal in names]
+                fits = len(positions) == 1 or {"step", *ROLES["step"]}.isdisjoint(positions)
+                is_position = normal_name(name) in names and fits and not job.by_first_release(path)
+                if is_position or name in job.options.columns.values():
                     added[name] = partial(lambda index, block: index.start + index.step * block.lines, values)
         elif looks_like_json(head) or DOWNLOAD_JSON.match(head):
             header, blocks = _json_table(path, job, place, is_download=not looks_like_json(head))
@@ -91,6 +94,7 @@ def open_table(path: Path, job: Job) -> Iterator[tuple[Place, Layout, Iterator[B
         blocks = blocks or table.blocks(layout.text_columns, as_first_release=job.by_first_release(path))
 
         def completed(block: Block) -> Block:
+            job.advance(int(bytes_per_row * len(block.lines)))
             for column in added.values():
                 block.frame[block.frame.shape[1]] = column(block)
             return replace(block, header=[*header, *added])
