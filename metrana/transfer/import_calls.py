@@ -16,7 +16,7 @@ from metrana.transfer.import_job import Job
 from metrana.transfer.problems import ANOTHER_NAME, Place, progress_bar
 from metrana.transfer.readers import evaluations, monitor, phantom, tabular, tensorboard, tune, verl
 from metrana.transfer.readers.finding import ARCHIVE, Folder, discover
-from metrana.transfer.readers.naming import named_folders, runs_of_tables
+from metrana.transfer.readers.naming import named_folders, runs_of_monitors, runs_of_tables
 from metrana.transfer.readers.table_layout import ROLES, Options, find_layout
 from metrana.transfer.readers.table_points import table_chunks
 from metrana.transfer.whole_runs.archive import read_archive
@@ -183,15 +183,23 @@ def _read(job: Job, name: str, by_default: bool, *, alone: bool) -> None:
     def into(name: str, files: Iterable[Path]) -> str:
         return job.destination.run_with(job.origin, list(map(job.source, files)), name) if by_default else name
 
-    logs = [path for kind in _READERS for path in job.files.get(kind, ())]
-    job.run_name = into(name, logs or job.files["table"])
+    def by_run(runs: Iterable[tuple[Path, str]]) -> Iterable[tuple[str, list[Path]]]:
+        groups: dict[str, list[Path]] = {}
+        for path, run in runs:
+            groups.setdefault(into(run, [path]), []).append(path)
+        return groups.items()
+
+    apart = runs_of_monitors(job, name)
+    job.files = {kind: rest for kind, paths in job.files.items() if (rest := [p for p in paths if p not in apart])}
+    job.run_name = into(
+        name, [path for kind in _READERS for path in job.files.get(kind, ())] or job.files.get("table", ())
+    )
     for kind, read in _READERS.items():
         if kind in job.files:
             read(job.files[kind], job)
-    tables: dict[str, list[Path]] = {}
-    for path, run in runs_of_tables(job, name, alone):
-        tables.setdefault(into(run, [path]), []).append(path)
-    for run, paths in tables.items():
+    for run, paths in by_run(apart.items()):
+        monitor.read(paths, changed(job, run_name=run, files={"monitor": paths}))
+    for run, paths in by_run(runs_of_tables(job, name, alone)):
         tabular.read(paths, changed(job, run_name=run, rewind_to=None))
     job.destination.finish_targets()
 

@@ -50,6 +50,7 @@ def logs_that_now_read_differently(root):
     write(root / "mixed" / "dqn.csv", "step,reward\n1,7\n3,-0\n")
     write(root / "short" / "loss.csv", "step,loss\n0,0.123456\n1,0.234567\n2,0.5")
     write(root / "monitors" / "0.monitor.csv", '#{"t_start": 1700000000}\nr,l,t\n1,1,0.123456\n2,1,0.5')
+    write(root / "monitors" / "dqn.monitor.csv", "r,l,t\n7,1,1\n")
     write(root / "trial" / "result.json", json.dumps({"training_iteration": 1, "reward": float("nan")}) + "\n")
     write(root / "board" / "run-a-tag-loss.csv", "Wall time,Step,Value\n1700000000,1,2\n")
     write(root / "chart" / "wandb_export.csv", "Step,a - r,a - r__MIN,a - r__MAX\n1,2,2,2\n")

@@ -41,6 +41,23 @@ def test_a_log_that_comes_later_gets_a_run_of_its_own(database, tmp_path, first_
     assert curve(database, "logs", "reward") == {0: 1}
 
 
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["ppo.monitor", "dqn.monitor"], {"logs/ppo": 3, "logs/dqn": 3}),
+        (["ppo", "td3"], {"logs/ppo": 3, "logs/td3": 3}),
+        (["seed1.monitor", "seed2.monitor"], {"logs/seed1": 3, "logs/seed2": 3}),
+        (["0.monitor", "1.monitor", "monitor", "eval.monitor"], {"logs": 9, "logs/eval": 3}),
+        (["train_0.monitor", "train_1.monitor"], {"logs": 6}),
+    ],
+)
+def test_monitor_files_are_one_run_only_if_a_number_tells_them_apart(database, tmp_path, names, expected):
+    for name in names:
+        write(tmp_path / "logs" / f"{name}.csv", '#{"t_start": 1700000000}\nr,l,t\n1,10,1\n')
+    assert runs(tmp_path / "logs", database) == expected
+    assert runs(tmp_path / "logs", database) == dict.fromkeys(expected, 0)
+
+
 def test_a_table_does_not_mix_with_the_event_files_beside_it(database, tmp_path):
     events(tmp_path / "run", {0: 1})
     write(tmp_path / "run" / "baseline.csv", "step,train/loss\n1,7\n")

@@ -129,6 +129,7 @@ def test_a_copy_can_be_resumed_and_is_then_replaced_only_on_request(original, st
 
 def test_every_table_is_carried_rebuilt_or_known_to_serve_live_writers_only():
     rebuilt = {"runs", "streams", "zones", "rollups", "segments", "run_points", "episode_points", "numbers"}
+    rebuilt |= {"trace_sizes"}
     of_live_writers = {"writers", "stream_claims", "rewinds", "tag_changes"}
     assert {f"mt_{name}" for name in (*contents.PARTS, *rebuilt, *of_live_writers)} == set(tables.metadata.tables)
 

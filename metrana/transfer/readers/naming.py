@@ -18,6 +18,7 @@ from metrana.transfer.destination import Destination
 from metrana.transfer.import_job import Job
 from metrana.transfer.problems import Place
 from metrana.transfer.readers.finding import Folder, partition_of
+from metrana.transfer.readers.monitor import SUFFIX
 from metrana.transfer.readers.table_layout import Options
 from metrana.transfer.readers.table_points import table_chunks
 from metrana.transfer.readers.tabular import DOWNLOAD_NAME, TRAINER_STATE, open_table
@@ -59,6 +60,19 @@ def named_folders(found: list[Folder], root: Path, options: Options, store: Dest
     return list(zip(folders, names, strict=True))
 
 
+def runs_of_monitors(job: Job, folder_name: str) -> dict[Path, str]:
+    """The monitor files that get runs of their own. Those of one job's environments differ in name only by a number."""
+
+    def log_of(path: Path) -> str:
+        name = path.name.removesuffix(SUFFIX).removesuffix(".").removesuffix(".csv")
+        return name if _REPETITION.search(name) else re.sub(r"(?:^|[-_. ]|(?<=[a-z]{3}))\d+$", "", name)
+
+    paths, has_had = job.files.get("monitor", ()), job.destination.has_had
+    apart = bool(paths) and len(set(map(log_of, paths if job.name_is_chosen else job.monitor_files()))) > 1
+    own = {path: f"{folder_name}/{log_of(path)}" for path in paths if log_of(path)}
+    return {p: run for p, run in own.items() if has_had(run, p.name) or (apart and not has_had(folder_name, p.name))}
+
+
 def runs_of_tables(job: Job, folder_name: str, alone: bool) -> Iterator[tuple[Path, str]]:
     """Tables share their folder's run unless their curves would mix. A table stays in a run that has had it."""
     tables, shared, has_had = job.files.get("table", ()), job.run_name or folder_name, job.destination.has_had
@@ -84,15 +98,11 @@ def _distinct_names(folders: Sequence[Path]) -> list[str]:
 
 def _would_mix(tables: Sequence[Path], job: Job, run: str) -> bool:
     """Whether a table has a series of another log in the run, or of another table in the same environment."""
-    strangers = [
-        path for path in tables if path.name not in _FOLDERS_OWN and not job.destination.has_had(run, path.name)
-    ]
+    earlier = {path for path in tables if job.destination.has_had(run, path.name)}
+    new = {path for path in tables if path.name not in _FOLDERS_OWN} - earlier
     stored = job.destination.series_of(run) if len(job.files) > 1 or not job.name_is_chosen else set()
-    if (
-        not strangers
-        or (len(tables) == 1 and not stored)
-        or all(p in job.partitions or _SHARD.match(p.name) for p in tables)
-    ):
+    are_shards = all(path in job.partitions or _SHARD.match(path.name) for path in tables)
+    if not new or are_shards or (len(tables) == 1 and not stored):
         return False
     spans: defaultdict[Any, dict[Path, tuple[float, float]]] = defaultdict(dict)  # by series and environment
     codebook, quiet = Codebook(), replace(job, advance=lambda _: None)
@@ -108,12 +118,9 @@ def _would_mix(tables: Sequence[Path], job: Job, run: str) -> bool:
                             of_stream = spans[key.identity, environment]
                             before = of_stream.get(path, (low, high))
                             of_stream[path] = (min(low, before[0]), max(high, before[1]))
-    stored -= {
-        series for (series, _), files in spans.items() if any(job.destination.has_had(run, p.name) for p in files)
-    }
+    stored -= {series for (series, _), files in spans.items() if earlier & files.keys()}
     return any(
-        (series in stored and not files.keys().isdisjoint(strangers)) or not _are_parts(files)
-        for (series, _), files in spans.items()
+        (series in stored and new & files.keys()) or not _are_parts(files) for (series, _), files in spans.items()
     )
 
 
