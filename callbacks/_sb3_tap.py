@@ -1,5 +1,6 @@
 """Watching a Stable-Baselines3 `VecEnv` from beneath its `VecNormalize`."""
 
+import copy
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,10 +10,10 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from metrana.recording import Recorder
-from metrana.recording.attributes import read_batched_attributes
-from metrana.recording.columns import as_batched_info, split
-from metrana.recording.metric_reading import Failed, MetricReader
-from metrana.recording.probe import Report, Reports, probe_locally, probe_workers
+from metrana.recording.attribute_reading import read_batched_attributes
+from metrana.recording.batches import as_batched_info, shares, split
+from metrana.recording.metric_reading import Failed
+from metrana.recording.probe import Orders, Report, Reports, probe_locally, probe_workers
 
 _TAP = "_metrana_tap"
 _NO_READINGS: Mapping[str, Any] = {}
@@ -21,27 +22,32 @@ _NO_READINGS: Mapping[str, Any] = {}
 class Episode:
     """An episode that the tap saw begin."""
 
-    __slots__ = ("attributes", "steps")
+    __slots__ = ("attributes", "reward", "start", "steps")
 
-    def __init__(self, attributes: Any) -> None:
-        self.attributes = attributes
-        self.steps = 0
+    def __init__(self, attributes: Any = None, start: Any = None) -> None:
+        self.attributes, self.start = attributes, start
+        self.steps, self.reward = 0, 0.0
 
 
 # One environment's part in a step of the vector: its episode, env step, reward, done, info and metrics' readings.
-Step = tuple[Episode | None, int, float, bool, Mapping[str, Any], Mapping[str, Any]]
+# Last, if anything is traced: the observation before the step, the action, and the observation that ended the episode.
+Step = tuple[Episode | None, int, float, bool, Mapping[str, Any], Mapping[str, Any], tuple[Any, Any, Any] | None]
 
 
 class Tap:
     """Sees every step and reset of a `VecEnv`, by whomever, and changes nothing that they return.
 
     A callback alone sees only training's steps, with normalised rewards. It would not notice an evaluation on the same
-    environment, or a reset between two calls of `learn`, and would join the halves of two episodes.
+    environment, or a reset between two calls of `learn`, and would join the halves of two episodes. A
+    `VecEnvWrapper` would miss those too, since others hold the `VecEnv` itself. So this replaces its methods.
     """
 
     def __init__(self, venv: Any, fresh: Sequence[bool]) -> None:
         self._venv, self._step_wait, self._reset = venv, venv.step_wait, venv.reset
-        self._episodes = [Episode(None) if is_fresh else None for is_fresh in fresh]
+        self._step_async: Any = None  # replaced only for traces
+        self._observations: Any = None  # the latest, while they are traced
+        self._actions: Any = None
+        self._episodes = [Episode() if is_fresh else None for is_fresh in fresh]
         self._reports: Callable[[Sequence[bool]], Sequence[Report]] | None = None  # given who has just been reset
         self._model: Any = None  # a weak reference, while a model learns
         self._rounds = isinstance(venv.unwrapped, DummyVecEnv)
@@ -61,11 +67,17 @@ class Tap:
         return tap
 
     def start_reading(self, recorder: Recorder) -> None:
-        """Take that recorder's metrics and attributes from now on."""
-        base, function = self._venv.unwrapped, recorder.options.env_attributes
-        wanted = bool(recorder.metrics) or function is not None
+        """Take that recorder's metrics, attributes and traces from now on."""
+        base, options = self._venv.unwrapped, recorder.options
+        wanted = bool(recorder.metrics) or options.env_attributes is not None
+        if options.record:
+            model = self._model()
+            normalize = model.get_vec_normalize_env()
+            self._observations = copy.deepcopy(model._last_obs if normalize is None else normalize.get_original_obs())
+            if self._step_async is None:
+                self._step_async, self._venv.step_async = self._venv.step_async, self.step_async
         if self._rounds or (wanted and isinstance(base, SubprocVecEnv)):
-            collect = _probe(base, recorder.metrics, function)
+            collect = _probe(base, Orders(recorder.metrics, options.env_attributes, options.replays))
             self._reports = lambda _: collect()
         elif wanted:
             self._reports = _WholeVector(base, recorder).reports
@@ -74,9 +86,9 @@ class Tap:
     def stop_reading(self) -> None:
         """Only count steps from now on, and run none of the user's code."""
         base, reports = self._venv.unwrapped, self._reports
-        self._reports = self._model = None
+        self._reports = self._model = self._observations = None
         if reports and isinstance(base, DummyVecEnv | SubprocVecEnv) and not getattr(base, "closed", False):
-            _probe(base, [], None)
+            _probe(base, Orders())
 
     def training_step(self) -> list[Step] | None:
         """The step that the model has just counted. Other callbacks may have stepped the environment since."""
@@ -84,17 +96,23 @@ class Tap:
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
         result = self._reset(*args, **kwargs)
-        self._episodes[:] = [Episode(None) for _ in self._episodes]
+        self._episodes[:] = [Episode() for _ in self._episodes]
+        if self._observations is not None:
+            self._observations = copy.deepcopy(result)
         try:
             self._read_attributes()
         except Exception as error:
             self.fault = error
         return result
 
+    def step_async(self, actions: Any) -> None:
+        self._actions = np.array(actions)
+        self._step_async(actions)
+
     def step_wait(self) -> Any:
         result = self._step_wait()
         try:
-            self._note(np.asarray(result[1]), np.asarray(result[2]), result[3])
+            self._note(*result)
         except Exception as error:
             self.fault = error
             self._episodes[:] = [None] * len(self._episodes)
@@ -106,28 +124,35 @@ class Tap:
         if self._reports:
             reports = self._reports([slot in fresh for slot in range(len(self._episodes))])
             for slot, episode in fresh.items():
-                episode.attributes = reports[slot].attributes
+                episode.attributes, episode.start = reports[slot].attributes, reports[slot].start
 
-    def _note(self, rewards: np.ndarray, dones: np.ndarray, infos: Sequence[Mapping[str, Any]]) -> None:
-        # This runs cache-cold between the policy's calls, where every Python call shows.
-        episodes, ended, steps = self._episodes, dones.tolist(), []
+    def _note(self, observations: Any, rewards: Any, dones: Any, infos: Sequence[Mapping[str, Any]]) -> None:
+        # This runs between the policy's calls, with a cold processor cache, where every Python call shows.
+        episodes, ended, steps = self._episodes, np.asarray(dones).tolist(), []
         reports = self._reports(ended) if self._reports else None
-        for slot, reward in enumerate(rewards.tolist()):
-            episode, readings, attributes = episodes[slot], _NO_READINGS, None
+        traced = None if self._observations is None else self._trace(observations, ended, infos)
+        for slot, reward in enumerate(np.asarray(rewards).tolist()):
+            episode, readings, attributes, start = episodes[slot], _NO_READINGS, None, None
             if reports:
-                _, exact, readings, attributes = reports[slot]
+                _, exact, readings, attributes, start = reports[slot]
                 # `DummyVecEnv` rounds to float32. Any other difference is a wrapper's work, and stands.
                 if self._rounds and exact != reward and np.float32(exact) == reward:
                     reward = exact
-            steps.append((episode, episode.steps if episode else 0, reward, ended[slot], infos[slot], readings))
+            env_step = episode.steps if episode else 0
+            steps.append((episode, env_step, reward, ended[slot], infos[slot], readings, traced and traced[slot]))
+            if episode:
+                episode.steps, episode.reward = env_step + 1, episode.reward + reward
             if ended[slot]:
-                episodes[slot] = Episode(attributes)
-            elif episode:
-                episode.steps += 1
+                episodes[slot] = Episode(attributes, start)
         if self._model and (model := self._model()) is not None:
             self._steps[model.num_timesteps] = steps
             if len(self._steps) > 2:
                 del self._steps[next(iter(self._steps))]
+
+    def _trace(self, observations: Any, ended: list[bool], infos: Sequence[Mapping[str, Any]]) -> Any:
+        before, self._observations = self._observations, copy.deepcopy(observations)
+        finals = [info.get("terminal_observation") if done else None for done, info in zip(ended, infos, strict=True)]
+        return list(zip(shares(before, list(range(len(ended)))), self._actions, copy.deepcopy(finals), strict=True))
 
 
 class _WholeVector:
@@ -140,10 +165,14 @@ class _WholeVector:
     def reports(self, was_reset: Sequence[bool]) -> list[Report]:
         size, recorder = self._venv.num_envs, self._recorder
         fresh = np.flatnonzero(was_reset).tolist()
-        attributes = {}
+        attributes: dict[int, Any] = {}
         if fresh and (function := recorder.options.env_attributes) is not None:
             info = as_batched_info(getattr(self._venv, "reset_infos", None), size)
-            attributes = dict(zip(fresh, read_batched_attributes(function, self._venv, info, fresh, size), strict=True))
+            read = read_batched_attributes(function, self._venv, info, fresh, size)
+            for index, slot in enumerate(fresh):
+                attributes[slot] = (
+                    read if isinstance(read, Failed) else {path: own[index] for path, own in read.items()}
+                )
         readings: list[dict[str, Any]] = [{} for _ in range(size)]
         for metric in recorder.metrics:
             value = metric.read(self._venv)
@@ -158,15 +187,15 @@ class _WholeVector:
         return [Report(True, None, readings[slot], attributes.get(slot)) for slot in range(size)]
 
 
-def _probe(base: Any, metrics: Sequence[MetricReader], env_attributes: Any) -> Reports:
+def _probe(base: Any, orders: Orders) -> Reports:
     def set_each(name: str, values: list[Any]) -> None:
         for slot, value in enumerate(values):
             base.set_attr(name, value, indices=slot)
 
-    settings = [(metrics, env_attributes, info) for info in base.reset_infos]
+    each = [orders._replace(reset_info=info) for info in base.reset_infos]
     if isinstance(base, DummyVecEnv):
-        return probe_locally(base.envs, settings)
-    return probe_workers(set_each, base.env_method, settings)
+        return probe_locally("stable_baselines3", base.envs, each)
+    return probe_workers("stable_baselines3", set_each, base.env_method, each)
 
 
 def _at_episode_start(model: Any, venv: Any, was_reset: bool) -> list[bool]:

@@ -3,13 +3,16 @@
 import dataclasses
 import inspect
 import math
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 from metrana import Run
-from metrana.recording import BatchingRecorder, EnvironmentRecorder, LoopClock, RecordingOptions
+from metrana.recording import EnvironmentRecorder, LoopClock, Recorder, RecordingOptions
+from metrana.write.gathering.events import Ending
 
+from ._sb3_checkpoints import note_rl_step
+from ._sb3_logger import LoggerWatch
 from ._sb3_tap import Episode, Tap
 
 _MONITOR_REWARD = "monitor_reward"
@@ -17,45 +20,21 @@ _MAX_MATCHING_SCORES = 10_000
 _NOT_SETTINGS = {"self", "env", "policy", "verbose", "tensorboard_log"}
 
 
-class _LoggerValues(defaultdict[str, Any]):
-    """Stands in for a logger's `name_to_value`, and notes what is written to it.
-
-    Reading the logger will not do. It is cleared by each dump, and the losses of an update stay in it until the dump
-    after the next rollout.
-    """
-
-    def __init__(self, values: dict[str, Any]) -> None:
-        super().__init__(float, values)
-        self.new: dict[str, Any] = {}
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        super().__setitem__(name, value)
-        self.new[name] = value
-
-    def copy(self) -> Any:
-        return defaultdict(float, self)
-
-    def __reduce__(self) -> Any:
-        return self.copy().__reduce__()
-
-    __copy__ = copy
-
-
 class Training:
     """Each rollout, with the update that follows it, is one RL step."""
 
     def __init__(self, run: Run, options: RecordingOptions) -> None:
         self.active = False
-        self._recorder = BatchingRecorder(run, options)
+        self._recorder = Recorder(run, options)
         self.guard = self._recorder.guard
         self._tap: Tap | None = None
-        self._logger: Any = None
+        self._logger = LoggerWatch(self._recorder)
         self._environments: list[EnvironmentRecorder] = []
         self._episodes: list[Episode | None] = []  # the one that each recorder is following
         self._next_rl_step = 0
         self._in_rollout = False
         # Monitor's scores while they have all equalled `episode_reward`; None once one has not.
-        self._matching_scores: deque[tuple[float, str, int | None, int]] | None = deque(maxlen=_MAX_MATCHING_SCORES)
+        self._matching_scores: deque[tuple[float, str, Ending]] | None = deque(maxlen=_MAX_MATCHING_SCORES)
 
     @property
     def run(self) -> Run:
@@ -79,27 +58,28 @@ class Training:
         env_ids = [f"{recorder.options.prefix}-{slot}" for slot in range(model.n_envs)]
         self._clock = LoopClock(recorder, env_ids, first=1)
         self._clock.start()
-        recorder.start()
+        recorder.collect()
         with self.guard.watch("the model's settings"):
             run.log_config({"sb3": _settings(model)})
         with self.guard.watch("the logger's values"):
-            self._logger = model.logger
-            self._values = self._logger.name_to_value = _LoggerValues(self._logger.name_to_value)
+            self._logger.start(model, self._clock.total)
         with self.guard.watch("the environments"):
             self._tap = Tap.of(model, was_reset)
             # Episodes carry on only if nothing else has written these environments, or rewound them, meanwhile.
             if self._tap is not earlier_tap or recorder.rl_step != self._next_rl_step:
-                self._environments = [EnvironmentRecorder(recorder, name, slot) for slot, name in enumerate(env_ids)]
+                recorder.forget_environments()
+                self._environments = [EnvironmentRecorder(recorder, env_id) for env_id in env_ids]
                 self._episodes = [None] * len(env_ids)
             self._tap.start_reading(recorder)
 
-    def begin_rollout(self) -> None:
+    def begin_rollout(self, model: Any) -> None:
         if self._recorder.disabled:
             return
         if self._in_rollout:
-            self._store_logger_values()
+            self._logger.store()
             self._clock.rl_step += 1
         self._in_rollout = True
+        note_rl_step(model, self._recorder.rl_step - 1)
 
     def record_step(self) -> None:
         tap = self._tap
@@ -110,29 +90,34 @@ class Training:
         if tap.fault is not None or steps is None:
             fault, tap.fault = tap.fault, None
             self.guard.report("a step", fault or RuntimeError("the environment was stepped without its step_wait()"))
-        for slot, (episode, env_step, reward, done, info, readings) in enumerate(steps or ()):
+        for slot, (episode, env_step, reward, done, info, readings, traced) in enumerate(steps or ()):
             environment = self._environments[slot]
             continues = episode is self._episodes[slot] and env_step == environment.length and environment.running
             if continues or self._follow(slot, episode, env_step):
+                if traced:
+                    environment.observe(traced[0])
+                    environment.act(traced[1])
                 environment.step(None, reward, info, readings=readings)
-                if done:
-                    self._end(environment, info)
-        self._store_logger_values()
+                if done and episode is not None:
+                    if traced:
+                        environment.observe(traced[2])
+                    self._end(environment, episode, info)
+        self._logger.store()
 
-    def stop(self) -> None:
+    def stop(self, model: Any = None) -> None:
+        """`model` is given if its `learn` ended well."""
         self.active = False
         if self._recorder.disabled:
             return
-        self._store_logger_values()
-        if self._logger is not None:
-            self._logger.name_to_value, self._logger = self._logger.name_to_value.copy(), None
-        self._recorder.stop()
+        self._logger.stop()
         self._clock.close()
         self._next_rl_step = self._recorder.rl_step + self._in_rollout
+        if model is not None:
+            note_rl_step(model, self._next_rl_step - 1)
         if self._tap is not None:
             with self.guard.watch("the environments"):
                 self._tap.stop_reading()
-        self._recorder.warn_of_unseen_info_keys()
+        self._recorder.warn_of_unseen_names()
 
     def _follow(self, slot: int, episode: Episode | None, env_step: int) -> bool:
         """Turn to another episode, if it is known how far along that is."""
@@ -143,33 +128,28 @@ class Training:
                 "An environment was in mid-episode when recording began, so it is recorded from its next episode.",
             )
             return False
-        self._environments[slot].reset(reading=episode.attributes or {}, from_step=env_step)
+        self._environments[slot].reset(reading=episode.attributes or {}, from_step=env_step, start=episode.start)
         return True
 
-    def _end(self, environment: EnvironmentRecorder, info: Mapping[str, Any]) -> None:
-        environment.end(truncated=info.get("TimeLimit.truncated", False))
+    def _end(self, environment: EnvironmentRecorder, episode: Episode, info: Mapping[str, Any]) -> None:
+        ending = environment.end(truncated=info.get("TimeLimit.truncated", False))
         summary = info.get("episode")
-        if environment.whole and isinstance(summary, dict) and "r" in summary:
+        if ending and environment.whole and isinstance(summary, dict) and "r" in summary:
             with self.guard.watch(_MONITOR_REWARD):
-                self._store_score(environment, float(summary["r"]))
+                self._store_score(float(summary["r"]), episode.reward, environment.env_id, ending)
 
-    def _store_score(self, environment: EnvironmentRecorder, score: float) -> None:
+    def _store_score(self, score: float, reward: float, env_id: str, ending: Ending) -> None:
         """Once one score differs, all are stored: leaving out the equal ones, often the zeros, would bias the curve."""
-        recorder, matching = self._recorder, self._matching_scores
-        point = score, environment.env_id, environment.episode, recorder.rl_step
+        matching = self._matching_scores
         # `Monitor` rounds to six places, and `VecMonitor` sums in float32.
-        same = math.isclose(score, environment.total_reward, rel_tol=1e-4, abs_tol=1e-4)
-        if matching is not None and (same or math.isnan(score)):
-            matching.append(point)
+        if matching is not None and (math.isclose(score, reward, rel_tol=1e-4, abs_tol=1e-4) or math.isnan(score)):
+            matching.append((score, env_id, ending))
             return
         self._matching_scores = None
-        for value, env_id, episode, rl_step in (*(matching or ()), point):
-            recorder.log_episode(_MONITOR_REWARD, value, env_id, episode, rl_step=rl_step)
-
-    def _store_logger_values(self) -> None:
-        if self._logger is not None and self._values.new:
-            new, self._values.new = self._values.new, {}
-            self._recorder.log_results(new)
+        self._recorder.collect()  # which numbers the episodes
+        for value, own_id, own in (*(matching or ()), (score, env_id, ending)):
+            if own.episode is not None:
+                self.run.log_rl_episode(_MONITOR_REWARD, value, own.rl_step, episode=own.episode, env_id=own_id)
 
 
 def _outline(options: RecordingOptions) -> Any:

@@ -1,8 +1,4 @@
-"""The callback that records a Stable-Baselines3 training.
-
-Example:
-    >>> model.learn(100_000, callback=MetranaSB3Callback(run_name="sac-1"))
-"""
+"""The callback that records a Stable-Baselines3 training."""
 
 import inspect
 import weakref
@@ -12,16 +8,18 @@ from typing import Any
 import metrana
 from metrana.model.errors import MetranaValidationError
 from metrana.model.extras import needs_extra
-from metrana.recording import InfoKeys, RecordingOptions
+from metrana.model.keep import Keep
+from metrana.recording import InfoKeys, Names, RecordingOptions
+from metrana.recording.known_versions import require_known_version
 
 with needs_extra("sb3"):
     from stable_baselines3.common.callbacks import BaseCallback
 
+from ._sb3_checkpoints import RUN_NAME, line_up_with_model
 from ._sb3_training import Training
 
 __all__ = ["MetranaSB3Callback"]
 
-_RUN_NAME = "metrana_run_name"  # an attribute of the model, so that `save` and `load` carry it
 _TRAININGS: "weakref.WeakKeyDictionary[Any, tuple[Any, Training]]" = weakref.WeakKeyDictionary()
 
 
@@ -34,13 +32,24 @@ class MetranaSB3Callback(BaseCallback):
         metrics: Names to metrics, or to functions of one unwrapped environment.
         info_keys: The `info` entries to keep: a list, `True` for every number, or a mapping from keys to reductions.
         env_attributes: A function of one unwrapped environment and its reset `info` that returns a mapping.
+        record: The traces to keep: "observation", "action", or parts such as "observation/position".
+        terms: The `info` entries that are parts of the reward, or dicts of them.
+        keep: Which episodes keep their traces: "all" or a `metrana.Keep`. By default the run's rule.
         step_every: Keep the steps of one episode in this many. Episode series are always kept.
         strict: Raise on a fault instead of warning once.
         env_prefix: The start of the environments' ids, for models that share a run. By default "env".
+        rewind_to_model: If the model was saved before its run's last RL step, move what came after to a sibling run.
+            By default that gives a warning, and training is recorded after the last RL step.
         **init_arguments: Those of `metrana.init`, such as `run_name` and `store`, if no `run` is given.
 
     Attributes:
         run: The run given, or the one opened by the latest `learn`.
+
+    Example:
+        >>> from stable_baselines3 import PPO
+        >>> from metrana.callbacks.sb3 import MetranaSB3Callback
+        >>> model = PPO("MlpPolicy", "CartPole-v1", n_steps=64, n_epochs=1, device="cpu")
+        >>> _ = model.learn(64, callback=MetranaSB3Callback(run_name="ppo-1"))
     """
 
     def __init__(
@@ -50,12 +59,17 @@ class MetranaSB3Callback(BaseCallback):
         metrics: Mapping[str, Any] | None = None,
         info_keys: InfoKeys = None,
         env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
+        record: Names = None,
+        terms: Names = None,
+        keep: Keep | str | None = None,
         step_every: int = 1,
         strict: bool = False,
         env_prefix: str | None = None,
+        rewind_to_model: bool = False,
         **init_arguments: Any,
     ) -> None:
         super().__init__()
+        require_known_version("stable_baselines3", "MetranaSB3Callback")
         if run is not None and not isinstance(run, metrana.Run):
             raise MetranaValidationError(f"run must be what metrana.init returned, not {run!r}. A name is run_name=.")
         if run is not None and init_arguments:
@@ -64,7 +78,10 @@ class MetranaSB3Callback(BaseCallback):
         self.run = run
         self._given_run = run
         self._init_arguments = init_arguments
-        self._options = RecordingOptions(metrics, info_keys, env_attributes, step_every, strict, env_prefix=env_prefix)
+        self._options = RecordingOptions(
+            metrics, info_keys, env_attributes, step_every, strict, False, env_prefix, record, terms, keep
+        )
+        self._rewind_to_model = rewind_to_model
         self._training: Training | None = None
 
     def _on_training_start(self) -> None:
@@ -78,15 +95,17 @@ class MetranaSB3Callback(BaseCallback):
         if earlier is not None and earlier.active:  # an exception left its `learn`
             earlier.stop()
         self.run = run = self._given_run or self._open(earlier)
+        if known is None and line_up_with_model(run, self.model, self._options, rewind=self._rewind_to_model):
+            earlier = None
         self._training = earlier if earlier and earlier.adopt(self._options) else Training(run, self._options)
         self._training.start(self.model, run, was_reset=bool(self.locals.get("reset_num_timesteps")))
         _TRAININGS[self.model] = destination, self._training
         if not run.disabled:
-            setattr(self.model, _RUN_NAME, run.name)
+            setattr(self.model, RUN_NAME, run.name)
 
     def _on_rollout_start(self) -> None:
         assert self._training is not None
-        self._training.begin_rollout()
+        self._training.begin_rollout(self.model)
 
     def _on_step(self) -> bool:
         assert self._training is not None
@@ -95,7 +114,7 @@ class MetranaSB3Callback(BaseCallback):
 
     def _on_training_end(self) -> None:
         assert self._training is not None
-        self._training.stop()
+        self._training.stop(self.model)
         with self._training.guard.watch("to the run"):
             if self._given_run is None:
                 self._training.run.close()
@@ -106,6 +125,6 @@ class MetranaSB3Callback(BaseCallback):
         arguments = dict(self._init_arguments)
         if earlier is not None:
             arguments.update(run_name=earlier.run.name, resume_strategy="allow", rewind_to_rl_step=None)
-        elif arguments.get("run_name") and arguments["run_name"] == getattr(self.model, _RUN_NAME, None):
+        elif arguments.get("run_name") and arguments["run_name"] == getattr(self.model, RUN_NAME, None):
             arguments.setdefault("resume_strategy", "allow")
         return metrana.init(**arguments)

@@ -6,50 +6,56 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from metrana.model.errors import MetranaValidationError
+from metrana.model.tracker import NEXT_STEP, SAME_STEP, autoreset_mode
 from metrana.recording import LoopClock, Recorder, VectorRecorder
-from metrana.recording.attributes import read_batched_attributes
-from metrana.recording.metric_reading import MetricReader
-from metrana.recording.probe import Report, Reports, probe_locally, probe_workers
+from metrana.recording.attribute_reading import SUBJECT, as_columns, read_batched_attributes
+from metrana.recording.batches import as_batched_info, shares
+from metrana.recording.metric_reading import Failed, MetricReader
+from metrana.recording.policy_values import PolicyValues
+from metrana.recording.probe import Orders, Report, Reports, probe_locally, probe_workers
 from metrana.recording.values import as_array
+
+from ._environment_kinds import is_batched
 
 BEFORE_1_0 = not hasattr(gymnasium.vector, "VectorWrapper")
 VectorWrapper: Any = gymnasium.vector.VectorEnvWrapper if BEFORE_1_0 else gymnasium.vector.VectorWrapper
 
-_NEXT_STEP, _SAME_STEP, _DISABLED = _MODES = ("nextstep", "samestep", "disabled")
 
-
-def _autoreset_mode(env: Any, given: Any) -> str:
+def _stated_mode(env: Any, given: Any) -> str:
     # The attribute comes first: in some versions every vector of one environment class shares one `metadata`.
-    known = (given, getattr(env.unwrapped, "autoreset_mode", None), (env.metadata or {}).get("autoreset_mode"))
-    mode = next((mode for mode in known if mode is not None), _SAME_STEP if BEFORE_1_0 else _NEXT_STEP)
-    name = str(getattr(mode, "value", mode)).lower().replace("_", "").replace("-", "")
-    if name not in _MODES:
-        raise MetranaValidationError(f"autoreset_mode must be 'NextStep', 'SameStep' or 'Disabled', not {mode!r}.")
-    return name
+    metadata = getattr(env, "metadata", None) or {}
+    known = (given, getattr(_base(env), "autoreset_mode", None), metadata.get("autoreset_mode"))
+    usual = SAME_STEP if BEFORE_1_0 or is_batched(env) else NEXT_STEP
+    return autoreset_mode(next((mode for mode in known if mode is not None), usual), "autoreset_mode")
+
+
+def _base(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
 
 
 class VectorRecording:
     """Tells a `VectorRecorder` which environments stepped, ended and restarted."""
 
     def __init__(
-        self, env: Any, recorder: Recorder, clock: LoopClock, env_ids: Sequence[str], autoreset_mode: Any
+        self, env: Any, recorder: Recorder, clock: LoopClock, policy: PolicyValues, env_ids: Sequence[str], mode: Any
     ) -> None:
-        self._mode = _autoreset_mode(env, autoreset_mode)
-        self._vector = env.unwrapped
-        self._recorder = recorder
-        self._clock = clock
+        self._mode = _stated_mode(env, mode)
+        self._vector = vector = _base(env)
+        self._spaces = getattr(env, "single_observation_space", None), getattr(env, "single_action_space", None)
+        self._recorder, self._clock, self._policy = recorder, clock, policy
         self._env_ids = env_ids
         self._size = len(env_ids)
-        self._is_sync = isinstance(self._vector, gymnasium.vector.SyncVectorEnv)
-        self._is_async = isinstance(self._vector, gymnasium.vector.AsyncVectorEnv)
+        self._is_sync = isinstance(vector, gymnasium.vector.SyncVectorEnv)
+        self._is_async = isinstance(vector, gymnasium.vector.AsyncVectorEnv)
+        # Such a worker may answer the step after a reset with another reset, and only a probe can tell.
+        self._resets_twice = self._is_async and self._mode == NEXT_STEP and not vector.shared_memory
         self._reports: Reports | None = None
         self._probed: list[str] | None = None
         self._restarting = np.zeros(self._size, dtype=bool)  # under next-step autoreset, at the next call
 
     def prepare(self) -> None:
         """Put probes in the sub-environments, if any are needed, before the first reset."""
-        recorder, vector = self._recorder, self._vector
+        recorder, vector, options = self._recorder, self._vector, self._recorder.options
         if self._probed is not None or recorder.disabled:
             return
         self._probed = []
@@ -57,65 +63,81 @@ class VectorRecording:
             return
         metrics = [metric for metric in recorder.metrics if _needs_sub_environment(metric, vector)]
         self._probed = [metric.name for metric in metrics]
-        # Such a worker may answer the step after a reset with another reset, and only a probe can tell.
-        unreliable = self._is_async and self._mode == _NEXT_STEP and not vector.shared_memory
-        if metrics or recorder.options.env_attributes or unreliable:
-            settings = [(metrics, recorder.options.env_attributes, None)] * self._size
+        if metrics or options.env_attributes or options.replays or self._resets_twice:
+            orders = [Orders(metrics, options.env_attributes, options.replays)] * self._size
             with recorder.guard.watch("the metrics and env_attributes of the sub-environments"):
                 if self._is_sync:
-                    self._reports = probe_locally(vector.envs, settings)
+                    self._reports = probe_locally("gymnasium", vector.envs, orders)
                 else:
-                    self._reports = probe_workers(vector.set_attr, vector.call, settings)
+                    self._reports = probe_workers("gymnasium", vector.set_attr, vector.call, orders)
 
     def reset(self, reset: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-        if self._recorder.disabled:
+        recorder = self._recorder
+        if recorder.disabled:
             return reset(**arguments)
         self.prepare()
-        mask = (arguments.get("options") or {}).get("reset_mask")  # read first: the vector removes it
+        chosen = (arguments.get("options") or {}).get("reset_mask")  # read first: the vector removes it
         result = reset(**arguments)
-        with self._recorder.guard.watch("a reset"):
+        with recorder.guard.watch("a reset"):
             if self._clock.start():
-                self._environments = VectorRecorder(self._recorder, self._env_ids, self._probed or ())
-            mask = np.ones(self._size, dtype=bool) if mask is None else self._as_mask(mask)
-            self._restarting &= ~mask
-            self._begin(mask, result[1], self._reports() if self._reports else None)
+                recorder.forget_environments()
+                self._policy.begin()
+                self._environments = VectorRecorder(recorder, self._env_ids, self._probed or ())
+                self._environments.spaces = self._spaces
+            mask = np.ones(self._size, dtype=bool) if chosen is None else self._as_mask(chosen)
+            if (indices := arguments.get("env_ids")) is not None:  # a batched `Env`'s way to reset some
+                mask = np.isin(np.arange(self._size), as_array(indices))
+            self._restarting = self._restarting & ~mask
+            self._begin(mask, result[1], None)
+            if recorder.options.record:
+                self._environments.observe(result[0])
         return result
 
-    def step(self, result: Any) -> Any:
+    def copy_of(self, actions: Any) -> Any:
+        """Call before the step: simulators clip and scale actions in place."""
+        return self._environments.copy_actions(actions) if self._recorder.options.record and self._clock.started else {}
+
+    def step(self, actions: Any, result: Any) -> Any:
+        """`actions` is what `copy_of` gave."""
+        self._policy.calls += 1
         if not self._clock.started:
+            self._policy.miss()
             self._clock.tick(0)  # reports it
             return result
         try:
-            self._record(*result[1:])
+            self._record(actions, *result)
         except Exception as error:
-            self._environments.running[:] = False  # their episodes may lack a step now
+            self._policy.miss()
+            self._environments.abandon()  # their episodes may lack a step now
             self._recorder.guard.report("a step", error)
         return result
 
-    def _record(self, rewards: Any, terminated: Any, truncated: Any, info: Any) -> None:
-        environments = self._environments
-        reports = self._reports() if self._reports else None
+    def _record(self, actions: Any, observations: Any, rewards: Any, ends: Any, cuts: Any, info: Any) -> None:
+        environments, options = self._environments, self._recorder.options
+        reports = self._reports() if self._reports and (self._probed or self._resets_twice) else None
         restarting = self._restarting
-        if reports and self._mode == _NEXT_STEP:
+        if reports and self._mode == NEXT_STEP:
             restarting = np.array([not report.stepped for report in reports])
         stepped = environments.running & ~restarting
-        terminated = self._as_mask(terminated)
-        done = terminated | self._as_mask(truncated)
+        terminated, truncated = self._as_mask(ends), self._as_mask(cuts)
+        done = terminated | truncated
         any_done = np.count_nonzero(done) > 0
-        if self._mode == _NEXT_STEP:
-            self._restarting = done
+        if self._mode == NEXT_STEP:
+            self._restarting = done & ~restarting  # the flags of a reset mean nothing
         self._clock.tick(int(np.count_nonzero(stepped)))
-        environments.step(stepped, rewards)
-        replaced = done if any_done and self._mode == _SAME_STEP else None
-        if self._recorder.options.info_keys:
+        environments.step(stepped, rewards, actions)
+        replaced = done if any_done and self._mode == SAME_STEP else None
+        if options.info_keys or options.terms:
             self._record_info(stepped, replaced, info)
-        if self._recorder.metrics:
+        if options.metrics:
             self._record_metrics(stepped, replaced, reports)
-        if any_done:
-            environments.end(stepped & done, truncated=~terminated)
+        finals = self._finals(done & stepped, observations, info) if any_done and options.record else None
+        environments.finish(terminated, truncated, finals)
         begun = restarting if replaced is None else replaced
         if np.count_nonzero(begun):
             self._begin(begun, info, reports)
+        if options.record:
+            environments.observe(observations)
         self._clock.tock()
 
     def _record_info(self, stepped: np.ndarray, replaced: np.ndarray | None, info: Any) -> None:
@@ -138,17 +160,35 @@ class VectorRecording:
                     self._recorder.warn_of_unseen_last_step(metric)
         self._environments.add_metrics(stepped, self._vector)
 
+    def _finals(self, done: np.ndarray, observations: Any, info: Any) -> dict[int, Any]:
+        """The observations that ended episodes. A vector that resets within the step has them in `info`, if at all."""
+        if self._mode == SAME_STEP:
+            info = as_batched_info(info, self._size)
+            observations = info.get("final_obs", info.get("final_observation"))
+        slots = np.flatnonzero(done).tolist()
+        return dict(zip(slots, shares(observations, slots), strict=True))
+
     def _begin(self, mask: np.ndarray, info: Any, reports: Sequence[Report] | None) -> None:
-        function = self._recorder.options.env_attributes
-        attributes: Sequence[Any] | None = None
-        if function is not None and reports:
-            attributes = [reports[slot].attributes for slot in np.flatnonzero(mask).tolist()]
+        function, slots = self._recorder.options.env_attributes, np.flatnonzero(mask)
+        attributes: Any = None
+        starts = None
+        if self._reports:
+            reports = reports or self._reports()
+            own = [reports[slot] for slot in slots.tolist()]
+            starts = [report.start for report in own] if self._recorder.options.replays else None
+            attributes = None if function is None else as_columns([self._attributes_in(report) for report in own])
         elif function is not None and not (self._is_sync or self._is_async):
-            attributes = read_batched_attributes(function, self._vector, info, np.flatnonzero(mask), self._size)
-        self._environments.reset(mask, attributes)
+            attributes = read_batched_attributes(function, self._vector, info, slots, self._size)
+        self._environments.reset(mask, attributes, starts)
+
+    def _attributes_in(self, report: Report) -> Mapping[str, Any]:
+        if isinstance(report.attributes, Failed):
+            self._recorder.guard.report(SUBJECT, report.attributes.error)
+            return {}
+        return report.attributes or {}
 
     def _as_mask(self, flags: Any) -> np.ndarray:
-        return as_array(flags).astype(bool, copy=False).reshape(self._size)
+        return as_array(flags).astype(bool).reshape(self._size)
 
 
 class _Trial:

@@ -1,9 +1,4 @@
-"""Wrappers that record every step of a Gymnasium environment, or of a vector of them.
-
-Example:
-    >>> run = metrana.init("ppo-1")
-    >>> envs = MetranaVectorWrapper(gymnasium.make_vec("CartPole-v1", 8), run, steps_per_rl_step=128)
-"""
+"""Wrappers that record every step of a Gymnasium environment, or of a vector of them."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -12,11 +7,15 @@ from typing import Any
 from metrana import Run
 from metrana.model.errors import MetranaValidationError
 from metrana.model.extras import needs_extra
-from metrana.recording import EnvironmentRecorder, InfoKeys, LoopClock, Recorder, RecordingOptions
+from metrana.model.keep import Keep
+from metrana.recording import EnvironmentRecorder, InfoKeys, LoopClock, Names, Recorder, RecordingOptions
+from metrana.recording.policy_values import PolicyValues
+from metrana.recording.resets import describe_reset
 
 with needs_extra("gymnasium"):
     import gymnasium
 
+from ._environment_kinds import check_kind
 from ._gymnasium_vector import BEFORE_1_0, VectorRecording, VectorWrapper
 
 __all__ = ["MetranaVectorWrapper", "MetranaWrapper"]
@@ -28,13 +27,18 @@ class _Recording:
     env: Any
     _recorder: Recorder
     _clock: LoopClock
+    _policy: PolicyValues
 
-    def _set_up(self, run: Run, options: RecordingOptions, size: int, steps_per_rl_step: int | None) -> Sequence[str]:
+    def _set_up(
+        self, run: Run, options: RecordingOptions, size: int | None, steps_per_rl_step: int | None
+    ) -> Sequence[str]:
+        """`size` is None for a single environment."""
         if not isinstance(run, Run):
             raise MetranaValidationError(f"run must be what metrana.init returned, not {run!r}.")
-        env_ids = [f"{options.prefix}-{slot}" for slot in range(size)]
+        env_ids = [f"{options.prefix}-{slot}" for slot in range(size or 1)]
         self._recorder = Recorder(run, options)
         self._clock = LoopClock(self._recorder, env_ids, steps_per_rl_step=steps_per_rl_step)
+        self._policy = PolicyValues(self._recorder, () if size is None else (size,))
         return env_ids
 
     @property
@@ -46,6 +50,29 @@ class _Recording:
     def rl_step(self, rl_step: int) -> None:
         self._clock.rl_step = rl_step
 
+    def log_policy(self, values: Mapping[str, Any], *, time_axis: int | None = None) -> None:
+        """Store what only the policy knows, such as values or advantages, beside the steps that were just taken.
+
+        Give a row for each call of `step`, as your buffer has it. A row in which an environment was only reset is
+        left out for that environment. Each name becomes an `ENVIRONMENT_STEP` series.
+
+        Args:
+            values: Names to NumPy, torch or JAX arrays. A last axis of length 1 is ignored.
+            time_axis: None for the latest call of `step`: `[N]`, or a number for a single environment. For the
+                latest T calls, 0 if the arrays are `[T, N]` or `[T]`, and 1 if they are `[N, T]`.
+
+        Example:
+            >>> import gymnasium
+            >>> from metrana.integrations.gymnasium import MetranaVectorWrapper
+            >>> with metrana.init("ppo-1") as run:
+            ...     envs = MetranaVectorWrapper(gymnasium.make_vec("CartPole-v1", 4), run)
+            ...     _ = envs.reset(seed=0)
+            ...     for _ in range(32):
+            ...         _ = envs.step(envs.action_space.sample())
+            ...     envs.log_policy({"advantage": np.zeros((32, 4))}, time_axis=0)
+        """
+        self._policy.log(values, time_axis)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy, such as a planner's, has no wrapper: its steps would be taken for the original's."""
         return copy.deepcopy(self.env, memo)
@@ -53,7 +80,7 @@ class _Recording:
     def _stop(self) -> None:
         if self._clock.started:
             self._clock.close()
-            self._recorder.warn_of_unseen_info_keys()
+            self._recorder.warn_of_unseen_names()
 
 
 class MetranaWrapper(_Recording, gymnasium.Wrapper):
@@ -66,10 +93,22 @@ class MetranaWrapper(_Recording, gymnasium.Wrapper):
         metrics: Names to metrics, or to functions of the unwrapped environment.
         info_keys: The `info` entries to keep: a list, `True` for every number, or a mapping from keys to reductions.
         env_attributes: A function of the unwrapped environment and its reset `info` that returns a mapping.
+        record: The traces to keep: "observation", "action", or parts such as "observation/position". With "action",
+            episodes can be replayed.
+        terms: The `info` entries that are parts of the reward, or dicts of them.
+        keep: Which episodes keep their traces: "all" or a `metrana.Keep`. By default the run's rule.
         step_every: Keep the steps of one episode in this many. Episode series are always kept.
         strict: Raise on a fault instead of warning once.
         evaluation: Record as evaluation, at the RL step of the run's training unless `rl_step` is set.
         env_prefix: The start of the id, by default "env", or "eval" for evaluation. Each wrapper needs its own.
+
+    Example:
+        >>> import gymnasium
+        >>> from metrana.integrations.gymnasium import MetranaWrapper
+        >>> with metrana.init("lake") as run:
+        ...     env = MetranaWrapper(gymnasium.make("FrozenLake-v1"), run, record=["observation", "action"])
+        ...     _ = env.reset(seed=0)
+        ...     _ = env.step(1)
     """
 
     def __init__(
@@ -81,40 +120,69 @@ class MetranaWrapper(_Recording, gymnasium.Wrapper):
         metrics: Mapping[str, Any] | None = None,
         info_keys: InfoKeys = None,
         env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
+        record: Names = None,
+        terms: Names = None,
+        keep: Keep | str | None = None,
         step_every: int = 1,
         strict: bool = False,
         evaluation: bool = False,
         env_prefix: str | None = None,
     ) -> None:
-        if isinstance(getattr(env, "unwrapped", None), gymnasium.vector.VectorEnv):
-            raise MetranaValidationError("env is a vector environment: wrap it in MetranaVectorWrapper.")
+        check_kind(env, vector=False)
+        if not isinstance(env, gymnasium.Env):
+            raise MetranaValidationError(f"env must be a gymnasium.Env, not {type(env).__name__}.")
         super().__init__(env)
-        options = RecordingOptions(metrics, info_keys, env_attributes, step_every, strict, evaluation, env_prefix)
-        (env_id,) = self._set_up(run, options, 1, steps_per_rl_step)
+        options = RecordingOptions(
+            metrics, info_keys, env_attributes, step_every, strict, evaluation, env_prefix, record, terms, keep
+        )
+        (env_id,) = self._set_up(run, options, None, steps_per_rl_step)
         self._environment = EnvironmentRecorder(self._recorder, env_id)
         self._unwrapped = env.unwrapped
 
+    @property
+    def spec(self) -> Any:
+        """The inner environment's, so that one made from it is not recorded, like a copy."""
+        return self.env.spec
+
     def reset(self, **kwargs: Any) -> Any:
         """Reset the environment. An episode that had not ended keeps its steps, and gets no episode series."""
+        recorder = self._recorder
+        start = describe_reset(self.env, kwargs) if recorder.options.replays else None
         result = self.env.reset(**kwargs)
         if self._clock.start():
-            self._environment = EnvironmentRecorder(self._recorder, self._environment.env_id)
-        self._environment.reset(self._unwrapped, result[1])
+            recorder.forget_environments()
+            self._policy.begin()
+            self._environment = EnvironmentRecorder(recorder, self._environment.env_id)
+            self._environment.spaces = (
+                getattr(self.env, "observation_space", None),
+                getattr(self.env, "action_space", None),
+            )
+        self._environment.reset(self._unwrapped, result[1], start=start)
+        if recorder.options.record:
+            self._environment.observe(result[0])
         return result
 
     def step(self, action: Any) -> Any:
         """Step the environment, and record the step."""
+        environment, record = self._environment, self._recorder.options.record
+        if record:
+            environment.act(action)
         result = self.env.step(action)
-        environment = self._environment
-        if self._clock.tick(int(environment.running)):
-            _, reward, terminated, truncated, info = result
-            if not environment.running:
-                problem = MetranaValidationError("its episode had ended. Call reset() on this wrapper or outside it.")
-                self._recorder.guard.report("a step", problem)
-            environment.step(self._unwrapped, reward, info)
-            if terminated or truncated:
-                environment.end(truncated=not terminated)
-            self._clock.tock()
+        self._policy.calls += 1
+        if not self._clock.tick(int(environment.running)):
+            self._policy.miss()
+            return result
+        observation, reward, terminated, truncated, info = result
+        if not environment.running:
+            self._policy.miss()
+            problem = MetranaValidationError("its episode had ended. Call reset() on this wrapper or outside it.")
+            self._recorder.guard.report("a step", problem)
+        environment.step(self._unwrapped, reward, info)
+        if record:
+            environment.observe(observation)
+        if terminated or truncated:
+            environment.end(truncated=not terminated)
+        self._clock.tock()
         return result
 
     def close(self) -> Any:
@@ -129,11 +197,20 @@ class MetranaVectorWrapper(_Recording, VectorWrapper):
     It takes the arguments of `MetranaWrapper`, with these differences.
 
     Args:
+        env: A `gymnasium.vector.VectorEnv`, or one batched `Env` with `num_envs`, as GPU simulators have.
         autoreset_mode: "NextStep", "SameStep", "Disabled" or an `AutoresetMode`, where the environment does not say.
         metrics: Each is given the unwrapped vector, and a leading axis of `num_envs` in its value means environments.
             One that asks a sync or async vector for an attribute that it lacks is given each sub-environment.
         env_attributes: Is given each sub-environment of a sync or async vector and its own `info`. Any other vector
             is given whole, with the batched `info`, and a leading axis of `num_envs` means environments.
+
+    Example:
+        >>> import gymnasium
+        >>> from metrana.integrations.gymnasium import MetranaVectorWrapper
+        >>> with metrana.init("ppo-1") as run:
+        ...     envs = MetranaVectorWrapper(gymnasium.make_vec("CartPole-v1", 8), run, steps_per_rl_step=128)
+        ...     _ = envs.reset(seed=0)
+        ...     _ = envs.step(envs.action_space.sample())
     """
 
     def __init__(
@@ -146,24 +223,28 @@ class MetranaVectorWrapper(_Recording, VectorWrapper):
         metrics: Mapping[str, Any] | None = None,
         info_keys: InfoKeys = None,
         env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
+        record: Names = None,
+        terms: Names = None,
+        keep: Keep | str | None = None,
         step_every: int = 1,
         strict: bool = False,
         evaluation: bool = False,
         env_prefix: str | None = None,
     ) -> None:
-        # Before 1.0, a vector's usual wrappers are not vectors themselves.
-        if not isinstance(getattr(env, "unwrapped", None) if BEFORE_1_0 else env, gymnasium.vector.VectorEnv):
-            raise MetranaValidationError(
-                f"env must be a gymnasium.vector.VectorEnv, not {type(env).__name__}. "
-                "Wrap a single environment in MetranaWrapper."
-            )
-        if BEFORE_1_0:
-            self.env = env
-        else:
-            super().__init__(env)
-        options = RecordingOptions(metrics, info_keys, env_attributes, step_every, strict, evaluation, env_prefix)
-        env_ids = self._set_up(run, options, env.num_envs, steps_per_rl_step)
-        self._recording = VectorRecording(env, self._recorder, self._clock, env_ids, autoreset_mode)
+        check_kind(env, vector=True)
+        if not BEFORE_1_0:  # this constructor only keeps its argument, but refuses a batched `Env`
+            super().__init__(env if isinstance(env, gymnasium.vector.VectorEnv) else gymnasium.vector.VectorEnv())
+        self.env = env
+        options = RecordingOptions(
+            metrics, info_keys, env_attributes, step_every, strict, evaluation, env_prefix, record, terms, keep
+        )
+        env_ids = self._set_up(run, options, self.num_envs, steps_per_rl_step)
+        self._recording = VectorRecording(env, self._recorder, self._clock, self._policy, env_ids, autoreset_mode)
+
+    @property
+    def num_envs(self) -> int:
+        """How many environments there are."""
+        return int(getattr(self.env, "num_envs", None) or self.env.unwrapped.num_envs)
 
     def reset(self, **kwargs: Any) -> Any:
         """Reset every environment, or those of `options["reset_mask"]`."""
@@ -171,14 +252,18 @@ class MetranaVectorWrapper(_Recording, VectorWrapper):
 
     def step(self, actions: Any) -> Any:
         """Step the environments, and record the steps."""
-        return self._recording.step(self.env.step(actions))
+        return self._recording.step(self._recording.copy_of(actions), self.env.step(actions))
 
     def close(self, **kwargs: Any) -> Any:
         """Close the environments."""
         self._stop()
         return self.env.close(**kwargs)
 
+    def __del__(self) -> None:
+        """The inherited one closes the environment, which its owner may still be using."""
+
     if BEFORE_1_0:
+        _actions: Any = None
 
         def reset_async(self, **kwargs: Any) -> Any:
             """Begin a reset."""
@@ -189,9 +274,11 @@ class MetranaVectorWrapper(_Recording, VectorWrapper):
             """Finish a reset."""
             return self._recording.reset(self.env.reset_wait, kwargs)
 
+        def step_async(self, actions: Any) -> Any:
+            """Begin a step."""
+            self._actions = self._recording.copy_of(actions)
+            return self.env.step_async(actions)
+
         def step_wait(self, **kwargs: Any) -> Any:
             """Finish a step, and record it."""
-            return self._recording.step(self.env.step_wait(**kwargs))
-
-        def __del__(self) -> None:
-            """The inherited one closes the environment, which its owner may still be using."""
+            return self._recording.step(self._actions, self.env.step_wait(**kwargs))

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from types import GenericAlias
 from typing import Any, Literal
 
 import numpy as np
@@ -36,6 +37,10 @@ class Metric(ABC):
     # For subclasses whose constructor does not call this one.
     fsm_stages: Sequence[Any] | None = None
     description: str | None = None
+
+    def __class_getitem__(cls, value_type: Any) -> GenericAlias:
+        """`Metric[float]` names the type of the values, as in Phantom."""
+        return GenericAlias(cls, value_type)
 
     def __init__(self, fsm_stages: Iterable[Any] | None = None, description: str | None = None) -> None:
         if description is not None and not isinstance(description, str):

@@ -183,3 +183,13 @@ def test_reading_never_changes_the_environment():
 def test_bad_arguments_are_refused_by_name(make, argument):
     with pytest.raises(MetranaValidationError, match=f"^{argument} "):
         make()
+
+
+def test_a_metric_may_name_the_type_of_its_values_as_in_phantom():
+    class Stock(Metric[float]):
+        def extract(self, env):
+            return env
+
+    assert Stock.__mro__[1] is Metric
+    assert Stock(description="Units").reduce([1.0, 2.0]) == 2.0
+    assert SimpleEnvMetric[int]("real", "sum").extract(3) == 3

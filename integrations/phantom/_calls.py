@@ -1,5 +1,6 @@
 """Listening to a method's calls.
 
+Phantom has no hook for steps, and a `Trainer` makes its environments itself, so the method is replaced for a while.
 The class is patched, not the instance: a copy of a patched instance would go on stepping the original.
 """
 
@@ -7,6 +8,8 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from metrana.model.errors import MetranaValidationError
 
 # Takes the instance and the call's result, then the call's own arguments.
 Listener = Callable[..., None]
@@ -22,7 +25,13 @@ def after_each_call(cls: type, method: str, listener: Listener) -> Iterator[None
     if key not in _LISTENERS:
         own = vars(cls).get(method)
         listeners: list[Listener] = []
-        setattr(cls, method, _announcing(cls, method, own, listeners))
+        try:
+            setattr(cls, method, _announcing(cls, method, own, listeners))
+        except (TypeError, AttributeError):
+            raise MetranaValidationError(
+                f"record() must replace {cls.__name__}.{method} while it lasts, and that class cannot be changed. "
+                "Record an empty subclass of it."
+            ) from None
         _LISTENERS[key], _REPLACED[key] = listeners, own
     _LISTENERS[key].append(listener)
     try:

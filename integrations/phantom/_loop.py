@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -11,13 +12,15 @@ from typing import Any, Literal
 
 from metrana import Run
 from metrana.model.errors import MetranaValidationError
-from metrana.recording import EnvironmentRecorder, InfoKeys, LoopClock, Recorder, RecordingOptions
-from metrana.recording.attributes import read_attributes
+from metrana.model.keep import Keep
+from metrana.recording import EnvironmentRecorder, InfoKeys, LoopClock, Names, Recorder, RecordingOptions
+from metrana.recording.attribute_reading import read_attributes
+from metrana.write.control import control_of
 
 from ._attributes import sampled_types
 from ._calls import after_each_call
 from ._checks import checked_policies, checked_run
-from ._printing import PrintingRecorder
+from ._printing import print_stored
 
 _TRAINER_METHODS = ("setup_policy_specs_and_mapping", "tbx_write_scalar", "tbx_write_values")
 
@@ -33,6 +36,9 @@ def record(
     steps_per_rl_step: int | None = None,
     info_keys: InfoKeys = None,
     env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
+    record: Names = None,
+    terms: Names = None,
+    keep: Keep | str | None = None,
     step_every: int = 1,
     strict: bool = False,
     evaluation: bool = False,
@@ -51,10 +57,29 @@ def record(
         steps_per_rl_step: Go on to the next RL step after this many calls of `step()`.
         info_keys: The entries of each agent's `info` to keep: a list, `True`, or a mapping from keys to reductions.
         env_attributes: A function of the environment and its reset `info`, for attributes beside the supertypes.
+        record: The traces to keep for each agent: "observation", "action", or parts of them.
+        terms: The entries of each agent's `info` that are parts of its reward, or dicts of them.
+        keep: Which episodes keep their traces: "all" or a `metrana.Keep`. By default the run's rule.
         step_every: Keep the steps of one episode in this many. Episode series are always kept.
         strict: Raise on a logging fault, instead of warning once.
         evaluation: Label everything as evaluation, and use the metrics' evaluation reductions.
         env_prefix: The start of the environments' ids: by default `"env"`, or `"eval"` for evaluation.
+
+    Returns:
+        A context manager, whose `rl_step` you may set.
+
+    Example:
+        >>> from metrana.integrations.phantom import record
+        >>> class Shop:
+        ...     def reset(self):
+        ...         return {"SHOP": 2}, {}
+        ...     def step(self, actions):
+        ...         return {"SHOP": 1}, {"SHOP": 1.5}, {"__all__": False}, {"__all__": False}, {}
+        >>> env = Shop()
+        >>> with metrana.init("shop") as run, record(env, None, run, print_metrics=True):
+        ...     _ = env.reset()
+        ...     _ = env.step({"SHOP": 1})
+        env-0 episode 0 step 0: reward{agent=SHOP}=1.5
     """
     if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
         raise MetranaValidationError(f"env must be an environment or its class, with reset and step, not {env!r}.")
@@ -66,11 +91,10 @@ def record(
     if print_metrics not in (True, False, "episodes"):
         raise MetranaValidationError(f"print_metrics must be True, False or 'episodes', not {print_metrics!r}.")
     policies = checked_policies(policies)
-    options = RecordingOptions(metrics, info_keys, env_attributes, step_every, strict, evaluation, env_prefix)
-    run = checked_run(run)
-    steps = print_metrics != "episodes"
-    recorder = PrintingRecorder(run, options, steps=steps) if print_metrics else Recorder(run, options)
-    return Recording(env, recorder, trainer, policies, steps_per_rl_step)
+    options = RecordingOptions(
+        metrics, info_keys, env_attributes, step_every, strict, evaluation, env_prefix, record, terms, keep
+    )
+    return Recording(env, Recorder(checked_run(run), options), trainer, policies, steps_per_rl_step, print_metrics)
 
 
 @dataclass
@@ -79,14 +103,23 @@ class _Instance:
 
     episodes: EnvironmentRecorder | None = None
     reset: dict[str, Any] | None = None  # the arguments of the reset that is yet to be passed on
+    observations: Any = None  # of that reset
 
 
 class Recording:
     """What `record` returns: a context manager, whose end puts the environment back and flushes the run."""
 
     def __init__(
-        self, env: Any, recorder: Recorder, trainer: Any, policies: dict[Any, str], steps_per_rl_step: int | None
+        self,
+        env: Any,
+        recorder: Recorder,
+        trainer: Any,
+        policies: dict[Any, str],
+        steps_per_rl_step: int | None,
+        print_metrics: bool | str = False,
     ) -> None:
+        self._print_metrics = print_metrics
+        recorder.backlog.echo = [] if print_metrics else None
         self._target = env
         self._recorder = recorder
         self._trainer = trainer
@@ -139,15 +172,17 @@ class Recording:
             what = f"an instance of exactly the class {cls.__name__}" if env is cls else "this environment"
             recorder.guard.warn("idle", f"record() stored nothing: it saw no reset() and step() of {what}.")
         else:
-            recorder.warn_of_unseen_info_keys()
+            recorder.warn_of_unseen_names()
         with recorder.guard.watch("to the run"):
-            recorder.run._secure()
+            control_of(recorder.run).secure()
 
     def _stored_ids(self) -> list[str]:
         if self._recorder.disabled:
             return []
         ids = map(self._env_id, itertools.count() if isinstance(self._target, type) else [0])
-        return list(itertools.takewhile(lambda env_id: self._recorder.stored_position(env_id)[0] is not None, ids))
+        return list(
+            itertools.takewhile(lambda env_id: self._recorder.stored_positions([env_id])[0][0] is not None, ids)
+        )
 
     def _env_id(self, slot: int) -> str:
         return f"{self._recorder.options.prefix}-{slot}"
@@ -168,9 +203,11 @@ class Recording:
             if (function := recorder.options.env_attributes) is not None:
                 info = result[1] if isinstance(result, tuple) else None
                 reset["reading"] = read_attributes(function, _unwrapped(env), info)
+            if recorder.options.record and isinstance(result, tuple):
+                self._instances[id(env)].observations = copy.deepcopy(result[0])
             reset["attributes"] = sampled_types(_unwrapped(env))
 
-    def _on_step(self, env: Any, result: Any, /, *_: Any, **__: Any) -> None:
+    def _on_step(self, env: Any, result: Any, /, actions: Any = None, *_: Any, **__: Any) -> None:
         if not self._watches(env):
             return
         if not self._clock.started:
@@ -178,7 +215,7 @@ class Recording:
             return
         instance = self._instances.get(id(env)) or _Instance()
         try:
-            self._record_step(instance, _unwrapped(env), result)
+            self._record_step(instance, _unwrapped(env), actions, result)
         except Exception as error:
             # The rest of this episode could be neither numbered nor summed.
             instance.reset = None
@@ -186,33 +223,38 @@ class Recording:
                 instance.episodes.abandon()
             self._recorder.guard.report("a step", error)
 
-    def _record_step(self, instance: _Instance, env: Any, result: Any) -> None:
+    def _record_step(self, instance: _Instance, env: Any, actions: Any, result: Any) -> None:
         rewards, infos, terminated, truncated = _outcome(env, result)
         episodes = self._running_episode(instance, env)
         self._clock.tick()
         self._stepped_in = self._recorder.rl_step
+        traced = self._recorder.options.record
+        for agent, action in actions.items() if traced and isinstance(actions, Mapping) else ():
+            episodes.act(action, agent, self._policies)
         episodes.step_agents(env, rewards, infos, self._policies)
-        self._show(episodes, f" step {episodes.length - 1}")
+        self._observe(episodes, result[0] if traced else None)
         if terminated or truncated:
             episodes.end(truncated and not terminated)
-            self._show(episodes, "")
+        if self._print_metrics:
+            with self._recorder.guard.watch("to the terminal"):
+                print_stored(self._recorder, episodes.env_id, steps=self._print_metrics != "episodes")
         self._clock.tock()
 
     def _running_episode(self, instance: _Instance, env: Any) -> EnvironmentRecorder:
         if instance.reset is not None:
             if instance.episodes is None:
-                instance.episodes = EnvironmentRecorder(self._recorder, self._env_id(self._slots), self._slots)
+                instance.episodes = EnvironmentRecorder(self._recorder, self._env_id(self._slots))
                 self._slots += 1
             reset, instance.reset = instance.reset, None
             instance.episodes.reset(env, **reset)
+            self._observe(instance.episodes, instance.observations)
         if instance.episodes is None or not instance.episodes.running:
             raise MetranaValidationError("it belongs to no episode. Recording goes on from the next reset().")
         return instance.episodes
 
-    def _show(self, episodes: EnvironmentRecorder, suffix: str) -> None:
-        if isinstance(self._recorder, PrintingRecorder):
-            with self._recorder.guard.watch("to the terminal"):
-                self._recorder.show(f"{episodes.env_id} episode {episodes.episode}{suffix}")
+    def _observe(self, episodes: EnvironmentRecorder, observations: Any) -> None:
+        for agent, observation in (observations or {}).items():
+            episodes.observe(observation, agent, self._policies)
 
     def _on_policies(self, trainer: Any, result: Any, /, *_: Any, **__: Any) -> None:
         if trainer is self._trainer:

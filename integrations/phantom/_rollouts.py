@@ -9,10 +9,12 @@ import numpy as np
 
 from metrana import Run
 from metrana.model.errors import MetranaValidationError
-from metrana.recording import EnvironmentRecorder, InfoKeys, Recorder, RecordingOptions
+from metrana.model.keep import Keep
+from metrana.recording import EnvironmentRecorder, InfoKeys, Names, Recorder, RecordingOptions
 from metrana.recording.metric_reading import MetricReader
 from metrana.recording.options import whole_number
 from metrana.recording.values import entries
+from metrana.write.control import control_of
 
 from ._attributes import rollout_attributes
 from ._checks import checked_policies, checked_run
@@ -29,13 +31,14 @@ def export_rollouts(
     policies: Mapping[Any, str] | None = None,
     info_keys: InfoKeys = None,
     env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
+    record: Names = None,
+    terms: Names = None,
+    keep: Keep | str | None = None,
     step_every: int = 1,
     strict: bool = False,
     env_prefix: str = "rollout",
 ) -> list[str]:
     """Store each rollout as an evaluation environment of one episode, with its parameters as attributes.
-
-    Returns the environments' ids: `rollout-<rollout_id>`, followed by `.2`, `.3` and so on where the run has that one.
 
     Args:
         rollouts: What `phantom.utils.rllib.rollout` returns. They are read one at a time.
@@ -43,9 +46,20 @@ def export_rollouts(
         rl_step: Where they stand in training: usually the checkpoint's iteration.
         metrics: The metrics that `rollout` was given. The values come from the rollouts with or without them; these
             add the `agent` labels and descriptions, and tell a reduced array from a list of steps.
-        env_attributes: A function of the rollout and an empty `info`, for further attributes.
+        env_attributes: A function of the rollout and an empty `info`, for further attributes. The other options are
+            those of `record`.
 
-    The other arguments are those of `record`.
+    Returns:
+        The environments' ids: `rollout-<rollout_id>`, followed by `.2`, `.3` and so on where the run has that one.
+
+    Example:
+        >>> from metrana.integrations.phantom import export_rollouts
+        >>> from types import SimpleNamespace as Record  # in place of what Phantom's rollout() returns
+        >>> step = Record(rewards={"SHOP": 1.5}, infos={}, terminations={"__all__": True}, truncations={})
+        >>> rollout = Record(rollout_id=0, repeat_id=0, env_config={}, rollout_params={}, steps=[step], metrics={})
+        >>> with metrana.init("sweep") as run:
+        ...     export_rollouts([rollout], run, rl_step=100)
+        ['rollout-0']
     """
     if not isinstance(rollouts, Iterable) and hasattr(rollouts, "steps"):
         rollouts = [rollouts]
@@ -54,7 +68,9 @@ def export_rollouts(
     rl_step = whole_number("rl_step", rl_step, least=0)
     policies = checked_policies(policies)
     metrics = RecordingOptions(metrics).metrics or {}
-    options = RecordingOptions(None, info_keys, env_attributes, step_every, strict, True, env_prefix)
+    options = RecordingOptions(
+        None, info_keys, env_attributes, step_every, strict, True, env_prefix, record, terms, keep
+    )
     recorder = Recorder(checked_run(run), options, rl_step=rl_step)
     env_ids = []
     for position, rollout in enumerate(rollouts):
@@ -66,24 +82,31 @@ def export_rollouts(
             with recorder.guard.watch("a rollout"):
                 env_ids.append(_export(recorder, rollout, metrics, policies))
     if env_ids:
-        recorder.warn_of_unseen_info_keys()
+        recorder.warn_of_unseen_names()
     elif not recorder.disabled:
         recorder.guard.warn("idle", "export_rollouts() stored nothing. A generator of rollouts can be read only once.")
     with recorder.guard.watch("to the run"):
-        recorder.run._secure()
+        recorder.stop()
+        control_of(run).secure()
     return env_ids
 
 
 def _export(recorder: Recorder, rollout: Any, metrics: Mapping[str, Any], policies: Mapping[Any, str]) -> str:
-    episode = EnvironmentRecorder(recorder, _unused_id(recorder, rollout.rollout_id), rollout.rollout_id)
+    recorder.forget_environments(first_slot=rollout.rollout_id)
+    episode = EnvironmentRecorder(recorder, _unused_id(recorder, rollout.rollout_id))
     episode.reset(rollout, attributes=rollout_attributes(rollout))
     truncated = True
     for step in rollout.steps:
+        if recorder.options.record:  # a rollout's step holds the observations that its actions were chosen from
+            for agent, action in step.actions.items():
+                episode.observe(step.observations.get(agent), agent, policies)
+                episode.act(action, agent, policies)
         episode.step_agents(None, step.rewards, step.infos, policies)
         truncated = not step.terminations.get("__all__")
         if not truncated or step.truncations.get("__all__"):
             break  # Phantom steps on to `num_steps`, and may repeat the last rewards all the way.
     episode.end(truncated)
+    where: dict[str, Any] = {"rl_step": recorder.rl_step, "episode": 0, "env_id": episode.env_id, "evaluation": True}
     for name, value in rollout.metrics.items():
         with recorder.guard.watch(f"metric {name!r}"):
             RecordingOptions({name: id})  # Refuses the names of the series above.
@@ -91,16 +114,16 @@ def _export(recorder: Recorder, rollout: Any, metrics: Mapping[str, Any], polici
             reader = MetricReader(name, metric, evaluation=True)
             if not _is_each_step(value, len(rollout.steps), metric):
                 for entry, number in _numbers(recorder, reader, value).items():
-                    recorder.log_episode(entry, number, episode.env_id, 0, reader.labels)
+                    recorder.run.log_rl_episode(entry, number, labels=reader.labels, **where)
             elif rollout.rollout_id % recorder.options.step_every == 0:
-                _log_steps(recorder, reader, value[: episode.length], episode.env_id)
+                _log_steps(recorder, reader, value[: episode.length], where)
     return episode.env_id
 
 
 def _unused_id(recorder: Recorder, rollout_id: int) -> str:
     first = f"{recorder.options.prefix}-{rollout_id}"
     ids = itertools.chain([first], (f"{first}.{number}" for number in itertools.count(2)))
-    return next(env_id for env_id in ids if recorder.stored_position(env_id)[0] is None)
+    return next(env_id for env_id in ids if recorder.stored_positions([env_id])[0][0] is None)
 
 
 def _is_each_step(value: Any, steps: int, metric: Any) -> bool:
@@ -111,13 +134,15 @@ def _is_each_step(value: Any, steps: int, metric: Any) -> bool:
     return is_sequence and len(value) == steps
 
 
-def _log_steps(recorder: Recorder, reader: MetricReader, values: Sequence[Any], env_id: str) -> None:
+def _log_steps(recorder: Recorder, reader: MetricReader, values: Sequence[Any], where: dict[str, Any]) -> None:
     series: dict[str, dict[int, float]] = defaultdict(dict)
     for env_step, value in enumerate(values):
         for entry, number in _numbers(recorder, reader, value).items():
             series[entry][env_step] = number
     for entry, points in series.items():
-        recorder.log_step(entry, list(points.values()), env_id, 0, list(points), reader.labels)
+        recorder.run.log_rl_environment_step(
+            entry, [*points.values()], env_step=[*points], labels=reader.labels, **where
+        )
 
 
 def _numbers(recorder: Recorder, reader: MetricReader, value: Any) -> dict[str, float]:

@@ -8,8 +8,9 @@ from typing import Any
 
 from metrana import Run
 from metrana.model.errors import MetranaMissingExtraError
-from metrana.recording import Guard, InfoKeys, RecordingOptions
-from metrana.recording.attributes import SUBJECT, read_attributes
+from metrana.model.keep import Keep
+from metrana.recording import Guard, InfoKeys, Names, RecordingOptions
+from metrana.recording.attribute_reading import SUBJECT, read_attributes
 from metrana.recording.metric_reading import Failed
 from metrana.recording.options import is_metric
 from metrana.recording.values import as_floats
@@ -23,15 +24,29 @@ def train(
     run: Run,
     info_keys: InfoKeys = None,
     env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
+    record: Names = None,
+    terms: Names = None,
+    keep: Keep | str | None = None,
     step_every: int = 1,
     strict: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Call `phantom.utils.rllib.train`, record all of its environments and `metrics`, and return its algorithm.
 
-    Phantom's own metric logger and any `callbacks` in `rllib_config` run as well. `run` is the run to write to, which
-    stays open. The other named options are those of `record`, and every other argument
-    is Phantom's.
+    Phantom's own metric logger and any `callbacks` in `rllib_config` run as well.
+
+    Args:
+        *args: Phantom's.
+        run: The run to write to, which stays open.
+        **kwargs: Phantom's. The other named options are those of `record`.
+
+    Returns:
+        The trained algorithm.
+
+    Example:
+        >>> from metrana.integrations.phantom import train
+        >>> def train_shop(env_class, run):
+        ...     return train("PPO", env_class, {"shop": ["SHOP"]}, iterations=100, run=run, record=["action"])
     """
     try:
         from phantom.utils.rllib import train as phantom_train
@@ -44,7 +59,9 @@ def train(
     from ray.rllib.algorithms.callbacks import make_multi_callbacks
 
     arguments = inspect.signature(phantom_train).bind(*args, **kwargs).arguments
-    options = RecordingOptions(arguments.get("metrics"), info_keys, env_attributes, step_every, strict)
+    options = RecordingOptions(
+        arguments.get("metrics"), info_keys, env_attributes, step_every, strict, record=record, terms=terms, keep=keep
+    )
     ours = recording_callbacks(checked_run(run), options)
     config = dict(arguments.get("rllib_config") or {})
     users = [config["callbacks"]] if config.get("callbacks") else []
@@ -62,6 +79,9 @@ def recording_callbacks(run: Run, options: RecordingOptions) -> Any:
         metrics=options.metrics,
         info_keys=options.info_keys,
         env_attributes=_WithSupertypes(options.env_attributes, options.strict),
+        record=options.record,
+        terms=options.terms,
+        keep=options.keep,
         step_every=options.step_every,
         strict=options.strict,
     )

@@ -2,22 +2,13 @@
 
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from metrana.model.errors import MetranaValidationError
 from metrana.model.series import TOTAL_ENV_STEPS
 from metrana.recording.options import whole_number
 from metrana.recording.recorder import Recorder
-
-
-@dataclass(slots=True)
-class _Count:
-    """The training steps up to the end of one RL step, as far as it has got."""
-
-    rl_step: int
-    total: int
-    stored: int | None = None
+from metrana.write.control import control_of
 
 
 class _RunClocks:
@@ -52,7 +43,7 @@ class LoopClock:
         self._follows = self._evaluation and steps_per_rl_step is None
         self._clocks = _RUNS.setdefault(recorder.run, _RunClocks())
         self._least = 0  # the highest RL step that has a point
-        self._count = _Count(-1, 0, 0)
+        self.total = 0
         self.started = False
         stored = self._stored_rl_step()
         if stored is not None:
@@ -95,9 +86,9 @@ class LoopClock:
         self.started = True
         if not self._evaluation:
             with recorder.guard.watch(TOTAL_ENV_STEPS):
-                total = int(recorder.run._last_value(TOTAL_ENV_STEPS, labels=recorder.total_labels) or 0)
-                self._count = _Count(-1, total, total)
-                recorder.run._add_flush_hook(self._publish)
+                self.total = int(
+                    control_of(recorder.run).last_value(TOTAL_ENV_STEPS, recorder.options.total_labels) or 0
+                )
         return True
 
     def tick(self, steps: int = 1) -> bool:
@@ -110,11 +101,7 @@ class LoopClock:
             recorder.rl_step = self.rl_step
         self._least = rl_step = recorder.rl_step
         if not self._evaluation:
-            if self._count.rl_step == rl_step:
-                self._count.total += steps
-            else:
-                self._publish()
-                self._count = _Count(rl_step, self._count.total + steps)
+            self.total = recorder.total_env_steps.totals[rl_step] = self.total + steps
             self._clocks.training_rl_step = rl_step
         return True
 
@@ -126,29 +113,20 @@ class LoopClock:
             self._calls = 0
 
     def close(self) -> None:
-        """Store the count and let go of the ids. `start` takes them again."""
+        """Hand over what waits, and let go of the ids. `start` takes them again."""
         if self.started:
             self.started = False
-            if not self._evaluation:
-                self._publish()
-                self._recorder.run._remove_flush_hook(self._publish)
+            self._recorder.stop()
 
     def _stored_rl_step(self) -> int | None:
         if self._recorder.disabled:
             return None
         recorder = self._recorder
-        stored = [recorder.stored_position(env_id)[0] for env_id in self._env_ids]
+        stored = [rl_step for rl_step, _ in recorder.stored_positions(self._env_ids)]
         if not self._evaluation:  # under `step_every`, the count can be ahead of every environment
             with recorder.guard.watch("the position to resume from"):
-                stored.append(recorder.run.get_last_step(TOTAL_ENV_STEPS, labels=recorder.total_labels))
+                stored.append(recorder.run.get_last_step(TOTAL_ENV_STEPS, labels=recorder.options.total_labels))
         return max((rl_step for rl_step in stored if rl_step is not None), default=None)
-
-    def _publish(self) -> None:
-        # Other threads call this too. A lock could deadlock with the run's, so a count that proves stale is put right.
-        count = self._count
-        while (total := count.total) != count.stored:
-            self._recorder.log_total_env_steps(total, count.rl_step)
-            count.stored = total
 
     def _report_stray_step(self) -> None:
         if self._recorder.disabled:

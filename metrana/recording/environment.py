@@ -1,56 +1,58 @@
 """Recording one environment, a step at a time."""
 
 from collections.abc import Callable, Mapping
+from time import time_ns
 from typing import Any
 
-from metrana.recording.attributes import AttributeLog, read_attributes
+import numpy as np
+
+from metrana.recording.attribute_reading import SUBJECT, Reading, copied, read_attributes
+from metrana.recording.channels import REWARD, Channels, term_subject
 from metrana.recording.episode_metrics import EpisodeMetric
-from metrana.recording.infos import FOLDS, PLUMBING, look_up
+from metrana.recording.infos import PLUMBING, look_up
 from metrana.recording.metric_reading import Failed
-from metrana.recording.recorder import Labels, Recorder
-from metrana.recording.values import as_float, entries, flatten_results, is_absent, leaves
+from metrana.recording.recorder import Recorder
+from metrana.recording.values import as_float, entries, flatten_results, is_absent
+from metrana.write.gathering.events import Channel, Ending, Opening, Restart
+from metrana.write.gathering.recent import STEP_WEIGHT
 
 Policies = Mapping[Any, Any] | Callable[[Any], Any] | None
+Points = dict[Channel, Any]
 
-
-class _Actor:
-    """An episode's running totals for one agent, or for an environment that has no agents."""
-
-    __slots__ = ("infos", "labels", "reward", "spoiled")
-
-    def __init__(self, labels: Labels) -> None:
-        self.labels = labels
-        self.reward: float | None = None
-        self.infos: dict[str, tuple[str, str, float, int]] = {}  # series: key, reduction, value so far, count
-        self.spoiled: set[str | None] = set()  # the info keys, or None for the reward, that lack a step
+_NOT_AGENTS = ("__all__", "__common__")
 
 
 class EnvironmentRecorder:
     """Records one environment: `reset`, then `step` or `step_agents` for each step, then `end`.
 
-    `env` is what metrics and `env_attributes` are given, so pass the unwrapped one. Episodes are numbered on from the
-    run's latest for `env_id`, which is read at the first `reset`. After a rewind, make a new recorder.
+    `env` is what metrics and `env_attributes` are given, so pass the unwrapped one. If the options `record` anything,
+    call `observe` after the reset and after each step, and `act` before each step. Environments take their slots in
+    the order they are made in.
 
     Attributes:
-        episode: The current or latest episode's number; None before the first.
-        length: That episode's steps so far, and so the next `env_step`.
+        length: The current or latest episode's steps so far, and so the next `env_step`.
         running: Whether an episode is open. Steps outside one are ignored.
         whole: Whether that episode has been recorded from its first step.
+        spaces: The observation space and the action space, if they are known.
     """
 
-    def __init__(self, recorder: Recorder, env_id: str, slot: int = 0) -> None:
+    def __init__(self, recorder: Recorder, env_id: str) -> None:
         self.env_id = env_id
-        self.episode: int | None = None
         self.length = 0
         self.running = False
-        self._recorder = recorder
-        self._slot = slot
-        self._keep = True
         self.whole = True
-        self._actors: dict[Any, _Actor] = {}
-        self._attributes = AttributeLog(recorder)
+        self.spaces: tuple[Any, Any] = None, None
+        self._recorder = recorder
+        self._slot = recorder.add_environments([env_id])
+        self._own = recorder.channels()
+        self._agents: dict[Any, Channels] = {}
+        self._observed: dict[Any, Points] = {}  # by agent, what it has seen and not yet acted on
+        self._acted: Points = {}
+        self._opening: Opening | None = None
         self._info_keys: Any = recorder.options.info_keys
-        self._metrics = [EpisodeMetric(recorder, metric, env_id) for metric in recorder.metrics]
+        self._terms: Any = recorder.options.terms
+        self._reads_info = bool(self._info_keys or self._terms)
+        self._metrics = [EpisodeMetric(recorder, metric) for metric in recorder.metrics]
 
     def reset(
         self,
@@ -58,8 +60,9 @@ class EnvironmentRecorder:
         info: Any = None,
         *,
         attributes: Mapping[str, Any] | None = None,
-        reading: Mapping[str, Any] | Failed | None = None,
+        reading: Reading = None,
         from_step: int = 0,
+        start: Mapping[str, Any] | None = None,
     ) -> None:
         """Begin an episode. One still running is abandoned: it keeps its steps and gets no `EPISODE` point.
 
@@ -67,34 +70,52 @@ class EnvironmentRecorder:
             attributes: The adapter's own, such as a sampled supertype, stored beside those of `env_attributes`.
             reading: What `read_attributes` gave, where the environment is out of reach.
             from_step: How many steps of this episode were missed. If any were, it gets no `EPISODE` point.
+            start: What `describe_reset` gave just before this reset.
         """
         recorder = self._recorder
         if recorder.disabled:
             return
-        if self.episode is None:
-            self.episode = recorder.stored_position(self.env_id)[1]
-        elif self.length or not self.running:  # a reset that no step followed uses up no number
-            self.episode += 1
-        self.length, self.running, self._actors = from_step, True, {}
-        self.whole = from_step == 0
-        self._keep = (self.episode + self._slot) % recorder.options.step_every == 0
+        if self.running or from_step:
+            recorder.put((Restart([self._slot], from_step),))
+        self.length, self.running, self.whole = from_step, True, from_step == 0
+        self._agents, self._observed, self._acted, self._opening = {}, {}, {}, None
         for metric in self._metrics:
             metric.clear()
-        if reading is None and recorder.options.env_attributes is not None:
-            reading = read_attributes(recorder.options.env_attributes, env, info)
-        current = dict(leaves("", attributes)) if attributes else {}
-        self._attributes.update(self.env_id, self.episode, current, reading)
+        function = recorder.options.env_attributes
+        if function is not None or attributes is not None or start is not None:
+            if reading is None and function is not None:
+                reading = read_attributes(function, env, info)
+            known = {} if isinstance(reading, Failed) else reading or {}
+            with recorder.guard.watch("the attributes"):
+                known = {**copied(attributes), **known} if attributes else known
+            self._opening = Opening(np.array([self._slot]), {path: [value] for path, value in known.items()}, [start])
+            if isinstance(reading, Failed):
+                recorder.guard.report(SUBJECT, reading.error)
+
+    def observe(self, observation: Any, agent: Any = None, policies: Policies = None) -> None:
+        """Note what the next action will be chosen from, or what the last step returned."""
+        if self.running and agent not in _NOT_AGENTS:
+            channels = self._own if agent is None else self._channels(agent, policies)
+            self._observed[agent] = channels.traces("observation", observation, self.spaces[0])
+
+    def act(self, action: Any, agent: Any = None, policies: Policies = None) -> None:
+        """Note an action of the coming step. With it goes the observation that it was chosen from."""
+        if self.running and action is not None:
+            channels = self._own if agent is None else self._channels(agent, policies)
+            self._acted |= self._observed.pop(agent, {}) | channels.traces("action", action, self.spaces[1])
 
     def step(self, env: Any, reward: Any, info: Any = None, *, readings: Mapping[str, Any] | None = None) -> None:
         """Record a single-agent step, while `env` is as that step left it.
 
         `readings` gives the metrics' values by name, where they were taken elsewhere; `env` is then not used.
         """
-        if self.running:
-            self.length += 1
-            self._record(self._actors.get(None) or self._actors.setdefault(None, _Actor(None)), reward, info)
-            if self._metrics:
-                self._record_metrics(env, readings)
+        if not self.running:
+            return
+        if type(reward) is float and not self._reads_info:
+            points = {self._own.reward: reward}
+        else:
+            self._read(points := {}, self._own, reward, info)
+        self._put(points, env, readings)
 
     def step_agents(
         self,
@@ -112,106 +133,96 @@ class EnvironmentRecorder:
         """
         if not self.running:
             return
-        self.length += 1
-        infos = infos if infos and self._info_keys else {}
+        points: Points = {}
+        infos = infos if infos and self._reads_info else {}
         for agent in {**rewards, **infos} if infos else rewards:
-            if agent not in ("__all__", "__common__"):
-                actor = self._actors.get(agent) or self._add_agent(agent, policies)
-                self._record(actor, rewards.get(agent), infos.get(agent))
-        if self._metrics:
-            self._record_metrics(env, readings)
+            if agent not in _NOT_AGENTS:
+                self._read(points, self._channels(agent, policies), rewards.get(agent), infos.get(agent))
+        self._put(points, env, readings)
 
-    def end(self, truncated: bool = False, *, values: Mapping[str, Any] | None = None) -> None:
-        """End the episode after its last step. `values` are further `EPISODE` points, by name."""
-        was_running, self.running = self.running, False
-        if not (was_running and self.whole) or self.episode is None:
-            return
-        recorder, env_id, episode = self._recorder, self.env_id, self.episode
-        for actor in self._actors.values():
-            if actor.reward is not None and None not in actor.spoiled:
-                recorder.log_episode("episode_reward", actor.reward, env_id, episode, actor.labels)
-            for name, (key, reduction, value, count) in actor.infos.items():
-                if key not in actor.spoiled:
-                    reduced = value / count if reduction == "mean" else value
-                    recorder.log_episode(name, reduced, env_id, episode, actor.labels)
-        recorder.log_episode("episode_length", self.length, env_id, episode)
-        recorder.log_episode("episode_truncated", float(bool(truncated)), env_id, episode)
-        for name, value in (values or {}).items():
-            for entry, number in self._entries(name, value, f"series {name!r}")[0].items():
-                recorder.log_episode(entry, number, env_id, episode)
-        for metric in self._metrics:
-            metric.end(episode)
+    def end(self, truncated: bool = False, *, results: Points | None = None) -> Ending | None:
+        """End the episode after its last step. `results` are further `EPISODE` points."""
+        if not self.running:
+            return None
+        recorder, results = self._recorder, results or {}
+        for metric in self._metrics if self.whole else ():
+            results |= metric.end()
+        final = {channel: array for observed in self._observed.values() for channel, array in observed.items()}
+        ending = Ending(self._slot, bool(truncated), recorder.rl_step, time_ns() // 1_000_000, results, final)
+        self.running = False
+        recorder.put((ending,), STEP_WEIGHT + _weight(final))
+        return ending
 
     def abandon(self) -> None:
         """Drop the episode without beginning another, as when some of its steps could not be seen."""
-        self.running = False
+        if self.running:
+            self.running = False
+            self._recorder.put((Restart([self._slot]),))
 
-    @property
-    def total_reward(self) -> float:
-        """The sum of the episode's rewards so far, over all agents."""
-        return sum(actor.reward or 0.0 for actor in self._actors.values())
+    def _channels(self, agent: Any, policies: Policies) -> Channels:
+        if agent not in self._agents:
+            labels = {"agent": str(agent)}
+            with self._recorder.guard.watch("the policy label"):
+                policy = policies(agent) if callable(policies) else (policies or {}).get(agent)
+                if policy is not None:
+                    labels["policy"] = str(policy)
+            self._agents[agent] = self._recorder.channels(labels)
+        return self._agents[agent]
 
-    def _add_agent(self, agent: Any, policies: Policies) -> _Actor:
-        labels = {"agent": str(agent)}
-        with self._recorder.guard.watch("the policy label"):
-            policy = policies(agent) if callable(policies) else (policies or {}).get(agent)
-            if policy is not None:
-                labels["policy"] = str(policy)
-        return self._actors.setdefault(agent, _Actor(labels))
+    def _put(self, points: Points, env: Any, readings: Mapping[str, Any] | None) -> None:
+        recorder = self._recorder
+        try:
+            for own in self._metrics:
+                points |= own.add(own.metric.read(env) if readings is None else readings.get(own.metric.name))
+        finally:  # under `strict` too, the step was taken
+            self.length += 1
+            weight = STEP_WEIGHT + 8 * len(points)
+            if self._acted:
+                points, weight, self._acted = points | self._acted, weight + _weight(self._acted), {}
+            events: Any = ((self._slot, recorder.rl_step, time_ns() // 1_000_000, points),)
+            if self._opening is not None:
+                events, self._opening = (*events, self._opening), None
+            recorder.put(events, weight)
 
-    def _record(self, actor: _Actor, reward: Any, info: Any) -> None:
-        if reward is not None:
-            try:
-                reward = reward if type(reward) is float else as_float(reward)
-            except Exception as error:
-                actor.spoiled.add(None)
-                self._recorder.guard.report("the reward", error)
-            else:
-                actor.reward = reward if actor.reward is None else actor.reward + reward
-                if self._keep:
-                    self._recorder.log_step("reward", reward, self.env_id, self.episode, self.length - 1, actor.labels)
-        if self._info_keys and isinstance(info, Mapping):
-            try:
-                self._record_info(actor, info)
-            except Exception as error:
-                self._recorder.guard.report("the info", error)
+    def _read(self, points: Points, channels: Channels, reward: Any, info: Any) -> None:
+        recorder = self._recorder
+        try:
+            if reward is not None:
+                points[channels.reward] = reward if type(reward) is float else as_float(reward)
+        except Exception as error:
+            self._spoil(points, channels, REWARD, [error])
+        try:
+            if self._reads_info and isinstance(info, Mapping):
+                self._read_info(points, channels, info)
+        except Exception as error:
+            recorder.guard.report("the info", error)
+        for channel in channels.terms.values() if reward is not None else ():
+            points.setdefault(channel, 0.0)
 
-    def _record_info(self, actor: _Actor, info: Mapping[Any, Any]) -> None:
+    def _read_info(self, points: Points, channels: Channels, info: Mapping[Any, Any]) -> None:
+        recorder = self._recorder
         if self._info_keys is True:
-            if self._keep:
-                own = {key: value for key, value in info.items() if key not in PLUMBING}
-                self._log_steps(flatten_results(own, "info"), actor.labels)
-            return
-        for key, reduction in self._info_keys.items():
-            value = look_up(info, key)
-            if is_absent(value):
-                continue
-            self._recorder.unseen_info_keys.discard(key)
-            numbers, whole = self._entries(f"info/{key}", value, f"info key {key!r}")
-            if not whole:
-                actor.spoiled.add(key)
-            if self._keep:
-                self._log_steps(numbers, actor.labels)
-            if reduction:
-                for name, number in numbers.items():
-                    _, _, so_far, count = actor.infos.get(name, (key, reduction, number, 0))
-                    folded = FOLDS[reduction](so_far, number) if count else number
-                    actor.infos[name] = (key, reduction, folded, count + 1)
+            own = flatten_results({key: value for key, value in info.items() if key not in PLUMBING}, "info")
+            points.update((channels.series(name), number) for name, number in own.items())
+        for key, how in () if self._info_keys is True else self._info_keys.items():
+            if not is_absent(value := look_up(info, key)):
+                recorder.unseen_info_keys.discard(key)
+                subject, faults = f"info key {key!r}", list[Exception]()
+                for name, number in entries(f"info/{key}", value, faults).items():
+                    points[channels.series(name, how, subject)] = number
+                self._spoil(points, channels, subject, faults)
+        for key in self._terms:
+            if not is_absent(value := look_up(info, key)):
+                recorder.unseen_terms.discard(key)
+                for name, number in entries(key, value, faults := []).items():
+                    points[channels.term(key, name)] = number
+                self._spoil(points, channels, term_subject(key), faults)
 
-    def _log_steps(self, numbers: Mapping[str, float], labels: Labels) -> None:
-        for name, number in numbers.items():
-            self._recorder.log_step(name, number, self.env_id, self.episode, self.length - 1, labels)
-
-    def _entries(self, name: str, value: Any, subject: str) -> tuple[dict[str, float], bool]:
-        """A value's numbers, and whether they are all of it."""
-        faults: list[Exception] = []
-        numbers = entries(name, value, faults)
+    def _spoil(self, points: Points, channels: Channels, subject: str, faults: list[Exception]) -> None:
         for fault in faults:
+            points[channels.fault(subject)] = 1.0
             self._recorder.guard.report(subject, fault)
-        return numbers, not faults
 
-    def _record_metrics(self, env: Any, readings: Mapping[str, Any] | None) -> None:
-        assert self.episode is not None
-        for tracked in self._metrics:
-            value = tracked.metric.read(env) if readings is None else readings.get(tracked.metric.name)
-            tracked.add(value, self.episode, self.length - 1, self._keep)
+
+def _weight(traces: Points) -> int:
+    return sum(16 + array.nbytes // 8 for array in traces.values())

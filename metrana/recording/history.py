@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from metrana.recording.columns import as_batch, masked_items
+from metrana.recording.batches import as_batch, masked_items
 from metrana.recording.values import is_absent
 
 
@@ -15,13 +15,20 @@ class History:
     def __init__(self, size: int) -> None:
         self._size = size
         self._entries: dict[tuple[Any, ...], tuple[np.ndarray, np.ndarray]] = {}  # path: values, which are present
+        self._counts = np.zeros(size, dtype=np.int64)
 
-    def put(self, value: Any, mask: np.ndarray, positions: np.ndarray, path: tuple[Any, ...] = ()) -> None:
+    def add(self, value: Any, mask: np.ndarray, *, only_the_last: bool) -> None:
+        if only_the_last:
+            self.clear(mask)
+        self._put(value, mask, self._counts, ())
+        self._counts += mask
+
+    def _put(self, value: Any, mask: np.ndarray, positions: np.ndarray, path: tuple[Any, ...]) -> None:
         if is_absent(value) or not mask.any():
             return
         if isinstance(value, Mapping):
             for key, item, own in masked_items(value, mask):
-                self.put(item, own, positions, (*path, key))
+                self._put(item, own, positions, (*path, key))
             return
         batch, _ = as_batch(value, self._size)
         slots = np.flatnonzero(mask)
@@ -30,6 +37,7 @@ class History:
         present[slots, positions[slots]] = True
 
     def clear(self, slots: np.ndarray) -> None:
+        self._counts[slots] = 0
         for _, present in self._entries.values():
             present[slots] = False
 

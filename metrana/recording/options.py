@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from metrana.model.errors import MetranaValidationError
+from metrana.model.errors import MetranaValidationError, suggest
+from metrana.model.keep import Keep, as_keep
 
 InfoKeys = bool | Iterable[str] | Mapping[str, str | None] | None
+Names = str | Iterable[str] | None
 
 INFO_REDUCTIONS = ("sum", "mean", "min", "max", "first", "last")
-_OWN_SERIES = ("reward", "episode_reward", "episode_length", "episode_truncated")
+OWN_SERIES = ("reward", "episode_reward", "episode_length", "episode_truncated")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class RecordingOptions:
         strict: Raise on a fault instead of warning once.
         evaluation: Label everything as evaluation, and reduce metrics in their "evaluate" mode.
         env_prefix: The start of the environments' ids; read it through `prefix`.
+        record: The traces to keep: "observation", "action", or a part of either such as "observation/position".
+        terms: The `info` entries that are parts of the reward, or dicts of them.
+        keep: Which episodes keep their traces; by default the run's rule.
     """
 
     metrics: Mapping[str, Any] | None = None
@@ -37,12 +42,19 @@ class RecordingOptions:
     strict: bool = False
     evaluation: bool = False
     env_prefix: str | None = None
+    # Options pickled by the first release lack these, and so read the defaults.
+    record: Names = ()
+    terms: Names = ()
+    keep: Keep | str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "metrics", _checked_metrics(self.metrics))
         object.__setattr__(self, "info_keys", _checked_info_keys(self.info_keys))
         object.__setattr__(self, "step_every", whole_number("step_every", self.step_every, least=1))
         object.__setattr__(self, "evaluation", bool(self.evaluation))
+        object.__setattr__(self, "record", _checked_record(self.record))
+        object.__setattr__(self, "terms", _checked_names("terms", self.terms))
+        object.__setattr__(self, "keep", None if self.keep is None else as_keep(self.keep))
         if self.env_attributes is not None and not callable(self.env_attributes):
             raise MetranaValidationError(
                 f"env_attributes must be a function of the environment and its reset info, not {self.env_attributes!r}."
@@ -58,8 +70,18 @@ class RecordingOptions:
         return options, {name: value for name, value in arguments.items() if name not in names}
 
     @property
+    def replays(self) -> bool:
+        """Whether episodes can be replayed, so that their resets are worth describing."""
+        return "action" in (self.record or ())
+
+    @property
     def prefix(self) -> str:
         return self.env_prefix or ("eval" if self.evaluation else "env")
+
+    @property
+    def total_labels(self) -> dict[str, str] | None:
+        """Those of `total_env_steps`."""
+        return None if self.prefix == "env" else {"env_prefix": self.prefix}
 
 
 def whole_number(name: str, value: Any, *, least: int) -> int:
@@ -80,7 +102,7 @@ def _checked_metrics(metrics: Any) -> dict[str, Any]:
     for name, metric in metrics.items():
         if not isinstance(name, str) or not name:
             raise MetranaValidationError(f"A name in metrics must be a non-empty string, not {name!r}.")
-        if name in _OWN_SERIES:
+        if name in OWN_SERIES:
             raise MetranaValidationError(f"metrics cannot use the name {name!r}, which is always recorded.")
         if isinstance(metric, type) or not (is_metric(metric) or callable(metric)):
             raise MetranaValidationError(
@@ -88,6 +110,25 @@ def _checked_metrics(metrics: Any) -> dict[str, Any]:
                 f"not {metric!r}."
             )
     return dict(metrics)
+
+
+def _checked_names(option: str, given: Any) -> tuple[str, ...]:
+    names = [] if given is None else [given] if isinstance(given, str) else given
+    if isinstance(names, Iterable) and not isinstance(names, Mapping):
+        names = tuple(names)
+        if all(isinstance(name, str) and name for name in names):
+            return tuple(dict.fromkeys(names))
+    raise MetranaValidationError(f"{option} must be a name or a list of names, not {given!r}.")
+
+
+def _checked_record(given: Any) -> tuple[str, ...]:
+    paths, roots = _checked_names("record", given), ("observation", "action")
+    for path in paths:
+        if (root := path.partition("/")[0]) not in roots:
+            raise MetranaValidationError(
+                f"record takes 'observation', 'action' and their parts, not {path!r}.{suggest(root, roots)}"
+            )
+    return paths
 
 
 def _checked_info_keys(keys: Any) -> bool | dict[str, str | None]:

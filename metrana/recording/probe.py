@@ -9,11 +9,23 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from metrana.recording.attributes import read_attributes
+from metrana.recording.attribute_reading import Reading, read_attributes
+from metrana.recording.known_versions import require_known_version
 from metrana.recording.metric_reading import Failed, MetricReader
+from metrana.recording.resets import describe_reset
 
 _PROBE = "metrana_probe"  # with no underscore: Gymnasium before 1.0 hides those
 _INSTALLER = "metrana_probe_installer"
+_PURPOSE = "Reading a vector's sub-environments"
+
+
+class Orders(NamedTuple):
+    """What a probe is to read."""
+
+    metrics: Sequence[MetricReader] = ()
+    env_attributes: Any = None
+    describes_resets: bool = False
+    reset_info: Mapping[str, Any] | None = None  # of a reset that has already happened
 
 
 class Report(NamedTuple):
@@ -22,7 +34,8 @@ class Report(NamedTuple):
     stepped: bool
     reward: Any  # of its latest step, before any vector rounded it
     readings: dict[str, Any]  # of that step, by metric
-    attributes: dict[str, Any] | Failed | None  # of its latest reset
+    attributes: Reading  # of its latest reset
+    start: dict[str, Any] | None = None  # what `describe_reset` gave for it
 
 
 class Probe:
@@ -30,46 +43,49 @@ class Probe:
 
     def __init__(self, env: Any) -> None:
         self._env, self._step, self._reset = env, env.step, env.reset
-        self._metrics: Sequence[MetricReader] = ()
-        self._env_attributes: Any = None
+        self._orders = Orders()
         self._stepped = False
-        self._reward: Any = None
+        self.reward: Any = None
         self._readings: dict[str, Any] = {}
-        self._attributes: dict[str, Any] | Failed | None = None
+        self._attributes: Reading = None
+        self._start: dict[str, Any] | None = None
+        # A wrapper in its place would hide the environment's attributes from the vector's `set_attr` and `envs`.
         env.step, env.reset = self.step, self.reset
         setattr(env, _PROBE, self)
 
-    def configure(self, metrics: Sequence[MetricReader], env_attributes: Any, reset_info: Any) -> None:
-        """`reset_info` is that of a reset which has already happened, or None."""
-        self._metrics, self._env_attributes = metrics, env_attributes
-        self._attributes = None if reset_info is None else self._read_attributes(reset_info)
+    @classmethod
+    def on(cls, env: Any, orders: Orders) -> "Probe":
+        probe = vars(env).get(_PROBE) or cls(env)
+        probe._orders, probe._start = orders, None
+        probe._attributes = None if orders.reset_info is None else probe._read_attributes(orders.reset_info)
+        return probe
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         result = self._step(*args, **kwargs)
-        self._stepped, self._reward = True, result[1]
-        if self._metrics:
+        self._stepped, self.reward = True, result[1]
+        if metrics := self._orders.metrics:
             env = self._env.unwrapped
-            self._readings = {metric.name: metric.read(env) for metric in self._metrics}
+            self._readings = {metric.name: metric.read(env) for metric in metrics}
         return result
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
+        self._start = describe_reset(self._env, kwargs) if self._orders.describes_resets else None
         result = self._reset(*args, **kwargs)
         self._attributes = self._read_attributes(result[1])
         return result
 
     def report(self) -> Report:
         stepped, self._stepped = self._stepped, False
-        return Report(stepped, self._reward, self._readings, self._attributes)
+        return Report(stepped, self.reward, self._readings, self._attributes, self._start)
 
     def __call__(self) -> Report:
         """The report for another process. A value that cannot travel would end the worker, so it becomes a fault."""
-        stepped, _, readings, attributes = self.report()
-        return Report(
-            stepped, None, {name: _portable(value) for name, value in readings.items()}, _portable(attributes)
-        )
+        stepped, _, readings, attributes, start = self.report()
+        readings = {name: _portable(value) for name, value in readings.items()}
+        return Report(stepped, None, readings, _portable(attributes), start)
 
-    def _read_attributes(self, info: Any) -> dict[str, Any] | Failed | None:
-        function = self._env_attributes
+    def _read_attributes(self, info: Any) -> Reading:
+        function = self._orders.env_attributes
         return None if function is None else read_attributes(function, self._env.unwrapped, info)
 
 
@@ -81,46 +97,45 @@ def _portable(value: Any) -> Any:
         return Failed(RuntimeError(f"{type(cause).__name__} in the environment's process: {cause}"))
 
 
-def _probe_of(env: Any) -> Probe:
-    return vars(env).get(_PROBE) or Probe(env)
-
-
 class _Installer:
     """Is set on a sub-environment in a worker process, and called there."""
 
-    def __init__(self, pickled_settings: bytes) -> None:
-        self._pickled_settings = pickled_settings
+    def __init__(self, pickled_orders: bytes) -> None:
+        self._pickled_orders = pickled_orders
 
     def __call__(self) -> str | None:
+        # A worker can only be told to call an attribute, and does not pass its environment. It has it in this local.
+        env = sys._getframe(1).f_locals.get("env")
+        if not hasattr(env, "unwrapped"):
+            return "its worker is not the library's own. Put the values in info, and name them in info_keys."
         try:
-            # The workers of Gymnasium and Stable-Baselines3 call an environment's attribute without passing the
-            # environment, and have no other way to run code on it. Both hold it in this local.
-            env = sys._getframe(1).f_locals["env"]
-            _probe_of(env).configure(*pickle.loads(self._pickled_settings))
+            Probe.on(env, pickle.loads(self._pickled_orders))
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         return None
 
 
-Settings = Sequence[tuple[Sequence[MetricReader], Any, Mapping[str, Any] | None]]  # for each `Probe.configure`
 Reports = Callable[[], Sequence[Report]]
 
 
-def probe_locally(envs: Sequence[Any], settings: Settings) -> Reports:
-    """Put a probe on each environment, and return the function that collects their reports."""
-    probes = [_probe_of(env) for env in envs]
-    for probe, own in zip(probes, settings, strict=True):
-        probe.configure(*own)
+def probe_locally(library: str, envs: Sequence[Any], orders: Sequence[Orders]) -> Reports:
+    """Put a probe on each environment of that library's vector, and return the function that collects their reports."""
+    require_known_version(library, _PURPOSE)
+    probes = [Probe.on(env, own) for env, own in zip(envs, orders, strict=True)]
     return lambda: [probe.report() for probe in probes]
 
 
 def probe_workers(
-    set_each: Callable[[str, list[Any]], None], call_each: Callable[[str], Sequence[Any]], settings: Settings
+    library: str,
+    set_each: Callable[[str, list[Any]], None],
+    call_each: Callable[[str], Sequence[Any]],
+    orders: Sequence[Orders],
 ) -> Reports:
     """The same for environments in worker processes, through their vector's ways to set and to call an attribute."""
     import cloudpickle  # comes with Gymnasium
 
-    set_each(_INSTALLER, [_Installer(cloudpickle.dumps(own)) for own in settings])
+    require_known_version(library, _PURPOSE)
+    set_each(_INSTALLER, [_Installer(cloudpickle.dumps(own)) for own in orders])
     for failure in call_each(_INSTALLER):
         if failure:
             raise RuntimeError(f"they could not be set up in an environment's process: {failure}")

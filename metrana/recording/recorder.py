@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from metrana.model.errors import MetranaValidationError
+from metrana.model.keep import as_keep
 from metrana.model.series import TOTAL_ENV_STEPS
+from metrana.recording.channels import Channels, is_under
 from metrana.recording.guard import Guard
 from metrana.recording.metric_reading import MetricReader
 from metrana.recording.options import RecordingOptions
 from metrana.recording.values import flatten_results
+from metrana.write.control import RunControl, control_of
+from metrana.write.gathering.events import Arrival
+from metrana.write.gathering.recent import MAX_WAITING_VALUES, STEP_WEIGHT
+from metrana.write.gathering.step_backlog import StepBacklog
+from metrana.write.sending.backlogs import Backlog, Counter
 
 if TYPE_CHECKING:
     from metrana.write.run import Run
 
 Labels = dict[str, str] | None
+
+# The backlogs of recorders that were dropped without `stop`. The garbage collector must not take the writer's lock.
+_orphans: list[tuple[weakref.ref[RunControl], Backlog]] = []
 
 
 class Recorder:
@@ -25,12 +36,14 @@ class Recorder:
         rl_step: The RL step of whatever is recorded next. The adapter keeps it current, and never lowers it.
         guard: For the adapter's own faults too. Pass one in to share its memory of warnings between recorders.
         disabled: Whether the run is disabled. Nothing then does anything, and no metric is even read.
+        total_env_steps: Set its `totals` by RL step, as `LoopClock` does.
     """
+
+    _attached_to: Any = None  # the writer that drains the backlog
 
     def __init__(
         self, run: Run, options: RecordingOptions | None = None, *, rl_step: int = 0, guard: Guard | None = None
     ) -> None:
-        self.run = run
         self.options = options = options or RecordingOptions()
         self.rl_step = rl_step
         self.guard = guard or Guard(options.strict)
@@ -39,87 +52,136 @@ class Recorder:
             MetricReader(name, metric, options.evaluation) for name, metric in (options.metrics or {}).items()
         ]
         self.unseen_info_keys = set(options.info_keys) if isinstance(options.info_keys, dict) else set()
-        self._evaluation = options.evaluation
+        self.unseen_terms = set(options.terms or ())
+        self.total_env_steps = Counter(TOTAL_ENV_STEPS, options.total_labels)
+        self._channels: dict[Any, Channels] = {}
         self._described: set[str] = set()
+        self._reached: int | None = None
+        self.run = run
+        self.forget_environments()
         with self.guard.watch("step_every"):
             path = "recording" if options.prefix == "env" else f"recording/{options.prefix}"
             run.log_attributes(path, {"step_every": options.step_every})
+
+    def forget_environments(self, first_slot: int = 0) -> None:
+        """Begin anew, as after a rewind. The recorders of the environments so far must not be used again."""
+        self.stop()
+        options, self._size = self.options, 0
+        keep = control_of(self.run).keep if options.keep is None else options.keep
+        self.backlog = StepBacklog(options.evaluation, options.step_every, as_keep(keep), first_slot)
+
+    def add_environments(self, env_ids: Sequence[str]) -> int:
+        """Give them the next slots, and return the first. Their episodes are numbered on from the run's latest."""
+        self.backlog.waiting.append(Arrival(env_ids, [episode for _, episode in self.stored_positions(env_ids)]))
+        self._size += len(env_ids)
+        return self._size - len(env_ids)
+
+    def channels(self, labels: Labels = None) -> Channels:
+        key = labels and tuple(labels.items())
+        if key not in self._channels:
+            self._channels[key] = Channels(labels, self.guard, tuple(self.options.record or ()))
+        return self._channels[key]
+
+    def put(self, events: Sequence[Any], weight: int = STEP_WEIGHT) -> None:
+        """Leave events for the writer, all together. `weight` is about how many values they hold."""
+        backlog, writer = self.backlog, self._attached_to
+        backlog.waiting += events
+        backlog.weight += weight
+        if (
+            self.rl_step != self._reached
+            or writer is not self.run._control.writer  # as after a fork; `control_of` would be one more call a step
+            or writer.closed
+            or backlog.weight > MAX_WAITING_VALUES
+            or backlog.faults
+        ):
+            self.collect(only_if_full=True)
+
+    def collect(self, *, only_if_full: bool = False) -> None:
+        """Hand over what waits, and report what the writer could not take."""
+        control, backlog = control_of(self.run), self.backlog
+        try:
+            if (writer := control.active()) is not self._attached_to:
+                self._attached_to = writer
+                control.attach(backlog)
+                control.attach(self.total_env_steps)
+                while _orphans:
+                    owner, orphan = _orphans.pop()
+                    (owner() or control).detach(orphan)
+            if not only_if_full or backlog.weight > MAX_WAITING_VALUES or control.closed:
+                control.collect()
+            if self.rl_step != self._reached:
+                self._reached = self.rl_step
+                control.reach_rl_step(self.rl_step)
+        except Exception as error:
+            if control.closed or backlog.weight > 2 * MAX_WAITING_VALUES:  # nobody will come for them
+                backlog.waiting.clear()
+            self._reached = None
+            self.guard.report("the steps", error)
+        while backlog.faults:
+            self.guard.report(*backlog.faults.pop(0))
+
+    def stop(self) -> None:
+        """Hand over what waits, and let go of the run. A later step takes it up again, or whichever `run` is then."""
+        if self._attached_to is not None:
+            control = control_of(self.run)
+            try:
+                if not control.closed:
+                    self.collect()
+            finally:
+                self._attached_to = self._reached = None
+                control.detach(self.backlog)
+                control.detach(self.total_env_steps)
+
+    def __del__(self) -> None:
+        if self._attached_to is not None:
+            owner = weakref.ref(control_of(self.run))
+            _orphans.extend([(owner, self.backlog), (owner, self.total_env_steps)])
 
     def log_results(self, results: Mapping[Any, Any], rl_step: int | None = None, *, prefix: str = "") -> None:
         """Store the numbers in a framework's nested results at `ML_STEP`, by default at the current RL step."""
         if self.disabled:
             return
-        step = self.rl_step if rl_step is None else rl_step
+        step, control = self.rl_step if rl_step is None else rl_step, control_of(self.run)
         with self.guard.watch("the results"):
             numbers = flatten_results(results, prefix)
             try:
                 if numbers:
-                    self.run._log_results(numbers, step)
+                    control.log_results(numbers, step)
             except MetranaValidationError:  # one bad key must not cost the others
                 for name, value in numbers.items():
                     with self.guard.watch(f"result {name!r}"):
-                        self.run._log_results({name: value}, step)
+                        control.log_results({name: value}, step)
 
-    def log_total_env_steps(self, total: int, rl_step: int | None = None) -> None:
+    def log_total_env_steps(self, total: int, rl_step: int) -> None:
         """Store a count that the framework keeps. An adapter that must count for itself uses a `LoopClock`."""
-        if not self._evaluation:
-            step = self.rl_step if rl_step is None else rl_step
-            try:
-                self.run._log_results({TOTAL_ENV_STEPS: float(total)}, step, labels=self.total_labels)
-            except Exception as error:
-                self.guard.report(TOTAL_ENV_STEPS, error)
+        with self.guard.watch(TOTAL_ENV_STEPS):
+            control_of(self.run).log_results({TOTAL_ENV_STEPS: float(total)}, rl_step, self.options.total_labels)
 
-    @property
-    def total_labels(self) -> Labels:
-        return None if self.options.prefix == "env" else {"env_prefix": self.options.prefix}
-
-    def stored_position(self, env_id: str) -> tuple[int | None, int]:
-        """An environment's latest RL step in the run, if it has one, and its first unused episode number."""
+    def stored_positions(self, env_ids: Sequence[str]) -> list[tuple[int | None, int]]:
+        """Each environment's latest RL step in the run, if it has one, and its first unused episode number."""
         with self.guard.watch("the position to resume from"):
-            rl_step, episode = self.run.get_env_last_rl_step_and_episode(env_id)
-            return rl_step, 0 if episode is None else episode + 1
-        return None, 0
-
-    def log_step(self, name: str, value: Any, env_id: Any, episode: Any, env_step: Any, labels: Labels = None) -> None:
-        """Store a step's point for one environment, or with sequences for many."""
-        try:
-            self.run.log_rl_environment_step(
-                name,
-                value,
-                self.rl_step,
-                episode=episode,
-                env_step=env_step,
-                env_id=env_id,
-                labels=labels,
-                evaluation=self._evaluation,
-            )
-        except Exception as error:
-            self.guard.report(f"series {name!r}", error)
-
-    def log_episode(
-        self, name: str, value: Any, env_id: Any, episode: Any, labels: Labels = None, rl_step: int | None = None
-    ) -> None:
-        """Store an episode's point for one environment, or with sequences for many."""
-        step = self.rl_step if rl_step is None else rl_step
-        try:
-            self.run.log_rl_episode(
-                name, value, step, episode=episode, env_id=env_id, labels=labels, evaluation=self._evaluation
-            )
-        except Exception as error:
-            self.guard.report(f"series {name!r}", error)
+            positions = control_of(self.run).last_positions(env_ids)
+            return [(rl_step, 0 if episode is None else episode + 1) for rl_step, episode in positions]
+        return [(None, 0)] * len(env_ids)
 
     def describe(self, name: str, metric: MetricReader) -> None:
         """Give the series `name`, which is the metric or one of its entries, the metric's description."""
         if metric.description and name not in self._described:
             self._described.add(name)
             with self.guard.watch(f"the description of {metric.subject}"):
-                self.run._describe(name, metric.description)
+                control_of(self.run).describe(name, metric.description)
 
-    def warn_of_unseen_info_keys(self) -> None:
+    def warn_of_unseen_names(self) -> None:
         """Call when recording ends. Until then, a key that never came may only be a rare one."""
-        if not self.disabled:
-            for key in sorted(self.unseen_info_keys):
-                self.guard.warn(("unseen", key), f"info_keys names {key!r}, but no step's info had that key.")
+        if self.disabled:
+            return
+        for option, keys in (("info_keys", self.unseen_info_keys), ("terms", self.unseen_terms)):
+            for key in sorted(keys):
+                self.guard.warn((option, key), f"{option} names {key!r}, but no step's info had that key.")
+        traced = [name for channels in self._channels.values() for name in channels.traced_names()]
+        for path in self.options.record or ():
+            if not any(is_under(name, path) for name in traced):
+                self.guard.warn(("record", path), f"record names {path!r}, but no step had that.")
 
     def warn_of_unseen_last_step(self, metric: MetricReader) -> None:
         self.guard.warn(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from metrana.model.limits import MAX_ATTRIBUTE_NESTING
+from metrana.write.traces.rollout_arguments import as_numbers
 
 MAX_ENTRIES = 1024  # of one array: each becomes a series, so an image must not get through
 
@@ -21,10 +22,9 @@ def is_absent(value: Any) -> bool:
 def as_array(value: Any) -> np.ndarray:
     """An array of any type, from a sequence or from a tensor on any device. It may share the value's memory."""
     if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.double() if value.is_floating_point() else value  # NumPy has no bfloat16
-        return value.numpy()
-    return np.asarray(value)
+        return as_numbers("a tensor", value)
+    array = np.asarray(value)
+    return as_numbers("an array", array) if array.dtype.isbuiltin == 2 else array  # a type such as JAX's bfloat16
 
 
 def as_floats(value: Any) -> np.ndarray:

@@ -1,18 +1,22 @@
 """Recording many environments at once, with array operations in place of a loop over them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from time import time_ns
 from typing import Any
 
 import numpy as np
 
-from metrana.recording.attributes import AttributeLog
-from metrana.recording.columns import Column, Fault, as_batched_info, columns, look_up_batched, masked_items
-from metrana.recording.episode_metrics import EpisodeMetric, log_reduction
+from metrana.recording.attribute_reading import SUBJECT
+from metrana.recording.batches import Column, Fault, as_batched_info, columns, look_up_batched, masked_items
+from metrana.recording.channels import REWARD, term_subject
+from metrana.recording.episode_metrics import EpisodeMetric, metric_points, reduction
 from metrana.recording.history import History
-from metrana.recording.infos import FOLDS, PLUMBING
+from metrana.recording.infos import PLUMBING
 from metrana.recording.metric_reading import Failed, MetricReader
-from metrana.recording.recorder import Labels, Recorder
+from metrana.recording.recorder import Recorder
 from metrana.recording.values import as_floats
+from metrana.write.gathering.events import Channel, Ending, Opening, Restart, VectorStep
+from metrana.write.gathering.recent import STEP_WEIGHT
 
 
 class _BatchedMetric:
@@ -26,89 +30,96 @@ class _BatchedMetric:
 
 
 class VectorRecorder:
-    """Records as an `EnvironmentRecorder` for each environment would. Masks are boolean arrays of environments.
+    """Records as an `EnvironmentRecorder` for each environment would. It needs a `Recorder` to itself.
 
-    `probed` names the metrics whose readings come from each sub-environment. The others are read from the vector.
+    A step is `step`, then any of the `add_` methods, then `finish`. Masks are boolean arrays of environments, which
+    the caller must not change afterwards. `probed` names the metrics whose readings come from each sub-environment.
+    The others are read from the vector.
 
     Attributes:
-        running: The environments that are in an episode. The steps of the others are ignored.
+        running: The environments that are in an episode. Only they may step.
+        spaces: One environment's observation space and action space, if they are known.
     """
 
     def __init__(self, recorder: Recorder, env_ids: Sequence[str], probed: Iterable[str] = ()) -> None:
         size = self._size = len(env_ids)
+        recorder.add_environments(env_ids)
         self.running = np.zeros(size, dtype=bool)
+        self.spaces: tuple[Any, Any] = None, None
         self._recorder = recorder
-        self._ids = tuple(env_ids)
-        self._id_array = np.array(env_ids, dtype=object)
-        self._episodes = np.array([recorder.stored_position(env_id)[1] for env_id in env_ids], dtype=np.int64)
-        self._lengths = np.zeros(size, dtype=np.int64)
-        self._keep = np.ones(size, dtype=bool)
-        self._returns = np.zeros(size)
-        self._spoiled: dict[str | None, np.ndarray] = {}  # for an info key, or None for the reward: who lacks a step
-        self._folds: dict[str, tuple[str, np.ndarray, np.ndarray]] = {}  # series: key, values so far, counts
+        self._channels = recorder.channels()
+        self._stepped = self.running
+        self._values: dict[Channel, tuple[np.ndarray, np.ndarray]] = {}
+        self._observed: dict[Channel, np.ndarray] = {}
+        self._openings: list[Opening] = []
         self._info_keys: Any = recorder.options.info_keys
-        self._attributes = AttributeLog(recorder)
         self._batched = [_BatchedMetric(metric, size) for metric in recorder.metrics if metric.name not in probed]
         self._probed = [
-            [EpisodeMetric(recorder, metric, env_id) for env_id in env_ids]
-            for metric in recorder.metrics
-            if metric.name in probed
+            [EpisodeMetric(recorder, metric) for _ in env_ids] for metric in recorder.metrics if metric.name in probed
         ]
 
-    def reset(self, mask: np.ndarray, attributes: Sequence[Mapping[str, Any] | Failed | None] | None = None) -> None:
-        """Begin an episode in these environments, abandoning any that run. `attributes` has an entry for each."""
-        slots = np.flatnonzero(mask)
-        self._episodes[slots] += self._lengths[slots] > 0  # a reset that no step followed uses up no number
-        self._lengths[slots] = 0
-        self._returns[slots] = 0.0
-        self._keep[slots] = (self._episodes[slots] + slots) % self._recorder.options.step_every == 0
-        self.running[slots] = True
-        for spoiled in self._spoiled.values():
-            spoiled[slots] = False
-        for _, _, counts in self._folds.values():
-            counts[slots] = 0
+    def reset(self, mask: np.ndarray, attributes: Mapping[str, Any] | Failed | None = None, starts: Any = None) -> None:
+        """Begin an episode in these environments, abandoning any that run.
+
+        Args:
+            attributes: By path, a value for each of them.
+            starts: For each of them, what `describe_reset` gave just before this reset.
+        """
+        (slots,) = mask.nonzero()
+        self.abandon(mask)
+        self.running |= mask
         for batched in self._batched:
             batched.history.clear(slots)
             batched.incomplete[slots] = batched.reported[slots] = False
-        for trackers in self._probed:
+        for each in self._probed:
             for slot in slots:
-                trackers[slot].clear()
-        if attributes is not None:
-            for slot, own in zip(slots, attributes, strict=True):
-                self._attributes.update(self._ids[slot], int(self._episodes[slot]), {}, own)
+                each[slot].clear()
+        if attributes is not None or starts is not None:
+            self._openings.append(Opening(slots, {} if isinstance(attributes, Failed) else attributes, starts))
+        if isinstance(attributes, Failed):
+            self._recorder.guard.report(SUBJECT, attributes.error)
 
-    def step(self, mask: np.ndarray, rewards: Any) -> None:
-        """Record a step of these running environments. Its infos and metrics follow, then `end`."""
-        self._lengths += mask
+    def abandon(self, mask: Any = True) -> None:
+        """Drop these environments' episodes without beginning others, as when some of their steps could not be seen."""
+        (slots,) = (self.running & mask).nonzero()
+        if len(slots):
+            self.running[slots] = False
+            self._recorder.put((Restart(slots),))
+
+    def observe(self, observations: Any) -> None:
+        """Note what the next actions will be chosen from: after a reset, and after each `finish`."""
+        self._observed = self._batched_traces("observation", observations, self.spaces[0])
+
+    def copy_actions(self, actions: Any) -> dict[Channel, np.ndarray]:
+        return self._batched_traces("action", actions, self.spaces[1])
+
+    def step(self, mask: np.ndarray, rewards: Any, actions: Mapping[Channel, np.ndarray] | None = None) -> None:
+        """Begin a step of these running environments. `actions` is what `copy_actions` gave before they took it."""
+        self._stepped, self._values = mask, {}
         try:
-            values = as_floats(rewards).reshape(self._size)
+            self._values[self._channels.reward] = np.array(as_floats(rewards)).reshape(self._size), mask
         except Exception as error:
-            self._spoil(None, "the reward", [Fault(error, mask)])
-        else:
-            with np.errstate(all="ignore"):  # a diverged return is data, not our warning to give
-                np.add(self._returns, values, out=self._returns, where=mask)
-            self._log_step(Column("reward", values, mask))
+            self._spoil(REWARD, [Fault(error, mask)])
+        if self._recorder.options.record:
+            traces = {**self._observed, **(actions or {})}
+            self._values.update((channel, (array, mask)) for channel, array in traces.items())
 
     def add_info(self, mask: np.ndarray, info: Any) -> None:
-        if not self._info_keys or not mask.any():
+        """Take `info_keys` and `terms` for these environments, from a batched `info` or a list of them."""
+        if not mask.any():
             return
+        recorder, channels = self._recorder, self._channels
         info = as_batched_info(info, self._size)
-        if self._info_keys is True:
-            for key, value, own in masked_items(info, mask):
-                if key not in PLUMBING:
-                    for column in columns(f"info/{key}", value, own, None):
-                        self._log_step(column)
-            return
-        for key, reduction in self._info_keys.items():
-            faults: list[Fault] = []
-            value, own = look_up_batched(info, key, mask)
-            if value is not None:
-                self._recorder.unseen_info_keys.discard(key)
-            for column in columns(f"info/{key}", value, own, faults):
-                self._log_step(column)
-                if reduction:
-                    self._fold(key, reduction, column)
-            self._spoil(key, f"info key {key!r}", faults)
+        for key, value, own in masked_items(info, mask) if self._info_keys is True else ():
+            for name, values, present in columns(f"info/{key}", value, own, None) if key not in PLUMBING else ():
+                self._add(channels.series(name), values, present)
+        for key, how in () if self._info_keys is True else self._info_keys.items():
+            subject = f"info key {key!r}"
+            for column in self._look_up(f"info/{key}", info, key, mask, subject, recorder.unseen_info_keys):
+                self._add(channels.series(column.name, how, subject), column.values, column.mask)
+        for key in recorder.options.terms or ():
+            for column in self._look_up(key, info, key, mask, term_subject(key), recorder.unseen_terms):
+                self._add(channels.term(key, column.name), column.values, column.mask)
 
     def add_metrics(self, mask: np.ndarray, env: Any) -> None:
         """Read the metrics that are not probed. `mask` leaves out the environments that have been reset since."""
@@ -117,10 +128,13 @@ class VectorRecorder:
             value = metric.read(env)
             faults: list[Fault] = []
             if not isinstance(value, Failed):
-                for column in columns(metric.name, value, mask, faults):
-                    self._log_step(column, metric.labels)
-                    self._recorder.describe(column.name, metric)
-                value = self._remember(batched, value, mask)
+                named = {name: (values, own) for name, values, own in columns(metric.name, value, mask, faults)}
+                self._values |= metric_points(self._recorder, metric, named)
+                try:
+                    if metric.reduces and value is not None:
+                        batched.history.add(value, mask, only_the_last=not metric.needs_history)
+                except Exception as error:
+                    value = Failed(error)
             if isinstance(value, Failed):
                 batched.incomplete |= mask
                 self._recorder.guard.report(metric.subject, value.error)
@@ -130,70 +144,66 @@ class VectorRecorder:
 
     def add_readings(self, mask: np.ndarray, readings: Sequence[Mapping[str, Any]]) -> None:
         """Take the probed metrics' values, from a mapping for each environment."""
-        for trackers in self._probed:
+        for each in self._probed:
             for slot in np.flatnonzero(mask).tolist():
-                value = readings[slot].get(trackers[slot].metric.name)
-                trackers[slot].add(value, int(self._episodes[slot]), int(self._lengths[slot]) - 1, self._keep[slot])
+                for channel, number in each[slot].add(readings[slot].get(each[slot].metric.name)).items():
+                    if channel not in self._values:
+                        self._values[channel] = np.zeros(self._size), np.zeros(self._size, dtype=bool)
+                    self._values[channel][0][slot], self._values[channel][1][slot] = number, True
 
-    def end(self, mask: np.ndarray, truncated: np.ndarray) -> None:
-        """End the episodes of these environments, after their last step."""
-        self.running &= ~mask
-        self._log_episode("episode_reward", self._returns, self._unspoiled(None, mask))
-        self._log_episode("episode_length", self._lengths, mask)
-        self._log_episode("episode_truncated", truncated, mask)
-        for name, (key, values, counts) in self._folds.items():
-            reduced = values / np.maximum(counts, 1) if self._info_keys[key] == "mean" else values
-            self._log_episode(name, reduced, self._unspoiled(key, mask) & (counts > 0))
+    def finish(self, terminated: np.ndarray, truncated: np.ndarray, finals: Mapping[int, Any] | None = None) -> None:
+        """End the step, and the episodes that it ended. `finals` has their last observations, by slot."""
+        recorder, stepped, values = self._recorder, self._stepped, self._values
+        for channel in self._channels.terms.values():
+            own, present = values.get(channel) or (np.zeros(self._size, np.float32), stepped)
+            own = own if own.dtype.kind == "f" else own.astype(np.float64)
+            values[channel] = own if present is stepped else np.where(present, own, 0), stepped
+        time, done = time_ns() // 1_000_000, (terminated | truncated) & stepped
+        events: list[Any] = [
+            VectorStep(recorder.rl_step, time, stepped, terminated, truncated, values),
+            *self._openings,
+        ]
+        for slot in np.flatnonzero(done).tolist() if recorder.metrics or finals else ():
+            final = self._channels.traces("observation", (finals or {}).get(slot), self.spaces[0])
+            events.append(Ending(slot, not terminated[slot], recorder.rl_step, time, self._reductions(slot), final))
+        self.running, self._openings = self.running & ~done, []
+        weight = sum(max(array.size, array.nbytes // 8) + 8 for array, _ in values.values())
+        recorder.put(events, STEP_WEIGHT + max(weight, self._size))
+
+    def _reductions(self, slot: int) -> dict[Channel, float]:
+        results: dict[Channel, float] = {}
         for batched in self._batched:
-            for slot in np.flatnonzero(mask & ~batched.incomplete):
-                if readings := batched.history.readings(int(slot)):
-                    episode, quiet = int(self._episodes[slot]), batched.reported[slot]
-                    log_reduction(self._recorder, batched.metric, readings, self._ids[slot], episode, quiet=quiet)
-        for trackers in self._probed:
-            for slot in np.flatnonzero(mask):
-                trackers[slot].end(int(self._episodes[slot]))
+            if not batched.incomplete[slot] and (readings := batched.history.readings(slot)):
+                results |= reduction(self._recorder, batched.metric, readings, quiet=batched.reported[slot])
+        for each in self._probed:
+            results |= each[slot].end()
+        return results
 
-    def _remember(self, batched: _BatchedMetric, value: Any, mask: np.ndarray) -> Failed | None:
-        if not batched.metric.reduces or value is None:
-            return None
-        try:
-            if batched.metric.needs_history:
-                batched.history.put(value, mask, self._lengths - 1)
-            else:
-                batched.history.clear(mask)
-                batched.history.put(value, mask, np.zeros_like(self._lengths))
-        except Exception as error:
-            return Failed(error)
-        return None
+    def _batched_traces(self, root: str, value: Any, space: Any) -> dict[Channel, np.ndarray]:
+        traces = self._channels.traces(root, value, space)
+        for channel in [channel for channel, array in traces.items() if array.shape[:1] != (self._size,)]:
+            problem = f"its shape {traces.pop(channel).shape} has no leading axis of {self._size} environments"
+            self._recorder.guard.report(f"trace {channel.name!r}", ValueError(problem))
+        return traces
 
-    def _fold(self, key: str, reduction: str, column: Column) -> None:
-        if column.name not in self._folds:
-            self._folds[column.name] = key, np.zeros(self._size), np.zeros(self._size, dtype=np.int64)
-        _, values, counts = self._folds[column.name]
-        with np.errstate(all="ignore"):
-            folded = np.where(counts > 0, FOLDS[reduction](values, column.values), column.values)
-        np.copyto(values, folded, where=column.mask)
-        counts += column.mask
+    def _look_up(self, name: str, info: Any, key: str, mask: Any, subject: str, unseen: set[str]) -> list[Column]:
+        value, own = look_up_batched(info, key, mask)
+        if value is not None:
+            unseen.discard(key)
+        faults: list[Fault] = []
+        found = list(columns(name, value, own, faults))
+        self._spoil(subject, faults)
+        return found
 
-    def _spoil(self, key: str | None, subject: str, faults: list[Fault]) -> None:
+    def _add(self, channel: Channel, values: np.ndarray, present: np.ndarray) -> None:
+        if channel in self._values:  # other environments' part, from another `info`
+            earlier, had = self._values[channel]
+            values, present = np.where(present, values, earlier), present | had
+        self._values[channel] = values, present
+
+    def _spoil(self, subject: str, faults: list[Fault]) -> None:
         for fault in faults:
-            self._spoiled.setdefault(key, np.zeros(self._size, dtype=bool))[fault.slots] = True
-        for fault in faults:
+            spoiled = np.zeros(self._size, dtype=bool)
+            spoiled[fault.slots] = True
+            self._add(self._channels.fault(subject), spoiled, spoiled)
             self._recorder.guard.report(subject, fault.error)
-
-    def _unspoiled(self, key: str | None, mask: np.ndarray) -> np.ndarray:
-        return mask & ~self._spoiled[key] if key in self._spoiled else mask
-
-    def _log_step(self, column: Column, labels: Labels = None) -> None:
-        name, values, mask = column
-        (slots,) = (mask & self._keep).nonzero()
-        if len(slots) == self._size:
-            self._recorder.log_step(name, values, self._ids, self._episodes, self._lengths - 1, labels)
-        elif len(slots):
-            ids = self._id_array[slots].tolist()
-            self._recorder.log_step(name, values[slots], ids, self._episodes[slots], self._lengths[slots] - 1, labels)
-
-    def _log_episode(self, name: str, values: np.ndarray, mask: np.ndarray) -> None:
-        (slots,) = mask.nonzero()
-        if len(slots):
-            self._recorder.log_episode(name, values[slots], self._id_array[slots].tolist(), self._episodes[slots])

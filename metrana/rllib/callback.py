@@ -14,9 +14,11 @@ with needs_extra("rllib"):
     except ImportError:  # before Ray 2.41
         from ray.rllib.algorithms.callbacks import DefaultCallbacks as RLlibCallback
 
+from metrana.recording import RecordingOptions
 from metrana.rllib.driver import AlgorithmLog
 from metrana.rllib.runner import ATTRIBUTE, RunnerLog
 from metrana.rllib.settings import Settings
+from metrana.rllib.support import check_support
 from metrana.rllib.taps import VectorTap
 
 if TYPE_CHECKING:
@@ -32,6 +34,11 @@ class MetranaCallback(RLlibCallback, metaclass=_CallbackClass):
 
     `config.callbacks(MetranaCallback)` writes to the default store under a generated run name; `configure` takes
     options. The run opens at the first `train()` or `evaluate()`, and closes at `stop()` or when the script ends.
+
+    Example:
+        >>> from ray.rllib.algorithms.ppo import PPOConfig
+        >>> from metrana.callbacks import MetranaCallback
+        >>> config = PPOConfig().environment("CartPole-v1").callbacks(MetranaCallback)
     """
 
     _settings: Settings | None = None
@@ -44,12 +51,20 @@ class MetranaCallback(RLlibCallback, metaclass=_CallbackClass):
 
         Args:
             run: An open run to write to, which you close yourself. Otherwise the callback opens one.
-            **arguments: `metrics`, `info_keys`, `env_attributes`, `step_every` and `strict`, and the arguments of
-                `metrana.init`, such as `run_name` and `store`.
+            **arguments: `metrics`, `info_keys`, `env_attributes`, `record`, `terms`, `keep`, `step_every` and
+                `strict`, and the arguments of `metrana.init`, such as `run_name` and `store`.
+
+        Returns:
+            A subclass of this class.
+
+        Example:
+            >>> from metrana.callbacks import MetranaCallback
+            >>> callback = MetranaCallback.configure(run_name="ppo-1", record=["observation", "action"])
         """
         return _with_settings(cls, Settings.of(run, arguments, cls._settings))
 
     def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
+        check_support(algorithm.config, self._options)
         self._algorithm_log = AlgorithmLog.attach(algorithm, self._settings or Settings.of(None, {}))
 
     def on_evaluate_start(self, *, algorithm: Any, **kwargs: Any) -> None:
@@ -65,9 +80,10 @@ class MetranaCallback(RLlibCallback, metaclass=_CallbackClass):
             self._algorithm_log.evaluated = True
 
     def on_environment_created(self, *, env_runner: Any, **kwargs: Any) -> None:
+        check_support(env_runner.config, self._options)
         self._join(env_runner)
         if self._runner_log is not None:
-            self._runner_log.tap = VectorTap(env_runner.env)
+            self._runner_log.tap = VectorTap(env_runner.env, traced=self._runner_log.traced)
 
     def on_sub_environment_created(self, *, worker: Any, **kwargs: Any) -> None:
         self._join(worker)
@@ -84,9 +100,13 @@ class MetranaCallback(RLlibCallback, metaclass=_CallbackClass):
     def on_sample_end(self, **kwargs: Any) -> None:
         self._tell(RunnerLog.end_sample)
 
+    @property
+    def _options(self) -> RecordingOptions:
+        return (self._settings or Settings()).options
+
     def _join(self, runner: Any) -> None:
         if not hasattr(runner, ATTRIBUTE):
-            self._runner_log = RunnerLog(runner.worker_index or 0, (self._settings or Settings()).options)
+            self._runner_log = RunnerLog(runner.worker_index or 0, self._options)
             setattr(runner, ATTRIBUTE, self._runner_log)
 
     def _tell(self, event: Any, *arguments: Any) -> None:

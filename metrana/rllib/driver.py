@@ -17,7 +17,8 @@ from metrana.rllib.results import result_numbers, total_env_steps
 from metrana.rllib.resuming import RunRequest, checkpoint_entry
 from metrana.rllib.runner import Briefing, Report, brief_runner, settle_runner
 from metrana.rllib.settings import Settings
-from metrana.rllib.trials import Trial, trial_being_constructed
+from metrana.rllib.trials import Trial
+from metrana.write.control import control_of
 from metrana.write.lifecycle.shutdown import status_after
 
 _ATTRIBUTE = "_metrana_log"  # of the algorithm
@@ -32,7 +33,7 @@ class AlgorithmLog:
     """Opens the run when training begins, keeps the runners briefed, and stores the results.
 
     RLlib has no callback for the start of an iteration, for `stop()` or for `from_checkpoint`, and before Ray 2.10 none
-    for checkpoints or restarted runners at all. So this wraps those methods, on the one algorithm object.
+    for checkpoints at all. So this wraps those methods, on the one algorithm object.
     """
 
     def __init__(self, algorithm: Any, settings: Settings) -> None:
@@ -43,8 +44,7 @@ class AlgorithmLog:
         self._guard = Guard(settings.options.strict)
         self._open: OpenRun | None = None
         self._recorder: Recorder | None = None
-        self._trial_info = trial_being_constructed()
-        self._trial: Trial | None = None
+        self._trial = Trial.being_constructed(algorithm)
         self._loaded: dict[str, Any] | None = None  # the entry of a checkpoint that training has not yet resumed from
         self._rl_step = 0  # the highest that the runners were given
         self._stepping = False
@@ -58,14 +58,14 @@ class AlgorithmLog:
             if log._config is algorithm.config:
                 raise MetranaValidationError("The config has MetranaCallback twice. One records everything.")
             log._config, log._settings = algorithm.config, settings  # set up anew, as by a `reset_config`
+            log._watch_runners()
             return log
         log = cls(algorithm, settings)
         setattr(algorithm, _ATTRIBUTE, log)
         wrap(algorithm, "step", log._step)
         wrap(algorithm, "log_result", log._log_result)
         wrap(algorithm, "cleanup", log._cleanup)
-        restore = "restore_env_runners" if hasattr(algorithm, "restore_env_runners") else "restore_workers"
-        wrap(algorithm, restore, log._restore_runners)
+        log._watch_runners()
         current_stack = getattr(algorithm.config, "enable_env_runner_and_connector_v2", False)
         watch(algorithm, "get_state" if current_stack else "__getstate__", log._add_to_state)
         wrap(algorithm, "set_state" if current_stack else "__setstate__", log._set_state)
@@ -131,17 +131,10 @@ class AlgorithmLog:
         finally:
             cleanup()
 
-    def _restore_runners(self, restore: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        rllib_group = next(iter((*args, *kwargs.values())))
-        if rllib_group is None:
-            return restore(*args, **kwargs)
-        group = RunnerGroup(rllib_group)
-        before = group.healthy, group.restarts
-        restored = restore(*args, **kwargs)
-        if restored or (group.healthy, group.restarts) != before:
-            trainers = RunnerGroup.of(self._algorithm, evaluation=False)
-            self._brief(group, evaluation=trainers is None or rllib_group is not trainers.rllib_group)
-        return restored
+    def _watch_runners(self) -> None:
+        for evaluation in (False, True):
+            if group := RunnerGroup.of(self._algorithm, evaluation=evaluation):
+                group.on_revival(partial(self._brief, group, evaluation=evaluation))
 
     def _add_to_state(self, state: dict[str, Any]) -> None:
         if self._open is not None:
@@ -158,17 +151,23 @@ class AlgorithmLog:
     def _prepare_run(self) -> None:
         """Open the run, or rewind it if the algorithm has gone back."""
         settings, iteration = self._settings, self._algorithm.iteration
-        trial = Trial.of(self._algorithm, self._trial_info)
+        trial = self._trial and self._trial.now_in(self._algorithm)
         if trial != self._trial:  # Tune has given its actor to another trial
             self.finish()
             self._trial = trial
         if self._open is None:
+            settings = settings.with_password()
             try:
                 request = RunRequest(settings.run, settings.init_arguments, iteration, self._loaded, trial)
                 self._open = OpenRun(request, settings.home_node)
             except MetranaStoreError as error:
                 if not iteration:  # a mistake in the set-up, and no training to spare yet
                     raise
+                if settings.lacks_password and "password" in str(error):
+                    raise MetranaStoreError(
+                        f"{error} A checkpoint does not hold the store's password: set PGPASSWORD, or METRANA_URL to "
+                        "the store's whole URL."
+                    ) from error
                 self._guard.report("this iteration", error)
                 return
             self._start_recording(self._open)
@@ -229,7 +228,7 @@ class AlgorithmLog:
                 self._replies += group.send(settle_runner)
             reports += [settle_runner(group.local) for group in groups]
             if self._open is not None:
-                self._open.run._secure()
+                control_of(self._open.run).secure()
             wait_secs = _FINAL_WAIT_SECS if final else 0 if busy else _ITERATION_WAIT_SECS
             arrived, self._replies = collect(self._replies, wait_secs)
             reports += arrived

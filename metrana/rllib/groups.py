@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import ray
-from ray.rllib.utils.actor_manager import FaultTolerantActorManager
+
+from metrana.model.errors import MetranaValidationError
+from metrana.rllib.patching import watch
 
 
 class RunnerGroup:
@@ -17,7 +19,13 @@ class RunnerGroup:
     def __init__(self, group: Any) -> None:
         self.rllib_group = group
         self.local = group.local_env_runner if hasattr(group, "local_env_runner") else group.local_worker()
-        self._manager = next(value for value in vars(group).values() if isinstance(value, FaultTolerantActorManager))
+        # No public call gives the actors themselves, which `send` needs.
+        managers = [value for value in vars(group).values() if hasattr(value, "healthy_actor_ids")]
+        if not managers:
+            raise MetranaValidationError(
+                f"the runners of Ray {ray.__version__} cannot be reached. Upgrade metrana-sql."
+            )
+        self._manager = managers[0]
 
     @classmethod
     def of(cls, algorithm: Any, *, evaluation: bool) -> "RunnerGroup | None":
@@ -27,11 +35,13 @@ class RunnerGroup:
 
     @property
     def healthy(self) -> set[int]:
-        return set(self._manager.healthy_actor_ids())
+        return set(self.rllib_group.healthy_worker_ids())
 
-    @property
-    def restarts(self) -> int:
-        return self._manager.total_num_restarts()
+    def on_revival(self, listener: Callable[[], None]) -> None:
+        """Call `listener` whenever RLlib finds that a failed runner is back. Not every such path has a callback."""
+        probe = "probe_unhealthy_env_runners"
+        probe = probe if hasattr(self.rllib_group, probe) else "probe_unhealthy_workers"
+        watch(self.rllib_group, probe, lambda revived: listener() if revived else None)
 
     def send(self, function: Callable[[Any], Any]) -> list[Any]:
         """Call `function(runner)` on each healthy remote runner, before whatever it is asked next. Nothing waits.

@@ -11,6 +11,7 @@ from metrana.rllib.nodes import has_other_nodes, home_node, this_node
 from metrana.rllib.relay import call, relayed, start_relay
 from metrana.rllib.resuming import RunRequest
 from metrana.store.location import StoreLocation
+from metrana.write.control import control_of
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class OpenRun:
         self._away = self._is_sqlite and self._home != this_node()
         if self._away:
             self._take(call(self._start_relay().open, request))
-            self._ours = request.run is None or self.run._uid != request.run._uid
+            self._ours = request.run is None or control_of(self.run).uid != control_of(request.run).uid
         else:
             self._take(request.open())
             self._ours = self.run is not request.run
@@ -73,13 +74,13 @@ class OpenRun:
             self.run.close()
             self._take(call(self._relay.rewind, self._handle, rl_step))
         else:
-            self.run._reopen(rl_step)
+            control_of(self.run).reopen(rl_step)
             self._take(self.run)
 
     def set_status(self, status: str) -> None:
         """For a script that ends without closing the run."""
         if self._ours:
-            self.run._set_status(status)
+            control_of(self.run).set_status(status)
 
     def close(self, status: str) -> None:
         """A run that the user opened stays open."""

@@ -1,4 +1,4 @@
-"""Hooks where RLlib offers no callback."""
+"""Hooks where RLlib offers no callback. `support.check_support` keeps them to the versions that they fit."""
 
 from collections.abc import Callable
 from functools import partial

@@ -10,6 +10,7 @@ import metrana
 from metrana.model.errors import MetranaStoreError
 from metrana.rllib.resuming import RunRequest
 from metrana.store.location import StoreLocation
+from metrana.write.control import control_of
 from metrana.write.sending.relay import RelayServer
 
 _TIMEOUT_SECS = 180.0  # the actor's start included; a batch that times out is spooled and sent again
@@ -31,13 +32,13 @@ class Relay:
 
     def rewind(self, handle: bytes, rl_step: int) -> bytes:
         self._run = self._run or pickle.loads(handle)
-        self._run._reopen(rl_step)
+        control_of(self._run).reopen(rl_step)
         return pickle.dumps(self._run)
 
     def close(self, handle: bytes, status: str) -> None:
         if self._run is None:  # this actor was restarted, and a mere handle has no say in the status
             self._run = pickle.loads(handle)
-            self._run._reopen()
+            control_of(self._run).reopen()
         self._run.close(status)
 
 
@@ -60,5 +61,5 @@ def call(method: Any, *arguments: Any) -> Any:
 
 def relayed(handle: bytes, relay: Any) -> metrana.Run:
     run: metrana.Run = pickle.loads(handle)
-    run._relay_through(lambda request: call(relay.serve, request))
+    control_of(run).relay_through(lambda request: call(relay.serve, request))
     return run

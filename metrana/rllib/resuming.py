@@ -8,6 +8,7 @@ import metrana
 from metrana.model.errors import MetranaRunAlreadyExistsError, MetranaValidationError
 from metrana.rllib.trials import Trial
 from metrana.store.location import StoreLocation
+from metrana.write.control import control_of
 from metrana.write.lifecycle.lookup import RunState, find_run
 
 
@@ -31,7 +32,7 @@ class RunRequest:
     def store(self) -> StoreLocation | None:
         """None if nothing is to be written."""
         if self.run is not None:
-            return None if self.run.disabled else self.run._location
+            return None if self.run.disabled else control_of(self.run).location
         return None if self.init_arguments.get("disabled") else self.init_arguments["store"]
 
     def open(self) -> metrana.Run:
@@ -57,7 +58,7 @@ class RunRequest:
             is_own = state is not None and state.attributes["tune/trial_id"] == trial.id
             run = self._resume(name if is_own else f"{name}-{trial.id}", keep_finished=self.checkpoint is None)
         run.log_attributes("tune", {"trial_id": trial.id})
-        run._secure()
+        control_of(run).secure()
         return run
 
     def _resume(self, name: str, *, keep_finished: bool) -> metrana.Run:
@@ -69,8 +70,9 @@ class RunRequest:
         return self._branch(name)
 
     def _join(self, run: metrana.Run) -> metrana.Run:
-        run._secure()
-        state = find_run(run._location, uid=run._uid)
+        control = control_of(run)
+        control.secure()
+        state = find_run(control.location, uid=control.uid)
         if state is not None and self._went_further(state):
             if self.checkpoint is None:
                 raise MetranaValidationError(
@@ -79,7 +81,7 @@ class RunRequest:
                 )
             if state.status == "finished":
                 return self._branch(run.name)
-            run._reopen(self.iteration)
+            control.reopen(self.iteration)
         return run
 
     def _went_further(self, state: RunState) -> bool:

@@ -6,12 +6,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from metrana.recording import Guard, RecordingOptions
-from metrana.recording.batching import BatchingRecorder
+from metrana.recording import Guard, Recorder, RecordingOptions
 from metrana.recording.guard import RecordingError
 from metrana.rllib.link import RunLink
 from metrana.rllib.slots import SlotLog
 from metrana.rllib.taps import BaseEnvTap, Step, Tap
+from metrana.write.control import control_of
 
 ATTRIBUTE = "_metrana_log"  # of the runner
 
@@ -48,12 +48,14 @@ class _ReportingGuard(Guard):
 class _Role(dict[int, SlotLog]):
     """A runner's environments by slot, as training ones or as evaluation ones. A local runner may serve as both."""
 
-    def __init__(self, recorder: BatchingRecorder, runner_index: int) -> None:
+    def __init__(self, recorder: Recorder, runner_index: int) -> None:
         self.recorder = recorder
         self._name = f"{'eval' if recorder.options.evaluation else 'worker'}-{runner_index}"
 
     def __missing__(self, slot: int) -> SlotLog:
-        return self.setdefault(slot, SlotLog(self.recorder, f"{self._name}/env-{slot}", slot))
+        for own in range(len(self), slot + 1):  # in order, since `step_every` goes by the recorder's slots
+            self[own] = SlotLog(self.recorder, f"{self._name}/env-{own}", own)
+        return self[slot]
 
 
 class RunnerLog:
@@ -61,6 +63,7 @@ class RunnerLog:
 
     def __init__(self, runner_index: int, options: RecordingOptions) -> None:
         self.tap: Tap | None = None
+        self.traced = bool(options.record)
         self._runner_index = runner_index
         self._options = options
         self._guard = _ReportingGuard(options.strict)
@@ -82,8 +85,7 @@ class RunnerLog:
             self._run, self._link = briefing.link.open(), briefing.link
         if briefing.evaluation not in self._roles:
             options = replace(self._options, evaluation=briefing.evaluation)
-            recorder = BatchingRecorder(self._run, options, guard=self._guard)
-            recorder.start()
+            recorder = Recorder(self._run, options, guard=self._guard)
             self._roles[briefing.evaluation] = _Role(recorder, self._runner_index)
         role = self._roles[briefing.evaluation]
         role.recorder.rl_step = briefing.rl_step
@@ -106,8 +108,8 @@ class RunnerLog:
     def end_episode(self, slot: int, episode: Any) -> None:
         if self.tap is not None:
             self.tap.forget(slot)
-        if self._role is not None:
-            self._role[slot].end(failed=isinstance(episode, Exception))  # which the old stack passes in its place
+            if self._role is not None:  # the old stack passes an error in the episode's place
+                self._role[slot].end(self.tap, failed=isinstance(episode, Exception))
 
     def end_sample(self) -> None:
         if not self._briefed:
@@ -124,7 +126,9 @@ class RunnerLog:
 
     def commit(self) -> None:
         if self._run is not None:
-            self._run._secure()
+            for role in self._roles.values():
+                role.recorder.collect()
+            control_of(self._run).secure()
             self._committed_at = time.monotonic()
 
     def fault(self, error: Exception) -> None:
@@ -143,7 +147,7 @@ class RunnerLog:
             log = self._role[slot]
             if log.next_step != step.env_step:
                 log.begin(tap.environment(slot), self._reset_infos.get(slot), step.env_step)
-            log.add(tap.environment(slot) if self._options.metrics else None, step)
+            log.add(tap, tap.environment(slot) if self._options.metrics else None, step)
 
     def _leave_run(self) -> None:
         run, link, roles = self._run, self._link, self._roles
@@ -156,7 +160,7 @@ class RunnerLog:
                 link.release(run)
         for role in roles.values():
             if len(role):
-                role.recorder.warn_of_unseen_info_keys()
+                role.recorder.warn_of_unseen_names()
 
 
 def brief_runner(briefing: Briefing, runner: Any) -> None:
@@ -165,8 +169,9 @@ def brief_runner(briefing: Briefing, runner: Any) -> None:
     if log is None:  # a local runner with no environment
         return
     try:
+        # The old stack has no callback between making its environments and polling them.
         if log.tap is None and getattr(runner, "async_env", None) is not None:
-            log.tap = BaseEnvTap.of(runner)  # the old stack has no callback between making this and polling it
+            log.tap = BaseEnvTap.of(runner, traced=log.traced)
         log.brief(briefing)
     except Exception as error:
         log.fault(error)

@@ -8,9 +8,11 @@ import metrana
 from metrana.model.errors import MetranaValidationError, suggest
 from metrana.recording import RecordingOptions
 from metrana.rllib.nodes import home_node
+from metrana.rllib.withheld import completed, keeper_of, withheld
 from metrana.store.location import StoreLocation
+from metrana.write.control import control_of
 
-_OPTIONS = ("metrics", "info_keys", "env_attributes", "step_every", "strict")
+_OPTIONS = ("metrics", "info_keys", "env_attributes", "record", "terms", "keep", "step_every", "strict")
 
 
 @dataclass(frozen=True)
@@ -20,12 +22,14 @@ class Settings:
     Attributes:
         run: A run that the user opened and will close. Without one, `init_arguments` open it.
         home_node: The Ray node of the user's script, where a SQLite store is. None until they leave that script.
+        keeper: The actor that has the store's password, which a pickle leaves out.
     """
 
     options: RecordingOptions = field(default_factory=RecordingOptions)
     init_arguments: dict[str, Any] = field(default_factory=dict, repr=False)
     run: Any = None
     home_node: str | None = None
+    keeper: str | None = None
 
     @classmethod
     def of(cls, run: Any, arguments: dict[str, Any], inherited: "Settings | None" = None) -> "Settings":
@@ -39,15 +43,40 @@ class Settings:
             raise MetranaValidationError("rewind_to_rl_step is not for RLlib: restoring a checkpoint rewinds the run.")
         if run is None and arguments.get("store") is None and inherited is not None and inherited.run is None:
             init_arguments["store"] = inherited.init_arguments["store"]
-        home = inherited.home_node if inherited is not None else None
+        origin = () if inherited is None else (inherited.home_node, inherited.keeper)
         if run is None:
             # Now, since Tune's trials have another working directory and perhaps another environment.
-            return cls(options, {**init_arguments, "store": StoreLocation.of(init_arguments.get("store"))}, None, home)
+            init_arguments["store"] = StoreLocation.of(init_arguments.get("store"))
+            withheld(init_arguments["store"])  # so that a checkpoint loaded in this process finds the password
+            return cls(options, init_arguments, None, *origin)
         if not isinstance(run, metrana.Run):
             raise MetranaValidationError(f"run must be what metrana.init returns, not {run!r}. Did you mean run_name?")
         if init_arguments:
             raise MetranaValidationError(f"run is already open, so it cannot take {', '.join(init_arguments)}.")
-        return cls(options, {}, run, home)
+        return cls(options, {}, run, *origin)
+
+    @property
+    def lacks_password(self) -> bool:
+        return self._store is not None and withheld(self._store) == self._store
+
+    def with_password(self) -> "Settings":
+        return self if self._store is None else self._at(completed(self._store, self.keeper))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(replace(self, home_node=home_node(self.home_node)))
+        bare = self._store and withheld(self._store)
+        settings = self if bare is None else replace(self._at(bare), keeper=keeper_of(bare) or self.keeper)
+        return vars(replace(settings, home_node=home_node(self.home_node)))
+
+    @property
+    def _store(self) -> StoreLocation | None:
+        if self.run is None:
+            return self.init_arguments.get("store")
+        return None if self.run.disabled else control_of(self.run).location
+
+    def _at(self, store: StoreLocation) -> "Settings":
+        if store == self._store:
+            return self
+        if self.run is None:
+            return replace(self, init_arguments={**self.init_arguments, "store": store})
+        make, (name, handle, *rest) = self.run.__reduce__()
+        return replace(self, run=make(name, handle._replace(location=store), *rest))

@@ -5,10 +5,12 @@ agent's reward is held back until it next observes. So a tap reads the results w
 only the clock and the policies from the episode.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from metrana.recording.batches import shares
 from metrana.rllib.patching import watch, wrap
 
 _ONLY_AGENT = "agent0"  # what the old stack calls the agent of a single-agent environment
@@ -22,6 +24,22 @@ class Step(NamedTuple):
     info: Any
     cut_short: bool
     policies: Callable[[Any], Any] | None
+
+
+class Sightings:
+    """Observations and actions for traces, by slot and then by agent. A single agent is None."""
+
+    def __init__(self) -> None:
+        self.pending: dict[int, dict[Any, Any]] = {}  # what each agent has seen and not yet acted on
+        self.acted: dict[int, list[tuple[Any, Any, Any]]] = {}  # in the latest step: agent, observation, action
+
+    def see(self, slot: int, observations: Any, *, reset: bool) -> None:
+        if isinstance(observations, Mapping):  # the old stack passes an error in their place
+            self.pending[slot] = ({} if reset else self.pending.get(slot, {})) | copy.deepcopy(dict(observations))
+
+    def act(self, slot: int, actions: Mapping[Any, Any]) -> None:
+        pending = self.pending.get(slot, {})
+        self.acted[slot] = [(agent, pending.pop(agent, None), action) for agent, action in actions.items()]
 
 
 class OutOfReach:
@@ -50,7 +68,10 @@ def _cut_short(terminated: Any, truncated: Any) -> bool:
 class VectorTap:
     """The current stack, whose runners step one vector environment."""
 
-    def __init__(self, vector: Any) -> None:
+    def __init__(self, vector: Any, *, traced: bool) -> None:
+        self.sightings = Sightings() if traced else None
+        self._observations: Any = None
+        self._actions: Any = None
         self._environments = getattr(vector.unwrapped, "envs", None)
         self._multi_agent = hasattr(vector.unwrapped, "single_action_spaces")
         self._rewards: Any = ()
@@ -60,7 +81,7 @@ class VectorTap:
         self._unreported: set[int] = set()
         self._episodes: dict[int, Any] = {}
         watch(vector, "reset", self._on_reset)
-        watch(vector, "step", self._on_step)
+        wrap(vector, "step", self._step)
 
     def environment(self, slot: int) -> Any:
         return _unwrapped(self._environments, slot)
@@ -68,11 +89,16 @@ class VectorTap:
     def reset_info(self, slot: int, episode: Any) -> Any:
         self._unreported.discard(slot)  # under next-step autoreset, a reset arrives as a step
         self._episodes[slot] = episode
+        if self.sightings:
+            self.sightings.see(slot, self._by_agent(self._observations, slot), reset=True)
         return self._infos[slot]
 
     def step(self, slot: int, episode: Any) -> Step:
         self._unreported.discard(slot)
         self._episodes[slot] = episode
+        if self.sightings:
+            self.sightings.act(slot, self._by_agent(self._actions, slot))
+            self.sightings.see(slot, self._by_agent(self._observations, slot), reset=False)
         reward, info = self._rewards[slot], self._infos[slot]
         cut_short = _cut_short(self._terminated[slot], self._truncated[slot])
         # `len(episode)` would count only this sample's chunk.
@@ -88,19 +114,28 @@ class VectorTap:
         for slot in sorted(self._unreported & self._episodes.keys()):
             yield slot, self.step(slot, self._episodes[slot])
 
+    def _by_agent(self, batch: Any, slot: int) -> Any:
+        return batch[slot] if self._multi_agent else {None: shares(batch, [slot])[0]}
+
     def _on_reset(self, result: Any) -> None:
-        self._infos = result[1]
+        self._observations, self._infos = result
         self._unreported.clear()
 
-    def _on_step(self, result: Any) -> None:
-        _, self._rewards, self._terminated, self._truncated, self._infos = result
+    def _step(self, step: Callable[[Any], Any], actions: Any) -> Any:
+        if self.sightings:
+            self._actions = copy.deepcopy(actions)
+        result = step(actions)
+        self._observations, self._rewards, self._terminated, self._truncated, self._infos = result
         self._unreported.update(range(len(self._rewards)))
+        return result
 
 
 class BaseEnvTap:
     """The old stack, whose workers poll a `BaseEnv`."""
 
-    def __init__(self, base_env: Any, multi_agent: bool) -> None:
+    def __init__(self, base_env: Any, multi_agent: bool, traced: bool) -> None:
+        self.sightings = Sightings() if traced else None
+        self._observations: dict[int, Any] = {}
         self._base_env = base_env
         self._multi_agent = multi_agent
         self._results: dict[int, tuple[Any, bool]] = {}  # the rewards by agent, and whether it was cut short
@@ -111,25 +146,31 @@ class BaseEnvTap:
             wrap(state, "observe", partial(self._on_observe, slot))
         watch(base_env, "poll", self._on_poll)
         watch(base_env, "try_reset", self._on_reset)
+        if traced:
+            wrap(base_env, "send_actions", self._send_actions)
 
     @classmethod
-    def of(cls, worker: Any) -> "BaseEnvTap":
+    def of(cls, worker: Any, *, traced: bool) -> "BaseEnvTap":
         base_env = worker.async_env
         if hasattr(base_env, "vector_env"):
-            return cls(base_env, multi_agent=False)
+            return cls(base_env, False, traced)
         has_agents = hasattr(base_env, "env_states") or getattr(base_env, "multiagent", False)
-        return cls(base_env, multi_agent=has_agents or set(worker.policy_dict) != {"default_policy"})
+        return cls(base_env, has_agents or set(worker.policy_dict) != {"default_policy"}, traced)
 
     def environment(self, slot: int) -> Any:
         return _unwrapped(self._base_env.get_sub_environments(), slot)
 
     def reset_info(self, slot: int, episode: Any) -> Any:
+        if self.sightings:
+            self.sightings.see(slot, self._by_agent(self._observations.get(slot)), reset=True)
         infos = self._infos.get(slot) or {}
         return infos if self._multi_agent else infos.get(_ONLY_AGENT)
 
     def step(self, slot: int, episode: Any) -> Step:
         (rewards, cut_short), infos = self._results[slot], self._infos.get(slot) or {}
         env_step = episode.length - 1
+        if self.sightings:
+            self.sightings.see(slot, self._by_agent(self._observations.get(slot)), reset=False)
         if self._multi_agent:
             return Step(env_step, rewards, infos, cut_short, episode.policy_for)
         return Step(env_step, rewards.get(_ONLY_AGENT), infos.get(_ONLY_AGENT), cut_short, None)
@@ -140,6 +181,15 @@ class BaseEnvTap:
     def unreported_steps(self) -> Iterator[tuple[int, Step]]:
         return iter(())
 
+    def _by_agent(self, values: Any) -> Any:
+        return values if self._multi_agent or not isinstance(values, Mapping) else {None: values.get(_ONLY_AGENT)}
+
+    def _send_actions(self, send: Callable[[Any], None], actions: Mapping[int, Any]) -> None:
+        assert self.sightings is not None
+        for slot, own in copy.deepcopy(actions).items():
+            self.sightings.act(slot, self._by_agent(own))
+        send(actions)
+
     def _on_observe(
         self, slot: int, observe: Any, obs: Any, rewards: Any, ends: Any, truncated: Any, infos: Any
     ) -> None:
@@ -147,7 +197,8 @@ class BaseEnvTap:
         observe(obs, rewards, ends, truncated, infos)
 
     def _on_poll(self, result: Any) -> None:
-        _, rewards, ends, truncated, infos, _ = result
+        observations, rewards, ends, truncated, infos, _ = result
+        self._observations.update(observations)
         self._infos.update(infos)
         if not self._states:
             for slot in rewards:
@@ -155,6 +206,7 @@ class BaseEnvTap:
 
     def _on_reset(self, result: Any) -> None:
         if isinstance(result, tuple) and isinstance(result[1], Mapping):
+            self._observations.update(result[0] or {})
             self._infos.update(result[1])
 
 

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import warnings
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from stable_baselines3 import A2C, DQN, PPO, SAC
-from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.monitor import Monitor
@@ -22,6 +23,7 @@ from metrana.integrations.gymnasium import MetranaWrapper
 from metrana.metrics import SimpleEnvMetric
 from metrana.model.errors import MetranaRunAlreadyExistsError, MetranaValidationError, MetranaWarning
 from metrana.query import QueryClient
+from tests.integrations.maze import TRACED, Maze, assert_traces_match
 from tests.support.journal import (
     Walk,
     assert_attributes_match,
@@ -163,6 +165,58 @@ def test_a_rewind_to_a_checkpoint(path, tmp_path):
         loaded.learn(16, callback=callback, reset_num_timesteps=False)
     assert stored_results(path, "run", "total_env_steps") == {1: 16, 2: 32, 3: 48, 4: 64}
     assert rl_steps_of_rewards(path) == [1 + step // 8 for step in range(32)]
+
+
+@pytest.mark.parametrize("saved_by", ["save", "CheckpointCallback", "the first release"])
+def test_training_on_from_an_earlier_checkpoint_warns_or_rewinds(path, tmp_path, saved_by):
+    def learn(model, steps, *callbacks, **options):
+        callback = MetranaSB3Callback(run_name="run", store=path, strict=True, **options)
+        return model.learn(steps, callback=[callback, *callbacks], reset_num_timesteps=False)
+
+    def load():
+        loaded = PPO.load(tmp_path / ("rl_model_40_steps" if saved_by == "CheckpointCallback" else "model"), walks())
+        if saved_by == "the first release":
+            del loaded.metrana_rl_step
+        return loaded
+
+    model = learn(ppo(walks()), 32)
+    model.save(tmp_path / "model")
+    learn(model, 16, CheckpointCallback(4, tmp_path))
+    remedy = "train/n_updates is 4" if saved_by == "the first release" else "rewind_to_model=True"
+    with pytest.warns(MetranaWarning, match=f"up to RL step 3.*{remedy}"):
+        learn(load(), 16)
+    assert list(stored_results(path, "run", "train/n_updates").values()) == [2, 4, 6, 6]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", MetranaWarning)
+        rewind = {"rewind_to_rl_step": 2} if saved_by == "the first release" else {"rewind_to_model": True}
+        learn(load(), 32, **rewind).save(tmp_path / "latest")
+        learn(PPO.load(tmp_path / "latest", walks()), 16)
+    assert stored_results(path, "run", "train/n_updates") == {1: 2, 2: 4, 3: 6, 4: 8, 5: 10}
+    assert list(stored_results(path, "run.rewound-1", "total_env_steps")) == [3, 4]
+    assert rl_steps_of_rewards(path) == [1 + step // 8 for step in range(40)]
+
+
+def test_every_evaluation_within_a_rollout_is_kept(path, tmp_path):
+    evaluation = EvalCallback(Monitor(Walk(9)), eval_freq=20, n_eval_episodes=2, log_path=tmp_path, verbose=0)
+    model = PPO("MlpPolicy", walks(size=1), n_steps=64, n_epochs=1, **small())
+    with pytest.warns(MetranaWarning, match="by_timestep/eval/mean_reward") as caught:
+        model.learn(128, callback=[MetranaSB3Callback(run_name="run", store=path, strict=True), evaluation])
+    assert [warning.category for warning in caught].count(MetranaWarning) == 1
+    means = dict(zip(evaluation.evaluations_timesteps, np.mean(evaluation.evaluations_results, axis=1), strict=True))
+    assert list(means) == [20, 40, 60, 80, 100, 120]
+    assert stored_results(path, "run", "by_timestep/eval/mean_reward") == means
+    assert stored_results(path, "run", "eval/mean_reward") == {1: means[60], 2: means[120]}
+
+
+@pytest.mark.parametrize("kind", [DummyVecEnv, partial(SubprocVecEnv, start_method="fork")])
+def test_traces_are_what_the_environments_saw_across_calls_of_learn(path, kind):
+    env = VecNormalize(kind([partial(Maze, nested_actions=False)] * 2))
+    model = PPO("MultiInputPolicy", env, n_steps=8, batch_size=8, n_epochs=1, **small())
+    for _ in range(3):
+        model.learn(16, callback=MetranaSB3Callback(run_name="run", store=path, **TRACED), reset_num_timesteps=False)
+    journals = env.get_attr("journal")
+    env.close()
+    assert_traces_match(path, journals)
 
 
 def test_learning_again_after_an_exception(path):

@@ -16,6 +16,7 @@ from metrana.integrations.gymnasium import MetranaVectorWrapper, MetranaWrapper
 from metrana.metrics import SimpleEnvMetric
 from metrana.model.errors import MetranaValidationError, MetranaWarning
 from metrana.query import QueryClient, SeriesQuery
+from metrana.write.control import control_of
 from tests.support.journal import (
     Walk,
     assert_attributes_match,
@@ -326,6 +327,16 @@ def test_misuse_is_named(path):
         with pytest.warns(MetranaWarning, match="episode had ended"):
             for _ in range(10):
                 env.step(0)
+
+
+def test_wrappers_that_are_dropped_unclosed_lose_nothing_and_do_not_pile_up(path):
+    journal = []
+    with metrana.init("run", store=path) as run:
+        for seed in range(10):
+            play(MetranaWrapper(walk := Walk(seed), run), 4)
+            journal += walk.journal
+        assert len(control_of(run).writer.backlogs) <= 4
+    assert stored_points(path, "run") == expected_points([journal], ["reward"])
 
 
 def test_a_closed_run_costs_one_warning(path):

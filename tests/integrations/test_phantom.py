@@ -144,6 +144,43 @@ def test_steps_outside_an_episode_warn_once_and_are_not_stored(path, run):
     assert stored_points(path, "run")["env-0", "episode_length", 0, None] == env.num_steps
 
 
+def test_a_turn_based_agents_action_goes_with_the_observation_that_it_last_had(path, run):
+    class Haggle(Bazaar):
+        def step(self, actions):
+            observations, *rest = super().step(actions)
+            return dict.fromkeys(observations, self.current_step), *rest
+
+    env, turns = Haggle(), ["buyer", "seller"]
+    with record(env, None, run, record=["observation", "action"], terms="fee", strict=True):
+        env.reset()
+        for step in range(env.num_steps):
+            env.step(actions={turns[step % 2]: [10.0 + step, 0.5]})
+    run.close()
+    with QueryClient(path) as client:
+        episode = client.fetch_episode("run", "env-0", 0)
+    for first, agent in enumerate(turns):
+        steps = range(first, env.num_steps, 2)
+        assert episode.traces[f"observation{{agent={agent}}}"].tolist() == list(steps)
+        assert episode.traces[f"action{{agent={agent}}}"].tolist() == [[10 + step, 0.5] for step in steps]
+        key = f"info/fee{{agent={agent},policy={POLICIES[agent]}}}"
+        fees = [step[key] for step in env.journal[0]["steps"] if key in step]
+        assert episode.traces[f"terms/fee{{agent={agent}}}"].tolist() == fees
+        assert episode.results[f"terms/fee{{agent={agent}}}"] == sum(fees)
+    assert episode.final == {f"observation{{agent={turns[env.num_steps % 2]}}}": env.num_steps}
+
+
+def test_a_class_that_cannot_be_listened_to_is_refused(run):
+    class Frozen(type):
+        def __setattr__(cls, name, value):
+            raise TypeError("immutable type")
+
+    with (
+        pytest.raises(MetranaValidationError, match="empty subclass"),
+        record(Frozen("Fixed", (Bazaar,), {}), None, run),
+    ):
+        pass
+
+
 def test_steps_per_rl_step(path, run):
     env = Bazaar()
     with record(env, None, run, steps_per_rl_step=2):
@@ -297,6 +334,8 @@ def test_a_disabled_run_touches_nothing():
 def rollout(rollout_id, *, params=None, metrics=None, rewards=(1.0, None, 2.0), ends_at=None, **env_config):
     steps = [
         SimpleNamespace(
+            observations={"seller": [i, -i]},
+            actions={"seller": 10 + i},
             rewards={"seller": reward},
             infos={"seller": {"fee": i}},
             terminations={"__all__": ends_at is not None and i >= ends_at},
@@ -343,6 +382,18 @@ def test_a_rollout_is_an_evaluation_environment(store):
             "agent_type/seller/greed": 2,
             "env_config/stalls": 3,
         }
+
+
+def test_a_rollouts_traces(path, run):
+    export_rollouts([rollout(0), rollout(1)], run, record=["observation", "action"], terms=["fee"], strict=True)
+    run.close()
+    with QueryClient(path) as client:
+        traces = client.fetch_episode("run", "rollout-1", 0).traces
+    assert {name.partition("{")[0]: array.tolist() for name, array in traces.items()} == {
+        "observation": [[0, 0], [1, -1], [2, -2]],
+        "action": [10, 11, 12],
+        "terms/fee": [0, 1, 2],
+    }
 
 
 def test_a_sweep_is_one_group_by(path, run):

@@ -13,7 +13,6 @@ from metrana.metrics import LambdaMetric, SimpleAgentMetric, SimpleEnvMetric
 from metrana.model.errors import MetranaValidationError, MetranaWarning
 from metrana.query import QueryClient
 from metrana.recording import (
-    BatchingRecorder,
     EnvironmentRecorder,
     Recorder,
     RecordingOptions,
@@ -133,17 +132,18 @@ def test_info_reductions_agree_with_numpy_on_both_routes(path, reduction):
     one = np.ones(1, dtype=bool)
     with metrana.init("run", store=path) as run, warnings.catch_warnings():
         warnings.simplefilter("error")
-        recorder = Recorder(run, RecordingOptions(info_keys={"k": reduction}))
-        single, vector = EnvironmentRecorder(recorder, "single"), VectorRecorder(recorder, ["vector"])
+        options = RecordingOptions(info_keys={"k": reduction})
+        single = EnvironmentRecorder(Recorder(run, options), "single")
+        vector = VectorRecorder(Recorder(run, options), ["vector"])
         for values in episodes:
             single.reset()
             vector.reset(one)
-            for value in values:
+            for step, value in enumerate(values, 1):
                 single.step(None, value, {"k": value})
                 vector.step(one, [value])
                 vector.add_info(one, {"k": np.array([value])})
+                vector.finish(one & (step == len(values)), ~one)
             single.end()
-            vector.end(one, ~one)
     points = stored_points(path, "run")
     for env_id in ("single", "vector"):
         np.testing.assert_equal([points[env_id, "info/k", episode, None] for episode in range(3)], expected)
@@ -188,8 +188,7 @@ def test_batched_steps_keep_their_order_and_times_while_another_thread_flushes(p
             run.flush()
 
     with metrana.init("run", store=path) as run:
-        recorder = BatchingRecorder(run, RecordingOptions(strict=True))
-        recorder.start()
+        recorder = Recorder(run, RecordingOptions(strict=True))
         environment = EnvironmentRecorder(recorder, "e")
         environment.reset()
         flusher = threading.Thread(target=keep_flushing)

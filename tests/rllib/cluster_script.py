@@ -17,7 +17,8 @@ from ray import tune
 from ray.cluster_utils import Cluster
 
 from metrana.rllib.callback import RLlibCallback
-from tests.rllib.configs import built, recording, tiny, train
+from tests.rllib.configs import built, recording, save, tiny, train
+from tests.rllib.oracle import sampled_steps
 
 
 def whereabouts(_=None):
@@ -28,6 +29,18 @@ def whereabouts(_=None):
 class ReportWhereabouts(RLlibCallback):
     def on_train_result(self, *, result, **kwargs):
         result["whereabouts"] = whereabouts()
+
+
+@ray.remote(num_cpus=1)
+def train_and_go_back(config, folder):
+    """Three iterations, then two more from a checkpoint of the first, in an algorithm that is away from the store."""
+    with built(config) as algorithm:
+        results = train(algorithm, 1)
+        checkpoint = save(algorithm, folder)
+        rewound = train(algorithm, 2)
+        algorithm.restore(checkpoint)
+        results += train(algorithm, 2)
+        return {**whereabouts(), "kept": sampled_steps(results), "rewound": sampled_steps(rewound)}
 
 
 def diary(folder, name):
@@ -56,6 +69,8 @@ def main(sqlite_store, postgres_store, folder):
         stop = {"training_iteration": 2}
         (trial,) = tune.run("PPO", config=config, stop=stop, storage_path=str(folder / "tune"), verbose=0).trials
         seen["trial"] = {**trial.last_result["whereabouts"], "run": f"tuned-{trial}"}
+        config = tiny(recording(sqlite_store, run_name="back", strict=True))
+        seen["back"] = ray.get(train_and_go_back.remote(config, folder / "checkpoint"))
         (folder / "seen.json").write_text(json.dumps(seen))
     finally:
         ray.shutdown()

@@ -31,6 +31,7 @@ def tiny(callbacks, diary=None, *, config=None, old_stack=False, runners=0, slot
     if not IS_OLDEST_RAY:
         config.api_stack(enable_rl_module_and_learner=not old_stack, enable_env_runner_and_connector_v2=not old_stack)
         config.env_runners(num_env_runners=runners, num_envs_per_env_runner=slots, sample_timeout_s=600)
+        config.learners(num_learners=0)  # APPO and IMPALA default to a remote one, which listens on every interface
         epochs = {"num_epochs": 1, "minibatch_size": BATCH}
     else:
         config.rollouts(num_rollout_workers=runners, num_envs_per_worker=slots)

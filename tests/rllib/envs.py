@@ -59,7 +59,9 @@ class Walk(gym.Env):
         reward = float(self.np_random.normal(0, 5) + np.sum(action))
         ended = self.clock == self.length
         truncated = ended and self.length % 3 == 0
-        self.diary.write(rewards={"": reward}, ended=ended, truncated=truncated)
+        self.diary.write(
+            rewards={"": reward}, actions={"": np.asarray(action).tolist()}, ended=ended, truncated=truncated
+        )
         also_at_the_limit = ended and self.length % 3 == 1
         flags = ended and not truncated, truncated or also_at_the_limit
         return self._observe(), reward, *flags, {"energy": 2 * reward, "note": "text"}
@@ -110,7 +112,7 @@ class Game(MultiAgentEnv):
             observing = list(actions)
             if self.clock == 2:
                 terminated["b"] = True
-        self.diary.write(rewards=rewards, ended=ended, truncated=False)
+        self.diary.write(rewards=rewards, actions={a: int(actions[a]) for a in actions}, ended=ended, truncated=False)
         infos = {agent: {"clock": self.clock} for agent in observing}
         return self._observe(observing), rewards, terminated, {"__all__": False}, infos
 

@@ -14,6 +14,7 @@ from metrana.query import QueryClient, SeriesQuery
 class DiaryEpisode:
     length: int
     rewards: list = field(default_factory=list)  # for each step, by agent; "" where there are no agents
+    actions: list = field(default_factory=list)
     times: list = field(default_factory=list)
     ended: bool = False
     truncated: bool = False
@@ -46,6 +47,7 @@ def _read_diary(path, skip_last_step):
         else:
             episode = episodes[-1]
             episode.rewards.append(entry["rewards"])
+            episode.actions.append(entry["actions"])
             episode.times.append(entry["time"])
             episode.ended, episode.truncated = entry["ended"], entry["truncated"]
     return [episode for episode in episodes if episode.rewards]

@@ -3,11 +3,14 @@
 import warnings
 from functools import partial
 
+import gymnasium
 import pytest
+import ray
 from ray.rllib.algorithms.sac import SACConfig
 
 from metrana.model.errors import MetranaValidationError, MetranaWarning
-from tests.rllib.configs import build, built, recording, tiny, tiny_game, trained, with_evaluation
+from metrana.rllib.groups import RunnerGroup
+from tests.rllib.configs import build, built, recording, tiny, tiny_game, trained, with_evaluation, with_restarts
 from tests.rllib.oracle import (
     Stored,
     assert_agrees,
@@ -104,3 +107,33 @@ def test_a_disabled_run_trains_and_writes_nothing(tmp_path):
 def test_the_callback_twice_is_refused(sqlite_store):
     with pytest.raises(MetranaValidationError, match="twice"):
         build(tiny([recording(sqlite_store), recording(sqlite_store)]))
+
+
+def test_an_evaluation_runner_that_rllib_waits_for_records_that_evaluation(sqlite_store):
+    config = tiny(recording(sqlite_store, strict=True), slots=1, length=5)
+    config = with_evaluation(config, runners=1, evaluation_duration=2, evaluation_unhealthy_workers_timeout_s=600)
+    with built(with_restarts(config)) as algorithm:
+        algorithm.train()
+        (runner,) = RunnerGroup.of(algorithm, evaluation=True)._manager.actors().values()
+        ray.kill(runner, no_restart=False)
+        algorithm.train()
+
+    stored = Stored(sqlite_store)
+    assert stored.points("episode_reward", "EPISODE", evaluation=True)["rl_step"].tolist() == [1, 1, 2, 2]
+
+
+def test_what_an_older_rllib_would_get_wrong_is_refused(sqlite_store, monkeypatch):
+    monkeypatch.setattr(ray, "__version__", "2.42.1")
+    with pytest.raises(MetranaValidationError, match=r"multi-agent environment needs Ray 2\.43.*old stack"):
+        build(tiny_game(recording(sqlite_store), None, in_turns=False))
+    build(tiny(recording(sqlite_store, info_keys=["energy"]))).stop()
+    build(tiny_game(recording(sqlite_store), None, old_stack=True, in_turns=False)).stop()
+
+    monkeypatch.setattr(gymnasium, "__version__", "0.28.1")
+    with pytest.raises(MetranaValidationError, match=r"info_keys needs Ray 2\.43"):
+        build(tiny(recording(sqlite_store, info_keys=["energy"])))
+    build(tiny(recording(sqlite_store))).stop()
+
+    monkeypatch.setattr(ray, "__version__", "3.0.0")
+    with pytest.raises(MetranaValidationError, match=r"ray from 2\.7 to 2\.x, and this is 3\.0"):
+        build(tiny(recording(sqlite_store)))

@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from ray.rllib.algorithms import impala
 from ray.rllib.algorithms.appo import APPOConfig
 
 from metrana.rllib.groups import RunnerGroup
@@ -97,8 +98,9 @@ def test_parallel_evaluation_on_a_remote_runner(sqlite_store, diary, old_stack):
     assert stored.points("episode_reward", "EPISODE", evaluation=True)["rl_step"].tolist() == [1, 1, 2, 2, 3, 3]
 
 
-def test_appo_stores_the_samples_still_in_flight_when_it_stops(sqlite_store, diary, old_stack):
-    config = tiny(recording(sqlite_store), diary, config=APPOConfig(), old_stack=old_stack, runners=1)
+@pytest.mark.parametrize("kind", [APPOConfig, getattr(impala, "IMPALAConfig", None) or impala.ImpalaConfig])
+def test_the_samples_still_in_flight_are_stored_when_it_stops(sqlite_store, diary, old_stack, kind):
+    config = tiny(recording(sqlite_store), diary, config=kind(), old_stack=old_stack, runners=1)
     config.rollout_fragment_length = 16
     config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=256)
     with built(config) as algorithm:

@@ -34,6 +34,7 @@ from tests.rllib.oracle import (
     read_diaries,
     run_names,
     sampled_steps,
+    series_key,
 )
 
 pytestmark = pytest.mark.training
@@ -277,3 +278,27 @@ def test_a_run_that_the_user_opened_is_written_to_and_left_open(sqlite_store, di
 
     assert_agrees(Stored(sqlite_store), read_diaries(diary, old_stack=old_stack))
     assert Stored(sqlite_store).results("afterwards") == {0: 1.0}
+
+
+@pytest.mark.parametrize("agents", ["one", "together", "in turns"])
+def test_traces_hold_what_each_agent_saw_and_did(sqlite_store, diary, old_stack, agents):
+    term = "energy" if agents == "one" else "clock"
+    callback = recording(sqlite_store, record=["observation", "action"], terms=term, strict=True)
+    if agents == "one":
+        trained(tiny(callback, diary, old_stack=old_stack), 2)
+    else:
+        trained(tiny_game(callback, diary, old_stack=old_stack, in_turns=agents == "in turns"), 2)
+
+    with QueryClient(sqlite_store) as client:
+        for number, expected in enumerate(read_diaries(diary, old_stack=old_stack)["worker-0/env-1"]):
+            episode = client.fetch_episode("run", "worker-0/env-1", number)
+            for agent in {agent for actions in expected.actions for agent in actions}:
+                steps = [step for step, actions in enumerate(expected.actions) if agent in actions]
+                action, observation = series_key("action", agent), series_key("observation", agent)
+                assert episode.traces[action].tolist() == [expected.actions[step][agent] for step in steps]
+                assert episode.traces[observation][:, 0] * expected.length == pytest.approx(steps, abs=1e-5)
+            if expected.ended:
+                assert episode.final[series_key("observation", "" if agents == "one" else "a")][0] == 1
+            if expected.ended and agents == "one":
+                assert episode.traces["terms/energy"].tolist() == [2 * step[""] for step in expected.rewards]
+                assert episode.results["terms/energy"] == 2 * episode.results["episode_reward"]

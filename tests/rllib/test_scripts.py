@@ -7,7 +7,14 @@ import sys
 
 import pytest
 
-from tests.rllib.oracle import Stored, assert_agrees, assert_returns_are_sums, read_diaries, run_names
+from tests.rllib.oracle import (
+    Stored,
+    assert_agrees,
+    assert_never_doubles_back,
+    assert_returns_are_sums,
+    read_diaries,
+    run_names,
+)
 from tests.support.ray_session import REPOSITORY, prepare_ray_workers
 
 pytestmark = pytest.mark.training
@@ -55,7 +62,7 @@ def test_a_cluster_relays_to_sqlite_and_writes_to_postgres_directly(tmp_path, sq
     run_python("-m", "tests.rllib.cluster_script", sqlite_store, postgres_store, tmp_path, folder=tmp_path)
 
     seen = json.loads((tmp_path / "seen.json").read_text())
-    for process in ("sqlite", "postgres", "trial"):
+    for process in ("sqlite", "postgres", "trial", "back"):
         assert seen[process]["node"] != seen["driver"]["node"]
         assert not seen[process]["has_the_file"]
     assert "Relay" in seen["sqlite"]["actors"]
@@ -67,6 +74,11 @@ def test_a_cluster_relays_to_sqlite_and_writes_to_postgres_directly(tmp_path, sq
     ):
         assert_agrees(stored, read_diaries(tmp_path / diary))
         assert stored.status == "finished"
+    for name, steps in (("back", "kept"), ("back.rewound-1", "rewound")):
+        stored = Stored(sqlite_store, name).steps_per_rl_step()
+        assert {str(rl_step): count for rl_step, count in stored.items()} == seen["back"][steps]
+    assert_never_doubles_back(Stored(sqlite_store, "back"))
+    assert Stored(sqlite_store, "back").status == "finished"
 
 
 def test_the_example_runs_twice_in_one_folder(tmp_path):

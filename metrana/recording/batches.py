@@ -91,7 +91,7 @@ def columns(name: str, value: Any, mask: np.ndarray, faults: list[Fault] | None)
         if faults is None and (not batched or batch.ndim > 1):
             return
         if batch.dtype.kind in "biuf":
-            flat = batch.reshape(len(mask), -1).astype(np.float64, copy=False)
+            flat = batch.reshape(len(mask), -1).copy()  # simulators reuse their arrays
             names = [name] if batch.ndim == 1 else entry_names(name, batch.shape[1:])
             yield from (Column(entry, flat[:, index], mask) for index, entry in enumerate(names))
         else:
@@ -128,3 +128,12 @@ def split(value: Any, slots: Any, size: int) -> list[Any]:
         value = as_array(value)
     batched = value.shape[:1] == (size,) if isinstance(value, np.ndarray) else isinstance(value, list | tuple)
     return [value[slot] for slot in slots] if batched and len(value) == size else [value] * len(slots)
+
+
+def shares(batch: Any, slots: list[int]) -> list[Any]:
+    """What each of these environments has of a batch of observations."""
+    if isinstance(batch, Mapping):
+        return [dict(zip(batch, own, strict=True)) for own in shares(tuple(batch.values()), slots)]
+    if isinstance(batch, tuple):
+        return list(zip(*(shares(part, slots) for part in batch), strict=True))
+    return [None] * len(slots) if batch is None else list(as_array(batch)[slots])

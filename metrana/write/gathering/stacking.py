@@ -1,0 +1,109 @@
+"""From steps as they came to arrays of rows by environments."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from metrana.write.gathering.events import Channel, Ending, Opening, Step, VectorStep
+
+Columns = Mapping[Channel, tuple[np.ndarray, Any]]  # values, and a mask of those that are present or None for all
+Report = Callable[[Channel, Exception], None]
+
+
+@dataclass
+class Stacked:
+    """`[T, N]` arrays, or ones that broadcast to that. A channel's mask is None if it has every valid entry."""
+
+    slots: np.ndarray  # of the columns, ascending
+    rl_step: np.ndarray
+    time: np.ndarray
+    valid: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    values: dict[Channel, tuple[np.ndarray, np.ndarray | None]]
+
+    def of_kind(self, kind: str) -> Columns:
+        return {channel: column for channel, column in self.values.items() if channel.kind == kind}
+
+    def put(self, channel: Channel, where: Any, values: Any, present: Any, report: Report) -> None:
+        try:
+            values = np.array(values)
+        except ValueError:
+            report(channel, ValueError("its shape changes from step to step"))
+            return
+        mask = np.zeros_like(self.valid)
+        mask[where] = present
+        if isinstance(where, tuple) or len(where) < len(mask):  # single entries, or only some of the rows
+            spread = np.zeros(mask.shape + values.shape[mask[where].ndim :], values.dtype)
+            spread[where], values = values, spread
+        self.values[channel] = values, None if np.array_equal(mask, self.valid) else mask
+
+
+class Pile:
+    """The steps that wait to be stacked: those of single environments, or those of one vector."""
+
+    def __init__(self) -> None:
+        self.openings: list[tuple[int, Opening]] = []  # each with the row of its first step
+        self.endings: dict[tuple[int, int], Ending] = {}  # by row and slot
+        self.vector_steps: list[VectorStep] = []
+        self._heights: dict[int, int] = {}
+        self._places: list[tuple[int, int, int, int]] = []
+        self._entries: dict[Channel, list[tuple[int, int, Any]]] = defaultdict(list)
+
+    def __bool__(self) -> bool:
+        return bool(self._places or self.vector_steps)
+
+    def add(self, step: Step) -> None:
+        slot, rl_step, time, values = step
+        row = self._heights.get(slot, 0)
+        self._heights[slot] = row + 1
+        self._places.append((row, slot, rl_step, time))
+        for channel, value in values.items():
+            self._entries[channel].append((row, slot, value))
+
+    def latest_row(self, slots: Iterable[int]) -> int:
+        """The row of these environments' latest step, or -1 if there is none."""
+        return (len(self.vector_steps) or max(self._heights.get(slot, 0) for slot in slots)) - 1
+
+    def stacked(self, report: Report) -> Stacked:
+        return self._of_vector(report) if self.vector_steps else self._of_singles(report)
+
+    def _of_vector(self, report: Report) -> Stacked:
+        *parts, values = zip(*self.vector_steps, strict=True)
+        rl_step, time, valid, terminated, truncated = map(np.array, parts)
+        stacked = Stacked(np.arange(valid.shape[1]), rl_step[:, None], time[:, None], valid, terminated, truncated, {})
+        for channel in dict.fromkeys(channel for own in values for channel in own):
+            rows = [row for row, own in enumerate(values) if channel in own]
+            arrays, masks = zip(*(values[row][channel] for row in rows), strict=True)
+            stacked.put(channel, rows, arrays, masks, report)
+        return stacked
+
+    def _of_singles(self, report: Report) -> Stacked:
+        """Each environment's steps fill its column from the top, and the rest is padding."""
+        slots = np.array(sorted(self._heights))
+        shape = max(self._heights.values()), len(slots)
+        rl_step, time = np.zeros((2, *shape), dtype=np.int64)
+        valid, terminated, truncated = np.zeros((3, *shape), dtype=bool)
+        rows, own, rl_steps, times = map(np.array, zip(*self._places, strict=True))
+        where = rows, slots.searchsorted(own)
+        rl_step[where], time[where], valid[where] = rl_steps, times, True
+        for (row, slot), ending in self.endings.items():
+            (truncated if ending.truncated else terminated)[row, slots.searchsorted(slot)] = True
+        stacked = Stacked(slots, rl_step, time, valid, terminated, truncated, {})
+        for channel, entries in self._entries.items():
+            own_rows, own_slots, values = zip(*entries, strict=True)
+            stacked.put(channel, (np.array(own_rows), slots.searchsorted(own_slots)), values, True, report)
+        return stacked
+
+
+def alike(columns: Columns, *, any_labels: bool = False) -> Iterator[tuple[Any, Any, dict[Channel, np.ndarray]]]:
+    """The labels, the mask and the values of each set of channels that have the same labels and mask."""
+    groups: dict[Any, tuple[Any, Any, dict[Channel, np.ndarray]]] = {}
+    for channel, (values, mask) in columns.items():
+        labels = None if any_labels else channel.labels
+        key = labels and tuple(labels.items()), None if mask is None else mask.tobytes()
+        groups.setdefault(key, (labels, mask, {}))[2][channel] = values
+    return iter(groups.values())
