@@ -2,6 +2,7 @@
 
 import resource
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ ENVIRONMENTS, TERMS, ROLLOUT_STEPS = 4096, 20, 24
 _LENGTHS = (800, 1200)  # of an episode; each environment's first is shorter, so that they do not end together
 _ALL_ROLLOUTS = 60  # with keep="all"
 _LARGE_AFTER = 60  # rollouts, by when the default has stored its 100 MB and the open episodes are at full length
-_FIRST_RELEASE_ROLLOUTS = 6
+_FIRST_ROLLOUTS = 9  # with the untimed one, as many as `wide` has
 _FETCHES = 20
 
 
@@ -51,8 +52,8 @@ def _peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
 
 
-def as_series(store: str, count: int) -> tuple[float, int]:
-    """The first release at its quickest: one call a rollout, after one that is not timed, and no sums of terms."""
+def as_series(store: str, count: int, *, each_step: bool) -> tuple[float, int]:
+    """In the first release, after a rollout that is not timed. It is given the episodes, and sums no terms."""
     buffers, ids = Buffers(), [f"env-{slot}" for slot in range(ENVIRONMENTS)]
     calls, ended = [], np.zeros(ENVIRONMENTS, dtype=np.int64)
     for rl_step, rewards, terms, done in buffers.take(1 + count):
@@ -63,7 +64,9 @@ def as_series(store: str, count: int) -> tuple[float, int]:
 
     def log(some: list) -> None:
         for named, rl_step, episodes in some:
-            run.log_rl_environment_step(named, None, rl_step, episode=episodes, env_id=ids)
+            for steps in range(ROLLOUT_STEPS) if each_step else [slice(None)]:
+                values = {name: own[:, steps] for name, own in named.items()}
+                run.log_rl_environment_step(values, None, rl_step, episode=episodes[:, steps], env_id=ids)
         run.flush()
 
     log(calls[:1])
@@ -92,7 +95,8 @@ def by_default(store: str, count: int) -> tuple[float, int, float, float]:
 
 def _writing_rows(setting: Setting, memory: list[list[object]]) -> Iterator[list[object]]:
     ways = {
-        "21 series, first release": (True, as_series, _FIRST_RELEASE_ROLLOUTS),
+        "First release, 21 series, a call a step": (True, partial(as_series, each_step=True), _FIRST_ROLLOUTS),
+        "First release, 21 series, a call a rollout": (True, partial(as_series, each_step=False), _FIRST_ROLLOUTS),
         '`keep="all"`': (False, keeping_all, _ALL_ROLLOUTS),
         "By default": (False, by_default, 4 * _LARGE_AFTER),
     }
@@ -105,7 +109,8 @@ def _writing_rows(setting: Setting, memory: list[list[object]]) -> Iterator[list
                 samples[name].append((seconds * 1e9, product.stored_bytes(store) / values, peaks))
         times = {name: Figure([sample[0] for sample in own]) for name, own in samples.items()}
         for name, figure in times.items():
-            yield [name, database, figure, ratio(next(iter(times.values())), figure), digits(samples[name][0][1])]
+            ratios = [ratio(peer, figure) for peer in list(times.values())[:2]]
+            yield [name, database, figure, *ratios, digits(samples[name][0][1])]
         memory.append([database, *map(digits, samples["By default"][0][2])])
 
 
@@ -135,7 +140,7 @@ def run(setting: Setting) -> None:
     memory: list[list[object]] = []
     print_table(
         "A reward and 20 terms, in nanoseconds of CPU time and bytes a value",
-        ["Logged as", "Database", "CPU time", "First release / this", "Bytes"],
+        ["Logged as", "Database", "CPU time", "A call a step / this", "A call a rollout / this", "Bytes"],
         _writing_rows(setting, memory),
     )
     print_table("Peak memory by default, in MB", ["Database", "Half-way", "At the end"], memory)

@@ -4,6 +4,7 @@ It does no I/O. Its results do not depend on how the steps are cut into calls.
 """
 
 from collections.abc import Callable, Hashable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -297,8 +298,17 @@ class EpisodeTracker:
 
 
 def _running_count(flags: np.ndarray) -> np.ndarray:
-    return flags.astype(np.int64) if len(flags) == 1 else np.cumsum(flags, axis=0, dtype=np.int64)
+    return _down_the_rows(np.add, flags.astype(np.int64, order="C"))
 
 
 def _running_maximum(numbers: np.ndarray) -> np.ndarray:
-    return numbers if len(numbers) == 1 else np.maximum.accumulate(numbers, axis=0)
+    return _down_the_rows(np.maximum, numbers)
+
+
+def _down_the_rows(combine: np.ufunc, numbers: np.ndarray) -> np.ndarray:
+    """Accumulate in place. NumPy goes a column at a time, which is slow where the rows are few and wide."""
+    if len(numbers) > max(numbers.shape[1] // 16, 1):
+        return combine.accumulate(numbers, axis=0, out=numbers)
+    for above, row in pairwise(numbers):
+        combine(above, row, out=row)
+    return numbers

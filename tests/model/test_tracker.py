@@ -107,6 +107,15 @@ def test_any_cutting_agrees_with_a_loop(mode, seed):
     assert compared > 3
 
 
+@pytest.mark.parametrize("mode", AUTORESET_MODES)
+def test_a_wide_rollout_is_numbered_like_its_columns(mode):
+    done = np.random.default_rng(0).random((6, 100)) < 0.3
+    wide = EpisodeTracker(np.zeros(100), autoreset=mode).advance(done)
+    narrow = [EpisodeTracker([0], autoreset=mode).advance(column[:, None]) for column in done.T]
+    for name in ("episode", "env_step", "stepped"):
+        assert np.array_equal(getattr(wide, name), np.hstack([getattr(steps, name) for steps in narrow]))
+
+
 def test_ending_after_the_last_step_gives_the_totals_of_each_agent():
     tracker = EpisodeTracker([7, 0], autoreset="Disabled")
     tracker.advance(np.zeros((3, 2)))

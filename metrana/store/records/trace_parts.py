@@ -29,7 +29,7 @@ class HeldTraces(NamedTuple):
     environment: str
     episode: int
     evaluation: int
-    rows: Mapping[Layout, bytearray]
+    rows: Mapping[Layout, list[bytearray]]
     finals: tuple[Section, ...]
     reset_state: str | None
     first_step: int
@@ -90,7 +90,9 @@ class TraceParts(WithinEpisodes[TracePart]):
         for _, _, held, allowance, until, counted in _emptying(entries):
             if until is not None and allowance.used >= until:
                 continue
-            sections = [Section(layout, np.frombuffer(data, layout.dtype)) for layout, data in held.rows.items()]
+            sections = [
+                Section(layout, np.frombuffer(b"".join(own), layout.dtype)) for layout, own in held.rows.items()
+            ]
             if held.first_step:
                 sections = [section.where(section.rows["env_step"] >= held.first_step) for section in sections]
             packed = pack([*sections, *held.finals], held.reset_state)

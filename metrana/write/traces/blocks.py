@@ -193,7 +193,7 @@ class _Taking:
         self, column: int, number: int, length: int, arrays: Mapping[str, np.ndarray], labels: Labels, layout: Layout
     ) -> None:
         if episode := self._shelf.find(self._block.env_ids[column], number):
-            rl_step = episode.last_rl_step()
+            rl_step = episode.last_step()[1]
             sources = [np.array([[length]]), np.array([[rl_step]]), *arrays.values()]
             row = np.frombuffer(_rows(layout, sources, np.ones((1, 1), dtype=bool)), layout.dtype)
             episode.finals += (Section(layout, row, final=True),)
@@ -244,8 +244,11 @@ def _rows(layout: Layout, sources: Sequence[np.ndarray], counted: np.ndarray) ->
 
 def _stretches(episode: np.ndarray, counted: np.ndarray, unit: int) -> Iterator[tuple[int, int, int, int]]:
     """Each episode's column and number, and where it starts and ends among the counted entries, column after column."""
-    columns, numbers = counted.T.nonzero()[0], episode.T[counted.T]
-    (starts,) = np.concatenate([[True], (columns[1:] != columns[:-1]) | (numbers[1:] != numbers[:-1])]).nonzero()
-    starts = starts[: len(columns)]
-    edges = (np.append(starts, len(columns)) * unit).tolist()
-    return zip(columns[starts].tolist(), numbers[starts].tolist(), edges, edges[1:], strict=False)
+    numbers = episode.T.ravel() if counted.all() else episode.T[counted.T]
+    column_ends = counted.sum(axis=0).cumsum()
+    is_edge = np.ones(len(numbers) + 1, dtype=bool)
+    is_edge[1:-1] = numbers[1:] != numbers[:-1]
+    is_edge[column_ends] = True
+    (edges,) = is_edge.nonzero()
+    columns, places = np.searchsorted(column_ends, edges[:-1], side="right"), (edges * unit).tolist()
+    return zip(columns.tolist(), numbers[edges[:-1]].tolist(), places, places[1:], strict=False)

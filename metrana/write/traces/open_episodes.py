@@ -2,7 +2,10 @@
 
 import logging
 import math
+import struct
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -15,7 +18,9 @@ from metrana.write.traces.choosing import Chooser
 
 _log = logging.getLogger("metrana")
 
-_SLACK = 1.125  # a growing bytearray takes up to this much more than it holds
+_CHUNK_BYTES = 2048  # beyond which rows go in a new chunk: one that grew for ever would be copied over and over
+_SLACK = 1.125  # chunks take up to about this much more than they hold
+_POSITION = struct.Struct("<qq")  # with which a row begins
 _SURE_BYTES = 128_000_000  # held back for longer parts, of traces that are sure to be kept
 _AFTER_SHRINKING = 0.9  # of the limit, so that it is not met again at the next call
 
@@ -32,37 +37,40 @@ class OpenEpisode:
         "number",
         "reset_state",
         "rows",
+        "size",
         "so_far",
         "spilt",
     )
 
     def __init__(self, environment: str, number: int) -> None:
         self.environment, self.number = environment, number
-        self.rows: dict[Layout, bytearray] = {}
+        self.rows: dict[Layout, list[bytearray]] = {}
+        self.size = 0
         self.finals: tuple[Section, ...] = ()
         self.reset_state: str | None = None
         self.first_step = 0  # before which some rows have been dropped
         self.so_far = math.nan  # its return
         self.non_finite = False
         self.faulty: tuple[SeriesIdentity, ...] = ()  # the traces whose first non-finite value has been noted
-        self.spilt = 0  # the RL step of the last rows that were stored early
+        self.spilt = (0, 0)  # the position of the last rows that were stored early
 
-    def size(self) -> int:
-        return sum(map(len, self.rows.values()))
-
-    def sections(self) -> list[Section]:
-        return [Section(layout, np.frombuffer(data, layout.dtype)) for layout, data in self.rows.items()]
-
-    def last_rl_step(self) -> int:
-        return max([self.spilt, *(int(section.rows["rl_step"][-1]) for section in self.sections())])
+    def last_step(self) -> tuple[int, int]:
+        """The env step and the RL step of its latest row, even if that has been stored already."""
+        lasts = (
+            _POSITION.unpack(chunks[-1][-layout.row_bytes :][: _POSITION.size]) for layout, chunks in self.rows.items()
+        )
+        return max([self.spilt, *lasts])
 
     def keep_last(self, part: float) -> None:
         """Drop all but about this part of the rows."""
-        for layout, data in self.rows.items():
-            count = len(data) // layout.row_bytes
-            if dropped := count - max(int(count * part), 1):
-                del data[: dropped * layout.row_bytes]
-                self.first_step = max(self.first_step, int.from_bytes(data[:8], "little"))
+        for layout, chunks in self.rows.items():
+            count = sum(map(len, chunks)) // layout.row_bytes
+            if surplus := (count - max(int(count * part), 1)) * layout.row_bytes:
+                self.size -= surplus
+                ends = list(accumulate(map(len, chunks)))
+                whole = bisect_right(ends, surplus)
+                chunks[: whole + 1] = [chunks[whole][surplus - ends[whole] :]]
+                self.first_step = max(self.first_step, _POSITION.unpack_from(chunks[0])[0])
 
 
 class OpenEpisodes:
@@ -89,10 +97,13 @@ class OpenEpisodes:
         episode = self.latest.get(environment)
         if episode is None or episode.number != number:
             episode = self._earlier.get((environment, number)) or self._begin(environment, number)
-        if layout in episode.rows:
-            episode.rows[layout] += rows
+        if (chunks := episode.rows.get(layout)) is None:
+            episode.rows[layout] = [bytearray(rows)]
+        elif len(chunks[-1]) < _CHUNK_BYTES:
+            chunks[-1] += rows
         else:
-            episode.rows[layout] = bytearray(rows)
+            chunks.append(bytearray(rows))
+        episode.size += len(rows)
         self._bytes += len(rows)
 
     def finish(self, calls: Calls, ended: Sequence[tuple[str, int]], low: list[float], high: list[float]) -> None:
@@ -118,8 +129,7 @@ class OpenEpisodes:
         """The writer closes, so the episodes that are still open are judged as they stand."""
         sign, offered = 1 if self._keep.worst == "lowest" or self._keep.rank_by != "episode_reward" else -1, []
         for episode in sorted(self.latest.values(), key=lambda episode: not episode.non_finite):
-            length = 1 + max((int(section.rows["env_step"][-1]) for section in episode.sections()), default=0)
-            pace = sign * episode.so_far / length
+            pace = sign * episode.so_far / (episode.last_step()[0] + 1)
             offered.append((self._release(episode), pace, episode.non_finite))
         self.latest = {}
         chosen = [] if self._keeps_all else [*self._chooser.close_cohort(), *self._chooser.among_open(offered)]
@@ -147,11 +157,10 @@ class OpenEpisodes:
 
     def _release(self, episode: OpenEpisode) -> HeldTraces:
         """Take an episode's rows out of it. Nothing changes them afterwards."""
-        size = episode.size()
-        self._bytes -= size
+        self._bytes -= episode.size
         place = episode.environment, episode.number, int(self._evaluation)
-        held = HeldTraces(*place, episode.rows, episode.finals, episode.reset_state, episode.first_step, size)
-        episode.rows, episode.finals, episode.reset_state = {}, (), None
+        held = HeldTraces(*place, episode.rows, episode.finals, episode.reset_state, episode.first_step, episode.size)
+        episode.rows, episode.finals, episode.reset_state, episode.size = {}, (), None, 0
         return held
 
     def _store(self, calls: Calls, at_once: list[HeldTraces], chosen: list[HeldTraces]) -> None:
@@ -168,13 +177,13 @@ class OpenEpisodes:
         if self._bytes <= (limit := min(limit, _SURE_BYTES) if self._keeps_all else limit):
             return
         episodes = list(self.latest.values())
-        sizes = np.array([episode.size() for episode in episodes])
+        sizes = np.array([episode.size for episode in episodes])
         ascending = np.sort(sizes)
         if self._keeps_all:  # the largest are stored as far as they have got
             stay = np.searchsorted(np.cumsum(ascending), limit * _AFTER_SHRINKING, side="right")
             largest = [episodes[index] for index in np.argsort(sizes, kind="stable")[stay:].tolist()]
             for episode in largest:
-                episode.spilt = episode.last_rl_step()
+                episode.spilt = episode.last_step()
             self._store(calls, [self._release(episode) for episode in largest], [])
             return
         # The short episodes stay whole, and the others share what is left evenly.
@@ -183,7 +192,7 @@ class OpenEpisodes:
         for episode, size in zip(episodes, sizes.tolist(), strict=True):
             if size > most:
                 episode.keep_last(most / size)
-        self._bytes = sum(episode.size() for episode in episodes)
+        self._bytes = sum(episode.size for episode in episodes)
 
 
 class Shelves:

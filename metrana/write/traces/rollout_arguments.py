@@ -157,7 +157,9 @@ class _Shape:
     """The shape of `rewards`, which the other arrays must have too."""
 
     def __init__(self, shape: tuple[int, ...], time_axis: Any) -> None:
-        if time_axis is not None and not (type(time_axis) is int and time_axis in (0, 1)):
+        if time_axis is not None and not (
+            (type(time_axis) is int or isinstance(time_axis, np.integer)) and time_axis in (0, 1)
+        ):
             raise refuse("time_axis", "0 for [T, N], 1 for [N, T], or None for one step [N]", time_axis)
         if len(shape) != (1 if time_axis is None else 2):
             expected = {None: "[N]", 0: "[T, N]", 1: "[N, T]"}[time_axis]
