@@ -34,6 +34,39 @@ class StoredAttribute(NamedTuple):
     text_value: str | None = None
 
 
+# An environment's attributes are many, so their rows number the kinds. SQLite stores a 0 or a 1 in no bytes.
+KIND_NAMES = ("float", "int", "bool", "timestamp", "string", "string_set", None)
+FLOAT, INT, BOOL, TIMESTAMP, STRING, STRING_SET, UNSET = range(len(KIND_NAMES))
+_KIND_NUMBERS = {name: number for number, name in enumerate(KIND_NAMES)}
+MAX_EXACT_INT = 2**53
+
+
+class PackedAttribute(NamedTuple):
+    """A value as an environment's row holds it. A number has `text` only where a stored float would not be exact."""
+
+    kind: int
+    number: float = 0.0
+    text: str | None = None
+
+
+def pack_attribute(stored: StoredAttribute) -> PackedAttribute:
+    kind, whole, real, text = stored
+    if whole is not None:
+        return PackedAttribute(_KIND_NUMBERS[kind], float(whole), str(whole) if abs(whole) > MAX_EXACT_INT else None)
+    if kind != "float":
+        return PackedAttribute(_KIND_NUMBERS[kind], 0.0, text)
+    return PackedAttribute(FLOAT, math.nan if real is None else real + 0.0, text if text in ("nan", "-0.0") else None)
+
+
+def unpack_attribute(kind: int, number: float | None, text: str | None) -> StoredAttribute:
+    if kind >= STRING:
+        return StoredAttribute(KIND_NAMES[kind], text_value=text)
+    exact = (number or 0.0) if text is None else text
+    if kind == FLOAT:
+        return encode_attribute(float(exact))
+    return StoredAttribute(KIND_NAMES[kind], int(exact), number if kind == INT else None)
+
+
 def encode_attribute(value: AttributeValue | None) -> StoredAttribute:
     if value is None:
         return StoredAttribute()

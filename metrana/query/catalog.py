@@ -15,6 +15,7 @@ from metrana.query.selections import MetricFilter
 from metrana.query.selectors import Selector, SeriesQuery, SeriesSummary, SummaryFunction
 from metrana.store import tables
 from metrana.store.databases.dialects import Expression, among_ids, join_in_order, whole
+from metrana.store.episodes.result_search import ResultColumn, result_places
 
 _Selector = TypeVar("_Selector", bound=Selector)
 
@@ -29,6 +30,7 @@ class StoredSeries(NamedTuple):
     episodic: bool
     has_huge: bool
     description: str | None
+    column: ResultColumn | None = None  # of an EPISODE series
 
     @property
     def labels(self) -> dict[str, str]:
@@ -42,9 +44,12 @@ class StoredSeries(NamedTuple):
 def stored_series(scope: Scope, *conditions: Expression) -> list[StoredSeries]:
     c = tables.series.c
     columns = (c.id, c.run_id, c.metric, c.scale, c.labels, c.episodic, c.has_huge, c.description)
+    rows = scope.rows(sa.select(*columns).where(*conditions))
+    has_results = any(row.scale == Scale.EPISODE.value for row in rows)
+    places = result_places(scope.connection, scope.revision, *conditions) if has_results else {}
     found = [
-        StoredSeries(id_, run_id, SeriesIdentity.from_row(metric, scale, labels), *rest)
-        for id_, run_id, metric, scale, labels, *rest in scope.rows(sa.select(*columns).where(*conditions))
+        StoredSeries._make((id_, run_id, SeriesIdentity.from_row(metric, scale, labels), *rest, places.get(id_)))
+        for id_, run_id, metric, scale, labels, *rest in rows
     ]
     return sorted(found, key=lambda series: (series.identity, series.run_id))
 

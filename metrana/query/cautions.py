@@ -99,7 +99,7 @@ def _warn_of_varying(
     paths = [
         path
         for path in paths
-        if scope.rows(ever.where(_varies(attributes, path)(c.id, whole(0), c.latest_episode)).limit(1))
+        if scope.rows(ever.where(attributes.varies_within(path)(c.id, whole(0), c.latest_episode)).limit(1))
     ]
     if not paths:
         return []
@@ -113,7 +113,7 @@ def _warn_of_varying(
         sa.func.min(
             sa.case(
                 (
-                    _varies(attributes, path)(span.environment_key, span.episode, span.current_episode)
+                    attributes.varies_within(path)(span.environment_key, span.episode, span.current_episode)
                     & (sa.true() if path in tested else is_listed),
                     span.environment_id,
                 )
@@ -135,10 +135,6 @@ def _warn_of_varying(
             _JUDGE_EACH_EPISODE,
         )
     return list(found)
-
-
-def _varies(attributes: EnvironmentAttributes, path: str) -> Any:
-    return attributes.changes_within([path])
 
 
 def _first_episodes(scope: Scope, run: StoredRun, at: At, pooled: Sequence[Sequence[StoredSeries]]) -> sa.Subquery:

@@ -28,6 +28,6 @@ def as_batch(chunk: Chunk, catalog: Codebook) -> Batch:
     logged_at = np.full(len(own.value), now_micros())
     return Batch(
         StepPoints(NamedPoints(series, environments, points.take(stepwise))),
-        EpisodePoints(NamedPoints(series, environments, points.take(~stepwise & ~run_level))),
+        EpisodePoints.of_points(NamedPoints(series, environments, points.take(~stepwise & ~run_level))),
         RunPoints(series, RunColumns(own.environment, own.env_step, own.rl_step, own.timestamp, logged_at, own.value)),
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from metrana.model.errors import MetranaValidationError
 from metrana.model.series import Scale
-from metrana.write.calls.attribute_calls import change_tags, log_run_attributes
+from metrana.write.calls.attribute_calls import change_tags, log_environment_attributes, log_run_attributes
 from metrana.write.calls.episode_calls import log_episodes
 from metrana.write.calls.flattening import flatten_attributes, flatten_config
 from metrana.write.calls.run_point_calls import log_run_points
@@ -116,20 +116,57 @@ class Run(RolloutMethods):
                 timestamp,
             )
 
-    def log_env_attributes(self, env_id: str, value: Mapping[str, Any], episode: int | None = None) -> None:
-        """Set attributes of an environment from an episode on, until they are logged again. `None` unsets one.
+    def log_env_attributes(
+        self, env_id: str | Sequence[str], value: Any, episode: Any = None, *, evaluation: bool | None = None
+    ) -> None:
+        """Set attributes of environments, from an episode on, until they are logged again.
 
-        The default episode is the environment's latest, or the next one if that has been completed.
+        Args:
+            env_id: An id, or a list of N ids.
+            value: A mapping of names to values, or any object that `log_config` takes. `None` unsets an attribute.
+                With N ids, a sequence of length N is a value for each, and anything else is one for all.
+            episode: One for all, or one for each id. By default the environment's latest, or the next one if that
+                has been completed.
+            evaluation: True sets them for evaluation's episodes alone, and needs `episode`. It matters where training
+                and evaluation share ids.
+
+        Example:
+            >>> with metrana.init("ppo-1") as run:
+            ...     run.log_env_attributes(["a", "b"], {"friction": np.array([0.25, 0.5]), "map": "maze"})
+            >>> QueryClient().list_rl_env_attributes("ppo-1", "b")
+            {'friction': 0.5, 'map': 'maze'}
         """
-        self._control.log_env_attributes(env_id, value, episode, None)
+        self._control.log(log_environment_attributes, env_id, value, episode, None, evaluation)
 
     def log_config(self, config: Any) -> None:
-        """Set run attributes under `config/`, from a mapping, a dataclass or an `argparse.Namespace`."""
+        """Set run attributes under `config/`. An entry that cannot be stored is left out, with a warning.
+
+        Args:
+            config: A mapping, or an object with named fields: a dataclass, a namespace, a named tuple, a config of
+                pydantic, attrs, OmegaConf or ml_collections, anything with `to_dict()`, or a plain object.
+
+        Example:
+            >>> with metrana.init("ppo-1") as run:
+            ...     run.log_config({"net": {"width": 64}})
+            >>> QueryClient().list_run_attributes("ppo-1")["config/net/width"]
+            64
+        """
         if writer := self._control.active():
             writer.log(log_run_attributes, flatten_config(config))
 
     def log_attributes(self, prefix_path: str, value: Any) -> None:
-        """Set the run attribute `prefix_path`, or those under it if `value` is a mapping. `None` unsets one."""
+        """Set one run attribute, or several under a prefix.
+
+        Args:
+            prefix_path: The attribute's name. It must not be under `sys/`.
+            value: Its value; a mapping gives an attribute for each entry. `None` unsets one.
+
+        Example:
+            >>> with metrana.init("ppo-1") as run:
+            ...     run.log_attributes("best", {"return": 475.0})
+            >>> QueryClient().list_run_attributes("ppo-1")["best/return"]
+            475.0
+        """
         if writer := self._control.active():
             attributes = flatten_attributes(value, check_text("prefix_path", prefix_path, 10_000).rstrip("/"))
             if reserved := next((path for path in attributes if path.startswith("sys/")), None):

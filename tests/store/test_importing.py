@@ -40,7 +40,11 @@ def test_columns_are_written_and_rewound_in_the_callers_transaction(engine, stor
         run = RunImport(connection, create_run(connection, "run", status="finished", created_at=5))
         run.write(steps_batch(["a", "b"], [1, 0, 1, 0], [0, 0, 1, 3]))
         run.write(
-            Batch(EpisodePoints(NamedPoints([SeriesIdentity("return", Scale.EPISODE)], ["a"], points([0, 0], [2, 0]))))
+            Batch(
+                EpisodePoints.of_points(
+                    NamedPoints([SeriesIdentity("return", Scale.EPISODE)], ["a"], points([0, 0], [2, 0]))
+                )
+            )
         )
         run.write_env_attributes([("a", "map", 0, None, encode_attribute("maze"))])
         run.rewind(2)

@@ -128,10 +128,13 @@ def test_a_copy_can_be_resumed_and_is_then_replaced_only_on_request(original, st
 
 
 def test_every_table_is_carried_rebuilt_or_known_to_serve_live_writers_only():
-    rebuilt = {"runs", "streams", "zones", "rollups", "segments", "run_points", "episode_points", "numbers"}
+    rebuilt = {"runs", "streams", "zones", "rollups", "segments", "run_points", "numbers"}
+    rebuilt |= {"episodes", "episode_counts", "results", "result_columns"}
+    attributes = {"attribute_paths", "attribute_versions", "replaced_attributes"}
+    carried = contents.PARTS.keys() - {"environment_attributes", "evaluation_attributes"} | attributes
     rebuilt |= {"trace_sizes"}
     of_live_writers = {"writers", "stream_claims", "rewinds", "tag_changes"}
-    assert {f"mt_{name}" for name in (*contents.PARTS, *rebuilt, *of_live_writers)} == set(tables.metadata.tables)
+    assert {f"mt_{name}" for name in (*carried, *rebuilt, *of_live_writers)} == set(tables.metadata.tables)
 
 
 def test_what_was_imported_is_remembered_through_export_and_copy(database, store, tmp_path):

@@ -1,6 +1,7 @@
 """Reading a store's tables directly, and checking what every write must keep true of them."""
 
 import contextlib
+import json
 import time
 from collections import defaultdict
 
@@ -14,6 +15,7 @@ from metrana.store.databases.engine import open_for_reading
 from metrana.store.location import StoreLocation
 from metrana.store.records.columns import join_values
 from metrana.store.segments.packing import packed_columns, unpack
+from tests.write.stored_episodes import attribute_versions, check_episodes, result_points
 
 
 @contextlib.contextmanager
@@ -57,18 +59,18 @@ class Stored:
             self._read_plain_points()
             self._read_attributes()
             self._check_catalog()
+            self._check_episodes()
 
     def values(self, key="r", environment="default"):
         return [point[3] for point in self.steps.get((key, environment), [])]
 
     def environment_attributes(self, environment, episode):
-        holding = [
-            row
-            for row in self._versions
-            if self.environments[row.environment_id].name == environment and row.episode <= episode < row.until_episode
-        ]
-        assert len({row.path for row in holding}) == len(holding)
-        return {row.path: decode_attribute(row.kind, row.int_value, row.text_value) for row in holding if row.kind}
+        holding = {
+            path: values.get(max((since for since in values if since <= episode), default=None))
+            for (environment_id, path, _), values in self.versions.items()
+            if self.environments[environment_id].name == environment
+        }
+        return {path: value for path, value in holding.items() if value is not None}
 
     def _rows(self, column, values):
         statement = sa.select(column.table).where(column.in_(list(values))).order_by(*column.table.primary_key)
@@ -136,7 +138,7 @@ class Stored:
 
     def _read_plain_points(self):
         self.episodes, self.points = {}, {}
-        for row in self._rows(tables.episode_points.c.series_id, self.series):
+        for row in result_points(self._rows, self.series):
             value = join_values([row.value], [row.bits])
             self.episodes.setdefault(self._stream(row), {})[row.episode] = (row.rl_step, value.item())
             self.timestamps[self._stream(row)].append(row.timestamp)
@@ -150,9 +152,19 @@ class Stored:
             self._note_values(row.series_id, value)
 
     def _read_attributes(self):
-        self._versions = self._rows(tables.environment_attributes.c.environment_id, self.environments)
+        self.versions = attribute_versions(self._rows, self.run, self.environments)
         rows = self._rows(tables.run_attributes.c.run_id, [self.run.id])
         self.attributes = {r.path: decode_attribute(r.kind, r.int_value, r.text_value) for r in rows if r.kind}
+
+    def _check_episodes(self):
+        ids = {row.name: key for key, row in self.environments.items()}
+        evaluated = {self._key(key) for key, row in self.series.items() if "evaluation" in json.loads(row.labels)}
+        steps = [(ids[name], key in evaluated, points) for (key, name), points in self.steps.items()]
+        results = [
+            (ids[name], key in evaluated, [(episode, rl_step) for episode, (rl_step, _) in points.items()])
+            for (key, name), points in self.episodes.items()
+        ]
+        check_episodes(self._rows, self.run, self.environments, steps, results)
 
     def _check_catalog(self):
         streams = self._rows(tables.streams.c.environment_id, self.environments)
@@ -162,7 +174,7 @@ class Stored:
             episodes = [row.last_episode for row in own if row.last_episode != tables.NO_EPISODE]
             assert environment.latest_episode == max(episodes, default=None)
             assert environment.latest_rl_step == max((row.last_rl_step for row in own), default=None)
-            assert own or any(row.environment_id == environment.id for row in self._versions)
+            assert own or any(key[0] == environment.id for key in self.versions)
         for row in self.series.values():
             assert row.has_huge or row.id not in self._huge
             if row.scale == "ML_STEP":

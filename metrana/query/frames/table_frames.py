@@ -6,33 +6,42 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from metrana.model.errors import IncompleteEpisodeWarning
+from metrana.model.errors import Advice, IncompleteEpisodeWarning
 from metrana.model.series import Scale
 from metrana.query.catalog import Catalog
-from metrana.query.frames import dtypes
+from metrana.query.frames import dtypes, episode_columns
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.sql import envs, info
-from metrana.query.sql.attributes import untag
+from metrana.query.sql.attributes import EnvironmentAttributes, untag
 from metrana.query.sql.table import Table
+from metrana.query.sql.windows import ids_at
 from metrana.query.timeline import Episode, RLStep
 
 
 def read(scope: Scope, table: Table) -> pd.DataFrame:
     rows = scope.rows(table.statement)
     fields = iter(dtypes.transposed(rows, len(table.statement.selected_columns)))
-    data = [
-        *(_fixed(name, next(fields)) for name in table.shown),
-        *(dtypes.attribute([untag(text) for text in next(fields)], kinds) for kinds in table.paths.values()),
-        *(dtypes.floats(next(fields)) for _ in table.summaries),
-    ]
-    frame = dtypes.assemble(data, [*table.shown, *table.paths, *(summary.render() for summary in table.summaries)])
-    scope.report_non_finite(frame, sum(filter(None, next(fields))))
-    frame.attrs["total_count"] = rows[0].total_count if rows else scope.values(table.count)[0]
+    fixed = [_fixed(name, next(fields)) for name in table.shown]
+    columns: dict[object, Any] = {}
+    for path, kinds in table.paths.items():
+        if path not in table.gathered_paths:
+            columns[path] = dtypes.attribute([untag(text) for text in next(fields)], kinds)
+    columns |= {key: dtypes.floats(next(fields)) for key in table.summaries if key not in table.gathered_summaries}
+    skipped, totals = sum(filter(None, next(fields))), next(fields)
+    if table.gathered_paths or table.gathered_summaries:
+        assert isinstance(table.attributes, EnvironmentAttributes)
+        gatherer = episode_columns.gatherer(scope, *fields)
+        columns |= {path: episode_columns.attribute(gatherer, table.attributes, path) for path in table.gathered_paths}
+        summaries, non_finite = episode_columns.summaries(gatherer, table.gathered_summaries)
+        columns, skipped = columns | summaries, skipped + non_finite
+    frame = dtypes.assemble([*fixed, *(columns[key] for key in (*table.paths, *table.summaries))], table.names)
+    scope.report_non_finite(frame, skipped)
+    frame.attrs["total_count"] = totals[0] if rows else scope.values(table.count)[0]
     return frame
 
 
 def _fixed(name: str, values: Sequence[Any]) -> Any:
-    if name in ("latest_episode", "latest_rl_step", "current_episode"):
+    if name in ("latest_episode", "latest_rl_step", "current_episode", "ended_at", "length"):
         return pd.array(values, dtype="Int64")
     if name in ("episode", "first_rl_step", "last_rl_step"):
         return np.array(values, dtype=np.int64)
@@ -51,7 +60,7 @@ def _warn_of_running_episodes(scope: Scope, run: StoredRun, at: object, table: T
     if not isinstance(at, Episode | RLStep):
         return
     catalog = Catalog(scope, [run.id])
-    names = [s.render() for s in table.summaries if s.scale is Scale.EPISODE and catalog.match(s)]
+    names = [s.render() for s in table.summaries if ids_at(catalog.match(s), Scale.EPISODE)]
     blank = frame[frame[names].isna().any(axis="columns")] if names else frame[:0]
     if blank.empty:
         return
@@ -62,6 +71,9 @@ def _warn_of_running_episodes(scope: Scope, run: StoredRun, at: object, table: T
     if running := sum(episode is not pd.NA and ended[name] != episode for name, episode in current):
         scope.warn(
             IncompleteEpisodeWarning,
-            f"{', '.join(names)} is blank for {running} environment(s) whose episode had not ended; "
-            "pass completed=True for each one's latest completed episode",
+            f"{', '.join(names)} is blank for {running} environment(s) whose episode had not ended;",
+            Advice(
+                "pass completed=True for each one's latest completed episode",
+                "leave out --exact to see each one's latest completed episode.",
+            ),
         )

@@ -48,9 +48,10 @@ class Plan:
     def __init__(self, scope: Scope, run: StoredRun, request: Request, *, by_episode: bool) -> None:
         self.dialect = scope.dialect
         self.catalog = Catalog(scope, [run.id], by_episode=by_episode)
-        self.attributes = EnvironmentAttributes(scope, [run.id])
         self.summary = arguments.summary(request.series)
         self.series = self.catalog.match(self.summary)
+        of_evaluation = {one.is_evaluation for one in self.series} == {True}
+        self.attributes = EnvironmentAttributes(scope, [run.id], evaluation=of_evaluation or None)
         self.huge = pieces.any_huge(self.series)
         self.aggregations = lines.checked_aggregations(request.aggregations)
         self.filter = arguments.condition(request.filter)
@@ -110,6 +111,10 @@ class Plan:
         )
 
 
+def _at_every_episode(environment_id: Expression, first: Expression, last: Expression) -> Expression:
+    return last > first
+
+
 def across_environments(scope: Scope, run: StoredRun, request: Request) -> lines.Lines:
     axis = request.axis(scope, run)
     plan = Plan(scope, run, request, by_episode=axis.name == EPISODE)
@@ -117,7 +122,9 @@ def across_environments(scope: Scope, run: StoredRun, request: Request) -> lines
     changes = plan.attributes.changes_within(
         [path for path in dict.fromkeys(plan.paths) if path not in ENVIRONMENT_FIELDS]
     )
-    names = [*plan.columns, *(["episode"] if plan.paths else [])]
+    if by_content := predicates.tests_content([plan.filter, *plan.groupings]):
+        changes = _at_every_episode
+    names = [*plan.columns, *(["episode"] if plan.paths or by_content else [])]
     found = _placed(scope, plan.series, axis, each_x if plan.tested else axis.grid, changes, names)
 
     def pool(series: list[StoredSeries], functions: list[SummaryFunction]) -> sa.Select[Any]:

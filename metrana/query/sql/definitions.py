@@ -12,9 +12,10 @@ from metrana.query.catalog import StoredSeries
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.selections import AttributeFilter, MetricFilter
 from metrana.query.sql import runs
-from metrana.query.sql.attributes import Attributes, Value
+from metrana.query.sql.attributes import LATEST, Attributes, Value
 from metrana.store import tables
-from metrana.store.databases.dialects import among_ids, whole
+from metrana.store.databases.dialects import among_ids
+from metrana.store.episodes.attribute_search import version_search
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,10 @@ def logged_in(scope: Scope, series: list[StoredSeries], environment_ids: list[in
 
 
 def environment_attributes(scope: Scope, environment_id: int, episode: object, wanted: object) -> dict[str, Any]:
-    table = tables.environment_attributes
-    moment = whole(tables.FOREVER - 1 if episode is None else checks.integer(episode, "episode"))
-    holding = table.c.environment_id == environment_id, table.c.episode <= moment, table.c.until_episode > moment
-    return _decoded(scope.rows(sa.select(table.c.path, *Value.of_row(table)).where(*holding)), wanted)
+    moment = LATEST if episode is None else checks.integer(episode, "episode")
+    run_id = scope.values(sa.select(tables.environments.c.run_id).where(tables.environments.c.id == environment_id))
+    search = version_search(scope.connection, scope.revision, run_id, environment_id, scope.evaluation)
+    return _decoded([(path, *value) for path, value in search.all_at(environment_id, moment).items()], wanted)
 
 
 def run_attributes(scope: Scope, run: StoredRun, wanted: object) -> dict[str, Any]:

@@ -42,10 +42,10 @@ def pieces(dialect: Dialect, series: Sequence[StoredSeries], window: Window, nam
     names = list(dict.fromkeys(names))
     step_ids = ids_at(series, Scale.ENVIRONMENT_STEP)
     selects = step_pieces(dialect, step_ids, window, names) if step_ids else []
-    if (episode_ids := ids_at(series, Scale.EPISODE)) or not step_ids:
-        statement, point = window.episode_points(episode_ids)
+    if ids_at(series, Scale.EPISODE) or not step_ids:
+        statement, point = window.episode_points(series)
         found: _Columns = {name: point.c[name] for name in PLACE}
-        found |= {"last_episode": point.c.episode, "last_rl_step": point.c.rl_step, **_of_point(point)}
+        found |= {"last_episode": point.c.episode, "last_rl_step": point.c.rl_step, **_of_point(point.c.value)}
         selects.append(statement.add_columns(*(found[name].label(name) for name in names)))
     return (sa.union_all(*selects) if len(selects) > 1 else selects[0]).subquery()
 
@@ -53,7 +53,7 @@ def pieces(dialect: Dialect, series: Sequence[StoredSeries], window: Window, nam
 def run_pieces(series: Sequence[StoredSeries], *conditions: Expression) -> sa.Subquery:
     """The points of ML_STEP series as pieces, with `run_id`, `series_id`, `step` and the plain `value`."""
     point, owner = tables.run_points, tables.series
-    columns = {**_of_point(point), "episode": point.c.step}
+    columns = {**_of_point(point.c.value), "episode": point.c.step}
     return (
         sa.select(owner.c.run_id, point.c.series_id, point.c.step, point.c.value)
         .add_columns(*(column.label(name) for name, column in columns.items()))
@@ -90,12 +90,12 @@ def any_huge(series: Sequence[StoredSeries]) -> bool:
     return any(one.has_huge for one in series)
 
 
-def _of_point(point: sa.FromClause) -> _Columns:
-    finite = is_finite(point.c.value)
+def _of_point(value: Expression) -> _Columns:
+    finite = is_finite(value)
     return {
         "env_step": whole(0),
         "points": sa.case((finite, whole(1)), else_=whole(0)),
         "skipped": sa.case((finite, whole(0)), else_=whole(1)),
-        **dict.fromkeys(("total", "low", "high", "first", "last"), sa.case((finite, point.c.value))),
+        **dict.fromkeys(("total", "low", "high", "first", "last"), sa.case((finite, value))),
         **dict.fromkeys(("excess", "m2"), real(0)),
     }

@@ -20,8 +20,8 @@ def stored_rows(
 ) -> sa.Subquery:
     """The rows that hold these series' points in the window, at any scale."""
     plain: list[tuple[sa.Select[Any], dict[str, Expression]]] = []
-    if ids := ids_at(series, Scale.EPISODE):
-        statement, point = window.episode_points(ids)
+    if ids_at(series, Scale.EPISODE):
+        statement, point = window.episode_points(series)
         plain.append((statement, dict(point.c.items())))
     if ids := ids_at(series, Scale.ML_STEP):
         c = tables.run_points.c

@@ -14,6 +14,7 @@ from metrana.query.conditions import AttributeTest, Condition, Junction, Negatio
 from metrana.query.rendering import Literal
 from metrana.query.selectors import SeriesSummary, SeriesTest
 from metrana.query.sql.attributes import Attributes, Lookup, Value
+from metrana.query.within.content_filters import ContentTest
 from metrana.store.databases.dialects import Dialect, Expression, among_ids, whole
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
@@ -36,6 +37,10 @@ def summaries_in(conditions: Iterable[object]) -> list[SeriesSummary]:
 
 def paths_in(conditions: Iterable[object]) -> list[str]:
     return list(dict.fromkeys(test.path for test in _tests(conditions) if isinstance(test, AttributeTest)))
+
+
+def tests_content(conditions: Iterable[object]) -> bool:
+    return any(isinstance(test, ContentTest) for test in _tests(conditions))
 
 
 def _tests(conditions: Iterable[object]) -> list[Condition]:
@@ -62,6 +67,8 @@ def to_sql(
         return as_flag(
             sa.and_(value.is_not(None), _compare_float(value, condition.operator, condition.value))
         ) == whole(1)
+    if isinstance(condition, ContentTest):
+        return condition.to_sql(attributes.scope, lookup)
     if not isinstance(condition, AttributeTest):
         raise checks.wrong_type("filter", "made from AttrFilter and SeriesFilter", condition)
     _warn_if_never_comparable(condition, attributes)

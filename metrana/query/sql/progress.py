@@ -5,31 +5,28 @@ import sqlalchemy as sa
 from metrana.model.series import Scale
 from metrana.store import tables
 from metrana.store.databases.dialects import Expression, among_ids, join_in_order, unindexed, whole
-from metrana.store.segments.searching import EPISODE, highest_stepped_episode
+from metrana.store.episodes.result_search import highest_ended_episode
+from metrana.store.segments.searching import highest_stepped_episode
 
 
 def highest_episode(
-    environment: sa.FromClause, axis: str, limit: int, *, completed: bool = False, series_ids: list[int] | None = None
+    revision: str,
+    environment: sa.FromClause,
+    axis: str,
+    limit: int,
+    *,
+    completed: bool = False,
+    series_ids: list[int] | None = None,
 ) -> Expression:
     """The highest episode that has a point, or an EPISODE point, at or before `limit` on the axis; else NULL.
 
     `series_ids` are the series that count, if not all. `environment` must go by the same ones.
     """
-    stream, series, point = tables.streams.alias(), tables.series.alias(), tables.episode_points.alias()
-    among_points = (
-        sa.select(point.c.episode)
-        .where(point.c.series_id == stream.c.series_id, point.c.environment_id == stream.c.environment_id)
-        # The index by RL step would visit every environment's points.
-        .where((point.c.episode if axis == EPISODE else unindexed(point.c.rl_step)) <= whole(limit))
-        .order_by(point.c.episode.desc())
-        .limit(whole(1))
-        .correlate_except(point)
-        .scalar_subquery()
-    )
+    stream, series = tables.streams.alias(), tables.series.alias()
     is_episode_scale = series.c.scale == Scale.EPISODE.value
     of_stream = sa.case(
         (stream.c[f"last_{axis}"] <= whole(limit), stream.c.last_episode),
-        (is_episode_scale, among_points),
+        (is_episode_scale, highest_ended_episode(revision, stream, axis, limit)),
         else_=highest_stepped_episode(stream, axis, limit),
     )
     searched = (
@@ -44,15 +41,3 @@ def highest_episode(
     if completed:
         return searched
     return sa.case((environment.c[f"latest_{axis}"] <= whole(limit), environment.c.latest_episode), else_=searched)
-
-
-def ended_at(episode_series_ids: list[int], environment_id: Expression, episode: Expression) -> Expression:
-    """The RL step of an episode's earliest EPISODE point; NULL if it is not completed."""
-    point = tables.episode_points.alias()
-    return (
-        sa.select(sa.func.min(unindexed(point.c.rl_step), type_=sa.BigInteger))
-        .where(among_ids(point.c.series_id, episode_series_ids))
-        .where(point.c.environment_id == environment_id, point.c.episode == episode)
-        .correlate_except(point)
-        .scalar_subquery()
-    )

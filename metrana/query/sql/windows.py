@@ -10,8 +10,8 @@ from metrana.model.series import Scale
 from metrana.query.catalog import StoredSeries
 from metrana.query.grid import Grid
 from metrana.query.timeline import At, Episode, EpisodeRange
-from metrana.store import tables
-from metrana.store.databases.dialects import among_ids, join_in_order
+from metrana.store.databases.dialects import among_ids
+from metrana.store.episodes.result_search import ResultSearch
 from metrana.store.segments.searching import EPISODE, RL_STEP, Region
 
 EACH = Grid(0, MAX_POSITION)  # every episode or RL step, each apart
@@ -30,6 +30,11 @@ def ids_at(series: Sequence[StoredSeries], scale: Scale) -> list[int]:
     return [one.id for one in series if one.identity.scale is scale]
 
 
+def results_of(series: Sequence[StoredSeries]) -> ResultSearch:
+    """A search for the points of those that are at the scale EPISODE."""
+    return ResultSearch.of({one.id: one.column for one in series if one.identity.scale is Scale.EPISODE})
+
+
 class Window(Region):
     """A region, in which EPISODE points can be found as well as steps."""
 
@@ -37,14 +42,12 @@ class Window(Region):
     def at(cls, at: At | None, environment_ids: Sequence[int] | None = None) -> "Window":
         return cls({} if at is None else {axis_of(at): Grid.undivided(*ends_of(at))}, environment_ids)
 
-    def episode_points(self, series_ids: Sequence[int]) -> tuple[sa.Select[Any], sa.FromClause]:
-        """A statement with no columns yet over the EPISODE points in the window, and its alias of them."""
-        point = tables.episode_points.alias()
-        chosen = [among_ids(point.c.series_id, series_ids)]
-        if self.environment_ids is not None:
-            chosen.append(among_ids(point.c.environment_id, self.environment_ids))
+    def episode_points(self, series: Sequence[StoredSeries]) -> tuple[sa.Select[Any], ResultSearch]:
+        """A statement with no columns yet over these series' EPISODE points in the window, and what has its columns."""
+        point = results_of(series)
+        chosen = [] if self.environment_ids is None else [among_ids(point.c.environment_id, self.environment_ids)]
         if self.targets is None:
             ranges = [point.c[axis].between(*ends) for axis in (EPISODE, RL_STEP) if (ends := self.ends(axis))]
-            return sa.select().select_from(point).where(*chosen, *ranges), point
+            return point.select(*chosen, *ranges), point
         named = point.c.environment_id == self.targets.c.environment_key, point.c.episode == self.targets.c.episode
-        return sa.select().select_from(join_in_order(self.targets, point, *chosen, *named)), point
+        return sa.select().select_from(point.after(self.targets, *chosen, *named)), point

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
+from metrana.store.episodes.ledger import EpisodeLedger
 from metrana.store.records.batch import KINDS
 from metrana.store.records.kind import DoesNotFitError as DoesNotFitError
 from metrana.store.records.kind import Records
@@ -42,6 +43,7 @@ class RunWriter:
             records.check(connection, self, new, taken)
         for records in batch:
             records.write(connection, self)
+        self.memory(EpisodeLedger).save(connection, self.run_id)
 
     def finish(self, connection: sa.Connection) -> None:
         """Do what was put off, such as merging small segments, since no more will follow."""

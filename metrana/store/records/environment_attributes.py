@@ -1,28 +1,85 @@
-"""Attributes of environments: each version holds for a range of episodes."""
+"""Attributes of environments: each version holds from its episode until the next version's."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import sqlalchemy as sa
 
-from metrana.model.attributes import StoredAttribute
+from metrana.model.attributes import StoredAttribute, pack_attribute
 from metrana.model.series import Scale
-from metrana.store.databases.bulk import among, as_columns, in_groups, insert_rows, read_rows
-from metrana.store.records.kind import Records, Rows
-from metrana.store.records.run_ids import ids_in_run
-from metrana.store.tables import FOREVER, environments, series, streams
-from metrana.store.tables import environment_attributes as versions
+from metrana.store.databases.bulk import among, read_rows
+from metrana.store.episodes.attribute_rows import (
+    AttributeWriter,
+    Path,
+    Versions,
+    forget_absent_kinds,
+    store_versions,
+    stored_columns,
+)
+from metrana.store.episodes.attribute_search import every_version
+from metrana.store.episodes.spans import counting
+from metrana.store.formats.revisions import revision_of
+from metrana.store.records.columns import Ints
+from metrana.store.records.kind import Arrays, Entry, Records
+from metrana.store.records.names import Names, pick
+from metrana.store.records.run_ids import RunIds, ids_in_run
+from metrana.store.runs.parts import Part, PartRows
+from metrana.store.segments.reading import in_batches
+from metrana.store.tables import (
+    NONE,
+    attribute_paths,
+    attribute_versions,
+    environments,
+    replaced_attributes,
+    series,
+    streams,
+)
 
 if TYPE_CHECKING:
     from metrana.store.records.applying import RunWriter
     from metrana.store.runs.rewinding import Move
 
-_VALUE_COLUMNS = StoredAttribute._fields
+OR_CURRENT = 1  # the episode is raised to the environment's current one in the store
+IF_CHANGED = 2  # a value that equals the one before it is not stored
+
+HAS_TEXT = 0x10  # added to a kind in `Grid.kinds`
+NOT_GIVEN = 0x0F  # in place of one
+CELL_WEIGHT = 2
+
+_ROWS_PER_MOVE = 50_000
+_PART_COLUMNS = {
+    "environment": str,
+    "path": str,
+    "episode": int,
+    "until_episode": int,
+    "rl_step": int,
+    "kind": str,
+    "int_value": int,
+    "float_value": float,
+    "text_value": str,
+    "logged_at": int,
+}
+
+
+class Grid(NamedTuple):
+    """One call, as the last field of a buffer entry. It has a cell for each path and then each environment."""
+
+    environments: Sequence[str]
+    episodes: bytes  # these two have an integer for each environment
+    rl_steps: bytes
+    logged_at: int
+    flags: int
+    paths: Sequence[Path]
+    kinds: bytes
+    numbers: bytes
+    texts: Sequence[str]  # of the cells that have one
 
 
 class EnvironmentAttribute(NamedTuple):
-    """With `or_current`, the episode is raised to the environment's current one in the store."""
+    """One version, as the first release spooled it."""
 
     environment: str
     path: str
@@ -33,66 +90,168 @@ class EnvironmentAttribute(NamedTuple):
     or_current: bool = False
 
 
-class EnvironmentAttributes(Rows[EnvironmentAttribute]):
-    """They may come in any order."""
+def _read_part(evaluation: bool, connection: sa.Connection, run_id: int) -> Iterator[PartRows]:
+    for rows in every_version(connection, revision_of(connection), run_id, evaluation):
+        yield [dict(zip(_PART_COLUMNS, (*row[:5], *row[6], row[5]), strict=True)) for row in rows]
+
+
+def _restore_part(evaluation: bool, connection: sa.Connection, run_id: int, rows: PartRows) -> None:
+    def version(row: dict[str, Any]) -> EnvironmentAttribute:
+        value = StoredAttribute(*map(row.get, StoredAttribute._fields))
+        return EnvironmentAttribute(
+            row["environment"], row["path"], row["episode"], row["rl_step"], value, row["logged_at"]
+        )
+
+    if rows:
+        EnvironmentAttributes.of_rows(map(version, rows), evaluation).store(
+            connection, RunIds(run_id), AttributeWriter()
+        )
+
+
+class EnvironmentAttributes(Records):
+    """`versions` has indexes into the two lists."""
 
     name = "environment_attributes"
-    uses = (versions.c.environment_id,)
+    uses = (attribute_versions.c.environment_id,)
+    parts = tuple(
+        Part(name, _PART_COLUMNS, partial(_read_part, evaluation), partial(_restore_part, evaluation))
+        for name, evaluation in (("environment_attributes", False), ("evaluation_attributes", True))
+    )
 
-    @staticmethod
-    def row(*fields: Any) -> EnvironmentAttribute:
-        return EnvironmentAttribute(*fields)._replace(value=StoredAttribute(*fields[4]))
+    def __init__(self, environments: Sequence[str], paths: Sequence[Path], versions: Versions, flags: Ints) -> None:
+        self.environments, self.paths, self.versions, self.flags = environments, paths, versions, flags
+
+    @classmethod
+    def of_rows(cls, rows: Iterable[Sequence[Any]], evaluation: bool = False) -> "EnvironmentAttributes":
+        """From the fields of an `EnvironmentAttribute` for each."""
+        given = [EnvironmentAttribute(*row) for row in rows]
+        names, name_index = _numbered([one.environment for one in given])
+        paths, path_index = _numbered([(one.path, evaluation) for one in given])
+        place = ((0, 0, one.episode, NONE if one.rl_step is None else one.rl_step, one.logged_at) for one in given)
+        versions = Versions.of_rows([(*at, *pack_attribute(one.value)) for at, one in zip(place, given, strict=True)])
+        flags = np.array([OR_CURRENT * one.or_current for one in given], dtype=np.int64)
+        return cls(names, paths, versions._replace(environment=name_index, path=path_index), flags)
+
+    @classmethod
+    def gather(cls, entries: list[Entry], names: Names) -> Records:
+        all_of = Grid._make(zip(*(entry[-1] for entry in entries), strict=True))
+        heights, widths = (np.array(list(map(len, lists))) for lists in (all_of.environments, all_of.paths))
+        call, cell = np.repeat(np.arange(len(entries)), heights * widths), counting(heights * widths)
+        column, row = np.divmod(cell, heights[call])
+        column += (np.cumsum(widths) - widths)[call]
+        row += (np.cumsum(heights) - heights)[call]
+        environment_names, environment = _numbered(list(chain.from_iterable(all_of.environments)))
+        paths, path = _numbered(list(chain.from_iterable(all_of.paths)))  # type: ignore[arg-type]
+        episodes, rl_steps, kinds, numbers = (
+            np.frombuffer(b"".join(getattr(all_of, field)), type_)
+            for field, type_ in (("episodes", "i8"), ("rl_steps", "i8"), ("kinds", "u1"), ("numbers", "f8"))
+        )
+        texts = np.full(len(kinds), None, dtype=object)
+        texts[kinds >= HAS_TEXT] = np.array(list(chain.from_iterable(all_of.texts)), dtype=object)
+        place = environment[row], path[column], episodes[row], rl_steps[row], np.array(all_of.logged_at)[call]
+        versions = Versions(*place, (kinds & ~np.uint8(HAS_TEXT)).astype(np.int64), numbers, texts)
+        gathered = cls(environment_names, paths, versions, np.array(all_of.flags)[call])
+        return gathered._take(given) if not (given := kinds != NOT_GIVEN).all() else gathered
+
+    def _take(self, selection: Any) -> "EnvironmentAttributes":
+        versions = self.versions.take(selection)
+        (names, environment), (paths, path) = (np.unique(column, return_inverse=True) for column in versions[:2])
+        versions = versions._replace(environment=environment, path=path)
+        return type(self)(pick(self.environments, names), pick(self.paths, paths), versions, self.flags[selection])
+
+    @property
+    def changes(self) -> int:
+        return len(self.flags)
+
+    @property
+    def weight(self) -> int:
+        return CELL_WEIGHT * self.changes
+
+    def side(self, rl_step: int, *, after: bool) -> Records:
+        return self._take((self.versions.rl_step > rl_step) == after)
 
     def replayed(self) -> Records:
         """The store may have moved on to later episodes, so its current one is used only where the writer knew none."""
-        return EnvironmentAttributes(a._replace(or_current=a.or_current and not a.episode) for a in self.rows)
+        flags = np.where(self.versions.episode == 0, self.flags, self.flags & ~OR_CURRENT)
+        return type(self)(self.environments, self.paths, self.versions, flags)
+
+    def encode(self) -> tuple[Any, Arrays]:
+        texts, index = _numbered(self.versions.text.tolist())
+        return [self.environments, self.paths, texts], [*self.versions[:-1], index, self.flags]
+
+    @classmethod
+    def decode(cls, fields: Any, arrays: Arrays) -> Records:
+        versions = Versions._make([*arrays[:-2], np.array(fields[2], dtype=object)[arrays[-2]]])
+        return cls(fields[0], list(map(tuple, fields[1])), versions, arrays[-1])
 
     def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
-        attributes, named = self.rows, [attribute.environment for attribute in self.rows]
-        environment_ids = dict(
-            zip(named, writer.ids.environment_ids(connection, named, create=True).tolist(), strict=True)
-        )
-        unsure = {environment_ids[attribute.environment] for attribute in attributes if attribute.or_current}
-        current = current_episodes(connection, unsure) if unsure else {}
-        rows = []
-        for environment, path, episode, rl_step, value, logged_at, or_current in attributes:
-            environment_id = environment_ids[environment]
-            episode = max(episode, current.get(environment_id, 0)) if or_current else episode
-            rows.append((environment_id, path, episode, FOREVER, rl_step, *value, logged_at))
-        names = ["environment_id", "path", "episode", "until_episode", "rl_step", *_VALUE_COLUMNS, "logged_at"]
-        columns = as_columns(names, rows)
-        insert_rows(connection, versions, columns)
-        # Environments far apart in their episodes are mended apart, so that none has its history read again.
-        earliest: dict[int, int] = {}
-        for environment_id, episode in zip(columns["environment_id"], columns["episode"], strict=True):
-            earliest[environment_id] = min(episode, earliest.get(environment_id, FOREVER))
-        bands = defaultdict(list)
-        for environment_id, episode in earliest.items():
-            bands[episode // 64].append(environment_id)
-        for ids in bands.values():
-            since = min(earliest[environment_id] for environment_id in ids)
-            for paths in in_groups(list(set(columns["path"]))):
-                affected = among(versions.c.environment_id, ids), versions.c.path.in_(paths)
-                mend_intervals(connection, *affected, versions.c.until_episode > since)
+        self.store(connection, writer.ids, writer.memory(AttributeWriter))
+
+    def store(self, connection: sa.Connection, ids: RunIds, writer: AttributeWriter) -> None:
+        environment_ids, versions = ids.environment_ids(connection, self.environments, create=True), self.versions
+        if (unsure := self.flags & OR_CURRENT != 0).any():
+            current = _current_episodes(connection, environment_ids.tolist())[versions.environment]
+            versions = versions._replace(episode=np.maximum(versions.episode, current * unsure))
+        versions = versions._replace(environment=environment_ids[versions.environment])
+        writer.write(connection, ids.run_id, self.paths, versions, self.flags & IF_CHANGED != 0)
 
     @classmethod
     def has_gone_further(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
-        return bool(connection.scalar(sa.select(sa.exists().where(_later(run_id, rl_step)))))
+        tables = (attribute_versions, replaced_attributes)
+        return any(connection.scalar(sa.select(sa.exists().where(_later(table, run_id, rl_step)))) for table in tables)
 
     @classmethod
     def rewind(cls, move: "Move") -> None:
-        connection, later = move.connection, _later(move.run_id, move.rl_step)
-        ids = list(connection.scalars(sa.select(versions.c.environment_id).where(later).distinct()))
-        twin = move.twin_environment(versions.c.environment_id, ids)
-        connection.execute(sa.update(versions).where(later).values(environment_id=twin))
-        mend_intervals(connection, among(versions.c.environment_id, ids + move.twin_environment_ids(ids)))
+        connection, c = move.connection, attribute_paths.c
+        stored = sa.select(c.path, c.evaluation, c.logged_since).filter_by(run_id=move.run_id).order_by(c.number)
+        named = connection.execute(stored).all()
+        paths, since = [(row.path, bool(row.evaluation)) for row in named], np.array([row[2] for row in named])
+        doubtful: set[tuple[int, int]] = set()
+        for table in (replaced_attributes, attribute_versions):
+            later = _later(table, move.run_id, move.rl_step)
+            found = sa.select(*stored_columns(table)).where(later).order_by(table.c.get("id"))
+            for rows in in_batches(connection, found, _ROWS_PER_MOVE):
+                versions = Versions.of_rows(rows)
+                doubtful.update(zip(versions.path.tolist(), versions.kind.tolist(), strict=True))
+                ids, index = np.unique(versions.environment, return_inverse=True)
+                versions = versions._replace(environment=index, logged_at=versions.logged_at + since[versions.path])
+                moved = cls([move.environment_names[i] for i in ids.tolist()], paths, versions, np.zeros_like(index))
+                move.sibling.write(connection, [moved._take(slice(None))])
+            connection.execute(sa.delete(table).where(later))
+        if doubtful:
+            _bring_back_replaced(move)
+            forget_absent_kinds(connection, move.run_id, doubtful)
 
 
-def _later(run_id: int, rl_step: int) -> sa.ColumnElement[bool]:
-    return versions.c.environment_id.in_(ids_in_run(environments, run_id)) & (versions.c.rl_step > rl_step)
+def _numbered(items: list[Any]) -> tuple[list[Any], Ints]:
+    """The distinct items, and each item's index among them."""
+    index = {item: number for number, item in enumerate(dict.fromkeys(items))}
+    return list(index), np.fromiter(map(index.__getitem__, items), np.int64, len(items))
 
 
-def current_episodes(connection: sa.Connection, environment_ids: Iterable[int]) -> dict[int, int]:
+def _later(table: sa.Table, run_id: int, rl_step: int) -> sa.ColumnElement[bool]:
+    return table.c.environment_id.in_(ids_in_run(environments, run_id)) & (table.c.rl_step > rl_step)
+
+
+def _bring_back_replaced(move: "Move") -> None:
+    """Those whose replacement has left the run."""
+    connection, old, c = move.connection, replaced_attributes, attribute_paths.c
+    key = (attribute_versions.c[column.name] == old.c[column.name] for column in attribute_versions.primary_key)
+    orphaned = old.c.environment_id.in_(move.environment_ids), ~sa.exists().where(*key)
+    in_order = (
+        sa.select(*stored_columns(old))
+        .where(*orphaned)
+        .order_by(*stored_columns(old)[:3], old.c.logged_after, old.c.id)
+    )
+    if rows := connection.execute(in_order).all():
+        connection.execute(sa.delete(old).where(*orphaned))
+        held = store_versions(connection, move.run_id, Versions.of_rows(rows))
+        for number, kind in set(zip(held.path.tolist(), held.kind.tolist(), strict=True)):
+            path = sa.update(attribute_paths).filter_by(run_id=move.run_id, number=number)
+            connection.execute(path.values(kinds=c.kinds.op("|")(1 << kind)))
+
+
+def _current_episodes(connection: sa.Connection, environment_ids: list[int]) -> Ints:
     """Each environment's latest episode, or the next one if that has an EPISODE point."""
     current = streams.c.last_episode + sa.case((series.c.scale == Scale.EPISODE.value, 1), else_=0)
     statement = (
@@ -101,21 +260,5 @@ def current_episodes(connection: sa.Connection, environment_ids: Iterable[int]) 
         .where(among(streams.c.environment_id, environment_ids))
         .group_by(streams.c.environment_id)
     )
-    return dict(read_rows(connection, statement))
-
-
-def mend_intervals(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> None:
-    """Make each of these versions hold until the next of them. Within an episode, the one logged last holds."""
-    following = sa.func.lead(versions.c.episode).over(
-        partition_by=[versions.c.environment_id, versions.c.path],
-        order_by=[versions.c.episode, versions.c.logged_at, versions.c.id],
-    )
-    due = sa.func.coalesce(following, FOREVER).label("due")
-    chain = sa.select(versions.c.id, versions.c.until_episode, due).where(*conditions).subquery()
-    wrong = read_rows(connection, sa.select(chain.c.id, chain.c.due).where(chain.c.due != chain.c.until_episode))
-    for group in in_groups(wrong, 250):
-        cases = " ".join(f"WHEN {version_id} THEN {until}" for version_id, until in group)
-        ids = ",".join(str(version_id) for version_id, _ in group)
-        connection.exec_driver_sql(
-            f"UPDATE {versions.name} SET until_episode = CASE id {cases} END WHERE id IN ({ids})"
-        )
+    found = dict(read_rows(connection, statement))
+    return np.array([found.get(environment_id, 0) for environment_id in environment_ids], dtype=np.int64)

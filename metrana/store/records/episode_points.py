@@ -1,122 +1,290 @@
-"""EPISODE points. Each is a row, and a later one for the same episode replaces it."""
+"""EPISODE points. They come in any order, and a later one for the same episode replaces the earlier."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
 
-from metrana.model.series import Scale
-from metrana.store.databases.bulk import among, insert_rows, replacing
-from metrana.store.records.columns import Points, joined_columns, last_of_each, split_values, stretch_starts
+from metrana.model.series import Scale, SeriesIdentity
+from metrana.store.databases.bulk import among
+from metrana.store.episodes.ledger import EpisodeLedger
+from metrana.store.episodes.result_rows import (
+    SLOT_BITS,
+    ResultColumns,
+    SheetRows,
+    insert,
+    is_for_evaluation,
+    resolved,
+    stored_columns,
+    take_out,
+)
+from metrana.store.episodes.result_search import ResultColumn, ResultSearch, by_sheet
+from metrana.store.episodes.spans import pair_keys
+from metrana.store.records.columns import Floats, Ints, stretch_starts
 from metrana.store.records.kind import Arrays, DoesNotFitError, Entry, Records
-from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT, NamedPoints, Names, StreamGroup, StreamSet
+from metrana.store.records.names import (
+    ENVIRONMENT_MASK,
+    SERIES_SHIFT,
+    NamedPoints,
+    Names,
+    StreamGroup,
+    StreamSet,
+    identity_from_json,
+    identity_to_json,
+    pick,
+)
+from metrana.store.segments.reading import in_batches
 from metrana.store.segments.rows import note_huge_values
-from metrana.store.tables import episode_points, streams
+from metrana.store.tables import SHEET_SLOTS, result_columns, results, streams
 
 if TYPE_CHECKING:
     from metrana.store.records.applying import RunWriter
     from metrana.store.runs.rewinding import Move
 
+_ROWS_PER_MOVE = 50_000
+
+
+class Block(NamedTuple):
+    """Points of some series that share their positions. `values` has a row for each series."""
+
+    series: tuple[SeriesIdentity, ...]
+    environment: Ints  # an index into the batch's names
+    episode: Ints
+    rl_step: Ints
+    timestamp: Ints
+    counted: Ints  # 1 where the writer chose the episode by counting
+    age: Ints  # of two points for one episode, the higher was logged later
+    values: Floats
+
+    def take(self, indexes: Ints) -> "Block":
+        return Block(self.series, *(column.take(indexes, axis=-1) for column in self[1:]))
+
 
 class EpisodePoints(Records):
-    """An entry holds the bytes of the six columns. `env_step` is 1 where the writer chose the episode by counting."""
+    """An entry holds its series' numbers, whether it counted, and the bytes of four columns and of its values."""
 
     name = "episodes"
-    uses = (episode_points.c.series_id,)
+    uses = (result_columns.c.series_id,)
 
-    def __init__(self, named: NamedPoints) -> None:
-        self.named = named.compacted()
+    def __init__(self, environments: Sequence[str], blocks: Iterable[Block]) -> None:
+        self.blocks = [block for block in blocks if len(block.episode)]
+        used = np.zeros(len(environments), dtype=bool)
+        for block in self.blocks:
+            used[block.environment] = True
+        self.environments, index = pick(environments, np.flatnonzero(used)), np.cumsum(used) - 1
+        self.blocks = [block._replace(environment=index[block.environment]) for block in self.blocks]
+
+    @classmethod
+    def of_points(cls, named: NamedPoints) -> "EpisodePoints":
+        """`env_step` is 1 where the writer chose the episode by counting."""
+        points = named.points.take(np.argsort(named.points.environment >> SERIES_SHIFT, kind="stable"))
+        series, age = points.environment >> SERIES_SHIFT, np.arange(len(points.value))
+        place = points.environment & ENVIRONMENT_MASK, points.episode, points.rl_step, points.timestamp
+        whole = Block((), *place, points.env_step, age, points.value[None])
+        parts = np.split(age, stretch_starts(series))[1:]
+        return cls(named.environments, (whole.take(at)._replace(series=(named.series[series[at[0]]],)) for at in parts))
 
     @classmethod
     def gather(cls, entries: list[Entry], names: Names) -> Records:
-        series = [track[0] for track in names.tracks]
-        return cls(NamedPoints(series, names.environments, Points(*joined_columns(entries))))
+        alike = defaultdict(list)
+        for age, entry in enumerate(entries):
+            alike[entry[2]].append((age, *entry[3:]))
+        blocks = []
+        for numbers, own in alike.items():
+            ages, counted, *pieces = zip(*own, strict=True)
+            sizes = np.array(list(map(len, pieces[0]))) // 8
+            codes, *place, values = (np.frombuffer(b"".join(column), np.int64) for column in pieces)
+            notes = np.repeat(np.array([counted, ages], dtype=np.int64), sizes, axis=1)
+            series = tuple(map(names.series.__getitem__, numbers))
+            values = values.view(np.float64).reshape(-1, len(series)).T
+            blocks.append(Block(series, codes & ENVIRONMENT_MASK, *place, *notes, values))  # type: ignore[call-arg]
+        return cls(names.environments, blocks)
 
     @property
     def points(self) -> int:
-        return len(self.named.points.value)
+        return sum(block.values.size for block in self.blocks)
 
     def side(self, rl_step: int, *, after: bool) -> Records:
-        return EpisodePoints(self.named.take((self.named.points.rl_step > rl_step) == after))
+        chosen = (block.take(np.flatnonzero((block.rl_step > rl_step) == after)) for block in self.blocks)
+        return EpisodePoints(self.environments, chosen)
 
     def encode(self) -> tuple[Any, Arrays]:
-        return self.named.encode()
+        series = [list(map(identity_to_json, block.series)) for block in self.blocks]
+        return [self.environments, series], [column for block in self.blocks for column in block[1:]]
 
     @classmethod
     def decode(cls, fields: Any, arrays: Arrays) -> Records:
-        return cls(NamedPoints.decode(fields, arrays))
+        width = len(Block._fields) - 1
+        blocks = (
+            Block(tuple(map(identity_from_json, series)), *arrays[index * width : (index + 1) * width])
+            for index, series in enumerate(fields[1])
+        )
+        return cls(fields[0], blocks)
 
     def stream_groups(self) -> Iterable[StreamGroup]:
-        return self.named.stream_groups()
+        return [(b.series, pick(self.environments, np.flatnonzero(np.bincount(b.environment)))) for b in self.blocks]
 
     def check(self, connection: sa.Connection, writer: "RunWriter", new: StreamSet, taken: StreamSet) -> None:
-        points = self.named.points
-        if not (taken or (new and points.env_step.any())):
-            return
-        first = stretch_starts(points.environment)
-        codes = writer.ids.coded(connection, self.named).environment[first]
-        lasts = writer.ids.positions(connection, codes)[0]
-        for start, stop, code, last in zip(first, [*first[1:], None], codes.tolist(), lasts.tolist(), strict=True):
-            identity, environment = self.named.name_of(points.environment[start])
-            episodes, counted = points.episode[start:stop], points.env_step[start:stop].any()
-            # Episodes that were counted without knowing of the stored ones must not replace them.
-            if counted and environment in new.get(identity, ()) and episodes.min() <= last:
-                raise DoesNotFitError("another writer has logged the same episodes")
-            if environment in taken.get(identity, ()):
-                stored = sa.exists().where(_in_stream(code), among(episode_points.c.episode, episodes.tolist()))
-                if episodes.max() >= last or connection.scalar(sa.select(stored)):
-                    raise DoesNotFitError("a newer writer has logged the same episode, or may be about to")
+        for block in self.blocks:
+            for identity in block.series:
+                if identity in taken or (identity in new and block.counted.any()):
+                    self._check_series(
+                        connection, writer, block, identity, new.get(identity, ()), taken.get(identity, ())
+                    )
+
+    def _check_series(
+        self,
+        connection: sa.Connection,
+        writer: "RunWriter",
+        block: Block,
+        identity: SeriesIdentity,
+        *names: Iterable[str],
+    ) -> None:
+        is_new, is_taken = (
+            np.array(list(map(set(own).__contains__, self.environments)))[block.environment] for own in names
+        )
+        series_id = int(writer.ids.series_ids(connection, [identity])[0])
+        environment_ids = writer.ids.environment_ids(connection, self.environments)[block.environment]
+        last = writer.ids.positions(connection, series_id << SERIES_SHIFT | environment_ids)[0]
+        # Episodes that were counted without knowing of the stored ones must not replace them.
+        if (is_new & (block.counted != 0) & (block.episode <= last)).any():
+            raise DoesNotFitError("another writer has logged the same episodes")
+        if (is_taken & (block.episode >= last)).any():
+            raise DoesNotFitError("a newer writer may be about to log the same episode")
+        for environment_id in np.unique(environment_ids[is_taken]).tolist():
+            search = _search(connection, writer, series_id)
+            episodes = among(search.c.episode, block.episode[environment_ids == environment_id].tolist())
+            stored = search.select(search.c.environment_id == environment_id, episodes).add_columns(search.c.episode)
+            if connection.execute(stored.limit(1)).first():
+                raise DoesNotFitError("a newer writer has logged the same episode")
 
     def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
-        points = writer.ids.coded(connection, self.named, episodic=True)
-        points = points.take(last_of_each(points.environment, points.episode))
-        value, bits = split_values(points.value)
-        series_ids = points.environment >> SERIES_SHIFT
-        rows = {
-            "series_id": series_ids,
-            "environment_id": points.environment & ENVIRONMENT_MASK,
-            "episode": points.episode,
-            "rl_step": points.rl_step,
-            "timestamp": points.timestamp,
-            "value": value,
-            "bits": bits,
-        }
-        insert_rows(connection, episode_points, rows, replacing("rl_step", "timestamp", "value", "bits"))
-        note_huge_values(connection, series_ids, points.value)
-
-        first = stretch_starts(points.environment)
-        codes, rl_steps = points.environment[first], np.maximum.reduceat(points.rl_step, first)
-        last_episodes, _, last_rl_steps = writer.ids.positions(connection, codes)
-        highest = np.maximum(np.maximum.reduceat(points.episode, first), last_episodes)
-        moved = np.stack([highest, np.zeros_like(highest), np.maximum(rl_steps, last_rl_steps)])
-        # The point that held the highest RL step may just have been replaced.
-        for at in np.flatnonzero((points.episode[first] <= last_episodes) & (rl_steps < last_rl_steps)):
-            statement = sa.select(sa.func.max(episode_points.c.rl_step)).where(_in_stream(int(codes[at])))
-            moved[2, at] = connection.execute(statement).scalar_one()
-        writer.ids.move(connection, codes, moved)
+        identities = list(dict.fromkeys(identity for block in self.blocks for identity in block.series))
+        ids = dict(zip(identities, writer.ids.series_ids(connection, identities, True).tolist(), strict=True))
+        columns = writer.memory(ResultColumns).assign(connection, writer.run_id, {i: key for key, i in ids.items()})
+        environment_ids = writer.ids.environment_ids(connection, self.environments, create=True)
+        sheets: dict[int, _Sheet] = {}
+        for block in self.blocks:
+            own = np.array([ids[identity] for identity in block.series])
+            note_huge_values(connection, np.broadcast_to(own[:, None], block.values.shape), block.values)
+            sheet_ids, slots = np.array([columns[series_id] for series_id in own.tolist()]).T
+            for sheet_id in dict.fromkeys(sheet_ids.tolist()):
+                at = np.flatnonzero(sheet_ids == sheet_id)
+                sheet = sheets.setdefault(sheet_id, _Sheet(sheet_id, is_for_evaluation(block.series[at[0]])))
+                sheet.add(
+                    block._replace(environment=environment_ids[block.environment], values=block.values[at]),
+                    own[at],
+                    slots[at],
+                )
+        writer.ids.positions(connection, np.concatenate([sheet.sort() for sheet in sheets.values()]))
+        moved = zip(*(sheet.write(connection, writer) for sheet in sheets.values()), strict=True)
+        writer.ids.move(connection, *(np.concatenate(parts, axis=-1) for parts in moved))
 
     @classmethod
     def rewind(cls, move: "Move") -> None:
-        connection, points = move.connection, episode_points.c
-        for row in move.series(Scale.EPISODE):
-            if not (further := move.environments_gone_further(row.id)):
-                continue
-            twin = move.twin_series(row)
-            connection.execute(
-                sa.update(episode_points)
-                .where(points.series_id == row.id, points.rl_step > move.rl_step)
-                .values(series_id=twin, environment_id=move.twin_environment(points.environment_id, further))
-            )
-            own = streams.c.environment_id.in_(move.environment_ids), streams.c.series_id == row.id
-            connection.execute(sa.delete(streams).where(*own))
-            key = points.environment_id, points.series_id
-            maxima = sa.select(*key, sa.func.max(points.episode), sa.literal(0), sa.func.max(points.rl_step))
-            maxima = maxima.where(points.series_id.in_([row.id, twin])).group_by(*key)
-            connection.execute(sa.insert(streams).from_select(list(streams.c), maxima))
+        connection = move.connection
+        series = {
+            row.id: SeriesIdentity.from_row(row.metric, row.scale, row.labels) for row in move.series(Scale.EPISODE)
+        }
+        columns = ResultColumns().find(connection, list(series))
+        for sheet_id, slots in by_sheet(columns).items():
+            later = results.c.sheet_id == sheet_id, results.c.rl_step > move.rl_step
+            moved = 0
+            for found in in_batches(connection, sa.select(*stored_columns(results)).where(*later), _ROWS_PER_MOVE):
+                rows = SheetRows.of_stored(found)
+                moved |= int(np.bitwise_or.reduce(rows.slots))
+                ids, index = np.unique(rows.environment_id, return_inverse=True)
+                blocks = _as_blocks(rows._replace(environment_id=index), {slot: series[i] for slot, i in slots.items()})
+                move.sibling.write(connection, [cls([move.environment_names[i] for i in ids.tolist()], blocks)])
+            connection.execute(sa.delete(results).where(*later))
+            for series_id in (series_id for slot, series_id in slots.items() if moved >> slot & 1):
+                _restate_streams(move, series_id, columns[series_id])
 
 
-def _in_stream(code: int) -> sa.ColumnElement[bool]:
-    return (episode_points.c.series_id == code >> SERIES_SHIFT) & (
-        episode_points.c.environment_id == code & ENVIRONMENT_MASK
+class _Sheet:
+    """What one batch has for one sheet."""
+
+    def __init__(self, sheet_id: int, evaluation: bool) -> None:
+        self._id, self._evaluation = sheet_id, evaluation
+        self._series_ids = np.zeros((SHEET_SLOTS, 1), dtype=np.int64)
+        self._parts: list[SheetRows] = []
+        self._ages: list[Ints] = []
+
+    def add(self, block: Block, series_ids: Ints, slots: Ints) -> None:
+        self._series_ids[slots, 0] = series_ids
+        patterns = np.zeros((SHEET_SLOTS, len(block.episode)), dtype=np.int64)
+        patterns[slots] = block.values.view(np.int64)
+        mask = np.full(len(block.episode), SLOT_BITS[slots].sum())
+        self._parts.append(SheetRows(block.environment, block.episode, mask, block.rl_step, block.timestamp, patterns))
+        self._ages.append(block.age)
+
+    def sort(self) -> Ints:
+        """Put its rows in order, and give the codes of their streams."""
+        rows = SheetRows.joined(self._parts)
+        keys = pair_keys(rows.environment_id, rows.episode)
+        self._rows = rows = resolved(rows.take(np.lexsort((np.concatenate(self._ages), keys))))
+        self._first = stretch_starts(rows.environment_id)
+        self._has_stream = np.bitwise_or.reduceat(rows.slots, self._first) & SLOT_BITS != 0
+        self._codes = (self._series_ids << SERIES_SHIFT | rows.environment_id[self._first])[self._has_stream]
+        return self._codes
+
+    def write(self, connection: sa.Connection, writer: "RunWriter") -> tuple[Ints, Ints]:
+        """Returns the codes of its streams, and their new positions."""
+        rows, first, ledger = self._rows, self._first, writer.memory(EpisodeLedger)
+        ledger.note_results(self._evaluation, rows.environment_id, rows.episode, rows.rl_step)
+        before = writer.ids.positions(connection, self._codes)
+        last_episodes = np.full(self._has_stream.shape, -1)
+        last_episodes[self._has_stream] = before[0]
+        reached = np.zeros((3, *self._has_stream.shape), dtype=np.int64)
+        may_replace, sizes = np.zeros(len(rows.slots), dtype=bool), np.diff(first, append=len(rows.slots))
+        for slot in np.flatnonzero(self._series_ids):
+            has = rows.slots & 1 << slot != 0
+            may_replace |= has & (rows.episode <= np.repeat(last_episodes[slot], sizes))
+            reached[::2, slot] = [np.maximum.reduceat(column * has, first) for column in (rows.episode, rows.rl_step)]
+        reached = reached[:, self._has_stream]
+
+        stored = []
+        if may_replace.any():
+            wanted = np.unique([rows.environment_id[may_replace], rows.episode[may_replace]], axis=1)
+            stored = list(take_out(connection, self._id, *wanted))
+        for old in stored:
+            ledger.note_replaced(old.environment_id * 2 + self._evaluation, old.episode)
+        if stored:
+            rows = SheetRows.joined([*stored, rows])
+            rows = resolved(rows.take(np.lexsort((rows.episode, rows.environment_id))))
+        insert(connection, self._id, rows)
+
+        after = np.maximum(reached, before)
+        # The point that held a stream's highest RL step may just have been replaced.
+        for at in np.flatnonzero(reached[2] < before[2]) if stored else ():
+            search = _search(connection, writer, int(self._codes[at]) >> SERIES_SHIFT)
+            own = search.select(search.c.environment_id == int(self._codes[at]) & ENVIRONMENT_MASK)
+            after[2, at] = connection.execute(own.add_columns(sa.func.max(search.c.rl_step + 0))).scalar_one()
+        return self._codes, after
+
+
+def _search(connection: sa.Connection, writer: "RunWriter", series_id: int) -> ResultSearch:
+    return ResultSearch.of({series_id: writer.memory(ResultColumns).find(connection, [series_id])[series_id]})
+
+
+def _as_blocks(rows: SheetRows, series: dict[int, SeriesIdentity]) -> Iterator[Block]:
+    for mask in np.unique(rows.slots).tolist():
+        own, slots = rows.take(np.flatnonzero(rows.slots == mask)), [slot for slot in series if mask >> slot & 1]
+        place, zeros = (own.environment_id, own.episode, own.rl_step, own.timestamp), np.zeros_like(own.episode)
+        yield Block(tuple(map(series.__getitem__, slots)), *place, zeros, zeros, own.patterns[slots].view(np.float64))
+
+
+def _restate_streams(move: "Move", series_id: int, column: ResultColumn) -> None:
+    """Of a series that has lost points. One that has none left gives up its column."""
+    connection, search = move.connection, ResultSearch.of({series_id: column})
+    own = streams.c.environment_id.in_(move.environment_ids), streams.c.series_id == series_id
+    connection.execute(sa.delete(streams).where(*own))
+    c = search.c
+    maxima = search.select().add_columns(c.environment_id, c.series_id, sa.func.max(c.episode), sa.literal(0))
+    maxima = maxima.add_columns(sa.func.max(c.rl_step)).group_by(c.environment_id)
+    connection.execute(sa.insert(streams).from_select(list(streams.c), maxima))
+    connection.execute(
+        sa.delete(result_columns).where(result_columns.c.series_id == series_id, ~sa.exists().where(*own))
     )

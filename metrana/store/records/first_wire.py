@@ -29,9 +29,9 @@ def decode_first_release(header: dict[str, Any], body: memoryview) -> Batch:
         table[0] = np.fromiter(map(lookup.__getitem__, table[0].tolist()), np.int64)
     return Batch(
         StepPoints(NamedPoints(series, list(environments), Points(*steps))),
-        EpisodePoints(NamedPoints(series, list(environments), Points(*episodes))),
+        EpisodePoints.of_points(NamedPoints(series, list(environments), Points(*episodes))),
         RunPoints([identity_from_json(fields) for _, fields in header["run_series"]], RunColumns(*run_points)),
-        EnvironmentAttributes.decode(header["environment_attributes"], ()),
+        EnvironmentAttributes.of_rows(header["environment_attributes"]),
         RunAttributes.decode(header["run_attributes"], ()),
         Tags.decode(header["tags"], ()),
         Descriptions.decode(header["descriptions"].items(), ()),

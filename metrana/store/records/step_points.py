@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.databases.bulk import among
+from metrana.store.episodes.ledger import EpisodeLedger
 from metrana.store.records.columns import (
     Ints,
     Points,
@@ -182,6 +183,7 @@ def _write_block(connection: sa.Connection, writer: "RunWriter", block: NamedPoi
     points, before = block.points._replace(environment=np.repeat(codes[0], sizes)), lasts[:, 0]
     same = positions_at(points, first) == before
     tracks = codes[:, stretch_starts(codes[0] >> SERIES_SHIFT)].T >> SERIES_SHIFT
+    writer.memory(EpisodeLedger).note_steps(writer.ids, points, before, tracks)
     writer.memory(Merger).write(connection, tracks, points, episode_starts(points, first, ~same[0]), same[0], same[2])
     writer.ids.move(connection, codes.ravel(), np.tile(positions_at(points, first + sizes - 1), len(codes)))
 

@@ -4,6 +4,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.store.databases.bulk import among
+from metrana.store.episodes.ledger import EpisodeLedger
 from metrana.store.records.applying import RunWriter
 from metrana.store.records.batch import Batch
 from metrana.store.records.columns import Points, concatenate, first_out_of_order, stretch_starts
@@ -38,6 +39,7 @@ def backfill(connection: sa.Connection, run_id: int, batch: Batch, new: StreamSe
         ahead = np.repeat(ahead, np.diff(first, append=len(points.value)))
         late = points.take(~ahead)
         series_ids = late.environment >> SERIES_SHIFT
+        writer.memory(EpisodeLedger).note_steps(writer.ids, late, None)
         plans = [_plan(connection, i, late.take(series_ids == i)) for i in np.unique(series_ids).tolist()]
         batch = Batch(*(records for records in batch if records is not steps), StepPoints(named.take(ahead)))
 

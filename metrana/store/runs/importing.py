@@ -10,7 +10,7 @@ from metrana.model.errors import MetranaValidationError
 from metrana.store.records.applying import RunWriter
 from metrana.store.records.batch import Batch
 from metrana.store.records.columns import first_out_of_order
-from metrana.store.records.environment_attributes import EnvironmentAttribute, EnvironmentAttributes
+from metrana.store.records.environment_attributes import EnvironmentAttributes
 from metrana.store.records.run_attributes import RunAttribute, RunAttributes
 from metrana.store.records.run_ids import SeriesLimit, series_digests
 from metrana.store.records.run_points import RunPoints
@@ -50,7 +50,7 @@ class RunImport:
     def write_env_attributes(self, versions: Iterable[tuple[str, str, int, int | None, StoredAttribute]]) -> None:
         """Each is (environment, path, episode, rl_step, value). Within an episode the later one wins."""
         now = now_micros()
-        self.write(Batch(EnvironmentAttributes(EnvironmentAttribute(*version, now) for version in versions)))
+        self.write(Batch(EnvironmentAttributes.of_rows((*version, now) for version in versions)))
 
     def write_run_attributes(self, values: Mapping[str, StoredAttribute]) -> None:
         """Tags are the string set `sys/tags`."""

@@ -68,6 +68,5 @@ RUN_PARTS = (
     table_part("environments", tables.environments, "name"),
     table_part("run_attributes", tables.run_attributes, f"path {_VALUE}"),
     table_part("run_attribute_versions", tables.run_attribute_versions, f"path rl_step {_VALUE}"),
-    table_part("environment_attributes", tables.environment_attributes, f"path episode until_episode rl_step {_VALUE}"),
     table_part("imports", tables.imports, "source origin points digest started_at"),
 )

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.databases.bulk import read_rows
+from metrana.store.episodes.ledger_rewinding import rewind_episodes
 from metrana.store.records.applying import RunWriter
 from metrana.store.records.batch import KINDS
 from metrana.store.records.run_ids import ids_in_run, refresh_environments
@@ -50,6 +51,7 @@ class Move:
     def run(self) -> None:
         for kind in KINDS:
             kind.rewind(self)
+        rewind_episodes(self.connection, self.run_id, self.rl_step)
         self.sibling.finish(self.connection)
         for run_id in (self.run_id, self.sibling.run_id):
             refresh_environments(self.connection, environments.c.run_id == run_id)

@@ -125,6 +125,7 @@ def delete_run(connection: sa.Connection, run_id: int) -> None:
     owners = {
         "environment_id": sa.select(tables.environments.c.id).where(tables.environments.c.run_id == run_id),
         "series_id": sa.select(tables.series.c.id).where(tables.series.c.run_id == run_id),
+        "sheet_id": sa.select(tables.result_columns.c.sheet_id).where(tables.result_columns.c.run_id == run_id),
     }
     for table in tables.metadata.tables.values():
         # The first such column leads the table's key or index.

@@ -1,26 +1,99 @@
 """Attributes of environments and runs, tags and descriptions."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_ATTRIBUTE_LENGTH
-from metrana.store.records.environment_attributes import EnvironmentAttribute, EnvironmentAttributes
+from metrana.model.passwords import without_passwords
+from metrana.store.records.columns import Ints
+from metrana.store.records.environment_attributes import (
+    CELL_WEIGHT,
+    IF_CHANGED,
+    OR_CURRENT,
+    EnvironmentAttributes,
+    Grid,
+)
+from metrana.store.records.names import pick
 from metrana.store.records.run_attributes import Description, Descriptions, RunAttribute, RunAttributes, TagChange, Tags
-from metrana.write.calls.buffer import text_weight
-from metrana.write.calls.flattening import check_tags, flatten_attributes
+from metrana.store.tables import NONE
+from metrana.write.calls.attribute_grids import Cells, Spreader
+from metrana.write.calls.buffer import column_bytes, text_weight
+from metrana.write.calls.flattening import check_tags, flatten_attributes, whole_entries
 from metrana.write.calls.state import Calls
-from metrana.write.calls.validation import as_position, check_name, check_text
+from metrana.write.calls.streams import environment_ids
+from metrana.write.calls.validation import (
+    as_position,
+    as_positions,
+    check_environments,
+    check_name,
+    check_shape,
+    check_text,
+    refuse,
+)
 
 
-def log_environment_attributes(calls: Calls, env_id: Any, value: Any, episode: Any, rl_step: Any) -> None:
-    name = check_name("env_id", env_id)
-    position = calls.streams.latest(name)[2] if episode is None else as_position("episode", episode)
-    rl_step = _rl_step(calls) if rl_step is None else as_position("rl_step", rl_step)
-    now = calls.now()
-    versions = [
-        EnvironmentAttribute(name, path, position, rl_step, stored, now, or_current=episode is None)
-        for path, stored in flatten_attributes(value).items()
-    ]
-    calls.add([(EnvironmentAttributes, text_weight(v.value.text_value), v) for v in versions])
+def log_environment_attributes(
+    calls: Calls, env_id: Any, value: Any, episode: Any, rl_step: Any, evaluation: Any = None
+) -> None:
+    if evaluation not in (None, False, True):
+        raise refuse("evaluation", "True, False or None", evaluation)
+    if evaluation and episode is None:
+        raise MetranaValidationError("episode must be given with evaluation=True, since evaluation counts its own")
+    if env_id is None or isinstance(env_id, str):
+        names, episodes = [check_name("env_id", env_id)], None if episode is None else as_position("episode", episode)
+        columns = {path: Cells.of(stored) for path, stored in flatten_attributes(value).items()}
+    else:
+        names = check_environments(environment_ids(env_id)[0])
+        episodes = None if episode is None else as_positions("episode", episode)
+        check_shape("episode", episodes, (len(names),), "one for each env_id")
+        columns = _spread(value, len(names), lenient=False)
+    if episodes is None:
+        episodes = np.array([calls.streams.latest(name)[2] for name in names], dtype=np.int64)
+    rl_step = None if rl_step is None else as_position("rl_step", rl_step)
+    _add(calls, names, episodes, rl_step, columns, bool(evaluation), OR_CURRENT if episode is None else 0)
+
+
+def log_attribute_rows(
+    calls: Calls,
+    env_ids: Sequence[str],
+    slots: Ints,
+    episode: Ints,
+    rl_step: int | Ints | None,
+    columns: Mapping[str, Any],
+    evaluation: bool = False,
+) -> None:
+    """For integrations: a value in each column for each of `slots`, which index `env_ids` and may repeat.
+
+    Episodes must come in order. A value that equals the one before it is not stored, and an odd one is left out.
+    """
+    names = [check_name("env_id", name) for name in pick(env_ids, np.asarray(slots))]
+    episodes, rl_step = as_positions("episode", episode), None if rl_step is None else as_positions("rl_step", rl_step)
+    for argument, column in (("episode", episodes), ("rl_step", rl_step)):
+        check_shape(argument, column, (len(names),), "one for each slot")
+    _add(calls, names, episodes, rl_step, _spread(columns, len(names), lenient=True), bool(evaluation), IF_CHANGED)
+
+
+def _spread(value: Any, count: int, *, lenient: bool) -> dict[str, Cells]:
+    entries, spreader = whole_entries("value", value), Spreader(count, lenient=lenient)
+    if count:
+        spreader.add_entries("", entries)
+    return spreader.columns()
+
+
+def _add(
+    calls: Calls, names: list[str], episodes: Any, rl_step: Any, columns: dict[str, Cells], evaluation: bool, flags: int
+) -> None:
+    if not columns:
+        return
+    if rl_step is None and (rl_step := _rl_step(calls)) is None:
+        rl_step = NONE
+    place = column_bytes(episodes, len(names)), column_bytes(rl_step, len(names))
+    cells, paths = Cells.joined(list(columns.values())), [(path, evaluation) for path in columns]
+    weight = text_weight(None) + CELL_WEIGHT * len(cells.kinds) + sum(map(len, cells.texts)) // 24
+    calls.add([(EnvironmentAttributes, weight, Grid(names, *place, calls.now(), flags, paths, *cells))])
 
 
 def log_run_attributes(calls: Calls, attributes: dict[str, Any]) -> None:
@@ -35,9 +108,8 @@ def change_tags(calls: Calls, tags: Any, present: bool) -> None:
 
 
 def describe_metric(calls: Calls, metric_name: Any, description: Any) -> None:
-    item = Description(
-        check_name("metric_name", metric_name), check_text("description", description, MAX_ATTRIBUTE_LENGTH)
-    )
+    text = without_passwords(check_text("description", description, MAX_ATTRIBUTE_LENGTH))
+    item = Description(check_name("metric_name", metric_name), text)
     calls.add([(Descriptions, text_weight(description), item)])
 
 

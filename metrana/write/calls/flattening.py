@@ -93,12 +93,12 @@ class Flattener:
         self._lenient = lenient
         self._items, self._most_items = 0, MAX_ITEMS
         self._open_objects: set[int] = set()
-        self._left_out: list[str] = []
+        self._left_out: dict[str, str] = {}
 
     def finish(self) -> dict[str, Any]:
         if self._left_out:
             more = f" (and {len(self._left_out) - 3} more)" if len(self._left_out) > 3 else ""
-            message = f"left out {'; '.join(self._left_out[:3])}{more}. The other attributes are stored."
+            message = f"left out {'; '.join(list(self._left_out.values())[:3])}{more}. The other attributes are stored."
             warnings.warn(message, MetranaWarning, stacklevel=4)
         return self.found
 
@@ -109,12 +109,22 @@ class Flattener:
             try:
                 self.add(own, fetch(), depth + 1)
             except Exception as error:
-                self.leave_out(own, error)
+                self._leave_out(own, error)
 
-    def leave_out(self, path: str, error: Exception) -> None:
+    def flattened(self, path: str, value: object, depth: int) -> dict[str, StoredAttribute]:
+        """The attributes of one value, apart from the call's."""
+        own = Flattener(lenient=self._lenient)
+        own._left_out = self._left_out
+        try:
+            own.add(path, value, depth)
+        except Exception as error:
+            own._leave_out(path, error)
+        return own.found
+
+    def _leave_out(self, path: str, error: Exception) -> None:
         if isinstance(error, _TooLargeError) or (isinstance(error, MetranaValidationError) and not self._lenient):
             raise error
-        self._left_out.append(f"the attribute {path[:80]!r} ({_short(error)})")
+        self._left_out.setdefault(path, f"the attribute {path[:80]!r} ({_short(error)})")
 
     def add(self, path: str, value: object, depth: int = 0) -> None:
         self._count(path, depth)

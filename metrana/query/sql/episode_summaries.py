@@ -1,0 +1,59 @@
+"""Summaries of whole episodes. That of a single EPISODE series is one point, which needs no pooling."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from metrana.model.series import Scale
+from metrana.query.catalog import Catalog, StoredSeries
+from metrana.query.selectors import SeriesSummary, SummaryFunction
+from metrana.query.sql.summaries import Joined, Pool, join_summaries
+from metrana.query.sql.windows import results_of
+from metrana.store.databases.expressions import Expression, is_finite, real, whole
+
+_MAX_JOINS = 24  # SQLite joins at most 64 tables
+
+
+def lone_results(catalog: Catalog, summaries: Sequence[SeriesSummary]) -> dict[SeriesSummary, StoredSeries]:
+    """The summaries that match one series, of EPISODE points."""
+    matched = {summary: catalog.match(summary) for summary in summaries}
+    return {key: found[0] for key, found in matched.items() if [one.identity.scale for one in found] == [Scale.EPISODE]}
+
+
+def of_one_point(function: SummaryFunction, value: Expression) -> Expression:
+    if function is SummaryFunction.STD:
+        return sa.cast(sa.null(), sa.Double)
+    return sa.case((is_finite(value), real(1) if function is SummaryFunction.COUNT else value))
+
+
+def skipped_point(value: Expression) -> Expression:
+    return sa.case((is_finite(value), whole(0)), else_=whole(1))
+
+
+def join_episode_summaries(
+    rows: sa.FromClause,
+    place: tuple[Expression, Expression],
+    summaries: Sequence[SeriesSummary],
+    catalog: Catalog,
+    pool: Pool,
+    *,
+    few: bool = False,
+) -> Joined:
+    """`rows`, each of which is the episode at `place`, with the summaries beside them.
+
+    `skipped` counts the non-finite points of the pooled ones alone.
+    """
+    lone = lone_results(catalog, summaries)
+    searches = {one: results_of([one]) for one in list(dict.fromkeys(lone.values()))[:_MAX_JOINS]}
+    pooled = [summary for summary in summaries if lone.get(summary) not in searches]
+    joined = join_summaries(rows, dict(zip(("environment_id", "episode"), place, strict=True)), pooled, catalog, pool)
+    rows, values = joined.rows, dict(joined.values)
+    for series, search in searches.items():
+        own = search.c.environment_id == place[0], search.c.episode == place[1]
+        # Postgres would read the whole series for a join, however few the rows.
+        if not few:
+            rows = sa.outerjoin(rows, search.row, sa.and_(*search.conditions, *own))
+        for summary in (summary for summary in lone if lone[summary] == series):
+            value = of_one_point(summary.function, search.c.value)
+            values[summary] = search.select(*own).add_columns(value).scalar_subquery() if few else value
+    return Joined(rows, values, joined.skipped)

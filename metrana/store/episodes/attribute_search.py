@@ -1,0 +1,333 @@
+"""The versions of environments' attributes as SQL, from a store of any format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from metrana.model import attributes as kinds
+from metrana.model.attributes import KIND_NAMES, StoredAttribute, unpack_attribute
+from metrana.store import tables
+from metrana.store.databases.expressions import Expression, among_ids, whole
+from metrana.store.databases.joins import join_in_order
+from metrana.store.episodes import first_tables
+from metrana.store.segments.reading import in_batches
+
+_ROWS_PER_FETCH = 20_000
+
+
+class Value(NamedTuple):
+    """The columns of one attribute's value. `kind` is NULL where there is none."""
+
+    kind: Expression
+    int_value: Expression
+    float_value: Expression
+    text_value: Expression
+
+    @classmethod
+    def of_row(cls, row: sa.FromClause) -> "Value":
+        return cls(*(row.c[name] for name in cls._fields))
+
+    @classmethod
+    def of_field(cls, kind: str, column: Expression) -> "Value":
+        is_text = kind == "string"
+        return cls(
+            sa.case((column.is_not(None), sa.literal(kind))),
+            sa.cast(sa.null(), sa.BigInteger) if is_text else column,
+            sa.cast(column if kind == "int" else sa.null(), sa.Double),
+            column if is_text else sa.cast(sa.null(), sa.Text),
+        )
+
+    def tagged(self) -> Expression:
+        """A run's attribute or a field, losslessly, in one text column."""
+        return self.kind.concat(":").concat(sa.func.coalesce(self.text_value, sa.cast(self.int_value, sa.Text)))
+
+    def plain(self, held: frozenset[str]) -> Expression:
+        """The value in a column of its own type, or as text if the attribute has several."""
+        if held <= {"int", "float"} and "float" in held:
+            return self.float_value
+        if held in ({"int"}, {"bool"}, {"timestamp"}):
+            return self.int_value
+        if held <= {"string", "string_set"}:
+            return self.text_value
+        return sa.func.coalesce(self.text_value, sa.cast(self.int_value, sa.Text), sa.cast(self.float_value, sa.Text))
+
+
+Reader = Callable[[Value], Expression]
+
+
+class VersionSearch(ABC):
+    """Finds the versions that hold in the environments of some runs, or in one of them.
+
+    `evaluation` says which episodes are meant. Those of evaluation have the versions logged for evaluation, in an
+    environment that has any at the path, and else the others. With None it is the other way round.
+    """
+
+    def __init__(
+        self, connection: sa.Connection, run_ids: Sequence[int], environment_id: int | None, evaluation: bool | None
+    ) -> None:
+        self._connection, self._run_ids, self._only, self._evaluation = connection, run_ids, environment_id, evaluation
+        owners = tables.environments.c
+        self.chosen = among_ids(owners.run_id, run_ids) if environment_id is None else owners.id == environment_id
+
+    @abstractmethod
+    def kinds(self, path: str | None = None) -> set[tuple[str, str]]:
+        """Every (path, kind) that some version has, at one path or at all."""
+
+    @abstractmethod
+    def is_constant(self, path: str) -> bool:
+        """True only if, in each environment, all episodes have the same version."""
+
+    @abstractmethod
+    def versions(self, environment_id: Expression, path: str) -> tuple[sa.FromClause, list[Expression]]:
+        """An alias of the table, which has `episode`, and the conditions for one environment's versions at a path."""
+
+    @abstractmethod
+    def value(self, version: sa.FromClause) -> Value: ...
+
+    @abstractmethod
+    def packed(self, version: sa.FromClause) -> tuple[Expression, Expression, Expression]:
+        """The columns of a `PackedAttribute`. A number may have text although it needs none."""
+
+    @abstractmethod
+    def as_of(self, environment_id: Expression, path: str, episode: Expression, read: Reader) -> Expression:
+        """What `read` makes of the version that holds in an episode; NULL if none does."""
+
+    @abstractmethod
+    def begins_within(self, environment_id: Expression, path: str, after: Expression, last: Expression) -> Expression:
+        """Whether a version begins after one episode and by another."""
+
+    @abstractmethod
+    def overlapping(self, ranges: sa.FromClause, path: str) -> tuple[sa.FromClause, sa.FromClause]:
+        """For rows of (environment id, episode, episode), a join with the versions that hold there, and their alias."""
+
+    @abstractmethod
+    def all_at(self, environment_id: int, episode: int) -> dict[str, StoredAttribute]:
+        """What holds at each path in one episode."""
+
+    def strings(self, path: str) -> sa.Select[Any]:
+        version, own = self.versions(tables.environments.c.id, path)
+        value, joined = self.value(version), join_in_order(tables.environments, version, *own)
+        return sa.select(value.text_value).select_from(joined).where(self.chosen, value.kind == "string").distinct()
+
+
+class _Path(NamedTuple):
+    run_id: int
+    evaluation: int
+    number: int
+    kinds: int
+    last_episode: int
+
+
+class _Versions(VersionSearch):
+    @cached_property
+    def _paths(self) -> dict[str, list[_Path]]:
+        c, found = tables.attribute_paths.c, dict[str, list[_Path]]()
+        statement = sa.select(c.path, *(c[name] for name in _Path._fields)).where(among_ids(c.run_id, self._run_ids))
+        for path, *fields in self._connection.execute(statement):
+            if (stored := _Path(*fields)).kinds and not (stored.evaluation and self._evaluation is False):
+                found.setdefault(path, []).append(stored)
+        return found
+
+    def kinds(self, path: str | None = None) -> set[tuple[str, str]]:
+        found = {
+            (name, stored.number, kind)
+            for name in (self._paths if path is None else [path])
+            for stored in self._paths.get(name, ())
+            for kind in range(kinds.UNSET)
+            if stored.kinds >> kind & 1
+        }
+        if self._only is not None:
+            c = tables.attribute_versions.c
+            own = sa.select(c.path_number, c.kind).where(c.environment_id == self._only).distinct()
+            present = set(map(tuple, self._connection.execute(own)))
+            found = {item for item in found if item[1:] in present}
+        return {(name, str(KIND_NAMES[kind])) for name, _, kind in found}
+
+    def is_constant(self, path: str) -> bool:
+        return not any(stored.last_episode for stored in self._paths.get(path, ()))
+
+    def _number(self, environment_id: Expression, path: str) -> Expression:
+        def number(evaluation: int) -> Expression | None:
+            if not (stored := [one for one in self._paths.get(path, ()) if one.evaluation == evaluation]):
+                return None
+            if len(self._run_ids) == 1:
+                return whole(stored[0].number)
+            owner, named = tables.environments.alias(), tables.attribute_paths.alias()
+            own = named.c.run_id == owner.c.run_id, named.c.path == path, named.c.evaluation == whole(evaluation)
+            search = sa.select(named.c.number).select_from(join_in_order(owner, named, *own))
+            return search.where(owner.c.id == environment_id).correlate_except(owner, named).scalar_subquery()
+
+        numbers = [found for found in map(number, (1, 0) if self._evaluation else (0, 1)) if found is not None]
+        if len(numbers) < 2:
+            return numbers[0] if numbers else whole(-1)
+        row = tables.attribute_versions.alias()
+        own = sa.select(row.c.path_number).where(
+            row.c.environment_id == environment_id, row.c.path_number == numbers[0]
+        )
+        return sa.func.coalesce(own.limit(whole(1)).correlate_except(row).scalar_subquery(), numbers[1])
+
+    def versions(self, environment_id: Expression, path: str) -> tuple[sa.FromClause, list[Expression]]:
+        row = tables.attribute_versions.alias()
+        return row, [row.c.environment_id == environment_id, row.c.path_number == self._number(environment_id, path)]
+
+    def value(self, version: sa.FromClause) -> Value:
+        c = version.c
+        names = ((whole(kind), sa.literal_column(f"'{name}'", sa.Text)) for kind, name in enumerate(KIND_NAMES) if name)
+        exact = sa.func.coalesce(sa.cast(c.text, sa.BigInteger), sa.cast(c.number, sa.BigInteger))
+        return Value(
+            sa.case(*names, value=c.kind),
+            sa.case((c.kind.between(whole(kinds.INT), whole(kinds.TIMESTAMP)), exact)),
+            sa.case((c.kind <= whole(kinds.INT), c.number)),
+            sa.case((c.kind >= whole(kinds.STRING), c.text)),
+        )
+
+    def packed(self, version: sa.FromClause) -> tuple[Expression, Expression, Expression]:
+        return version.c.kind, version.c.number, version.c.text
+
+    def _holding(self, environment_id: Expression, path: str, episode: Expression) -> tuple[Any, sa.FromClause]:
+        version, own = self.versions(environment_id, path)
+        search = sa.select().where(*own, version.c.episode <= episode).order_by(version.c.episode.desc())
+        return search.select_from(version).limit(whole(1)).correlate_except(version), version
+
+    def as_of(self, environment_id: Expression, path: str, episode: Expression, read: Reader) -> Expression:
+        search, version = self._holding(environment_id, path, episode)
+        return search.add_columns(read(self.value(version))).scalar_subquery()
+
+    def begins_within(self, environment_id: Expression, path: str, after: Expression, last: Expression) -> Expression:
+        version, own = self.versions(environment_id, path)
+        return sa.exists().where(*own, version.c.episode > after, version.c.episode <= last).correlate_except(version)
+
+    def overlapping(self, ranges: sa.FromClause, path: str) -> tuple[sa.FromClause, sa.FromClause]:
+        environment_id, low, high, *_ = ranges.c
+        search, earlier = self._holding(environment_id, path, low)
+        start = sa.func.coalesce(search.add_columns(earlier.c.episode).scalar_subquery(), low)
+        version, own = self.versions(environment_id, path)
+        return join_in_order(ranges, version, *own, version.c.episode >= start, version.c.episode <= high), version
+
+    def all_at(self, environment_id: int, episode: int) -> dict[str, StoredAttribute]:
+        named, row, other = (
+            tables.attribute_paths.alias(),
+            tables.attribute_versions.alias(),
+            tables.attribute_versions.alias(),
+        )
+        own = [[one.c.environment_id == environment_id, one.c.path_number == named.c.number] for one in (row, other)]
+        latest = sa.select(sa.func.max(other.c.episode)).where(*own[1]).correlate_except(other)
+        # With no version by this episode it takes a later one, which shows that the environment has the path.
+        holding = sa.func.coalesce(latest.where(other.c.episode <= episode).scalar_subquery(), latest.scalar_subquery())
+        found = sa.select(named.c.path, row.c.episode, *self.packed(row)).where(
+            among_ids(named.c.run_id, self._run_ids)
+        )
+        found = found.select_from(join_in_order(named, row, *own[0], row.c.episode == holding))
+        found = found.where(named.c.evaluation == 0) if self._evaluation is False else found
+        preferred_last = named.c.evaluation if self._evaluation else named.c.evaluation.desc()
+        return {
+            path: unpack_attribute(*value) if since <= episode else StoredAttribute()
+            for path, since, *value in self._connection.execute(found.order_by(preferred_last))
+        }
+
+
+class _FirstFormatVersions(VersionSearch):
+    def kinds(self, path: str | None = None) -> set[tuple[str, str]]:
+        row, owners = first_tables.environment_attributes.alias(), tables.environments
+        own = row.c.environment_id == owners.c.id, sa.true() if path is None else row.c.path == path
+        found = sa.select(row.c.path, row.c.kind).select_from(join_in_order(owners, row, *own)).distinct()
+        found = found.where(self.chosen, row.c.kind.is_not(None), row.c.until_episode > row.c.episode)
+        return set(map(tuple, self._connection.execute(found)))  # type: ignore[arg-type]
+
+    def is_constant(self, path: str) -> bool:
+        return False
+
+    def versions(self, environment_id: Expression, path: str) -> tuple[sa.FromClause, list[Expression]]:
+        row = first_tables.environment_attributes.alias()
+        return row, [row.c.environment_id == environment_id, row.c.path == path, row.c.until_episode > row.c.episode]
+
+    def value(self, version: sa.FromClause) -> Value:
+        return Value.of_row(version)
+
+    def packed(self, version: sa.FromClause) -> tuple[Expression, Expression, Expression]:
+        c = version.c
+        names = ((name, whole(kind)) for kind, name in enumerate(KIND_NAMES) if name)
+        number = sa.func.coalesce(c.float_value, sa.cast(c.int_value, sa.Double))
+        text = sa.func.coalesce(c.text_value, sa.cast(c.int_value, sa.Text))
+        return sa.case(*names, value=c.kind, else_=whole(kinds.UNSET)), number, text
+
+    def _ending_after(self, environment_id: Expression, path: str, episode: Expression) -> tuple[Any, sa.FromClause]:
+        """Only the first version that ends later can hold, so the search stops there."""
+        version, own = self.versions(environment_id, path)
+        search = sa.select().where(*own, version.c.until_episode > episode).order_by(version.c.until_episode)
+        return search.select_from(version).limit(whole(1)).correlate_except(version), version
+
+    def as_of(self, environment_id: Expression, path: str, episode: Expression, read: Reader) -> Expression:
+        search, version = self._ending_after(environment_id, path, episode)
+        return search.add_columns(sa.case((version.c.episode <= episode, read(self.value(version))))).scalar_subquery()
+
+    def begins_within(self, environment_id: Expression, path: str, after: Expression, last: Expression) -> Expression:
+        search, version = self._ending_after(environment_id, path, after)
+        following = sa.case((version.c.episode > after, version.c.episode), else_=version.c.until_episode)
+        return sa.func.coalesce(search.add_columns(following).scalar_subquery(), whole(tables.FOREVER)) <= last
+
+    def overlapping(self, ranges: sa.FromClause, path: str) -> tuple[sa.FromClause, sa.FromClause]:
+        environment_id, low, high, *_ = ranges.c
+        search, later = self._ending_after(environment_id, path, high)
+        version, own = self.versions(environment_id, path)
+        end = search.add_columns(later.c.until_episode).scalar_subquery()
+        ends = version.c.until_episode > low, version.c.until_episode <= end, version.c.episode <= high
+        return join_in_order(ranges, version, *own, *ends), version
+
+    def all_at(self, environment_id: int, episode: int) -> dict[str, StoredAttribute]:
+        row = first_tables.environment_attributes
+        holding = row.c.environment_id == environment_id, row.c.episode <= episode, row.c.until_episode > episode
+        found = self._connection.execute(sa.select(row.c.path, *Value.of_row(row)).where(*holding))
+        return {path: StoredAttribute(*value) for path, *value in found}
+
+
+def version_search(
+    connection: sa.Connection,
+    revision: str,
+    run_ids: Sequence[int],
+    environment_id: int | None = None,
+    evaluation: bool | None = None,
+) -> VersionSearch:
+    kind = _FirstFormatVersions if revision == first_tables.FIRST_FORMAT else _Versions
+    return kind(connection, run_ids, environment_id, evaluation)
+
+
+def every_version(
+    connection: sa.Connection, revision: str, run_id: int, evaluation: bool
+) -> Iterator[list[tuple[str, str, int, int, int | None, int, StoredAttribute]]]:
+    """A run's (environment, path, episode, until_episode, rl_step, logged_at, value), in batches.
+
+    A version that was replaced ends where it begins, and comes before the one that replaced it.
+    """
+    owners = tables.environments
+    if revision == first_tables.FIRST_FORMAT:
+        c = first_tables.environment_attributes.c
+        found = sa.select(owners.c.name, c.path, c.episode, c.until_episode, c.rl_step, c.logged_at)
+        found = found.add_columns(*(c[name] for name in Value._fields)).order_by(c.id)
+        found = found.where(c.environment_id == owners.c.id, owners.c.run_id == run_id, sa.literal(not evaluation))
+        for rows in in_batches(connection, found, _ROWS_PER_FETCH):
+            yield [(*row[:6], StoredAttribute(*row[6:])) for row in rows]
+        return
+    named = tables.attribute_paths.c
+    stored = sa.select(named.number, named.path, named.logged_since).filter_by(
+        run_id=run_id, evaluation=int(evaluation)
+    )
+    paths = {number: (path, since) for number, path, since in connection.execute(stored)}
+    for table in (tables.replaced_attributes, tables.attribute_versions) if paths else ():
+        row, later = table.alias(), table.alias()
+        c = row.c
+        following = sa.select(sa.func.min(later.c.episode)).correlate_except(later)
+        following = following.where(later.c.environment_id == c.environment_id, later.c.path_number == c.path_number)
+        until = sa.func.coalesce(following.where(later.c.episode > c.episode).scalar_subquery(), whole(tables.FOREVER))
+        found = sa.select(owners.c.name, c.path_number, c.episode, c.episode.label("until") if "id" in c else until)
+        found = found.add_columns(sa.func.nullif(c.rl_step, tables.NONE), c.logged_after, c.kind, c.number, c.text)
+        found = found.select_from(join_in_order(owners, row, c.environment_id == owners.c.id))
+        found = found.where(owners.c.run_id == run_id, among_ids(c.path_number, paths)).order_by(c.get("id"))
+        for rows in in_batches(connection, found, _ROWS_PER_FETCH):
+            yield [
+                (name, paths[number][0], episode, until, rl_step, paths[number][1] + after, unpack_attribute(*value))
+                for name, number, episode, until, rl_step, after, *value in rows
+            ]

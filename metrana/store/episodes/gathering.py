@@ -1,0 +1,121 @@
+"""The results and attributes of many given episodes, as arrays.
+
+SQL would search for each value, and hand it over in a row as wide as the table. Reading the stretches that hold them
+and lining them up here is several times quicker.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import sqlalchemy as sa
+from numpy.typing import NDArray
+
+from metrana.model.attributes import UNSET
+from metrana.store import tables
+from metrana.store.databases.expressions import Expression, whole
+from metrana.store.databases.joins import join_in_order
+from metrana.store.episodes.attribute_search import VersionSearch
+from metrana.store.episodes.result_search import ResultColumn, ResultSearch, by_sheet
+from metrana.store.episodes.value_lists import in_lists
+from metrana.store.records.columns import Floats, Ints
+
+_WIDEST_GAP = 8  # episodes that nobody asked for, within a stretch
+_KINDS = UNSET + 1
+
+
+class Packed(NamedTuple):
+    """A `PackedAttribute` for each episode."""
+
+    kind: Ints
+    number: Floats
+    text: NDArray[np.object_]
+
+
+class Gatherer:
+    """For pairs of an environment's id and an episode, in any order. Each result has an item for each pair."""
+
+    def __init__(self, connection: sa.Connection, environment_ids: Ints, episodes: Ints) -> None:
+        self._connection = connection
+        order = np.lexsort((episodes, environment_ids))
+        environment_ids, episodes = environment_ids[order], episodes[order]
+        begins = (np.diff(environment_ids, prepend=-1) != 0) | (np.diff(episodes, prepend=0) > _WIDEST_GAP)
+        first, stretch = np.flatnonzero(begins), np.cumsum(begins) - 1
+        low, high = episodes[first], episodes[np.append(first, len(order))[1:] - 1]
+        # The stretches are laid end to end, so that one number places an episode.
+        self._starts, self._size = np.cumsum(high - low + 1) - (high - low + 1), int((high - low + 1).sum())
+        self._wanted = np.empty_like(order)
+        self._wanted[order] = self._starts[stretch] + episodes - low[stretch]
+        self._stretches = list(in_lists(environment_ids[first], low, high, self._starts))
+
+    def attribute(self, search: VersionSearch, path: str) -> Packed:
+        def statement(stretches: sa.FromClause) -> sa.Select[Any]:
+            joined, version = search.overlapping(stretches, path)
+            kind, number, text = search.packed(version)
+            episode = sa.case((version.c.episode < stretches.c[1], stretches.c[1]), else_=version.c.episode)
+            return sa.select(_place(stretches, episode) * whole(_KINDS) + kind, number, text).select_from(joined)
+
+        coded, numbers, texts = self._fetch(map(statement, self._stretches), 3)
+        places, kinds = np.divmod(np.array(coded, dtype=np.int64), _KINDS)
+        index, begun = np.full(self._size, -1), np.zeros(self._size, dtype=np.int64)
+        index[places], begun[places], begun[self._starts] = np.arange(len(places)), places, self._starts
+        index = index[np.maximum.accumulate(begun)[self._wanted]]
+        columns = np.append(kinds, UNSET), np.array([*numbers, None], np.float64), np.array([*texts, None], object)
+        return Packed(*(column[index] for column in columns))
+
+    def results(self, series: Mapping[int, ResultColumn | None]) -> dict[int, tuple[Floats, NDArray[np.bool_]]]:
+        """For each series by id, its values, with NaN where it has none, and where it has one."""
+        found = {}
+        for series_id in (series_id for series_id, column in series.items() if column is None):
+            places, values = self._fetch((_of_series(series_id, stretches) for stretches in self._stretches), 2)
+            found[series_id] = self._lined_up(np.array(places, dtype=np.int64), np.array(values, dtype=np.float64))
+        for sheet_id, slots in by_sheet({key: column for key, column in series.items() if column}).items():
+            statements = (_of_sheet(sheet_id, list(slots), stretches) for stretches in self._stretches)
+            coded, *columns = self._fetch(statements, 1 + len(slots))
+            at, masks = np.divmod(np.array(coded, dtype=np.int64), 1 << tables.SHEET_SLOTS)
+            for (slot, series_id), values in zip(slots.items(), columns, strict=True):
+                has = masks >> slot & 1 != 0
+                found[series_id] = self._lined_up(at[has], np.array(values, dtype=np.float64)[has])
+        return found
+
+    def _lined_up(self, places: Ints, values: Floats) -> tuple[Floats, NDArray[np.bool_]]:
+        index = np.full(self._size, -1)
+        index[places] = np.arange(len(places))
+        return np.append(values, np.nan)[index[self._wanted]], index[self._wanted] >= 0
+
+    def _fetch(self, statements: Iterator[sa.Select[Any]], width: int) -> list[Sequence[Any]]:
+        rows: list[Any] = []
+        for statement in statements:
+            with self._connection.execute(statement) as result:
+                rows += fetch_plain_rows(result)
+        return [[row[index] for row in rows] for index in range(width)]
+
+
+def fetch_plain_rows(result: sa.CursorResult[Any]) -> Sequence[Any]:
+    """The driver's own tuples, for columns that need no conversion. SQLAlchemy's rows would double the time."""
+    driver_error = result.context.dialect.loaded_dbapi.Error
+    try:
+        return result.cursor.fetchall()
+    except driver_error as error:
+        raise sa.exc.DBAPIError.instance(None, None, error, driver_error) from error
+
+
+def _place(stretches: sa.FromClause, episode: Expression) -> Expression:
+    return stretches.c[3] + (episode - stretches.c[1]).self_group()
+
+
+def _within(stretches: sa.FromClause, columns: Any) -> list[Expression]:
+    return [columns.environment_id == stretches.c[0], columns.episode.between(stretches.c[1], stretches.c[2])]
+
+
+def _of_series(series_id: int, stretches: sa.FromClause) -> sa.Select[Any]:
+    search = ResultSearch.of({series_id: None})
+    found = sa.select(_place(stretches, search.c.episode), search.c.value)
+    return found.select_from(search.after(stretches, *_within(stretches, search.c)))
+
+
+def _of_sheet(sheet_id: int, slots: list[int], stretches: sa.FromClause) -> sa.Select[Any]:
+    row = tables.results.alias()
+    joined = join_in_order(stretches, row, row.c.sheet_id == whole(sheet_id), *_within(stretches, row.c))
+    coded = _place(stretches, row.c.episode) * whole(1 << tables.SHEET_SLOTS) + row.c.slots
+    return sa.select(coded, *(row.c[f"value{slot}"] for slot in slots)).select_from(joined)

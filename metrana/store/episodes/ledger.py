@@ -1,0 +1,205 @@
+"""Keeping the episodes table true to the points."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+
+from metrana.store import tables
+from metrana.store.databases.bulk import copy_rows, delete_rows, insert_rows, read_rows, replacing
+from metrana.store.databases.expressions import whole
+from metrana.store.databases.joins import join_in_order
+from metrana.store.episodes import spans as s
+from metrana.store.episodes.episode_search import is_evaluation, row_start, step_streams
+from metrana.store.episodes.result_rows import is_for_evaluation
+from metrana.store.episodes.value_lists import in_lists
+from metrana.store.records.columns import Ints, Points, stretch_starts
+from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT
+from metrana.store.records.run_ids import RunIds
+from metrana.store.tables import NONE, episode_counts, episodes
+
+# The table's columns, in the order of the rows of an array of spans. The owner stands for the first two of its key.
+_COLUMNS = (
+    "episode", "count", "first_env_step", "first_step_at", "first_result_at", "last_result_at", "last_step_at",
+    "last_env_step", "growing", "stride", "jump",
+)  # fmt: skip
+_ENOUGH_STRIDES = 16  # a row with as many is not opened merely to be made longer
+_ADD_COUNTS = "DO UPDATE SET " + ", ".join(
+    f"{name} = {episode_counts.name}.{name} + excluded.{name}" for name in ("episodes", "completed")
+)
+
+
+class EpisodeLedger:
+    """Is told of a batch's points, and then brings the table up to date. It keeps nothing from batch to batch."""
+
+    def __init__(self) -> None:
+        self._spans: list[Ints] = []
+        self._replaced: list[Ints] = []
+
+    def note_steps(self, ids: RunIds, points: Points, before: Ints | None, tracks: Ints | None = None) -> None:
+        """`points.environment` has the codes of streams, each one's points together and in order.
+
+        `before` has each stream's episode, env step and RL step before them; it is None if they fill a gap. Each row of
+        `tracks` has the id of a series in the points, and then those of the series that share its positions.
+        """
+        codes, episode, env_step, rl_step = points[:4]
+        begins = np.ones(len(episode), dtype=bool)
+        np.not_equal(codes[1:], codes[:-1], out=begins[1:])
+        heads, found = np.flatnonzero(begins), []
+        begins[1:] |= episode[1:] != episode[:-1]
+        kept = None
+        if before is not None:
+            # A stream that stays in its episode changes no row. One that leaves it says where it had got to.
+            leaves = before[0] != episode[np.append(heads[1:], len(episode)) - 1]
+            reached = {s.LAST_ENV_STEP: before[1, leaves], s.LAST_STEP_AT: before[2, leaves]}
+            found.append(s.spans_of(codes[heads[leaves]], before[0, leaves], reached))
+            kept = None if leaves.all() else leaves
+        if kept is not None or not begins.all():
+            first = np.flatnonzero(begins)
+            last = np.append(first[1:], len(episode)) - 1
+            if kept is not None:
+                chosen = kept[np.searchsorted(heads, first, side="right") - 1]
+                first, last = first[chosen], last[chosen]
+            codes, episode, ends = codes[first], episode[first], [(c[first], c[last]) for c in (env_step, rl_step)]
+        else:
+            ends = [(env_step, env_step), (rl_step, rl_step)]
+        rows = s.FIRST_ENV_STEP, s.LAST_ENV_STEP, s.FIRST_STEP_AT, s.LAST_STEP_AT
+        found.append(s.spans_of(codes, episode, dict(zip(rows, (*ends[0], *ends[1]), strict=True))))
+        spans = np.hstack(found)
+        self._note_by_stream(ids, spans[:, spans[s.EPISODE] >= 0], tracks)
+
+    def _note_by_stream(self, ids: RunIds, spans: Ints, tracks: Ints | None) -> None:
+        if not spans.size:
+            return
+        series_ids, environment_ids = spans[s.OWNER] >> SERIES_SHIFT, spans[s.OWNER] & ENVIRONMENT_MASK
+        tracks = np.unique(series_ids)[:, None] if tracks is None else tracks
+        evaluated = np.isin(
+            tracks, [row.id for key, row in ids.series.items() if key.labels and is_for_evaluation(key)]
+        )
+        for kind in (False, True):
+            own = np.isin(series_ids, tracks[(evaluated == kind).any(axis=1), 0])
+            self.note(np.vstack([environment_ids[own] * 2 + kind, spans[1:, own]]))
+
+    def note_results(self, evaluation: bool, environment_id: Ints, episode: Ints, rl_step: Ints) -> None:
+        facts = dict.fromkeys((s.FIRST_RESULT_AT, s.LAST_RESULT_AT), rl_step)
+        self.note(s.spans_of(environment_id * 2 + evaluation, episode, facts))
+
+    def note_replaced(self, owner: Ints, episode: Ints) -> None:
+        """These completed episodes have lost an EPISODE point, so their results are read again."""
+        spans = np.full((s.STRIDE, len(owner)), NONE)
+        spans[s.OWNER], spans[s.EPISODE], spans[s.COUNT] = owner, episode, 1
+        self.note(spans)
+        self._replaced.append(spans)
+
+    def note(self, spans: Ints) -> None:
+        if spans.size:
+            self._spans.append(spans)
+
+    def save(self, connection: sa.Connection, run_id: int) -> None:
+        """Call it once the points and their streams are stored."""
+        noted, replaced, self._spans, self._replaced = self._spans, self._replaced, [], []
+        if not noted:
+            return
+        new = s.merged(np.hstack(noted))
+        first = stretch_starts(new[s.OWNER])
+        last = np.append(first[1:], new.shape[1]) - 1
+        owner, low, high = new[s.OWNER, first], new[s.EPISODE, first], new[s.EPISODE, last] + new[s.COUNT, last] - 1
+        old = _rows_around(connection, owner, low, high)
+        # Single episodes go in as spans that say nothing, so that each is cut out and can be changed alone.
+        growing = _growing(connection, owner, low, high)
+        spans = s.merged(np.hstack([s.from_rows(old), new, growing])) if old.size or growing.size else new
+        at = np.searchsorted(owner, spans[s.OWNER])
+        spans[s.GROWING, (spans[s.EPISODE] >= low[at]) & (spans[s.EPISODE] <= high[at])] = 0
+        spans[s.GROWING, s.places(*growing[:2], *spans[:2])[0]] = 1
+        if replaced:
+            results = _read_results(connection, run_id, np.unique(np.hstack(replaced)[:2], axis=1))
+            spans[s.RESULTS, s.places(*results[:2], *spans[:2])[0]] = results[2:]
+        replace_rows(connection, run_id, old, s.to_rows(spans))
+
+
+def row_columns(row: sa.FromClause) -> list[sa.ColumnElement[int]]:
+    return [(row.c.environment_id * whole(2) + row.c.evaluation).label("owner"), *(row.c[name] for name in _COLUMNS)]
+
+
+def read_sorted(connection: sa.Connection, statements: Iterable[sa.Select[Any]], width: int) -> Ints:
+    """The integers that they select, as the columns of an array, sorted by the first two."""
+    found = [row for statement in statements for row in read_rows(connection, statement)]
+    table = np.array(found, dtype=np.int64).reshape(-1, width).T
+    return table.take(np.lexsort(table[1::-1]), axis=1)
+
+
+def replace_rows(connection: sa.Connection, run_id: int, old: Ints, new: Ints) -> None:
+    """Write what differs between these sorted rows, and keep the run's counts."""
+    at, is_stored = s.places(*new[:2], *old[:2])
+    gone = np.delete(old, at[is_stored], axis=1)
+    delete_rows(connection, episodes, {**_key(gone), "episode": gone[s.EPISODE]})
+    stored = new[:, is_stored]
+    changed = stored[:, (stored != old[:, at[is_stored]]).any(axis=0)]
+    insert_rows(connection, episodes, _as_columns(changed), replacing(*_COLUMNS[1:]))
+    copy_rows(connection, episodes, _as_columns(new[:, ~is_stored]))
+    gained = _counts(new) - _counts(old)
+    kinds = np.flatnonzero(gained.any(axis=0))
+    counts = {"run_id": [run_id] * len(kinds), "evaluation": kinds, "episodes": gained[0, kinds]}
+    insert_rows(connection, episode_counts, {**counts, "completed": gained[1, kinds]}, _ADD_COUNTS)
+
+
+def _key(rows: Ints) -> dict[str, Ints]:
+    return {"environment_id": rows[s.OWNER] // 2, "evaluation": rows[s.OWNER] % 2}
+
+
+def _as_columns(rows: Ints) -> dict[str, Ints]:
+    return {**_key(rows), **dict(zip(_COLUMNS, rows[1:], strict=True))}
+
+
+def _counts(rows: Ints) -> Ints:
+    """All episodes and the completed ones, each for training and for evaluation."""
+    counts = np.stack([rows[s.COUNT], rows[s.COUNT] * (rows[s.FIRST_RESULT_AT] != NONE)])
+    return np.stack([counts[:, rows[s.OWNER] % 2 == kind].sum(axis=1) for kind in (0, 1)], axis=1)
+
+
+def _rows_around(connection: sa.Connection, owner: Ints, low: Ints, high: Ints) -> Ints:
+    """The rows that hold these ranges of episodes, and those just before that they might continue."""
+
+    def search(ranges: sa.FromClause) -> sa.Select[Any]:
+        environment_id, evaluation, first, last = ranges.c
+        row = episodes.alias()
+        own = row.c.environment_id == environment_id, row.c.evaluation == evaluation
+        near = row.c.episode >= row_start(environment_id, evaluation, first, back=2), row.c.episode <= last
+        return sa.select(*row_columns(row)).select_from(join_in_order(ranges, row, *own, *near))
+
+    rows = read_sorted(connection, map(search, in_lists(owner // 2, owner % 2, low, high)), s.JUMP + 1)
+    overlaps = rows[s.EPISODE] + rows[s.COUNT] > low[np.searchsorted(owner, rows[s.OWNER])]
+    return rows[:, overlaps | (rows[s.COUNT] < _ENOUGH_STRIDES * rows[s.STRIDE])]
+
+
+def _growing(connection: sa.Connection, owner: Ints, low: Ints, high: Ints) -> Ints:
+    """The episodes in these ranges in which a stream has its latest step."""
+
+    def search(ranges: sa.FromClause) -> sa.Select[Any]:
+        environment_id, evaluation, first, last = ranges.c
+        joined, stream, series = step_streams(ranges, environment_id)
+        found = sa.select((environment_id * whole(2) + evaluation).label("owner"), stream.c.last_episode).distinct()
+        found = found.select_from(joined).where(stream.c.last_episode.between(first, last))
+        return found.where(is_evaluation(series) == evaluation)
+
+    found = read_sorted(connection, map(search, in_lists(owner // 2, owner % 2, low, high)), 2)
+    spans = np.full((s.STRIDE, found.shape[1]), NONE)
+    spans[:2], spans[s.COUNT] = found, 1
+    return spans
+
+
+def _read_results(connection: sa.Connection, run_id: int, wanted: Ints) -> Ints:
+    """The owner, the episode, and the lowest and highest RL step of the EPISODE points of each."""
+    place = tables.result_columns.c
+    sheets = sa.select(place.sheet_id, place.evaluation).where(place.run_id == run_id).distinct().subquery()
+
+    def search(named: sa.FromClause) -> sa.Select[Any]:
+        owner, environment_id, evaluation, episode = named.c
+        row = tables.results.alias()
+        own = row.c.sheet_id == sheets.c.sheet_id, row.c.environment_id == environment_id, row.c.episode == episode
+        joined = join_in_order(join_in_order(named, sheets, sheets.c.evaluation == evaluation), row, *own)
+        ends = sa.func.min(row.c.rl_step).label("first"), sa.func.max(row.c.rl_step).label("last")
+        return sa.select(owner, episode, *ends).select_from(joined).group_by(owner, episode)
+
+    return read_sorted(connection, map(search, in_lists(wanted[0], wanted[0] // 2, wanted[0] % 2, wanted[1])), 4)

@@ -1,0 +1,132 @@
+"""EPISODE points as SQL, a row for each, from a store of any format."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from metrana.store import tables
+from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
+from metrana.store.databases.joins import join_in_order
+from metrana.store.episodes import first_tables
+
+
+class ResultColumn(NamedTuple):
+    """Where a series has its values. In format 0001 none has such a place."""
+
+    sheet_id: int
+    slot: int
+
+
+class _Columns(dict[str, Expression]):
+    __getattr__ = dict.__getitem__
+
+
+@dataclass(frozen=True)
+class ResultSearch:
+    """One search for EPISODE points, which are indexed by series, environment and episode, and by series and RL step.
+
+    `c` has `series_id`, `environment_id`, `episode`, `rl_step`, `timestamp`, `value` and `bits`.
+    """
+
+    c: Any
+    row: sa.FromClause
+    conditions: tuple[Expression, ...]
+    place: tuple[sa.FromClause, Expression] | None = None  # the series' columns, where the statement looks them up
+
+    @classmethod
+    def of(cls, series: Mapping[int, ResultColumn | None]) -> "ResultSearch":
+        """For these series, by id."""
+        columns = [column for column in series.values() if column is not None]
+        if not series:
+            # Any table will do, and this one is in every format.
+            row = tables.run_points.alias()
+            return cls._over(row, (sa.false(),), row.c.series_id, row.c.value, row.c.step)
+        if len(columns) != 1:
+            return cls.where(lambda series_id: among_ids(series_id, series), first_format=not columns)
+        row, ((sheet_id, slot),) = tables.results.alias(), columns
+        own = row.c.sheet_id == whole(sheet_id), _has_slot(row, whole(slot))
+        return cls._over(row, own, unindexed(whole(*series)), row.c[f"value{slot}"])
+
+    @classmethod
+    def where(cls, chosen: Callable[[Expression], Expression], *, first_format: bool) -> "ResultSearch":
+        """For the series whose id passes a test."""
+        if first_format:
+            row = first_tables.episode_points.alias()
+            return cls._over(row, (chosen(row.c.series_id),), row.c.series_id, row.c.value)
+        row, place = tables.results.alias(), tables.result_columns.alias()
+        slots = ((whole(slot), row.c[f"value{slot}"]) for slot in range(tables.SHEET_SLOTS))
+        value = sa.case(*slots, value=place.c.slot)
+        search = cls._over(
+            row, (row.c.sheet_id == place.c.sheet_id, _has_slot(row, place.c.slot)), place.c.series_id, value
+        )
+        return cls(search.c, row, search.conditions, (place, chosen(place.c.series_id)))
+
+    @classmethod
+    def _over(
+        cls,
+        row: sa.FromClause,
+        conditions: tuple[Expression, ...],
+        series_id: Expression,
+        value: Expression,
+        missing: Expression | None = None,
+    ) -> "ResultSearch":
+        names = ("environment_id", "episode", "rl_step", "timestamp", "bits")
+        plain = {name: row.c[name] if missing is None else row.c.get(name, missing) for name in names}
+        return cls(_Columns(plain, series_id=series_id, value=value), row, conditions)
+
+    def after(self, left: sa.FromClause, *conditions: Expression) -> sa.FromClause:
+        """A join of each row of `left` with the points that pass."""
+        if self.place is not None:
+            left = join_in_order(left, *self.place)
+        return join_in_order(left, self.row, *self.conditions, *conditions)
+
+    def select(self, *conditions: Expression) -> sa.Select[Any]:
+        """A statement with no columns yet, over the points that pass. It may stand within another, and refer to it."""
+        if self.place is None:
+            return sa.select().select_from(self.row).where(*self.conditions, *conditions).correlate_except(self.row)
+        place, chosen = self.place
+        joined = join_in_order(place, self.row, *self.conditions, *conditions)
+        return sa.select().select_from(joined).where(chosen).correlate_except(self.row, place)
+
+
+def highest_ended_episode(revision: str, stream: sa.FromClause, axis: str, limit: int) -> Expression:
+    """The highest episode in which a stream has an EPISODE point at or before `limit` on the axis; else NULL."""
+    if revision == first_tables.FIRST_FORMAT:
+        row = first_tables.episode_points.alias()
+        own = [row.c.series_id == stream.c.series_id]
+    else:
+        row, place = tables.results.alias(), tables.result_columns.alias()
+        sheet_id, slot = (
+            sa.select(column).where(place.c.series_id == stream.c.series_id).correlate_except(place).scalar_subquery()
+            for column in (place.c.sheet_id, place.c.slot)
+        )
+        own = [row.c.sheet_id == sheet_id, _has_slot(row, slot)]
+    # The index by RL step would visit every environment's points.
+    position = row.c.episode if axis == "episode" else unindexed(row.c.rl_step)
+    search = sa.select(row.c.episode).where(*own, row.c.environment_id == stream.c.environment_id)
+    search = search.where(position <= whole(limit)).order_by(row.c.episode.desc()).limit(whole(1))
+    return search.correlate_except(row).scalar_subquery()
+
+
+def result_places(connection: sa.Connection, revision: str, *conditions: Expression) -> dict[int, ResultColumn]:
+    """The columns of the series that pass these conditions."""
+    if revision == first_tables.FIRST_FORMAT:
+        return {}
+    place = tables.result_columns.alias()
+    joined = join_in_order(tables.series, place, place.c.series_id == tables.series.c.id)
+    found = sa.select(place.c.series_id, place.c.sheet_id, place.c.slot).select_from(joined).where(*conditions)
+    return {series_id: ResultColumn(*column) for series_id, *column in connection.execute(found)}
+
+
+def by_sheet(places: Mapping[int, ResultColumn]) -> dict[int, dict[int, int]]:
+    """For each sheet, the id of the series in each slot."""
+    sheets: dict[int, dict[int, int]] = {}
+    for series_id, (sheet_id, slot) in places.items():
+        sheets.setdefault(sheet_id, {})[slot] = series_id
+    return sheets
+
+
+def _has_slot(row: sa.FromClause, slot: Expression) -> Expression:
+    return row.c.slots.op(">>")(slot).self_group().op("&")(whole(1)).self_group() != whole(0)

@@ -1,0 +1,110 @@
+"""The episodes table and attributes against the naive model: as written today, by the first release, and upgraded."""
+
+import os
+import pickle
+import subprocess
+import sys
+from itertools import product
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+
+import metrana
+from metrana.query import QueryClient
+from metrana.store import tables as store_tables
+from metrana.store.formats.revisions import revision_of
+from tests.query import episode_worlds
+from tests.query.agreement import Interview
+from tests.query.conftest import SEEDS, THOROUGHNESS, World
+from tests.query.histories import ATTRIBUTES
+from tests.query.naive import aggregates, tables
+from tests.query.naive.data import EPISODE, NaiveRun
+from tests.query.naive.selectors import Selector, real_options
+from tests.query.test_random_environments import same_aggregate, same_table
+from tests.support.first_release import first_release_environment
+from tests.write.stored import Stored
+
+pytestmark = pytest.mark.filterwarnings("ignore::metrana.MetranaWarning")
+
+
+def written_by_the_first_release(store, seed, folder):
+    environment = first_release_environment()
+    environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[2])
+    command = [sys.executable, "-m", episode_worlds.__name__, store, str(seed)]
+    return pickle.loads(subprocess.check_output(command, cwd=folder, env=environment))
+
+
+@pytest.fixture(scope="module", params=list(product(SEEDS, ["new", "first", "upgraded"])), ids="{0[1]}{0[0]}".format)
+def world(request, new_store, tmp_path_factory):
+    (seed, origin), store = request.param, new_store()
+    if origin == "new":
+        runs = episode_worlds.write_runs(store, seed)
+    else:
+        runs = written_by_the_first_release(store, seed, tmp_path_factory.mktemp("first"))
+    if origin == "upgraded":
+        assert metrana.upgrade(store)
+    with QueryClient(store) as client:
+        with client.engine.connect() as connection:
+            assert (revision_of(connection) == "0001") == (origin == "first")
+            began = dict(connection.execute(sa.select(store_tables.runs.c.name, store_tables.runs.c.created_at)).all())
+        for run in runs:
+            run.began = began[run.name]
+        for name in began if origin != "first" else ():
+            Stored(store, name)
+        yield World(f"{seed}/{origin}", client, runs, [])
+
+
+def interview(world, count):
+    return Interview(world.seed, [world.runs[0], *world.runs], count * THOROUGHNESS)
+
+
+def test_episodes_table(world):
+    def arguments(ask):
+        scope = ask.some(environments=(0.3, ask.environments), x_range=(0.7, ask.range), completed=(0.3, lambda: True))
+        return ask.table_options("max_episodes") | scope
+
+    interview(world, 6).hold(arguments, tables.episodes_table, world.client.fetch_rl_episodes, same_table)
+
+
+def test_aggregate_across_episodes(world):
+    def arguments(ask):
+        x = {"x_range": ask.any_range(), **ask.bucket_options()} if ask.chance(0.8) else {}
+        series = Selector("ret", EPISODE, function="sum") if ask.chance(0.6) else ask.summary()
+        return {"series": series, **x, **ask.aggregate_options()}
+
+    call = world.client.aggregate_rl_episodes
+    interview(world, 9).hold(arguments, aggregates.across_episodes, call, same_aggregate("episodes"))
+
+
+def test_every_attribute_and_result_of_every_episode(world):
+    results = [Selector("ret", EPISODE, function=name) for name in ("sum", "count", "std")]
+    arguments = {
+        "attributes": list(ATTRIBUTES),
+        "series_summaries": [*results, Selector("wild", EPISODE, function="min")],
+    }
+    for run in world.runs:
+        frame = world.client.fetch_rl_episodes(run.name, **real_options(arguments))
+        assert same_table(frame, tables.episodes_table(run, **arguments), arguments)
+
+
+@pytest.mark.parametrize("order", ["", "ASC", "DESC"])
+def test_a_page_is_that_part_of_the_whole_list(world, order):
+    run, summary = world.runs[0], "ret(scale=EPISODE):max"
+    options = {"series_summaries": summary, "order_by": (order and f"{summary} {order}") or None}
+    for narrowed in ({}, {"completed": True, "environments": run.environments[1:]}):
+        whole = world.client.fetch_rl_episodes(run.name, **options, **narrowed)
+        for skip in (0, len(whole) // 3, len(whole) - 2, len(whole)):
+            page = world.client.fetch_rl_episodes(run.name, max_episodes=7, skip=skip, **options, **narrowed)
+            assert page.equals(whole[skip : skip + 7].reset_index(drop=True))
+            assert page.attrs["total_count"] == len(whole) > 20
+
+
+@pytest.mark.parametrize("evaluation", [False, True])
+def test_training_and_evaluation_each_have_their_own_episodes(world, evaluation):
+    for run in world.runs:
+        points = [point for point in run.points if ("evaluation" in dict(point.series.labels)) == evaluation]
+        for arguments in ({}, {"completed": True}, {"max_episodes": 3, "skip": 1}):
+            frame = world.client.fetch_rl_episodes(run.name, evaluation=evaluation, **arguments)
+            same_table(frame, tables.episodes_table(NaiveRun(run.name, points), **arguments), arguments)
+        assert frame.attrs["total_count"] > 0
