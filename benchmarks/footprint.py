@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 
-import numpy as np
 import psutil
 
 import metrana
@@ -15,7 +14,6 @@ from benchmarks.figures import Figure, digits, print_table, ratio
 from benchmarks.setting import DATABASES, Setting
 from benchmarks.workloads import Shape, Workload
 
-_STEP_MILLIS = 10
 _STEPS_PER_FLUSH = 100
 
 
@@ -28,24 +26,10 @@ def run(setting: Setting) -> None:
     print_table("The writer's peak memory beyond its start, in MB", headings, _memory(setting))
 
 
-def _log_timed(run: metrana.Run, workload: Workload, steps_per_flush: int | None = None) -> None:
-    """Live calls with the clock of a real training, since a benchmark's own would repeat each millisecond."""
-    rollout = workload.shape.rollout_steps
-    clock = int(time.time() * 1000) + np.random.default_rng(0).integers(1, 2 * _STEP_MILLIS, workload.steps).cumsum()
-    for step, (values, episodes, now) in enumerate(
-        zip(workload.values, workload.episodes, clock.tolist(), strict=True)
-    ):
-        run.log_rl_environment_step(
-            "reward", values, step // rollout, episode=episodes, env_id=workload.ids, timestamp=now
-        )
-        if steps_per_flush and step % steps_per_flush == 0:
-            run.flush()
-
-
 def _sizes(setting: Setting) -> Iterator[list[object]]:
     def size(database: str, workload: Workload, steps_per_flush: int | None) -> str:
         store = setting.new_store(database)
-        product.write(store, workload, lambda run, workload: _log_timed(run, workload, steps_per_flush))
+        product.write(store, workload, lambda run, workload: product.log_timed(run, workload, steps_per_flush))
         return digits(product.stored_bytes(store) / workload.points)
 
     for shape in setting.shapes:

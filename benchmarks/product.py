@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import sqlalchemy as sa
 
 import metrana
@@ -11,6 +12,7 @@ from benchmarks.workloads import Workload
 from metrana.query import QueryClient, RLStepRange
 
 RUN = "benchmark"
+_STEP_MILLIS = 10
 
 
 def log_bulk(run: metrana.Run, workload: Workload) -> None:
@@ -31,6 +33,20 @@ def log_live(run: metrana.Run, workload: Workload) -> None:
     else:
         for step, (values, episodes) in enumerate(zip(workload.values, workload.episodes, strict=True)):
             run.log_rl_environment_step("reward", values, step // rollout, episode=episodes, env_id=ids)
+
+
+def log_timed(run: metrana.Run, workload: Workload, steps_per_flush: int | None = None) -> None:
+    """Live calls with the clock of a real training, since a benchmark's own would repeat each millisecond."""
+    rollout = workload.shape.rollout_steps
+    clock = int(time.time() * 1000) + np.random.default_rng(0).integers(1, 2 * _STEP_MILLIS, workload.steps).cumsum()
+    for step, (values, episodes, now) in enumerate(
+        zip(workload.values, workload.episodes, clock.tolist(), strict=True)
+    ):
+        run.log_rl_environment_step(
+            "reward", values, step // rollout, episode=episodes, env_id=workload.ids, timestamp=now
+        )
+        if steps_per_flush and step % steps_per_flush == 0:
+            run.flush()
 
 
 def write(store: str, workload: Workload, log: Callable[[metrana.Run, Workload], None]) -> float:

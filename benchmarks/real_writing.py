@@ -1,11 +1,26 @@
 """Writing the steps and run-level points of real runs, against the first release."""
 
-from benchmarks import real_shapes
-from benchmarks.figures import print_table
+import contextlib
+import functools
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import psutil
+import sqlalchemy as sa
+
+import metrana
+from benchmarks import product, real_shapes, releases
+from benchmarks.figures import digits, print_table
 from benchmarks.releases import WRITE_HEADINGS, write_rows
-from benchmarks.setting import Setting
+from benchmarks.setting import DATABASES, Setting
+from benchmarks.workloads import SHAPES, Workload
+from metrana.query import QueryClient
 
 SECTION = "writing"
+
+_PACE = 20_000  # environment steps a second
+_PACED_SECONDS = 30
 
 
 def run(setting: Setting) -> None:
@@ -16,3 +31,69 @@ def run(setting: Setting) -> None:
     }
     rows = (row for name, writing in shapes.items() for row in write_rows(setting, name, writing))
     print_table("Writing, in microseconds of CPU time and bytes a point", WRITE_HEADINGS, rows)
+    headings = ["Values", "Database", "Now", "First release", "Now / first"]
+    print_table("Bytes a point on `ppo`, with timestamps", headings, _plain_sizes(setting))
+    headings = ["Version", "Database", "Longest call, ms", "Most at risk, s", "Lost by kill -9, s", "Peak memory, MB"]
+    rows = (_paced(setting, database, first) for first in (False, True) for database in DATABASES)
+    print_table(f"`wide` at {_PACE:,} environment steps a second", headings, rows)
+
+
+_PLAIN_VALUES = {
+    "constant": lambda noise: np.ones_like(noise),
+    "boolean": lambda noise: noise > 0,
+    "19 in 20 are zero": lambda noise: noise * (np.abs(noise) > 1.96),
+}
+
+
+def _plain(name: str, size: float) -> real_shapes.Prepared:
+    workload = Workload(SHAPES[0], int(5_000_000 * size))
+    workload.values = _PLAIN_VALUES[name](workload.values)
+    return workload.points, lambda run: product.log_timed(run, workload)
+
+
+def _plain_sizes(setting: Setting) -> Iterator[list[object]]:
+    for name in _PLAIN_VALUES:
+        for database in DATABASES:
+            now, before = (
+                releases.write(first, setting.new_store(database), functools.partial(_plain, name), setting.size).size
+                for first in (False, True)
+            )
+            yield [name, database, digits(now), digits(before), f"{digits(now / before)}x"]
+
+
+def _log_paced(store: str, steps: int) -> None:
+    """Prints when each call began and ended. It goes on until it is killed, or for twice as many steps."""
+    data, interval = real_shapes.Wide(2 * steps), real_shapes.WIDE.environments / _PACE
+    run, due = metrana.init(product.RUN, store=store), time.time()
+    for step in range(2 * steps):
+        time.sleep(max(due - time.time(), 0))
+        began = time.time()
+        data.log_step(run, step)
+        print(began, time.time(), flush=True)
+        due = max(due, began - interval) + interval  # a training does not hurry after a stall
+
+
+def _paced(setting: Setting, database: str, first: bool) -> list[object]:
+    """What is at risk is the age of the oldest step that the store lacks, which is watched until the kill."""
+    store, seconds = setting.new_store(database), max(_PACED_SECONDS * setting.size, 5)
+    process = releases.start(first, _log_paced, store, round(seconds * _PACE / real_shapes.WIDE.environments))
+    lines, seen, peak = [process.stdout.readline()], [], 0
+    with QueryClient(store) as client, contextlib.closing(process.stdin):
+
+        def stored_steps() -> int:
+            with client.engine.connect() as connection:  # no episode ends within 500 steps
+                return connection.scalar(sa.text("SELECT last_env_step + 1 FROM mt_streams LIMIT 1")) or 0
+
+        deadline = time.time() + seconds
+        while (now := time.time()) < deadline:
+            seen.append((now, stored_steps()))
+            peak = max(peak, psutil.Process(process.pid).memory_info().rss)
+            time.sleep(0.05)
+        process.kill()
+        killed_at = time.time()
+        process.wait()
+        seen.append((killed_at, stored_steps()))
+    began, ended = np.loadtxt([*lines, *process.stdout], ndmin=2).T
+    ages = [now - ended[steps] if steps < len(ended) else 0 for now, steps in seen]
+    figures = (ended - began).max() * 1000, max(ages), ages[-1], peak / 1e6
+    return ["First release" if first else "Now", database, *map(digits, figures)]

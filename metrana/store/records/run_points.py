@@ -7,7 +7,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.model.series import Scale, SeriesIdentity
-from metrana.store.databases.bulk import insert_rows, replacing_older
+from metrana.store.databases.bulk import copy_rows, replacing_older
 from metrana.store.records.columns import Floats, Ints, joined_columns, last_of_each, split_values
 from metrana.store.records.kind import Arrays, Entry, Records
 from metrana.store.records.names import Names, identity_from_json, identity_to_json, pick
@@ -67,7 +67,7 @@ class RunPoints(Records):
         value, bits = split_values(points.value)
         rows = {"series_id": series_ids, **points._asdict(), "value": value, "bits": bits}
         del rows["series"]
-        insert_rows(connection, run_points, rows, replacing_older(run_points))
+        copy_rows(connection, run_points, rows, replacing_older(run_points))
         note_huge_values(connection, series_ids, points.value)
 
     @classmethod

@@ -91,17 +91,20 @@ def _continues_stride(
     linked = (sizes[1:] == sizes[:-1]) & (sizes[1:] <= MAX_STRIDE)
     if not linked.any():
         return joins
-    environment, episode, rl_step = points.environment[cells], points.episode[cells], points.rl_step[cells]
+    at = slice(None) if len(cells) == len(starts_episode) else cells
+    environment, episode, rl_step = points.environment[at], points.episode[at], points.rl_step[at]
     episode_jump, rl_jump = np.diff(episode), np.diff(rl_step)
     along_episodes = episode_jump != 0
     linked &= (environment[1:] == environment[:-1]) & (along_episodes != (rl_jump != 0))
-    linked &= ~along_episodes | starts_episode[cells[:-1]]
+    linked &= ~along_episodes | starts_episode[at][:-1]
     if huge is not None:
         linked &= ~huge[cells[1:]] & ~huge[cells[:-1]]
     # Aligned cuts let buckets of power-of-two widths take whole segments.
-    jump = np.maximum(episode_jump + rl_jump, 1)
-    positions = np.where(sizes[1:] * MAX_POSITIONS <= MAX_SEGMENT_POINTS, MAX_POSITIONS, 16)
-    linked &= (np.where(along_episodes, episode[1:], rl_step[1:]) // jump) & (positions - 1) != 0
+    place, jump = np.where(along_episodes, episode[1:], rl_step[1:]), episode_jump + rl_jump
+    np.floor_divide(place, jump, out=place, where=linked & (jump > 1))
+    is_light = sizes[1:] <= MAX_SEGMENT_POINTS // MAX_POSITIONS
+    place = place.astype(np.uint8)  # only its low bits matter
+    linked &= (place & 15 != 0) | (is_light & (place & MAX_POSITIONS - 1 != 0))
     joins[1:] = linked
     joins[2:] &= ~linked[:-1] | ((episode_jump[1:] == episode_jump[:-1]) & (rl_jump[1:] == rl_jump[:-1]))
     # Two cells that happen to be alike stay apart: one stride along RL steps would slow every query of the series.

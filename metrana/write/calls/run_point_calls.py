@@ -1,5 +1,8 @@
 """`log`: run-level points."""
 
+from array import array
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,7 @@ from metrana.write.calls.validation import (
     check_shape,
     named_values,
     series_identity,
+    warn_caller,
 )
 
 
@@ -30,14 +34,20 @@ class RunSeries:
         self.step = -1
         self.value: float | None = None
         self.resumed = False
+        self.spilt_over = range(0)  # the later steps of the last array that was given only its first
 
     def reach(self, step: int, value: float) -> None:
         if step >= self.step:
             self.step, self.value = step, value
 
 
-class _Known(dict[Any, RunSeries]):
-    """By identity, and by the arguments that named it."""
+_Named = list[tuple[RunSeries, Any]]
+
+
+class _Known:
+    def __init__(self) -> None:
+        self.by_identity: dict[SeriesIdentity, RunSeries] = {}
+        self.by_arguments: dict[Any, dict[str, RunSeries]] = defaultdict(dict)  # by the labels, then by the name
 
 
 def log_run_points(
@@ -46,12 +56,21 @@ def log_run_points(
     given_step = None if step is None else as_positions("step", step)
     logged_at = calls.now()
     now = (logged_at - calls.clock_offset) // 1000 if timestamp is None else as_timestamps(timestamp)
-    named: list[tuple[RunSeries, Any]] = [
-        (_run_series(calls, name, labels, evaluation), given if type(given) is float else as_values(name, given))
-        for name, given in named_values(metric_name, value)
+    given = named_values(metric_name, value)
+    series_named = _run_series(calls, [name for name, _ in given], labels, evaluation)
+    named: _Named = [
+        (series, one if type(one) is float else as_values(name, one))
+        for series, (name, one) in zip(series_named, given, strict=True)
     ]
     if step is None:
-        _resume(calls, [series for series, _ in named])
+        _resume(calls, series_named)
+    if isinstance(now, int) and not isinstance(given_step, np.ndarray):
+        if all(type(one) is float or not one.ndim for _, one in named):
+            _log_scalars(calls, named, given_step, now, logged_at, own_step)
+            return
+        if isinstance(metric_name, Mapping) or isinstance(value, Mapping):
+            named = _without_tables(named)
+        _warn_of_spills(named, given_step)
     entries, reached = [], []
     for series, values in named:
         shape = () if type(values) is float else values.shape
@@ -81,9 +100,50 @@ def log_run_points(
     calls.add(entries)
 
 
+def _log_scalars(calls: Calls, named: _Named, step: int | None, now: int, logged_at: int, own_step: bool) -> None:
+    """The usual call, in one entry however many series it names."""
+    if not (count := len(named)):
+        return
+    steps = [series.step + 1 for series, _ in named] if step is None else [step] * count
+    if (highest := max(steps)) > MAX_POSITION:
+        raise MetranaValidationError(f"step of {named[steps.index(highest)][0].identity.key!r} would pass 2**53")
+    values = [float(value) for _, value in named]
+    for (series, _), own, value in zip(named, steps, values, strict=True):
+        series.reach(own, value)
+    numbers, step_bytes = b"".join([series.number_bytes for series, _ in named]), array("q", steps).tobytes()
+    by = step_bytes if own_step or calls.highest_rl_step is None else pack_int(calls.highest_rl_step) * count
+    times = pack_int(now) * count, pack_int(logged_at) * count
+    calls.add([(RunPoints, ENTRY_WEIGHT + count, numbers, step_bytes, by, *times, array("d", values).tobytes())])
+
+
+def _without_tables(named: _Named) -> _Named:
+    if tables := [series.identity.metric for series, values in named if np.ndim(values) > 1]:
+        warn_caller(
+            f"left out {', '.join(map(repr, tables[:3]))}: a run-level value is a scalar or 1-D. "
+            "The call's other entries are stored.",
+            depth=1,
+        )
+    return [(series, values) for series, values in named if np.ndim(values) <= 1]
+
+
+def _warn_of_spills(named: _Named, step: int | None) -> None:
+    """An array is several steps' values. One beside a scalar, or over the last one's steps, was meant as a vector."""
+    has_scalars = not all(np.ndim(values) for _, values in named)
+    for series, values in named:
+        if np.ndim(values) != 1 or len(values) < 2:
+            continue
+        if has_scalars or (step is not None and step in series.spilt_over):
+            warn_caller(
+                f"{series.identity.metric!r} is an array, so its values go to consecutive steps, where later calls "
+                "replace them. If it is a vector at one step, log its mean, or give each part a name.",
+                depth=1,
+            )
+        series.spilt_over = range(0) if step is None else range(step + 1, step + len(values))
+
+
 def last_point(calls: Calls, metric_name: Any, labels: Any) -> tuple[int | None, float | None]:
     """A series' highest step and its value, stored or not yet."""
-    series = _run_series(calls, metric_name, labels, None)
+    (series,) = _run_series(calls, [metric_name], labels, None)
     series.resumed = False
     _resume(calls, [series])
     return None if series.step < 0 else series.step, series.value
@@ -97,16 +157,17 @@ def _resume(calls: Calls, wanted: list[RunSeries]) -> None:
                 series.reach(*point)
 
 
-def _run_series(calls: Calls, metric_name: Any, labels: Any, evaluation: Any) -> RunSeries:
+def _run_series(calls: Calls, names: list[Any], labels: Any, evaluation: Any) -> list[RunSeries]:
     known = calls.memory(_Known)
     try:
-        key = (metric_name, evaluation, labels if labels is None else (*labels.items(),))
-        return known[key]
+        by_name = known.by_arguments[evaluation, labels if labels is None else (*labels.items(),)]
+        return list(map(by_name.__getitem__, names))
     except (KeyError, TypeError, AttributeError):
-        identity = series_identity(metric_name, Scale.ML_STEP, labels, evaluation)
-    if identity not in known:
-        calls.limit.admit(identity)
-        calls.buffer.names.run_series.append(identity)
-        known[identity] = RunSeries(identity, len(calls.buffer.names.run_series) - 1)
-    known[key] = known[identity]
-    return known[identity]
+        identities = [series_identity(name, Scale.ML_STEP, labels, evaluation) for name in names]
+    for identity in identities:
+        if identity not in known.by_identity:
+            calls.limit.admit(identity)
+            calls.buffer.names.run_series.append(identity)
+            known.by_identity[identity] = RunSeries(identity, len(calls.buffer.names.run_series) - 1)
+        by_name[identity.metric] = known.by_identity[identity]
+    return [known.by_identity[identity] for identity in identities]

@@ -26,9 +26,11 @@ from metrana.write.calls.validation import (
     environment_ids,
     is_number,
     named_values,
+    warn_caller,
 )
 
 _OPTIONAL_INT = (int, type(None))
+_ONLY_TEXT = {str}
 _STEP_SCALE = Scale.ENVIRONMENT_STEP
 
 
@@ -59,6 +61,16 @@ def log_steps(
     for name, given in named_values(metric_name, value):
         values = as_values(name, given)
         by_shape[values.shape][name if type(name) is str else check_name("metric_name", name)] = values
+    if (
+        len(by_shape) > 1
+        and single
+        and () in by_shape
+        and (long := [shape for shape in by_shape if math.prod(shape) > 1])
+    ):
+        warn_caller(
+            f"{next(iter(by_shape[long[0]]))!r} is an array beside single values, so it is stored as that many "
+            "steps. If it is a vector at one step, give each part a name, or record it as a trace with log_rollout."
+        )
     plans = []
     for shape, named in by_shape.items():
         company = calls.streams.company(tuple(named), labels, evaluation)
@@ -128,7 +140,9 @@ def _plain_step(
         track, values = calls.streams.series(metric_name, _STEP_SCALE, labels, evaluation), [value]
     elif type(metric_name) is dict and value is None:
         values = list(metric_name.values())
-        if not all(map(is_number, values) if single else (_is_one_each(one, ids) for one in values)):
+        if set(map(type, metric_name)) != _ONLY_TEXT or not all(
+            map(is_number, values) if single else (_is_one_each(one, ids) for one in values)
+        ):
             return None
         if len(company := calls.streams.company(tuple(metric_name), labels, evaluation)) != 1:
             return None

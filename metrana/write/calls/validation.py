@@ -3,14 +3,17 @@
 import math
 import numbers
 import reprlib
+import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime, timedelta, timezone
+from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from metrana.model.errors import MetranaValidationError
+from metrana.model.errors import MetranaValidationError, MetranaWarning
 from metrana.model.limits import MAX_LABELS, MAX_NAME_LENGTH, MAX_POSITION
 from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
 from metrana.model.text import is_storable
@@ -21,12 +24,19 @@ DEFAULT_ENVIRONMENT = "default"
 _NUMBERS = frozenset({float, np.float64, np.float32, bool})
 _LATEST_TIMESTAMP = 9_000_000_000_000  # in the year 2255; pandas stops soon after
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_SECONDS = range(10**9, 10**10)  # what `time.time()` gives from 2001 on
+_MAX_NESTING = 32
 _HIGHEST_POSITION = np.uint64(MAX_POSITION)
 
 
 def refuse(argument: str, expected: str, value: object) -> MetranaValidationError:
     shown = f"a {value.bit_length()}-bit integer" if isinstance(value, int) and value.bit_length() > 200 else None
     return MetranaValidationError(f"{argument} must be {expected}, not {shown or reprlib.repr(value)}")
+
+
+def warn_caller(message: str, depth: int = 0) -> None:
+    """From a call's function, or `depth` functions below it. Python shows the same text once for each line."""
+    warnings.warn(message, MetranaWarning, stacklevel=5 + depth)
 
 
 def check_text(argument: str, text: object, limit: int) -> str:
@@ -61,7 +71,7 @@ def series_identity(
     if labels and len(labels) > MAX_LABELS:
         raise MetranaValidationError(f"labels has {len(labels):,} entries; the limit is {MAX_LABELS}")
     checked = {
-        check_name("a key of labels", key): check_text(f"labels[{key!r}]", value, MAX_NAME_LENGTH)
+        check_name("a key of labels", key): check_text(f"labels[{key!r}]", _number_as_text(value), MAX_NAME_LENGTH)
         for key, value in (labels or {}).items()
     }
     if evaluation is not None and not (isinstance(evaluation, int | np.bool_) and evaluation in (False, True)):
@@ -75,23 +85,71 @@ def series_identity(
 
 
 def named_values(metric_name: object, value: object) -> list[tuple[Any, Any]]:
-    """A call's (name, value) pairs, whether it was given one or a mapping."""
-    if type(metric_name) is str or not isinstance(metric_name, Mapping):
+    """A call's (name, value) pairs. Nested mappings give names with slashes. An entry that is no number is left out."""
+    if isinstance(metric_name, Mapping):
+        if value is not None:
+            raise refuse("value", "None when metric_name is a mapping", value)
+        entries = _leaves(metric_name, "", 0)
+    elif type(value) is not float and isinstance(value, Mapping):
+        entries = _leaves(value, check_name("metric_name", metric_name) + "/", 0)
+    else:
         return [(metric_name, value)]
-    if value is not None:
-        raise refuse("value", "None when metric_name is a mapping", value)
-    return list(metric_name.items())
+    named, odd = {}, []
+    for name, given in entries:
+        if name in named:
+            raise MetranaValidationError(f"metric_name gives two values for {name!r}")
+        try:
+            named[name] = given if type(given) is float else as_values(name, given)
+        except MetranaValidationError:
+            odd.append(f"{name!r} ({type(given).__name__})")
+    if odd:
+        more = f" and {len(odd) - 3} more" if len(odd) > 3 else ""
+        warn_caller(
+            f"left out {', '.join(odd[:3])}{more}: a series takes only real numbers, or rectangular arrays of them. "
+            "The call's other entries are stored. Text belongs in log_attributes or log_text.",
+            depth=1,
+        )
+    return list(named.items())
+
+
+def _leaves(mapping: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if depth > _MAX_NESTING:
+        raise MetranaValidationError(f"metric_name is nested more than {_MAX_NESTING} levels deep")
+    for key, value in mapping.items():
+        name = prefix + (key if type(key) is str else check_name("metric_name", _number_as_text(key)))
+        if type(value) is not float and isinstance(value, Mapping):
+            yield from _leaves(value, name + "/", depth + 1)
+        else:
+            yield name, value
+
+
+def _number_as_text(value: Any) -> Any:
+    """An integer that is used as a name, as its digits. Anything else is left for its own check."""
+    if isinstance(value, str):
+        return value
+    array = _as_array(value)
+    return str(array.item()) if array.dtype.kind in "iu" and not array.ndim else value
 
 
 def environment_ids(env_id: Any) -> tuple[Any, bool]:
     """A list or tuple of ids, yet to be checked, and whether `env_id` named just one without a list."""
     if env_id is None or isinstance(env_id, str):
         return (DEFAULT_ENVIRONMENT if env_id is None else env_id,), True
-    if isinstance(env_id, (list, tuple)):
+    if isinstance(env_id, (list, tuple)) and (not env_id or type(env_id[0]) is str):
         return env_id, False
-    if getattr(env_id, "ndim", None) == 1:
-        return env_id.tolist(), False
-    raise refuse("env_id", "a string or a list of strings", env_id)
+    array = _as_array(env_id)
+    if array.dtype.kind in "iu" and array.ndim <= 1:
+        return _numbers_as_ids(array.dtype.str, array.tobytes()), not array.ndim
+    # A set has no order to match the values by, but a dict's keys have.
+    is_ordered = isinstance(env_id, Collection) and not isinstance(env_id, bytes | Mapping | set | frozenset)
+    if not is_ordered or getattr(env_id, "ndim", 1) != 1:
+        raise refuse("env_id", "a string or an integer, or a list of them", env_id)
+    return list(map(_number_as_text, env_id.tolist() if hasattr(env_id, "tolist") else env_id)), False
+
+
+@lru_cache(maxsize=16)
+def _numbers_as_ids(dtype: str, data: bytes) -> tuple[str, ...]:
+    return tuple(map(str, np.frombuffer(data, dtype).tolist()))
 
 
 def check_environments(env_id: Any) -> list[str]:
@@ -119,12 +177,13 @@ def check_shape(argument: str, column: Any, shape: tuple[int, ...], meaning: str
 def as_values(metric_name: object, value: Any) -> Floats:
     """The value as float64. It may share the caller's memory."""
     array = value if type(value) is np.ndarray else _as_array(value)
-    if array.dtype.kind in "fiub":
+    # bfloat16 and the other narrow types of JAX are of no kind that NumPy knows.
+    if array.dtype.kind in "fiub" or (array.dtype.kind == "V" and np.can_cast(array.dtype, np.float64)):
         return array.astype(np.float64, copy=False)
-    if array.dtype.kind == "O" and all(isinstance(item, numbers.Real) for item in array.flat):
+    if array.dtype.kind == "O" and all(isinstance(item, numbers.Real | Decimal) for item in array.flat):
         try:
             return array.astype(np.float64)
-        except OverflowError:
+        except (OverflowError, ValueError):
             pass
     raise refuse(f"the value of {reprlib.repr(metric_name)}", "a real number, or a rectangular array of them", value)
 
@@ -149,22 +208,32 @@ def as_position(argument: str, value: Any) -> int:
 
 def as_timestamps(value: Any) -> int | Ints:
     """Milliseconds since the epoch."""
-    if type(value) is int and 0 <= value <= _LATEST_TIMESTAMP:
+    if type(value) is int and _SECONDS.stop <= value <= _LATEST_TIMESTAMP:
         return value
     array = _as_array(value)
+    is_a_number = array.dtype.kind in "iuf"
     if array.dtype.kind == "O":
         array = np.array([_millis(item) for item in array.flat]).reshape(array.shape)
     elif array.dtype.kind == "M":
         array = array.astype("datetime64[ms]").astype(np.int64)
     if array.dtype.kind not in "iuf" or not ((array >= 0) & (array <= _LATEST_TIMESTAMP)).all():
         raise refuse("timestamp", "a datetime or milliseconds since the epoch, between 1970 and 2255", value)
+    latest = array.max() if is_a_number and array.size else math.inf
+    if latest < _SECONDS.stop and (latest >= _SECONDS.start or latest % 1):  # `time.monotonic()` has a fraction
+        warn_caller(
+            "timestamp is in milliseconds since 1970, and this one looks like seconds, so it lands in 1970. "
+            "Pass time.time() * 1000 or a datetime, or leave it out.",
+            depth=1,
+        )
     return array.astype(np.int64) if array.ndim else int(array)
 
 
 def _millis(moment: object) -> float:
     try:
         if isinstance(moment, datetime):
-            return ((moment if moment.tzinfo else moment.astimezone()) - _EPOCH) // timedelta(milliseconds=1)
+            # A pandas Timestamp has an `astimezone` that needs the zone.
+            aware = moment if moment.tzinfo else datetime.combine(moment.date(), moment.time()).astimezone()
+            return (aware - _EPOCH) // timedelta(milliseconds=1)
     except (ValueError, OverflowError, OSError):
         pass
     return math.nan
@@ -176,7 +245,7 @@ def _as_array(value: Any) -> Any:
         if hasattr(value, "detach"):  # a torch tensor: on any device, with a gradient, or of a type that NumPy lacks
             value = value.detach().cpu()
             return (value.double() if value.is_floating_point() else value).numpy()
-        if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+        if isinstance(value, list | tuple) and value and (hasattr(value[0], "detach") or hasattr(value[-1], "detach")):
             return np.array([_as_array(item) for item in value])
         if hasattr(value, "mask") and np.ma.is_masked(value):
             return np.array(None)

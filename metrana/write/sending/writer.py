@@ -230,7 +230,7 @@ class Writer:
             self._flusher.call(self._send_early)
             if self._outbox.failure is None and (advice := self._pace.waited(since, self.sender.sent_points)):
                 warn(advice)
-        elif not self._woken:
+        elif not self._woken and self._buffer.is_ripe:
             self._woken = True
             self._flusher.submit(self._send_early)
 
@@ -238,12 +238,12 @@ class Writer:
 
     def _tick(self) -> None:
         self.drain_if_free()
-        self.sender.send()
+        self.sender.send(early=self._buffer.weight >= WAKE_WEIGHT)
         self.sender.catch_up(patient=False)
 
     def _send_early(self) -> None:
         self._woken = False
-        if self._buffer.weight >= WAKE_WEIGHT:
+        if self._buffer.weight >= (WAKE_WEIGHT if self._buffer.is_ripe else MAX_WEIGHT):
             self.sender.send(early=True)
 
     def _finish(self) -> None:
