@@ -16,11 +16,12 @@ from metrana.model.errors import MetranaValidationError
 from metrana.model.keep import Keep
 from metrana.model.series import TOTAL_ENV_STEPS
 from metrana.model.tracker import EpisodeTracker, Steps
+from metrana.write.calls.attribute_calls import log_attribute_rows
+from metrana.write.calls.episode_calls import log_episode_rows
 from metrana.write.calls.run_point_calls import last_point, log_run_points
 from metrana.write.calls.state import Calls
 from metrana.write.calls.step_calls import log_block
 from metrana.write.traces.blocks import TraceBlock, Traced, log_traces
-from metrana.write.traces.by_rows import log_attribute_rows, log_episode_rows
 from metrana.write.traces.rollout_arguments import Rollout
 
 _log = logging.getLogger("metrana")

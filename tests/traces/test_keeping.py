@@ -1,0 +1,162 @@
+import random
+import signal
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import metrana
+from metrana import Keep
+from metrana.query import QueryClient
+from tests.traces.buffers import fetch, listed, same_bits
+
+FEW = Keep(all_until_mb=0)
+
+
+def one_step_episodes(run, returns, first_rl_step=0, **options):
+    """Row r of `returns` is every environment's episode r."""
+    for row, rewards in enumerate(returns):
+        own = {name: {key: values[row] for key, values in named.items()} for name, named in options.items()}
+        own.setdefault("traces", {"action": np.arange(len(rewards))})
+        run.log_rollout(rewards, np.ones(len(rewards)), rl_step=first_rl_step + row, time_axis=None, **own)
+
+
+def kept(store):
+    return {(episode, int(name[4:])) for name, episode in listed(store, "has(trace)")}
+
+
+def place_of(returns, choose):
+    return tuple(map(int, np.unravel_index(choose(returns), returns.shape)))
+
+
+def test_one_in_a_hundred_is_kept_from_all_of_training(file):
+    returns = np.random.default_rng(0).normal(size=(30, 100)) + np.arange(30)[:, None]
+    seen, value = np.zeros((30, 100, 3)), np.zeros((30, 100))
+    seen[7, 5, 1], value[22, 9] = np.nan, np.inf
+    states = random.getstate(), np.random.get_state()[1].tolist()
+    with metrana.init("run", store=file, keep=FEW) as run:
+        one_step_episodes(run, returns, traces={"seen": seen}, series={"value": value})
+
+    chosen = kept(file)
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == states
+    assert {(7, 5), (22, 9)} <= chosen and len(chosen) == 32
+    for start in range(0, 30, 5):
+        cohort = returns[start : start + 5]
+        for row, column in (place_of(cohort, np.argmin), place_of(cohort, np.argmax)):
+            assert (start + row, column) in chosen
+    assert len(listed(file, "episode_reward(scale=EPISODE) EXISTS")) == 3000
+
+
+def test_a_diverged_run_does_not_keep_everything(file):
+    with metrana.init("run", store=file, keep=FEW) as run:
+        one_step_episodes(run, np.full((20, 100), np.nan))
+    chosen = kept(file)
+    assert (0, 0) in chosen and len(chosen) == 40 and max(chosen)[0] >= 15
+
+
+def test_the_ranking_can_be_set(file):
+    hits = np.random.default_rng(1).normal(size=(1, 100))
+    with metrana.init("run", store=file, keep=Keep(all_until_mb=0, rank_by="terms/hits", worst="highest")) as run:
+        one_step_episodes(run, np.zeros((1, 100)), terms={"hits": hits})
+    assert kept(file) == {place_of(hits, np.argmax)}
+
+
+def test_a_ranking_by_nothing_is_reported(file, caplog):
+    with metrana.init("run", store=file, keep=Keep(all_until_mb=0, rank_by="score")) as run:
+        one_step_episodes(run, np.zeros((2, 100)))
+    assert "ranks episodes by 'score'" in caplog.text and len(kept(file)) == 2
+
+
+def test_everything_is_kept_until_the_run_is_full_whoever_filled_it(store):
+    noise = np.random.default_rng(0).integers(0, 256, (3, 10, 10_000), dtype=np.uint8)
+    for first in (0, 3):
+        with metrana.init("run", store=store, resume_strategy="allow", keep=Keep(all_until_mb=0.35, share=0)) as run:
+            one_step_episodes(run, np.zeros((3, 10)), first, traces={"noise": noise})
+    assert kept(store) == {divmod(index, 10) for index in range(35)}
+
+
+@pytest.mark.parametrize("keep", [Keep(open_mb=0.1), Keep(open_mb=0.1, share=1)])
+def test_long_episodes_keep_their_last_steps_unless_all_is_kept(file, keep):
+    seen = np.random.default_rng(0).normal(size=(1000, 2, 30))
+    with metrana.init("run", store=file, keep=keep) as run:
+        for row in range(0, 1000, 50):
+            done = np.arange(row, row + 50)[:, None] == [999, 949]
+            for labels, traces in (("red", seen), ("blue", seen[..., 0])):
+                options = {"traces": {"seen": traces[row : row + 50]}, "labels": {"agent": labels}}
+                run.log_rollout(np.ones((50, 2)), done, rl_step=row, time_axis=0, **options)
+
+    episode = fetch(file)
+    first = episode.first_traced_step
+    assert first == 0 if keep.share == 1 else 700 < first < 900
+    assert same_bits(episode.traces["seen{agent=red}"], seen[first:, 0])
+    assert same_bits(episode.traces["seen{agent=blue}"], seen[first:, 0, 0])
+    assert len(episode.steps) == 1000 and fetch(file, "env-1", 1).first_traced_step == 0
+
+
+def test_open_episodes_stay_within_their_memory(file):
+    seen, never = np.ones((20, 8, 5000), np.float32), np.zeros((20, 8))
+    with metrana.init("run", store=file, keep=Keep(open_mb=10, all_until_mb=0, share=0)) as run:
+        tracemalloc.start()
+        for rl_step in range(30):
+            run.log_rollout(never, never, rl_step=rl_step, time_axis=0, traces={"seen": seen})
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+    assert 5e6 < held < 15e6  # of 96 MB
+
+
+CRASH = """
+import os, signal, sys
+import numpy as np
+import metrana
+
+run = metrana.init("run", store=sys.argv[1], keep=metrana.Keep(all_until_mb=0))
+seen, rewards = np.zeros((6, 100, 20), np.float32), np.ones((6, 100))
+seen[4:, 77, 17], seen[5, 77, 3], rewards[:, 50] = np.nan, np.inf, -1
+run.log_rollout(rewards, rewards > 5, rl_step=2, time_axis=0, traces={"observation": seen})
+os.kill(os.getpid(), signal.SIGTERM) if sys.argv[2] == "signal" else 1 / 0
+"""
+
+
+@pytest.mark.parametrize(("ending", "code"), [("exception", 1), ("signal", -signal.SIGTERM)])
+def test_episodes_open_at_a_crash_are_kept(file, ending, code):
+    assert subprocess.run([sys.executable, "-c", CRASH, file, ending], capture_output=True).returncode == code
+    chosen = kept(file)
+    assert {(0, 77), (0, 50)} <= chosen and len(chosen) == 16
+    assert np.isnan(fetch(file, "env-77").traces["observation"][4, 17])
+
+
+def test_find_non_finite_names_the_component_even_if_no_trace_is_kept(store):
+    seen, done = np.zeros((6, 2, 3, 4), np.float32), np.zeros((6, 2))
+    seen[2:, 1, 1, 3], seen[3:, 1], seen[1, 0, 0, :2] = np.nan, np.nan, -np.inf
+    valid = np.arange(6)[:, None] != [5, -1]
+    rewards, pace = np.where(np.arange(6)[:, None] == [9, 4], np.inf, 0), np.where(valid, 0, np.nan)
+    with metrana.init("run", store=store, keep=Keep(all_until_mb=0, share=0)) as run, QueryClient(store) as client:
+        for rl_step, rows in enumerate((np.s_[:3], np.s_[3:])):
+            options = {"traces": {"seen": seen[rows]}, "terms": {"pace": pace[rows]}, "valid": valid[rows]}
+            run.log_rollout(rewards[rows], done[rows], rl_step=rl_step, time_axis=0, **options)
+        run.flush()
+        found = client.find_non_finite("run")
+        assert client.find_non_finite("run", max_rows=1).equals(found[:1])
+
+    assert found[["environment_id", "series", "env_step", "rl_step", "value"]].fillna(0).values.tolist() == [
+        ["env-0", "seen[0, 0]", 1, 0, -np.inf],
+        ["env-0", "seen[0, 1]", 1, 0, -np.inf],
+        ["env-1", "seen[1, 3]", 2, 0, 0],
+        ["env-1", "reward", 4, 1, np.inf],
+    ]
+    assert not kept(store)
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"share": 2}, {"open_mb": -1}, {"all_until_mb": "a"}, {"worst": "low"}, {"rank_by": ""}]
+)
+def test_a_wrong_keep_is_refused(wrong):
+    with pytest.raises(metrana.MetranaValidationError, match=next(iter(wrong))):
+        Keep(**wrong)
+
+
+def test_init_refuses_an_unknown_keep(file):
+    with pytest.raises(metrana.MetranaValidationError, match="keep must be"):
+        metrana.init(store=file, keep="some")
