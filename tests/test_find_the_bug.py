@@ -6,16 +6,16 @@ from metrana.query import QueryClient
 
 
 @pytest.mark.training
-def test_the_planted_environments_are_the_ones_found(tmp_path, monkeypatch, capsys):
+def test_one_call_finds_the_planted_fault(tmp_path, monkeypatch, capsys):
     from examples import find_the_bug
 
     monkeypatch.chdir(tmp_path)
     find_the_bug.train("ppo")
     with QueryClient() as client:
-        find_the_bug.investigate(client, "ppo")
+        found = find_the_bug.investigate(client, "ppo")
 
-    printed = capsys.readouterr().out
-    planted = {f"env-{slot}" for slot in find_the_bug.PLANTED}
-    assert set(re.search(r"Suspects: (.+)", printed)[1].split()) == planted
-    assert re.search(r"In (\S+), episode \d+, the sensor is wrong from step 25\.", printed)[1] in planted
-    assert len(list(tmp_path.glob("tutorial-*.png"))) == 3
+    assert found.at.from_rl_step == find_the_bug.LAST_HEALTHY_UPDATE + 1
+    (condition,) = found.findings["condition"]
+    assert abs(float(re.fullmatch(r"attr\(temperature\) < (\S+)", condition)[1])) < 1
+    assert f"the sensor is wrong from step {find_the_bug.FREEZES_AT_STEP}." in capsys.readouterr().out
+    assert len(list(tmp_path.glob("tutorial-*.png"))) == 2

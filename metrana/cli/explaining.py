@@ -22,6 +22,7 @@ _what = options.together(
     click.argument("run"),
     click.argument("series", default="episode_reward"),
     options.filter,
+    click.option("--evaluation", is_flag=True, default=None, help="Read evaluation, not training."),
     click.option(
         "--max-episodes", type=int, default=200_000, show_default=True, metavar="N", help="Beyond this, read a sample."
     ),
@@ -109,6 +110,7 @@ def watch(
     run: str,
     series: str,
     filter: str | None,
+    evaluation: bool | None,
     max_episodes: int,
     fail: bool,
     interval: float,
@@ -125,7 +127,7 @@ def watch(
     from metrana.explain.watching import Watcher
 
     with _client_once_begun(run, where, time.monotonic() + wait) as client:
-        watcher = Watcher(client, run, series, filter, max_episodes)
+        watcher = Watcher(client.scoped(evaluation=evaluation), run, series, filter, max_episodes)
         has_warned = False
         while True:
             began, status = time.monotonic(), client.list_run_attributes(run)["sys/status"]

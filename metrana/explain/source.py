@@ -4,31 +4,36 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import sqlalchemy as sa
 
 from metrana.explain.columns import columns_of, label_columns
-from metrana.explain.stats.population import Column, Floats, Ints, Population
+from metrana.explain.stats.population import Column, Floats, Ints, Mask, Population
 from metrana.model.errors import Advice, NoMatchingSeriesWarning, QueryValueError
-from metrana.model.series import EVALUATION_LABEL, Scale
+from metrana.model.series import Scale
 from metrana.query import arguments
 from metrana.query.catalog import Catalog, StoredSeries
 from metrana.query.conditions import ENV_ID
-from metrana.query.frames import dtypes, table_frames
+from metrana.query.frames import dtypes, episode_columns
 from metrana.query.scope import Scope
 from metrana.query.selections import AttributeFilter
 from metrana.query.selectors import Selector, SeriesSummary, SummaryFunction
 from metrana.query.sql import episodes, pieces, table
+from metrana.query.sql.attributes import EnvironmentAttributes
+from metrana.query.sql.episode_rows import EpisodeRows
 from metrana.query.sql.summaries import pool_by
-from metrana.query.sql.windows import EACH, EPISODE, Window
+from metrana.query.sql.windows import Window
 from metrana.query.timeline import RLStepRange
-from metrana.store.databases.dialects import whole
+from metrana.store.databases.expressions import whole
+from metrana.store.episodes.gathering import Gatherer
+from metrana.store.episodes.value_lists import in_lists
 
 Span = tuple[int, int]  # RL steps, both included
-_PRIME = 1_000_003
+_BATCH = 20_000
+_MOST_AGENTS_TOGETHER = 8  # of many labels, such as policies in a league, an episode has only some
+_MOST_RESULTS = 200
 
 
 @dataclass(frozen=True)
@@ -58,45 +63,48 @@ class Source:
         elif not isinstance(given, SeriesSummary):
             raise QueryValueError(f"a series of steps needs a function, for one value an episode: {given.render()}:sum")
         self.streams = self._matching()
-        self.is_evaluation = scope.evaluation = EVALUATION_LABEL in self.streams[0].labels
+        self.is_evaluation = scope.evaluation = self.streams[0].is_evaluation
+        if self.is_evaluation:
+            self.selector = self.selector.with_evaluation()
 
     def _matching(self) -> list[StoredSeries]:
         found = Catalog(self.scope, [self.run.id], by_episode=True).match(self.selector._query())
         if not found:
             said = [one for one in self.scope.warnings.values() if isinstance(one, NoMatchingSeriesWarning)]
             raise NothingToExplainError(f"{said[-1]} An explanation needs a value for each episode.")
-        if len({EVALUATION_LABEL in one.labels for one in found}) > 1:
+        if len({one.is_evaluation for one in found}) > 1:
             raise QueryValueError(
                 f"{self.selector.render()} matches training and evaluation, which are explained apart.",
-                advice=Advice("Use .with_evaluation() for evaluation, and no test of that label for training."),
+                advice=Advice(*["Leave out the test of that label."] * 3),
             )
         return found
 
-    @cached_property
-    def _episodes(self) -> sa.Subquery:
-        built = episodes.build(self.scope, self.run, None, None, table.Request(self.filter), completed=True)
+    def _episodes(self, x_range: RLStepRange | None = None, sample: float | None = None) -> sa.Subquery:
+        if self.filter is None:
+            return EpisodeRows(self.scope, self.run, None, x_range, True).select(["ended_at"], sample).subquery()
+        request = table.Request(self.filter)
+        built = episodes.build(
+            self.scope, self.run, None, x_range, request, completed=True, sample=sample, extra=["ended_at"]
+        )
         return built.page.order_by(None).subquery()
 
     @cached_property
     def counts(self) -> tuple[Ints, Ints]:
         """The RL steps in which episodes ended, and how many."""
-        step = self._episodes.c.last_rl_step
-        rows = self.scope.rows(sa.select(step, sa.func.count()).group_by(step).order_by(step))
+        step = self._episodes().c.ended_at
+        rows = self.scope.rows(sa.select(step, sa.func.count()).where(step.is_not(None)).group_by(step).order_by(step))
         steps, counts = (np.array(column, dtype=np.int64) for column in dtypes.transposed(rows, 2))
         return steps, counts
 
     def read(self, spans: Sequence[Span], most: int) -> Sample:
-        """The episodes that ended in these spans, or an even sample of about `most` of them."""
+        """The episodes that ended in these spans, or an even sample that gives about `most` rows."""
         steps, counts = self.counts
         total = sum(int(counts[(steps >= first) & (steps <= last)].sum()) for first, last in spans)
-        fraction = min(most / max(total, 1), 1.0)
-        c = self._episodes.c
-        wanted = sa.or_(*(c.last_rl_step.between(whole(first), whole(last)) for first, last in spans))
-        listed = sa.select(c.last_rl_step, c.environment_key, c.episode, c.environment_id).where(wanted)
-        if fraction < 1:
-            # A hash, so that the sample is the same on each call and follows neither environment nor time.
-            mixed = (c.environment_key * whole(7919) + c.episode % whole(_PRIME) * whole(104_729)) % whole(_PRIME)
-            listed = listed.where(mixed * (mixed + whole(12_345)) % whole(_PRIME) < whole(int(fraction * _PRIME)))
+        fraction = min(most / max(total * min(len(self.streams), _MOST_AGENTS_TOGETHER), 1), 1.0)
+        x_range = RLStepRange(min(spans)[0], max(last for _, last in spans))
+        c = self._episodes(x_range, fraction if fraction < 1 else None).c
+        wanted = sa.or_(*(c.ended_at.between(whole(first), whole(last)) for first, last in spans))
+        listed = sa.select(c.ended_at, c.environment_key, c.episode, c.environment_id).where(wanted)
         *numbers, names = dtypes.transposed(self.scope.rows(listed), 4)
         step, keys, episode = (np.array(column, dtype=np.int64) for column in numbers)
         environment, ids = pd.factorize(np.array(names, dtype=object), sort=True)
@@ -106,40 +114,50 @@ class Source:
         values, is_logged = self._values(self.streams, self.function, keys, episode)
         row, stream = np.nonzero(np.isfinite(values))
         columns = [Column(ENV_ID, environment[row], list(ids), "environment"), *label_columns(self.streams, stream)]
-        for path, stored in self._attributes(spans, ids[environment], episode):
+        for path, stored in self._attributes(keys, episode):
             columns += columns_of(path, stored, row)
         scaled, unit = _tamed(values[row, stream])
         left_out = step[np.nonzero(is_logged & ~np.isfinite(values))[0]]
         population = Population(step[row], scaled, columns)
         return Sample(population, values[row, stream], unit, keys[row], episode[row], stream, fraction, left_out)
 
-    def _attributes(self, spans: Sequence[Span], names: Any, episode: Ints) -> Iterator[tuple[str, pd.Series]]:
-        request = table.Request(attributes=AttributeFilter())
-        x_range = RLStepRange(min(spans)[0], max(last for _, last in spans))
-        built = episodes.build(self.scope, self.run, None, x_range, request, completed=True)
-        frame = table_frames.read(self.scope, built)
-        index = pd.MultiIndex.from_arrays([frame.iloc[:, 0], frame.iloc[:, 1]])
-        place = index.get_indexer(pd.MultiIndex.from_arrays([names, episode]))
-        for offset, path in enumerate(built.paths, start=len(built.shown)):
-            yield path, frame.iloc[place, offset]
+    def _attributes(self, keys: Ints, episode: Ints) -> Iterator[tuple[str, pd.Series]]:
+        attributes, batches = EnvironmentAttributes(self.scope, [self.run.id]), list(_batches(keys, episode))
+        gatherers = [Gatherer(self.scope.connection, keys[rows], episode[rows]) for rows in batches]
+        for path in attributes.paths(AttributeFilter()) if batches else ():
+            if path not in attributes.fields:
+                parts = [pd.Series(episode_columns.attribute(one, attributes, path)) for one in gatherers]
+                yield path, pd.concat(parts).set_axis(np.concatenate(batches)).sort_index()
 
     def _values(
         self, series: Sequence[StoredSeries], function: SummaryFunction, keys: Ints, episode: Ints
-    ) -> tuple[Floats, Any]:
-        """For these episodes, a column of each series' summary, and whether it has a point at all."""
+    ) -> tuple[Floats, Mask]:
+        """For these episodes, a column of each series' value, and whether it has a point at all."""
         values = np.full((len(keys), len(series)), np.nan)
         is_logged = np.zeros(values.shape, dtype=bool)
-        if not len(keys) or not series:
-            return values, is_logged
-        names, dialect = ["series_id", "environment_id", "episode"], self.scope.dialect
-        found = pieces.pieces(dialect, series, Window({EPISODE: EACH}), [*names, *pieces.columns_for([function])])
-        rows = self.scope.rows(pool_by(dialect, found, names, [function], huge=pieces.any_huge(series)))
-        ids, *place, value, _ = dtypes.transposed(rows, 5)
-        row = pd.MultiIndex.from_arrays([keys, episode]).get_indexer(pd.MultiIndex.from_arrays(place))
-        column = pd.Index([one.id for one in series]).get_indexer(ids)
-        cells = row[row >= 0], column[row >= 0]
-        values[cells], is_logged[cells] = dtypes.floats(value)[row >= 0], True
+        for rows in _batches(keys, episode) if series else ():
+            if series[0].identity.scale is Scale.EPISODE:
+                gatherer = Gatherer(self.scope.connection, keys[rows], episode[rows])
+                found = gatherer.results({one.id: one.column for one in series})
+                for column, one in enumerate(series):
+                    values[rows, column], is_logged[rows, column] = found[one.id]
+            else:
+                place, columns, summaries = self._summaries(series, function, keys[rows], episode[rows])
+                values[rows[place], columns], is_logged[rows[place], columns] = summaries, True
         return values, is_logged
+
+    def _summaries(
+        self, series: Sequence[StoredSeries], function: SummaryFunction, keys: Ints, episode: Ints
+    ) -> tuple[Ints, Ints, Floats]:
+        """Of series of steps: each summary's place among these episodes and among the series, and its value."""
+        names, dialect, parts = ["series_id", "environment_id", "episode"], self.scope.dialect, []
+        for listed in in_lists(keys, episode):
+            targets = sa.select(listed.c[0].label("environment_key"), listed.c[1].label("episode")).subquery()
+            found = pieces.pieces(dialect, series, Window(targets=targets), [*names, *pieces.columns_for([function])])
+            parts += self.scope.rows(pool_by(dialect, found, names, [function], huge=pieces.any_huge(series)))
+        ids, *place, value, _ = dtypes.transposed(parts, 5)
+        row = pd.MultiIndex.from_arrays([keys, episode]).get_indexer(pd.MultiIndex.from_arrays(place))
+        return row, pd.Index([one.id for one in series]).get_indexer(ids), dtypes.floats(value)
 
     def results(self, sample: Sample, rows: Ints) -> Iterator[tuple[str, Floats]]:
         """The run's other EPISODE series at these rows: each agent's own, or else the whole episode's."""
@@ -147,7 +165,7 @@ class Source:
         others = [
             one
             for one in Catalog(self.scope, [self.run.id], [Scale.EPISODE]).everything()
-            if one.id not in own and one.episodic and (EVALUATION_LABEL in one.labels) == self.is_evaluation
+            if one.id not in own and one.episodic
         ]
         serving: dict[str, dict[int, StoredSeries]] = {}
         for one in sorted(others, key=lambda one: len(one.labels)):
@@ -155,6 +173,8 @@ class Source:
                 if one.labels.items() <= stream.labels.items():
                     serving.setdefault(one.identity.metric, {})[place] = one
         serving.pop(self.selector.metric, None)
+        first = sorted(serving, key=lambda name: (name != "episode_length", not name.startswith("terms/")))
+        serving = {name: serving[name] for name in first[:_MOST_RESULTS]}
         series = list(dict.fromkeys(one for by_stream in serving.values() for one in by_stream.values()))
         distinct, row = np.unique(np.stack([sample.keys[rows], sample.episode[rows]]), axis=1, return_inverse=True)
         values, _ = self._values(series, SummaryFunction.AVG, *distinct)
@@ -164,6 +184,12 @@ class Source:
                 series.index(by_stream[place]) if place in by_stream else -1 for place in range(len(self.streams))
             ]
             yield metric, values[row.ravel(), np.array(column)[sample.stream[rows]]]
+
+
+def _batches(keys: Ints, episode: Ints) -> Iterator[Ints]:
+    """The rows by environment, some at a time: the store reads the episodes that lie between those of a sample too."""
+    order = np.lexsort((episode, keys))
+    return (order[first : first + _BATCH] for first in range(0, len(order), _BATCH))
 
 
 class NothingToExplainError(QueryValueError):

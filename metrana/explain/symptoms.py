@@ -15,9 +15,10 @@ from metrana.explain.stats.periods import NEGLIGIBLE, Periods
 from metrana.explain.stats.population import Floats, Mask
 from metrana.model.series import TOTAL_ENV_STEPS, Scale
 from metrana.query.catalog import stored_series
-from metrana.query.frames import point_frames, run_series_frames
+from metrana.query.frames import run_series_frames
 from metrana.query.sql import info, run_series
 from metrana.query.timeline import StepRange
+from metrana.query.within.non_finite_traces import non_finite_with_traces
 from metrana.store import tables
 
 _ALPHA = 0.01
@@ -101,7 +102,10 @@ def of_run_series(source: Source, history: Span, window: Span) -> Iterator[Sympt
         x, values = steps[kept], values[kept]
         if FEWEST_TICKS <= (start := int(np.searchsorted(x, window[0]))) < len(x):
             negligible = NEGLIGIBLE * (values.std() + abs(values.mean())) + 1e-30
-            moved[name] = departure(Signal(x, np.ones(len(x)), values, np.zeros(len(x))), start, negligible=negligible)
+            found = departure(Signal(x, np.ones(len(x)), values, np.zeros(len(x))), start, negligible=negligible)
+            # The latest level, since the line through a falling loss soon runs below 0.
+            level = float(values[start - FEWEST_TICKS // 2 - 1 : start].mean())
+            moved[name] = found._replace(expected=level, error=float(values[start:].mean()) - level)
     latest, shown = info.read(scope, source.run).latest_rl_step or 0, 0
     for name, one in _clearest(moved):
         # One that runs far past the last RL step counts something else, such as minibatches.
@@ -113,7 +117,7 @@ def of_run_series(source: Source, history: Span, window: Span) -> Iterator[Sympt
 
 def of_non_finite(source: Source, window: Span | None) -> Iterator[Symptom]:
     """The first NaN or infinite value of a series that had none until about then; failing that, of the run."""
-    points = point_frames.non_finite(source.scope, source.run, None, _NON_FINITE_READ).drop_duplicates("series")
+    points = non_finite_with_traces(source.scope, source.run, None, _NON_FINITE_READ).drop_duplicates("series")
     if window:
         points = points[points["rl_step"] <= window[1]]
         near = points[points["rl_step"] >= 2 * window[0] - window[1] - 1]

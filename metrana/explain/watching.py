@@ -16,8 +16,8 @@ from metrana.explain.stats.forecasts import FEWEST_TICKS
 from metrana.explain.stats.population import Population
 from metrana.query import checks
 from metrana.query.client import QueryClient
-from metrana.query.frames import point_frames
 from metrana.query.scope import Scope
+from metrana.query.within.non_finite_traces import non_finite_with_traces
 
 # Each look is another chance of a false alarm, and an alarm may stop the job.
 LIVE_ALPHA = 0.005
@@ -55,7 +55,7 @@ class Watcher:
 
     def _non_finite(self, scope: Scope) -> Iterator[News]:
         if not self._has_told_non_finite:
-            for point in point_frames.non_finite(scope, scope.run(self._run), None, 1).to_dict("records"):
+            for point in non_finite_with_traces(scope, scope.run(self._run), None, 1).to_dict("records"):
                 self._has_told_non_finite = True
                 yield News(wording.non_finite(point), True)
 

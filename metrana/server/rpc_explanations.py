@@ -125,7 +125,11 @@ def get_explanation(body: GetExplanation, request: Request) -> Explanation:
         for name, bounds in (("at", body.at), ("baseline", body.baseline))
     }
     found = body.client(request).explain(
-        body.run, body.series, filter=body.filter or None, max_findings=body.max_findings, **ranges
+        body.run,
+        body.series,
+        filter=body.filter or None,
+        max_findings=body.max_findings,
+        **ranges,
     )
     fields = found.to_dict()
     for name in ranges:

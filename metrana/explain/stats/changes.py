@@ -70,10 +70,11 @@ def search(population: Population, *, most_findings: int = 3, alpha: float = ALP
         ):
             changes.append(change)
         steps = population.step[rows]
-        if change.is_lasting:
-            pending += [rows[steps < change.first], rows[steps >= change.first]]
-        else:
-            pending.append(rows[(steps < change.first) | (steps > change.last)])
+        # Apart, since learning goes on during a dip, and the two sides joined would show a jump.
+        pending += [
+            rows[steps < change.first],
+            rows[steps >= change.first if change.is_lasting else steps > change.last],
+        ]
     return Search(sorted(changes, key=lambda change: change.first), log_windows)
 
 
@@ -144,7 +145,7 @@ def study_window(
     searched = search(population, most_findings=most_findings)
     if any(change.first < first for change in searched.changes):
         again = study(periods_of(population, searched.usable_for(population, first), first, last), most=most_findings)
-        if again.has_changed:
+        if again.has_changed and again.direction < 0:
             return again, None
     within = [one for one in searched.changes if first <= one.first <= last]
     if change := max(within, key=lambda one: one.prominence, default=None):

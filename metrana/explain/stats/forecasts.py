@@ -4,7 +4,7 @@ The policy learns, slices learn at different speeds and episodes are correlated,
 A quantity has changed only if it left the line through its own history by more than that history ever strayed.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -118,7 +118,7 @@ def departure(
     best = min(lines, key=lambda line: line.variance * special.stdtrit(line.freedom, 1e-5) ** 2)
     expected = float(best.at(window.x) @ window.weight / weight)
     error = window.mean - expected
-    z = float(np.sign(error)) * _normal_score(abs(error) / np.sqrt(max(best.variance, _TINY)), best.freedom)
+    z = float(np.sign(error)) * float(normal_scores(abs(error) / np.sqrt(max(best.variance, _TINY)), best.freedom))
     if trend and not _left_its_level(history, window, error):
         z = 0.0
     return Departure(expected, error, z, best)
@@ -169,11 +169,12 @@ def _left_its_level(history: Signal, window: Signal, error: float) -> bool:
     return bool(moved > max(2 * np.sqrt(variance), 0.3 * abs(error)))
 
 
-def _normal_score(t: float, freedom: float) -> float:
+def normal_scores(t: Any, freedom: float) -> Floats:
+    """The normal scores with the same tails as these positive scores of Student's distribution."""
     from scipy import special
 
-    tail = special.stdtr(freedom, -t)
-    return float(-special.ndtri(tail) if tail > 1e-300 else np.sqrt(freedom * np.log1p(min(t, 1e100) ** 2 / freedom)))
+    tail, far = special.stdtr(freedom, -t), np.sqrt(freedom * np.log1p(np.minimum(t, 1e100) ** 2 / freedom))
+    return np.where(tail > 1e-300, -special.ndtri(tail), far)
 
 
 def log_p(z: float) -> float:
@@ -208,6 +209,8 @@ def is_abrupt(signal: Signal, start: int, end: int, found: Departure) -> bool:
     The signal may run on past `end`: a bend that has only just begun shows in what follows.
     """
     width = end - start
+    if not _has_an_edge(signal, start, max(width // 4, 1), found.error):
+        return False
     first = max(start - max(width, 3), 0)
     near = signal.part(first, end + max(width, 3))
     excess = (near.total - near.weight * found.forecast.at(near.x)) * np.sign(found.error)
@@ -222,6 +225,18 @@ def is_abrupt(signal: Signal, start: int, end: int, found: Departure) -> bool:
         ramps = np.concatenate([ramps, ramps**2, ramps**2 * (3 - 2 * ramps)])
         bend = (np.maximum(ramps @ excess, 0) ** 2 / np.maximum(ramps**2 @ near.weight, _TINY)).max()
         # A short ramp is so like a step that noise alone can favour it.
-        if bend - step > (8 if length < 2 else 0) * near.unit_variance + 1e-9 * step:
+        if bend - step > (8 if length < 2 else 4) * near.unit_variance + 1e-9 * step:
             return False
     return True
+
+
+def _has_an_edge(signal: Signal, start: int, span: int, error: float) -> bool:
+    """False if the rise across `start` is clearly no greater than the rises just before and after it."""
+    parts = [signal.part(max(start + place * span, 0), max(start + (place + 1) * span, 0)) for place in (-2, -1, 0, 1)]
+    if not all(part.weight.sum() for part in parts[:3]):
+        return True
+    has_all = parts[3].weight.sum() > 0
+    factors = list(zip((0.5, -1.5, 1.5, -0.5) if has_all else (1, -2, 1), parts, strict=False))
+    edge = sum(factor * part.mean for factor, part in factors) * np.sign(error)
+    variance = sum(factor**2 * part.unit_variance / part.weight.sum() for factor, part in factors)
+    return bool(edge > 0.4 * abs(error) - np.sqrt(variance))

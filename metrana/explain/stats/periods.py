@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from metrana.explain.stats.forecasts import Departure, Signal, departure, is_abrupt
+from metrana.explain.stats.members import Members, members_of
 from metrana.explain.stats.population import Floats, Ints, Mask, Population, Slice, centred, ticks_of
 
 SMALLEST_TICK = 8  # episodes
@@ -27,6 +28,7 @@ class Periods:
         self.tick = np.concatenate([before, within + self.start])
         self.x = np.bincount(self.tick, population.step[self.rows]) / np.bincount(self.tick)
         self.values = population.value[self.rows]
+        self._members: dict[int, Members] = {}
 
     @property
     def history(self) -> Ints:
@@ -61,7 +63,10 @@ class Periods:
     def test_mean(self, values: Floats, inside: Mask | None = None) -> Departure:
         chosen = np.isfinite(values) if inside is None else inside & np.isfinite(values)
         signal = Signal.of_mean(self.x, self.tick[chosen], values[chosen])
-        return self.test(signal, scale=float(np.sqrt(signal.unit_variance)) + 1e-9 * abs(signal.mean))
+        found = self.test(signal, scale=float(np.sqrt(signal.unit_variance)) + 1e-9 * abs(signal.mean))
+        # A line may run past the best or the worst that any episode has had, which is no figure to report.
+        expected = float(np.clip(found.expected, values[chosen].min(), values[chosen].max())) if chosen.any() else 0.0
+        return found._replace(expected=expected, error=found.error + found.expected - expected)
 
     def test_share(self, inside: Mask) -> Departure:
         return self.test(Signal.of_share(self.x, self.tick, inside), scale=0.1)
@@ -76,30 +81,42 @@ class Periods:
         return is_abrupt(signal, self.start, end, departure(signal.part(0, end), self.start))
 
     @cached_property
-    def _fit(self) -> tuple[Floats, Floats]:
-        time = self.x[self.tick] - self.x[self.tick[: self.split]].mean()
-        groups = [
-            *self.bins,
-            *(self.population.columns[at].values[self.rows] + 2 for at in self.population.wide_columns),
-        ]
-        errors = centred(self.values, self.tick)[: self.split]
-        levels = fitted_effects(groups, errors, np.ones(len(time)))
-        if not self.trend:
-            return levels, np.zeros(len(time))
-        time = np.minimum(time, 2 * time[self.split - 1])
-        return levels, fitted_effects(groups[: len(self.bins)], errors - levels[: self.split], time)
+    def _by_attributes(self) -> Floats:
+        return fitted_effects(list(self.bins), centred(self.values, self.tick)[: self.split], np.ones(len(self.rows)))
 
     @cached_property
     def adjusted(self) -> Floats:
         """The values less the usual effects of attributes and environments, which a change of mix leaves alone."""
-        return self.values - self._fit[0]
+        values = self.values - self._by_attributes
+        wide = [self.population.columns[column].values[self.rows] + 2 for column in self.population.wide_columns]
+        return values - fitted_effects(wide, centred(values, self.tick)[: self.split], np.ones(len(values)))
+
+    @cached_property
+    def _trends(self) -> Floats:
+        """What each attribute's own speed of learning adds."""
+        if not self.trend:
+            return np.zeros(len(self.rows))
+        time = self.x[self.tick] - self.x[self.tick[: self.split]].mean()
+        errors = centred(self.adjusted, self.tick)[: self.split]
+        return fitted_effects(list(self.bins), errors, np.minimum(time, 2 * time[self.split - 1]))
 
     @cached_property
     def surprises(self) -> Floats:
-        """For each episode of the window, its value less its forecast, with each attribute's own trend."""
-        values = self.adjusted - self._fit[1]
+        """For each episode of the window, its value less its forecast."""
+        values = self.adjusted - self._trends
+        # Curves bend, so the latest part of the history has the last word on each attribute's effect.
+        recent = slice(max(self.split - 3 * len(self.window), 0), None)
+        errors = centred(values, self.tick)[recent.start : self.split]
+        values[recent] -= fitted_effects(list(self.bins[:, recent]), errors, np.ones(len(values[recent])))
         line = self.test_mean(values).forecast
         return values[self.split :] - line.at(self.x)[self.tick[self.split :]]
+
+    def members(self, column: int) -> Members:
+        if column not in self._members:
+            values = centred(self.values - self._by_attributes - self._trends, self.tick)
+            codes = self.population.columns[column].values[self.rows]
+            self._members[column] = members_of(codes, values, self.split, (1e-3 * self.spread) ** 2)
+        return self._members[column]
 
 
 def signal_of(population: Population, rows: Ints, tick: Ints, kind: str, clauses: Slice, start: int) -> Signal:

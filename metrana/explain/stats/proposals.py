@@ -1,11 +1,13 @@
 """The search for slices that might have changed. It looks at the window; `verdicts` then consults the history."""
 
 import math
+from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from metrana.explain.stats.forecasts import BLOCKS, tail_scores
+from metrana.explain.stats.forecasts import log_p, tail_scores
 from metrana.explain.stats.periods import Periods
 from metrana.explain.stats.population import Clause, Floats, Ints, Mask, Slice, centred
 
@@ -13,7 +15,6 @@ FEWEST_IN_SLICE = 5
 _FINALISTS = 4
 _WORTH_TESTING = 3.5  # as a normal score
 _LARGEST_SET = 500
-_PRIOR_BLOCKS = 10  # how many blocks of its own history a member needs to count as much as all the others
 
 
 class Proposal(NamedTuple):
@@ -36,26 +37,44 @@ def of_attributes(periods: Periods) -> list[Proposal]:
     bins = periods.bins[:, periods.split :]
     variance = max(float(surprises.var()), 1e-100)
 
-    def gains(within: Slice) -> Floats:
+    def sums(within: Slice) -> tuple[Floats, Floats, Floats]:
         inside = periods.population.holds(within, periods.window)
         own = bins[:, inside]
-        return _gains(cuts.sums(own), cuts.sums(own, surprises[inside]), surprises) / variance
+        return cuts.sums(own), cuts.sums(own, surprises[inside]), surprises[inside]
 
-    alone = gains(())
-    singles = _best_of_each_column(alone, cuts.column)[:_FINALISTS]
-    pairs: dict[frozenset[int], float] = {}
-    for first in singles:
-        second = int(gains((cuts.clauses[first],)).argmax())
-        again = gains((cuts.clauses[second],))
-        first = int(again.argmax())
-        # The second clause must earn its place.
-        if again[first] > max(alone[first], alone[second]) + 2 * _log_rivals(periods):
-            pairs[frozenset((first, second))] = again[first]
-    chosen = [*([one] for one in singles if alone[one] > _WORTH_TESTING**2), *map(sorted, pairs)]
+    @cache
+    def partner(place: int, sign: int) -> tuple[int, float]:
+        """The clause that best picks out the lower or the higher episodes within another's, and its squared score."""
+        count, total, within = sums((cuts.clauses[place],))
+        scores = np.maximum(sign * _split_scores(count, total, within), 0) ** 2 / variance
+        return int(scores.argmax()), float(scores.max())
+
+    count, total, _ = sums(())
+    z = _split_scores(count, total, surprises) / math.sqrt(variance)
+    inside, outside = total / np.maximum(count, 1), (surprises.sum() - total) / np.maximum(len(surprises) - count, 1)
+    # A slice and its complement tie, so take the one that moved. Where both did, the fall is the news.
+    moved = np.abs(inside) - 0.1 * inside > np.abs(outside) - 0.1 * outside
+    chosen = [[one] for one in _best_of_each_column(np.abs(z) * moved, cuts.column)[:_FINALISTS]]
+    chosen = [places for places in chosen if abs(z[places[0]]) > _WORTH_TESTING]
+    for sign, anchors in ((-1, _FINALISTS), (1, _FINALISTS // 2)):
+        for anchor in _best_of_each_column(sign * z, cuts.column)[:anchors]:
+            if sign * z[anchor] < 2:
+                break
+            second, gain_of_second = partner(anchor, sign)
+            if gain_of_second < 2 * _log_rivals(periods) + 2:
+                continue
+            first, gain_of_first = partner(second, sign)
+            second, gain_of_second = partner(first, sign)
+            # Each clause must earn its place by more than the best of so many would by chance.
+            if min(gain_of_first, gain_of_second) > 2 * _log_rivals(periods) + 7:
+                chosen.append(sorted((first, second)))
     found = []
-    for places in chosen:
+    for places in dict.fromkeys(map(tuple, chosen)):
         clauses = tuple(cuts.clauses[place] for place in places)
-        rivals = len(clauses) * _log_rivals(periods) - math.log(len(clauses))
+        # Pairs that differ by a neighbouring threshold are nearly one test.
+        rivals = (
+            _log_rivals(periods) if len(clauses) == 1 else max(2 * _log_rivals(periods) - 2, _log_rivals(periods) + 1)
+        )
         found.append(Proposal(refined(periods, clauses, periods.window, surprises), rivals))
     return list(dict.fromkeys(found))
 
@@ -65,14 +84,12 @@ def _log_rivals(periods: Periods) -> float:
     return math.log(max(len(periods.population.cuts.clauses) / 2, 2))
 
 
-def _gains(count: Floats, total: Floats, surprises: Floats) -> Floats:
-    """The sum of squares that each slice explains. A slice and its complement tie, so the one that moved counts."""
-    others = len(surprises) - count
-    inside, outside = total / np.maximum(count, 1), (surprises.sum() - total) / np.maximum(others, 1)
-    # Where both moved alike, in opposite ways, the fall is the news.
-    moved = np.abs(inside) - 0.1 * inside > np.abs(outside) - 0.1 * outside
-    usable = moved & (count >= FEWEST_IN_SLICE) & (others >= FEWEST_IN_SLICE)
-    return np.where(usable, (inside - outside) ** 2 * count * others / len(surprises), 0.0)
+def _split_scores(count: Floats, total: Floats, values: Floats) -> Floats:
+    """Each slice's mean less that of the other values, over the standard error that values of variance 1 would give."""
+    others = len(values) - count
+    excess = total - count * values.sum() / max(len(values), 1)
+    usable = (count >= FEWEST_IN_SLICE) & (others >= FEWEST_IN_SLICE)
+    return np.where(usable, excess * np.sqrt(len(values) / np.maximum(count * others, 1)), 0.0)
 
 
 def _best_of_each_column(scores: Floats, column: Ints) -> list[int]:
@@ -84,31 +101,36 @@ def _best_of_each_column(scores: Floats, column: Ints) -> list[int]:
 def refined(periods: Periods, clauses: Slice, rows: Ints, outcome: Floats) -> Slice:
     """Moves each threshold to the roundest number that separates the outcomes of these rows about as well as any."""
     population, moved = periods.population, list(clauses)
-    outcome = outcome - outcome.mean()
     for place, clause in enumerate(moved):
         if clause.operator not in ("<", ">="):
             continue
-        sign = np.sign(outcome[population.holds(tuple(moved), rows)].sum())
-        values = population.columns[clause.column].values[rows]
-        usable = population.holds((*moved[:place], *moved[place + 1 :]), rows) & ~np.isnan(values)
-        order = np.argsort(values[usable])
-        values, running = values[usable][order], np.cumsum(outcome[usable][order])
+        # Among the episodes that pass the other clause, so that its own effect does not count.
+        passing = population.holds((*moved[:place], *moved[place + 1 :]), rows)
+        own, values = (
+            outcome[passing] - outcome[passing].mean(),
+            population.columns[clause.column].values[rows[passing]],
+        )
+        sign = np.sign(own[population.holds((clause,), rows[passing])].sum())
+        order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
+        values, running = values[order], np.cumsum(own[order])
         gaps = np.flatnonzero(values[1:] > values[:-1])
         count, total = gaps + 1, running[gaps]
         if clause.operator == ">=" and len(gaps):
             count, total = len(values) - count, running[-1] - total
-        gain = np.maximum(total * sign, 0) ** 2 * len(outcome) / (count * (len(outcome) - count))
+        gain = np.maximum(total * sign, 0) ** 2 * len(own) / (count * (len(own) - count))
         gain[count < FEWEST_IN_SLICE] = 0
         if not gain.any():
             continue
         best = int(gain.argmax())
-        worse = np.flatnonzero(gain < gain[best] - max(outcome @ outcome - gain[best], 0) / len(outcome))
+        worse = np.flatnonzero(gain < gain[best] - max(own @ own - gain[best], 0) / len(own))
         first, last = worse[worse < best].max(initial=-1) + 1, worse[worse > best].min(initial=len(gaps)) - 1
         moved[place] = clause._replace(value=_roundest(values[gaps[first]], values[gaps[last] + 1]))
     return tuple(moved)
 
 
 def _roundest(above: float, up_to: float) -> float:
+    if above < 0 <= up_to:
+        return 0.0
     middle = float(above) / 2 + float(up_to) / 2
     if math.isfinite(middle):
         for digits in range(17):
@@ -150,64 +172,37 @@ def of_sets(periods: Periods) -> list[Proposal]:
     return [proposal for column in periods.population.wide_columns for proposal in _sets_of(periods, column)]
 
 
-def _sets_of(periods: Periods, column: int) -> list[Proposal]:
+def _sets_of(periods: Periods, column: int) -> Iterator[Proposal]:
     from scipy import special
 
-    codes, split = periods.population.columns[column].values[periods.rows], periods.split
-    members, member = np.unique(codes[split:], return_inverse=True)
-    if len(members) < 2:
-        return []
-    count = np.bincount(member).astype(float)
-    surprises = centred(periods.surprises, periods.tick[split:])
-    means = np.bincount(member, surprises) / count
-    # Centred on a typical member, which the faulty ones do not drag along.
-    means -= np.median(means) if len(members) > 2 else means[np.argmin(np.abs(np.bincount(member, periods.surprises)))]
-    usual = centred(periods.adjusted, periods.tick)[:split]
-    z = means / np.sqrt(_member_variances(periods, members, codes[:split], usual, count))
-    if len(members) > 8:
-        z /= max(float(np.median(np.abs(z))) / 0.6745 / (1 + 1 / np.sqrt(len(members))), 1.0)
-    found = []
+    members = periods.members(column)
+    total = len(members.codes)
+    surprises = centred(periods.surprises, periods.tick[periods.split :])
+    pool = np.concatenate([centred(periods.adjusted, periods.tick)[: periods.split], surprises])
     for sign in (-1, 1):
-        order = np.flatnonzero((sign * z > 1.5) & (members >= 0))
-        if not len(order):
+        order = np.flatnonzero((sign * members.z > 1) & (members.codes >= 0))
+        if total < 2 or not len(order):
             continue
-        pool = sign * np.concatenate([usual, surprises])
-        scores = np.minimum(sign * z[order], tail_scores(pool, sign * means[order], count[order]))
-        ranked = np.argsort(-scores)[: min(len(members) // 2, _LARGEST_SET)]
-        order, scores, sizes = order[ranked], scores[ranked], np.arange(1, len(ranked) + 1)
-        rivals = -special.betaln(sizes + 1, len(members) - sizes + 1) - np.log(len(members) + 1) + 2 * np.log(sizes)
+        own, moved, count = sign * members.z[order], sign * members.error[order], members.count[order]
+        scores = np.minimum(members.tail(own, sign), tail_scores(sign * pool, moved, count))
+        ranked = np.argsort(-scores)[: min(total // 2, _LARGEST_SET)]
+        order, own, moved, count, scores = (each[ranked] for each in (order, own, moved, count, scores))
+        sizes = np.arange(1, len(order) + 1)
+        rivals = -special.betaln(sizes + 1, total - sizes + 1) - np.log(total + 1) + np.log(sizes * (sizes + 1))
         joint = np.cumsum(scores) / np.sqrt(sizes)
-        best = int((special.log_ndtr(-joint) + rivals).argmin())
-        if special.log_ndtr(-joint[best]) + rivals[best] > math.log(0.05):
+        size = int((special.log_ndtr(-joint) + rivals).argmin()) + 1
+        log_rivals, z = float(rivals[size - 1]), float(joint[size - 1])
+        if log_p(z) + log_rivals > math.log(0.05):
             continue
         # Failures may be new and still strike at random. Given several episodes each, they must gather in the set.
-        gathered = tail_scores(sign * surprises, sign * means[order[: best + 1]], count[order[: best + 1]])
-        if count.mean() >= 2 and special.log_ndtr(-gathered.sum() / math.sqrt(best + 1)) + rivals[best] > math.log(
-            0.002
-        ):
+        gathered = tail_scores(sign * surprises, moved[:size], count[:size]).sum() / math.sqrt(size)
+        if members.count.mean() >= 2 and log_p(gathered) + log_rivals > math.log(0.01):
             continue
-        # A member is one whose mean is nearer, all odds considered, to that of the set than to that of the others.
-        shift = abs(means[order[: best + 1]] @ count[order[: best + 1]]) / count[order[: best + 1]].sum()
-        own = sign * z[order]
-        apart = shift * own / (sign * means[order])
-        likely = apart * (own - apart / 2) > math.log((len(members) - best - 1) / (best + 1))
-        chosen = members[order[likely | (scores > math.sqrt(2 * math.log(len(members))) + 1.5) | (sizes == 1)]]
-        clause = Clause(column, "in", tuple(sorted(chosen.tolist())))
-        found.append(Proposal((clause,), float(rivals[best]), sign * float(joint[best])))
-    return found
-
-
-def _member_variances(periods: Periods, members: Ints, codes: Ints, errors: Floats, count: Floats) -> Floats:
-    """The variance of each member's mean in the window, from how its means varied between blocks of its history."""
-    place = np.minimum(np.searchsorted(members, codes), len(members) - 1)
-    known = members[place] == codes
-    blocks = int(np.clip(periods.split // len(periods.window), 4, BLOCKS))
-    cell = (place * blocks + np.arange(len(codes)) * blocks // len(codes))[known]
-    sizes = np.bincount(cell, minlength=len(members) * blocks).reshape(-1, blocks)
-    totals = np.bincount(cell, errors[known], minlength=sizes.size).reshape(-1, blocks)
-    seen = sizes.sum(axis=1)
-    squares = (totals**2 / np.maximum(sizes, 1)).sum(axis=1) - totals.sum(axis=1) ** 2 / np.maximum(seen, 1)
-    freedom = np.maximum(np.count_nonzero(sizes, axis=1) - 1, 0)
-    pooled = max(squares.sum() / max(freedom.sum(), 1), errors.var(), (1e-3 * periods.spread) ** 2)
-    own = (squares + _PRIOR_BLOCKS * pooled) / (freedom + _PRIOR_BLOCKS)
-    return np.maximum(own, pooled) * (1 / count + 1 / (seen + 4))
+        # Those that made the case are the most extreme, so the typical fault and its extent are estimated anew.
+        likely = (sizes <= size).astype(float)
+        for _ in range(8):
+            apart = (likely * moved) @ count / (likely @ count) * own / moved
+            likely = special.expit(apart * (own - apart / 2) + special.logit(likely.sum() / total))
+            likely[0] = 1
+        chosen = members.codes[order[(likely > 0.5) | (scores > math.sqrt(2 * math.log(total)) + 1.5)]]
+        yield Proposal((Clause(column, "in", tuple(sorted(chosen.tolist()))),), log_rivals, sign * z)

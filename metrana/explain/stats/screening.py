@@ -6,12 +6,23 @@ import numpy as np
 
 from metrana.explain.stats.forecasts import FEWEST_TICKS
 from metrana.explain.stats.periods import NEGLIGIBLE, SMALLEST_TICK, fitted_effects
-from metrana.explain.stats.population import Floats, Ints, Population, centred, ticks_of
+from metrana.explain.stats.population import Cuts, Floats, Ints, Population, centred, ticks_of
 
 _MOST_TICKS = 256
+_MOST_BROAD_SLICES = 128
+_STRETCHES = 8
+_FEWEST_FOR_PAIRS = 150  # episodes in a window
 _LOOK_BACK = 4  # widths of the window
-# For each kind of signal: the windows picked, and the least score.
-_PICKS = {"mean": (3, 3.0), "gap": (6, 4.5), "share": (2, 4.0), "members": (3, 3.0), "outliers": (2, 2.2)}
+_RISE = {"mean": 0.7, "gap": 0.8}  # what a rise counts for, since most are learning
+# For each kind of signal: the narrow windows picked, and the least score.
+_PICKS = {
+    "mean": (2, 3.0),
+    "gap": (3, 4.0),
+    "pairs": (3, 4.3),
+    "share": (2, 4.0),
+    "members": (3, 2.5),
+    "outliers": (1, 2.2),
+}
 
 
 class Shortlist(NamedTuple):
@@ -40,9 +51,9 @@ def shortlist(population: Population, rows: Ints) -> Shortlist:
     tables = {"mean": of_mean((values - values.mean()) / scale)}
     tables["outliers"] = of_mean(10.0 * (np.abs(errors) > 4 * errors.std()))
     if cuts.clauses:
-        # Complements add nothing here, and neighbouring thresholds little.
-        kept = np.array([clause.operator == "==" for clause in cuts.clauses])
-        kept[np.flatnonzero([clause.operator == "<" for clause in cuts.clauses])[::2]] = True
+        # Of a slice and its complement only the smaller is needed, and of large thresholds only some.
+        part, is_category = cuts.sums(bins) / len(rows), np.array([one.operator == "==" for one in cuts.clauses])
+        kept = is_category | (part < 0.22) | ((part < 0.51) & (np.arange(len(part)) % 4 < 2))
         cuts = cuts._replace(ranges=cuts.ranges[:, kept])
         count, total, inside = (cuts.sums_by_tick(bins, tick, each) for each in (None, errors, errors**2))
         share = count / size
@@ -51,26 +62,30 @@ def shortlist(population: Population, rows: Ints) -> Shortlist:
         matters = np.abs(cuts.sums(bins, raw)) > 3 * np.sqrt(weight.sum(axis=0) + 1)
         if matters.any():
             tables["share"] = size, 10 * count[:, matters], 100 * weight[:, matters]
-        owners = cuts.column[kept]
 
     running = {name: [_running(table) for table in own] for name, own in tables.items()}
     scored: dict[str, list[tuple[float, int, int]]] = {name: [] for name in _PICKS}
     for width in _widths(ticks):
-        starts = np.arange(ticks - width, max(FEWEST_TICKS, width // 2) - 1, -max(width // 4, 1))[::-1]
+        starts = np.arange(ticks - width, max(FEWEST_TICKS, width) - 1, -max(width // 4, 1))[::-1]
         for name, sums in running.items():
-            z = _scores(*sums, starts, width)
-            if name == "mean":
-                z = np.where(z > 0, 0.7 * z, z)  # most rises are learning
-            best = _two_best(z**2, owners) if name == "gap" else np.abs(z).max(axis=1)
+            z = _scores(sums[0], sums[1], sums[2], starts, width, 0.8 * (name == "gap"))
+            best = np.maximum(-z.min(axis=1), _RISE.get(name, 1) * z.max(axis=1))
             scored[name] += [(score, start, start + width) for score, start in zip(best, starts, strict=True)]
-        if width & (width - 1) == 0:
-            for codes in wide:
-                scored["members"] += _member_scores(codes, tick, errors, width)
+        for codes in wide:
+            scored["members"] += _member_scores(codes, tick, errors, width)
+
+    if cuts.clauses:
+        scored["pairs"] = _pair_scores(population.cuts, bins, tick, errors)
 
     edges = np.searchsorted(tick, np.arange(ticks + 1))
-    picked = [window for name, windows in scored.items() for window in _distinct(windows, *_PICKS[name])]
+    picked = []
+    for name, found in scored.items():
+        # Learning bends show best in wide windows, which must not crowd out the narrow ones.
+        most, least = _PICKS[name]
+        picked += _distinct([one for one in found if one[2] - one[1] <= max(ticks // 12, 4)], most, least)
+        picked += _distinct([one for one in found if one[2] - one[1] > max(ticks // 12, 4)], 1, least + 1)
     windows = [(int(step[edges[first]]), int(step[edges[end] - 1])) for first, end in dict.fromkeys(picked)]
-    return Shortlist(windows, 3 * ticks)
+    return Shortlist(windows, 8 * ticks)
 
 
 def _widths(ticks: int) -> list[int]:
@@ -82,52 +97,106 @@ def _running(table: Floats) -> Floats:
     return np.concatenate([np.zeros((1, table.shape[1])), np.cumsum(table, axis=0)])
 
 
-def _scores(weight: Floats, total: Floats, noise: Floats, starts: Ints, width: int) -> Floats:
-    """For each window and column, the step from the ticks before it, measured by the steps that came earlier."""
+def _scores(weight: Floats, total: Floats, noise: Floats, starts: Ints, width: int, explained: float) -> Floats:
+    """For each window and column, the step from the ticks before it, measured by the steps that came earlier.
 
-    def contrast(first: Ints, middle: Ints, end: Ints) -> Floats:
+    `explained` is how much of the window's squared mean is part of its `noise`.
+    """
+
+    def contrast(first: Ints, middle: Ints, end: Ints) -> tuple[Floats, Floats]:
         sums = [(table[middle] - table[first], table[end] - table[middle]) for table in (weight, total, noise)]
         (w0, w1), (t0, t1), (n0, n1) = ([part.astype(np.float32) for part in pair] for pair in sums)
         over0, over1 = 1 / (w0 + 1e-3), 1 / (w1 + 1e-3)
-        variance = np.maximum(n0 * over0, n1 * over1) * (over0 + over1) + NEGLIGIBLE**2
-        return (t1 * over1 - t0 * over0) / np.sqrt(variance) * ((w0 >= 1) & (w1 >= 2))
+        variance = np.maximum(n0 * over0, n1 * over1 - explained * (t1 * over1) ** 2) * (over0 + over1) + NEGLIGIBLE**2
+        return (t1 * over1 - t0 * over0) * ((w0 >= 1) & (w1 >= 2)), variance
 
     first = np.maximum(starts - _LOOK_BACK * width, 0)
-    z = contrast(first, starts, starts + width)
-    past = _running(np.minimum(z**2, 1e6))
+    step, variance = contrast(first, starts, starts + width)
+    slope, slope_variance = contrast(first, (first + starts) // 2, starts)
+    # A clear slope accounts for a step that carries it on, and makes any forecast less sure.
+    trend = slope**3 / (slope**2 + 6 * slope_variance) * (1 + width / (starts - first)).astype(np.float32)[:, None]
+    carried_on = np.clip(trend, np.minimum(step, 0), np.maximum(step, 0))
+    z = (step - carried_on) / np.sqrt(variance + (trend / 4) ** 2)
+    past = _running(z**2)
     until, since = np.searchsorted(starts, starts - width, side="right"), np.searchsorted(starts, starts - 9 * width)
     usual = (past[until] - past[since]) / np.maximum(until - since, 1)[:, None]
-    early = until - since < 4
-    bend = contrast(first[early], (first + starts)[early] // 2, starts[early]) ** 2
-    usual[early] = np.maximum(usual[early], bend / 2)
     return z / np.sqrt(np.maximum(0.6 * usual, 1))
 
 
-def _two_best(squares: Floats, owners: Ints) -> Floats:
-    """A fault in a pair of attributes shows weakly in each, so the second best column counts too."""
-    each = np.maximum.reduceat(squares, np.flatnonzero(np.append(True, owners[1:] != owners[:-1])), axis=1)
-    top = np.sort(each, axis=1)[:, -2:]
-    return np.sqrt(top[:, -1] + 0.8 * top[:, 0]) if top.shape[1] == 2 else np.sqrt(top[:, 0] + 6)
+def _pair_scores(cuts: Cuts, bins: Ints, tick: Ints, errors: Floats) -> list[tuple[float, int, int]]:
+    """A fault in a pair of attributes barely shows in either alone, so pairs of a few broad slices are scored too."""
+    share = cuts.sums(bins) / len(tick)
+    is_category = np.array([clause.operator == "==" for clause in cuts.clauses])
+    broad = list(np.flatnonzero(is_category & (share >= 0.1) & (share <= 0.7)))
+    thresholds = np.array([clause.operator for clause in cuts.clauses])
+    for part in (0.3, 0.5):
+        for column in cuts.searched:
+            for operator in ("<", ">="):
+                if len(own := np.flatnonzero((cuts.column == column) & (thresholds == operator))):
+                    broad.append(own[np.abs(share[own] - part).argmin()])
+    broad = list(dict.fromkeys(broad))[:_MOST_BROAD_SLICES]
+    if len(broad) < 2:
+        return []
+    owners, (low, high) = np.searchsorted(cuts.searched, cuts.column[broad]), cuts.ranges[:2, broad, None]
+    edges = np.searchsorted(tick, np.arange(tick[-1] + 2))
+    pairs, ticks = np.triu_indices(len(broad), 1), len(edges) - 1
+    totals, squares = np.empty((2, ticks, len(pairs[0])), dtype=np.float32)
+    # Each attribute's own course through the run is taken out, since slices learn at different speeds.
+    stretch = tick * _STRETCHES // ticks
+    groups = [(own - first) * _STRETCHES + stretch for own, first in zip(bins, cuts.first_bins, strict=False)]
+    errors = errors - fitted_effects(groups, errors, np.ones(len(tick)))
+    tamed = centred(np.clip(errors, -3 * errors.std(), 3 * errors.std()), tick).astype(np.float32)
+    for index, rows in enumerate(map(slice, edges, edges[1:])):
+        own = bins[owners, rows]
+        inside = ((own >= low) & (own < high)).astype(np.float32)
+        weighted = inside * tamed[rows]
+        totals[index], squares[index] = (weighted @ inside.T)[pairs], (weighted @ weighted.T)[pairs]
+
+    # Each window's contrast with the line through the ticks before it, as a row of weights.
+    size, place = np.diff(edges), np.arange(ticks)
+    windows = [
+        (start, start + width)
+        for width in _widths(ticks)
+        if width & (width - 1) == 0
+        and width * size.mean() >= _FEWEST_FOR_PAIRS
+        and width <= max(ticks // _STRETCHES, 4)
+        for start in range(ticks - width, max(FEWEST_TICKS, 2 * width) - 1, -max(width // 3, 1))
+    ]
+    if not windows:
+        return []
+    start, end = np.array(windows).T[:, :, None]
+    now, before = (place >= start) & (place < end), (place < start) & (place >= start - 10 * (end - start))
+    offset = place - (before @ (size * place) / (before @ size))[:, None]
+    lever = (now * offset) @ size / (now @ size) / ((before * offset**2) @ size)
+    weights = now / (now @ size)[:, None] - before * (1 / (before @ size)[:, None] + lever[:, None] * offset)
+    weights = weights.astype(np.float32)
+    negligible = (NEGLIGIBLE * np.outer(share[broad], share[broad])[pairs] + 1e-6).astype(np.float32)
+    z = weights @ totals / np.sqrt(weights**2 @ squares + negligible**2)
+    scores = np.maximum(-z.min(axis=1), _RISE["gap"] * z.max(axis=1))
+    return [(score, *window) for score, window in zip(scores.tolist(), windows, strict=True)]
 
 
 def _member_scores(codes: Ints, tick: Ints, errors: Floats, width: int) -> list[tuple[float, int, int]]:
     """For windows of this width, how far the oddest environments stand from their own recent past."""
-    half, members, ticks = max(width // 2, 1), int(codes.max()) + 1, int(tick[-1]) + 1
-    blocks, span = -(-ticks // half), width // half
+    members, ticks = int(codes.max()) + 1, int(tick[-1]) + 1
+    # The finest steps between windows at which the table of blocks and members is not much larger than the data.
+    strides = [width // parts for parts in (4, 3, 2, 1) if width % parts == 0]
+    stride = next((one for one in strides if ticks // one * members <= 2 * len(codes)), width)
+    blocks, span = -(-ticks // stride), width // stride
     if blocks * members > 6 * len(codes) or blocks < 2 * span + 1:
         return []
-    cell = tick // half * members + codes
+    cell = tick // stride * members + codes
     count, total = (
         _running(np.bincount(cell, each, minlength=blocks * members).reshape(blocks, members))
         for each in (None, errors)
     )
-    starts = np.arange(max(-(-FEWEST_TICKS // half), span), blocks - span + 1)
+    starts = np.arange(max(-(-FEWEST_TICKS // stride), span), blocks - span + 1)
     first = np.maximum(starts - 2 * _LOOK_BACK * span, 0)
     now, before = count[starts + span] - count[starts], count[starts] - count[first] + 2
     moved = (total[starts + span] - total[starts]) / np.maximum(now, 1) - (total[starts] - total[first]) / before
     squares = moved**2 / (1 / np.maximum(now, 1) + 1 / before) * (now > 0)
     present = np.maximum(np.count_nonzero(now, axis=1), 1)
-    noise = _running(np.bincount(tick // half, errors**2)[:, None])[:, 0]
+    noise = _running(np.bincount(tick // stride, errors**2)[:, None])[:, 0]
     # The window's own noise counts, but not the part of it that is being measured.
     within = (
         noise[starts + span]
@@ -141,7 +210,8 @@ def _member_scores(codes: Ints, tick: Ints, errors: Floats, width: int) -> list[
     # Under pure noise each member adds 0.085 on average, with a variance of 0.3.
     scores = (40 * np.log1p(np.maximum(squares - 4, 0) / 40).sum(axis=1) - 0.085 * present) / np.sqrt(0.3 * present + 4)
     return [
-        (score, start * half, min((start + span) * half, ticks)) for score, start in zip(scores, starts, strict=True)
+        (score, start * stride, min((start + span) * stride, ticks))
+        for score, start in zip(scores, starts, strict=True)
     ]
 
 
@@ -149,7 +219,7 @@ def _distinct(windows: list[tuple[float, int, int]], most: int, least: float) ->
     """The best windows, of which no two are much the same."""
     picked: list[tuple[int, int]] = []
     for _, first, end in sorted((window for window in windows if window[0] >= least), reverse=True):
-        if all(min(end, b) - max(first, a) <= 0.3 * max(end - first, b - a) for a, b in picked):
+        if all(min(end, b) - max(first, a) <= 0.2 * max(end - first, b - a) for a, b in picked):
             picked.append((int(first), int(end)))
             if len(picked) == most:
                 break

@@ -17,7 +17,9 @@ ALPHA = 0.05
 FEWEST_IN_HISTORY = 20
 FEWEST_FOR_NOTHING = 30  # in a smaller window even a fall of one standard deviation for all could be missed
 _LOG_SEARCHES = math.log(5)  # the mean, single clauses, pairs, sets and mixes
+_LOG_RISE = math.log(20)  # healthy runs are full of rises, so one needs this much more evidence than a fall
 _MOST_OF_WINDOW = 0.8  # slices that cover more are everywhere
+_FEW_ENVIRONMENTS = 30
 _CLEAR = 3.0  # the normal score of a supporting test, which needs no correction
 
 
@@ -112,10 +114,9 @@ def _log_p_for_all(periods: Periods, overall: Departure) -> float:
     z = min(
         abs(overall.z), float(tail_scores(pool, np.array([abs(overall.error)]), size * (1 + size / periods.split))[0])
     )
-    if like_for_like < min(_CLEAR, z / 2):
-        return 0.0
+    z = min(z, max(1.25 * like_for_like, 0.0))
     is_collapse = overall.error < -0.5 * periods.spread
-    return log_p(z) if is_collapse or periods.is_abrupt("all", ()) else 0.0
+    return log_p(z) + _LOG_RISE * (overall.z > 0) if is_collapse or periods.is_abrupt("all", ()) else 0.0
 
 
 def _is_everywhere(periods: Periods, findings: list[Finding], rest: Periods | None, others: Departure | None) -> bool:
@@ -136,6 +137,10 @@ def _best_finding(periods: Periods, correction: float, alpha: float) -> Finding 
         if corrected >= math.log(alpha):
             return None
         found = _measured(periods, proposal.clauses, corrected, shows_in)
+        if found.contribution > 0:
+            found = found._replace(log_p=corrected + _LOG_RISE)
+            if found.log_p >= math.log(alpha):
+                return None
         # Learning raises slices and curricula shift the mix, but gradually.
         may_be_gradual = shows_in == "rate" and found.contribution < 0
         return found if may_be_gradual or periods.is_abrupt(shows_in, proposal.clauses) else None
@@ -170,11 +175,10 @@ def _rate_score(periods: Periods, proposal: Proposal, inside: Mask) -> float:
     split = periods.split
     if proposal.z is not None and inside[:split].sum() < FEWEST_IN_SLICE:
         return 0.0
-    contrast, errors = gap_errors(periods.tick, periods.adjusted, inside, periods.start)
-    by_environment = np.bincount(periods.population.environment[periods.window], (contrast * errors)[split:])
-    clustered = by_environment @ by_environment / (1 + math.sqrt(2 / max(np.count_nonzero(by_environment), 1)))
-    signal = Signal.of_gap(periods.x, periods.tick, periods.adjusted, inside, periods.start)
-    gap = periods.test(signal, least_noise=clustered if proposal.z is None else 0.0)
+    # Half of a pair may learn at its own speed, and then the rest of that half is the steadier thing to compare with.
+    halves = [periods.holds((clause,)) for clause in proposal.clauses if len(proposal.clauses) > 1]
+    gaps = [_gap(periods, inside, among, is_set=proposal.z is not None) for among in (slice(None), *halves)]
+    gap, weight = min(gaps, key=lambda tested: tested[0].forecast.variance)
     # The gap also opens when the others pull ahead, which is no change of this slice.
     if abs(gap.z) < _CLEAR or periods.test_mean(periods.adjusted, inside).z * np.sign(gap.z) < 1.5:
         return 0.0
@@ -183,8 +187,34 @@ def _rate_score(periods: Periods, proposal: Proposal, inside: Mask) -> float:
     pool = centred(periods.adjusted, periods.tick) * np.sign(gap.z)
     sides = [max(float(pool[side].std()), 1e-3 * periods.spread) for side in (inside, ~inside)]
     pool = centred(pool, inside.astype(int)) / np.where(inside, *sides)
-    size = np.array([signal.weight[periods.start :].sum()])
-    return min(abs(gap.z), float(tail_scores(pool, np.array([abs(gap.error) / sides[0]]), size)[0]))
+    size = np.array([weight])
+    by_episodes = float(tail_scores(pool, np.array([abs(gap.error) / sides[0]]), size)[0])
+    return min(abs(gap.z), by_episodes, _score_as_environments(periods, inside, float(np.sign(gap.z))))
+
+
+def _gap(periods: Periods, inside: Mask, among: Mask | slice, *, is_set: bool) -> tuple[Departure, float]:
+    """The test of a slice's gap from the others `among` some episodes, and its weight in the window."""
+    tick, values, inside = periods.tick[among], periods.adjusted[among], inside[among]
+    contrast, errors = gap_errors(tick, values, inside, periods.start)
+    now = tick >= periods.start
+    by_environment = np.bincount(periods.population.environment[periods.rows[among][now]], (contrast * errors)[now])
+    # An environment's episodes are correlated. With few environments this estimate is rough, so it gets some slack.
+    clustered = by_environment @ by_environment / (1 + math.sqrt(2 / max(np.count_nonzero(by_environment), 1)))
+    signal = Signal.of_gap(periods.x, tick, values, inside, periods.start)
+    return periods.test(signal, least_noise=0.0 if is_set else clustered), float(signal.weight[periods.start :].sum())
+
+
+def _score_as_environments(periods: Periods, inside: Mask, sign: float) -> float:
+    """A slice that is always the same few environments has only as much evidence as they have."""
+    environment = periods.population.environment[periods.rows]
+    own = np.unique(environment[periods.split :][inside[periods.split :]])
+    if len(own) > _FEW_ENVIRONMENTS or inside[np.isin(environment, own)].mean() < 0.9:
+        return math.inf
+    members = periods.members(0)
+    if len(own) > len(members.codes) / 4:
+        return math.inf
+    mean = sign * members.z[np.isin(members.codes, own)].mean()
+    return max(float(members.tail(np.array([mean]), sign, len(own))[0]), 0.0)
 
 
 def _mix_score(periods: Periods, clauses: Slice, inside: Mask) -> float:
@@ -220,7 +250,7 @@ def _measured(periods: Periods, clauses: Slice, corrected: float, shows_in: Lite
         expected, rate = math.nan, 0.0
     else:
         gap = periods.test(Signal.of_gap(periods.x, periods.tick, values, inside, periods.start)).expected
-        expected = overall + (1 - expected_share) * gap
+        expected = float(np.clip(overall + (1 - expected_share) * gap, values.min(), values.max()))
         rate = share * (float(window[now].mean()) - expected) if share else 0.0
     mix = (share - expected_share) * gap
     kind: Literal["rate", "mix"] = shows_in

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metrana.explain.stats.population import Column, Population
+from metrana.explain.stats.population import Column, Population, centred
 
 HEALTHY = ("learning", "correlated", "curriculum", "heavy tails", "success or failure")
 FAULTS = ("category", "threshold", "pair", "environments", "mix", "everywhere", "4 of 4,096")
@@ -21,8 +21,8 @@ class Case(NamedTuple):
     kind: str = "rate"
 
 
-def simulate(scenario: str, seed: int, *, numbers: int = 12, size: float = 1.0) -> Case:
-    """A run of 20 to 40 windows' length with 15 attributes. The fault is `size` standard deviations."""
+def simulate(scenario: str, seed: int, *, size: float = 1.0) -> Case:
+    """A run as long as 20 to 40 windows, with 15 attributes. A fault is `size` standard deviations of returns."""
     random = np.random.default_rng([seed, (HEALTHY + FAULTS).index(scenario)])
     width = int(random.choice([2, 4, 8, 16]))
     steps, per_step = width * int(random.integers(20, 41)), WINDOW // width
@@ -39,7 +39,7 @@ def simulate(scenario: str, seed: int, *, numbers: int = 12, size: float = 1.0) 
     first = steps - width if lasting else first
     during = (step >= first) & (step < first + width)
 
-    drawn = {name: random.random(count) for name in ["friction", "mass", *(f"x{i}" for i in range(numbers - 2))]}
+    drawn = {name: random.random(count) for name in ["friction", "mass", *(f"x{i}" for i in range(10))]}
     terrain, robot = random.integers(3, size=count), random.integers(10, size=count)
     hard = random.random(count) < 0.1 + 0.1 * (during & (scenario == "mix"))
     if scenario == "curriculum":
@@ -53,7 +53,7 @@ def simulate(scenario: str, seed: int, *, numbers: int = 12, size: float = 1.0) 
     speeds, middles = random.uniform(2, 8, 3)[terrain], random.uniform(0.1, 0.5, 3)[terrain]
     learnt = 1 - np.exp(-speeds * time) if seed % 2 else 1 / (1 + np.exp(-2.5 * speeds * (time - middles)))
     value = random.uniform(1, 4) * learnt * (1 + 0.2 * drawn["friction"]) - 0.4 * drawn["mass"] - 0.3 * (terrain == 2)
-    value += -size * hard - 0.1 * drawn.get("level", 0)
+    value -= 0.1 * drawn.get("level", 0)
     strength = 2.0 if scenario == "correlated" else 1.0
     value += strength * 0.25 * random.normal(size=environments)[environment]
     value += strength * 0.1 * _wander(random, steps, environments, 3 * width)[step, environment]
@@ -65,6 +65,9 @@ def simulate(scenario: str, seed: int, *, numbers: int = 12, size: float = 1.0) 
         value = (value + random.logistic(size=count) > 0).astype(float)
     else:
         value += random.normal(size=count)
+    size *= centred(value, step)[during].std()
+    if scenario != "success or failure":
+        value -= size * hard
 
     guilty, names = {
         "category": (robot == 7, ["robot"]),

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.explaining.simulated import Case
+from benchmarks.faults.simulated import Case
 from metrana.explain.stats import changes
 from metrana.explain.stats.population import Clause, Slice
 from metrana.explain.stats.verdicts import Study

@@ -1,0 +1,109 @@
+"""How often `explain` is right, beside a naive ranking, and what it costs beside fetching the same episodes."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+import metrana
+from benchmarks import releases
+from benchmarks.faults import scoring, simulated, trained
+from benchmarks.faults.simulated import Case
+from benchmarks.figures import Figure, digits, print_table, ratio
+from benchmarks.importing import _peak_bytes
+from benchmarks.setting import DATABASES, Setting
+from metrana.query import AttributeFilter, QueryClient
+
+SECTION = "explain"
+FIRST_SEED = 1000  # the method was developed on seeds below 100
+_MODES = ("With `at`", "Without")
+
+
+def run(setting: Setting) -> None:
+    rates(setting.size)
+    cost(setting)
+
+
+def rates(size: float) -> None:
+    def seeds(count: int) -> range:
+        return range(FIRST_SEED, FIRST_SEED + max(int(count * size), 1))
+
+    healthy = [
+        *_healthy_rows("simulated", simulated.simulate, simulated.HEALTHY, seeds(100)),
+        *_healthy_rows("trained", trained.train, trained.HEALTHY, seeds(60)),
+    ]
+    print_table("False alarms", ["Healthy runs", "Runs", *_MODES, "Naive"], healthy)
+    headings = ["Fault", "Runs", *(f"{mode}: right / wrong" for mode in _MODES), "Naive: right"]
+    print_table("Simulated faults", headings, _fault_rows(simulated.simulate, simulated.FAULTS, seeds(100)))
+    print_table("Faults in real trainings", headings, _fault_rows(trained.train, trained.FAULTS, seeds(20)))
+
+
+def _healthy_rows(kind: str, make: Callable[[str, int], Case], names: tuple[str, ...], seeds: range) -> Iterator[list]:
+    for name in names:
+        alarms = np.zeros(3)
+        for seed in seeds:
+            case = make(name, seed)
+            verdicts = [scoring.answer(case, given=given).verdict for given in (True, False)]
+            alarms += [*(verdict != "nothing" for verdict in verdicts), scoring.naive(case)[1]]
+        yield [f"{kind}: {name}", len(seeds), *(f"{count / len(seeds):.0%}" for count in alarms)]
+
+
+def _fault_rows(make: Callable[[str, int], Case], names: tuple[str, ...], seeds: range) -> Iterator[list]:
+    for name in names:
+        outcomes, naive = [Counter(), Counter()], 0
+        for seed in seeds:
+            case = make(name, seed)
+            for counter, given in zip(outcomes, (True, False), strict=True):
+                counter[scoring.outcome(case, scoring.answer(case, given=given))] += 1
+            naive += scoring.names_the_fault(case, scoring.naive(case)[0])
+        cells = (f"{counter['right'] / len(seeds):.0%} / {counter['wrong'] / len(seeds):.0%}" for counter in outcomes)
+        yield [name, len(seeds), *cells, f"{naive / len(seeds):.0%}"]
+
+
+def cost(setting: Setting) -> None:
+    def rows() -> Iterator[list[object]]:
+        for database in DATABASES:
+            for episodes in (100_000, 1_000_000):
+                store, count = setting.new_store(database), int(episodes * setting.size)
+                fill(store, count)
+                # Fetching a million episodes whole is what the sample is there to avoid.
+                tasks = ["explain", *(["fetch"] if episodes == 100_000 else [])]
+                turns = [[releases.call(False, measure, store, task) for task in tasks] for _ in range(setting.repeats)]
+                times = [Figure([turn[place]["seconds"] for turn in turns]) for place in range(len(tasks))]
+                beside = [times[1], ratio(*times)] if len(times) == 2 else ["", ""]
+                last = turns[-1][0]
+                yield [database, f"{count:,}", times[0], *beside, digits(last["peak"] / 1e6), f"{last['read']:.0%}"]
+
+    headings = ["Database", "Episodes", "`explain`, CPU seconds", "Fetching them", "Ratio", "Peak MB", "Read"]
+    print_table("The cost of an explanation", headings, rows())
+
+
+def fill(store: str, episodes: int) -> None:
+    """Episodes with 30 attributes and 20 terms, 1,000 to an RL step, and a fault in a pair of attributes."""
+    random, ids, steps = np.random.default_rng(0), [f"env-{slot}" for slot in range(1000)], max(episodes // 1000, 20)
+    with metrana.init("run", store=store) as log:
+        for step in range(steps):
+            drawn = {f"p{number}": random.random(len(ids)) for number in range(27)}
+            drawn |= {name: random.choice(["a", "b", "c"], len(ids)) for name in ("terrain", "robot", "gait")}
+            terms = random.normal(size=(20, len(ids))) + step / steps
+            terms[7] -= 5 * ((drawn["p3"] < 0.3) & (drawn["terrain"] == "c") & (0.7 <= step / steps < 0.75))
+            log.log_env_attributes(ids, drawn, step)
+            results = {"episode_reward": terms.sum(axis=0), **{f"terms/t{n}": term for n, term in enumerate(terms)}}
+            for name, values in results.items():
+                log.log_rl_episode(name, values, rl_step=step, episode=step, env_id=ids)
+
+
+def measure(store: str, task: str) -> dict[str, float]:
+    import scipy.special  # noqa: F401  (loading a library is no part of either task)
+
+    found = []
+    with QueryClient(store) as client:
+        if task == "fetch":
+            columns = {"attributes": AttributeFilter(), "series_summaries": ["episode_reward:avg", "terms/*:avg"]}
+            return {"seconds": releases.cpu_seconds(lambda: client.fetch_rl_episodes("run", **columns))}
+        seconds = releases.cpu_seconds(lambda: found.append(client.explain("run")))
+    first = found[0].findings.iloc[0]
+    if first["term"] != "terms/t7" or "p3" not in first["condition"]:
+        sys.exit(f"the fault was not found:\n{found[0]}")
+    return {"seconds": seconds, "peak": _peak_bytes(), "read": found[0].sampled}

@@ -1,1 +1,0 @@
-"""How often `explain` is right, and what it costs."""

@@ -1,0 +1,1 @@
+"""Runs with planted faults, on which `explain` is scored."""
