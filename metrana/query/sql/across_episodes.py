@@ -18,6 +18,7 @@ from metrana.query.sql.windows import EPISODE, RL_STEP, results_of
 from metrana.query.timeline import EpisodeRange, RLStepRange
 from metrana.store.databases.expressions import Expression, fenced, whole
 from metrana.store.episodes.episode_search import last_episode, shift
+from metrana.store.episodes.result_search import ResultSearch
 
 _KEYS = ["environment_id", "episode"]
 
@@ -32,6 +33,7 @@ class _Cells(NamedTuple):
     value: Expression
     skipped: Expression
     labels: dict[str, Expression]
+    points: tuple[StoredSeries, ResultSearch] | None = None
 
 
 def across_episodes(scope: Scope, run: StoredRun, request: Request) -> lines.Lines:
@@ -64,7 +66,7 @@ def surviving_episodes(scope: Scope, run: StoredRun, plan: Plan, axis: Axis | No
     def pool(matched: list[StoredSeries], functions: list[SummaryFunction]) -> sa.Select[Any]:
         return pool_window(plan.dialect, episodes.window, _KEYS)(matched, functions)
 
-    joined = join_episode_summaries(rows, cells.place, plan.tested, plan.catalog, pool)
+    joined = join_episode_summaries(rows, cells.place, plan.tested, plan.catalog, pool, points=cells.points)
     return plan.grouped(statement.select_from(joined.rows), cells.place, cells.labels, joined.values)
 
 
@@ -80,9 +82,8 @@ def _of_points(plan: Plan, episodes: EpisodeRows, series: StoredSeries, by_end: 
     elif isinstance(episodes.x_range, EpisodeRange):
         own.append(c.episode.between(*episodes.window.ends(EPISODE)))
     value, labels = of_one_point(plan.summary.function, c.value), plan.label_keys(points)  # type: ignore[arg-type]
-    return _Cells(
-        points.after(rows, *own), [], (owners.c.id, c.episode), ended_at, value, skipped_point(c.value), labels
-    )
+    rows, place = points.after(rows, *own), (owners.c.id, c.episode)
+    return _Cells(rows, [], place, ended_at, value, skipped_point(c.value), labels, (series, points))
 
 
 def _of_pieces(plan: Plan, episodes: EpisodeRows) -> _Cells:

@@ -20,6 +20,7 @@ from metrana.store.episodes.value_lists import listed
 from metrana.store.records.columns import Ints
 
 _MAX_ROWS = 10_000
+_SAMPLE_POINTS = 5000
 
 
 class Page(NamedTuple):
@@ -90,8 +91,15 @@ def _in_order(episodes: EpisodeRows, skip: int, size: int) -> tuple[Ints, Ints]:
 
 def _best(episodes: EpisodeRows, series: StoredSeries, descending: bool, skip: int, size: int) -> Ints:
     owner, points = tables.environments, results_of([series])
-    c = points.c
-    joined = points.after(owner, c.environment_id == owner.c.id, is_finite(c.value))
-    found = sa.select(owner.c.id, c.episode).select_from(joined).where(*episodes.chosen())
-    found = found.order_by(c.value.desc() if descending else c.value, owner.c.name, c.episode)
+    value, joined = points.c.value, points.after(owner, points.c.environment_id == owner.c.id)
+    found = sa.select().select_from(joined).where(*episodes.chosen())
+    # The page is at least as good as that of some of the points. Comparing with it spares sorting most of the rest.
+    some = (
+        found.add_columns(value.label("value")).where(is_finite(value)).limit(whole(_SAMPLE_POINTS)).subquery().c.value
+    )
+    last = sa.select(some).order_by(some.desc() if descending else some).limit(whole(1)).offset(whole(skip + size - 1))
+    for bar in episodes.scope.values(last):
+        found = found.where(value >= bar if descending else value <= bar)
+    found = found.add_columns(owner.c.id, points.c.episode).where(is_finite(value))
+    found = found.order_by(value.desc() if descending else value, owner.c.name, points.c.episode)
     return np.array(episodes.scope.rows(found.limit(whole(size)).offset(whole(skip))), dtype=np.int64)

@@ -10,6 +10,7 @@ from metrana.query.selectors import SeriesSummary, SummaryFunction
 from metrana.query.sql.summaries import Joined, Pool, join_summaries
 from metrana.query.sql.windows import results_of
 from metrana.store.databases.expressions import Expression, is_finite, real, whole
+from metrana.store.episodes.result_search import ResultSearch
 
 _MAX_JOINS = 24  # SQLite joins at most 64 tables
 
@@ -38,10 +39,11 @@ def join_episode_summaries(
     pool: Pool,
     *,
     few: bool = False,
+    points: tuple[StoredSeries, ResultSearch] | None = None,
 ) -> Joined:
     """`rows`, each of which is the episode at `place`, with the summaries beside them.
 
-    `skipped` counts the non-finite points of the pooled ones alone.
+    `points` is the series whose points the rows are, if any. `skipped` counts those of the pooled summaries alone.
     """
     lone = lone_results(catalog, summaries)
     searches = {one: results_of([one]) for one in list(dict.fromkeys(lone.values()))[:_MAX_JOINS]}
@@ -50,10 +52,10 @@ def join_episode_summaries(
     rows, values = joined.rows, dict(joined.values)
     for series, search in searches.items():
         own = search.c.environment_id == place[0], search.c.episode == place[1]
-        # Postgres would read the whole series for a join, however few the rows.
-        if not few:
-            rows = sa.outerjoin(rows, search.row, sa.and_(*search.conditions, *own))
-        for summary in (summary for summary in lone if lone[summary] == series):
-            value = of_one_point(summary.function, search.c.value)
-            values[summary] = search.select(*own).add_columns(value).scalar_subquery() if few else value
+        value = search.select(*own).add_columns(search.c.value).scalar_subquery()
+        if points and points[0].column and series.column and points[0].column.sheet_id == series.column.sheet_id:
+            value = sa.case(points[1].beside(series.column), else_=value)
+        elif not few:  # Postgres would read the whole series for a join, however few the rows
+            rows, value = sa.outerjoin(rows, search.row, sa.and_(*search.conditions, *own)), search.c.value
+        values |= {summary: of_one_point(summary.function, value) for summary in lone if lone[summary] == series}
     return Joined(rows, values, joined.skipped)

@@ -76,6 +76,10 @@ class ResultSearch:
         plain = {name: row.c[name] if missing is None else row.c.get(name, missing) for name in names}
         return cls(_Columns(plain, series_id=series_id, value=value), row, conditions)
 
+    def beside(self, column: ResultColumn) -> tuple[Expression, Expression]:
+        """For another series of the same sheet: whether a point's row has its point too, and if so the value."""
+        return _has_slot(self.row, whole(column.slot)), self.row.c[f"value{column.slot}"]
+
     def after(self, left: sa.FromClause, *conditions: Expression) -> sa.FromClause:
         """A join of each row of `left` with the points that pass."""
         if self.place is not None:
