@@ -8,10 +8,10 @@ import sqlalchemy as sa
 from numpy.typing import NDArray
 
 from metrana.model.attributes import UNSET
-from metrana.store.databases.bulk import among, as_columns, copy_rows, delete_rows, in_groups, insert_rows, read_rows
+from metrana.store.databases.bulk import as_columns, copy_rows, delete_rows, in_groups, insert_rows, read_rows
 from metrana.store.databases.expressions import whole
 from metrana.store.databases.joins import join_in_order
-from metrana.store.episodes.value_lists import in_lists
+from metrana.store.episodes.value_lists import in_lists, search_listed
 from metrana.store.records.columns import Floats, Ints, stretch_starts
 from metrana.store.tables import attribute_paths, attribute_versions, environments, replaced_attributes
 
@@ -120,7 +120,7 @@ class AttributeWriter:
 
 def store_versions(connection: sa.Connection, run_id: int, versions: Versions) -> Versions:
     """Add sorted versions that have their stored numbers and times. Returns those that hold."""
-    if rivals := _take_rivals(connection, versions):
+    if rivals := _take_rivals(connection, run_id, versions):
         old = Versions.of_rows(rivals)
         versions = Versions._make(map(np.concatenate, zip(old, versions, strict=True)))
         versions = versions.take(_in_order(versions))
@@ -159,16 +159,20 @@ def _as_columns(versions: Versions) -> dict[str, Any]:
     return dict(zip(_STORED, (*versions[:6], number, versions.text.tolist()), strict=True))
 
 
-def _take_rivals(connection: sa.Connection, versions: Versions) -> list[Any]:
+def _search_keys(ranges: sa.FromClause) -> sa.Select[Any]:
+    run_id, environment_id, low, high = ranges.c
+    path, row = attribute_paths.alias(), attribute_versions.alias()
+    own = row.c.environment_id == environment_id, row.c.path_number == path.c.number, row.c.episode.between(low, high)
+    joined = join_in_order(ranges, path, path.c.run_id == run_id, path.c.last_episode >= low)
+    return sa.select(*(row.c[name] for name in _KEY)).select_from(join_in_order(joined, row, *own))
+
+
+def _take_rivals(connection: sa.Connection, run_id: int, versions: Versions) -> list[Any]:
     """Delete and give the stored versions that begin at the same episodes as these."""
-    first, paths = stretch_starts(versions.environment), np.flatnonzero(np.bincount(versions.path)).tolist()
+    first = stretch_starts(versions.environment)
     ends = (function.reduceat(versions.episode, first) for function in (np.minimum, np.maximum))
-    near = set()
-    for ranges in in_lists(versions.environment[first], *ends):
-        row, (environment_id, low, high) = attribute_versions.alias(), ranges.c
-        own = row.c.environment_id == environment_id, among(row.c.path_number, paths), row.c.episode.between(low, high)
-        keys = sa.select(*(row.c[name] for name in _KEY)).select_from(join_in_order(ranges, row, *own))
-        near.update(read_rows(connection, keys))
+    found = search_listed(connection, _search_keys, np.full(len(first), run_id), versions.environment[first], *ends)
+    near = set(map(tuple, found.T.tolist()))
     if not near or not (same := near.intersection(zip(*(key.tolist() for key in versions[:3]), strict=True))):
         return []
     rivals, keys = [], np.array(list(same), dtype=np.int64).T

@@ -1,19 +1,18 @@
 """Keeping the episodes table true to the points."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
 
 from metrana.store import tables
-from metrana.store.databases.bulk import copy_rows, delete_rows, insert_rows, read_rows, replacing
+from metrana.store.databases.bulk import copy_rows, delete_rows, insert_rows, replacing
 from metrana.store.databases.expressions import whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes import spans as s
 from metrana.store.episodes.episode_search import is_evaluation, row_start, step_streams
 from metrana.store.episodes.result_rows import is_for_evaluation
-from metrana.store.episodes.value_lists import in_lists
+from metrana.store.episodes.value_lists import search_listed
 from metrana.store.records.columns import Ints, Points, stretch_starts
 from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT
 from metrana.store.records.run_ids import RunIds
@@ -87,9 +86,7 @@ class EpisodeLedger:
 
     def note_replaced(self, owner: Ints, episode: Ints) -> None:
         """These completed episodes have lost an EPISODE point, so their results are read again."""
-        spans = np.full((s.STRIDE, len(owner)), NONE)
-        spans[s.OWNER], spans[s.EPISODE], spans[s.COUNT] = owner, episode, 1
-        self.note(spans)
+        self.note(spans := s.singles(owner, episode))
         self._replaced.append(spans)
 
     def note(self, spans: Ints) -> None:
@@ -106,14 +103,13 @@ class EpisodeLedger:
         last = np.append(first[1:], new.shape[1]) - 1
         owner, low, high = new[s.OWNER, first], new[s.EPISODE, first], new[s.EPISODE, last] + new[s.COUNT, last] - 1
         old = _rows_around(connection, owner, low, high)
-        # Single episodes go in as spans that say nothing, so that each is cut out and can be changed alone.
         growing = _growing(connection, owner, low, high)
         spans = s.merged(np.hstack([s.from_rows(old), new, growing])) if old.size or growing.size else new
         at = np.searchsorted(owner, spans[s.OWNER])
         spans[s.GROWING, (spans[s.EPISODE] >= low[at]) & (spans[s.EPISODE] <= high[at])] = 0
         spans[s.GROWING, s.places(*growing[:2], *spans[:2])[0]] = 1
         if replaced:
-            results = _read_results(connection, run_id, np.unique(np.hstack(replaced)[:2], axis=1))
+            results = _read_results(connection, run_id, *np.unique(np.hstack(replaced)[:2], axis=1))
             spans[s.RESULTS, s.places(*results[:2], *spans[:2])[0]] = results[2:]
         replace_rows(connection, run_id, old, s.to_rows(spans))
 
@@ -122,10 +118,8 @@ def row_columns(row: sa.FromClause) -> list[sa.ColumnElement[int]]:
     return [(row.c.environment_id * whole(2) + row.c.evaluation).label("owner"), *(row.c[name] for name in _COLUMNS)]
 
 
-def read_sorted(connection: sa.Connection, statements: Iterable[sa.Select[Any]], width: int) -> Ints:
-    """The integers that they select, as the columns of an array, sorted by the first two."""
-    found = [row for statement in statements for row in read_rows(connection, statement)]
-    table = np.array(found, dtype=np.int64).reshape(-1, width).T
+def by_episode(table: Ints) -> Ints:
+    """Its columns sorted by its first two rows, the owner and the episode."""
     return table.take(np.lexsort(table[1::-1]), axis=1)
 
 
@@ -160,46 +154,44 @@ def _counts(rows: Ints) -> Ints:
 
 def _rows_around(connection: sa.Connection, owner: Ints, low: Ints, high: Ints) -> Ints:
     """The rows that hold these ranges of episodes, and those just before that they might continue."""
-
-    def search(ranges: sa.FromClause) -> sa.Select[Any]:
-        environment_id, evaluation, first, last = ranges.c
-        row = episodes.alias()
-        own = row.c.environment_id == environment_id, row.c.evaluation == evaluation
-        near = row.c.episode >= row_start(environment_id, evaluation, first, back=2), row.c.episode <= last
-        return sa.select(*row_columns(row)).select_from(join_in_order(ranges, row, *own, *near))
-
-    rows = read_sorted(connection, map(search, in_lists(owner // 2, owner % 2, low, high)), s.JUMP + 1)
+    rows = by_episode(search_listed(connection, _search_rows, owner // 2, owner % 2, low, high))
     overlaps = rows[s.EPISODE] + rows[s.COUNT] > low[np.searchsorted(owner, rows[s.OWNER])]
     return rows[:, overlaps | (rows[s.COUNT] < _ENOUGH_STRIDES * rows[s.STRIDE])]
 
 
+def _search_rows(ranges: sa.FromClause) -> sa.Select[Any]:
+    environment_id, evaluation, first, last = ranges.c
+    row = episodes.alias()
+    own = row.c.environment_id == environment_id, row.c.evaluation == evaluation
+    near = row.c.episode >= row_start(environment_id, evaluation, first, back=2), row.c.episode <= last
+    return sa.select(*row_columns(row)).select_from(join_in_order(ranges, row, *own, *near))
+
+
 def _growing(connection: sa.Connection, owner: Ints, low: Ints, high: Ints) -> Ints:
     """The episodes in these ranges in which a stream has its latest step."""
-
-    def search(ranges: sa.FromClause) -> sa.Select[Any]:
-        environment_id, evaluation, first, last = ranges.c
-        joined, stream, series = step_streams(ranges, environment_id)
-        found = sa.select((environment_id * whole(2) + evaluation).label("owner"), stream.c.last_episode).distinct()
-        found = found.select_from(joined).where(stream.c.last_episode.between(first, last))
-        return found.where(is_evaluation(series) == evaluation)
-
-    found = read_sorted(connection, map(search, in_lists(owner // 2, owner % 2, low, high)), 2)
-    spans = np.full((s.STRIDE, found.shape[1]), NONE)
-    spans[:2], spans[s.COUNT] = found, 1
-    return spans
+    found = by_episode(search_listed(connection, _search_growing, owner // 2, owner % 2, low, high))
+    return s.singles(*found)
 
 
-def _read_results(connection: sa.Connection, run_id: int, wanted: Ints) -> Ints:
+def _search_growing(ranges: sa.FromClause) -> sa.Select[Any]:
+    environment_id, evaluation, first, last = ranges.c
+    joined, stream, series = step_streams(ranges, environment_id)
+    found = sa.select(environment_id * whole(2) + evaluation, stream.c.last_episode).distinct().select_from(joined)
+    return found.where(stream.c.last_episode.between(first, last), is_evaluation(series) == evaluation)
+
+
+def _read_results(connection: sa.Connection, run_id: int, owner: Ints, episode: Ints) -> Ints:
     """The owner, the episode, and the lowest and highest RL step of the EPISODE points of each."""
-    place = tables.result_columns.c
-    sheets = sa.select(place.sheet_id, place.evaluation).where(place.run_id == run_id).distinct().subquery()
+    named = np.full(len(owner), run_id), owner // 2, owner % 2, episode
+    return by_episode(search_listed(connection, _search_results, *named))
 
-    def search(named: sa.FromClause) -> sa.Select[Any]:
-        owner, environment_id, evaluation, episode = named.c
-        row = tables.results.alias()
-        own = row.c.sheet_id == sheets.c.sheet_id, row.c.environment_id == environment_id, row.c.episode == episode
-        joined = join_in_order(join_in_order(named, sheets, sheets.c.evaluation == evaluation), row, *own)
-        ends = sa.func.min(row.c.rl_step).label("first"), sa.func.max(row.c.rl_step).label("last")
-        return sa.select(owner, episode, *ends).select_from(joined).group_by(owner, episode)
 
-    return read_sorted(connection, map(search, in_lists(wanted[0], wanted[0] // 2, wanted[0] % 2, wanted[1])), 4)
+def _search_results(named: sa.FromClause) -> sa.Select[Any]:
+    run_id, environment_id, evaluation, episode = named.c
+    place, row = tables.result_columns.alias(), tables.results.alias()
+    own = row.c.sheet_id == place.c.sheet_id, row.c.environment_id == environment_id, row.c.episode == episode
+    joined = join_in_order(named, place, place.c.run_id == run_id, place.c.evaluation == evaluation)
+    found = sa.select(
+        environment_id * whole(2) + evaluation, episode, sa.func.min(row.c.rl_step), sa.func.max(row.c.rl_step)
+    )
+    return found.select_from(join_in_order(joined, row, *own)).group_by(environment_id, evaluation, episode)

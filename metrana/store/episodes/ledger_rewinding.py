@@ -1,14 +1,17 @@
 """Cutting the episodes table back, once a rewind has moved the points."""
 
+from typing import Any
+
 import numpy as np
 import sqlalchemy as sa
 
+from metrana.store.databases.bulk import read_rows
 from metrana.store.databases.engine import database_of
 from metrana.store.databases.expressions import whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes import spans as s
 from metrana.store.episodes.episode_search import first_rl_step, is_evaluation, last_stored_rl_step, step_streams
-from metrana.store.episodes.ledger import EpisodeLedger, read_sorted, replace_rows, row_columns
+from metrana.store.episodes.ledger import EpisodeLedger, by_episode, replace_rows, row_columns
 from metrana.store.episodes.value_lists import in_lists
 from metrana.store.records.columns import Ints
 from metrana.store.records.run_ids import ids_in_run
@@ -25,7 +28,7 @@ def rewind_episodes(connection: sa.Connection, run_id: int, rl_step: int) -> Non
     of_run = episodes.c.environment_id.in_(ids_in_run(environments, run_id))
     connection.execute(sa.delete(episodes).where(of_run, first_rl_step(dialect, episodes) > whole(rl_step)))
     reaching = sa.select(*row_columns(episodes)).where(of_run, last_stored_rl_step(dialect, episodes) > whole(rl_step))
-    old = read_sorted(connection, [reaching], s.JUMP + 1)
+    old = _read(connection, reaching)
 
     spans = s.from_rows(old)
     spans[s.RESULTS, spans[s.FIRST_RESULT_AT] > rl_step] = NONE
@@ -43,6 +46,11 @@ def rewind_episodes(connection: sa.Connection, run_id: int, rl_step: int) -> Non
     _count_again(connection, run_id)
 
 
+def _read(connection: sa.Connection, statement: sa.Select[Any]) -> Ints:
+    rows = np.array(read_rows(connection, statement), dtype=np.int64)
+    return by_episode(rows.reshape(-1, len(statement.selected_columns)).T)
+
+
 def _singly(spans: Ints) -> tuple[Ints, Ints]:
     counts = spans[s.COUNT]
     return np.repeat(spans[s.OWNER], counts), np.repeat(spans[s.EPISODE], counts) + s.counting(counts)
@@ -53,7 +61,8 @@ def _note_latest_steps(connection: sa.Connection, ledger: EpisodeLedger, run_id:
     c = stream.c
     owner = (c.environment_id * whole(2) + is_evaluation(series)).label("owner")
     latest = sa.select(owner, c.last_episode, c.last_env_step, c.last_rl_step).distinct().select_from(joined)
-    found = read_sorted(connection, [latest.where(environments.c.run_id == run_id, c.last_episode >= whole(0))], 4)
+    latest = latest.where(environments.c.run_id == run_id, c.last_episode >= whole(0))
+    found = _read(connection, latest)
     ledger.note(s.spans_of(found[0], found[1], {s.LAST_ENV_STEP: found[2], s.LAST_STEP_AT: found[3]}))
 
 

@@ -35,6 +35,13 @@ def spans_of(owner: Ints, episode: Ints, facts: Mapping[int, Ints]) -> Ints:
     return spans
 
 
+def singles(owner: Ints, episode: Ints) -> Ints:
+    """Spans that say nothing. Merging with them cuts these episodes out, so that each can be changed alone."""
+    spans = np.full((STRIDE, len(owner)), NONE)
+    spans[OWNER], spans[EPISODE], spans[COUNT] = owner, episode, 1
+    return spans
+
+
 def pair_keys(major: Ints, minor: Ints) -> Ints:
     """An integer for each pair of numbers, none of them negative, that sorts as the pairs do."""
     if (int(major.max(initial=0)) + 1) * (int(minor.max(initial=0)) + 1) >= 2**63:

@@ -1,13 +1,19 @@
 """Integers from Python as the rows of a statement."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
 
 from metrana.store.records.columns import Ints
 
+# From a table of integers to a statement that selects integers, none NULL. It must depend on nothing else.
+Search = Callable[[sa.FromClause], sa.Select[Any]]
+
 _ROWS_PER_STATEMENT = 10_000
+_PLACEHOLDER = "THE_LISTED_ROWS"
 
 
 class _Uncached(sa.TextClause):
@@ -16,13 +22,46 @@ class _Uncached(sa.TextClause):
 
 def listed(*columns: Ints) -> sa.Subquery:
     """A table of one row at least. Its numbers are written out, since both databases limit parameters."""
-    row = f"({','.join(['%d'] * len(columns))})"
-    text = ",".join([row] * len(columns[0])) % tuple(np.stack(columns, axis=1).ravel().tolist())
-    names = (sa.column(f"column{place}", sa.BigInteger) for place in range(1, len(columns) + 1))
-    return _Uncached(f"VALUES {text}").columns(*names).subquery()
+    return _rows_of(_values(columns), len(columns)).subquery()
 
 
 def in_lists(*columns: Ints) -> Iterator[sa.Subquery]:
     """Any number of rows, as tables for a statement each."""
+    return (listed(*part) for part in _in_parts(columns))
+
+
+def search_listed(connection: sa.Connection, search: Search, *columns: Ints) -> Ints:
+    """What a search finds for these rows, in no order, with a row of the array for each selected column.
+
+    Its SQL is built only once, since that takes longer than all the rest of a small batch.
+    """
+    before, after, width = _compiled(search, len(columns), type(connection.dialect))
+    found = (connection.exec_driver_sql(before + _values(part) + after).scalar() for part in _in_parts(columns))
+    return np.fromstring(",".join(filter(None, found)), np.int64, sep=",").reshape(-1, width).T
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(search: Search, width: int, dialect: type[sa.Dialect]) -> tuple[str, str, int]:
+    found = search(_rows_of(_PLACEHOLDER, width).subquery()).subquery().c
+    # All in one text, since `sqlite3` gives up the GIL for every row that it fetches.
+    row = functools.reduce(lambda left, right: left + "," + right, (sa.cast(column, sa.Text) for column in found))
+    text = sa.select(sa.func.aggregate_strings(row, ",")).compile(
+        dialect=dialect(), compile_kwargs={"literal_binds": True}
+    )
+    before, after = str(text).split(_PLACEHOLDER)
+    return before, after, len(found)
+
+
+def _rows_of(text: str, width: int) -> sa.TextualSelect:
+    """Both databases give the columns of VALUES these names."""
+    return _Uncached(text).columns(*(sa.column(f"column{place}", sa.BigInteger) for place in range(1, width + 1)))
+
+
+def _values(columns: tuple[Ints, ...]) -> str:
+    row = f"({','.join(['%d'] * len(columns))})"
+    return "VALUES " + ",".join([row] * len(columns[0])) % tuple(np.stack(columns, axis=1).ravel().tolist())
+
+
+def _in_parts(columns: tuple[Ints, ...]) -> Iterator[tuple[Ints, ...]]:
     for start in range(0, len(columns[0]), _ROWS_PER_STATEMENT):
-        yield listed(*(column[start : start + _ROWS_PER_STATEMENT] for column in columns))
+        yield tuple(column[start : start + _ROWS_PER_STATEMENT] for column in columns)
