@@ -113,7 +113,7 @@ def test_episode_results_tell_evaluation_from_training(filled):
 
 def test_the_manual_lists_each_views_columns(filled):
     documented = re.findall(r"^\| `(metrana_\w+)` \|[^|]+\|(.+)\|$", read(ROOT / "docs" / "sql.md"), re.MULTILINE)
-    assert len(documented) == 6
+    assert len(documented) == 7
     for view, columns in documented:
         header, _ = select(filled, f"SELECT * FROM {view} LIMIT 1")
         assert header == ["run_id", "workspace", "project", "run", *re.findall(r"`(\w+)`", columns)]
