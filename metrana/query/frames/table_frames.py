@@ -9,17 +9,17 @@ import pandas as pd
 from metrana.model.errors import Advice, IncompleteEpisodeWarning
 from metrana.model.series import Scale
 from metrana.query.catalog import Catalog
-from metrana.query.frames import dtypes, episode_columns
+from metrana.query.frames import dtypes, episode_columns, text_columns
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.sql import envs, info
 from metrana.query.sql.attributes import EnvironmentAttributes, untag
-from metrana.query.sql.table import Table
+from metrana.query.sql.table import Table, told_apart
 from metrana.query.sql.windows import ids_at
 from metrana.query.timeline import Episode, RLStep
 
 
 def read(scope: Scope, table: Table) -> pd.DataFrame:
-    rows = scope.rows(table.statement)
+    rows = scope.connection.execute(table.statement).all()
     fields = iter(dtypes.transposed(rows, len(table.statement.selected_columns)))
     fixed = [_fixed(name, next(fields)) for name in table.shown]
     columns: dict[object, Any] = {}
@@ -28,13 +28,15 @@ def read(scope: Scope, table: Table) -> pd.DataFrame:
             columns[path] = dtypes.attribute([untag(text) for text in next(fields)], kinds)
     columns |= {key: dtypes.floats(next(fields)) for key in table.summaries if key not in table.gathered_summaries}
     skipped, totals = sum(filter(None, next(fields))), next(fields)
-    if table.gathered_paths or table.gathered_summaries:
-        assert isinstance(table.attributes, EnvironmentAttributes)
-        gatherer = episode_columns.gatherer(scope, *fields)
-        columns |= {path: episode_columns.attribute(gatherer, table.attributes, path) for path in table.gathered_paths}
+    place, texts = list(fields), {}
+    if isinstance(attributes := table.attributes, EnvironmentAttributes):
+        gatherer = episode_columns.gatherer(scope, *place)
+        columns |= {path: episode_columns.attribute(gatherer, attributes, path) for path in table.gathered_paths}
         summaries, non_finite = episode_columns.summaries(gatherer, table.gathered_summaries)
         columns, skipped = columns | summaries, skipped + non_finite
-    frame = dtypes.assemble([*fixed, *(columns[key] for key in (*table.paths, *table.summaries))], table.names)
+        texts = text_columns.texts(scope, table.texts, attributes.search.chosen, *place) if table.texts else {}
+    data = [*fixed, *(columns[key] for key in (*table.paths, *table.summaries)), *texts.values()]
+    frame = dtypes.assemble(data, [*table.names, *told_apart(list(texts), table.names, "text")])
     scope.report_non_finite(frame, skipped)
     frame.attrs["total_count"] = totals[0] if rows else scope.values(table.count)[0]
     return frame

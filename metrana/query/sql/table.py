@@ -32,6 +32,7 @@ class Request:
     series_summaries: object = None
     limit: int | None = None
     skip: object = 0
+    texts: object = None  # of episodes alone
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Table:
     attributes: Attributes
     gathered_paths: set[str]
     gathered_summaries: dict[SeriesSummary, StoredSeries]
+    texts: list[str]
 
 
 def build(source: Source, request: Request) -> Table:
@@ -124,19 +126,24 @@ def build(source: Source, request: Request) -> Table:
         attributes=attributes,
         gathered_paths=gathered_paths,
         gathered_summaries=gathered,
+        texts=[] if request.texts is None else list(dict.fromkeys(checks.texts(request.texts, "each of texts"))),
     )
 
 
 def _column_names(shown: Sequence[str], paths: list[str], summaries: list[str]) -> list[str]:
-    """An attribute that would share its name with another column is written as conditions write it."""
-    others, taken, names = {*shown, *summaries}, {*shown, *summaries, *paths}, []
-    for path in paths:
-        name = path
-        while path in others and name in taken:
-            name = f"attr({render_name(name)})"
+    return [*shown, *told_apart(paths, [*shown, *summaries], "attr"), *summaries]
+
+
+def told_apart(names: list[str], others: list[str], function: str) -> list[str]:
+    """A name that another column has is written as conditions write it, such as `attr(episode)`."""
+    clashing, taken, result = set(others), {*others, *names}, []
+    for own in names:
+        name = own
+        while own in clashing and name in taken:
+            name = f"{function}({render_name(name)})"
         taken.add(name)
-        names.append(name)
-    return [*shown, *names, *summaries]
+        result.append(name)
+    return result
 
 
 def _filtered(source: Source, request: Request) -> tuple[sa.Subquery, list[bool]]:

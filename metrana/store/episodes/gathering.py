@@ -5,6 +5,7 @@ and lining them up here is several times quicker.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +47,11 @@ class Gatherer:
         self._starts, self._size = np.cumsum(high - low + 1) - (high - low + 1), int((high - low + 1).sum())
         self._wanted = np.empty_like(order)
         self._wanted[order] = self._starts[stretch] + episodes - low[stretch]
-        self._stretches = list(in_lists(environment_ids[first], low, high, self._starts))
+        self._bounds = environment_ids[first], low, high, self._starts
+
+    @cached_property
+    def _stretches(self) -> list[sa.Subquery]:
+        return list(in_lists(*self._bounds))
 
     def attribute(self, search: VersionSearch, path: str) -> Packed:
         def statement(stretches: sa.FromClause) -> sa.Select[Any]:
@@ -87,11 +92,11 @@ class Gatherer:
         rows: list[Any] = []
         for statement in statements:
             with self._connection.execute(statement) as result:
-                rows += fetch_plain_rows(result)
+                rows += _plain_rows(result)
         return [[row[index] for row in rows] for index in range(width)]
 
 
-def fetch_plain_rows(result: sa.CursorResult[Any]) -> Sequence[Any]:
+def _plain_rows(result: sa.CursorResult[Any]) -> Sequence[Any]:
     """The driver's own tuples, for columns that need no conversion. SQLAlchemy's rows would double the time."""
     driver_error = result.context.dialect.loaded_dbapi.Error
     try:
