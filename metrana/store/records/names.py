@@ -32,10 +32,6 @@ class Names:
         self.environments: list[str] = []
         self.run_series: list[SeriesIdentity] = []
 
-    @property
-    def tracks(self) -> list[tuple[SeriesIdentity]]:
-        return [(identity,) for identity in self.series]
-
 
 def pick(items: Sequence[Any], indexes: Ints) -> tuple[Any, ...]:
     return tuple(map(items.__getitem__, indexes.tolist()))

@@ -11,6 +11,7 @@ from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_SERIES_PER_RUN
 from metrana.model.series import SeriesIdentity
 from metrana.store.databases.bulk import among, as_columns, in_groups, insert_rows, read_rows, replacing
+from metrana.store.databases.expressions import unindexed
 from metrana.store.records.columns import Ints, Points, distinct
 from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT, NamedPoints
 from metrana.store.tables import NO_EPISODE, descriptions, environments, series, streams
@@ -19,6 +20,7 @@ UNSET = -(2**62)  # the episode of a stream that has no point
 
 _NOWHERE = np.array([[UNSET], [0], [0]])
 _FEW_VALUES = 8
+_MANY_STREAMS = 1000
 _FEW_ENVIRONMENTS = 900
 _POSITION_COLUMNS = ("last_episode", "last_env_step", "last_rl_step")
 
@@ -85,7 +87,8 @@ class RunIds:
         """Store these distinct streams' new highest positions, and their environments'."""
         before = self._remember(codes, positions)
         environment_ids = codes & ENVIRONMENT_MASK
-        order = np.argsort(environment_ids, kind="stable")  # the table's own, in which each page is visited once
+        order = np.flatnonzero(~_advance_together(connection, codes, before, positions))
+        order = order[environment_ids[order].argsort(kind="stable")]  # the table's own, so each page is visited once
         rows = {"environment_id": environment_ids[order], "series_id": codes[order] >> SERIES_SHIFT}
         rows.update(zip(_POSITION_COLUMNS, positions[:, order], strict=True))
         insert_rows(connection, streams, rows, replacing(*_POSITION_COLUMNS))
@@ -184,6 +187,21 @@ def _among(column: sa.Column[int], ids: Ints) -> sa.ColumnElement[bool]:
     """A writer's environments are mostly made together, and a range of ids is much quicker than a list."""
     ids = distinct(ids)
     return column.between(int(ids[0]), int(ids[-1])) if ids[-1] - ids[0] < len(ids) else among(column, ids.tolist())
+
+
+def _advance_together(connection: sa.Connection, codes: Ints, before: Ints, positions: Ints) -> Any:
+    """Most of a batch's streams have gone equally far, and one statement moves those. Returns which they were."""
+    if len(codes) >= _MANY_STREAMS:
+        gone = positions - before
+        usual = gone[:, np.argpartition(gone[1], len(codes) // 2)[len(codes) // 2]]
+        alike = (gone == usual[:, None]).all(axis=0) & (before[0] != UNSET)
+        series_ids, ids = distinct(codes[alike] >> SERIES_SHIFT), distinct(codes[alike] & ENVIRONMENT_MASK)
+        if len(series_ids) * len(ids) == np.count_nonzero(alike) > 0:
+            moved = {name: streams.c[name] + far for name, far in zip(_POSITION_COLUMNS, usual.tolist(), strict=True)}
+            chosen = _among(streams.c.environment_id, ids), among(unindexed(streams.c.series_id), series_ids.tolist())
+            connection.execute(sa.update(streams).where(*chosen).values(moved))
+            return alike
+    return np.zeros(len(codes), dtype=bool)
 
 
 def _raise_latest(connection: sa.Connection, column: sa.Column[int], ids: Ints, values: Ints) -> None:

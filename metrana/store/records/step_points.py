@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import count
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -65,12 +66,8 @@ class StepPoints(Records):
         for entry in entries:
             by_width[len(entry[7]) // len(entry[2])].append(entry)
         entries.clear()
-        blocks = []
-        for width in sorted(by_width, reverse=True):
-            *positions, values = joined_columns(by_width.pop(width))
-            blocks.append(
-                NamedPoints(names.series, names.environments, Points._make([*positions, values.reshape(-1, width)]))
-            )
+        widths = sorted(by_width, reverse=True)
+        blocks = [NamedPoints(names.series, names.environments, _joined(by_width.pop(w), w)) for w in widths]
         return cls(*blocks)
 
     @property
@@ -150,6 +147,21 @@ class StepPoints(Records):
 
 def block_weight(count: int, width: int) -> int:
     return count + count * (width - 1) * 8 // WEIGHT_BYTES
+
+
+def _joined(entries: list[Entry], width: int) -> Points:
+    """Where every call gave one point for the same environments, a transposition groups them quicker than a sort."""
+    codes, calls = np.frombuffer(entries[0][2], np.int64), len(entries)
+    if (codes[1:] <= codes[:-1]).any() or len(codes) == 1 or len(set(map(itemgetter(2), entries))) > 1:
+        *positions, values = joined_columns(entries)
+        return Points._make([*positions, values.reshape(-1, width)])
+    fields = list(zip(*entries, strict=True))[3:]
+    entries.clear()
+    columns = [codes.repeat(calls)]
+    while fields:  # one at a time, to free each one's bytes early
+        column = np.frombuffer(b"".join(fields.pop(0)), np.int64).reshape(calls, len(codes), -1)
+        columns.append(column.swapaxes(0, 1).ravel())
+    return Points._make([*columns[:5], columns[5].view(np.float64).reshape(-1, width)])
 
 
 def _as_block(named: NamedPoints) -> NamedPoints:

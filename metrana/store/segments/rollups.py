@@ -29,6 +29,7 @@ class RollupPlanner:
         self._segments: Counter[_Block] = Counter()
         self._episodes: Counter[_Block] = Counter()
         self._newest_rl_steps: dict[int, int] = {}
+        self._allowance = 0  # segments noted since the last roll-up
 
     def note(self, tracks: Ints, columns: Columns) -> None:
         """Count segments that `cut` made, for each series of their tracks."""
@@ -49,17 +50,24 @@ class RollupPlanner:
             for series_id in members[lead]:
                 block = series_id, _block_of(rl_step)
                 self._segments[block] += count
+                self._allowance += count
                 self._episodes[block] += begun
                 self._newest_rl_steps[series_id] = max(rl_step, self._newest_rl_steps.get(series_id, 0))
 
     def roll_up(self, connection: sa.Connection, *, finishing: bool) -> None:
-        """Roll up the worthwhile ones among the blocks that this writer has left; when `finishing`, among all."""
+        """Roll up the worthwhile ones among the blocks that this writer has left; when `finishing`, among all.
+
+        The series of a wide run all leave a block at once, so each call does only about as much as has come since.
+        """
+        allowance, self._allowance = self._allowance, 0
         for block in list(self._segments):
             series_id, first = block
-            if finishing or self._newest_rl_steps[series_id] >= first + BLOCK_RL_STEPS + _LAG_RL_STEPS:
+            is_left = self._newest_rl_steps[series_id] >= first + BLOCK_RL_STEPS + _LAG_RL_STEPS
+            if finishing or (is_left and allowance > 0):
                 count, episodes = self._segments.pop(block), self._episodes.pop(block)
                 if count >= max(MIN_SEGMENTS, MIN_SEGMENTS_PER_EPISODE * episodes):
                     _roll_up(connection, block)
+                    allowance -= count
 
 
 def withdraw_rollups(connection: sa.Connection, series_ids: Ints, rl_steps: Ints) -> None:

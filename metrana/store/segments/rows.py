@@ -72,6 +72,8 @@ def insert_segments(
     places = {name: column[order] for name, column in {**columns, "environment_id": codes & ENVIRONMENT_MASK}.items()}
     place_blobs = pack_positions(points, first, columns, order)
     series_ids, values = members_of(tracks, codes[order]), points.value.reshape(count, -1).T
+    at = np.union1d(stretch_starts(series_ids[0]), stretch_starts(places["rl_step"]))
+    withdraw_rollups(connection, series_ids[:, at].ravel(), np.tile(places["rl_step"][at], len(values)))
     at_once = max(_VALUES_AT_ONCE // count, 1)
     for start in range(0, len(values), at_once):
         part = values[start : start + at_once]
@@ -97,10 +99,8 @@ def _insert(connection: sa.Connection, columns: Columns, blobs: dict[str, Any]) 
     rows: dict[str, Any] = {**columns, **blobs}
     if (empty := columns["non_finite"] == columns["size"]).any():
         rows.update({name: np.ma.array(columns[name], mask=empty) for name in ("low", "high")})
-    new_zones = zones_of(columns)
-    withdraw_rollups(connection, new_zones["series_id"], new_zones["rl_step"])
     copy_rows(connection, segments, rows)
-    _widen_zones(connection, new_zones)
+    _widen_zones(connection, zones_of(columns))
     _widen_series(connection, columns)
 
 

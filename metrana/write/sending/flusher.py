@@ -78,9 +78,11 @@ class Flusher:
                 else:
                     future.set_result(result)
             if time.monotonic() >= due and not self._stopping:
-                due = time.monotonic() + FLUSH_INTERVAL_SECS
+                began = time.monotonic()
                 try:
                     with quick_turns():
                         self._tick()
                 except Exception:
                     logging.getLogger("metrana").exception("metrana: a background flush failed")
+                # A kill loses what came since the last tick and while the next is stored, so slow ticks come sooner.
+                due = began + FLUSH_INTERVAL_SECS - min(time.monotonic() - began, FLUSH_INTERVAL_SECS) / 3
