@@ -170,3 +170,37 @@ def test_the_wrong_frame_is_refused(client, ax):
             draw(frame, ax=ax)
     with pytest.raises(QueryTypeError, match="not list"):
         plot.aggregate([1, 2], ax=ax)
+
+
+def test_a_bucket_is_drawn_at_its_middle(client, ax):
+    frame = client.aggregate_rl_episodes(
+        "a", RETURNS, RLStepRange(), aggregations=["avg", "min", "max"], bucket_width=4
+    )
+    plot.aggregate(frame, ax=ax)
+    assert points(ax.lines[0]) == [[1.5, 5], [5, 10]]  # the run ends at 6, within the second bucket
+    assert band_at(ax.collections[0], 5) == (6, 16)
+
+
+def test_terms_stack_up_and_down_under_readable_labels(tmp_path, ax):
+    with metrana.init("terms", store=tmp_path / "terms.db") as run:
+        for step, slip in enumerate([-1, 4]):
+            terms = {"terms/a": 2, "terms/b": 3, "terms/slip": slip, "episode_reward": 5 + slip}
+            run.log_rl_episode(terms, rl_step=step, labels={"agent": "red"}, evaluation=True)
+    with QueryClient(tmp_path / "terms.db") as client:
+        frame = client.aggregate_rl_episodes("terms", "terms/*:avg", RLStepRange(), evaluation=True)
+        selector = 'episode_reward(scale=EPISODE, filter=(agent="red", evaluation="true")):max'
+        whole = client.aggregate_rl_episodes("terms", selector, RLStepRange())
+    plot.stacked(frame, ax=ax)
+    assert [[band_at(area, x) for x in (0, 1)] for area in ax.collections] == [
+        [(0, 2), (0, 2)],
+        [(2, 5), (2, 5)],
+        [(5, 5), (5, 9)],
+        [(-1, 0), (0, 0)],
+    ]
+    assert points(ax.lines[0]) == [[0, 4], [1, 9]]
+    assert legend(ax) == ["total", "terms/a", "terms/b", "terms/slip"]
+    assert ax.get_ylabel() == "Terms\nmean across episodes"
+    label = plot.aggregate(whole, ax=Figure().subplots()).get_ylabel()
+    assert label == "Episode reward (maximum, agent red, evaluation)\nmean across episodes"
+    with pytest.raises(QueryValueError, match="several series"):
+        plot.stacked(whole, ax=ax)

@@ -241,12 +241,15 @@ def _one_series_a_row(frame: DataFrame) -> DataFrame:
 )
 @click.option("--overall", is_flag=True, help="One row a group for the whole run, across episodes.")
 @click.option(
+    "--within-episode", is_flag=True, help="Go by the step within the episode. The range says which episodes count."
+)
+@click.option(
     "--agg",
     "aggregations",
     metavar="NAMES",
     default="avg",
     show_default=True,
-    help="Any of avg,min,max,sum,std,median; across episodes also quantiles such as p05.",
+    help="Any of avg,min,max,sum,std,median, and quantiles such as p05.",
 )
 @options.filter
 @click.option(
@@ -260,6 +263,7 @@ def aggregate(
     summaries: tuple[str, ...],
     across: str,
     overall: bool,
+    within_episode: bool,
     aggregations: str,
     filter: str | None,
     group_by: tuple[str, ...],
@@ -280,17 +284,19 @@ def aggregate(
     x_range = options.timeline(**when)
     if overall and x_range is not None:
         raise click.UsageError("--overall takes no range")
-    reduce = client.aggregate_rl_episodes if overall or across == "episodes" else client.aggregate_rl_env_series
-    return reduce(
-        run,
-        summaries[0] if len(summaries) == 1 else list(summaries),
-        None if overall else x_range or RLStepRange(),  # type: ignore[arg-type]
-        aggregations=[name.strip() for name in aggregations.split(",")],
-        filter=filter,
-        group_by=list(group_by),
-        buckets_count=buckets_count,
-        bucket_width=bucket_width,
-    )
+    series = summaries[0] if len(summaries) == 1 else list(summaries)
+    names = [name.strip() for name in aggregations.split(",")]
+    asked: dict[str, Any] = {"aggregations": names, "filter": filter, "group_by": list(group_by)}
+    if within_episode:
+        if overall or buckets_count is not None or not float(bucket_width or 1).is_integer():
+            raise click.UsageError("--within-episode takes a whole --bucket-width, and neither --buckets nor --overall")
+        return client.aggregate_rl_episode_steps(
+            run, series, during=x_range, bucket_width=int(bucket_width or 1), **asked
+        )
+    asked |= {"buckets_count": buckets_count, "bucket_width": bucket_width}
+    if overall or across == "episodes":
+        return client.aggregate_rl_episodes(run, series, None if overall else x_range or RLStepRange(), **asked)
+    return client.aggregate_rl_env_series(run, series, x_range or RLStepRange(), **asked)
 
 
 @click.command("non-finite")

@@ -30,8 +30,10 @@ from metrana.query.sql.windows import EACH, EPISODE, Window, axis_of, ids_at
 from metrana.query.timeline import At, Episode, EpisodeRange, Range, RLStep, RLStepRange, as_range
 from metrana.store import tables
 from metrana.store.databases.expressions import among_ids, fenced, unindexed, whole
-from metrana.store.databases.joins import join_by_keys
+from metrana.store.databases.joins import join_by_keys, join_in_order
 
+ASK_FOR_ONE = Advice("Pass evaluation=False or evaluation=True.", "Use --training or --evaluation.", "Ask for one.")
+ASK_FOR_ONE = Advice("Pass evaluation=False or evaluation=True.", "Use --training or --evaluation.", "Ask for one.")
 _JUDGE_EACH_EPISODE = Advice(
     "Pass per_episode=True to fetch_rl_envs, or use fetch_rl_episodes, to see each episode beside its own attributes.",
     "Use --per-episode to see each episode beside its own attributes.",
@@ -161,7 +163,7 @@ def _first_episodes(scope: Scope, run: StoredRun, at: At, pooled: Sequence[Seque
 
 def of_mixed_episodes(scope: Scope, run: StoredRun, at: At, *, completed: bool = False) -> None:
     """Where an environment's current episode comes from the other kind of data than the call reads."""
-    if scope.evaluation is not None or not _shares_environments(scope, run):
+    if scope.evaluation is not None or not _shared_environment(scope, [run]):
         return
     for kind in scope.kinds_read or {False}:
         mixed, apart = (
@@ -178,21 +180,53 @@ def of_mixed_episodes(scope: Scope, run: StoredRun, at: At, *, completed: bool =
                 MixedEvaluationWarning,
                 f"training and evaluation share the environment {name!r}, each with episode numbers of its own: here "
                 f"{kinds[0]} is at episode {own}, but the result goes by {kinds[1]}'s {shown}.",
-                Advice(
-                    "Pass evaluation=False or evaluation=True.",
-                    "Use --training or --evaluation.",
-                    "Ask for one of them.",
-                ),
+                ASK_FOR_ONE,
             )
 
 
-def _shares_environments(scope: Scope, run: StoredRun) -> bool:
-    if not (evaluated := [one.id for one in Catalog(replace(scope, evaluation=True), [run.id]).everything()]):
-        return False
+def _shared_environment(scope: Scope, runs: Sequence[StoredRun]) -> Any:
+    """The `name` and `run_id` of an environment that has both kinds of data, or None."""
+    evaluated = Catalog(replace(scope, evaluation=True), [run.id for run in runs]).everything()
+    if not evaluated:
+        return None
     c, stream = tables.environments.c, tables.streams
-    is_evaluation = among_ids(unindexed(stream.c.series_id), evaluated)
+    is_evaluation = among_ids(unindexed(stream.c.series_id), [one.id for one in evaluated])
     has = [sa.exists().where(stream.c.environment_id == c.id, kind) for kind in (is_evaluation, ~is_evaluation)]
-    return bool(scope.rows(sa.select(c.id).where(c.run_id == run.id, *has).limit(1)))
+    of_runs = among_ids(c.run_id, {one.run_id for one in evaluated})
+    return scope.connection.execute(sa.select(c.name, c.run_id).where(of_runs, *has).limit(1)).first()
+
+
+def of_compared_episodes(scope: Scope, runs: Sequence[StoredRun]) -> None:
+    """Where an episode could be placed by the end of its namesake of the other kind."""
+    if scope.evaluation is None and (shared := _shared_environment(scope, runs)):
+        name = next(run.name for run in runs if run.id == shared.run_id)
+        scope.warn(
+            MixedEvaluationWarning,
+            f"in the run {name!r}, training and evaluation share the environment {shared.name!r}, and here their "
+            "episodes of one number count as one.",
+            ASK_FOR_ONE,
+        )
+
+
+def of_run_attributes(scope: Scope, names: Sequence[str], paths: Sequence[str]) -> None:
+    """Where these runs' numbers stand beside an attribute that was changed during training, as a resume may do."""
+    if not paths:
+        return
+    runs, c = tables.runs, tables.run_attribute_versions.c
+    value = sa.func.coalesce(c.text_value, sa.cast(c.int_value, sa.Text))
+    versions = join_in_order(runs, tables.run_attribute_versions, c.run_id == runs.c.id)
+    changed = (
+        sa.select(c.path, runs.c.name)
+        .select_from(versions)
+        .where(
+            scope.in_project, scope.dialect.among_texts(runs.c.name, names), scope.dialect.among_texts(c.path, paths)
+        )
+        .group_by(runs.c.name, c.path)
+        .having(sa.func.min(value) != sa.func.max(value))
+    )
+    for path, name in scope.rows(changed.limit(1)):
+        message = f"{path!r} was changed during the run {name!r}, and only its last value is used here"
+        scope.warn(VaryingAttributeWarning, message)
 
 
 def of_steps_shown(scope: Scope, at: object, frame: pd.DataFrame) -> None:
@@ -253,7 +287,18 @@ def of_run_series(scope: Scope, frame: pd.DataFrame, runs: Sequence[StoredRun], 
     return frame
 
 
-def of_runs(scope: Scope, experiment: str | None) -> None:
+def of_runs(
+    scope: Scope, built: table.Table, request: table.Request, experiment: str | None, frame: pd.DataFrame
+) -> None:
+    """For the result of `fetch_runs`."""
+    tested = _Tested(request.filter, request.order_by)
+    if frame.empty:
+        _of_no_runs(scope, experiment)
+    elif built.summaries or tested.summaries:
+        of_run_attributes(scope, frame["name"].tolist(), [*built.paths, *tested.paths])
+
+
+def _of_no_runs(scope: Scope, experiment: str | None) -> None:
     """Says why no run is listed, unless the caller's filter does."""
     c = tables.runs.c
     experiments = scope.values(sa.select(c.experiment).where(scope.in_project).distinct())

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
 
 import numpy as np
@@ -19,6 +19,8 @@ from metrana.query.catalog import Catalog
 from metrana.query.frames import (
     bucket_frames,
     comparison,
+    episode_steps,
+    line_frames,
     point_frames,
     run_series_frames,
     score_frames,
@@ -454,6 +456,51 @@ class QueryClient:
         request = aggregate.Request(series, x_range, aggregations, filter, group_by, buckets_count, bucket_width)
         return self._aggregate(run, request, across_episodes, evaluation, project_name)
 
+    def aggregate_rl_episode_steps(
+        self,
+        run: str,
+        series: Summaries,
+        *,
+        during: XRange | None = None,
+        steps: StepRange | None = None,
+        aggregations: Aggregations = ("avg",),
+        filter: Filter = None,
+        group_by: GroupBy = None,
+        bucket_width: int = 1,
+        evaluation: bool | None = None,
+        project_name: str | None = None,
+    ) -> pd.DataFrame:
+        """A curve against the step within the episode, across completed episodes.
+
+        Args:
+            run: The run's name.
+            series: A summary of a series of steps, such as `"reward:avg"`, which pools an episode's points in a bucket.
+                A list or a pattern adds a first index level, `series`.
+            during: Only the episodes that ended in this range, such as `RLStepRange(400, 430)`.
+            steps: Only these steps of each episode.
+            aggregations: Any of `avg`, `min`, `max`, `sum`, `std`, `median`, and quantiles such as `p05`.
+            filter: A condition that the episodes must pass.
+            group_by: Attributes' paths, conditions, `Bins` or `Label`s. Each adds an index level.
+            bucket_width: The number of steps in a bucket.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            The groups and `env_step` as the index; a column for each aggregation, then the number of `episodes`.
+
+        Example:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_rl_environment_step("reward", [[1, 2, 3], [5, 6, 7]], 0, episode=0, env_id=["a", "b"])
+            ...     run.log_rl_episode("episode_reward", [6, 18], rl_step=0, env_id=["a", "b"])
+            >>> QueryClient().aggregate_rl_episode_steps("ppo", "reward:avg")["avg"].tolist()
+            [3.0, 4.0, 5.0]
+        """
+        (low, high), width = checked_ends(steps, "steps"), checks.integer(bucket_width, "bucket_width", 1)
+        grid = Grid.over(low or 0, MAX_POSITION if high is None else high, bucket_width=width)
+        request = aggregate.Request(series, during, aggregations, filter, group_by)
+        reader = partial(episode_steps.read, grid)
+        return self._aggregate(run, request, episode_steps.build, evaluation, project_name, reader)
+
     def fetch_rl_env_points(
         self,
         run: str,
@@ -736,8 +783,8 @@ class QueryClient:
         request = table.Request(filter, order_by, attributes, series_summaries, limit, skip)
 
         def read(scope: Scope, built: table.Table) -> pd.DataFrame:
-            if (frame := table_frames.read(scope, built)).empty:
-                cautions.of_runs(scope, experiment)
+            frame = table_frames.read(scope, built)
+            cautions.of_runs(scope, built, request, experiment, frame)
             return frame
 
         return self._build_and_read(
@@ -1408,9 +1455,10 @@ class QueryClient:
         builder: curves.Builder,
         evaluation: bool | None,
         project_name: str | None,
+        reader: curves.Reader = line_frames.read,
     ) -> pd.DataFrame:
         def read(scope: Scope, built: curves.Curves) -> pd.DataFrame:
-            if (frame := curves.read(scope, built)).empty:
+            if (frame := curves.read(scope, built, reader)).empty:
                 asked = {"filtered": request.filter is not None, "completed": "episodes" in frame.columns}
                 cautions.of_nothing(scope, scope.run(run), request.x_range, **asked, series=frame.attrs["series"])
             return frame

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from metrana.model.errors import NoMatchingSeriesWarning, QueryValueError
-from metrana.query import checks
+from metrana.query import cautions, checks
 from metrana.query.conditions import AttrFilter, AttrOrderBy
 from metrana.query.frames import table_frames
 from metrana.query.scope import Scope, StoredRun
@@ -59,6 +59,7 @@ def _split(scope: Scope, groups: RunGroups, paths: list[str]) -> RunGroups:
     if sets := [path for path, kinds in built.paths.items() if "string_set" in kinds]:
         raise QueryValueError(f"cannot group by {sets[0]!r}, which holds sets; name groups by conditions on it")
     frame = table_frames.read(scope, built)
+    cautions.of_run_attributes(scope, frame["name"].tolist(), paths)
     columns = [frame.iloc[:, n - len(paths)].astype(object) for n in range(len(paths))]
     values = zip(*(column.where(column.notna(), None) for column in columns), strict=True)
     in_order = dict(zip(frame["name"], values, strict=True))

@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-import pytest
-
 import metrana
 
 PACKAGE = Path(metrana.__file__).parent
@@ -24,6 +22,5 @@ def test_the_search_finds_the_layout_where_it_is():
     assert len(files_that_know_the_layout(PACKAGE / "store" / "segments")) >= 5
 
 
-@pytest.mark.parametrize("name", [path.name for path in OUTSIDE_THE_STORE if path.name != "__pycache__"])
-def test_nothing_outside_the_store_knows_it(name):
-    assert files_that_know_the_layout(PACKAGE / name) == []
+def test_nothing_outside_the_store_knows_it():
+    assert [file for path in OUTSIDE_THE_STORE for file in files_that_know_the_layout(path)] == []

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from metrana.model.errors import Advice, QueryValueError, UnevenRunsWarning
 from metrana.model.series import Scale
-from metrana.query import arguments, checks
+from metrana.query import arguments, cautions, checks
 from metrana.query.catalog import RL_SCALES, RUN_SCALES, Catalog, StoredSeries
 from metrana.query.frames import dtypes, line_frames
 from metrana.query.frames.bootstrap import Estimate
@@ -67,6 +67,8 @@ def compare(
     fewest = checks.optional_integer(min_runs, "min_runs", 1)
     summary, series = _chosen_series(scope, groups, request)
     axis = _axis(scope, groups.everyone, series, request)
+    if series and axis.name != EPISODE and not ids_at(series, Scale.ML_STEP):
+        cautions.of_compared_episodes(scope, groups.everyone)
     curves = _Curves(scope, series, summary, axis)
     if request.buckets_count is None and request.bucket_width is None:
         positions = [[curves.x(run) for run in runs] for runs in groups.members.values()]

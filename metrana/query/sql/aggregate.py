@@ -98,7 +98,8 @@ class Plan:
     def cells(self, of: sa.FromClause, keys: Sequence[str]) -> sa.Subquery:
         value = pieces.summarise(self.dialect, self.summary.function, of, huge=self.huge).label("value")
         grouped = [of.c[key] for key in keys]
-        return sa.select(*grouped, value, pieces.skipped(of).label("skipped")).group_by(*grouped).subquery()
+        skipped = [pieces.skipped(of).label("skipped")] if "skipped" in of.c else []
+        return sa.select(*grouped, value, *skipped).group_by(*grouped).subquery()
 
     def keys(self, axis: Axis | None) -> list[str]:
         return [*(f"g{index}" for index in range(len(self.groupings))), *(["x"] if axis else [])]
@@ -151,8 +152,9 @@ def _placed(
     """Pieces with their `x`, none of which spans two buckets of the grid."""
     grids = {axis.name: grid} if axis.positions is None else {RL_STEP: EACH}
     window = Window(grids, changes=changes)
-    if not scope.builds_only:
-        window = window.surveyed(scope.connection, [one.id for one in series])
+    if not scope.builds_only and (step_ids := ids_at(series, Scale.ENVIRONMENT_STEP)):
+        window = window.surveyed(scope.connection, step_ids)
+    names = [name for name in names if name != "skipped" or not window.all_finite]
     found = pieces.pieces(scope.dialect, series, window, ["environment_id", *grids, *names])
     position = found.c[next(iter(grids))]
     joined, x = axis.place(found, position, position)

@@ -50,7 +50,7 @@ class Axis:
             high = getattr(info.read(scope, *runs), f"latest_{name}")
         elif high is None and positions is not None:
             high = scope.values(sa.select(sa.func.max(positions.subquery().c.x)))[0]
-        return cls(name, Grid.over(low or 0, high or 0, buckets_count, bucket_width), positions)
+        return cls(name, Grid.over(low or 0, max(low or 0, high or 0), buckets_count, bucket_width), positions)
 
     def place(
         self, rows: sa.FromClause, episode: Expression, rl_step: Expression, run_id: Expression | None = None

@@ -82,8 +82,8 @@ def summarise(dialect: Dialect, function: SummaryFunction, of: sa.FromClause, *,
 
 
 def skipped(of: sa.FromClause) -> Expression:
-    """The aggregate number of non-finite points."""
-    return sa.cast(sa.func.sum(of.c.skipped), sa.BigInteger)
+    """The aggregate number of non-finite points. Rows that are known to have none need no such column."""
+    return sa.cast(sa.func.sum(of.c.skipped), sa.BigInteger) if "skipped" in of.c else whole(0)
 
 
 def any_huge(series: Sequence[StoredSeries]) -> bool:

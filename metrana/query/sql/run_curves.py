@@ -15,8 +15,11 @@ from metrana.query.sql.axes import Axis
 from metrana.query.sql.summaries import pool_by
 from metrana.query.sql.windows import EACH, EPISODE, RL_STEP, Window, ids_at
 from metrana.store import tables
-from metrana.store.databases.expressions import fenced
-from metrana.store.databases.joins import join_by_keys, join_in_order
+from metrana.store.databases.expressions import Expression, among_ids, fenced, unindexed, whole
+from metrana.store.databases.joins import join_in_order
+from metrana.store.episodes.episode_search import ended_at
+from metrana.store.episodes.first_tables import FIRST_FORMAT
+from metrana.store.episodes.result_search import ResultSearch
 
 
 def build(scope: Scope, series: Sequence[StoredSeries], function: SummaryFunction, axis: Axis) -> sa.Select[Any]:
@@ -73,17 +76,30 @@ def _of_episodes(scope: Scope, series: list[StoredSeries], function: SummaryFunc
     )
     found = pieces.pieces(scope.dialect, series, window, [*keys, *pieces.columns_for([function])])
     cells = _with_run(pool_by(scope.dialect, found, keys, [function], huge=pieces.any_huge(series)).subquery())
-    results = Catalog(scope, list({one.run_id for one in series}), [Scale.EPISODE]).everything()
-    points = pieces.pieces(scope.dialect, results, window, [*keys, RL_STEP])
-    ends = (
-        sa.select(*(points.c[key] for key in keys), sa.func.min(points.c.rl_step).label("ended"))
-        .group_by(*(points.c[key] for key in keys))
-        .subquery()
-    )
-    ended = fenced(
-        sa.select(cells, ends.c.ended).select_from(join_by_keys(cells, ends, {key: cells.c[key] for key in keys}))
-    ).subquery()
+    ended = fenced(sa.select(cells, _ended_at(scope, series, cells).label("ended"))).subquery()
     c = ended.c
     joined, x = axis.place(ended, c.episode, c.ended, c.run_id)
     columns = c.run_id, axis.grid.label(x).label("x"), c[function.value].label("value"), c.skipped
     return sa.select(*columns).select_from(joined).where(c.ended.is_not(None), axis.holds(x))
+
+
+def _ended_at(scope: Scope, series: list[StoredSeries], cells: sa.Subquery) -> Expression:
+    """The RL step of each episode's earliest EPISODE point, at a cost that does not depend on the number of runs."""
+    results = Catalog(scope, list({one.run_id for one in series}), [Scale.EPISODE]).everything()
+    environment_id, episode = cells.c.environment_id, cells.c.episode
+    if scope.revision != FIRST_FORMAT:
+        kinds = sorted({one.is_evaluation for one in results}) or [False]
+        ends = [ended_at(environment_id, whole(kind), episode) for kind in kinds]
+        return (
+            ends[0] if len(ends) == 1 else scope.dialect.least(sa.func.coalesce(*ends), sa.func.coalesce(*ends[::-1]))
+        )
+    stream = tables.streams.alias()
+    points = ResultSearch.where(lambda series_id: series_id == stream.c.series_id, first_format=True)
+    return (
+        sa.select(sa.func.min(unindexed(points.c.rl_step), type_=sa.BigInteger))
+        .select_from(points.after(stream, points.c.environment_id == environment_id, points.c.episode == episode))
+        .where(stream.c.environment_id == environment_id)
+        .where(among_ids(unindexed(stream.c.series_id), [one.id for one in results]))
+        .correlate_except(stream, points.row)
+        .scalar_subquery()
+    )

@@ -19,9 +19,9 @@ from metrana.store.tables import run_points
 BUCKET_FUNCTIONS = [SummaryFunction.AVG, SummaryFunction.MIN, SummaryFunction.MAX, SummaryFunction.COUNT]
 
 
-def checked_ends(x_range: object) -> tuple[int | None, int | None]:
+def checked_ends(x_range: object, what: str = "x_range") -> tuple[int | None, int | None]:
     if x_range is not None and not isinstance(x_range, StepRange):
-        raise checks.wrong_type("x_range", "a StepRange", x_range)
+        raise checks.wrong_type(what, "a StepRange", x_range)
     return (None, None) if x_range is None else x_range._ends
 
 

@@ -47,14 +47,23 @@ class Region:
     targets: sa.FromClause | None = None
     # Episodes on either side of such a change are kept apart too.
     changes: Changes | None = None
-    # Set by `surveyed`: no segment of the series spans two RL steps.
+    # Set by `surveyed`: that no segment of the series spans two RL steps, and that none has a NaN or an infinity.
     within_rl_steps: bool = False
+    all_finite: bool = False
 
     def surveyed(self: _Region, connection: sa.Connection, series_ids: Sequence[int]) -> _Region:
         """The same region, with what this snapshot shows of these series. It is wrong for any other snapshot."""
-        c = tables.series.c
-        widest = connection.scalar(sa.select(sa.func.max(c.rl_span)).where(among_ids(c.id, series_ids)))
-        return replace(self, within_rl_steps=not widest)
+        c, zone = tables.series.c, tables.zones.alias()
+        if connection.scalar(sa.select(sa.func.max(c.rl_span)).where(among_ids(c.id, series_ids))):
+            return self
+        odd = sa.select(zone.c.rl_step).select_from(self._zones_in_range(series_ids, zone))
+        found = connection.execute(odd.where(zone.c.has_non_finite > whole(0)).limit(1)).all()
+        return replace(self, within_rl_steps=True, all_finite=not found)
+
+    @property
+    def spans(self) -> dict[str, str]:
+        """The axes along which a segment may run, each with the column that says how far."""
+        return {axis: span for axis, span in SPANS.items() if not (axis == RL_STEP and self.within_rl_steps)}
 
     def ends(self, axis: str) -> tuple[Expression, Expression] | None:
         if self.targets is not None and axis == EPISODE:
@@ -73,7 +82,7 @@ class Region:
             joined = self._zones_in_range(series_ids, zone)
         if self.environment_ids is not None:
             in_zone.append(among_ids(segment.c.environment_id, self.environment_ids))
-        for axis, span in SPANS.items():
+        for axis, span in self.spans.items():
             if ends := self.ends(axis):
                 in_zone += [unindexed(segment.c[axis]) <= ends[1], segment.c[axis] + segment.c[span] >= ends[0]]
         return join_in_order(joined, segment, *in_zone), zone, segment

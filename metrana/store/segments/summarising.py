@@ -97,7 +97,9 @@ def _whole_segments(
         statement = statement.where(
             *(unread | (row.c.rl_span + row.c.episode_span > whole(0)) for row in (zone, segment))
         )
-    for axis, span in SPANS.items():
+    for axis, span in region.spans.items():
+        if region.ends(axis) is None and not (axis == EPISODE and region.changes):
+            continue
         intact = _within_one_bucket(region, axis, c[axis], c[axis] + c[span])
         if axis == EPISODE:
             intact = sa.and_(intact, ~_spans_a_change(region, segment))
@@ -117,9 +119,7 @@ def _whole_segments(
 def _split_segments(
     dialect: Dialect, series_ids: list[int], region: Region
 ) -> Iterator[tuple[sa.Select[Any], _Columns]]:
-    for axis, span in SPANS.items():
-        if axis == RL_STEP and region.within_rl_steps:
-            continue
+    for axis, span in region.spans.items():
         joined, zone, segment = region.segments(series_ids)
         first, last = segment.c[axis], segment.c[axis] + segment.c[span]
         strided = [zone.c[span] > whole(0), segment.c[span] > whole(0)]
