@@ -4,6 +4,7 @@ The training thread's stack is sampled on a timer of CPU time. Whatever this pac
 where an adapter only passes a framework's call on.
 """
 
+import gc
 import os
 import signal
 import threading
@@ -38,6 +39,7 @@ class Share(NamedTuple):
 
 def cpu_share(action: Callable[[], object]) -> Share:
     """The run must be open before the action and after it, so that its threads can be asked for their time."""
+    gc.collect()  # or the collection that the imports have made due is charged to whoever allocates next
     functions: Counter[str] = Counter()
     latest = time.thread_time()
 

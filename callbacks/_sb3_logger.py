@@ -15,14 +15,13 @@ class _Values(defaultdict[str, Any]):
     An output format would not do. It sees the losses of an update only with the dump after the next rollout.
     """
 
-    def __init__(self, values: dict[str, Any], on_dump: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(self, values: dict[str, Any], new: dict[str, Any], on_dump: Callable[[dict[str, Any]], None]) -> None:
         super().__init__(float, values)
-        self.new: dict[str, Any] = {}
-        self._on_dump = on_dump
+        self._new, self._on_dump = new, on_dump
 
     def __setitem__(self, name: str, value: Any) -> None:
         super().__setitem__(name, value)
-        self.new[name] = value
+        self._new[name] = value
 
     def clear(self) -> None:
         self._on_dump(self)
@@ -46,27 +45,26 @@ class LoggerWatch:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._logger: Any = None
+        self.new: dict[str, Any] = {}  # written since the last `store`
         self._latest_dumps: dict[str, tuple[int, int, float]] = {}  # by key: the RL step, the timestep and the value
         self._frequent: set[str] = set()
 
     def start(self, model: Any, total_env_steps: int) -> None:
         offset = total_env_steps - model.num_timesteps
         self._logger = model.logger
-        self.values = _Values(
-            self._logger.name_to_value, lambda values: self._dumped(values, model.num_timesteps + offset)
+        self._logger.name_to_value = _Values(
+            self._logger.name_to_value, self.new, lambda values: self._dumped(values, model.num_timesteps + offset)
         )
-        self._logger.name_to_value = self.values
 
     def store(self) -> None:
-        if self._logger is not None and self.values.new:
-            new, self.values.new = self.values.new, {}
+        if new := self.new.copy():
+            self.new.clear()
             self._recorder.log_results(new)
 
     def stop(self) -> None:
         self.store()
         if self._logger is not None:
-            self._logger.name_to_value, self._logger = self.values.copy(), None
-            del self.values  # it refers to the model
+            self._logger.name_to_value, self._logger = self._logger.name_to_value.copy(), None
 
     def _dumped(self, values: dict[str, Any], timestep: int) -> None:
         recorder = self._recorder

@@ -13,7 +13,8 @@ from metrana.recording import Recorder
 from metrana.recording.attribute_reading import read_batched_attributes
 from metrana.recording.batches import as_batched_info, shares, split
 from metrana.recording.metric_reading import Failed
-from metrana.recording.probe import Orders, Report, Reports, probe_locally, probe_workers
+from metrana.recording.probe import LocalProbes, Orders, Probe, Report, Reports, probe_workers
+from metrana.recording.values import as_array
 
 _TAP = "_metrana_tap"
 _NO_READINGS: Mapping[str, Any] = {}
@@ -50,8 +51,9 @@ class Tap:
         self._episodes = [Episode() if is_fresh else None for is_fresh in fresh]
         self._reports: Callable[[Sequence[bool]], Sequence[Report]] | None = None  # given who has just been reset
         self._model: Any = None  # a weak reference, while a model learns
-        self._rounds = isinstance(venv.unwrapped, DummyVecEnv)
-        self._steps: dict[int, list[Step]] = {}  # the latest at each of the model's last two `num_timesteps`
+        self._probes: Sequence[Probe] = ()  # of a `DummyVecEnv`, which rounds rewards to float32
+        self._reads_each_step = False
+        self.steps: dict[int, list[Step]] = {}  # the latest that led to each of the model's last two `num_timesteps`
         self.fault: Exception | None = None
         venv.step_wait, venv.reset = self.step_wait, self.reset
         setattr(venv, _TAP, self)
@@ -63,7 +65,7 @@ class Tap:
         venv = model.get_env() if normalize is None else normalize.venv
         tap = vars(venv).get(_TAP) or cls(venv, _at_episode_start(model, venv, was_reset))
         tap._model = weakref.ref(model)
-        tap._steps.clear()
+        tap.steps.clear()
         return tap
 
     def start_reading(self, recorder: Recorder) -> None:
@@ -76,9 +78,11 @@ class Tap:
             self._observations = copy.deepcopy(model._last_obs if normalize is None else normalize.get_original_obs())
             if self._step_async is None:
                 self._step_async, self._venv.step_async = self._venv.step_async, self.step_async
-        if self._rounds or (wanted and isinstance(base, SubprocVecEnv)):
+        self._reads_each_step = bool(recorder.metrics)
+        if isinstance(base, DummyVecEnv) or ((wanted or options.replays) and isinstance(base, SubprocVecEnv)):
             collect = _probe(base, Orders(recorder.metrics, options.env_attributes, options.replays))
             self._reports = lambda _: collect()
+            self._probes = collect if isinstance(collect, LocalProbes) else ()
         elif wanted:
             self._reports = _WholeVector(base, recorder).reports
         self._read_attributes()
@@ -89,10 +93,6 @@ class Tap:
         self._reports = self._model = self._observations = None
         if reports and isinstance(base, DummyVecEnv | SubprocVecEnv) and not getattr(base, "closed", False):
             _probe(base, Orders())
-
-    def training_step(self) -> list[Step] | None:
-        """The step that the model has just counted. Other callbacks may have stepped the environment since."""
-        return self._steps.pop(self._model().num_timesteps - len(self._episodes), None)
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
         result = self._reset(*args, **kwargs)
@@ -110,12 +110,32 @@ class Tap:
         self._step_async(actions)
 
     def step_wait(self) -> Any:
-        result = self._step_wait()
+        # This runs between the policy's calls, with a cold processor cache, where every Python call shows.
+        observations, rewards, dones, infos = result = self._step_wait()
+        episodes, steps = self._episodes, []
         try:
-            self._note(*result)
+            ended = dones.tolist() if type(dones) is np.ndarray else as_array(dones).tolist()
+            reports = self._reports(ended) if self._reports and (self._reads_each_step or True in ended) else None
+            traced = None if self._observations is None else self._trace(observations, ended, infos)
+            for slot, reward in enumerate((rewards if type(rewards) is np.ndarray else as_array(rewards)).tolist()):
+                # Any difference other than the rounding is a wrapper's work, and stands.
+                if self._probes and (exact := self._probes[slot].reward) != reward and np.float32(exact) == reward:
+                    reward = exact
+                episode, readings = episodes[slot], reports[slot].readings if reports else _NO_READINGS
+                env_step = episode.steps if episode else 0
+                steps.append((episode, env_step, reward, ended[slot], infos[slot], readings, traced and traced[slot]))
+                if episode:
+                    episode.steps, episode.reward = env_step + 1, episode.reward + reward
+                if ended[slot]:
+                    episodes[slot] = Episode(reports[slot].attributes, reports[slot].start) if reports else Episode()
         except Exception as error:
             self.fault = error
-            self._episodes[:] = [None] * len(self._episodes)
+            episodes[:] = [None] * len(episodes)
+        else:
+            if self._model and (model := self._model()) is not None:
+                self.steps[model.num_timesteps + len(steps)] = steps
+                if len(self.steps) > 2:
+                    del self.steps[next(iter(self.steps))]
         return result
 
     def _read_attributes(self) -> None:
@@ -125,29 +145,6 @@ class Tap:
             reports = self._reports([slot in fresh for slot in range(len(self._episodes))])
             for slot, episode in fresh.items():
                 episode.attributes, episode.start = reports[slot].attributes, reports[slot].start
-
-    def _note(self, observations: Any, rewards: Any, dones: Any, infos: Sequence[Mapping[str, Any]]) -> None:
-        # This runs between the policy's calls, with a cold processor cache, where every Python call shows.
-        episodes, ended, steps = self._episodes, np.asarray(dones).tolist(), []
-        reports = self._reports(ended) if self._reports else None
-        traced = None if self._observations is None else self._trace(observations, ended, infos)
-        for slot, reward in enumerate(np.asarray(rewards).tolist()):
-            episode, readings, attributes, start = episodes[slot], _NO_READINGS, None, None
-            if reports:
-                _, exact, readings, attributes, start = reports[slot]
-                # `DummyVecEnv` rounds to float32. Any other difference is a wrapper's work, and stands.
-                if self._rounds and exact != reward and np.float32(exact) == reward:
-                    reward = exact
-            env_step = episode.steps if episode else 0
-            steps.append((episode, env_step, reward, ended[slot], infos[slot], readings, traced and traced[slot]))
-            if episode:
-                episode.steps, episode.reward = env_step + 1, episode.reward + reward
-            if ended[slot]:
-                episodes[slot] = Episode(attributes, start)
-        if self._model and (model := self._model()) is not None:
-            self._steps[model.num_timesteps] = steps
-            if len(self._steps) > 2:
-                del self._steps[next(iter(self._steps))]
 
     def _trace(self, observations: Any, ended: list[bool], infos: Sequence[Mapping[str, Any]]) -> Any:
         before, self._observations = self._observations, copy.deepcopy(observations)
@@ -194,7 +191,7 @@ def _probe(base: Any, orders: Orders) -> Reports:
 
     each = [orders._replace(reset_info=info) for info in base.reset_infos]
     if isinstance(base, DummyVecEnv):
-        return probe_locally("stable_baselines3", base.envs, each)
+        return LocalProbes("stable_baselines3", base.envs, each)
     return probe_workers("stable_baselines3", set_each, base.env_method, each)
 
 

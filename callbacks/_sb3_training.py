@@ -81,11 +81,11 @@ class Training:
         self._in_rollout = True
         note_rl_step(model, self._recorder.rl_step - 1)
 
-    def record_step(self) -> None:
+    def record_step(self, num_timesteps: int) -> None:
         tap = self._tap
         if tap is None:
             return
-        steps = tap.training_step()
+        steps = tap.steps.pop(num_timesteps, None)  # other callbacks may have stepped the environment since
         self._clock.tick(len(self._environments))
         if tap.fault is not None or steps is None:
             fault, tap.fault = tap.fault, None
@@ -102,7 +102,8 @@ class Training:
                     if traced:
                         environment.observe(traced[2])
                     self._end(environment, episode, info)
-        self._logger.store()
+        if self._logger.new:
+            self._logger.store()
 
     def stop(self, model: Any = None) -> None:
         """`model` is given if its `learn` ended well."""

@@ -109,7 +109,7 @@ class MetranaSB3Callback(BaseCallback):
 
     def _on_step(self) -> bool:
         assert self._training is not None
-        self._training.record_step()
+        self._training.record_step(self.num_timesteps)
         return True
 
     def _on_training_end(self) -> None:

@@ -25,7 +25,7 @@ def is_batched(env: Any) -> bool:
     if getattr(base, "is_vector_env", False) or hasattr(base, "single_action_space"):
         return True
     shape = getattr(getattr(base, "action_space", None), "shape", None)
-    return size > 1 and (shape is None or shape[:1] == (size,))
+    return int(size) > 1 and (shape is None or shape[:1] == (size,))
 
 
 def check_kind(env: Any, *, vector: bool) -> None:

@@ -12,7 +12,7 @@ from metrana.recording.attribute_reading import SUBJECT, as_columns, read_batche
 from metrana.recording.batches import as_batched_info, shares
 from metrana.recording.metric_reading import Failed, MetricReader
 from metrana.recording.policy_values import PolicyValues
-from metrana.recording.probe import Orders, Report, Reports, probe_locally, probe_workers
+from metrana.recording.probe import LocalProbes, Orders, Report, Reports, probe_workers
 from metrana.recording.values import as_array
 
 from ._environment_kinds import is_batched
@@ -67,7 +67,7 @@ class VectorRecording:
             orders = [Orders(metrics, options.env_attributes, options.replays)] * self._size
             with recorder.guard.watch("the metrics and env_attributes of the sub-environments"):
                 if self._is_sync:
-                    self._reports = probe_locally("gymnasium", vector.envs, orders)
+                    self._reports = LocalProbes("gymnasium", vector.envs, orders)
                 else:
                     self._reports = probe_workers("gymnasium", vector.set_attr, vector.call, orders)
 

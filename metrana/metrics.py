@@ -32,6 +32,14 @@ class Metric(ABC):
         fsm_stages: Record only after the steps that leave `env.current_stage` at one of these. An environment
             without stages is recorded at every step.
         description: Stored with the run, to say what the metric means.
+
+    Example:
+        >>> from metrana.metrics import Metric
+        >>> class Speed(Metric[float]):
+        ...     def extract(self, env):
+        ...         return abs(env.velocity)
+        >>> Speed(description="Metres a second").reduce([1.0, 3.0])
+        3.0
     """
 
     # For subclasses whose constructor does not call this one.
@@ -64,6 +72,11 @@ class LambdaMetric(Metric):
         extract_fn: Takes the environment, and returns the value now.
         train_reduce_fn: Takes the list of a training episode's values, and returns one. The default is the last.
         eval_reduce_fn: The same for an evaluation episode.
+
+    Example:
+        >>> from metrana.metrics import LambdaMetric
+        >>> LambdaMetric(lambda env: env.height, max).reduce([1.0, 3.0, 2.0])
+        3.0
     """
 
     def __init__(
@@ -125,6 +138,12 @@ class SimpleEnvMetric(_ActionMetric):
         env_property: Its name. Dots lead on through attributes, dict keys and positions: `"market.prices.0"`.
         train_reduce_action: What a training episode's value is: the `"last"`, `"mean"` or `"sum"` of its steps.
         eval_reduce_action: The same for an evaluation episode, where `"none"` keeps the steps alone.
+
+    Example:
+        >>> from types import SimpleNamespace
+        >>> from metrana.metrics import SimpleEnvMetric
+        >>> SimpleEnvMetric("market.prices.0").extract(SimpleNamespace(market={"prices": [4.5, 5.0]}))
+        4.5
     """
 
     def __init__(
@@ -145,7 +164,18 @@ class SimpleEnvMetric(_ActionMetric):
 
 
 class SimpleAgentMetric(_ActionMetric):
-    """A property of the agent `env.agents[agent_id]`. The other arguments are those of `SimpleEnvMetric`."""
+    """A property of one agent. Its series carry the label `agent`.
+
+    Args:
+        agent_id: The agent's key in `env.agents`.
+        agent_property: The property's name. It and the other arguments are as in `SimpleEnvMetric`.
+
+    Example:
+        >>> from types import SimpleNamespace
+        >>> from metrana.metrics import SimpleAgentMetric
+        >>> SimpleAgentMetric("SHOP", "stock").extract(SimpleNamespace(agents={"SHOP": {"stock": 7}}))
+        7
+    """
 
     def __init__(
         self,
@@ -166,9 +196,18 @@ class SimpleAgentMetric(_ActionMetric):
 
 
 class AggregatedAgentMetric(_ActionMetric):
-    """A property of several agents, made one value at each step by `group_reduce_action`.
+    """A property of several agents, made one value at each step.
 
-    That is `"min"`, `"max"`, `"mean"` or `"sum"`. The other arguments are those of `SimpleAgentMetric`.
+    Args:
+        agent_ids: The agents' keys in `env.agents`.
+        group_reduce_action: "min", "max", "mean" or "sum". The other arguments are those of `SimpleAgentMetric`.
+
+    Example:
+        >>> from types import SimpleNamespace
+        >>> from metrana.metrics import AggregatedAgentMetric
+        >>> env = SimpleNamespace(agents={"A": {"stock": 7}, "B": {"stock": 2}})
+        >>> float(AggregatedAgentMetric(["A", "B"], "stock", "sum").extract(env))
+        9.0
     """
 
     def __init__(

@@ -39,7 +39,7 @@ def read_batched_attributes(function: Any, vector: Any, info: Any, slots: Any, s
 
 def copied(attributes: Mapping[Any, Any]) -> dict[str, Any]:
     """By path, with each value that could change or run the user's code in the form in which it is stored."""
-    plain, others = {}, {}
+    plain, others = dict[str, Any](), dict[str, Any]()
     for path, value in leaves("", attributes):
         is_plain = type(value) in (float, bool) or isinstance(value, np.number | np.bool_)
         (plain if is_plain else others)[path] = value

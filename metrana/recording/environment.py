@@ -53,6 +53,7 @@ class EnvironmentRecorder:
         self._terms: Any = recorder.options.terms
         self._reads_info = bool(self._info_keys or self._terms)
         self._metrics = [EpisodeMetric(recorder, metric) for metric in recorder.metrics]
+        self._only_rewards = not (self._reads_info or self._metrics or recorder.options.record)
 
     def reset(
         self,
@@ -111,11 +112,13 @@ class EnvironmentRecorder:
         """
         if not self.running:
             return
-        if type(reward) is float and not self._reads_info:
-            points = {self._own.reward: reward}
+        if self._only_rewards and self._opening is None and isinstance(reward, float):
+            self.length += 1  # the common case, in as few calls as can be
+            recorder = self._recorder
+            recorder.put(((self._slot, recorder.rl_step, time_ns() // 1_000_000, {self._own.reward: reward}),))
         else:
             self._read(points := {}, self._own, reward, info)
-        self._put(points, env, readings)
+            self._put(points, env, readings)
 
     def step_agents(
         self,

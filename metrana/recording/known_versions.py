@@ -6,7 +6,7 @@ import re
 from metrana.model.errors import MetranaValidationError
 
 # The first version that fits, and the first major version that has not been looked at.
-_KNOWN = {"gymnasium": ((0, 28), 2), "stable_baselines3": ((2, 0), 3), "ray": ((2, 7), 3)}
+_KNOWN = {"gymnasium": ((0, 28), 2), "stable_baselines3": ((2, 0), 3), "ray": ((2, 7), 3), "trl": ((1, 20), 2)}
 
 
 def version_of(package: str) -> tuple[int, ...]:

@@ -53,7 +53,7 @@ class RecordingOptions:
         object.__setattr__(self, "step_every", whole_number("step_every", self.step_every, least=1))
         object.__setattr__(self, "evaluation", bool(self.evaluation))
         object.__setattr__(self, "record", _checked_record(self.record))
-        object.__setattr__(self, "terms", _checked_names("terms", self.terms))
+        object.__setattr__(self, "terms", checked_names("terms", self.terms))
         object.__setattr__(self, "keep", None if self.keep is None else as_keep(self.keep))
         if self.env_attributes is not None and not callable(self.env_attributes):
             raise MetranaValidationError(
@@ -112,7 +112,7 @@ def _checked_metrics(metrics: Any) -> dict[str, Any]:
     return dict(metrics)
 
 
-def _checked_names(option: str, given: Any) -> tuple[str, ...]:
+def checked_names(option: str, given: Any) -> tuple[str, ...]:
     names = [] if given is None else [given] if isinstance(given, str) else given
     if isinstance(names, Iterable) and not isinstance(names, Mapping):
         names = tuple(names)
@@ -122,7 +122,7 @@ def _checked_names(option: str, given: Any) -> tuple[str, ...]:
 
 
 def _checked_record(given: Any) -> tuple[str, ...]:
-    paths, roots = _checked_names("record", given), ("observation", "action")
+    paths, roots = checked_names("record", given), ("observation", "action")
     for path in paths:
         if (root := path.partition("/")[0]) not in roots:
             raise MetranaValidationError(

@@ -118,11 +118,15 @@ class _Installer:
 Reports = Callable[[], Sequence[Report]]
 
 
-def probe_locally(library: str, envs: Sequence[Any], orders: Sequence[Orders]) -> Reports:
-    """Put a probe on each environment of that library's vector, and return the function that collects their reports."""
-    require_known_version(library, _PURPOSE)
-    probes = [Probe.on(env, own) for env, own in zip(envs, orders, strict=True)]
-    return lambda: [probe.report() for probe in probes]
+class LocalProbes(list[Probe]):
+    """A probe on each environment of that library's vector. Call it to collect their reports."""
+
+    def __init__(self, library: str, envs: Sequence[Any], orders: Sequence[Orders]) -> None:
+        require_known_version(library, _PURPOSE)
+        super().__init__(Probe.on(env, own) for env, own in zip(envs, orders, strict=True))
+
+    def __call__(self) -> list[Report]:
+        return [probe.report() for probe in self]
 
 
 def probe_workers(

@@ -90,6 +90,7 @@ class Recorder:
         if (
             self.rl_step != self._reached
             or writer is not self.run._control.writer  # as after a fork; `control_of` would be one more call a step
+            or writer is None
             or writer.closed
             or backlog.weight > MAX_WAITING_VALUES
             or backlog.faults

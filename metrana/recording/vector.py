@@ -32,7 +32,7 @@ class _BatchedMetric:
 class VectorRecorder:
     """Records as an `EnvironmentRecorder` for each environment would. It needs a `Recorder` to itself.
 
-    A step is `step`, then any of the `add_` methods, then `finish`. Masks are boolean arrays of environments, which
+    A step is `step`, then any of the `add` methods, then `finish`. Masks are boolean arrays of environments, which
     the caller must not change afterwards. `probed` names the metrics whose readings come from each sub-environment.
     The others are read from the vector.
 
@@ -104,6 +104,13 @@ class VectorRecorder:
             traces = {**self._observed, **(actions or {})}
             self._values.update((channel, (array, mask)) for channel, array in traces.items())
 
+    def add(self, channel: Channel, values: np.ndarray, present: np.ndarray) -> None:
+        """Give the step one channel's values, which the caller must not change afterwards."""
+        if channel in self._values:  # other environments' part, from another `info`
+            earlier, had = self._values[channel]
+            values, present = np.where(present, values, earlier), present | had
+        self._values[channel] = values, present
+
     def add_info(self, mask: np.ndarray, info: Any) -> None:
         """Take `info_keys` and `terms` for these environments, from a batched `info` or a list of them."""
         if not mask.any():
@@ -112,14 +119,14 @@ class VectorRecorder:
         info = as_batched_info(info, self._size)
         for key, value, own in masked_items(info, mask) if self._info_keys is True else ():
             for name, values, present in columns(f"info/{key}", value, own, None) if key not in PLUMBING else ():
-                self._add(channels.series(name), values, present)
+                self.add(channels.series(name), values, present)
         for key, how in () if self._info_keys is True else self._info_keys.items():
             subject = f"info key {key!r}"
             for column in self._look_up(f"info/{key}", info, key, mask, subject, recorder.unseen_info_keys):
-                self._add(channels.series(column.name, how, subject), column.values, column.mask)
+                self.add(channels.series(column.name, how, subject), column.values, column.mask)
         for key in recorder.options.terms or ():
             for column in self._look_up(key, info, key, mask, term_subject(key), recorder.unseen_terms):
-                self._add(channels.term(key, column.name), column.values, column.mask)
+                self.add(channels.term(key, column.name), column.values, column.mask)
 
     def add_metrics(self, mask: np.ndarray, env: Any) -> None:
         """Read the metrics that are not probed. `mask` leaves out the environments that have been reset since."""
@@ -195,15 +202,9 @@ class VectorRecorder:
         self._spoil(subject, faults)
         return found
 
-    def _add(self, channel: Channel, values: np.ndarray, present: np.ndarray) -> None:
-        if channel in self._values:  # other environments' part, from another `info`
-            earlier, had = self._values[channel]
-            values, present = np.where(present, values, earlier), present | had
-        self._values[channel] = values, present
-
     def _spoil(self, subject: str, faults: list[Fault]) -> None:
         for fault in faults:
             spoiled = np.zeros(self._size, dtype=bool)
             spoiled[fault.slots] = True
-            self._add(self._channels.fault(subject), spoiled, spoiled)
+            self.add(self._channels.fault(subject), spoiled, spoiled)
             self._recorder.guard.report(subject, fault.error)

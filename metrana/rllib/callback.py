@@ -92,7 +92,8 @@ class MetranaCallback(RLlibCallback, metaclass=_CallbackClass):
         self._tell(RunnerLog.start_episode, env_index, episode)
 
     def on_episode_step(self, *, episode: Any, env_index: int = 0, **kwargs: Any) -> None:
-        self._tell(RunnerLog.take_step, env_index, episode)
+        if self._runner_log is not None:
+            self._runner_log.take_step(env_index, episode)
 
     def on_episode_end(self, *, episode: Any, env_index: int = 0, **kwargs: Any) -> None:
         self._tell(RunnerLog.end_episode, env_index, episode)

@@ -10,7 +10,7 @@ from metrana.recording import Guard, Recorder, RecordingOptions
 from metrana.recording.guard import RecordingError
 from metrana.rllib.link import RunLink
 from metrana.rllib.slots import SlotLog
-from metrana.rllib.taps import BaseEnvTap, Step, Tap
+from metrana.rllib.taps import BaseEnvTap, Tap
 from metrana.write.control import control_of
 
 ATTRIBUTE = "_metrana_log"  # of the runner
@@ -102,8 +102,18 @@ class RunnerLog:
             self._role[slot].begin(self.tap.environment(slot), self._reset_infos[slot], env_step=0)
 
     def take_step(self, slot: int, episode: Any) -> None:
-        if self.tap is not None:
-            self._record(self.tap, slot, self.tap.step(slot, episode))
+        """It catches its own faults, to save a call at every step."""
+        try:
+            if (tap := self.tap) is None:
+                return
+            step = tap.step(slot, episode)
+            if self._role is not None:
+                log = self._role[slot]
+                if log.next_step != step[0]:
+                    log.begin(tap.environment(slot), self._reset_infos.get(slot), step[0])
+                log.add(tap, tap.environment(slot) if self._options.metrics else None, step)
+        except Exception as error:
+            self.fault(error)
 
     def end_episode(self, slot: int, episode: Any) -> None:
         if self.tap is not None:
@@ -118,8 +128,8 @@ class RunnerLog:
                 "A runner sampled before train() or evaluate() had given it the run. Those steps are not recorded.",
             )
         if self.tap is not None:
-            for slot, step in self.tap.unreported_steps():
-                self._record(self.tap, slot, step)
+            for slot, episode in self.tap.unreported():
+                self.take_step(slot, episode)
         # A remote runner gets no notice of its end.
         if self._runner_index and time.monotonic() - self._committed_at >= _LEAST_SECS_BETWEEN_COMMITS:
             self.commit()
@@ -141,13 +151,6 @@ class RunnerLog:
     def take_report(self) -> Report:
         report, self._guard.unsent = self._guard.unsent, Report()
         return report
-
-    def _record(self, tap: Tap, slot: int, step: Step) -> None:
-        if self._role is not None:
-            log = self._role[slot]
-            if log.next_step != step.env_step:
-                log.begin(tap.environment(slot), self._reset_infos.get(slot), step.env_step)
-            log.add(tap, tap.environment(slot) if self._options.metrics else None, step)
 
     def _leave_run(self) -> None:
         run, link, roles = self._run, self._link, self._roles

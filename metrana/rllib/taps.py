@@ -6,9 +6,9 @@ only the clock and the policies from the episode.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from metrana.recording.batches import shares
 from metrana.rllib.patching import watch, wrap
@@ -16,14 +16,9 @@ from metrana.rllib.patching import watch, wrap
 _ONLY_AGENT = "agent0"  # what the old stack calls the agent of a single-agent environment
 
 
-class Step(NamedTuple):
-    """One environment's step. With `policies`, the reward and the info map agents to theirs."""
-
-    env_step: int
-    reward: Any
-    info: Any
-    cut_short: bool
-    policies: Callable[[Any], Any] | None
+# One environment's step: its env step, reward and info, whether it cut the episode short, and a function from agents to
+# policies. Where there is such a function, the reward and the info map agents to theirs.
+Step = tuple[int, Any, Any, bool, Callable[[Any], Any] | None]
 
 
 class Sightings:
@@ -100,19 +95,18 @@ class VectorTap:
             self.sightings.act(slot, self._by_agent(self._actions, slot))
             self.sightings.see(slot, self._by_agent(self._observations, slot), reset=False)
         reward, info = self._rewards[slot], self._infos[slot]
-        cut_short = _cut_short(self._terminated[slot], self._truncated[slot])
         # `len(episode)` would count only this sample's chunk.
         if self._multi_agent:
-            return Step(episode.env_t - 1, reward, info, cut_short, episode.module_for)
-        return Step(episode.t - 1, reward, info, cut_short, None)
+            cut_short = _cut_short(self._terminated[slot], self._truncated[slot])
+            return episode.env_t - 1, reward, info, cut_short, episode.module_for
+        return episode.t - 1, reward, info, self._truncated[slot] and not self._terminated[slot], None
 
     def forget(self, slot: int) -> None:
         self._episodes.pop(slot, None)
 
-    def unreported_steps(self) -> Iterator[tuple[int, Step]]:
+    def unreported(self) -> list[tuple[int, Any]]:
         """Sampling by episodes stops in the middle of a round of callbacks, when all slots have already stepped."""
-        for slot in sorted(self._unreported & self._episodes.keys()):
-            yield slot, self.step(slot, self._episodes[slot])
+        return [(slot, self._episodes[slot]) for slot in sorted(self._unreported & self._episodes.keys())]
 
     def _by_agent(self, batch: Any, slot: int) -> Any:
         return batch[slot] if self._multi_agent else {None: shares(batch, [slot])[0]}
@@ -172,14 +166,14 @@ class BaseEnvTap:
         if self.sightings:
             self.sightings.see(slot, self._by_agent(self._observations.get(slot)), reset=False)
         if self._multi_agent:
-            return Step(env_step, rewards, infos, cut_short, episode.policy_for)
-        return Step(env_step, rewards.get(_ONLY_AGENT), infos.get(_ONLY_AGENT), cut_short, None)
+            return env_step, rewards, infos, cut_short, episode.policy_for
+        return env_step, rewards.get(_ONLY_AGENT), infos.get(_ONLY_AGENT), cut_short, None
 
     def forget(self, slot: int) -> None:
         pass
 
-    def unreported_steps(self) -> Iterator[tuple[int, Step]]:
-        return iter(())
+    def unreported(self) -> list[tuple[int, Any]]:
+        return []
 
     def _by_agent(self, values: Any) -> Any:
         return values if self._multi_agent or not isinstance(values, Mapping) else {None: values.get(_ONLY_AGENT)}

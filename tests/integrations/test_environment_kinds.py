@@ -11,6 +11,7 @@ import metrana
 from metrana.integrations.gymnasium import MetranaVectorWrapper, MetranaWrapper
 from metrana.model.errors import MetranaValidationError, MetranaWarning
 from metrana.query import QueryClient
+from metrana.store import tables
 from tests.support.journal import Walk, stored_points
 
 
@@ -172,3 +173,19 @@ def test_jax_values_are_numbers(run, path, batched):
     assert episode.steps[["reward", "info/e", "m", "value"]].to_numpy().tolist() == [[0.5, 2, 4, 1.5]]
     assert episode.traces["observation"].tolist() == [1]
     assert repr(sorted(episode.attributes.items())) == "[('gravity', 9.75), ('level', 3), ('stairs', True)]"
+
+
+def test_an_unchanged_list_attribute_is_stored_once(store):
+    def stored_after(episodes):
+        with metrana.init(store=store) as run:
+            env = MetranaWrapper(Walk(), run, env_attributes=lambda env, info: {"goals": [1, 2], "map": np.eye(2)})
+            for _ in range(episodes):
+                env.reset()
+                env.step(0)
+                run.flush()
+        with QueryClient(store) as client, client.engine.connect() as connection:
+            assert client.list_rl_env_attributes(run.name, "env-0", episode=episodes - 1)["goals"] == "[1, 2]"
+            return len(connection.execute(tables.attribute_versions.select()).all())
+
+    assert stored_after(1) == 2
+    assert stored_after(5) == 4

@@ -31,7 +31,7 @@ class RecentPositions:
         self._rl_step[rows] = rl_step
         self.rows += len(rows)
 
-    def at(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+    def at(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The episodes, the env steps, which entries were stored, and the RL steps."""
         rows = rows % self._height
         return self._episode[rows], self._env_step[rows], self._kept[rows], self._rl_step[rows]

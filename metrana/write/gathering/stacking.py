@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -49,24 +50,15 @@ class Pile:
         self.openings: list[tuple[int, Opening]] = []  # each with the row of its first step
         self.endings: dict[tuple[int, int], Ending] = {}  # by row and slot
         self.vector_steps: list[VectorStep] = []
-        self._heights: dict[int, int] = {}
-        self._places: list[tuple[int, int, int, int]] = []
-        self._entries: dict[Channel, list[tuple[int, int, Any]]] = defaultdict(list)
+        self.steps: list[Step] = []
+        self.heights: dict[int, int] = defaultdict(int)  # how many of those each slot has
 
     def __bool__(self) -> bool:
-        return bool(self._places or self.vector_steps)
-
-    def add(self, step: Step) -> None:
-        slot, rl_step, time, values = step
-        row = self._heights.get(slot, 0)
-        self._heights[slot] = row + 1
-        self._places.append((row, slot, rl_step, time))
-        for channel, value in values.items():
-            self._entries[channel].append((row, slot, value))
+        return bool(self.steps or self.vector_steps)
 
     def latest_row(self, slots: Iterable[int]) -> int:
         """The row of these environments' latest step, or -1 if there is none."""
-        return (len(self.vector_steps) or max(self._heights.get(slot, 0) for slot in slots)) - 1
+        return (len(self.vector_steps) or max(self.heights.get(slot, 0) for slot in slots)) - 1
 
     def stacked(self, report: Report) -> Stacked:
         return self._of_vector(report) if self.vector_steps else self._of_singles(report)
@@ -83,19 +75,25 @@ class Pile:
 
     def _of_singles(self, report: Report) -> Stacked:
         """Each environment's steps fill its column from the top, and the rest is padding."""
-        slots = np.array(sorted(self._heights))
-        shape = max(self._heights.values()), len(slots)
-        rl_step, time = np.zeros((2, *shape), dtype=np.int64)
-        valid, terminated, truncated = np.zeros((3, *shape), dtype=bool)
-        rows, own, rl_steps, times = map(np.array, zip(*self._places, strict=True))
-        where = rows, slots.searchsorted(own)
-        rl_step[where], time[where], valid[where] = rl_steps, times, True
+        own, rl_steps, times, points = zip(*self.steps, strict=True)
+        slots, columns, heights = np.unique(own, return_inverse=True, return_counts=True)
+        rows = np.empty_like(columns)
+        rows[columns.argsort(kind="stable")] = np.arange(len(own)) - np.repeat(heights.cumsum() - heights, heights)
+        rl_step, time = np.zeros((2, heights.max(), len(slots)), dtype=np.int64)
+        valid, terminated, truncated = np.zeros((3, *time.shape), dtype=bool)
+        rl_step[rows, columns], time[rows, columns], valid[rows, columns] = rl_steps, times, True
         for (row, slot), ending in self.endings.items():
             (truncated if ending.truncated else terminated)[row, slots.searchsorted(slot)] = True
         stacked = Stacked(slots, rl_step, time, valid, terminated, truncated, {})
-        for channel, entries in self._entries.items():
-            own_rows, own_slots, values = zip(*entries, strict=True)
-            stacked.put(channel, (np.array(own_rows), slots.searchsorted(own_slots)), values, True, report)
+        # Every point of every step in one line, sorted by channel, so that no Python code runs for each.
+        channels, values = list(chain.from_iterable(points)), list(chain.from_iterable(map(dict.values, points)))
+        numbers = {channel: number for number, channel in enumerate(dict.fromkeys(channels))}
+        codes = np.fromiter(map(numbers.get, channels), np.int64, len(channels))
+        steps = np.repeat(np.arange(len(points)), list(map(len, points)))
+        parts = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum())
+        for channel, at in zip(numbers, parts, strict=False):
+            where = rows[steps[at]], columns[steps[at]]
+            stacked.put(channel, where, list(map(values.__getitem__, at.tolist())), True, report)
         return stacked
 
 

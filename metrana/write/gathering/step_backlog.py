@@ -10,11 +10,12 @@ import numpy as np
 from metrana.model.errors import MetranaValidationError
 from metrana.model.keep import Keep
 from metrana.model.tracker import EpisodeTracker, Steps
+from metrana.write.calls.attribute_calls import log_attribute_rows
+from metrana.write.calls.episode_calls import log_episode_rows
 from metrana.write.calls.state import Calls
 from metrana.write.calls.step_calls import log_block
 from metrana.write.gathering.events import Afterthought, Arrival, Channel, Ending, Opening, Restart, VectorStep
 from metrana.write.gathering.recent import RecentPositions
-from metrana.write.gathering.row_by_row import log_attribute_rows, log_episode_rows
 from metrana.write.gathering.stacking import Columns, Pile, alike
 from metrana.write.gathering.tracing import Tracing
 
@@ -57,7 +58,8 @@ class StepBacklog:
         for event in events:
             kind = type(event)
             if kind is tuple:
-                pile.add(event)
+                pile.steps.append(event)
+                pile.heights[event[0]] += 1
             elif kind is VectorStep:
                 pile.vector_steps.append(event)
             elif kind is Opening:
@@ -148,8 +150,8 @@ class StepBacklog:
             for channel, values in columns.items():
                 parts[channel].append((np.arange(end - len(values), end), np.full((len(values), 1), time), values))
         for channel, own in parts.items():
-            rows, time, values = map(np.concatenate, zip(*own, strict=True))
-            self._store_steps(calls, self._env_ids, {channel: (values, None)}, *self.recent.at(rows), time)
+            rows, times, values = map(np.concatenate, zip(*own, strict=True))
+            self._store_steps(calls, self._env_ids, {channel: (values, None)}, *self.recent.at(rows), times)
 
     def _store_results(
         self, calls: Calls, slots: Any, steps: Steps, endings: Mapping[int, Ending], rl_step: Any, time: Any
