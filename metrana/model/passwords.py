@@ -18,7 +18,7 @@ _PASSWORDS = [
         rf"(--[\w-]{{0,40}}{_WORD} )[^\s-]\S*",
     )
 ]
-_NAME = re.compile(rf"{_WORD}$", re.IGNORECASE)
+_NAME = re.compile(rf"({_WORD}|secret|(api|secret|access)_?key|(api|access|auth|hub|hf)_?token)$", re.IGNORECASE)
 
 
 def without_passwords(text: str) -> str:
@@ -30,5 +30,5 @@ def without_passwords(text: str) -> str:
 
 
 def names_a_password(key: str) -> bool:
-    """Whether the value under this key, such as `db_password`, is a password."""
-    return _NAME.search(key[-10:]) is not None
+    """Whether the value under this key, such as `db_password` or `api_key`, is a password."""
+    return _NAME.search(key[-12:]) is not None

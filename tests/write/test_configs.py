@@ -155,6 +155,11 @@ def test_an_odd_object_becomes_text_and_costs_nothing_else():
     }
 
 
+def test_many_large_objects_do_not_use_up_a_calls_items():
+    large = Plain(1.0, dict.fromkeys(range(20_000), 0))
+    assert len(flatten_config({**dict.fromkeys(range(200), large), "lr": 0.1})) == 201
+
+
 def test_an_entry_of_a_config_that_cannot_be_stored_is_named_and_left_out():
     config = OmegaConf.create({"lr": 0.1, "same": "${lr}", "missing": "???", "unknown": "${nowhere}"})
     with pytest.warns(MetranaWarning, match="'config/missing'.*'config/unknown'"):
@@ -193,7 +198,10 @@ def test_no_password_survives(text):
 
 def test_a_value_under_the_name_password_is_hidden():
     given = {"db": {"Password": "hunter2", "use_password": True}, "hosts": [{"db_passwd": 1234}], "password_length": 8}
+    given |= {"client": SimpleNamespace(api_key="k", eos_token="</s>")}
     assert values(flatten_attributes(given)) == {
+        "client/api_key": "***",
+        "client/eos_token": "</s>",
         "db/Password": "***",
         "db/use_password": True,
         "hosts": '[{"db_passwd": "***"}]',

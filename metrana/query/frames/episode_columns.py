@@ -49,4 +49,4 @@ def summaries(of: Gatherer, series: Mapping[SeriesSummary, StoredSeries]) -> tup
         values = found[one.id][0]
         shown = {SummaryFunction.COUNT: 1.0, SummaryFunction.STD: np.nan}.get(summary.function, values)
         columns[summary] = np.where(np.isfinite(values), shown, np.nan)
-    return columns, sum(np.count_nonzero(present & ~np.isfinite(values)) for values, present in found.values())
+    return columns, sum(int((present & ~np.isfinite(values)).sum()) for values, present in found.values())

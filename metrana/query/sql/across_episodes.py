@@ -1,5 +1,6 @@
 """A series reduced across episodes."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -14,7 +15,7 @@ from metrana.query.sql.axes import Axis
 from metrana.query.sql.episode_rows import EpisodeRows
 from metrana.query.sql.episode_summaries import join_episode_summaries, lone_results, of_one_point, skipped_point
 from metrana.query.sql.summaries import pool_window
-from metrana.query.sql.windows import EPISODE, RL_STEP, results_of
+from metrana.query.sql.windows import EPISODE, RL_STEP, ends_of, results_of
 from metrana.query.timeline import EpisodeRange, RLStepRange
 from metrana.store.databases.expressions import Expression, fenced, whole
 from metrana.store.episodes.episode_search import last_episode, shift
@@ -32,7 +33,7 @@ class _Cells(NamedTuple):
     ended_at: Expression
     value: Expression
     skipped: Expression
-    labels: dict[str, Expression]
+    labels: Mapping[str, Expression]
     points: tuple[StoredSeries, ResultSearch] | None = None
 
 
@@ -73,14 +74,15 @@ def surviving_episodes(scope: Scope, run: StoredRun, plan: Plan, axis: Axis | No
 def _of_points(plan: Plan, episodes: EpisodeRows, series: StoredSeries, by_end: bool) -> _Cells:
     """Of one EPISODE series. Each of its points is a completed episode's value, so they are read straight through."""
     owners, points = plan.attributes.environments_with(plan.paths), results_of([series])
-    c, rows, ended_at = points.c, owners, whole(0)
+    rows: sa.FromClause = owners
+    c, ended_at = points.c, whole(0)
     own = [c.environment_id == owners.c.id]
     if by_end:
         rows, row = list(episodes.table_rows(owners))[episodes.kinds.index(series.is_evaluation)]
         own.append(c.episode.between(row.c.episode, last_episode(row)))
         ended_at = row.c.first_result_at + shift(row, c.episode)
     elif isinstance(episodes.x_range, EpisodeRange):
-        own.append(c.episode.between(*episodes.window.ends(EPISODE)))
+        own.append(c.episode.between(*map(whole, ends_of(episodes.x_range))))
     value, labels = of_one_point(plan.summary.function, c.value), plan.label_keys(points)  # type: ignore[arg-type]
     rows, place = points.after(rows, *own), (owners.c.id, c.episode)
     return _Cells(rows, [], place, ended_at, value, skipped_point(c.value), labels, (series, points))

@@ -194,7 +194,7 @@ class RunAttributes(Attributes):
     def _find_kinds(self, path: str | None) -> Iterable[tuple[str, str]]:
         c = tables.run_attributes.c
         found = self._stored.add_columns(c.path, c.kind)
-        return map(tuple, self.scope.rows(found if path is None else found.where(c.path == path)))  # type: ignore[arg-type]
+        return map(tuple, self.scope.rows(found if path is None else found.where(c.path == path)))
 
     def _strings(self, path: str) -> sa.Select[Any]:
         c = tables.run_attributes.c

@@ -197,8 +197,9 @@ class EpisodeRows:
         x_range = self.x_range if isinstance(self.x_range, EpisodeRange) else None
         apart = EpisodeRows(self.scope, self.run, self.environment_ids, x_range)._stored(search.Facts._fields)
         c = sa.union_all(*apart).subquery().c
-        ends = zip((sa.func.min, sa.func.max, sa.func.min, sa.func.max), search.Facts._fields, strict=True)
-        merged = sa.select(c.environment_key, c.episode, *(end(c[name]).label(name) for end, name in ends))
+        ends: list[Any] = [sa.func.min, sa.func.max, sa.func.min, sa.func.max]
+        facts = (end(c[name]).label(name) for end, name in zip(ends, search.Facts._fields, strict=True))
+        merged = sa.select(c.environment_key, c.episode, *facts)
         return merged.group_by(c.environment_key, c.episode)
 
 

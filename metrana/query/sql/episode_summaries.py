@@ -52,7 +52,7 @@ def join_episode_summaries(
     rows, values = joined.rows, dict(joined.values)
     for series, search in searches.items():
         own = search.c.environment_id == place[0], search.c.episode == place[1]
-        value = search.select(*own).add_columns(search.c.value).scalar_subquery()
+        value: Expression = search.select(*own).add_columns(search.c.value).scalar_subquery()
         if points and points[0].column and series.column and points[0].column.sheet_id == series.column.sheet_id:
             value = sa.case(points[1].beside(series.column), else_=value)
         elif not few:  # Postgres would read the whole series for a join, however few the rows

@@ -175,7 +175,8 @@ def _take_rivals(connection: sa.Connection, run_id: int, versions: Versions) -> 
     near = set(map(tuple, found.T.tolist()))
     if not near or not (same := near.intersection(zip(*(key.tolist() for key in versions[:3]), strict=True))):
         return []
-    rivals, keys = [], np.array(list(same), dtype=np.int64).T
+    rivals: list[Any] = []
+    keys = np.array(list(same), dtype=np.int64).T
     for named in in_lists(*keys):
         row = attribute_versions.alias()
         joined = join_in_order(named, row, *(row.c[name] == key for name, key in zip(_KEY, named.c, strict=True)))

@@ -235,7 +235,7 @@ class _FirstFormatVersions(VersionSearch):
         own = row.c.environment_id == owners.c.id, sa.true() if path is None else row.c.path == path
         found = sa.select(row.c.path, row.c.kind).select_from(join_in_order(owners, row, *own)).distinct()
         found = found.where(self.chosen, row.c.kind.is_not(None), row.c.until_episode > row.c.episode)
-        return set(map(tuple, self._connection.execute(found)))  # type: ignore[arg-type]
+        return set(map(tuple, self._connection.execute(found)))
 
     def is_constant(self, path: str) -> bool:
         return False
@@ -249,7 +249,7 @@ class _FirstFormatVersions(VersionSearch):
 
     def packed(self, version: sa.FromClause) -> tuple[Expression, Expression, Expression]:
         c = version.c
-        names = ((name, whole(kind)) for kind, name in enumerate(KIND_NAMES) if name)
+        names = ((sa.literal(name), whole(kind)) for kind, name in enumerate(KIND_NAMES) if name)
         number = sa.func.coalesce(c.float_value, sa.cast(c.int_value, sa.Double))
         text = sa.func.coalesce(c.text_value, sa.cast(c.int_value, sa.Text))
         return sa.case(*names, value=c.kind, else_=whole(kinds.UNSET)), number, text
@@ -297,7 +297,7 @@ def version_search(
 
 def every_version(
     connection: sa.Connection, revision: str, run_id: int, evaluation: bool
-) -> Iterator[list[tuple[str, str, int, int, int | None, int, StoredAttribute]]]:
+) -> Iterator[list[tuple[Any, ...]]]:
     """A run's (environment, path, episode, until_episode, rl_step, logged_at, value), in batches.
 
     A version that was replaced ends where it begins, and comes before the one that replaced it.

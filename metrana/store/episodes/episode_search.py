@@ -23,7 +23,7 @@ class Facts(NamedTuple):
 
 def is_evaluation(series: sa.FromClause) -> Expression:
     """1 or 0. Labels are compact JSON, in which this text can only be a key; LIKE would ignore its case."""
-    labels = series.c.labels
+    labels: Expression = series.c.labels
     for before in "{,":
         labels = sa.func.replace(labels, f'{before}"{EVALUATION_LABEL}":', "")
     return sa.case((labels == series.c.labels, whole(0)), else_=whole(1))

@@ -114,8 +114,9 @@ class EpisodeLedger:
         replace_rows(connection, run_id, old, s.to_rows(spans))
 
 
-def row_columns(row: sa.FromClause) -> list[sa.ColumnElement[int]]:
-    return [(row.c.environment_id * whole(2) + row.c.evaluation).label("owner"), *(row.c[name] for name in _COLUMNS)]
+def select_rows(row: sa.FromClause) -> sa.Select[Any]:
+    owner = row.c.environment_id * whole(2) + row.c.evaluation
+    return sa.select(owner.label("owner")).add_columns(*(row.c[name] for name in _COLUMNS))
 
 
 def by_episode(table: Ints) -> Ints:
@@ -164,7 +165,7 @@ def _search_rows(ranges: sa.FromClause) -> sa.Select[Any]:
     row = episodes.alias()
     own = row.c.environment_id == environment_id, row.c.evaluation == evaluation
     near = row.c.episode >= row_start(environment_id, evaluation, first, back=2), row.c.episode <= last
-    return sa.select(*row_columns(row)).select_from(join_in_order(ranges, row, *own, *near))
+    return select_rows(row).select_from(join_in_order(ranges, row, *own, *near))
 
 
 def _growing(connection: sa.Connection, owner: Ints, low: Ints, high: Ints) -> Ints:

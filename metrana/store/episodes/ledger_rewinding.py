@@ -11,7 +11,7 @@ from metrana.store.databases.expressions import whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes import spans as s
 from metrana.store.episodes.episode_search import first_rl_step, is_evaluation, last_stored_rl_step, step_streams
-from metrana.store.episodes.ledger import EpisodeLedger, by_episode, replace_rows, row_columns
+from metrana.store.episodes.ledger import EpisodeLedger, by_episode, replace_rows, select_rows
 from metrana.store.episodes.value_lists import in_lists
 from metrana.store.records.columns import Ints
 from metrana.store.records.run_ids import ids_in_run
@@ -27,7 +27,7 @@ def rewind_episodes(connection: sa.Connection, run_id: int, rl_step: int) -> Non
     dialect, ledger = database_of(connection).dialect, EpisodeLedger()
     of_run = episodes.c.environment_id.in_(ids_in_run(environments, run_id))
     connection.execute(sa.delete(episodes).where(of_run, first_rl_step(dialect, episodes) > whole(rl_step)))
-    reaching = sa.select(*row_columns(episodes)).where(of_run, last_stored_rl_step(dialect, episodes) > whole(rl_step))
+    reaching = select_rows(episodes).where(of_run, last_stored_rl_step(dialect, episodes) > whole(rl_step))
     old = _read(connection, reaching)
 
     spans = s.from_rows(old)

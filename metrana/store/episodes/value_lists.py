@@ -35,7 +35,8 @@ def search_listed(connection: sa.Connection, search: Search, *columns: Ints) -> 
 
     Its SQL is built only once, since that takes longer than all the rest of a small batch.
     """
-    before, after, width = _compiled(search, len(columns), type(connection.dialect))
+    dialect: Any = type(connection.dialect)
+    before, after, width = _compiled(search, len(columns), dialect)
     found = (connection.exec_driver_sql(before + _values(part) + after).scalar() for part in _in_parts(columns))
     return np.fromstring(",".join(filter(None, found)), np.int64, sep=",").reshape(-1, width).T
 
@@ -44,7 +45,8 @@ def search_listed(connection: sa.Connection, search: Search, *columns: Ints) -> 
 def _compiled(search: Search, width: int, dialect: type[sa.Dialect]) -> tuple[str, str, int]:
     found = search(_rows_of(_PLACEHOLDER, width).subquery()).subquery().c
     # All in one text, since `sqlite3` gives up the GIL for every row that it fetches.
-    row = functools.reduce(lambda left, right: left + "," + right, (sa.cast(column, sa.Text) for column in found))
+    texts: list[Any] = [sa.cast(column, sa.Text) for column in found]
+    row = functools.reduce(lambda left, right: left + "," + right, texts)
     text = sa.select(sa.func.aggregate_strings(row, ",")).compile(
         dialect=dialect(), compile_kwargs={"literal_binds": True}
     )

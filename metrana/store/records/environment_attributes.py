@@ -141,7 +141,7 @@ class EnvironmentAttributes(Records):
         column += (np.cumsum(widths) - widths)[call]
         row += (np.cumsum(heights) - heights)[call]
         environment_names, environment = _numbered(list(chain.from_iterable(all_of.environments)))
-        paths, path = _numbered(list(chain.from_iterable(all_of.paths)))  # type: ignore[arg-type]
+        paths, path = _numbered(list(chain.from_iterable(all_of.paths)))
         episodes, rl_steps, kinds, numbers = (
             np.frombuffer(b"".join(getattr(all_of, field)), type_)
             for field, type_ in (("episodes", "i8"), ("rl_steps", "i8"), ("kinds", "u1"), ("numbers", "f8"))

@@ -59,7 +59,7 @@ class Block(NamedTuple):
     values: Floats
 
     def take(self, indexes: Ints) -> "Block":
-        return Block(self.series, *(column.take(indexes, axis=-1) for column in self[1:]))
+        return Block._make((self.series, *(column.take(indexes, axis=-1) for column in self[1:])))
 
 
 class EpisodePoints(Records):
@@ -95,11 +95,11 @@ class EpisodePoints(Records):
         for numbers, own in alike.items():
             ages, counted, *pieces = zip(*own, strict=True)
             sizes = np.array(list(map(len, pieces[0]))) // 8
-            codes, *place, values = (np.frombuffer(b"".join(column), np.int64) for column in pieces)
+            codes, *place, patterns = (np.frombuffer(b"".join(column), np.int64) for column in pieces)
             notes = np.repeat(np.array([counted, ages], dtype=np.int64), sizes, axis=1)
             series = tuple(map(names.series.__getitem__, numbers))
-            values = values.view(np.float64).reshape(-1, len(series)).T
-            blocks.append(Block(series, codes & ENVIRONMENT_MASK, *place, *notes, values))  # type: ignore[call-arg]
+            values = patterns.view(np.float64).reshape(-1, len(series)).T
+            blocks.append(Block._make((series, codes & ENVIRONMENT_MASK, *place, *notes, values)))
         return cls(names.environments, blocks)
 
     @property

@@ -42,6 +42,7 @@ def log_environment_attributes(
         raise refuse("evaluation", "True, False or None", evaluation)
     if evaluation and episode is None:
         raise MetranaValidationError("episode must be given with evaluation=True, since evaluation counts its own")
+    episodes: Any
     if env_id is None or isinstance(env_id, str):
         names, episodes = [check_name("env_id", env_id)], None if episode is None else as_position("episode", episode)
         columns = {path: Cells.of(stored) for path, stored in flatten_attributes(value).items()}
@@ -93,7 +94,7 @@ def _add(
     place = column_bytes(episodes, len(names)), column_bytes(rl_step, len(names))
     cells, paths = Cells.joined(list(columns.values())), [(path, evaluation) for path in columns]
     weight = text_weight(None) + CELL_WEIGHT * len(cells.kinds) + sum(map(len, cells.texts)) // 24
-    calls.add([(EnvironmentAttributes, weight, Grid(names, *place, calls.now(), flags, paths, *cells))])
+    calls.add([(EnvironmentAttributes, weight, Grid._make((names, *place, calls.now(), flags, paths, *cells)))])
 
 
 def log_run_attributes(calls: Calls, attributes: dict[str, Any]) -> None:

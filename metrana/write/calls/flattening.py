@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from decimal import Decimal
 from enum import Enum
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
@@ -28,7 +29,8 @@ _MAX_LIST_ITEMS = MAX_ATTRIBUTE_LENGTH // 3  # as JSON, each takes three charact
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _SCALARS = (type(None), int, float, str, datetime)
-_T = TypeVar("_T")
+_AS_TEXT = object()
+_MAX_LARGE_OBJECTS = 10  # after so many, the rest of a call's objects are not tried
 
 
 class _TooLargeError(MetranaValidationError):
@@ -93,6 +95,7 @@ class Flattener:
         self._lenient = lenient
         self._items, self._most_items = 0, MAX_ITEMS
         self._open_objects: set[int] = set()
+        self._objects_left = _MAX_LARGE_OBJECTS
         self._left_out: dict[str, str] = {}
 
     def finish(self) -> dict[str, Any]:
@@ -134,32 +137,32 @@ class Flattener:
         value = _plain(value)
         if not isinstance(value, _SCALARS):
             before = len(self.found)
-            if self._expand(value, lambda entries: self.add_entries(path, entries, depth) or True):
+            if self._expand(value, partial(self.add_entries, path, depth=depth)) is not _AS_TEXT:
                 return
             while len(self.found) > before:  # what an object gave before it proved too large
                 self.found.popitem()
         self.found[check_path(path)] = self._leaf(path, _unless_password(path, value), depth)
 
-    def _expand(self, value: object, use: Callable[[Entries], _T]) -> _T | None:
-        """Use a value's entries. None where its text must do: it has none, or too many, or holds itself."""
+    def _expand(self, value: object, use: Callable[[Entries], object]) -> object:
+        """Use a value's entries. `_AS_TEXT` where its text must do: it has none, or too many, or holds itself."""
         if is_plain_mapping(value):
             return use(entries_of(value) or [])
-        if id(value) in self._open_objects:
-            return None
+        if id(value) in self._open_objects or not self._objects_left:
+            return _AS_TEXT
         is_outermost = not self._open_objects
         if is_outermost:
             self._most_items = min(self._items + MAX_OBJECT_ITEMS, MAX_ITEMS)
         self._open_objects.add(id(value))
         lenient, self._lenient = self._lenient, True
         try:
-            return use(entries) if (entries := entries_of(value)) else None
+            return use(entries) if (entries := entries_of(value)) else _AS_TEXT
         except _TooLargeError:
             if not is_outermost:
                 raise
-            self._items = self._most_items - MAX_OBJECT_ITEMS
-            return None
+            self._objects_left -= 1
+            return _AS_TEXT
         except Exception:
-            return None
+            return _AS_TEXT
         finally:
             self._open_objects.remove(id(value))
             self._lenient = lenient
@@ -208,8 +211,8 @@ class Flattener:
             named = ((_text(key), fetch()) for key, fetch in entries)
             return {name: self._json(path, _unless_password(name, item), depth + 1) for name, item in named}
 
-        expanded = None if isinstance(value, _SCALARS) else self._expand(value, as_object)
-        return _text(value) if expanded is None else expanded
+        expanded = _AS_TEXT if isinstance(value, _SCALARS) else self._expand(value, as_object)
+        return _text(value) if expanded is _AS_TEXT else expanded
 
 
 def check_path(path: str) -> str:
