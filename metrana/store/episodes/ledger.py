@@ -16,7 +16,7 @@ from metrana.store.episodes.value_lists import search_listed
 from metrana.store.records.columns import Ints, Points, stretch_starts
 from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT
 from metrana.store.records.run_ids import RunIds
-from metrana.store.tables import NONE, episode_counts, episodes
+from metrana.store.tables import FOREVER, NONE, episode_counts, episodes
 
 # The table's columns, in the order of the rows of an array of spans. The owner stands for the first two of its key.
 _COLUMNS = (
@@ -35,6 +35,7 @@ class EpisodeLedger:
     def __init__(self) -> None:
         self._spans: list[Ints] = []
         self._replaced: list[Ints] = []
+        self._left: list[Ints] = []  # episodes that a stream has left, and that may therefore have stopped growing
 
     def note_steps(self, ids: RunIds, points: Points, before: Ints | None, tracks: Ints | None = None) -> None:
         """`points.environment` has the codes of streams, each one's points together and in order.
@@ -45,15 +46,16 @@ class EpisodeLedger:
         codes, episode, env_step, rl_step = points[:4]
         begins = np.ones(len(episode), dtype=bool)
         np.not_equal(codes[1:], codes[:-1], out=begins[1:])
-        heads, found = np.flatnonzero(begins), []
+        heads, kept = np.flatnonzero(begins), None
         begins[1:] |= episode[1:] != episode[:-1]
-        kept = None
         if before is not None:
             # A stream that stays in its episode changes no row. One that leaves it says where it had got to.
-            leaves = before[0] != episode[np.append(heads[1:], len(episode)) - 1]
-            reached = {s.LAST_ENV_STEP: before[1, leaves], s.LAST_STEP_AT: before[2, leaves]}
-            found.append(s.spans_of(codes[heads[leaves]], before[0, leaves], reached))
-            kept = None if leaves.all() else leaves
+            moves = before[0] != episode[np.append(heads[1:], len(episode)) - 1]
+            if not moves.any():
+                return
+            left, kept = moves & (before[0] >= 0), None if moves.all() else moves
+            reached = {s.LAST_ENV_STEP: before[1, left], s.LAST_STEP_AT: before[2, left]}
+            self._left += self._note_by_stream(ids, s.spans_of(codes[heads[left]], before[0, left], reached), tracks)
         if kept is not None or not begins.all():
             first = np.flatnonzero(begins)
             last = np.append(first[1:], len(episode)) - 1
@@ -64,21 +66,26 @@ class EpisodeLedger:
         else:
             ends = [(env_step, env_step), (rl_step, rl_step)]
         rows = s.FIRST_ENV_STEP, s.LAST_ENV_STEP, s.FIRST_STEP_AT, s.LAST_STEP_AT
-        found.append(s.spans_of(codes, episode, dict(zip(rows, (*ends[0], *ends[1]), strict=True))))
-        spans = np.hstack(found)
-        self._note_by_stream(ids, spans[:, spans[s.EPISODE] >= 0], tracks)
+        facts = dict(zip(rows, (*ends[0], *ends[1]), strict=True))
+        if before is not None:
+            facts[s.GROWING] = np.append(codes[1:] != codes[:-1], True)
+        spans = s.spans_of(codes, episode, facts)
+        self._note_by_stream(ids, spans.compress(spans[s.EPISODE] >= 0, axis=1), tracks)
 
-    def _note_by_stream(self, ids: RunIds, spans: Ints, tracks: Ints | None) -> None:
+    def _note_by_stream(self, ids: RunIds, spans: Ints, tracks: Ints | None) -> list[Ints]:
+        """Their owners are the codes of streams. Returns them as they were noted."""
         if not spans.size:
-            return
-        series_ids, environment_ids = spans[s.OWNER] >> SERIES_SHIFT, spans[s.OWNER] & ENVIRONMENT_MASK
-        tracks = np.unique(series_ids)[:, None] if tracks is None else tracks
-        evaluated = np.isin(
-            tracks, [row.id for key, row in ids.series.items() if key.labels and is_for_evaluation(key)]
-        )
-        for kind in (False, True):
-            own = np.isin(series_ids, tracks[(evaluated == kind).any(axis=1), 0])
-            self.note(np.vstack([environment_ids[own] * 2 + kind, spans[1:, own]]))
+            return []
+        series_ids = spans[s.OWNER] >> SERIES_SHIFT
+        spans[s.OWNER] = (spans[s.OWNER] & ENVIRONMENT_MASK) * 2
+        noted = [spans]
+        if evaluation_ids := [row.id for key, row in ids.series.items() if key.labels and is_for_evaluation(key)]:
+            tracks = np.unique(series_ids)[:, None] if tracks is None else tracks
+            has_kind = ((np.isin(tracks, evaluation_ids) == kind).any(axis=1) for kind in (False, True))
+            noted = [spans.compress(np.isin(series_ids, tracks[own, 0]), axis=1) for own in has_kind]
+            noted[1][s.OWNER] += 1
+        self._spans += noted
+        return noted
 
     def note_results(self, evaluation: bool, environment_id: Ints, episode: Ints, rl_step: Ints) -> None:
         facts = dict.fromkeys((s.FIRST_RESULT_AT, s.LAST_RESULT_AT), rl_step)
@@ -93,21 +100,20 @@ class EpisodeLedger:
         if spans.size:
             self._spans.append(spans)
 
-    def save(self, connection: sa.Connection, run_id: int) -> None:
-        """Call it once the points and their streams are stored."""
-        noted, replaced, self._spans, self._replaced = self._spans, self._replaced, [], []
+    def save(self, connection: sa.Connection, run_id: int, first_new_environment: int = FOREVER) -> None:
+        """Call it once the points and their streams are stored. Environments from that id on have no rows yet."""
+        noted, left, replaced = self._spans, self._left, self._replaced
+        self._spans, self._left, self._replaced = [], [], []
         if not noted:
             return
-        new = s.merged(np.hstack(noted))
-        first = stretch_starts(new[s.OWNER])
-        last = np.append(first[1:], new.shape[1]) - 1
-        owner, low, high = new[s.OWNER, first], new[s.EPISODE, first], new[s.EPISODE, last] + new[s.COUNT, last] - 1
-        old = _rows_around(connection, owner, low, high)
-        growing = _growing(connection, owner, low, high)
-        spans = s.merged(np.hstack([s.from_rows(old), new, growing])) if old.size or growing.size else new
-        at = np.searchsorted(owner, spans[s.OWNER])
-        spans[s.GROWING, (spans[s.EPISODE] >= low[at]) & (spans[s.EPISODE] <= high[at])] = 0
-        spans[s.GROWING, s.places(*growing[:2], *spans[:2])[0]] = 1
+        new = np.hstack(noted)
+        old = _rows_around(connection, new[:3].compress(new[s.OWNER] // 2 < first_new_environment, axis=1))
+        spans = s.merged(np.hstack([s.from_rows(old), new]))
+        if left:
+            owner, episode = np.hstack(left)[:2]
+            spans[s.GROWING, s.places(owner, episode, *spans[:2])[0]] = 0
+            still = search_listed(connection, _search_growing, owner // 2, owner % 2, episode)
+            spans[s.GROWING, s.places(*still, *spans[:2])[0]] = 1
         if replaced:
             results = _read_results(connection, run_id, *np.unique(np.hstack(replaced)[:2], axis=1))
             spans[s.RESULTS, s.places(*results[:2], *spans[:2])[0]] = results[2:]
@@ -153,8 +159,15 @@ def _counts(rows: Ints) -> Ints:
     return np.stack([counts[:, rows[s.OWNER] % 2 == kind].sum(axis=1) for kind in (0, 1)], axis=1)
 
 
-def _rows_around(connection: sa.Connection, owner: Ints, low: Ints, high: Ints) -> Ints:
-    """The rows that hold these ranges of episodes, and those just before that they might continue."""
+def _rows_around(connection: sa.Connection, spans: Ints) -> Ints:
+    """The rows from each owner's first of these episodes to its last, and those just before that they may continue."""
+    owner, episode, count = spans.take(np.argsort(spans[s.OWNER], kind="stable"), axis=1)
+    first = stretch_starts(owner)
+    owner, low, high = (
+        owner[first],
+        np.minimum.reduceat(episode, first),
+        np.maximum.reduceat(episode + count, first) - 1,
+    )
     rows = by_episode(search_listed(connection, _search_rows, owner // 2, owner % 2, low, high))
     overlaps = rows[s.EPISODE] + rows[s.COUNT] > low[np.searchsorted(owner, rows[s.OWNER])]
     return rows[:, overlaps | (rows[s.COUNT] < _ENOUGH_STRIDES * rows[s.STRIDE])]
@@ -168,17 +181,12 @@ def _search_rows(ranges: sa.FromClause) -> sa.Select[Any]:
     return select_rows(row).select_from(join_in_order(ranges, row, *own, *near))
 
 
-def _growing(connection: sa.Connection, owner: Ints, low: Ints, high: Ints) -> Ints:
-    """The episodes in these ranges in which a stream has its latest step."""
-    found = by_episode(search_listed(connection, _search_growing, owner // 2, owner % 2, low, high))
-    return s.singles(*found)
-
-
-def _search_growing(ranges: sa.FromClause) -> sa.Select[Any]:
-    environment_id, evaluation, first, last = ranges.c
-    joined, stream, series = step_streams(ranges, environment_id)
-    found = sa.select(environment_id * whole(2) + evaluation, stream.c.last_episode).distinct().select_from(joined)
-    return found.where(stream.c.last_episode.between(first, last), is_evaluation(series) == evaluation)
+def _search_growing(named: sa.FromClause) -> sa.Select[Any]:
+    """The episodes in which a stream has its latest step."""
+    environment_id, evaluation, episode = named.c
+    joined, stream, series = step_streams(named, environment_id)
+    found = sa.select(environment_id * whole(2) + evaluation, episode).select_from(joined)
+    return found.where(stream.c.last_episode == episode, is_evaluation(series) == evaluation)
 
 
 def _read_results(connection: sa.Connection, run_id: int, owner: Ints, episode: Ints) -> Ints:

@@ -27,7 +27,9 @@ def rewind_episodes(connection: sa.Connection, run_id: int, rl_step: int) -> Non
     dialect, ledger = database_of(connection).dialect, EpisodeLedger()
     of_run = episodes.c.environment_id.in_(ids_in_run(environments, run_id))
     connection.execute(sa.delete(episodes).where(of_run, first_rl_step(dialect, episodes) > whole(rl_step)))
-    reaching = select_rows(episodes).where(of_run, last_stored_rl_step(dialect, episodes) > whole(rl_step))
+    reaching = select_rows(episodes).where(
+        of_run, (last_stored_rl_step(dialect, episodes) > whole(rl_step)) | (episodes.c.growing == 1)
+    )
     old = _read(connection, reaching)
 
     spans = s.from_rows(old)
@@ -63,7 +65,8 @@ def _note_latest_steps(connection: sa.Connection, ledger: EpisodeLedger, run_id:
     latest = sa.select(owner, c.last_episode, c.last_env_step, c.last_rl_step).distinct().select_from(joined)
     latest = latest.where(environments.c.run_id == run_id, c.last_episode >= whole(0))
     found = _read(connection, latest)
-    ledger.note(s.spans_of(found[0], found[1], {s.LAST_ENV_STEP: found[2], s.LAST_STEP_AT: found[3]}))
+    facts = {s.LAST_ENV_STEP: found[2], s.LAST_STEP_AT: found[3], s.GROWING: np.ones_like(found[0])}
+    ledger.note(s.spans_of(found[0], found[1], facts))
 
 
 def _note_steps_left_behind(connection: sa.Connection, ledger: EpisodeLedger, owner: Ints, episode: Ints) -> None:

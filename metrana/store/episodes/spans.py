@@ -65,6 +65,8 @@ def counting(counts: Ints) -> Ints:
 def merged(spans: Ints) -> Ints:
     """Sorted spans that do not overlap, cut wherever any of these begins or ends."""
     size = spans.shape[1]
+    if ((np.diff(spans[OWNER]) > 0) | _adjacent(spans)).all():
+        return spans
     owners, bounds = np.tile(spans[OWNER], 2), np.concatenate([spans[EPISODE], spans[EPISODE] + spans[COUNT]])
     _, sample, rank = np.unique(pair_keys(owners, bounds), return_index=True, return_inverse=True)
     covered = rank[size:] - rank[:size]
