@@ -14,7 +14,8 @@ from metrana.query.scope import Scope
 from metrana.query.selections import MetricFilter
 from metrana.query.selectors import Selector, SeriesQuery, SeriesSummary, SummaryFunction
 from metrana.store import tables
-from metrana.store.databases.dialects import Expression, among_ids, join_in_order, whole
+from metrana.store.databases.expressions import Expression, among_ids, whole
+from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.result_search import ResultColumn, result_places
 
 _Selector = TypeVar("_Selector", bound=Selector)

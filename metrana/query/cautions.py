@@ -33,7 +33,6 @@ from metrana.store.databases.expressions import among_ids, fenced, unindexed, wh
 from metrana.store.databases.joins import join_by_keys, join_in_order
 
 ASK_FOR_ONE = Advice("Pass evaluation=False or evaluation=True.", "Use --training or --evaluation.", "Ask for one.")
-ASK_FOR_ONE = Advice("Pass evaluation=False or evaluation=True.", "Use --training or --evaluation.", "Ask for one.")
 _JUDGE_EACH_EPISODE = Advice(
     "Pass per_episode=True to fetch_rl_envs, or use fetch_rl_episodes, to see each episode beside its own attributes.",
     "Use --per-episode to see each episode beside its own attributes.",

@@ -274,6 +274,7 @@ class QueryClient:
         order_by: OrderBy = None,
         attributes: AttributeColumns = None,
         series_summaries: SummaryColumns = None,
+        texts: str | Iterable[str] | None = None,
         max_episodes: int | None = None,
         skip: int = 0,
         completed: bool = False,
@@ -290,6 +291,8 @@ class QueryClient:
             order_by: One ordering or a list, such as `"episode_reward:avg DESC"`.
             attributes: Paths, or an `AttributeFilter`, to show as columns.
             series_summaries: Summaries to show as columns, such as `"reward:avg"` or `"terms/*:sum"`.
+            texts: Names given to `log_text`, to show as columns. An episode with no text as a whole shows those of its
+                steps, a line each.
             max_episodes: At most this many rows.
             skip: How many rows to pass over first.
             completed: Leave out the episodes that have not ended.
@@ -308,7 +311,7 @@ class QueryClient:
             [['b', 0]]
         """
         limit = checks.optional_integer(max_episodes, "max_episodes")
-        request = table.Request(filter, order_by, attributes, series_summaries, limit, skip)
+        request = table.Request(filter, order_by, attributes, series_summaries, limit, skip, texts)
         return self._episodes(run, environments, x_range, request, completed, evaluation, project_name)
 
     def fetch_rl_env_float_series_buckets(

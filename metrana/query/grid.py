@@ -8,7 +8,7 @@ from typing import Any
 
 from metrana.model.errors import QueryValueError
 from metrana.query import checks
-from metrana.store.databases.dialects import Expression, whole
+from metrana.store.databases.expressions import Expression, whole
 from metrana.store.records.columns import Ints
 
 

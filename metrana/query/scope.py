@@ -12,8 +12,9 @@ import sqlalchemy as sa
 
 from metrana.model.errors import Advice, MetranaWarning, NonFiniteWarning, QueryNotFoundError, suggest
 from metrana.query import checks
-from metrana.store.databases.dialects import Dialect, Expression
+from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.engine import database_of
+from metrana.store.databases.expressions import Expression
 from metrana.store.tables import runs
 
 

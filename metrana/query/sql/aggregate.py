@@ -21,7 +21,7 @@ from metrana.query.sql.attributes import ENVIRONMENT_FIELDS, EnvironmentAttribut
 from metrana.query.sql.axes import Axis
 from metrana.query.sql.summaries import join_summaries, pool_by
 from metrana.query.sql.windows import EACH, EPISODE, RL_STEP, Window, ids_at
-from metrana.store.databases.dialects import Expression
+from metrana.store.databases.expressions import Expression
 from metrana.store.segments.searching import Changes
 from metrana.store.segments.summarising import is_better_unpacked
 

@@ -18,7 +18,8 @@ from metrana.query.sql import info
 from metrana.query.sql.windows import RL_STEP
 from metrana.query.timeline import EpisodeRange, RLStepRange, TotalStepRange, WallTimeRange, XRange
 from metrana.store import tables
-from metrana.store.databases.dialects import Expression, among_ids, join_by_keys, join_in_order, real, unindexed, whole
+from metrana.store.databases.expressions import Expression, among_ids, real, unindexed, whole
+from metrana.store.databases.joins import join_by_keys, join_in_order
 
 _NAMES = {EpisodeRange: "episode", RLStepRange: "rl_step", TotalStepRange: TOTAL_ENV_STEPS, WallTimeRange: "wall_time"}
 

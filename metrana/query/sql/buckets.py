@@ -13,7 +13,7 @@ from metrana.query.sql import envs, info
 from metrana.query.sql.point_rows import stored_rows
 from metrana.query.sql.windows import Window
 from metrana.query.timeline import Episode, RLStep
-from metrana.store.databases.dialects import among_ids, fenced
+from metrana.store.databases.expressions import among_ids, fenced
 
 MAX_BUCKETS = 5000
 MAX_ENVIRONMENTS = 1000

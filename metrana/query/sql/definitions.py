@@ -14,7 +14,7 @@ from metrana.query.selections import AttributeFilter, MetricFilter
 from metrana.query.sql import runs
 from metrana.query.sql.attributes import LATEST, Attributes, Value
 from metrana.store import tables
-from metrana.store.databases.dialects import among_ids
+from metrana.store.databases.expressions import among_ids
 from metrana.store.episodes.attribute_search import version_search
 
 

@@ -19,7 +19,9 @@ from metrana.query.sql.progress import highest_episode
 from metrana.query.sql.summaries import Joined, Pool, join_summaries, pool_window
 from metrana.query.sql.windows import EPISODE, RL_STEP, Window, axis_of, ends_of
 from metrana.query.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange
-from metrana.store.databases.dialects import Dialect, join_by_keys, whole
+from metrana.store.databases.dialects import Dialect
+from metrana.store.databases.expressions import whole
+from metrana.store.databases.joins import join_by_keys
 from metrana.store.tables import NO_EPISODE, environments
 
 _SHOWN = ("environment_id", "latest_episode", "latest_rl_step", "current_episode")

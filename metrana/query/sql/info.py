@@ -10,7 +10,8 @@ from metrana.query import checks
 from metrana.query.catalog import Catalog
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.timeline import At, Episode, RLStep
-from metrana.store.databases.dialects import Expression, among_ids, join_in_order, unindexed, whole
+from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
+from metrana.store.databases.joins import join_in_order
 from metrana.store.tables import NO_EPISODE, environments, streams
 
 

@@ -22,7 +22,8 @@ from metrana.query.selectors import SeriesSummary, SummaryFunction
 from metrana.query.sql import pieces, predicates
 from metrana.query.sql.attributes import NUMBER_KINDS, Attributes, Lookup, Value
 from metrana.query.sql.naming import named
-from metrana.store.databases.dialects import Dialect, Expression, among_ids, whole
+from metrana.store.databases.dialects import Dialect
+from metrana.store.databases.expressions import Expression, among_ids, whole
 
 _QUANTILE = re.compile(r"p(\d\d?|100)", re.ASCII)
 _MAX_GROUPINGS = 16

@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from metrana.store.databases.dialects import Expression
+from metrana.store.databases.expressions import Expression
 
 _MAX_LABEL_BYTES = 63  # Postgres cuts a longer one
 

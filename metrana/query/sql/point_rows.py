@@ -9,7 +9,9 @@ from metrana.model.series import Scale
 from metrana.query.catalog import StoredSeries
 from metrana.query.sql.windows import Window, ids_at
 from metrana.store import tables
-from metrana.store.databases.dialects import Dialect, Expression, among_ids, is_finite, join_in_order, whole
+from metrana.store.databases.dialects import Dialect
+from metrana.store.databases.expressions import Expression, among_ids, is_finite, whole
+from metrana.store.databases.joins import join_in_order
 from metrana.store.segments.reading import point_rows
 
 NO_ENVIRONMENT = -1

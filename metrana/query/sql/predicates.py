@@ -15,7 +15,8 @@ from metrana.query.rendering import Literal
 from metrana.query.selectors import SeriesSummary, SeriesTest
 from metrana.query.sql.attributes import Attributes, Lookup, Value
 from metrana.query.within.content_filters import ContentTest
-from metrana.store.databases.dialects import Dialect, Expression, among_ids, whole
+from metrana.store.databases.dialects import Dialect
+from metrana.store.databases.expressions import Expression, among_ids, whole
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,

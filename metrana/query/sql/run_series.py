@@ -13,7 +13,9 @@ from metrana.query.selectors import SummaryFunction
 from metrana.query.sql import lines, pieces
 from metrana.query.sql.summaries import pool_by
 from metrana.query.timeline import StepRange
-from metrana.store.databases.dialects import Dialect, Expression, among_ids, join_in_order, whole
+from metrana.store.databases.dialects import Dialect
+from metrana.store.databases.expressions import Expression, among_ids, whole
+from metrana.store.databases.joins import join_in_order
 from metrana.store.tables import run_points
 
 BUCKET_FUNCTIONS = [SummaryFunction.AVG, SummaryFunction.MIN, SummaryFunction.MAX, SummaryFunction.COUNT]

@@ -13,7 +13,8 @@ from metrana.query.selectors import SeriesSummary, SummaryFunction
 from metrana.query.sql import pieces, scores, table
 from metrana.query.sql.attributes import RunAttributes
 from metrana.query.sql.summaries import Joined, join_summaries, pool_by
-from metrana.store.databases.dialects import Dialect, Expression, whole
+from metrana.store.databases.dialects import Dialect
+from metrana.store.databases.expressions import Expression, whole
 from metrana.store.tables import CRASHED_AFTER_MILLIS, runs
 
 _NAME = "sys/name"

@@ -10,7 +10,9 @@ from metrana.query.catalog import Catalog, StoredSeries
 from metrana.query.selectors import SeriesSummary, SummaryFunction
 from metrana.query.sql import pieces
 from metrana.query.sql.windows import Window
-from metrana.store.databases.dialects import Dialect, Expression, join_by_keys
+from metrana.store.databases.dialects import Dialect
+from metrana.store.databases.expressions import Expression
+from metrana.store.databases.joins import join_by_keys
 
 MAX_SUMMARIES = 200
 

@@ -10,7 +10,7 @@ from metrana.model.series import Scale
 from metrana.query.catalog import StoredSeries
 from metrana.query.grid import Grid
 from metrana.query.timeline import At, Episode, EpisodeRange
-from metrana.store.databases.dialects import among_ids
+from metrana.store.databases.expressions import among_ids
 from metrana.store.episodes.result_search import ResultSearch
 from metrana.store.segments.searching import EPISODE, RL_STEP, Region
 

@@ -7,7 +7,8 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.store import tables
-from metrana.store.databases.dialects import Dialect, Expression, whole
+from metrana.store.databases.dialects import Dialect
+from metrana.store.databases.expressions import Expression, whole
 from metrana.store.records.columns import Floats, Ints, Points, join_values
 from metrana.store.segments.cutting import MAX_SEGMENT_POINTS
 from metrana.store.segments.packing import packed_columns, unpack

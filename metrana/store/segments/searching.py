@@ -8,7 +8,8 @@ from typing import Any, Protocol, TypeVar
 import sqlalchemy as sa
 
 from metrana.store import tables
-from metrana.store.databases.dialects import Expression, among_ids, join_in_order, unindexed, whole
+from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
+from metrana.store.databases.joins import join_in_order
 
 EPISODE, RL_STEP = "episode", "rl_step"
 SPANS = {EPISODE: "episode_span", RL_STEP: "rl_span"}

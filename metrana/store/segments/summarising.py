@@ -11,7 +11,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from metrana.store import tables
-from metrana.store.databases.dialects import Dialect, Expression, join_in_order, whole
+from metrana.store.databases.dialects import Dialect
+from metrana.store.databases.expressions import Expression, whole
+from metrana.store.databases.joins import join_in_order
 from metrana.store.segments.searching import EPISODE, RL_STEP, SPANS, Buckets, Region, block_of
 from metrana.store.segments.slices import slice_statistic
 
