@@ -63,6 +63,12 @@ _TERMINAL_WORDS = {
 
 def parse_series(text: str) -> SeriesQuery | SeriesSummary:
     """`reward(scale=EPISODE)`, or with a function `reward(scale=EPISODE):avg`."""
+    return _parse_short_series(text) if isinstance(text, str) and len(text) < 1000 else _parse(text, "series")
+
+
+@functools.lru_cache(maxsize=256)
+def _parse_short_series(text: str) -> SeriesQuery | SeriesSummary:
+    """A call reads its selectors several times, and they are immutable."""
     return _parse(text, "series")
 
 

@@ -35,6 +35,7 @@ class Scope:
     builds_only: bool = False  # the call hands out its statement, which will run on another snapshot
     evaluation: bool | None = None  # the only kind of data that the call reads, if it asks for one
     kinds_read: set[bool] = field(default_factory=set)  # else, whether each series read so far is evaluation data
+    known: dict[object, Any] = field(default_factory=dict)  # answers that several steps of the call need
     warnings: dict[str, MetranaWarning] = field(default_factory=dict)
 
     @cached_property

@@ -36,6 +36,9 @@ def client(new_store):
                 run.log_rl_episode("episode_reward", total / 100, rl_step=step)
                 run.log("total_env_steps", total, step=step)
                 run.log("charts/return", total / 100, step=total)
+        with metrana.init(name, store=store, project_name="once") as run:
+            run.log_rl_episode("episode_reward", seed, rl_step=0)
+            run.log("total_env_steps", 5740 + 7 * seed, step=0)
     for name in GRID:
         algorithm, lr, seed = name.split("-")
         with metrana.init(name, store=store, config={"algorithm": algorithm, "lr": int(lr)}) as run:
@@ -66,6 +69,11 @@ def test_seeds_with_no_position_in_common_get_a_grid(client, series, x_range):
     assert frame.index.tolist() == [("all", 100 * step) for step in range(40)]
     np.testing.assert_allclose(frame["value"], [step + 0.15 + step % 7 / 100 for step in range(40)])
     assert set(frame["runs"]) == {4}
+
+
+def test_so_do_seeds_with_one_position_each(client):
+    frame = client.compare_runs({"all": SEEDS}, RETURN, TotalStepRange(), project_name="once")
+    assert frame[["value", "runs"]].values.tolist() == [[1.5, 4]]
 
 
 def test_a_run_level_series_is_not_placed_by_steps_that_are_not_its_own(client):

@@ -133,16 +133,19 @@ def _kept(positions: list[Ints], fewest: int | None) -> Ints:
     return x[counts >= (fewest or len(positions))]
 
 
-def _share_kept(positions: list[Ints], fewest: int | None) -> float:
-    """Of the positions that any run has in the stretch that enough runs cover, the share that enough runs have."""
-    positions = [x for x in positions if len(x)]
+def _share_kept(positions: list[Ints], fewest: int | None, low: int, width: int = 1) -> float:
+    """Of the buckets that any run has in the stretch that enough runs cover, the share that enough runs have."""
+    positions = [x - low for x in positions if len(x)]
     needed = min(fewest or len(positions), len(positions))
     if not needed:
         return 1.0
-    first, last = sorted(x.min() for x in positions)[needed - 1], sorted(x.max() for x in positions)[-needed]
-    x, counts = np.unique(np.concatenate(positions), return_counts=True)
-    covered = counts[(x >= first) & (x <= last)]
-    return float(np.mean(covered >= needed)) if len(covered) else 1.0
+    starts, ends = sorted(x.min() for x in positions), sorted(x.max() for x in positions)
+    x, counts = np.unique(np.concatenate([np.unique(x // width) for x in positions]), return_counts=True)
+    covered = counts[(x >= starts[needed - 1] // width) & (x <= ends[-needed] // width)]
+    if len(covered):
+        return float(np.mean(covered >= needed))
+    # With no stretch in common, wider buckets are the cure only if the runs came about equally far.
+    return 0.0 if ends[-needed] >= _ENOUGH * ends[-1] else 1.0
 
 
 def _round_widths() -> Iterator[int]:
@@ -152,9 +155,7 @@ def _round_widths() -> Iterator[int]:
 def _narrowest_width(groups: list[list[Ints]], low: int, fewest: int | None) -> int:
     """The first of 1, 2, 5, 10, ... at which nearly every bucket has enough runs."""
     return next(
-        width
-        for width in _round_widths()
-        if all(_share_kept([np.unique((x - low) // width) for x in runs], fewest) >= _ENOUGH for runs in groups)
+        width for width in _round_widths() if all(_share_kept(runs, fewest, low, width) >= _ENOUGH for runs in groups)
     )
 
 
@@ -163,7 +164,7 @@ def _working_width(groups: list[list[Ints]], axis: Axis, fewest: int | None) -> 
 
     Runs do share episodes and RL steps, so there the grid changes only if it would leave a group with nothing.
     """
-    least = min((_share_kept(positions, fewest) for positions in groups), default=1.0)
+    least = min((_share_kept(positions, fewest, axis.grid.low) for positions in groups), default=1.0)
     works = least > 0 if axis.name in (EPISODE, RL_STEP) else least >= 0.5
     return 1 if works else _narrowest_width(groups, axis.grid.low, fewest)
 
@@ -205,8 +206,8 @@ def _warn_of_gaps(scope: Scope, group: str, positions: dict[str, Ints], axis: Ax
     )
     late = [name for name, start in starts.items() if start >= first > min(starts.values()) + head_start + slack]
     if first > last:
-        short, late = [name for name in ends if ends[name] < first], [name for name in starts if starts[name] > last]
-        return warn(f"is empty: {some_names(short)} ended before {some_names(late)} began", short)
+        short, latest = [name for name in ends if ends[name] < first], max(starts, key=starts.__getitem__)
+        return warn(f"is empty: {some_names(short)} ended before {latest!r} began", short)
     names = []
     if short and last < max(ends.values()) - slack:
         names += warn(
@@ -214,7 +215,7 @@ def _warn_of_gaps(scope: Scope, group: str, positions: dict[str, Ints], axis: Ax
         )
     if late:
         names += warn(f"begins only at {unit} {first:,} with {some_names(late)}", late)
-    if (share := _share_kept(list(present.values()), fewest)) < _ENOUGH:
+    if (share := _share_kept(list(present.values()), fewest, axis.grid.low)) < _ENOUGH:
         sparsest = min(present, key=lambda name: len(present[name]))
         width = _narrowest_width([list(present.values())], axis.grid.low, fewest)
         names += warn(

@@ -141,7 +141,7 @@ def across_environments(scope: Scope, run: StoredRun, request: Request) -> lines
     finished = plan.finish(cells, axis, "environments")
     step_ids = ids_at(plan.series, Scale.ENVIRONMENT_STEP)
     is_plain = step_ids and axis.positions is None and not (plan.filter is not None or plan.groupings or plan.huge)
-    if is_plain and is_better_unpacked(scope.connection, step_ids, Window({axis.name: axis.grid}), axis.name):
+    if is_plain and is_better_unpacked(scope.connection, step_ids, axis.name, float(axis.grid.width)):
         return replace(finished, unpacked=lines.Unpacked(plan.series, plan.summary.function, axis.grid))
     return finished
 

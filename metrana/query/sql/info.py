@@ -57,7 +57,10 @@ def build(scope: Scope, *runs: StoredRun) -> sa.Select[Any]:
 
 
 def read(scope: Scope, *runs: StoredRun) -> RLInfo:
-    return RLInfo(*scope.rows(build(scope, *runs))[0])
+    key = RLInfo, scope.evaluation, runs
+    if key not in scope.known:
+        scope.known[key] = RLInfo(*scope.rows(build(scope, *runs))[0])
+    return scope.known[key]
 
 
 def latest_anchor(scope: Scope, run: StoredRun) -> Episode | RLStep:

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from metrana.store import tables
 from metrana.store.databases.dialects import Dialect
-from metrana.store.databases.expressions import Expression, whole
+from metrana.store.databases.expressions import Expression, among_ids, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.segments.searching import EPISODE, RL_STEP, SPANS, Buckets, Region, block_of
 from metrana.store.segments.slices import slice_statistic
@@ -41,12 +41,12 @@ def step_pieces(dialect: Dialect, series_ids: list[int], region: Region, names: 
     return [statement.add_columns(*(found[name].label(name) for name in names)) for statement, found in branches]
 
 
-def is_better_unpacked(connection: sa.Connection, series_ids: list[int], region: Region, axis: str) -> bool:
-    """Whether the region's buckets cut segments so finely that fetching the points beats pooling in SQL."""
-    joined, _, segment = region.segments(series_ids)
-    c, width = segment.c, region.grids[axis].width
-    sample = connection.execute(sa.select(c.size, c[SPANS[axis]], c.jump).select_from(joined).limit(_SAMPLE)).all()
-    pieces = sum(span // max(jump, float(width)) + 1 for _, span, jump in sample)
+def is_better_unpacked(connection: sa.Connection, series_ids: list[int], axis: str, width: float) -> bool:
+    """Whether buckets this wide cut the series' segments so finely that fetching the points beats pooling in SQL."""
+    c = tables.segments.c
+    first_few = sa.select(c.size, c[SPANS[axis]], c.jump).where(among_ids(c.series_id, series_ids)).limit(_SAMPLE)
+    sample = connection.execute(first_few).all()
+    pieces = sum(span // max(jump, width) + 1 for _, span, jump in sample)
     return pieces > 4 * len(sample) and sum(size for size, _, _ in sample) < 8 * pieces
 
 

@@ -109,22 +109,24 @@ def _curve(run, series, x_range, buckets):
     return {x: row["avg"].value for (x,), row in rows.items()}
 
 
-def _share_kept(runs, min_runs):
+def _share_kept(runs, min_runs, width):
     """`runs` are sets of positions. Of those where enough runs have begun and not ended, how many do enough have?"""
     runs = [positions for positions in runs if positions]
     needed = min(min_runs or len(runs), len(runs))
+    equally_far = bool(runs) and sum(max(run) >= 0.9 * max(map(max, runs)) for run in runs) >= needed
+    runs = [{x // width for x in run} for run in runs]
     covered = [
         x
         for x in set().union(*runs)
         if min(sum(min(run) <= x for run in runs), sum(max(run) >= x for run in runs)) >= needed
     ]
-    return sum(sum(x in run for run in runs) >= needed for x in covered) / len(covered) if covered else 1
+    return sum(sum(x in run for run in runs) >= needed for x in covered) / len(covered) if covered else not equally_far
 
 
 def _chosen_width(groups, x_range, min_runs):
     def least_share(width):
-        bucketed = ([{(x - (x_range.lo or 0)) // width for x in run} for run in runs] for runs in groups)
-        return min(_share_kept(runs, min_runs) for runs in bucketed)
+        from_start = ([{x - (x_range.lo or 0) for x in run} for run in runs] for runs in groups)
+        return min(_share_kept(runs, min_runs, width) for runs in from_start)
 
     if least_share(1) > 0 if x_range.axis in ("episode", "rl_step") else least_share(1) >= 0.5:
         return 1
