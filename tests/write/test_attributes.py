@@ -14,6 +14,7 @@ from metrana.transfer import export_runs, import_path
 from metrana.write.calls.attribute_calls import log_attribute_rows, log_environment_attributes
 from metrana.write.calls.buffer import Buffer
 from metrana.write.control import control_of
+from tests.query.conftest import SEEDS
 from tests.test_views import rows as view_rows
 from tests.write.stored import Stored
 
@@ -124,7 +125,7 @@ def test_an_integrations_odd_value_costs_only_itself(run, store):
     assert versions_of(Stored(store)) == {("a", "n", 0): "1", ("b", "n", 0): "2", ("b", "name", 0): "'x'"}
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_versions_in_any_order_survive_the_spool_and_rewinds(run, store, seed, monkeypatch):
     rng, calls, siblings = np.random.default_rng(seed), [], []
     take = Buffer.take

@@ -7,6 +7,7 @@ from metrana.query import QueryClient, RLStepRange
 from metrana.store import tables
 from metrana.write.calls.episode_calls import log_episode_rows
 from metrana.write.control import control_of
+from tests.query.conftest import SEEDS
 from tests.test_views import rows as view_rows
 from tests.write.stored import Stored, reading
 
@@ -73,7 +74,7 @@ def results_of(stored):
     }
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2 * len(SEEDS)))
 def test_the_table_stays_true_through_replacements_and_rewinds(run, store, seed):
     history, moved = History(run, np.random.default_rng(seed)), []
     for turn in history.rng.random(90):
@@ -149,4 +150,6 @@ def test_the_highest_episode_numbers_are_kept_apart(run, store):
         run.log_rl_environment_step("r", np.ones(len(ids)), 0, episode=episode, env_id=ids)
         run.log_rl_episode("return", np.ones(len(ids)), 0, episode=episode, env_id=ids)
         run.flush()
-    assert len(results_of(Stored(store))) == 2200
+    with QueryClient(store) as client:
+        frame = client.fetch_rl_episodes("run", completed=True, series_summaries="return:sum")
+    assert frame["episode"].tolist() == [2**53 - 1, 2**53] * len(ids) and frame.iloc[:, -1].sum() == 2 * len(ids)

@@ -9,19 +9,14 @@ import sqlalchemy as sa
 
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.databases.bulk import among
-from metrana.store.episodes.ledger import EpisodeLedger
 from metrana.store.episodes.result_rows import (
-    SLOT_BITS,
     ResultColumns,
     SheetRows,
-    insert,
     is_for_evaluation,
-    resolved,
     stored_columns,
-    take_out,
 )
 from metrana.store.episodes.result_search import ResultColumn, ResultSearch, by_sheet
-from metrana.store.episodes.spans import pair_keys
+from metrana.store.episodes.sheet_writing import SheetWriter, stored_points_of
 from metrana.store.records.columns import Floats, Ints, stretch_starts
 from metrana.store.records.kind import Arrays, DoesNotFitError, Entry, Records
 from metrana.store.records.names import (
@@ -37,7 +32,7 @@ from metrana.store.records.names import (
 )
 from metrana.store.segments.reading import in_batches
 from metrana.store.segments.rows import note_huge_values
-from metrana.store.tables import SHEET_SLOTS, result_columns, results, streams
+from metrana.store.tables import result_columns, results, streams
 
 if TYPE_CHECKING:
     from metrana.store.records.applying import RunWriter
@@ -130,22 +125,16 @@ class EpisodePoints(Records):
         for block in self.blocks:
             for identity in block.series:
                 if identity in taken or (identity in new and block.counted.any()):
-                    self._check_series(
-                        connection, writer, block, identity, new.get(identity, ()), taken.get(identity, ())
-                    )
+                    is_new, is_taken = (self._among(own.get(identity, ()))[block.environment] for own in (new, taken))
+                    self._check_series(connection, writer, block._replace(series=(identity,)), is_new, is_taken)
+
+    def _among(self, names: Iterable[str]) -> Any:
+        return np.array(list(map(set(names).__contains__, self.environments)))
 
     def _check_series(
-        self,
-        connection: sa.Connection,
-        writer: "RunWriter",
-        block: Block,
-        identity: SeriesIdentity,
-        *names: Iterable[str],
+        self, connection: sa.Connection, writer: "RunWriter", block: Block, is_new: Any, is_taken: Any
     ) -> None:
-        is_new, is_taken = (
-            np.array(list(map(set(own).__contains__, self.environments)))[block.environment] for own in names
-        )
-        series_id = int(writer.ids.series_ids(connection, [identity])[0])
+        series_id = int(writer.ids.series_ids(connection, block.series)[0])
         environment_ids = writer.ids.environment_ids(connection, self.environments)[block.environment]
         last = writer.ids.positions(connection, series_id << SERIES_SHIFT | environment_ids)[0]
         # Episodes that were counted without knowing of the stored ones must not replace them.
@@ -154,7 +143,7 @@ class EpisodePoints(Records):
         if (is_taken & (block.episode >= last)).any():
             raise DoesNotFitError("a newer writer may be about to log the same episode")
         for environment_id in np.unique(environment_ids[is_taken]).tolist():
-            search = _search(connection, writer, series_id)
+            search = stored_points_of(connection, writer, series_id)
             episodes = among(search.c.episode, block.episode[environment_ids == environment_id].tolist())
             stored = search.select(search.c.environment_id == environment_id, episodes).add_columns(search.c.episode)
             if connection.execute(stored.limit(1)).first():
@@ -165,19 +154,16 @@ class EpisodePoints(Records):
         ids = dict(zip(identities, writer.ids.series_ids(connection, identities, True).tolist(), strict=True))
         columns = writer.memory(ResultColumns).assign(connection, writer.run_id, {i: key for key, i in ids.items()})
         environment_ids = writer.ids.environment_ids(connection, self.environments, create=True)
-        sheets: dict[int, _Sheet] = {}
+        sheets: dict[int, SheetWriter] = {}
         for block in self.blocks:
             own = np.array([ids[identity] for identity in block.series])
             note_huge_values(connection, np.broadcast_to(own[:, None], block.values.shape), block.values)
             sheet_ids, slots = np.array([columns[series_id] for series_id in own.tolist()]).T
+            place = environment_ids[block.environment], block.episode, block.rl_step, block.timestamp
             for sheet_id in dict.fromkeys(sheet_ids.tolist()):
                 at = np.flatnonzero(sheet_ids == sheet_id)
-                sheet = sheets.setdefault(sheet_id, _Sheet(sheet_id, is_for_evaluation(block.series[at[0]])))
-                sheet.add(
-                    block._replace(environment=environment_ids[block.environment], values=block.values[at]),
-                    own[at],
-                    slots[at],
-                )
+                sheet = sheets.setdefault(sheet_id, SheetWriter(sheet_id, is_for_evaluation(block.series[at[0]])))
+                sheet.add(own[at], slots[at], block.values[at], place, block.age)
         writer.ids.positions(connection, np.concatenate([sheet.sort() for sheet in sheets.values()]))
         moved = zip(*(sheet.write(connection, writer) for sheet in sheets.values()), strict=True)
         writer.ids.move(connection, *(np.concatenate(parts, axis=-1) for parts in moved))
@@ -201,72 +187,6 @@ class EpisodePoints(Records):
             connection.execute(sa.delete(results).where(*later))
             for series_id in (series_id for slot, series_id in slots.items() if moved >> slot & 1):
                 _restate_streams(move, series_id, columns[series_id])
-
-
-class _Sheet:
-    """What one batch has for one sheet."""
-
-    def __init__(self, sheet_id: int, evaluation: bool) -> None:
-        self._id, self._evaluation = sheet_id, evaluation
-        self._series_ids = np.zeros((SHEET_SLOTS, 1), dtype=np.int64)
-        self._parts: list[SheetRows] = []
-        self._ages: list[Ints] = []
-
-    def add(self, block: Block, series_ids: Ints, slots: Ints) -> None:
-        self._series_ids[slots, 0] = series_ids
-        patterns = np.zeros((SHEET_SLOTS, len(block.episode)), dtype=np.int64)
-        patterns[slots] = block.values.view(np.int64)
-        mask = np.full(len(block.episode), SLOT_BITS[slots].sum())
-        self._parts.append(SheetRows(block.environment, block.episode, mask, block.rl_step, block.timestamp, patterns))
-        self._ages.append(block.age)
-
-    def sort(self) -> Ints:
-        """Put its rows in order, and give the codes of their streams."""
-        rows = SheetRows.joined(self._parts)
-        keys = pair_keys(rows.environment_id, rows.episode)
-        self._rows = rows = resolved(rows.take(np.lexsort((np.concatenate(self._ages), keys))))
-        self._first = stretch_starts(rows.environment_id)
-        self._has_stream = np.bitwise_or.reduceat(rows.slots, self._first) & SLOT_BITS != 0
-        self._codes = (self._series_ids << SERIES_SHIFT | rows.environment_id[self._first])[self._has_stream]
-        return self._codes
-
-    def write(self, connection: sa.Connection, writer: "RunWriter") -> tuple[Ints, Ints]:
-        """Returns the codes of its streams, and their new positions."""
-        rows, first, ledger = self._rows, self._first, writer.memory(EpisodeLedger)
-        ledger.note_results(self._evaluation, rows.environment_id, rows.episode, rows.rl_step)
-        before = writer.ids.positions(connection, self._codes)
-        last_episodes = np.full(self._has_stream.shape, -1)
-        last_episodes[self._has_stream] = before[0]
-        reached = np.zeros((3, *self._has_stream.shape), dtype=np.int64)
-        may_replace, sizes = np.zeros(len(rows.slots), dtype=bool), np.diff(first, append=len(rows.slots))
-        for slot in np.flatnonzero(self._series_ids):
-            has = rows.slots & 1 << slot != 0
-            may_replace |= has & (rows.episode <= np.repeat(last_episodes[slot], sizes))
-            reached[::2, slot] = [np.maximum.reduceat(column * has, first) for column in (rows.episode, rows.rl_step)]
-        reached = reached[:, self._has_stream]
-
-        stored = []
-        if may_replace.any():
-            wanted = np.unique([rows.environment_id[may_replace], rows.episode[may_replace]], axis=1)
-            stored = list(take_out(connection, self._id, *wanted))
-        for old in stored:
-            ledger.note_replaced(old.environment_id * 2 + self._evaluation, old.episode)
-        if stored:
-            rows = SheetRows.joined([*stored, rows])
-            rows = resolved(rows.take(np.lexsort((rows.episode, rows.environment_id))))
-        insert(connection, self._id, rows)
-
-        after = np.maximum(reached, before)
-        # The point that held a stream's highest RL step may just have been replaced.
-        for at in np.flatnonzero(reached[2] < before[2]) if stored else ():
-            search = _search(connection, writer, int(self._codes[at]) >> SERIES_SHIFT)
-            own = search.select(search.c.environment_id == int(self._codes[at]) & ENVIRONMENT_MASK)
-            after[2, at] = connection.execute(own.add_columns(sa.func.max(search.c.rl_step + 0))).scalar_one()
-        return self._codes, after
-
-
-def _search(connection: sa.Connection, writer: "RunWriter", series_id: int) -> ResultSearch:
-    return ResultSearch.of({series_id: writer.memory(ResultColumns).find(connection, [series_id])[series_id]})
 
 
 def _as_blocks(rows: SheetRows, series: dict[int, SeriesIdentity]) -> Iterator[Block]:

@@ -11,7 +11,7 @@ from metrana.store.records.environment_attributes import HAS_TEXT, NOT_GIVEN
 from metrana.write.calls.flattening import Flattener, check_path, is_array, is_list
 
 _ARRAY_KINDS = {"f": FLOAT, "i": INT, "u": INT, "b": BOOL}
-_LIST_TYPES = {float: np.float64, bool: np.bool_, np.float64: np.float64, np.float32: np.float32}
+_NUMBER_TYPES = (float, bool, np.float64, np.float32)  # NumPy might round a list of ints
 _pack_float = struct.Struct("d").pack
 
 
@@ -59,14 +59,8 @@ class Spreader(Flattener):
         if is_array(value) and tuple(value.shape)[:1] == (count,):
             self._add_each(path, _as_numpy(value), depth)
         elif is_list(value) and len(value) == count:
-            types = set(map(type, value))
-            self._add_each(
-                path,
-                np.array(value, _LIST_TYPES[kind])
-                if len(types) == 1 and (kind := types.pop()) in _LIST_TYPES
-                else value,
-                depth,
-            )
+            kind, *others = set(map(type, value))
+            self._add_each(path, value if others or kind not in _NUMBER_TYPES else np.array(value), depth)
         else:
             super().add(path, value, depth)
 
