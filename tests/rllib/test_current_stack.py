@@ -114,12 +114,16 @@ def test_an_evaluation_runner_that_rllib_waits_for_records_that_evaluation(sqlit
     config = with_evaluation(config, runners=1, evaluation_duration=2, evaluation_unhealthy_workers_timeout_s=600)
     with built(with_restarts(config)) as algorithm:
         algorithm.train()
-        (runner,) = RunnerGroup.of(algorithm, evaluation=True)._manager.actors().values()
+        manager = RunnerGroup.of(algorithm, evaluation=True)._manager
+        ((index, runner),) = manager.actors().items()
         ray.kill(runner, no_restart=False)
-        algorithm.train()
+        with pytest.raises(ray.exceptions.RayActorError):
+            while True:  # until it is down, as RLlib would find
+                ray.get(runner.ping.options(max_task_retries=0).remote())
+        manager.set_actor_state(index, healthy=False)
+        assert algorithm.evaluate()["env_runners"]["num_episodes"] == 2
 
-    stored = Stored(sqlite_store)
-    assert stored.points("episode_reward", "EPISODE", evaluation=True)["rl_step"].tolist() == [1, 1, 2, 2]
+    assert Stored(sqlite_store).points("episode_length", "EPISODE", evaluation=True)["value"].tolist() == [5] * 4
 
 
 def test_what_an_older_rllib_would_get_wrong_is_refused(sqlite_store, monkeypatch):

@@ -5,6 +5,7 @@ from datetime import datetime, timezone
 import numpy as np
 
 import metrana
+from metrana.write.control import control_of
 
 SCOPE = {"workspace": "my-workspace", "project": "control"}
 NAMES = [f"env-{slot:02}" for slot in range(12)]
@@ -83,7 +84,7 @@ def portal_runs(store):
             run.log_rl_episode("score", values[:, update], update, env_id=[f"env-{slot}" for slot in range(2000)])
     with metrana.init("stream", store=store, project_name="other") as run:
         run.log_rl_environment_step("price", [3, 5, 7], 2, episode=None, env_id="market")
-        run._describe("price", "Of the last trade")
+        control_of(run).describe("price", "Of the last trade")
     with metrana.init("supervised", store=store, project_name="other") as run:
         run.log("loss", [3.0, 2.0])
     with metrana.init(HOSTILE[0], store=store, project_name="hostile", experiment_name=HOSTILE[3]) as run:

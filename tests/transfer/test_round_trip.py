@@ -12,6 +12,7 @@ from metrana.query import AttributeFilter, EpisodeRange, QueryClient, RLStepRang
 from metrana.store import tables
 from metrana.transfer import Transferred, copy_runs, export_runs, import_path
 from metrana.transfer.whole_runs import contents
+from metrana.write.control import control_of
 from tests.transfer.support import curve, refused, write
 
 RUN = "=run"
@@ -28,7 +29,7 @@ def original(tmp_path_factory):
     config = {"lr": -0.0, "nan": np.nan, "big": 2**62, "at": datetime(2024, 1, 1, tzinfo=timezone.utc), "s": {"a", "b"}}
     options = {"store": store, "experiment_name": "sweep", "tags": ["x", "y"], "description": "Notes", "config": config}
     with metrana.init(RUN, **options) as run:
-        run._describe("reward", "What the agent gets")
+        control_of(run).describe("reward", "What the agent gets")
         run.log_env_attributes("idle", {"only": "attributes"})
         for k in range(6):
             for index, env in enumerate(ENVIRONMENTS):

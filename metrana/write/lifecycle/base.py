@@ -1,14 +1,10 @@
 """What a `Run` is, apart from its logging calls: its names, and what it pickles to."""
 
-from collections.abc import Callable
 from typing import Any
 
 from metrana.write.control import RunControl
 from metrana.write.handle import Handle
 from metrana.write.sending.writer import Writer
-
-# The names from before `RunControl`, until their users have switched.
-_FORWARDED = "active close describe last_point last_value location log_env_attributes log_results relay_through reopen secure set_status uid writer handle".split()  # noqa: E501, SIM905
 
 
 class RunBase:
@@ -48,23 +44,3 @@ class RunBase:
         if self._control.writer is not None:
             self._control.writer.resumption.handed_out = True
         return type(self), (self.name, None if self.disabled else self._control.handle)
-
-    def __getattr__(self, name: str) -> Any:
-        if name[1:] in _FORWARDED and name[0] == "_":
-            return getattr(self._control, name[1:])
-        raise AttributeError(f"'Run' object has no attribute {name!r}")
-
-    def _add_flush_hook(self, hook: Callable[[], None]) -> None:
-        self._control.attach(_Hook(hook))
-
-    def _remove_flush_hook(self, hook: Callable[[], None]) -> None:
-        backlogs = self._control._backlogs
-        backlogs[:] = [other for other in backlogs if getattr(other, "hook", None) != hook]
-
-
-class _Hook:
-    def __init__(self, hook: Callable[[], None]) -> None:
-        self.hook = hook
-
-    def drain(self, calls: Any, ending: bool) -> None:
-        self.hook()
