@@ -73,6 +73,18 @@ def test_a_list_of_both_kinds_says_so(store):
         assert client.aggregate_rl_episodes("run", "return:sum", RLStepRange(), evaluation=False).index.tolist() == [5]
 
 
+def test_an_environments_latest_episode_is_that_of_the_kind_asked_for(store):
+    with metrana.init("run", store=store) as run:
+        run.log_rl_episode("return", 1, 9, episode=7)
+        run.log_rl_episode("return", 2, 4, episode=1, evaluation=True)
+    with QueryClient(store) as client:
+        for evaluation, (episode, rl_step) in {False: (7, 9), True: (1, 4)}.items():
+            latest = f"attr(latest_episode) == {episode} AND attr(latest_rl_step) == {rl_step}"
+            assert len(client.fetch_rl_envs("run", filter=latest, evaluation=evaluation)) == 1
+        with pytest.warns(metrana.EmptyResultWarning, match="no training points after RL step 9"):
+            assert client.aggregate_rl_episodes("run", "return:sum", RLStepRange(50), evaluation=False).empty
+
+
 @pytest.mark.parametrize("completed", [False, True])
 def test_a_page_and_its_count_are_no_more_work_on_a_longer_run(tmp_path, completed):
     def page(client, name):

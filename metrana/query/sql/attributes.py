@@ -21,16 +21,32 @@ from metrana.store.databases.expressions import Expression, fenced, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.attribute_search import Reader, version_search
 from metrana.store.episodes.attribute_search import Value as Value
+from metrana.store.episodes.episode_search import is_evaluation
 from metrana.store.segments.searching import Changes
 
 LATEST = tables.FOREVER - 1  # as an episode, the one in which the latest version holds
 NUMBER_KINDS = frozenset({"int", "float"})
-ENVIRONMENT_FIELDS = {
+ENVIRONMENT_FIELDS: dict[str, tuple[str, Expression]] = {
     ENV_ID: ("string", tables.environments.c.name),
     ENV_LATEST_EPISODE: ("int", tables.environments.c.latest_episode),
     ENV_LATEST_RL_STEP: ("int", tables.environments.c.latest_rl_step),
 }
 _MAX_CONSTANTS = 50  # each takes four columns
+
+
+def _fields_for(evaluation: bool | None) -> Mapping[str, tuple[str, Expression]]:
+    """An environment's fields, going by the one kind of data that a call asks for, if any."""
+    if evaluation is None:
+        return ENVIRONMENT_FIELDS
+    stream, series = tables.streams.alias(), tables.series.alias()
+    own = stream.c.environment_id == tables.environments.c.id, is_evaluation(series) == whole(evaluation)
+    latest = sa.select().select_from(join_in_order(stream, series, series.c.id == stream.c.series_id)).where(*own)
+    ends = {
+        ENV_LATEST_EPISODE: sa.func.nullif(sa.func.max(stream.c.last_episode), whole(tables.NO_EPISODE)),
+        ENV_LATEST_RL_STEP: sa.func.max(stream.c.last_rl_step),
+    }
+    latest = latest.correlate_except(stream, series)
+    return ENVIRONMENT_FIELDS | {path: ("int", latest.add_columns(end).scalar_subquery()) for path, end in ends.items()}
 
 
 def untag(tagged: str | None) -> AttributeValue | None:
@@ -118,7 +134,7 @@ class EnvironmentAttributes(Attributes):
         kind = scope.evaluation if evaluation is None else evaluation
         self.search = version_search(scope.connection, scope.revision, run_ids, environment_id, kind)
         self._constants: dict[tuple[Expression, str], Value] = {}
-        super().__init__(scope, tables.environments, self.search.chosen, ENVIRONMENT_FIELDS)
+        super().__init__(scope, tables.environments, self.search.chosen, _fields_for(scope.evaluation))
 
     def _find_kinds(self, path: str | None) -> Iterable[tuple[str, str]]:
         return self.search.kinds(path)
