@@ -6,9 +6,9 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
-from metrana.model.errors import MetranaNotInitializedError
+from metrana.model.errors import MetranaNotInitializedError, MetranaRunAlreadyExistsError
 from metrana.model.keep import Keep, as_keep
 from metrana.model.limits import MAX_ATTRIBUTE_LENGTH, MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
 from metrana.model.passwords import without_passwords
@@ -36,7 +36,7 @@ def init(
     resume_strategy: str = "never",
     tags: str | Iterable[str] | None = None,
     description: str | None = None,
-    config: Any = None,
+    config: object = None,
     rewind_to_rl_step: int | None = None,
     disabled: bool = False,
     keep: Keep | str | None = None,
@@ -46,7 +46,12 @@ def init(
     Args:
         run_name: By default one is made from the time.
         store: A SQLite path or a Postgres URL, created if need be. The default is `$METRANA_URL`, else `./metrana.db`.
+        project_name: The project that holds the run.
+        workspace_name: The workspace that holds the project.
+        experiment_name: A name for runs that belong together, such as the seeds of one setting.
         resume_strategy: `"allow"` continues or joins an existing run of that name; `"never"` refuses to.
+        tags: One tag or several.
+        description: Any text about the run.
         config: Stored as run attributes under `config/`.
         rewind_to_rl_step: Resume from a checkpoint. What was logged after this RL step moves to the sibling run
             `<name>.rewound-<n>`. It implies `resume_strategy="allow"`.
@@ -54,9 +59,18 @@ def init(
         keep: Which episodes keep their traces: `"all"`, or a `Keep`. By default all of the first 100 MB, and then about
             one episode in a hundred.
 
+    Returns:
+        The run. Close it, or use it in a `with` block; the end of the process closes it too.
+
     Raises:
         MetranaRunAlreadyExistsError: if the name is taken and the run is not to be resumed.
         MetranaStoreError: if the store cannot be opened.
+
+    Example:
+        >>> with metrana.init("ppo-1", config={"lr": 3e-4}) as run:
+        ...     run.log("loss", 0.5)
+        >>> QueryClient().list_run_attributes("ppo-1")["config/lr"]
+        0.0003
     """
     if run_name is None:
         run_name = f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
@@ -78,7 +92,10 @@ def init(
     )
     attributes = {} if config is None else flatten_config(config)
     checked_tags = [] if tags is None else check_tags(tags)
-    writer = open_run(StoreLocation.of(store), request)
+    try:
+        writer = open_run(StoreLocation.of(store), request)
+    except MetranaRunAlreadyExistsError:
+        raise MetranaRunAlreadyExistsError(_how_to_go_on(request, store)) from None
     if attributes or checked_tags:
         writer.log(log_run_attributes, attributes)
         writer.log(change_tags, checked_tags, True)
@@ -87,9 +104,34 @@ def init(
 
 
 def close(status: str | None = None) -> None:
-    """Close the latest open run, if there is one. See `Run.close`."""
+    """Close the latest open run, if there is one, as `Run.close` does.
+
+    Args:
+        status: `"finished"`, which is the default, `"failed"` or `"interrupted"`.
+
+    Example:
+        >>> run = metrana.init("ppo-1")
+        >>> metrana.close()
+        >>> run.closed
+        True
+    """
     if run := _latest():
         run.close(status)
+
+
+def _how_to_go_on(request: RunRequest, store: StoreLike) -> str:
+    """Mostly a script or a notebook's cell has been run again, and the aim is to start over."""
+    name, scope = request.name, {"project_name": request.project, "workspace_name": request.workspace}
+    arguments = "".join(f", {key}={value!r}" for key, value in scope.items() if value != "default")
+    delete = f"metrana.delete_run({name!r}{'' if store is None else ', store=...'}{arguments})"
+    is_open = any(run.name == name and not run.closed for run in _opened)
+    return (
+        f"the run {name!r} already exists in project {request.project!r}"
+        f"{', and is still open in this process: did a cell run twice?' if is_open else '.'} "
+        "To start a new run, choose another run_name, or pass none. "
+        'To continue this one, pass resume_strategy="allow". '
+        f"To discard it and start over, first call {'metrana.close() and ' if is_open else ''}{delete}."
+    )
 
 
 def _remember(run: Run) -> Run:

@@ -1,11 +1,11 @@
 """`Run`: the logging calls."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from types import TracebackType
-from typing import Any
 
 from metrana.model.errors import MetranaValidationError
 from metrana.model.series import Scale
+from metrana.write.argument_types import EnvironmentIds, Labels, MetricName, NamedValues, Positions, Timestamps, Values
 from metrana.write.calls.attribute_calls import change_tags, log_environment_attributes, log_run_attributes
 from metrana.write.calls.episode_calls import log_episodes
 from metrana.write.calls.flattening import flatten_attributes, flatten_config
@@ -13,11 +13,8 @@ from metrana.write.calls.run_point_calls import log_run_points
 from metrana.write.calls.state import Calls
 from metrana.write.calls.step_calls import log_steps
 from metrana.write.calls.streams import UNSET
-from metrana.write.calls.validation import check_name, check_scale, check_text, refuse, series_identity
+from metrana.write.calls.validation import check_scale, check_text, one_environment, refuse, series_identity
 from metrana.write.traces.run_methods import RolloutMethods
-
-MetricName = str | Mapping[str, Any]
-Labels = Mapping[str, str] | None
 
 _CALL_FOR_SCALE = {Scale.EPISODE: "log_rl_episode", Scale.ENVIRONMENT_STEP: "log_rl_environment_step"}
 
@@ -25,26 +22,43 @@ _CALL_FOR_SCALE = {Scale.EPISODE: "log_rl_episode", Scale.ENVIRONMENT_STEP: "log
 class Run(RolloutMethods):
     """An open run, from `metrana.init`. It is a context manager, safe across threads, and pickles to a handle.
 
-    Values may be numbers, bools, NumPy arrays or torch tensors, and are copied. A `timestamp` is a datetime or
-    milliseconds since the epoch. Bad input raises `MetranaValidationError`, and none of that call is stored.
+    Values may be numbers, bools, or NumPy, torch or JAX arrays, and are copied. Bad input raises
+    `MetranaValidationError`, and none of that call is stored. In a mapping of values, though, an entry that is no
+    number is only left out, with a warning.
+
+    Example:
+        >>> with metrana.init("ppo-1") as run:
+        ...     run.log("loss", 0.5)
+        >>> run.name, run.closed
+        ('ppo-1', True)
     """
 
     def log(
         self,
         metric_name: MetricName,
-        value: Any = None,
+        value: Values | NamedValues | None = None,
         scale: Scale | str | None = None,
-        step: Any = None,
+        step: Positions | None = None,
         labels: Labels = None,
         evaluation: bool | None = None,
-        timestamp: Any = None,
+        timestamp: Timestamps | None = None,
     ) -> None:
-        """Log run-level points, such as a loss. The same step replaces.
+        """Log points of the run as a whole, such as a loss. Logging the same step again replaces its point.
 
         Args:
-            metric_name: A name, or a mapping of names to values.
-            value: A scalar, or a 1-D array of several steps' values.
-            step: One for each value, or the first of consecutive ones. By default the series' highest + 1, from 0.
+            metric_name: A name, or a mapping of names to values. A nested mapping gives names such as `train/loss`.
+            value: A number, or a 1-D array that holds the values of several steps.
+            scale: Only `ML_STEP`, the default.
+            step: The step of each value, or of the first of consecutive ones. By default the series' highest + 1.
+            labels: What sets this series apart from others of its name, such as `{"policy": "red"}`.
+            evaluation: True for evaluation, which queries leave out unless asked.
+            timestamp: A datetime, or milliseconds since 1970. The default is now.
+
+        Example:
+            >>> with metrana.init("ppo-1") as run:
+            ...     run.log({"train": {"loss": 0.5}, "lr": 3e-4}, step=7)
+            ...     run.get_last_step("train/loss")
+            7
         """
         if writer := self._control.writer or self._control.active():
             if scale is not None and (call := _CALL_FOR_SCALE.get(check_scale(scale))):
@@ -54,22 +68,31 @@ class Run(RolloutMethods):
     def log_rl_episode(
         self,
         metric_name: MetricName,
-        value: Any = None,
-        rl_step: Any = None,
+        value: Values | NamedValues | None = None,
+        rl_step: Positions | None = None,
         evaluation: bool | None = None,
-        episode: Any = None,
-        env_id: str | Sequence[str] | None = None,
+        episode: Positions | None = None,
+        env_id: EnvironmentIds | None = None,
         labels: Labels = None,
-        timestamp: Any = None,
+        timestamp: Timestamps | None = None,
     ) -> None:
-        """Log an episode's result, which marks the episode as completed. The same episode replaces.
+        """Log an episode's result, which marks the episode as completed. Logging it again replaces it.
 
         Args:
             metric_name: A name, or a mapping of names to values.
-            value: A scalar, or `[M]` values for a list of M ids.
+            value: A number, or `[M]` values for a list of M ids.
             rl_step: The training iteration in which the episode ended. Required.
-            episode: By default this series' highest in that environment + 1, from 0.
-            env_id: An id, or a list of ids. The default is `"default"`.
+            evaluation: True for evaluation, which queries leave out unless asked.
+            episode: One for all, or one for each id. By default this series' highest in that environment + 1.
+            env_id: An id, or a list of M ids. The integer 3 is the id `"3"`. The default is `"default"`.
+            labels: What sets this series apart from others of its name, such as `{"agent": "red"}`.
+            timestamp: A datetime, or milliseconds since 1970. The default is now.
+
+        Example:
+            >>> with metrana.init("ppo-1") as run:
+            ...     run.log_rl_episode("episode_reward", [21.0, 9.0], rl_step=0, episode=[4, 6], env_id=["a", "b"])
+            ...     run.get_env_last_rl_step_and_episode("b")
+            (0, 6)
         """
         if writer := self._control.writer or self._control.active():
             writer.log(log_episodes, metric_name, value, rl_step, evaluation, episode, env_id, labels, timestamp)
@@ -77,28 +100,39 @@ class Run(RolloutMethods):
     def log_rl_environment_step(
         self,
         metric_name: MetricName,
-        value: Any = None,
-        rl_step: Any = None,
+        value: Values | NamedValues | None = None,
+        rl_step: Positions | None = None,
         *,
-        episode: Any,
+        episode: Positions | None,
         evaluation: bool | None = None,
-        env_step: Any = None,
+        env_step: Positions | None = None,
         auto_start_from_one: bool = False,
-        env_id: str | Sequence[str] | None = None,
+        env_id: EnvironmentIds | None = None,
         labels: Labels = None,
-        timestamp: Any = None,
+        timestamp: Timestamps | None = None,
     ) -> None:
         """Log environment steps. In each environment they advance in (episode, env_step), and never go back in RL step.
 
         Args:
             metric_name: A name, or a mapping of names to values.
-            value: A scalar or `[T]` for one id; `[M]` or `[M, T]` for a list of M ids.
+            value: A number or `[T]` for one id; `[M]` or `[M, T]` for a list of M ids.
             rl_step: The training iteration in which they were sampled. Required.
             episode: A scalar, one for each environment, or one for each point. `None` means that the series has no
                 episodes, for good.
+            evaluation: True for evaluation, which queries leave out unless asked.
             env_step: One for each point, or where the call's first episode starts. By default it carries on from
-                the last call, and starts at 0 in each new episode, or at 1 with `auto_start_from_one`.
-            env_id: An id, or a list of ids. The default is `"default"`.
+                the last call, and starts at 0 in each new episode.
+            auto_start_from_one: Count each episode's steps from 1.
+            env_id: An id, or a list of M ids. The integer 3 is the id `"3"`. The default is `"default"`.
+            labels: What sets this series apart from others of its name, such as `{"agent": "red"}`.
+            timestamp: A datetime, or milliseconds since 1970. The default is now.
+
+        Example:
+            >>> with metrana.init("ppo-1") as run:
+            ...     values = {"reward": np.ones((4, 128)), "speed": np.zeros((4, 128))}
+            ...     run.log_rl_environment_step(values, rl_step=0, episode=0, env_id=range(4))
+            ...     run.get_last_step("speed", "ENVIRONMENT_STEP")
+            127
         """
         if writer := self._control.writer or self._control.active():
             first = 1 if auto_start_from_one else 0
@@ -117,7 +151,7 @@ class Run(RolloutMethods):
             )
 
     def log_env_attributes(
-        self, env_id: str | Sequence[str], value: Any, episode: Any = None, *, evaluation: bool | None = None
+        self, env_id: EnvironmentIds, value: object, episode: Positions | None = None, *, evaluation: bool | None = None
     ) -> None:
         """Set attributes of environments, from an episode on, until they are logged again.
 
@@ -138,7 +172,7 @@ class Run(RolloutMethods):
         """
         self._control.log(log_environment_attributes, env_id, value, episode, None, evaluation)
 
-    def log_config(self, config: Any) -> None:
+    def log_config(self, config: object) -> None:
         """Set run attributes under `config/`. An entry that cannot be stored is left out, with a warning.
 
         Args:
@@ -154,7 +188,7 @@ class Run(RolloutMethods):
         if writer := self._control.active():
             writer.log(log_run_attributes, flatten_config(config))
 
-    def log_attributes(self, prefix_path: str, value: Any) -> None:
+    def log_attributes(self, prefix_path: str, value: object) -> None:
         """Set one run attribute, or several under a prefix.
 
         Args:
@@ -188,6 +222,20 @@ class Run(RolloutMethods):
 
         At `EPISODE` that is its highest episode, and at `ENVIRONMENT_STEP` the env step of its latest point, in any
         environment.
+
+        Args:
+            metric_name: The series' name.
+            scale: Its scale. The default is `ML_STEP`.
+            labels: Its labels.
+
+        Returns:
+            The step, or None.
+
+        Example:
+            >>> with metrana.init("ppo-1") as run:
+            ...     run.log("loss", [0.5, 0.4], step=10)
+            ...     run.get_last_step("loss"), run.get_last_step("entropy")
+            (11, None)
         """
         if (writer := self._control.active()) is None:
             return None
@@ -206,9 +254,22 @@ class Run(RolloutMethods):
 
         return writer.read(look)
 
-    def get_env_last_rl_step_and_episode(self, env_id: str) -> tuple[int | None, int | None]:
-        """An environment's latest RL step and episode, stored or not yet. Each is None if it has none."""
-        return self._control.last_positions([check_name("env_id", env_id)])[0]
+    def get_env_last_rl_step_and_episode(self, env_id: str | int) -> tuple[int | None, int | None]:
+        """An environment's latest RL step and episode, stored or not yet: where a resumed run carries on.
+
+        Args:
+            env_id: The environment.
+
+        Returns:
+            The RL step and the episode. Each is None if it has none.
+
+        Example:
+            >>> with metrana.init("ppo-1") as run:
+            ...     run.log_rl_environment_step("reward", 1.0, rl_step=3, episode=8, env_id="a")
+            ...     run.get_env_last_rl_step_and_episode("a")
+            (3, 8)
+        """
+        return self._control.last_positions([one_environment(env_id)])[0]
 
     def flush(self, timeout_secs: float | None = None) -> None:
         """Wait until everything logged so far is committed.

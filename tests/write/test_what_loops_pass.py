@@ -103,3 +103,14 @@ def test_a_timestamp_in_seconds_is_stored_with_a_warning(run, file):
     for timestamp in (time.time() * 1000, datetime(1970, 1, 20), pd.Timestamp.now(), 5):
         run.log("fine", 1, timestamp=timestamp)
     assert stored(run, file).timestamps["r", "default"] == [1_800_000_000] * 3 + [12]
+
+
+def test_running_an_init_cell_again_says_how_to_go_on_and_the_advice_works(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("METRANA_URL", raising=False)
+    metrana.init("run", project_name="maze").log("loss", 1)
+    with pytest.raises(metrana.MetranaRunAlreadyExistsError, match=r"still open.*resume_strategy") as caught:
+        metrana.init("run", project_name="maze")
+    exec(str(caught.value).partition("first call ")[2].rstrip(".").replace(" and ", "\n"))
+    with metrana.init("run", project_name="maze") as again:
+        assert again.get_last_step("loss") is None

@@ -39,11 +39,12 @@ class RunWriter:
         taken: StreamSet = _NO_STREAMS,
     ) -> None:
         """All of it, or none and `DoesNotFitError`. `Records.check` explains `new` and `taken`."""
+        self.ids.begin_batch()
         for records in batch:
             records.check(connection, self, new, taken)
         for records in batch:
             records.write(connection, self)
-        self.memory(EpisodeLedger).save(connection, self.run_id)
+        self.memory(EpisodeLedger).save(connection, self.run_id, self.ids.first_new_environment)
 
     def finish(self, connection: sa.Connection) -> None:
         """Do what was put off, such as merging small segments, since no more will follow."""

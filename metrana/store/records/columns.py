@@ -27,7 +27,7 @@ class Points(NamedTuple):
         if isinstance(selection, slice):
             return Points(*(column[selection] for column in self))
         indexes = selection.nonzero()[0] if selection.dtype == bool else selection
-        return Points(*(column.take(indexes, axis=0) for column in self))
+        return Points._make(column.take(indexes, axis=0) for column in self)
 
     @property
     def width(self) -> int:

@@ -1,7 +1,7 @@
 """A run's series, environments and streams in the store: from names to ids, and each stream's latest position."""
 
 from collections.abc import Sequence
-from itertools import compress, filterfalse, repeat
+from itertools import compress, count, filterfalse, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,6 @@ from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_SERIES_PER_RUN
 from metrana.model.series import SeriesIdentity
 from metrana.store.databases.bulk import among, as_columns, in_groups, insert_rows, read_rows, replacing
-from metrana.store.databases.expressions import unindexed
 from metrana.store.records.columns import Ints, Points, distinct
 from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT, NamedPoints
 from metrana.store.tables import NO_EPISODE, descriptions, environments, series, streams
@@ -19,7 +18,8 @@ from metrana.store.tables import NO_EPISODE, descriptions, environments, series,
 UNSET = -(2**62)  # the episode of a stream that has no point
 
 _NOWHERE = np.array([[UNSET], [0], [0]])
-_FEW_VALUES = 8
+_NO_ID = 2**62
+_FEW_VALUES = 32
 _MANY_STREAMS = 1000
 _FEW_ENVIRONMENTS = 900
 _POSITION_COLUMNS = ("last_episode", "last_env_step", "last_rl_step")
@@ -42,9 +42,13 @@ class RunIds:
         self.run_id = run_id
         self.series: dict[SeriesIdentity, SeriesRow] = {}
         self._environments: dict[str, int] = {}
+        self.first_new_environment = _NO_ID  # the lowest id that it has created in this batch
         self._read_up_to = 0  # every environment with an id up to this is known
         self._codes = np.array([np.iinfo(np.int64).max])  # sorted; the last stands for none, so a search never misses
         self._positions = np.zeros((3, 1), dtype=np.int64)
+
+    def begin_batch(self) -> None:
+        self.first_new_environment = _NO_ID
 
     def series_ids(
         self, connection: sa.Connection, identities: Sequence[SeriesIdentity], episodic: Episodic = None
@@ -65,7 +69,7 @@ class RunIds:
         new = self._find_environments(connection, list(dict.fromkeys(compress(names, (ids == 0).tolist()))))
         if create and new:
             insert_rows(connection, environments, {"run_id": [self.run_id] * len(new), "name": new})
-            self._find_environments(connection, new)
+            self._learn_new_environments(connection, new)
         return np.fromiter(map(known.get, names, repeat(0)), np.int64, len(names))
 
     def coded(self, connection: sa.Connection, named: NamedPoints, episodic: Episodic = None) -> Points:
@@ -92,10 +96,10 @@ class RunIds:
         rows = {"environment_id": environment_ids[order], "series_id": codes[order] >> SERIES_SHIFT}
         rows.update(zip(_POSITION_COLUMNS, positions[:, order], strict=True))
         insert_rows(connection, streams, rows, replacing(*_POSITION_COLUMNS))
-        if (positions[2] < before[2]).any():
-            refresh_environments(connection, _among(environments.c.id, environment_ids))
+        if len(codes) < _MANY_STREAMS or (positions[2] < before[2]).any():
+            refresh_environments(connection, _among("id", environment_ids))
             return
-        for column, row in ((environments.c.latest_episode, 0), (environments.c.latest_rl_step, 2)):
+        for column, row in (("latest_episode", 0), ("latest_rl_step", 2)):
             changed = ((positions[row] != before[row]) | (before[0] == UNSET)) & (positions[row] != NO_EPISODE)
             _raise_latest(connection, column, environment_ids[changed], positions[row, changed])
 
@@ -129,6 +133,18 @@ class RunIds:
             self._read_up_to = max(rows.values(), default=self._read_up_to)
         return list(filterfalse(self._environments.__contains__, names))
 
+    def _learn_new_environments(self, connection: sa.Connection, names: list[str]) -> None:
+        """Ids rise in the order of insertion, and mostly without a gap, which saves reading them all back."""
+        c = environments.c
+        ends = sa.select(c.name, c.id).where(c.run_id == self.run_id, c.name.in_([names[0], names[-1]]))
+        ids = dict(read_rows(connection, ends))
+        first = ids[names[0]]
+        self.first_new_environment = min(self.first_new_environment, first)
+        if ids[names[-1]] - first == len(names) - 1:
+            self._environments.update(zip(names, count(first)))
+        else:
+            self._find_environments(connection, names)
+
     def _read_positions(self, connection: sa.Connection, codes: Ints) -> None:
         codes = distinct(codes)
         positions = _NOWHERE.repeat(len(codes), axis=1)
@@ -136,7 +152,7 @@ class RunIds:
             self._remember(codes, positions)
             return
         statement = sa.select(streams).where(
-            _among(streams.c.environment_id, stored & ENVIRONMENT_MASK),
+            sa.text(_among("environment_id", stored & ENVIRONMENT_MASK)),
             among(streams.c.series_id, distinct(stored >> SERIES_SHIFT).tolist()),
         )
         rows = np.array(read_rows(connection, statement), dtype=np.int64).reshape(-1, 5).T
@@ -183,10 +199,12 @@ class SeriesLimit:
         self.digests.add(digest)
 
 
-def _among(column: sa.Column[int], ids: Ints) -> sa.ColumnElement[bool]:
-    """A writer's environments are mostly made together, and a range of ids is much quicker than a list."""
+def _among(column: str, ids: Ints) -> str:
+    """As text, like the statements that every batch needs: building them would cost more than running them."""
     ids = distinct(ids)
-    return column.between(int(ids[0]), int(ids[-1])) if ids[-1] - ids[0] < len(ids) else among(column, ids.tolist())
+    if ids[-1] - ids[0] < len(ids):  # a writer's environments are mostly made together
+        return f"{column} BETWEEN {ids[0]} AND {ids[-1]}"
+    return f"{column} IN ({','.join(map(str, ids.tolist()))})"
 
 
 def _advance_together(connection: sa.Connection, codes: Ints, before: Ints, positions: Ints) -> Any:
@@ -197,30 +215,27 @@ def _advance_together(connection: sa.Connection, codes: Ints, before: Ints, posi
         alike = (gone == usual[:, None]).all(axis=0) & (before[0] != UNSET)
         series_ids, ids = distinct(codes[alike] >> SERIES_SHIFT), distinct(codes[alike] & ENVIRONMENT_MASK)
         if len(series_ids) * len(ids) == np.count_nonzero(alike) > 0:
-            moved = {name: streams.c[name] + far for name, far in zip(_POSITION_COLUMNS, usual.tolist(), strict=True)}
-            chosen = _among(streams.c.environment_id, ids), among(unindexed(streams.c.series_id), series_ids.tolist())
-            connection.execute(sa.update(streams).where(*chosen).values(moved))
+            moved = ", ".join(f"{name} = {name} + {far}" for name, far in zip(_POSITION_COLUMNS, usual, strict=True))
+            chosen = f"{_among('environment_id', ids)} AND {_among('series_id + 0', series_ids)}"
+            connection.exec_driver_sql(f"UPDATE {streams.name} SET {moved} WHERE {chosen}")
             return alike
     return np.zeros(len(codes), dtype=bool)
 
 
-def _raise_latest(connection: sa.Connection, column: sa.Column[int], ids: Ints, values: Ints) -> None:
+def _raise_latest(connection: sa.Connection, column: str, ids: Ints, values: Ints) -> None:
     """Environments mostly reach the same RL step, and often the same episode, so few statements will do."""
     if len(reached := distinct(values).tolist()) > _FEW_VALUES:
-        refresh_environments(connection, _among(environments.c.id, ids))
+        refresh_environments(connection, _among("id", ids))
         return
     for value in reached:
-        behind = (
-            _among(environments.c.id, ids[values == value]),
-            sa.func.coalesce(column, -1) < value,
-        )
-        connection.execute(sa.update(environments).where(*behind).values({column: value}))
+        behind = f"{_among('id', ids[values == value])} AND coalesce({column}, -1) < {value}"
+        connection.exec_driver_sql(f"UPDATE {environments.name} SET {column} = {value} WHERE {behind}")
 
 
-def refresh_environments(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
-    """Set the environments' `latest_*` from their streams."""
-    latest = sa.select(
-        sa.func.nullif(sa.func.max(streams.c.last_episode), NO_EPISODE), sa.func.max(streams.c.last_rl_step)
-    ).where(streams.c.environment_id == environments.c.id)
-    episode, rl_step = (latest.with_only_columns(column).scalar_subquery() for column in latest.selected_columns)
-    connection.execute(sa.update(environments).where(which).values(latest_episode=episode, latest_rl_step=rl_step))
+def refresh_environments(connection: sa.Connection, which: str) -> None:
+    """Set the `latest_*` of the environments that meet this SQL condition from their streams."""
+    connection.exec_driver_sql(
+        f"UPDATE {environments.name} SET (latest_episode, latest_rl_step) = (SELECT nullif(max(last_episode), "
+        f"{NO_EPISODE}), max(last_rl_step) FROM {streams.name} WHERE environment_id = {environments.name}.id) "
+        f"WHERE {which}"
+    )

@@ -54,7 +54,7 @@ class Move:
         rewind_episodes(self.connection, self.run_id, self.rl_step)
         self.sibling.finish(self.connection)
         for run_id in (self.run_id, self.sibling.run_id):
-            refresh_environments(self.connection, environments.c.run_id == run_id)
+            refresh_environments(self.connection, f"run_id = {run_id:d}")
         used = [streams.c.environment_id, *(column for kind in KINDS for column in kind.uses)]
         for table, name in ((series, "series_id"), (environments, "environment_id")):
             unused = (~sa.exists().where(column == table.c.id) for column in used if column.name == name)

@@ -19,7 +19,8 @@ def cut(points: Points, starts_episode: NDArray[np.bool_]) -> tuple[Ints, Column
 
     `starts_episode` marks each point that is its stream's first in its episode. There must be at least one point.
     """
-    values, huge = points.value.reshape(len(points.value), -1), None
+    values = points.value.reshape(len(points.value), -1)
+    huge: Any = None
     if not -HUGE <= values.min() <= values.max() <= HUGE:
         huge = ((np.abs(values) > HUGE) & np.isfinite(values)).any(axis=1)
     cells = _cell_starts(points, huge)

@@ -8,7 +8,6 @@ from collections import Counter
 import numpy as np
 import sqlalchemy as sa
 
-from metrana.store.databases.bulk import among, read_rows
 from metrana.store.records.columns import Ints, distinct, stretch_sizes, stretch_starts
 from metrana.store.records.names import SERIES_SHIFT
 from metrana.store.segments.cutting import Columns
@@ -72,12 +71,14 @@ class RollupPlanner:
 
 def withdraw_rollups(connection: sa.Connection, series_ids: Ints, rl_steps: Ints) -> None:
     """Call it before adding or deleting segments that begin at these places."""
-    rolled = sa.select(zones.c.series_id, zones.c.rl_step).where(
-        among(zones.c.series_id, distinct(series_ids).tolist()),
-        zones.c.rl_step.between(_block_of(int(rl_steps.min())), _block_of(int(rl_steps.max())) + BLOCK_RL_STEPS - 1),
-        zones.c.rolled_up == 1,
+    first, last = _block_of(int(rl_steps.min())), _block_of(int(rl_steps.max())) + BLOCK_RL_STEPS - 1
+    # As text, since every batch asks, and building the statement would cost more than running it.
+    rolled = connection.exec_driver_sql(
+        f"SELECT DISTINCT series_id, rl_step / {BLOCK_RL_STEPS} * {BLOCK_RL_STEPS} FROM {zones.name} "
+        f"WHERE series_id IN ({','.join(map(str, distinct(series_ids).tolist()))}) "
+        f"AND rl_step BETWEEN {first} AND {last} AND rolled_up = 1"
     )
-    if blocks := {(series_id, _block_of(rl_step)) for series_id, rl_step in read_rows(connection, rolled)}:
+    if blocks := set(map(tuple, rolled)):
         for block in blocks.intersection(zip(series_ids.tolist(), map(_block_of, rl_steps.tolist()), strict=True)):
             connection.execute(sa.update(zones).where(_in_block(zones, block)).values(rolled_up=0))
             connection.execute(sa.delete(rollups).where(rollups.c.series_id == block[0], rollups.c.block == block[1]))

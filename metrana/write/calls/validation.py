@@ -147,6 +147,10 @@ def environment_ids(env_id: Any) -> tuple[Any, bool]:
     return list(map(_number_as_text, env_id.tolist() if hasattr(env_id, "tolist") else env_id)), False
 
 
+def one_environment(env_id: Any) -> str:
+    return check_name("env_id", _number_as_text(env_id))
+
+
 @lru_cache(maxsize=16)
 def _numbers_as_ids(dtype: str, data: bytes) -> tuple[str, ...]:
     return tuple(map(str, np.frombuffer(data, dtype).tolist()))
