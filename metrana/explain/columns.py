@@ -1,6 +1,5 @@
 """From stored attributes and labels to the columns that are searched, and from a slice of them back to a condition."""
 
-import numbers
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import reduce
@@ -39,7 +38,7 @@ def columns_of(path: str, stored: pd.Series, rows: Ints) -> Iterator[Column]:
     codes, distinct = pd.factorize(stored)
     levels = [value[1] for value in distinct] if stored.dtype == object else distinct.tolist()
     codes = codes[rows]
-    is_number = [isinstance(one, numbers.Real) and not isinstance(one, bool) and abs(one) <= _EXACT for one in levels]
+    is_number = [type(one) in (int, float) and abs(one) <= _EXACT for one in levels]
     if any(is_number):
         values = [level if flag else np.nan for level, flag in zip(levels, is_number, strict=True)]
         yield Column(path, np.array([*values, np.nan], dtype=float)[codes])

@@ -65,7 +65,7 @@ def gap_errors(tick: Ints, values: Floats, inside: Mask, start: int) -> tuple[Fl
     split = np.searchsorted(tick, start)
     for period in (slice(split), slice(split, None)):
         own = contrast[period]
-        errors[period] -= own * (own @ errors[period] / max(own @ own, _TINY))
+        errors[period] -= own * (own @ errors[period] / max(float(own @ own), _TINY))
     return contrast, errors
 
 
@@ -119,8 +119,8 @@ def departure(
     expected = float(best.at(window.x) @ window.weight / weight)
     error = window.mean - expected
     z = float(np.sign(error)) * float(normal_scores(abs(error) / np.sqrt(max(best.variance, _TINY)), best.freedom))
-    if trend and not _left_its_level(history, window, error):
-        z = 0.0
+    if trend:
+        z = float(np.sign(z)) * min(abs(z), _most_credible_score(history, window, error))
     return Departure(expected, error, z, best)
 
 
@@ -160,13 +160,30 @@ def _forecast(history: Signal, ticks: Ints, window: Signal, noise: float, neglig
     return Forecast(level, slope * trust, centre, reach, variance, 1 / max(vagueness, 1e-6), int(ticks[0]))
 
 
-def _left_its_level(history: Signal, window: Signal, error: float) -> bool:
-    """A curve that flattens leaves its trend too, but stays where it was."""
+def _most_credible_score(history: Signal, window: Signal, error: float) -> float:
+    """A curve that flattens leaves its trend too. But it stays at its level, with no step where the window begins."""
     backwards = np.cumsum(history.weight[::-1])
-    recent = history.part(max(len(backwards) - 1 - int(np.searchsorted(backwards, window.weight.sum())), 0))
-    moved = (window.mean - recent.mean) * np.sign(error)
+    length = int(np.searchsorted(backwards, window.weight.sum())) + 1
+    recent = history.part(max(len(backwards) - length, 0))
     variance = sum(part.unit_variance / part.weight.sum() for part in (recent, window))
-    return bool(moved > max(2 * np.sqrt(variance), 0.3 * abs(error)))
+    if (window.mean - recent.mean) * np.sign(error) > max(2 * np.sqrt(variance), 0.3 * abs(error)):
+        return np.inf
+    # On a steep curve, a real fall may not undo the learning of the window's own length.
+    sides = history.part(max(len(backwards) - max(3 * length // 2, 3), 0)), window
+    if min(np.count_nonzero(side.weight) for side in sides) < 2:
+        return 0.0
+    edge = (history.x[-1] + window.x[0]) / 2
+    (before, before_variance), (after, after_variance) = (_line_at(side, edge) for side in sides)
+    step, noise = (after - before) * np.sign(error), np.sqrt(before_variance + after_variance) + _TINY
+    return float(1.7 * step / noise) if step > max(1.5 * noise, 0.6 * abs(error) - noise) else 0.0
+
+
+def _line_at(signal: Signal, x: float) -> tuple[float, float]:
+    """The value at `x` of the line through a signal, and its sampling variance."""
+    offset = signal.x - signal.centre
+    spread, lever = max(float(signal.weight @ offset**2), _TINY), x - signal.centre
+    variance = signal.unit_variance * (1 / signal.weight.sum() + lever**2 / spread)
+    return signal.mean + lever * (signal.total @ offset) / spread, variance
 
 
 def normal_scores(t: Any, freedom: float) -> Floats:

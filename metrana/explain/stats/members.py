@@ -17,7 +17,7 @@ class Members(NamedTuple):
     """Those that have episodes in the window."""
 
     codes: Ints
-    count: Floats
+    episodes: Floats
     error: Floats  # the mean in the window less its forecast
     z: Floats
     earlier: Floats  # the same scores for earlier blocks, each against what came before it
@@ -80,9 +80,12 @@ def members_of(codes: Ints, values: Floats, split: int, least_variance: float) -
     own = np.maximum(0.8 * (strayed + _PRIOR_BLOCKS * pooled) / (tested.sum(axis=0) + _PRIOR_BLOCKS), pooled)
     present = seen[-1]
     error = errors[-1, present]
-    # Centred on a typical member, which the faulty ones do not drag along.
-    error = error - (np.median(error) if len(error) > 2 else 0)
-    z = error / np.sqrt(variances[-1] * own)[present]
+    noise = np.sqrt(variances[-1] * own)[present]
+    # Centred on the ordinary members, so that the faulty ones do not drag it along. Episodes count and not members,
+    # since a member has more of them when they fail early.
+    is_ordinary = np.abs(error - np.sort(error)[len(error) // 2]) <= 3.5 * noise
+    error = error - np.average(error[is_ordinary], weights=count[-1, present][is_ordinary])
+    z = error / noise
     if len(z) > 8:
         # All may be further apart than they used to be.
         z /= max(float(np.median(np.abs(z))) / 0.6745 / (1 + 2 / np.sqrt(len(z))), 1.0)

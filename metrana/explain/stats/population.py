@@ -8,8 +8,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.floating[Any]]
-Ints = NDArray[np.integer[Any]]
+# Loosely typed, since NumPy's stubs take every `bincount` for one of integers.
+Floats = NDArray[Any]
+Ints = NDArray[Any]
 Mask = NDArray[np.bool_]
 
 MOST_CATEGORIES = 40  # a column with more is searched for sets of values, as environments are

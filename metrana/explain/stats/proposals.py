@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -31,52 +30,59 @@ def misfit(surprises: Floats, inside: Mask) -> float:
 
 def of_attributes(periods: Periods) -> list[Proposal]:
     """The slices of one or two clauses whose episodes were most surprising."""
-    cuts, surprises = periods.population.cuts, periods.surprises
+    cuts = periods.population.cuts
     if not cuts.clauses:
         return []
-    bins = periods.bins[:, periods.split :]
-    variance = max(float(surprises.var()), 1e-100)
-
-    def sums(within: Slice) -> tuple[Floats, Floats, Floats]:
-        inside = periods.population.holds(within, periods.window)
-        own = bins[:, inside]
-        return cuts.sums(own), cuts.sums(own, surprises[inside]), surprises[inside]
-
-    @cache
-    def partner(place: int, sign: int) -> tuple[int, float]:
-        """The clause that best picks out the lower or the higher episodes within another's, and its squared score."""
-        count, total, within = sums((cuts.clauses[place],))
-        scores = np.maximum(sign * _split_scores(count, total, within), 0) ** 2 / variance
-        return int(scores.argmax()), float(scores.max())
-
-    count, total, _ = sums(())
-    z = _split_scores(count, total, surprises) / math.sqrt(variance)
-    inside, outside = total / np.maximum(count, 1), (surprises.sum() - total) / np.maximum(len(surprises) - count, 1)
-    # A slice and its complement tie, so take the one that moved. Where both did, the fall is the news.
-    moved = np.abs(inside) - 0.1 * inside > np.abs(outside) - 0.1 * outside
-    chosen = [[one] for one in _best_of_each_column(np.abs(z) * moved, cuts.column)[:_FINALISTS]]
-    chosen = [places for places in chosen if abs(z[places[0]]) > _WORTH_TESTING]
-    for sign, anchors in ((-1, _FINALISTS), (1, _FINALISTS // 2)):
-        for anchor in _best_of_each_column(sign * z, cuts.column)[:anchors]:
-            if sign * z[anchor] < 2:
-                break
-            second, gain_of_second = partner(anchor, sign)
-            if gain_of_second < 2 * _log_rivals(periods) + 2:
-                continue
-            first, gain_of_first = partner(second, sign)
-            second, gain_of_second = partner(first, sign)
-            # Each clause must earn its place by more than the best of so many would by chance.
-            if min(gain_of_first, gain_of_second) > 2 * _log_rivals(periods) + 7:
-                chosen.append(sorted((first, second)))
-    found = []
-    for places in dict.fromkeys(map(tuple, chosen)):
-        clauses = tuple(cuts.clauses[place] for place in places)
+    search, rivals, found = _Search(periods), _log_rivals(periods), []
+    for places in dict.fromkeys([*search.singles(), *search.pairs(-1, _FINALISTS), *search.pairs(1, _FINALISTS // 2)]):
+        clauses = refined(periods, tuple(cuts.clauses[place] for place in places), periods.window, periods.surprises)
         # Pairs that differ by a neighbouring threshold are nearly one test.
-        rivals = (
-            _log_rivals(periods) if len(clauses) == 1 else max(2 * _log_rivals(periods) - 2, _log_rivals(periods) + 1)
-        )
-        found.append(Proposal(refined(periods, clauses, periods.window, surprises), rivals))
+        found.append(Proposal(clauses, rivals if len(clauses) == 1 else max(2 * rivals - 2, rivals + 1)))
     return list(dict.fromkeys(found))
+
+
+class _Search:
+    """Scores every clause on the window's surprises, alone and within another. Clauses go by their place in `cuts`."""
+
+    def __init__(self, periods: Periods) -> None:
+        self._periods, self._cuts, self._bins = periods, periods.population.cuts, periods.bins[:, periods.split :]
+        self._surprises = periods.surprises / max(float(periods.surprises.std()), 1e-50)
+        self._count, self._total = self._cuts.sums(self._bins), self._cuts.sums(self._bins, self._surprises)
+        self._z = _split_scores(self._count, self._total, self._surprises)
+        self._within: dict[int, tuple[Floats, Floats]] = {}
+
+    def singles(self) -> Iterator[tuple[int, ...]]:
+        others = len(self._surprises) - self._count
+        inside = self._total / np.maximum(self._count, 1)
+        outside = (self._surprises.sum() - self._total) / np.maximum(others, 1)
+        # A slice and its complement tie. Take the one that moved, or that fell if both did. The forecast of the whole
+        # may be off, so take the smaller one too.
+        moved = np.abs(inside) - 0.1 * inside > np.abs(outside) - 0.1 * outside
+        for side in (moved, self._count < others):
+            best = _best_of_each_column(np.abs(self._z) * side, self._cuts.column)[:_FINALISTS]
+            yield from ((place,) for place in best if abs(self._z[place]) > _WORTH_TESTING)
+
+    def pairs(self, sign: int, anchors: int) -> Iterator[tuple[int, ...]]:
+        # Each clause must earn its place by more than the best of so many would by chance.
+        earned = math.sqrt(2 * _log_rivals(self._periods) + 7)
+        for anchor in _best_of_each_column(sign * self._z - 1.5, self._cuts.column)[:anchors]:
+            for way in (0, 1):
+                second = int((sign * self._scores_within(anchor)[way]).argmax())
+                if sign * self._scores_within(anchor)[0][second] < earned - 0.7:
+                    continue
+                first = int((sign * self._scores_within(second)[way]).argmax())
+                second = int((sign * self._scores_within(first)[way]).argmax())
+                if min(sign * self._scores_within(a)[0][b] for a, b in ((first, second), (second, first))) > earned:
+                    yield min(first, second), max(first, second)
+
+    def _scores_within(self, place: int) -> tuple[Floats, Floats]:
+        """How each clause splits the episodes of this one; and how much more than it splits all of them."""
+        if place not in self._within:
+            inside = self._periods.population.holds((self._cuts.clauses[place],), self._periods.window)
+            bins, own = self._bins[:, inside], self._surprises[inside]
+            z, part = _split_scores(self._cuts.sums(bins), self._cuts.sums(bins, own), own), inside.mean()
+            self._within[place] = z, np.where(z != 0, z - self._z * math.sqrt(part), 0.0)
+        return self._within[place]
 
 
 def _log_rivals(periods: Periods) -> float:
@@ -183,7 +189,7 @@ def _sets_of(periods: Periods, column: int) -> Iterator[Proposal]:
         order = np.flatnonzero((sign * members.z > 1) & (members.codes >= 0))
         if total < 2 or not len(order):
             continue
-        own, moved, count = sign * members.z[order], sign * members.error[order], members.count[order]
+        own, moved, count = sign * members.z[order], sign * members.error[order], members.episodes[order]
         scores = np.minimum(members.tail(own, sign), tail_scores(sign * pool, moved, count))
         ranked = np.argsort(-scores)[: min(total // 2, _LARGEST_SET)]
         order, own, moved, count, scores = (each[ranked] for each in (order, own, moved, count, scores))
@@ -196,7 +202,7 @@ def _sets_of(periods: Periods, column: int) -> Iterator[Proposal]:
             continue
         # Failures may be new and still strike at random. Given several episodes each, they must gather in the set.
         gathered = tail_scores(sign * surprises, moved[:size], count[:size]).sum() / math.sqrt(size)
-        if members.count.mean() >= 2 and log_p(gathered) + log_rivals > math.log(0.01):
+        if members.episodes.mean() >= 2 and log_p(gathered) + log_rivals > math.log(0.01):
             continue
         # Those that made the case are the most extreme, so the typical fault and its extent are estimated anew.
         likely = (sizes <= size).astype(float)

@@ -13,10 +13,11 @@ _MOST_BROAD_SLICES = 128
 _STRETCHES = 8
 _FEWEST_FOR_PAIRS = 150  # episodes in a window
 _LOOK_BACK = 4  # widths of the window
-_RISE = {"mean": 0.7, "gap": 0.8}  # what a rise counts for, since most are learning
+_RISE = {"mean": 0.7, "steep": 0.0, "gap": 0.8}  # what a rise counts for, since most are learning
 # For each kind of signal: the narrow windows picked, and the least score.
 _PICKS = {
     "mean": (2, 3.0),
+    "steep": (2, 2.0),
     "gap": (3, 4.0),
     "pairs": (3, 4.3),
     "share": (2, 4.0),
@@ -49,6 +50,7 @@ def shortlist(population: Population, rows: Ints) -> Shortlist:
         return size, np.bincount(tick, each)[:, None], np.bincount(tick, centred(each, tick) ** 2)[:, None]
 
     tables = {"mean": of_mean((values - values.mean()) / scale)}
+    tables["steep"] = tables["mean"]
     tables["outliers"] = of_mean(10.0 * (np.abs(errors) > 4 * errors.std()))
     if cuts.clauses:
         # Of a slice and its complement only the smaller is needed, and of large thresholds only some.
@@ -68,7 +70,7 @@ def shortlist(population: Population, rows: Ints) -> Shortlist:
     for width in _widths(ticks):
         starts = np.arange(ticks - width, max(FEWEST_TICKS, width) - 1, -max(width // 4, 1))[::-1]
         for name, sums in running.items():
-            z = _scores(sums[0], sums[1], sums[2], starts, width, 0.8 * (name == "gap"))
+            z = _scores(name, sums, starts, width)
             best = np.maximum(-z.min(axis=1), _RISE.get(name, 1) * z.max(axis=1))
             scored[name] += [(score, start, start + width) for score, start in zip(best, starts, strict=True)]
         for codes in wide:
@@ -97,25 +99,24 @@ def _running(table: Floats) -> Floats:
     return np.concatenate([np.zeros((1, table.shape[1])), np.cumsum(table, axis=0)])
 
 
-def _scores(weight: Floats, total: Floats, noise: Floats, starts: Ints, width: int, explained: float) -> Floats:
-    """For each window and column, the step from the ticks before it, measured by the steps that came earlier.
-
-    `explained` is how much of the window's squared mean is part of its `noise`.
-    """
+def _scores(name: str, running: list[Floats], starts: Ints, width: int) -> Floats:
+    """For each window and column, the step from the ticks before it, measured by the steps that came earlier."""
+    explained = 0.8 * (name == "gap")  # a gap's noise holds its own square too
 
     def contrast(first: Ints, middle: Ints, end: Ints) -> tuple[Floats, Floats]:
-        sums = [(table[middle] - table[first], table[end] - table[middle]) for table in (weight, total, noise)]
+        sums = [(table[middle] - table[first], table[end] - table[middle]) for table in running]
         (w0, w1), (t0, t1), (n0, n1) = ([part.astype(np.float32) for part in pair] for pair in sums)
         over0, over1 = 1 / (w0 + 1e-3), 1 / (w1 + 1e-3)
         variance = np.maximum(n0 * over0, n1 * over1 - explained * (t1 * over1) ** 2) * (over0 + over1) + NEGLIGIBLE**2
         return (t1 * over1 - t0 * over0) * ((w0 >= 1) & (w1 >= 2)), variance
 
-    first = np.maximum(starts - _LOOK_BACK * width, 0)
+    first = np.maximum(starts - (max(2 * width, 4) if name == "steep" else _LOOK_BACK * width), 0)
     step, variance = contrast(first, starts, starts + width)
     slope, slope_variance = contrast(first, (first + starts) // 2, starts)
     # A clear slope accounts for a step that carries it on, and makes any forecast less sure.
     trend = slope**3 / (slope**2 + 6 * slope_variance) * (1 + width / (starts - first)).astype(np.float32)[:, None]
-    carried_on = np.clip(trend, np.minimum(step, 0), np.maximum(step, 0))
+    # On a steep curve a dip may be no more than a smaller step.
+    carried_on = trend if name == "steep" else np.clip(trend, np.minimum(step, 0), np.maximum(step, 0))
     z = (step - carried_on) / np.sqrt(variance + (trend / 4) ** 2)
     past = _running(z**2)
     until, since = np.searchsorted(starts, starts - width, side="right"), np.searchsorted(starts, starts - 9 * width)
@@ -211,7 +212,7 @@ def _member_scores(codes: Ints, tick: Ints, errors: Floats, width: int) -> list[
     scores = (40 * np.log1p(np.maximum(squares - 4, 0) / 40).sum(axis=1) - 0.085 * present) / np.sqrt(0.3 * present + 4)
     return [
         (score, start * stride, min((start + span) * stride, ticks))
-        for score, start in zip(scores, starts, strict=True)
+        for score, start in zip(scores, map(int, starts), strict=True)
     ]
 
 

@@ -115,7 +115,8 @@ def _log_p_for_all(periods: Periods, overall: Departure) -> float:
         abs(overall.z), float(tail_scores(pool, np.array([abs(overall.error)]), size * (1 + size / periods.split))[0])
     )
     z = min(z, max(1.25 * like_for_like, 0.0))
-    is_collapse = overall.error < -0.5 * periods.spread
+    latest = periods.values[max(periods.split - len(periods.window), 0) : periods.split].mean()
+    is_collapse = max(overall.error, periods.values[periods.split :].mean() - latest) < -0.5 * periods.spread
     return log_p(z) + _LOG_RISE * (overall.z > 0) if is_collapse or periods.is_abrupt("all", ()) else 0.0
 
 
@@ -176,8 +177,9 @@ def _rate_score(periods: Periods, proposal: Proposal, inside: Mask) -> float:
     if proposal.z is not None and inside[:split].sum() < FEWEST_IN_SLICE:
         return 0.0
     # Half of a pair may learn at its own speed, and then the rest of that half is the steadier thing to compare with.
-    halves = [periods.holds((clause,)) for clause in proposal.clauses if len(proposal.clauses) > 1]
-    gaps = [_gap(periods, inside, among, is_set=proposal.z is not None) for among in (slice(None), *halves)]
+    controls: list[Mask | slice] = [slice(None)]
+    controls += [periods.holds((clause,)) for clause in proposal.clauses if len(proposal.clauses) > 1]
+    gaps = [_gap(periods, inside, among, is_set=proposal.z is not None) for among in controls]
     gap, weight = min(gaps, key=lambda tested: tested[0].forecast.variance)
     # The gap also opens when the others pull ahead, which is no change of this slice.
     if abs(gap.z) < _CLEAR or periods.test_mean(periods.adjusted, inside).z * np.sign(gap.z) < 1.5:
@@ -199,9 +201,11 @@ def _gap(periods: Periods, inside: Mask, among: Mask | slice, *, is_set: bool) -
     now = tick >= periods.start
     by_environment = np.bincount(periods.population.environment[periods.rows[among][now]], (contrast * errors)[now])
     # An environment's episodes are correlated. With few environments this estimate is rough, so it gets some slack.
-    clustered = by_environment @ by_environment / (1 + math.sqrt(2 / max(np.count_nonzero(by_environment), 1)))
+    clustered = by_environment @ by_environment / (1 + math.sqrt(2 / max(int(np.count_nonzero(by_environment)), 1)))
     signal = Signal.of_gap(periods.x, tick, values, inside, periods.start)
-    return periods.test(signal, least_noise=0.0 if is_set else clustered), float(signal.weight[periods.start :].sum())
+    return periods.test(signal, least_noise=0.0 if is_set else float(clustered)), float(
+        signal.weight[periods.start :].sum()
+    )
 
 
 def _score_as_environments(periods: Periods, inside: Mask, sign: float) -> float:
