@@ -109,7 +109,9 @@ class Periods:
         errors = centred(values, self.tick)[recent.start : self.split]
         values[recent] -= fitted_effects(list(self.bins[:, recent]), errors, np.ones(len(values[recent])))
         line = self.test_mean(values).forecast
-        return values[self.split :] - line.at(self.x)[self.tick[self.split :]]
+        errors = values[self.split :] - line.at(self.x)[self.tick[self.split :]]
+        # So that one or two disasters do not draw the search to whatever they happen to share.
+        return np.clip(errors, errors.mean() - 4 * errors.std(), errors.mean() + 4 * errors.std())
 
     def members(self, column: int) -> Members:
         if column not in self._members:

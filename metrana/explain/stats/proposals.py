@@ -183,8 +183,7 @@ def _sets_of(periods: Periods, column: int) -> Iterator[Proposal]:
 
     members = periods.members(column)
     total = len(members.codes)
-    surprises = centred(periods.surprises, periods.tick[periods.split :])
-    pool = np.concatenate([centred(periods.adjusted, periods.tick)[: periods.split], surprises])
+    pool = centred(periods.adjusted, periods.tick)
     for sign in (-1, 1):
         order = np.flatnonzero((sign * members.z > 1) & (members.codes >= 0))
         if total < 2 or not len(order):
@@ -201,7 +200,7 @@ def _sets_of(periods: Periods, column: int) -> Iterator[Proposal]:
         if log_p(z) + log_rivals > math.log(0.05):
             continue
         # Failures may be new and still strike at random. Given several episodes each, they must gather in the set.
-        gathered = tail_scores(sign * surprises, moved[:size], count[:size]).sum() / math.sqrt(size)
+        gathered = tail_scores(sign * pool[periods.split :], moved[:size], count[:size]).sum() / math.sqrt(size)
         if members.episodes.mean() >= 2 and log_p(gathered) + log_rivals > math.log(0.01):
             continue
         # Those that made the case are the most extreme, so the typical fault and its extent are estimated anew.

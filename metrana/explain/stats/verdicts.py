@@ -8,7 +8,7 @@ import numpy as np
 from metrana.explain.stats import proposals
 from metrana.explain.stats.forecasts import BLOCKS, FEWEST_TICKS, Departure, Signal, gap_errors, log_p, tail_scores
 from metrana.explain.stats.periods import SMALLEST_TICK, Periods
-from metrana.explain.stats.population import Ints, Mask, Population, Slice, centred
+from metrana.explain.stats.population import Ints, Mask, Population, Slice, centred, ticks_of
 from metrana.explain.stats.proposals import FEWEST_IN_SLICE, Proposal
 
 Verdict = Literal["explained", "everywhere", "nothing", "too_little_data"]
@@ -75,9 +75,22 @@ def periods_of(population: Population, usable: Ints, first: int, last: int) -> P
     begin, end = np.searchsorted(steps, first), np.searchsorted(steps, last, side="right")
     if len(history) < FEWEST_IN_HISTORY or end - begin < FEWEST_IN_SLICE:
         return None
+    history = _settled(population, history, usable[begin:end])
     ahead = max(2 * end - begin, np.searchsorted(steps, last + 3, side="right"), end + 3 * SMALLEST_TICK)
     periods = Periods(population, history, usable[begin:end], usable[end:ahead])
     return periods if periods.start >= FEWEST_TICKS else None
+
+
+def _settled(population: Population, history: Ints, window: Ints) -> Ints:
+    """Without its start, if returns were far more spread out then: early learning says little of later noise."""
+    rows = np.concatenate([history, window])
+    tick = ticks_of(population.step[rows], max(len(history) // BLOCKS, SMALLEST_TICK))
+    spreads = np.bincount(tick, np.abs(centred(population.value[rows], tick))) / np.bincount(tick)
+    count = int(tick[len(history) - 1]) + 1
+    if count < 2 * FEWEST_TICKS + 2:
+        return history
+    is_wild = spreads[: count // 2] > 1.7 * spreads[count // 2 :].mean()
+    return history[np.searchsorted(tick, np.flatnonzero(is_wild).max(initial=-1) + 1) :]
 
 
 def study(periods: Periods | None, *, most: int = 3, log_windows: float = 0.0, alpha: float = ALPHA) -> Study:
@@ -151,13 +164,20 @@ def _best_finding(periods: Periods, correction: float, alpha: float) -> Finding 
         return proposals.misfit(periods.surprises, inside) + proposal.log_rivals
 
     found = []
+    unproven: dict[Slice, float] = {}
     for proposal in sorted([*proposals.of_attributes(periods), *proposals.of_sets(periods)], key=cost):
         inside = periods.holds(proposal.clauses)
         is_new = proposal.z is None and _is_new(periods, inside)
         z = _mix_score(periods, proposal.clauses, inside) if is_new else _rate_score(periods, proposal, inside)
         if one := passing(proposal, z, "mix" if is_new else "rate"):
+            # A pair that fits better, and is as clear, only lost to the size of its search.
+            for clauses, score in unproven.items():
+                narrow = periods.holds(clauses)
+                if score > z - 0.3 and not is_new and inside[narrow].mean() > 0.9 and len(clauses) > len(one.clauses):
+                    one = _measured(periods, clauses, one.log_p, "rate")
             found.append(one)
             break
+        unproven[proposal.clauses] = z
     for proposal in proposals.of_mixes(periods):
         if one := passing(proposal, _mix_score(periods, proposal.clauses, periods.holds(proposal.clauses)), "mix"):
             # A slice that fails also ends more episodes, and those of overlapping slices with it.
