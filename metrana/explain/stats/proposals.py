@@ -47,8 +47,13 @@ class _Search:
     def __init__(self, periods: Periods) -> None:
         self._periods, self._cuts, self._bins = periods, periods.population.cuts, periods.bins[:, periods.split :]
         self._surprises = periods.surprises / max(float(periods.surprises.std()), 1e-50)
-        self._count, self._total = self._cuts.sums(self._bins), self._cuts.sums(self._bins, self._surprises)
-        self._z = _split_scores(self._count, self._total, self._surprises)
+        tick = periods.tick[periods.split :] - periods.start
+        by_tick = self._cuts.sums_by_tick(self._bins, tick)
+        self._count, self._total = by_tick.sum(axis=0), self._cuts.sums(self._bins, self._surprises)
+        # A clause that mostly tells the time, such as one on a counter, would say when and not where.
+        mixed = (by_tick * (1 - by_tick / np.bincount(tick)[:, None])).sum(axis=0)
+        self._is_usable = mixed > 0.4 * self._count * (1 - self._count / len(tick))
+        self._z = _split_scores(self._count, self._total, self._surprises) * self._is_usable
         self._within: dict[int, tuple[Floats, Floats]] = {}
 
     def singles(self) -> Iterator[tuple[int, ...]]:
@@ -80,7 +85,10 @@ class _Search:
         if place not in self._within:
             inside = self._periods.population.holds((self._cuts.clauses[place],), self._periods.window)
             bins, own = self._bins[:, inside], self._surprises[inside]
-            z, part = _split_scores(self._cuts.sums(bins), self._cuts.sums(bins, own), own), inside.mean()
+            z, part = (
+                _split_scores(self._cuts.sums(bins), self._cuts.sums(bins, own), own) * self._is_usable,
+                inside.mean(),
+            )
             self._within[place] = z, np.where(z != 0, z - self._z * math.sqrt(part), 0.0)
         return self._within[place]
 
