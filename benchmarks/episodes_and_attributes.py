@@ -102,6 +102,7 @@ def timed(store: str, questions: Any, repeats: int) -> dict[str, tuple[list[floa
     with QueryClient(store) as client, warnings.catch_warnings():
         warnings.simplefilter("error")
         for name, ask in questions(client).items():
+            ask()  # the first call builds the expression parser
             times: list[float] = []
             while len(times) < repeats or sum(times) < 1000:
                 began = time.perf_counter()

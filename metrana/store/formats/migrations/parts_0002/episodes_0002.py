@@ -185,7 +185,7 @@ def _sheets() -> list[tuple[int, int, list[int]]]:
     found = _run(f"SELECT s.id, s.run_id, {_EVALUATION}, s.labels FROM mt_series s WHERE scale = 'EPISODE' ORDER BY id")
     for series_id, *key in found.all():
         alike[tuple(key)].append(series_id)
-    return [(*key[:2], ids[at : at + _SLOTS]) for key, ids in alike.items() for at in range(0, len(ids), _SLOTS)]
+    return [(key[0], key[1], ids[at : at + _SLOTS]) for key, ids in alike.items() for at in range(0, len(ids), _SLOTS)]
 
 
 def _pack_results(run_id: int, evaluation: int, series_ids: list[int]) -> None:
