@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 
 import metrana
+from metrana.cli import demo_films, demo_toys
 from metrana.model.errors import MetranaError
 from metrana.model.extras import needs_extra
+from metrana.query import QueryClient
 
 with needs_extra("gymnasium"):
     import gymnasium
@@ -19,7 +21,12 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from metrana.integrations.gymnasium import MetranaVectorWrapper  # type: ignore[import-not-found]
 
 # Name: learning rate and seed. The last is the newest, so the portal lists it first.
-RUNS = {"cartpole-slow-1": (0.07, 1), "cartpole-slow-2": (0.07, 2), "cartpole-fast-1": (0.18, 1), "cartpole": (0.18, 2)}
+RUNS = {
+    **{f"cartpole-slow-{seed}": (0.07, seed) for seed in (1, 2, 3)},
+    **{f"cartpole-fast-{seed}": (0.18, seed) for seed in (1, 3)},
+    "cartpole": (0.18, 2),
+}
+TOYS = {"duel": demo_toys.duel, "sums": demo_toys.sums}
 FAULTY_RUN = "cartpole"
 FAULTY_SLOTS = (3, 10, 11, 20)
 FAULTY_UPDATES = range(30, 38)
@@ -32,6 +39,12 @@ _EVALUATE_EVERY = 8
 _DISCOUNT = 0.95
 _POLES = {"short": 0.3, "medium": 0.5, "long": 0.8}
 _FEATURE_SCALE = np.array([1.0, 1.0, 10.0, 1.5])
+# Only the faulty run records all this, to keep the demo quick.
+_IN_DETAIL = {
+    "info_keys": ["pole_angle", "motor_force"],
+    "terms": ["alive", "tilt"],
+    "record": ["observation", "action"],
+}
 
 
 class _Rigs(CartPoleVectorEnv):
@@ -55,7 +68,8 @@ class _Rigs(CartPoleVectorEnv):
         reward = alive * np.maximum(1 - np.abs(angle) / self.theta_threshold_radians, 0)
         force = np.where(stalled, np.nan, (2 * action - 1) * self.force_mag)
         info = {"pole_angle": angle, "_pole_angle": ~resetting, "motor_force": force, "_motor_force": ~resetting}
-        return observation, reward, terminated, truncated, info
+        terms = {"alive": alive, "_alive": ~resetting, "tilt": reward - alive, "_tilt": ~resetting}
+        return observation, reward, terminated, truncated, info | terms
 
     def attributes(self, _info: Any) -> dict[str, np.ndarray]:
         firmware = np.where(self.faulty, "2.0-beta", "1.4")
@@ -63,17 +77,24 @@ class _Rigs(CartPoleVectorEnv):
 
 
 def train(name: str, **scope: Any) -> None:
-    """Train one of `RUNS` into a store."""
+    """Train one of `RUNS` or `TOYS` into a store."""
+    if name in TOYS:
+        with metrana.init(name, experiment_name="toys", tags=["demo"], **scope) as run:
+            return TOYS[name](run)
     learning_rate, seed = RUNS[name]
     config = {"env": "CartPole", "algorithm": "REINFORCE", "lr": learning_rate, "seed": seed}
     with metrana.init(name, experiment_name="demo", tags=["demo"], config=config, **scope) as run:
         _learn(run, learning_rate, seed, FAULTY_SLOTS if name == FAULTY_RUN else ())
+        if name == FAULTY_RUN:
+            run.flush()
+            with QueryClient(**scope) as client:
+                demo_films.annotate(run, name, client)
 
 
 def _learn(run: metrana.Run, learning_rate: float, seed: int, faulty_slots: tuple[int, ...]) -> None:
     random = np.random.default_rng(seed)
     rigs = _Rigs(_ENVIRONMENTS)
-    envs = _recorded(rigs, run, evaluation=False)
+    envs = _recorded(rigs, run, **(_IN_DETAIL if faulty_slots else {}))
     evaluation_envs = _recorded(_Rigs(len(_POLES)), run, evaluation=True)
     weights = np.zeros(4)
     observation, _ = envs.reset(seed=seed)
@@ -90,10 +111,8 @@ def _learn(run: metrana.Run, learning_rate: float, seed: int, faulty_slots: tupl
     evaluation_envs.close()
 
 
-def _recorded(rigs: _Rigs, run: metrana.Run, *, evaluation: bool) -> MetranaVectorWrapper:
-    return MetranaVectorWrapper(
-        rigs, run, info_keys=True, env_attributes=_Rigs.attributes, evaluation=evaluation, strict=True
-    )
+def _recorded(rigs: _Rigs, run: metrana.Run, **options: Any) -> MetranaVectorWrapper:
+    return MetranaVectorWrapper(rigs, run, env_attributes=_Rigs.attributes, strict=True, **options)
 
 
 def _rollout(

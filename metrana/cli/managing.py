@@ -25,19 +25,20 @@ def ui(store: str | None, host: str, port: int, no_browser: bool, allow_host: tu
     """
     from metrana.server import serve
 
-    serve(store, host=host, port=port, open_browser=not no_browser, allowed_hosts=allow_host)
+    serve(store, host=host, port=port, open_browser=not no_browser, allowed_hosts=allow_host, wait=True)
 
 
 @click.command()
 @options.scope
 def demo(**scope: Any) -> None:
-    """Fill a store with four short CartPole trainings.
+    """Fill a store with a few short trainings.
 
-    It takes seconds, and needs only the gymnasium extra. Runs that are already there stay as they are.
+    They are a CartPole sweep, a game of two agents and a toy language model. It takes seconds, and needs only the
+    gymnasium extra; with the video extra, some episodes get a film. Runs that are already there stay as they are.
     """
     from metrana.cli import demo_runs
 
-    for name in demo_runs.RUNS:
+    for name in [*demo_runs.TOYS, *demo_runs.RUNS]:
         try:
             demo_runs.train(name, **scope)
         except metrana.MetranaRunAlreadyExistsError:
