@@ -1,9 +1,9 @@
 """The ASGI application."""
 
+import contextlib
 import mimetypes
 import re
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
 from pathlib import Path
 
 from fastapi import FastAPI
@@ -20,10 +20,13 @@ from metrana.server import (
     rpc_episodes,
     rpc_explanations,
     rpc_series,
+    surveys,
 )
 from metrana.server.errors import handle_errors
 from metrana.server.guard import Guard
 from metrana.server.responses import Error
+from metrana.server.served_store import ReleaseWhenIdle, ServedStore
+from metrana.store.formats.revisions import NoStoreError
 from metrana.store.location import StoreLike, StoreLocation
 
 _PORTAL = Path(__file__).parent / "portal"
@@ -41,37 +44,60 @@ def create_app(
     timeout_secs: float | None = limits.TIMEOUT_SECS,
     max_series: int = limits.MAX_SERIES,
     max_points: int = limits.MAX_POINTS,
+    wait: bool = False,
 ) -> FastAPI:
-    """The portal and the JSON API over a store that exists, for any ASGI server.
+    """The portal and the JSON API over a store, for any ASGI server.
 
-    Without `token` it answers on loopback only. `allowed_hosts` are names, other than `localhost`, that a request's
-    Host header may hold. The last three arguments limit each query, as they do for `QueryClient`.
+    Args:
+        store: A SQLite path or a database URL. The default is `$METRANA_URL`, else `./metrana.db`.
+        token: What every request must show. Without one, only loopback is answered.
+        allowed_hosts: Names, other than `localhost`, that a request's Host header may hold.
+        timeout_secs, max_series, max_points: The limits of each query, as for `QueryClient`.
+        wait: Accept a store that does not exist yet. The portal shows its first run when that comes.
+
+    Returns:
+        The application.
+
+    Example:
+        >>> from metrana.server import create_app
+        >>> create_app("later.db", wait=True).title
+        'metrana'
     """
     if token is not None and not re.fullmatch(r"[\w.~+/=-]+", token, re.ASCII):
         raise MetranaValidationError("token must be one or more letters, digits and characters of _.~+/=-")
     location = StoreLocation.of(store)
-    client = QueryClient(location, max_series=max_series, max_points=max_points, timeout_secs=timeout_secs)
-    client._reader = "portal"
 
-    @asynccontextmanager
+    def connect() -> QueryClient:
+        client = QueryClient(location, max_series=max_series, max_points=max_points, timeout_secs=timeout_secs)
+        client._reader = "portal"
+        return client
+
+    served = ServedStore(location, max_points, connect)
+    with contextlib.suppress(*([NoStoreError] if wait else [])):
+        served.client.close()  # so that a store that cannot be read is reported at once
+
+    @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with client:
-            yield
+        yield
+        served.release()
 
     # FastAPI's own documentation pages load their scripts from the internet.
     app = FastAPI(
         title="metrana", version="1", description=_DESCRIPTION, docs_url=None, redoc_url=None, lifespan=lifespan
     )
-    app.state.client, app.state.location, app.state.max_points = client, location, max_points
+    app.state = served
     for module in (rpc_environments, rpc_definitions, rpc_series, rpc_episodes, rpc_explanations):
         app.include_router(module.router, prefix="/v1", responses={"4XX": {"model": Error}})
-    app.include_router(private.router, prefix="/private", include_in_schema=False)
+    for module in (private, surveys):
+        app.include_router(module.router, prefix="/private", include_in_schema=False)
     app.add_api_route("/", lambda: FileResponse(_PORTAL / "index.html"), include_in_schema=False)
     app.add_api_route("/docs", lambda: FileResponse(_PORTAL / "docs.html"), include_in_schema=False)
     # The Windows registry often calls it text/plain, which browsers refuse for a module.
     mimetypes.add_type("text/javascript", ".js")
     app.mount("/portal", StaticFiles(directory=_PORTAL))
     handle_errors(app)
+    if location.path is not None:
+        app.add_middleware(ReleaseWhenIdle, store=served)
     hosts = [allowed_hosts] if isinstance(allowed_hosts, str) else list(allowed_hosts)
     app.add_middleware(Guard, token=token, allowed_hosts=hosts)
     return app

@@ -15,13 +15,17 @@ from fastapi import APIRouter, Body, Request, Response
 from pydantic import Field
 
 from metrana import query
-from metrana.model.errors import QueryValueError
+from metrana.model.errors import MetranaQueryError, QueryValueError, worded_for
 from metrana.server import limits
 from metrana.server.plain import frame_columns, plain
 from metrana.server.requests import InProject, Int64, Items, Limit, Message
+from metrana.server.surveys import RunNames
 from metrana.transfer import safe_csv
 
 router = APIRouter()
+
+_PAGING = ("max_environments", "max_episodes", "max_runs", "skip")
+_NOUNS = {"Episode": "episode", "RLStep": "RL step", "Step": "step", "TotalStep": "total step", "WallTime": "second"}
 
 
 class Place(Message):
@@ -31,11 +35,15 @@ class Place(Message):
     def build(self) -> Any:
         return getattr(query, self.type)(*self.values[: 2 if self.type.endswith("Range") else 1])
 
+    def in_words(self) -> str:
+        noun, first, last = _NOUNS[self.type.removesuffix("Range")], self.values[0] or 0, self.values[-1]
+        return f"{noun} {first}" if first == last else f"{noun}s {first} to {'the end' if last is None else last}"
+
 
 class Arguments(Message):
     run: str | None = None
-    runs: Items[str] | None = None
-    groups: dict[str, Items[str]] | None = None
+    runs: RunNames | None = None
+    groups: dict[str, RunNames] | None = None
     environment: str | None = None
     environments: Items[str] | None = None
     series: str | Items[str] | None = None
@@ -51,6 +59,7 @@ class Arguments(Message):
     buckets_count: Int64 | None = None
     bucket_width: Int64 | None = None
     include_timestamps: bool | None = None
+    include_siblings: bool | None = None
     completed: bool | None = None
     per_episode: bool | None = None
     evaluation: bool | None = None
@@ -71,12 +80,14 @@ class Call(InProject):
         "aggregate_rl_episodes",
         "compare_runs",
         "compare_scores",
+        "explain",
         "fetch_float_series_buckets",
         "fetch_rl_env_float_series_buckets",
         "fetch_rl_env_points",
         "fetch_rl_envs",
         "fetch_rl_episodes",
         "fetch_runs",
+        "find_changes",
         "find_non_finite",
         "get_rl_info",
         "list_metric_definitions",
@@ -97,9 +108,22 @@ class Call(InProject):
             inspect.signature(method).bind(**arguments)
         except TypeError as error:
             raise QueryValueError(f"{self.method}: {error}") from None
-        result = method(**arguments)
-        limits.check_size(request, len(result) if isinstance(result, pd.DataFrame) else 0)
+        try:
+            result = method(**arguments)
+        except MetranaQueryError as error:
+            raise type(error)(self._without_python(worded_for("portal", error))) from None
+        if isinstance(result, pd.DataFrame):
+            limits.check_size(request, len(result))
+            result.attrs["warnings"] = list(map(self._without_python, result.attrs["warnings"]))
         return result
+
+    def _without_python(self, message: str) -> str:
+        for place in filter(None, (self.arguments.at, self.arguments.x_range)):
+            message = message.replace(repr(place.build()), place.in_words())
+        return message.replace("max_series=", "").replace("max_points=", "")
+
+    def changed(self, **arguments: Any) -> "Call":
+        return self.model_copy(update={"arguments": self.arguments.model_copy(update=arguments)})
 
     def python(self, store: str) -> dict[str, Any]:
         options: dict[str, Any] = {"workspace_name": self.workspace, "project_name": self.project}
@@ -121,27 +145,17 @@ def _json(content: Any) -> Response:
     return Response(json.dumps(content, allow_nan=False, separators=(",", ":")), media_type="application/json")
 
 
-@router.post("/store")
-def describe_store(request: Request) -> Response:
-    client = request.app.state.client
-    projects = [
-        (workspace, project)
-        for workspace in client.fetch_workspaces()
-        for project in client.scoped(workspace_name=workspace).fetch_projects()
-    ]
-    return _json({"location": str(request.app.state.location), "projects": projects})
-
-
 @router.post("/call")
 def call(body: Call, request: Request) -> Response:
     result = body.run(request)
     if isinstance(result, pd.DataFrame):
         attrs, result.attrs = plain(result.attrs), {}
         columns = [
-            {"name": name, "floats": column.dtype.kind == "f", "values": plain(column)}
-            for name, column in frame_columns(result)
+            {"name": name, "kind": column.dtype.kind, "values": plain(column)} for name, column in frame_columns(result)
         ]
         content = {"columns": columns, "length": len(result), "attrs": attrs}
+    elif body.method == "explain":
+        content = {"value": result.to_dict()}
     else:
         # As pairs, since JavaScript would reorder keys that look like numbers.
         content = {"value": plain(list(result.items()) if isinstance(result, dict) else result)}
@@ -150,15 +164,36 @@ def call(body: Call, request: Request) -> Response:
 
 @router.post("/csv")
 def csv(calls: Annotated[list[Call], Body(min_length=1, max_length=limits.MAX_RUNS)], request: Request) -> Response:
-    """The frames of these calls, one below the other. Where there are several, a first column names each one's run."""
-    stream = io.StringIO()
-    for number, each in enumerate(calls):
-        frame = each.run(request)
-        if not isinstance(frame, pd.DataFrame):
-            raise QueryValueError(f"{each.method} gives no table")
-        columns = {" ".join(name): column.tolist() for name, column in frame_columns(frame)}
-        if len(calls) > 1:
-            columns = {"run": [each.arguments.run] * len(frame), **columns}
-        safe_csv.write_rows(stream, [] if number else [columns])
-        safe_csv.write_rows(stream, zip(*columns.values(), strict=True))
+    """All pages of these calls' results, one below the other. Columns say whose each row is, where the calls differ."""
+    owners = [
+        name for name in ("run", "environment", "episode") if len({getattr(one.arguments, name) for one in calls}) > 1
+    ]
+    parts = []
+    for each in calls:
+        columns = _whole_table(each.changed(**dict.fromkeys(_PAGING)), request)
+        length = len(next(iter(columns.values())))
+        parts.append(({name: [getattr(each.arguments, name)] * length for name in owners} | columns, length))
+    names, stream = list(dict.fromkeys(name for columns, _ in parts for name in columns)), io.StringIO()
+    safe_csv.write_rows(stream, [names])
+    for columns, length in parts:
+        safe_csv.write_rows(stream, zip(*(columns.get(name, [None] * length) for name in names), strict=True))
     return Response(stream.getvalue(), media_type="text/csv")
+
+
+def _whole_table(wanted: Call, request: Request) -> dict[str, list[Any]]:
+    result = wanted.run(request)
+    if isinstance(result, dict):
+        return {"attribute": list(result), "value": list(map(_cell, result.values()))}
+    if not isinstance(result, pd.DataFrame):
+        raise QueryValueError(f"{wanted.method} gives no table")
+    if result.attrs.get("varying_attributes"):  # one row would put an attribute beside other episodes' numbers
+        result = wanted.changed(per_episode=True).run(request)
+    columns: dict[str, list[Any]] = {}
+    for parts, column in frame_columns(result):
+        name = " ".join(parts)
+        columns[f"attr({name})" if name in columns else name] = list(map(_cell, column.tolist()))
+    return columns
+
+
+def _cell(value: Any) -> Any:
+    return ", ".join(sorted(value)) if isinstance(value, set | frozenset) else value

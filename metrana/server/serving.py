@@ -49,20 +49,37 @@ def serve(
     open_browser: bool = True,
     token: str | None = None,
     allowed_hosts: Iterable[str] = (),
+    wait: bool = False,
 ) -> None:
     """Serve the portal and the JSON API until Ctrl-C, and print the link to them.
 
-    Port 0 takes any free one. Any `host` but loopback demands a token: `token`, else `$METRANA_TOKEN`, else a random
-    one. The printed link holds it.
+    Args:
+        store: A SQLite path or a database URL. The default is `$METRANA_URL`, else `./metrana.db`.
+        host: The address to listen on. Any but loopback demands a token, which the printed link holds.
+        port: 0 takes any free one.
+        open_browser: Whether to open the link.
+        token: The default is `$METRANA_TOKEN`, else a random one where one is needed.
+        allowed_hosts: Other names that lead to this server.
+        wait: Accept a store that does not exist yet, as `metrana ui` does.
+
+    Example:
+        >>> from metrana.server import serve
+        >>> try:
+        ...     serve("absent.db", port=0, open_browser=False)
+        ... except metrana.MetranaStoreError:
+        ...     print("nothing to serve")
+        nothing to serve
     """
     access = Access.of(host, token)
     names = [allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts
-    app = create_app(store, token=access.token, allowed_hosts=[*access.names, *names])
-    with app.state.client, _listen(host, port) as listener, warnings.catch_warnings():
+    app = create_app(store, token=access.token, allowed_hosts=[*access.names, *names], wait=wait)
+    with _listen(host, port) as listener, warnings.catch_warnings():
         # They reach the page, or the caller, with each answer.
         warnings.simplefilter("ignore", MetranaWarning)
         link = access.link(listener.getsockname()[1])
         print(f"Serving {app.state.location} at {link} (Ctrl-C to stop)", flush=True)
+        if app.state.location.path is not None and not app.state.location.path.exists():
+            print("There is no store there yet. The page will show its first run.", flush=True)
         if open_browser:
             # A browser in the terminal would not return until it is closed.
             threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()

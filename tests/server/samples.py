@@ -10,6 +10,9 @@ from metrana.write.control import control_of
 SCOPE = {"workspace": "my-workspace", "project": "control"}
 NAMES = [f"env-{slot:02}" for slot in range(12)]
 MOMENT = 1_700_000_000_123
+LONG_IDS = [
+    f"{'cluster/' * 5}{site}/{'rack/' * 8}{n}/{'shared-ending/' * 4}" for site in ("east", "west") for n in (1, 2)
+]
 HOSTILE = [
     '<img src=x onerror="document.title=`injected`">',
     "=1+1",
@@ -94,3 +97,80 @@ def portal_runs(store):
             run.log_env_attributes(name, dict.fromkeys(HOSTILE, name), episode=0)
             run.log_rl_environment_step(HOSTILE[0], [1, np.nan], 0, episode=0, env_id=name, labels={"k": HOSTILE[3]})
             run.log_rl_episode(HOSTILE[2], -5.0, 0, episode=0, env_id=name)
+
+
+def misleading_runs(store):
+    """Runs of the kinds that a plain curve or table gets wrong."""
+    for log in (_dip, _duel, _shared, _crowded, _endless, _long, _filmed, _language):
+        with metrana.init(log.__name__.lstrip("_"), store=store, project_name="real") as run:
+            log(run)
+    # The good runs gain 2 an RL step and the poor ones 1, but good-0 stops early and good-1 logs nothing.
+    for experiment, gain in (("good", 2), ("poor", 1)):
+        for seed in range(7):
+            name, options = f"{experiment}-{seed}", {"experiment_name": experiment, "config": {"seed": 10**6 + seed}}
+            with metrana.init(name, store=store, project_name="sweep", **options) as run:
+                for step in range({"good-0": 3, "good-1": 0}.get(name, 10)):
+                    run.log_rl_episode("episode_reward", gain * step, step, episode=step)
+                    run.log("score", 100 + seed, step=step, labels={"evaluation": "true"})
+
+
+def _dip(run):
+    """Two episodes an RL step. Episodes 40 to 52 of env-3 and env-5 lose 10, so RL step 26 has one of each kind."""
+    ids, noise = [f"env-{slot}" for slot in range(12)], np.random.default_rng(0).normal(0, 0.5, (64, 12))
+    run.log_env_attributes(ids, {"mass": np.arange(12) + 0.5, "seed": np.arange(12) + 1_234_567}, episode=0)
+    for episode in range(64):
+        step, faulty = episode // 2, np.isin(np.arange(12), [3, 5]) & (40 <= episode <= 52)
+        run.log_env_attributes(ids, {"firmware": np.where(faulty, "beta", "stable")}, episode=episode)
+        run.log_rl_episode("episode_reward", 10 + noise[episode] - 10 * faulty, step, episode=episode, env_id=ids)
+        if episode % 2:
+            run.log({"train/loss": {5: -500, 10: 1000}.get(step, step or 1), "eval/score": step}, step=1000 * step)
+
+
+def _duel(run):
+    for step in range(4):
+        for agent, sign in (("red", 1), ("blue", -1)):
+            place = {"episode": step, "env_id": ["a", "b"], "labels": {"agent": agent}}
+            run.log_rl_episode("episode_reward", [sign * step] * 2, step, **place)
+
+
+def _shared(run):
+    """Evaluation uses the id env-0 too, and env-1 is half as quick as env-0."""
+    for step in range(10):
+        run.log_rl_episode("episode_reward", step, step, episode=step, env_id="env-0")
+        if step % 2:
+            run.log_rl_episode("episode_reward", step // 2, step, episode=step // 2, env_id="env-1")
+    for episode in range(2):
+        run.log_rl_episode("episode_reward", 70 + episode, 9, episode=episode, env_id="env-0", evaluation=True)
+
+
+def _crowded(run):
+    values = {f"series-{number:02}": [1, np.nan if number == 11 else 2] for number in range(12)}
+    run.log_rl_environment_step(values, None, 0, episode=0, env_id="a")
+
+
+def _endless(run):
+    run.log_rl_environment_step("dense", [10, 11, 12, 13, np.nan, 15], 0, episode=None, env_id="a")
+    run.log_rl_environment_step("sparse", [-1, -2], 0, episode=None, env_step=[2, 5], env_id="a")
+
+
+def _long(run):
+    run.log_rl_episode("episode_reward", np.arange(len(LONG_IDS)), 0, episode=0, env_id=LONG_IDS)
+
+
+def _filmed(run):
+    steps = np.arange(10.0)[:, None]
+    pixels = np.broadcast_to(10 * steps[..., None, None, None], (10, 1, 32, 32, 3)).astype(np.uint8)
+    traces = {"pixels": pixels, "state": steps[..., None] * [1, 2]}
+    run.log_rollout(steps, steps == 9, rl_step=0, time_axis=0, terms={"gain": 2 * steps, "cost": -steps}, traces=traces)
+    run.log_video("camera", pixels[:, 0], env_id="env-0", episode=0, fps=10)
+    for step, text in ((0, "start"), (5, HOSTILE[0])):
+        run.log_text("said", text, env_id="env-0", episode=0, env_step=step)
+
+
+def _language(run):
+    ids = ["prompt-a", "prompt-b"]
+    for step in range(7):
+        for member in range(2):
+            run.log_rollout([step + member, 10 + step + member], [True, True], rl_step=step, time_axis=None, env_id=ids)
+            run.log_text("prompt", ["What is 1 + 1?", "Say <b>hi</b>"], env_id=ids)
+            run.log_text("completion", [f"try {member} at {step}"] * 2, env_id=ids)

@@ -1,92 +1,39 @@
-import csv
-import re
-from urllib.parse import parse_qs, urlencode, urlsplit
+"""The portal in a real browser, on each database. One module, so that one browser and one server serve all tests."""
 
+import re
+from pathlib import Path
+
+import psycopg
 import pytest
+from click.testing import CliRunner
 from playwright.sync_api import expect
 
 import metrana
-from tests.server.samples import HOSTILE, log_update
+from metrana.cli import main
+from tests.server import samples
+from tests.server.driving import PATIENCE_MILLIS, Portal
+from tests.server.samples import HOSTILE, LONG_IDS, log_update
 from tests.support.browser import serving, settle
 
-PATIENCE_MILLIS = 60_000
-expect.set_options(timeout=PATIENCE_MILLIS)
 
-
-class Portal:
-    def __init__(self, page, link):
-        self.page, self.link = page, link
-
-    def open(self, **state):
-        self.page.goto(f"{self.link}#{urlencode(state, doseq=True)}")
-        settle(self.page)
-
-    def click(self, locator, **options):
-        locator.click(**options)
-        settle(self.page)
-
-    def press(self, *keys):
-        for key in keys:
-            self.page.keyboard.press(key)
-        settle(self.page)
-
-    def choose(self, label, option):
-        self.page.get_by_label(label, exact=True).select_option(label=option)
-        settle(self.page)
-
-    def type(self, label, text):
-        self.page.get_by_label(label, exact=True).fill(text)
-        self.press("Enter", "Escape")
-
-    def button(self, name):
-        return self.page.get_by_role("button", name=name, exact=True)
-
-    def panel(self, name):
-        return self.page.locator(f"[data-panel={name}]").first
-
-    def rows(self, name):
-        script = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
-        return self.panel(name).locator("tbody tr").evaluate_all(script)
-
-    def point_at(self, name, share):
-        """Move the mouse to a share of a chart's width, and give the tooltip's texts."""
-        area = self.panel(name).locator(".u-over").first
-        area.scroll_into_view_if_needed()
-        box = area.bounding_box()
-        self.page.mouse.move(box["x"] + 1 + share * (box["width"] - 2), box["y"] + box["height"] / 2)
-        return self.tooltip(name)
-
-    def tooltip(self, name):
-        tooltip = self.panel(name).locator(".tooltip")
-        expect(tooltip).to_be_visible()
-        return tooltip.locator("strong, span, b, small").all_text_contents()
-
-    def click_here(self):
-        self.page.mouse.down()
-        self.page.mouse.up()
-        settle(self.page)
-
-    def arrive(self, view):
-        self.page.wait_for_url(re.compile(f"view={view}"))
-        settle(self.page)
-
-    def python(self, name):
-        """The variables that a panel's Python leaves behind."""
-        self.panel(name).get_by_role("button", name="Python").click()
-        variables = {}
-        exec(self.page.locator("dialog pre").text_content(), variables)
-        variables["client"].close()
-        self.button("Close").click()
-        return variables
-
-    @property
-    def state(self):
-        return {key: ",".join(values) for key, values in parse_qs(urlsplit(self.page.url).fragment).items()}
+@pytest.fixture(scope="module", params=["sqlite", pytest.param("postgres", marks=pytest.mark.training)])
+def another_store(request, tmp_path_factory):
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_server").new_store
+    return lambda: str(tmp_path_factory.mktemp("store") / "metrana.db")
 
 
 @pytest.fixture(scope="module")
-def link(portal_store):
-    with serving(portal_store) as printed:
+def shown_store(another_store):
+    store = another_store()
+    samples.portal_runs(store)
+    samples.misleading_runs(store)
+    return store
+
+
+@pytest.fixture(scope="module")
+def link(shown_store):
+    with serving(shown_store) as printed:
         yield printed
 
 
@@ -98,7 +45,10 @@ def watched_page(browser):
         page, faults = context.new_page(), []
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-        page.on("request", lambda request: "//127.0.0.1:" in request.url or faults.append(request.url))
+        page.on(
+            "request",
+            lambda request: re.match(r"http://127.0.0.1:|file:|data:", request.url) or faults.append(request.url),
+        )
         yield page, faults
 
 
@@ -113,14 +63,14 @@ def portal(watched_page, link):
 def test_from_run_to_dip_to_environment_to_step(portal):
     portal.open()
     portal.click(portal.page.get_by_role("link", name="walk"))
-    expect(portal.page.locator(".extent")).to_have_text("31 environments · RL step 15")
+    expect(portal.page.locator(".extent")).to_have_text("30 environments · RL step 15")
     assert portal.point_at("curve", 8 / 15) == ["RL step 8", "episode_reward", "16", "30 environments"]
     # (29 * 17 - 283) / 30 = 7, and the standard deviation is 300 / sqrt(30).
     assert portal.point_at("curve", 9 / 15) == ["RL step 9", "episode_reward", "7", "-47.77 to 61.77 · 30 environments"]
     portal.click_here()
     assert [row[:3] for row in portal.rows("environments")[:2]] == [["env-17", "-283", "ice"], ["env-0", "17", "grass"]]
 
-    portal.panel("environments").get_by_role("cell", name="ice").click()
+    portal.panel("environments").get_by_role("cell", name="-283").click()
     portal.arrive("steps")
     assert portal.rows("facts") == [["episode", "9"], ["episode_reward", "-283"], ["floor", "ice"]]
     assert portal.point_at("steps", 5 / 7) == ["Step 5", "env-17", "-297.88", "RL step 9"]
@@ -150,6 +100,8 @@ def test_the_keyboard_scrubs_and_switches_views(portal):
     assert (portal.state["rlstep"], portal.rows("points")[0]) == ("0", ["0", "1", "0", "0"])
     portal.press("2")
     portal.arrive("environments")
+    assert (portal.state["at"], portal.rows("environments")[0][:2]) == ("0", ["env-0", "8"])
+    portal.press("End")
     portal.press("ArrowLeft")
     assert (portal.state["at"], portal.rows("environments")[0][:2]) == ("14", ["env-0", "22"])
     portal.press("/")
@@ -192,11 +144,9 @@ def test_filtering_grouping_and_zooming(portal):
     portal.open(run="walk", at=9)
     portal.choose("Group by", "floor")
     assert portal.point_at("curve", 9 / 15)[1:] == ["grass", "17", "29 environments", "ice", "-283", "1 environment"]
-    portal.point_at("curve", 4.5 / 15)
-    portal.page.mouse.down()
-    portal.point_at("curve", 10.5 / 15)
-    portal.page.mouse.up()
-    settle(portal.page)
+    portal.page.keyboard.down("Shift")
+    portal.drag("curve", 4.5 / 15, 10.5 / 15)
+    portal.page.keyboard.up("Shift")
     assert (portal.state["from"], portal.state["to"], portal.state["at"]) == ("4", "11", "9")
     assert portal.point_at("curve", 0)[:3] == ["RL step 4", "grass", "12"]
 
@@ -260,8 +210,8 @@ def test_evaluation_stays_apart(portal):
 def test_runs_are_compared(portal):
     portal.open()
     assert [[row[0], row[1], *row[4:]] for row in portal.rows("runs")] == [
-        ["walk", "finished", "3,840", "0.1"],
-        ["short", "finished", "64", "0.2"],
+        ["walk", "finished", "22.5", "22.5", "3,840", "0.1"],
+        ["short", "finished", "11.0", "11.0", "64", "0.2"],
     ]
     assert portal.point_at("comparison", 2 / 15)[1:] == ["walk", "10", "30 episodes", "short", "10", "2 episodes"]
     portal.point_at("comparison", 9 / 15)
@@ -269,8 +219,10 @@ def test_runs_are_compared(portal):
     portal.arrive("environments")
     assert portal.rows("environments")[0][:2] == ["env-17", "-283"]
     portal.open()
-    portal.click(portal.button("Experiments"))
-    assert portal.point_at("comparison", 1) == ["RL step 3", "both", "11", "2 runs"]
+    portal.choose("Group by", "Experiment")
+    assert portal.point_at("comparison", 3 / 15) == ["RL step 3", "both", "11", "2 runs"]
+    assert portal.point_at("comparison", 1) == ["RL step 15", "both", "23", "1 of 2 runs"]
+    portal.choose("Group by", "Nothing")
     portal.choose("Series", "loss")
     portal.click(portal.page.get_by_label("Compare walk"))
     assert portal.point_at("comparison", 1)[:3] == ["Step 3", "short", "0.25"]
@@ -285,9 +237,7 @@ def test_the_python_and_the_csv_give_the_data_shown(portal):
     assert portal.python("curve")["data"]["avg"].loc[9] == 7
     assert portal.python("heatmap")["data"]["avg"].loc["env-17", 9] == -283
     assert portal.python("environments")["data"].iloc[0, -1] == -283
-    with portal.page.expect_download() as download:
-        portal.panel("curve").get_by_role("button", name="CSV").click()
-    assert list(csv.reader(download.value.path().read_text().splitlines()))[10][:2] == ["9", "7.0"]
+    assert [portal.csv("curve")[9][name] for name in ("rl_step", "avg")] == ["9", "7.0"]
     portal.open(view="steps", run="walk", env="env-17", episode=9)
     assert portal.python("points")["data"]["value"].min() == -297.875
     assert portal.python("facts")["data1"] == {"floor": "ice"}
@@ -320,6 +270,8 @@ def test_runs_without_episodes_or_environments_say_what_to_do(portal):
     portal.open(project="other", run="stream", view="episodes")
     expect(main.get_by_text("This run has no episodes")).to_be_visible()
     portal.open(project="other", run="supervised")
+    assert portal.point_at("metric", 1)[:3] == ["Step 1", "loss", "2"]
+    portal.open(project="other", run="supervised", view="environments")
     expect(main).to_contain_text("no environment data yet")
     portal.open(run="wlak")
     expect(main.get_by_role("alert")).to_contain_text("'walk'")
@@ -327,8 +279,8 @@ def test_runs_without_episodes_or_environments_say_what_to_do(portal):
     expect(main.get_by_text("metrana demo")).to_be_visible()
 
 
-def test_a_running_run_updates_behind_a_token(portal, tmp_path):
-    store = tmp_path / "live.db"
+def test_a_running_run_updates_behind_a_token(portal, another_store):
+    store = another_store()
     with metrana.init("live", store=store, project_name="only") as run:
         log_update(run, 0, environments=2)
         run.flush()
@@ -346,6 +298,346 @@ def test_a_running_run_updates_behind_a_token(portal, tmp_path):
         expect(portal.page.get_by_role("alert").first).to_contain_text("The server does not answer")
 
 
+def test_no_attribute_stands_beside_another_episodes_number(portal):
+    portal.open(project="real", run="dip", at=26, until=26)
+    worst = portal.rows("environments")[:2]
+    assert sorted((row[0], row[1], row[3]) for row in worst) == [("env-3", "52", "beta"), ("env-5", "52", "beta")]
+    assert all(float(row[2]) < 3 for row in worst)
+    portal.click(portal.tool("environments", "beta"))
+    assert (portal.state["filter"], portal.rows("environments")) == ('attr(firmware) == "beta"', worst)
+    saved = portal.csv("environments")
+    assert [(row["episode"], row["firmware"]) for row in saved] == [("52", "beta")] * 2
+    assert {row["seed"] for row in saved} == {"1234570", "1234572"}
+
+    portal.press("3")
+    portal.arrive("episodes")
+    assert [row[:2] for row in portal.rows("worst")] == [row[:2] for row in worst]
+    portal.press("4")
+    portal.arrive("steps")
+    facts = dict(portal.rows("facts"))
+    assert (facts["episode"], facts["firmware"], facts["seed"][:6]) == ("52", "beta", "123457")
+    assert {"attribute": "firmware", "value": "beta"}.items() <= portal.csv("facts")[0].items()
+
+
+def test_a_change_is_marked_and_explained(portal):
+    portal.open(project="real", run="dip")
+    portal.click(portal.button("Dip: why?"))
+    finding = portal.panel("explanation").locator(".finding")
+    expect(finding).to_contain_text('attr(firmware) == "beta"')
+    assert portal.python("explanation")["data"].verdict == "explained"
+    portal.click(finding)
+    portal.arrive("steps")
+    assert dict(portal.rows("facts"))["firmware"] == "beta"
+    portal.page.go_back()
+    settle(portal.page)
+    assert {row[0] for row in portal.rows("environments")} == {"env-3", "env-5"}
+    expect(finding).to_contain_text('attr(firmware) == "beta"')
+
+    portal.open(project="real", run="dip")
+    portal.drag("curve", 13 / 32, 17 / 32)
+    expect(portal.panel("explanation")).to_contain_text("in RL steps 13\N{EN DASH}16: within the noise")
+    portal.click(portal.button("Zoom in"))
+    assert portal.point_at("curve", 0)[0] == "RL step 13"
+
+
+def test_a_number_is_grouped_in_bins(portal):
+    portal.open(project="real", run="dip")
+    portal.choose("Group by", "mass")
+    bins = ["0.5 to under 3.5", "3.5 to under 6.5", "6.5 to under 9.5", "9.5 and up"]
+    tooltip = portal.point_at("curve", 0)
+    assert tooltip[1::3] == bins
+    assert all(note.endswith("3 environments") for note in tooltip[3::3])
+
+
+def test_agents_are_never_pooled_unsaid(portal):
+    portal.open(project="real", run="duel", at=2)
+    assert portal.point_at("curve", 1)[1:] == ["blue", "-3", "2 environments", "red", "3", "2 environments"]
+    for name in ("heatmap", "environments"):
+        expect(portal.panel(name)).to_contain_text("Pooled over agent blue, red")
+    portal.choose("Agent", "red")
+    assert portal.point_at("curve", 1)[2] == "3"
+    assert [row[1] for row in portal.rows("environments")] == ["2", "2"]
+    assert set(portal.python("heatmap")["data"]["avg"]) == {0, 1, 2, 3}
+    expect(portal.page.locator("main")).not_to_contain_text("Pooled")
+    portal.press("3")
+    portal.arrive("episodes")
+    assert portal.rows("best")[0][2] == "2"
+    portal.open(project="real", search="duel")
+    expect(portal.panel("comparison")).to_contain_text("Pooled over agent blue, red")
+    portal.choose("Agent", "blue")
+    assert (portal.point_at("comparison", 1)[2], portal.rows("runs")[0][4]) == ("-3", "-3")
+
+
+def test_a_sweep_uses_every_run_and_says_which_fall_short(portal):
+    portal.open(project="sweep", filter="attr(config/seed) > 0", lines="experiment")
+    assert portal.point_at("comparison", 0)[1:] == ["good", "0", "6 of 7 runs", "poor", "0", "7 runs"]
+    assert portal.point_at("comparison", 1)[1:] == ["good", "18", "5 of 7 runs", "poor", "9", "7 runs"]
+    expect(portal.panel("comparison")).to_contain_text(re.compile(r"14 runs.*Dashed.*: good\..*1 run of good"))
+    assert [row[0] for row in portal.rows("scores")] == ["good", "poor"]
+    expect(portal.panel("scores").locator(".warnings")).to_contain_text(re.compile("'good-1'.*'good-0'"))
+
+    portal.choose("Group by", "seed")
+    assert portal.point_at("comparison", 1)[7:10] == ["seed 1000002", "13.5", "9 to 18 · 2 runs"]
+    portal.choose("Group by", "Nothing")
+    portal.choose("Series", "score (evaluation)")
+    portal.click(portal.tool("comparison", "poor-3"))
+    assert portal.point_at("comparison", 1)[:3] == ["Step 9", "poor-3", "103"]
+    portal.click(portal.tool("comparison", "poor-3"))
+    portal.click(portal.button("All metrics"))
+    expect(portal.page.locator("[data-panel=metric] h2")).to_have_text(["episode_reward", "score (evaluation)"])
+
+
+def test_bands_stay_with_many_groups(portal):
+    portal.open(project="real", run="dip", group="attr(environment_id)", view="episodes")
+    # Only a band has this opacity over a whole area.
+    tinted = (
+        portal.panel("curve")
+        .locator("canvas")
+        .first.evaluate(
+            """canvas => {
+          const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+          return data.filter((alpha, byte) => byte % 4 === 3 && alpha === 0x14).length;
+        }"""
+        )
+    )
+    assert (portal.panel("curve").locator(".legend button").count(), tinted > 500) == (12, True)
+
+
+def test_runs_are_searched_sorted_and_ticked(portal):
+    portal.open(project="sweep")
+    subtitle = portal.panel("runs").locator(".subtitle")
+    expect(subtitle).to_have_text("6 of 14 runs ticked")
+    for _ in range(2):
+        portal.click(portal.button("episode_reward · final"))
+    assert [portal.rows("runs")[0][index] for index in (2, 4)] == ["good", "18"]
+    assert "1000003" in {cell for row in portal.rows("runs") for cell in row}
+    portal.click(portal.button("Tick none"))
+    portal.panel("runs").locator(".tick input").evaluate_all("boxes => boxes.slice(0, 5).forEach(box => box.click())")
+    settle(portal.page)
+    expect(subtitle).to_have_text("5 of 14 runs ticked")
+    portal.click(portal.button("Tick all"))
+    expect(subtitle).to_have_text("14 of 14 runs ticked")
+    portal.page.get_by_label("Search", exact=True).press_sequentially("POOR")
+    expect(subtitle).to_have_text("7 of 7 runs ticked")
+    portal.click(portal.page.get_by_label("Compare poor-2"))
+    before = portal.state
+    portal.click(portal.page.get_by_role("link", name="poor-1"))
+    portal.click(portal.page.get_by_role("link", name="Runs"))
+    assert portal.state == before
+    expect(subtitle).to_have_text("6 of 7 runs ticked")
+
+
+def test_evaluation_that_shares_ids_has_its_own_lists(portal):
+    portal.open(project="real", run="shared", view="episodes", data="evaluation")
+    assert [row[:3] for row in portal.rows("worst")] == [["env-0", "0", "70"], ["env-0", "1", "71"]]
+    portal.press("2")
+    portal.arrive("environments")
+    assert portal.rows("environments") == [["env-0", "71", "1"]]
+
+
+def test_the_page_follows_whatever_happens_to_a_store(portal, another_store):
+    store, main_area = another_store(), portal.page.locator("main")
+    extent = portal.page.locator(".extent")
+
+    def write(name, updates, **options):
+        with metrana.init(name, store=store, **options) as run:
+            for update in updates:
+                log_update(run, update, environments=2)
+
+    with serving(store) as portal.link:
+        portal.open(pick=["first", "second"])
+        expect(main_area).to_contain_text("Waiting for the first run")
+        for name in ("first", "second"):
+            write(name, range(2))
+        expect(portal.panel("runs")).to_contain_text("2 of 2 runs ticked")
+        metrana.rename_run("second", "renamed", store=store)
+        expect(portal.panel("runs")).to_contain_text("1 of 2 runs ticked")
+        assert main_area.get_by_role("alert").count() == 0
+
+        portal.open(run="first")
+        write("first", [2, 3], resume_strategy="allow")
+        expect(extent).to_contain_text("RL step 3")
+        write("first", [], rewind_to_rl_step=1)
+        expect(extent).to_contain_text("RL step 1")
+        portal.choose("Related runs", "first.rewound-1")
+        expect(extent).to_contain_text("RL step 3")
+        metrana.delete_run("first", store=store)
+        expect(main_area.get_by_role("alert").first).to_contain_text("no run 'first.rewound-1'")
+
+        portal.open(run="renamed")
+        if Path(store).exists():
+            Path(store).unlink()
+        else:
+            with psycopg.connect(store, autocommit=True) as connection:
+                (schema,) = connection.execute("SELECT current_schema()").fetchone()
+                connection.execute(f"DROP SCHEMA {schema} CASCADE; CREATE SCHEMA {schema}")
+        write("renamed", range(6))
+        expect(extent).to_contain_text("RL step 5")
+
+
+def test_the_banner_reaches_any_series(portal):
+    portal.open(project="real", run="crowded")
+    portal.click(portal.button("Show it"))
+    assert portal.point_at("steps", 1)[:3] == ["Step 1", "a", "NaN"]
+    expect(portal.panel("points").locator("tr[aria-current]")).to_contain_text("NaN")
+    portal.open(project="real", run="endless")
+    portal.click(portal.button("Show it"))
+    expect(portal.panel("points").locator("tr[aria-current] td")).to_have_text(
+        ["4", "NaN", "\N{EN DASH}", "\N{EN DASH}"]
+    )
+    # The second point of the sparse series is the sixth step.
+    portal.type("Series", "")
+    area = portal.page.locator("[data-panel=steps]", has_text="sparse").locator(".u-over")
+    portal.click(area, position={"x": area.bounding_box()["width"] - 2, "y": 20})
+    expect(portal.panel("points").locator("tr[aria-current] td")).to_have_text(["5", "15", "-2", "\N{EN DASH}"])
+
+
+def test_metrics_go_by_rl_step_in_sections(portal):
+    portal.open(project="real", run="dip", view="metrics", at=7)
+    titles = portal.page.locator("[data-panel=metric] h2")
+    expect(titles).to_have_text(["eval/score", "train/loss"])
+    expect(portal.panel("metric").locator(".subtitle")).to_have_text("7 at step 7,000")
+    portal.press("ArrowRight")
+    expect(portal.panel("metric").locator(".subtitle")).to_have_text("8 at step 8,000")
+    portal.click(portal.page.locator(".section > summary").first)
+    expect(titles).to_have_text(["train/loss"])
+    portal.page.get_by_label("Search", exact=True).press_sequentially("SCO")
+    expect(titles).to_have_text(["eval/score"])
+    settle(portal.page)
+    assert portal.point_at("metric", 20 / 31)[0] == "Step 20,000"
+    portal.click_here()
+    portal.arrive("environments")
+    assert (portal.state["at"], portal.state["until"]) == ("20", "20")
+
+
+def test_a_charts_tools(portal):
+    portal.open(project="real", run="dip", view="metrics", find="loss")
+    canvas, outside = portal.panel("metric").locator("canvas"), portal.panel("metric").locator(".outside")
+    pictures = [canvas.evaluate("canvas => canvas.toDataURL()")]
+    portal.click(portal.tool("metric", "Trim"))
+    expect(outside).to_contain_text("2 off the scale")
+    portal.click(portal.tool("metric", "Trim"))
+    portal.click(portal.tool("metric", "Log"))
+    expect(outside).to_contain_text("1 off the scale")
+    portal.click(portal.tool("metric", "Log"))
+    for weight in ("0.9", "0"):
+        portal.page.get_by_label("Smoothing").fill(weight)
+        settle(portal.page)
+        pictures.append(canvas.evaluate("canvas => canvas.toDataURL()"))
+    assert pictures[0] == pictures[2] != pictures[1]
+    smoothed = "import('./portal/widgets/chart-math.js').then(({ smoothed }) => smoothed([3, null, 6], 0.5))"
+    assert portal.page.evaluate(smoothed) == [3, None, 5]
+
+    portal.drag("metric", 9.5 / 31, 20.5 / 31)
+    assert [portal.point_at("metric", share)[2] for share in (0, 1)] == ["1,000", "20"]
+    portal.click(portal.button("Zoom out"))
+    assert portal.point_at("metric", 1)[2] == "31"
+    assert portal.download("metric", "PNG").read_bytes().startswith(b"\x89PNG")
+    portal.click(portal.button("Enlarge"))
+    assert portal.page.locator("dialog .u-over").bounding_box()["width"] > 1200
+    portal.button("Close").click()
+
+
+def test_overlay_shows_the_ticked_episodes(portal):
+    portal.open(project="real", run="shared")
+    for name in ("env-0", "env-1"):
+        portal.click(portal.page.get_by_label(f"Overlay {name}", exact=True))
+    portal.click(portal.button("Overlay 2"))
+    assert portal.rows("facts") == [["episode", "9", "4"], ["episode_reward", "9", "4"]]
+    portal.press("ArrowLeft")
+    assert portal.rows("facts")[0] == ["episode", "8", "3"]
+    portal.press("2")
+    portal.arrive("environments")
+    expect(portal.button("Overlay 2")).to_be_visible()
+    portal.open(project="real", run="shared", view="episodes")
+    for episode in (0, 2):
+        portal.click(portal.panel("worst").get_by_label(f"Overlay env-1, episode {episode}"))
+    portal.click(portal.tool("worst", "Overlay 2"))
+    assert portal.rows("facts")[0] == ["episode", "0", "2"]
+
+
+def test_a_csv_holds_every_page_and_attribute(portal):
+    portal.open(run="walk", view="episodes", column="")
+    saved = portal.csv("worst")
+    assert (len(saved), saved[0]["environment_id"], saved[0]["floor"]) == (480, "env-17", "ice")
+
+
+def test_long_ids_look_different(portal):
+    portal.open(project="real", run="long")
+    assert len(set(portal.panel("heatmap").locator(".name").all_text_contents())) == len(LONG_IDS)
+    shown = {row[0] for row in portal.rows("environments")}
+    assert (len(shown), max(map(len, shown))) == (len(LONG_IDS), 28)
+
+
+def test_errors_and_warnings_hold_no_python(portal):
+    python = re.compile(r"Range\(|QueryClient|with_label|_runs|max_series|=True|find_non_finite")
+    portal.open(project="wide", run="wide", group="attr(environment_id)", at=99, until=99)
+    expect(portal.panel("curve").get_by_role("alert")).to_contain_text("add a filter")
+    expect(portal.panel("environments")).to_contain_text("none at RL step 99")
+    assert not python.search(portal.page.locator("main").text_content())
+    portal.open(run="walk", series="ENVIRONMENT_STEP:speed")
+    expect(portal.panel("curve")).to_contain_text("skipped 2 NaN")
+    assert not python.search(portal.page.locator("main").text_content())
+
+
+def test_video_traces_terms_and_text_share_a_cursor(portal):
+    portal.open(project="real", run="filmed", view="steps", env="env-0", episode=0)
+    video = portal.page.locator("video")
+    expect(video).to_have_js_property("readyState", 4)
+    expect(portal.page.locator("[data-panel=trace] h2")).to_have_text(["Reward terms", "pixels", "state"])
+    assert portal.point_at("trace", 6 / 9) == ["Step 6", "cost", "-6", "", "gain", "12", ""]
+    assert set(portal.page.locator(".shared-cursor").evaluate_all("all => all.map(one => one.dataset.at)")) == {"6"}
+    assert video.evaluate("video => video.currentTime") == pytest.approx(0.65)
+    expect(portal.page.locator(".text[aria-current] pre")).to_have_text(HOSTILE[0])
+    expect(portal.page.locator("[data-panel=trace]", has_text="pixels")).to_contain_text("at step 6")
+    assert portal.page.locator(".picture").evaluate("c => c.getContext('2d').getImageData(0, 0, 1, 1).data[0]") == 60
+    portal.page.mouse.move(0, 0)
+    video.evaluate("video => { video.currentTime = 0.25; }")
+    expect(portal.page.locator(".shared-cursor").first).to_have_attribute("data-at", "2")
+    expect(portal.page.locator(".text[aria-current] pre")).to_have_text("start")
+
+
+def test_a_prompts_completions_stand_side_by_side_through_training(portal):
+    portal.open(project="real", run="language")
+    portal.press("6")
+    portal.arrive("completions")
+    assert portal.rows("prompts") == [["What is 1 + 1?", "3.5", "14"], ["Say <b>hi</b>", "13.5", "14"]]
+    cards = portal.panel("completions").locator(".completion pre")
+    expect(cards).to_have_text([f"try {member} at {step}" for step in (0, 2, 4, 6) for member in (1, 0)])
+    portal.point_at("completions", 0.5)
+    portal.click_here()
+    expect(cards.nth(4)).to_have_text("try 1 at 3")
+    portal.type("Filter", 'text(completion) CONTAINS "0 at 2"')
+    assert [row[1:] for row in portal.rows("prompts")] == [["2", "1"], ["12", "1"]]
+    expect(cards).to_have_text(["try 0 at 2"])
+    portal.type("Filter", "")
+    portal.type("Search", "<B>")
+    expect(portal.page.locator(".prompt")).to_have_text("Say <b>hi</b>")
+    portal.click(portal.button("episode 13 \u203a"))
+    expect(portal.panel("media").locator("pre")).to_have_text(["Say <b>hi</b>", "try 1 at 6"])
+
+
+def test_a_report_opens_alone_and_keeps_text_as_text(portal, shown_store, tmp_path):
+    def opened(run, project):
+        file = tmp_path / f"{len(list(tmp_path.iterdir()))}.html"
+        result = CliRunner().invoke(main, ["report", run, "--store", shown_store, "--project", project, "-o", file])
+        assert (result.exit_code, result.stderr) == (0, ""), result.exception
+        portal.page.goto(file.as_uri())
+        assert portal.page.locator("script, img").count() == 0
+        return portal.page.locator("body")
+
+    body = opened("dip", "real")
+    expect(body.locator("table").first).to_contain_text('attr(firmware) == "beta"')
+    expect(body.locator("details")).to_contain_text(["beta"] * 6)
+    assert (body.locator("rect.change").count(), body.locator("path.line").count()) == (1, 3)
+    expect(opened("duel", "real").locator(".legend").first).to_have_text("■ blue■ red")
+    expect(opened("filmed", "real").locator("pre")).to_have_text(["start", HOSTILE[0]])
+    expect(portal.page.locator("video")).to_have_js_property("videoWidth", 32)
+    expect(opened(HOSTILE[0], "hostile").locator("h1")).to_have_text(HOSTILE[0])
+    expect(opened("supervised", "other").locator("figcaption")).to_have_text("loss by step")
+    expect(opened("endless", "real")).to_contain_text("NaN and infinities")
+
+
 def test_the_theme_is_remembered(portal):
     portal.open()
     portal.click(portal.button("Theme"))
@@ -355,7 +647,9 @@ def test_the_theme_is_remembered(portal):
 
 def test_the_openapi_page_works_offline(portal):
     portal.page.goto(f"{portal.link}docs")
-    expect(portal.page.locator(".operation")).to_have_count(13)
+    routes = portal.page.request.get(f"{portal.link}openapi.json").json()["paths"]
+    assert len(routes) > 13
+    expect(portal.page.locator(".operation")).to_have_count(len(routes))
     operation = portal.page.locator(".operation").first
     operation.locator("summary").click()
     expect(operation).to_contain_text("numberOfEnvironments")

@@ -21,7 +21,7 @@ _FLAGS = [
 ]
 _SERVE = (
     "import sys; from metrana.server import serve; "
-    "serve(sys.argv[1], port=int(sys.argv[2]), open_browser=False, token=sys.argv[3] or None)"
+    "serve(sys.argv[1], port=int(sys.argv[2]), open_browser=False, token=sys.argv[3] or None, wait=True)"
 )
 
 
@@ -46,18 +46,25 @@ def chromium():
 @contextmanager
 def serving(store, port=0, token=""):
     """The link that `serve` prints, from a process of its own."""
+    with server_process(store, port, token) as (link, _):
+        yield link
+
+
+@contextmanager
+def server_process(store, port=0, token=""):
+    """As `serving`, with the process's id."""
     command = [sys.executable, "-c", _SERVE, str(store), str(port), token]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             printed = re.search(r"http://\S+", server.stdout.readline())
             if not printed:
                 raise RuntimeError("the server did not start")
-            yield printed[0]
+            yield printed[0], server.pid
         finally:
             server.terminate()
 
 
 def settle(page):
-    """Wait until the view that the URL names is drawn."""
+    """Wait until the view that the URL names is drawn, with its changes and their explanation."""
     page.evaluate("new Promise(requestAnimationFrame)")
-    page.wait_for_selector("body[aria-busy=false]", state="attached")
+    page.wait_for_selector("body[aria-busy=false]:not([data-pending=true])", state="attached")

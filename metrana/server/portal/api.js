@@ -1,8 +1,8 @@
-// Calls methods of the server's QueryClient. Answers are remembered until `forget`.
+// Asks the server. Answers are remembered until `forget`.
 
 import { current } from "./state.js";
 
-const REMEMBERED = 200;
+const REMEMBERED = 300;
 const ADVICE = {
   deadline_exceeded: "Zoom in, or filter the environments.",
   not_found: "Check the name, or pick a run under Runs.",
@@ -14,7 +14,7 @@ export async function post(route, body) {
   let response;
   try {
     const headers = { "Content-Type": "application/json" };
-    response = await fetch(`private/${route}`, { method: "POST", headers, body: JSON.stringify(body) });
+    response = await fetch(route, { method: "POST", headers, body: JSON.stringify(body) });
   } catch {
     const advice = "Start metrana ui again, and this page will reconnect.";
     throw Object.assign(new Error("The server does not answer."), { advice, passing: true });
@@ -24,27 +24,39 @@ export async function post(route, body) {
   throw Object.assign(new Error(message), { advice: ADVICE[code], passing: response.status >= 500 });
 }
 
-/** Resolves to {request, text, python} with either {value} or a frame's {columns, length, attrs}. */
-export function call(method, args = {}, options = {}) {
+export function inProject(body) {
   const { workspace, project } = current();
-  const request = { workspace, project, method, arguments: args, ...options };
-  const key = JSON.stringify(request);
-  if (!answers.has(key)) {
-    if (answers.size >= REMEMBERED) answers.delete(answers.keys().next().value);
-    answers.set(key, ask(request));
-  }
-  return answers.get(key);
+  return { workspace, project, ...body };
 }
 
-export const forget = () => answers.clear();
-
-async function ask(request) {
-  const text = await (await post("call", request)).text();
-  const answer = { ...JSON.parse(text), request, text };
-  for (const column of answer.columns ?? []) {
-    if (column.floats) column.values = column.values.map((value) => (typeof value === "string" ? +value : value));
+/** Resolves to {request, text} and what `read` makes of the route's answer, by default {value}. */
+export function ask(route, body, read = (value) => ({ value })) {
+  const request = inProject(body);
+  const key = JSON.stringify([route, request]);
+  if (!answers.has(key)) {
+    if (answers.size >= REMEMBERED) answers.delete(answers.keys().next().value);
+    const answer = post(route, request).then(async (response) => {
+      const text = await response.text();
+      return { ...read(JSON.parse(text)), request, text };
+    });
+    answers.set(key, { answer, run: (body.arguments ?? body).run });
   }
-  return answer;
+  return answers.get(key).answer;
+}
+
+/** Calls a method of QueryClient. Resolves to {python} with either {value} or a frame's {columns, length, attrs}. */
+export const call = (method, args = {}, options = {}) =>
+  ask("private/call", { method, arguments: args, ...options }, (answer) => {
+    for (const column of answer.columns ?? []) if (column.kind === "f") column.values = column.values.map(float);
+    return answer;
+  });
+
+/** JSON has no NaN or infinity, so they come as text. */
+export const float = (value) => (typeof value === "string" ? Number(value) : value);
+
+/** Forgets every answer but those about the run `kept`. */
+export function forget(kept) {
+  for (const [key, { run }] of answers) if (kept == null || run !== kept) answers.delete(key);
 }
 
 /** A frame's column, by its name or the parts of its name. */

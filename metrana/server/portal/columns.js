@@ -1,24 +1,23 @@
 // The attribute and summary columns that a user can add to a table. Each has a key, which is how the URL names it.
 
 import { column as valuesOf } from "./api.js";
-import { attribute, summary } from "./selectors.js";
+import { attribute, equals, summary } from "./selectors.js";
 
 export const attributeColumn = (path, label = path) => ({ key: `attr:${path}`, label, path, text: attribute(path) });
 
 export function summaryColumn(series, fn) {
-  const label = series.scale === "EPISODE" && fn === "avg" ? series.metric : `${series.metric} · ${fn}`;
+  const label = series.scale === "EPISODE" && fn === "avg" ? series.title : `${series.title} · ${fn}`;
   return { key: `${fn}:${series.id}`, label, text: summary(series, fn) };
 }
 
 const FUNCTIONS_OFFERED = {
   EPISODE: ["avg", "sum", "min", "max"],
   ENVIRONMENT_STEP: ["avg", "sum", "min", "max", "std", "count"],
-  ML_STEP: ["last", "min", "max", "avg"],
 };
 
-export const offeredColumns = (paths, metrics) => [
+export const offeredColumns = (paths, metrics, functions = FUNCTIONS_OFFERED) => [
   ...paths.map((path) => attributeColumn(path)),
-  ...metrics.flatMap((series) => FUNCTIONS_OFFERED[series.scale].map((fn) => summaryColumn(series, fn))),
+  ...metrics.flatMap((series) => (functions[series.scale] ?? []).map((fn) => summaryColumn(series, fn))),
 ];
 
 /** Sets the checklist, and gives the arguments that fetch the chosen columns and a way to read them from the frame. */
@@ -40,14 +39,13 @@ export function chooseColumns(checklist, offered, keys, leading = []) {
       series_summaries: summaries.length ? summaries.map(({ text }) => text) : undefined,
     },
     read: (frame) =>
-      columns.map((column) => ({
-        label: column.label,
-        sort: column.key,
-        bar: leading.includes(column),
-        values: column.isFixed
-          ? valuesOf(frame, column.path)
-          : frame.columns.at(inFrame.indexOf(column) - inFrame.length).values,
-      })),
+      columns.map((column) => {
+        const shown = { label: column.label, sort: column.key, bar: leading.includes(column) };
+        if (column.isFixed) return { ...shown, values: valuesOf(frame, column.path) };
+        const { values, kind } = frame.columns.at(inFrame.indexOf(column) - inFrame.length);
+        if (column.path == null) return { ...shown, values };
+        return { ...shown, values, isVerbatim: true, condition: (value) => equals(column.path, value, kind) };
+      }),
   };
 }
 
@@ -65,8 +63,6 @@ export const usualColumns = (run) => [
   "avg:EPISODE:episode_length",
 ];
 
-export const runColumns = (run) =>
-  offeredColumns(
-    run.attributes.map(({ path }) => path),
-    run.metrics,
-  );
+export const pathsOf = (run) => run.attributes.map(({ path }) => path);
+
+export const runColumns = (run, metrics = run.metrics) => offeredColumns(pathsOf(run), metrics);

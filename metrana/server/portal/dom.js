@@ -20,6 +20,18 @@ export function fill(element, ...children) {
   return element;
 }
 
+/** As `fill`, but leaves the element alone if these are its children already. */
+export function keepChildren(element, children) {
+  const isSame = children.length === element.children.length && children.every((c, i) => c === element.children[i]);
+  if (!isSame) fill(element, children);
+}
+
+export function save(blob, name) {
+  const href = URL.createObjectURL(blob);
+  h("a", { href, download: name }).click();
+  URL.revokeObjectURL(href);
+}
+
 export const button = (label, onclick, properties = {}) =>
   h("button", { type: "button", onclick, ...properties }, label);
 
@@ -42,4 +54,5 @@ export function dialog(title, ...content) {
   );
   document.body.append(fill(element, h("div", {}, header, content)));
   element.showModal();
+  return element;
 }

@@ -35,6 +35,45 @@ export function text(value) {
   return Array.isArray(value) ? value.join(", ") : String(value);
 }
 
+/** An attribute's value. It may be a seed or an id, so it has no separators, and a whole number all its digits. */
+export const verbatim = (value) =>
+  Number.isFinite(value) ? String(Number.isInteger(value) ? value : Number(value.toPrecision(5))) : text(value);
+
+function sharedLength(names, letterAt) {
+  let length = 0;
+  while (names.every((name) => length < name.length && letterAt(name, length) === letterAt(names[0], length))) length++;
+  return length;
+}
+
+/** Maps each name to about `room` characters that tell it from the others, wherever in it they differ. */
+export function shortNames(given, room) {
+  const names = [...new Set(given)];
+  const clipped = (name) => (name.length > room ? `${name.slice(0, room - 1)}…` : name);
+  if (new Set(names.map(clipped)).size === names.length) return new Map(names.map((name) => [name, clipped(name)]));
+  const start = sharedLength(names, (name, index) => name[index]);
+  const end = sharedLength(names, (name, index) => name.at(-1 - index));
+  const alike = new Map();
+  for (const name of names) {
+    // What they share is given up from the far end first.
+    const last = Math.min(name.length, Math.max(name.length - end + 2, room));
+    const first = Math.max(0, Math.min(start - 2, last - room + 1));
+    const short = clipped(`${first ? "…" : ""}${name.slice(first, last)}${last < name.length ? "…" : ""}`);
+    alike.set(short, [...(alike.get(short) ?? []), name]);
+  }
+  return new Map(
+    [...alike].flatMap(([short, group]) =>
+      group.length > 1 && group.length < names.length
+        ? [...shortNames(group, room)]
+        : group.map((name) => [name, short]),
+    ),
+  );
+}
+
+export function listed(names, most = 5) {
+  const rest = names.length - most;
+  return names.slice(0, most).join(", ") + (rest > 0 ? ` and ${integer(rest)} more` : "");
+}
+
 export const count = (n, noun) => `${integer(n)} ${noun}${n === 1 ? "" : "s"}`;
 
 export const span = (noun, first, last = first) =>

@@ -2,20 +2,28 @@
 
 import { button, dialog, fill, h } from "./dom.js";
 import { count, integer } from "./format.js";
-import { freshLink, link } from "./state.js";
+import { freshLink, go, link } from "./state.js";
 import { toggleTheme } from "./theme.js";
-import { statusPill } from "./views/runs.js";
 import { select } from "./widgets/controls.js";
-import { facts } from "./widgets/table.js";
+import { facts, statusPill } from "./widgets/table.js";
 
-const TABS = { environments: "Environments", episodes: "Episodes", steps: "Steps", metrics: "Metrics" };
+const TABS = {
+  environments: "Environments",
+  episodes: "Episodes",
+  steps: "Steps",
+  metrics: "Metrics",
+  completions: "Completions",
+};
 const HELP = [
   ["← →", "Previous or next episode, RL step or bucket; ten with Shift"],
   ["Home, End", "The start, or the latest"],
-  ["1 to 5", "Runs, Environments, Episodes, Steps, Metrics"],
+  ["1 to 6", "Runs, Environments, Episodes, Steps, Metrics, Completions"],
   ["/", "Filter or search"],
   ["Click a curve", "List what lies under that point"],
-  ["Drag on a curve", "Zoom in"],
+  ["Click a flag, or drag on the curve", "Explain that change or range"],
+  ["Drag on a chart", "Zoom in; on the curve, with Shift"],
+  ["Click in a legend", "Show that line alone; with Shift, add it"],
+  ["Click an attribute's value", "Filter by it"],
   ["Click a row or a cell", "Open that episode's steps"],
 ];
 
@@ -27,20 +35,31 @@ function extent({ environments_count: environments, latest_rl_step: rlStep }) {
     .join(" · ");
 }
 
-export function header() {
+/** The address at which the project's Runs were last seen, with their filter and ticks. */
+function runsAddress(state, view) {
+  const key = `metrana-runs${freshLink({})}`;
+  if (view === "runs") sessionStorage.setItem(key, link({}, state));
+  return sessionStorage.getItem(key) ?? freshLink({});
+}
+
+/** `placeOnLeaving()` resolves to the changes that take the view's place along to the next tab. */
+export function header(placeOnLeaving) {
   const switchProject = (value) => {
     const [workspace, project] = JSON.parse(value);
     location.hash = link({ workspace, project }, {});
   };
   const project = select("Project", switchProject, { showLabel: false });
   const [place, tabs, summary] = [h("span.place"), h("nav.tabs"), h("span.extent")];
+  const relatives = select("Related runs", (run) => go({ run, page: null }), { showLabel: false });
+  relatives.title = "A rewind moves what came after it to a sibling run";
+  let drawn;
   const brand = h("a.brand", {}, h("img", { src: "portal/icon.svg", alt: "" }), "metrana");
   const tools = [
     h("a", { href: "docs" }, "API"),
     button("Theme", toggleTheme),
     button("?", showHelp, { "aria-label": "Help" }),
   ];
-  const element = h("header.top", {}, brand, project, place, tabs, summary, h("div.tools", {}, tools));
+  const element = h("header.top", {}, brand, project, place, relatives, tabs, summary, h("div.tools", {}, tools));
 
   element.update = (state, view, store, run) => {
     const scopes = store?.projects ?? [];
@@ -52,28 +71,41 @@ export function header() {
     project.set(JSON.stringify([state.workspace ?? "default", state.project ?? "default"]), options);
     project.hidden = options.length < 2 && !state.project;
     Object.assign(brand, { href: freshLink({}), title: store?.location ?? "" });
-    const tab = ([name, label]) =>
-      h(
-        "a",
-        { href: link({ view: name, page: null, search: null }), "aria-current": name === view ? "page" : null },
-        label,
-      );
-    const runs = h("a", { href: freshLink({}), "aria-current": view === "runs" ? "page" : null }, "Runs");
-    fill(
-      place,
-      runs,
-      view !== "runs" && [
-        h("span.slash", {}, "/"),
-        h("h1", { title: state.run }, state.run),
-        run?.status && statusPill(run.status),
-      ],
+    const tab = ([name, label]) => {
+      const changes = { view: name, page: null };
+      const onclick = async (event) => {
+        if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+        event.preventDefault();
+        go({ ...changes, ...(await placeOnLeaving()) });
+      };
+      return h("a", { href: link(changes), onclick, "aria-current": name === view ? "page" : null }, label);
+    };
+    const runs = h("a", { href: runsAddress(state, view), "aria-current": view === "runs" ? "page" : null }, "Runs");
+    const named = [
+      h("span.slash", {}, "/"),
+      h("h1", { title: state.run }, state.run),
+      run?.status && statusPill(run.status),
+    ];
+    const offered = Object.entries(TABS).filter(
+      ([name]) => name !== "completions" || run?.texts?.includes("completion"),
     );
-    fill(tabs, view !== "runs" && Object.entries(TABS).map(tab));
+    // A link that is replaced between the press and the release of a button loses its click.
+    const wanted = JSON.stringify([state, view, run?.status, offered]);
+    if (wanted !== drawn) {
+      fill(place, runs, view !== "runs" && named);
+      fill(tabs, view !== "runs" && offered.map(tab));
+    }
+    drawn = wanted;
+    relatives.hidden = !run?.relatives?.length;
+    relatives.set("", [
+      { value: "", label: count(run?.relatives?.length ?? 0, "related run") },
+      ...(run?.relatives ?? []),
+    ]);
     summary.textContent = run ? extent(run.info) : view === "runs" ? (store?.location ?? "") : "";
     document.title = view === "runs" ? "metrana" : `${state.run} · ${TABS[view]} · metrana`;
   };
   element.keys = Object.fromEntries(
-    [1, 2, 3, 4, 5].map((n) => [n, () => element.querySelectorAll(".place a, .tabs a")[n - 1]?.click()]),
+    [1, 2, 3, 4, 5, 6].map((n) => [n, () => element.querySelectorAll(".place a, .tabs a")[n - 1]?.click()]),
   );
   return element;
 }

@@ -1,27 +1,34 @@
 // Shows the view that the URL names, and keeps it fresh.
 
-import { forget, post } from "./api.js";
+import { forget } from "./api.js";
 import { failure, fill, h, notice } from "./dom.js";
 import { header, showHelp } from "./header.js";
 import { loadRun } from "./run.js";
 import { current, go, link, onChange } from "./state.js";
+import { lookAgain, storeFor } from "./store.js";
 import { onThemeChange } from "./theme.js";
+import { completionsView } from "./views/completions.js";
 import { environmentsView } from "./views/environments.js";
 import { episodesView } from "./views/episodes.js";
 import { metricsView } from "./views/metrics.js";
 import { runsView } from "./views/runs.js";
 import { stepsView } from "./views/steps.js";
 
-const VIEWS = { environments: environmentsView, episodes: episodesView, steps: stepsView, metrics: metricsView };
+const VIEWS = {
+  environments: environmentsView,
+  episodes: episodesView,
+  steps: stepsView,
+  metrics: metricsView,
+  completions: completionsView,
+};
 const POLL_MILLIS = 2000;
 // A live page leaves the machine, which is probably training, idle for this many times as long as a refresh took.
 const REST_FACTOR = 5;
 
-const top = header();
+const bar = header(() => mounted.placeOnLeaving?.());
 const main = h("main");
-let store = null;
 let mounted = {};
-let isLive = false;
+let hasFailed = false;
 let renders = 0;
 let unfinished = 0;
 
@@ -30,39 +37,53 @@ function mount(key, create) {
   if (main.firstChild !== mounted.element) fill(main, mounted.element);
 }
 
-function noEnvironments() {
-  const metrics = h("a", { href: link({ view: "metrics" }) }, "Metrics");
-  return notice(
+const noEnvironments = () =>
+  notice(
     "This run has no environment data yet",
-    "Log some with log_rl_environment_step, or see its ",
-    metrics,
+    "See its ",
+    h("a", { href: link({ view: "metrics" }) }, "Metrics"),
     ".",
   );
+
+const noStore = ({ location }) =>
+  notice(
+    "Waiting for the first run",
+    "There is no store at ",
+    h("code", {}, location),
+    " yet. Start a training, or run ",
+    h("code", {}, "metrana demo"),
+    ".",
+  );
+
+function viewOf(state, run) {
+  if (state.run == null) return "runs";
+  if (Object.hasOwn(VIEWS, state.view)) return state.view;
+  return run?.metrics.length === 0 ? "metrics" : "environments";
 }
 
 async function render() {
   const state = current();
-  const name = state.run == null ? "runs" : Object.hasOwn(VIEWS, state.view) ? state.view : "environments";
   const turn = ++renders;
+  let store;
   unfinished++;
   document.body.ariaBusy = "true";
   try {
-    if (!store) top.update(state, name);
-    store ??= await (await post("store", {})).json();
+    store = await storeFor(state);
     const [workspace, project] = store.projects[0] ?? [];
     const hasDefault = store.projects.some((scope) => scope.every((part) => part === "default"));
     if (project && !hasDefault && !state.project) return go({ workspace, project }, { replace: true });
-    const run = name === "runs" ? null : await loadRun(state);
+    const run = state.run == null || !store.exists ? null : await loadRun(state, store.run);
     if (turn !== renders) return;
-    isLive = !run || run.status === "running";
-    top.update(state, name, store, run);
+    const name = viewOf(state, run);
+    bar.update(state, name, store, run);
+    if (!store.exists) return fill(main, noStore(store));
     if (run && !run.metrics.length && name !== "metrics") return fill(main, noEnvironments());
-    mount(JSON.stringify([name, state.workspace, state.project, state.run]), VIEWS[name] ?? runsView);
+    mount(JSON.stringify([name, state.workspace, state.project, state.run, run?.uid]), VIEWS[name] ?? runsView);
     await mounted.update(state, run);
   } catch (error) {
     if (turn !== renders) return;
-    isLive = true;
-    top.update(state, name, store);
+    hasFailed ||= Boolean(error.passing);
+    bar.update(state, viewOf(state), store);
     fill(main, failure(error));
   } finally {
     document.body.ariaBusy = String(--unfinished > 0);
@@ -71,39 +92,41 @@ async function render() {
 
 async function poll() {
   const started = performance.now();
-  const isInUse = unfinished > 0 || document.querySelector("dialog, :is(.u-over, canvas, tr, input):active");
-  if (isLive && !document.hidden && !isInUse) {
-    forget();
-    if (current().run == null)
-      store = await post("store", {}).then(
-        (response) => response.json(),
-        () => store,
-      );
-    document.body.classList.add("refreshing");
-    await render();
-    document.body.classList.remove("refreshing");
+  const isInUse = unfinished > 0 || document.querySelector("dialog, :is(.u-over, canvas, tr, input, button):active");
+  if (!document.hidden && !isInUse) {
+    const hasChanged = await lookAgain(current()).catch(() => (hasFailed = true));
+    if (hasFailed) forget();
+    if (hasChanged || hasFailed) {
+      hasFailed = false;
+      document.body.classList.add("refreshing");
+      await render();
+      document.body.classList.remove("refreshing");
+    }
   }
   setTimeout(poll, Math.max(POLL_MILLIS, REST_FACTOR * (performance.now() - started)));
 }
 
 addEventListener("keydown", (event) => {
-  const isTyping = event.target.matches("input:not([type=checkbox], [type=range]), select");
+  const isTyping =
+    event.target.matches("input:not([type=checkbox]), select, video") &&
+    !event.target.matches(".scrubber [type=range]");
   if (isTyping && event.key === "Escape") {
     event.preventDefault(); // a search box would empty itself
     event.target.blur();
   }
   if (isTyping || event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog")) return;
   const search = () => main.querySelector(".toolbar input[type=search]")?.focus();
-  const action = { "/": search, "?": showHelp, ...top.keys, ...mounted.keys }[event.key];
+  const action = { "/": search, "?": showHelp, ...bar.keys, ...mounted.keys }[event.key];
   if (!action) return;
   event.preventDefault();
   action(event);
 });
-addEventListener("unreachable", () => (isLive = true));
+addEventListener("hashchange", () => document.querySelector("dialog")?.close());
+addEventListener("unreachable", () => (hasFailed = true));
 onChange(render);
 onThemeChange(() => {
   mounted = {};
   render();
 });
-fill(document.body, top, main);
+fill(document.body, bar, main);
 render().then(() => setTimeout(poll, POLL_MILLIS));

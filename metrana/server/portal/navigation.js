@@ -1,31 +1,63 @@
 // The ways from one view into the next.
 
 import { call, column, rowNumbers } from "./api.js";
-import { range } from "./selectors.js";
-import { go } from "./state.js";
+import { allOf, range } from "./selectors.js";
+import { current, go } from "./state.js";
 
-const toSteps = (environment, place) =>
-  go({ view: "steps", env: [environment], by: null, episode: null, rlstep: null, step: null, ...place });
+export const NO_STEP = { step: null, within: null, of: null };
+const NO_EPISODE = { env: null, pin: null, own: null, by: null, episode: null, rlstep: null, lead: null, ...NO_STEP };
+export const NO_EXPLANATION = { whyfrom: null, whyto: null, whyfilter: null, whyseries: null };
 
-export const openEpisode = (environment, episode, step) => toSteps(environment, { episode, step });
+/** Chooses a place on the timeline. Steps then shows what lies there, and not the episode that it had open. */
+export const selection = (at, until) => ({ at, until, page: null, ...NO_EPISODE });
 
-export const openRlStep = (environment, rlstep) => toSteps(environment, { by: "rl_step", rlstep });
+/** Moves the selection, and keeps its width. */
+export function moveSelection(position, width = current().until - current().at + 1) {
+  go(selection(position, position != null && width ? position + width - 1 : null), { replace: true });
+}
 
-/** Opens the environment's worst (or best) episode among those that made the bucket `first`..`last`. */
-export async function openExtreme({ name: run }, { series, summary, axis, filter }, environment, [first, last], best) {
-  if (!series.episodic) return openRlStep(environment, first);
+export function narrow(condition) {
+  const { filter } = current();
+  if (!filter?.endsWith(condition)) go({ filter: allOf(filter, condition), page: null, pick: null });
+}
+
+/** An episode of an environment, as the URL holds it. */
+export const pinOf = (name, episode) => `${episode}:${name}`;
+
+export function readPin(pin) {
+  const [, episode, name] = /^([^:]*):(.*)$/s.exec(pin) ?? [];
+  return { name, episode };
+}
+
+export const toSteps = (place) => go({ view: "steps", ...NO_EPISODE, page: null, ...place });
+
+export const openEpisode = (environment, episode, rest) => toSteps({ env: [environment], episode, ...rest });
+
+export const openRlStep = (environment, rlstep, rest) =>
+  toSteps({ env: [environment], by: "rl_step", rlstep, ...rest });
+
+/** The worst (or best) {name, episode} among those that made the buckets `first`..`last`, if there is one. */
+export async function extremeEpisode(run, { series, summary, axis, filter }, environment, [first, last], best) {
   const completed = series.scale === "EPISODE";
   const frame = await call("fetch_rl_episodes", {
-    run,
-    environments: [environment],
+    ...run.scope,
+    environments: environment == null ? undefined : [environment],
     x_range: range(axis, first, last),
     filter,
     order_by: `${summary} ${best ? "DESC" : "ASC"}`,
     completed,
     max_episodes: 2,
   }).catch(() => null);
-  if (!frame?.length) return axis.key === "episode" ? openEpisode(environment, first) : openRlStep(environment, first);
+  if (!frame?.length) return null;
   // An episode that overlaps the range but ends after it has its result in a later bucket.
-  const counts = (row) => !completed || axis.key === "episode" || column(frame, "last_rl_step")[row] <= last;
-  openEpisode(environment, column(frame, "episode")[rowNumbers(frame).find(counts) ?? 0]);
+  const counts = (row) =>
+    !completed || axis.key === "episode" || column(frame, "last_rl_step")[row] <= (last ?? Infinity);
+  const row = rowNumbers(frame).find(counts) ?? 0;
+  return { name: column(frame, "environment_id")[row], episode: column(frame, "episode")[row] };
+}
+
+export async function openExtreme(run, chosen, environment, bounds, best) {
+  const found = chosen.series.episodic && (await extremeEpisode(run, chosen, environment, bounds, best));
+  if (found || chosen.axis.key === "episode") openEpisode(environment, found?.episode ?? bounds[0]);
+  else openRlStep(environment, bounds[0]);
 }

@@ -33,6 +33,17 @@ function fields(schema, path = "", isRequired = false) {
   );
 }
 
+/** A route that gives bytes, such as a video. It takes its arguments in the address. */
+function download([path, { get }]) {
+  const parameters = get.parameters.flatMap(({ name, schema, required }) => fields(schema, name, required));
+  return h(
+    "details.panel.operation",
+    {},
+    h("summary", {}, h("code", {}, `GET ${path}`), h("span", {}, get.operationId)),
+    h("div", {}, h("p", {}, get.description), h("h2", {}, "Parameters"), facts(parameters)),
+  );
+}
+
 function operation([path, { post }]) {
   const [request, response] = [post.requestBody, post.responses[200]].map(
     ({ content }) => content["application/json"].schema,
@@ -84,6 +95,6 @@ fill(
     "main.reference.stack",
     {},
     h("p", {}, specification.info.description),
-    Object.entries(specification.paths).map(operation),
+    Object.entries(specification.paths).map((route) => (route[1].post ? operation : download)(route)),
   ),
 );

@@ -1,36 +1,41 @@
 // What the views of one run share: its extent, what it logged, and the choices made in the toolbar.
 
-import { call, column } from "./api.js";
+import { call } from "./api.js";
 import { summaryColumn } from "./columns.js";
-import { AXES, FUNCTIONS, alignedGrid, anchor, isEvaluation, metricsOf, quoted, range, summary } from "./selectors.js";
+import { pickedLabels, valuesByKey, withLabels } from "./labels.js";
+import { AXES, FUNCTIONS, alignedGrid, anchor, isEvaluation, metricsOf, range, summary } from "./selectors.js";
 
 const FINE_FACTOR = 8;
 const FEWEST_BUCKETS = 8;
 
-export async function loadRun(state) {
+/** `survey` is what the server says of the run with each look at the store. */
+export async function loadRun(state, survey) {
   const run = state.run;
-  // First, so that a run seen as finished has all its data in what follows.
-  const row = await call("fetch_runs", { filter: `attr(sys/name) == ${quoted(run)}` });
-  const [info, series, attributes, definitions] = await Promise.all([
-    call("get_rl_info", { run }),
-    call("list_rl_env_series", { run }),
-    call("list_rl_env_attribute_definitions", { run }),
-    call("list_rl_env_metric_definitions_across_runs", { runs: [run] }),
-  ]);
+  const series = await call("list_rl_env_series", { run });
   const hasEvaluation = series.value.some(isEvaluation);
   const hasTraining = !series.value.every(isEvaluation);
   const evaluation = hasEvaluation && (state.data === "evaluation" || !hasTraining);
-  const metrics = metricsOf(
-    series.value.filter((stored) => isEvaluation(stored) === evaluation),
-    evaluation,
-  );
+  // Every call on environments takes these, so that none counts the other kind's episodes.
+  const scope = { run, evaluation: hasEvaluation ? evaluation : undefined };
+  const [info, attributes, definitions] = await Promise.all([
+    call("get_rl_info", scope),
+    call("list_rl_env_attribute_definitions", { run }),
+    call("list_rl_env_metric_definitions_across_runs", { runs: [run] }),
+  ]);
+  const stored = series.value.filter((each) => isEvaluation(each) === evaluation);
+  const labels = valuesByKey(stored.map((each) => each.labels));
+  const picked = pickedLabels(state, labels);
   const descriptions = new Map(metricsOf(definitions.value).map(({ id, description }) => [id, description]));
+  const metrics = metricsOf(stored, evaluation);
   return {
+    ...survey,
     name: run,
+    scope,
     info: info.value,
-    status: column(row, "status")[0],
     attributes: [...new Map(attributes.value.map((definition) => [definition.path, definition])).values()],
-    metrics: metrics.map((each) => ({ ...each, description: descriptions.get(each.id) })),
+    metrics: metrics.map((each) => ({ ...withLabels(each, picked), description: descriptions.get(each.id) })),
+    labels,
+    picked,
     // Only an EPISODE point says that an episode has ended.
     marksEnds: metrics.some(({ scale }) => scale === "EPISODE"),
     hasBothKinds: hasEvaluation && hasTraining,
@@ -38,10 +43,13 @@ export async function loadRun(state) {
   };
 }
 
+/** Several agents have no one first or last point. */
+export const functionsFor = ({ mixed }) => FUNCTIONS.filter((fn) => !mixed.length || !["first", "last"].includes(fn));
+
 /** The state's choices, each replaced by its default where it is absent or does not apply to this run. */
 export function choices(state, run, metrics = run.metrics) {
   const series = metrics.find(({ id }) => id === state.series) ?? metrics[0];
-  const fn = FUNCTIONS.includes(state.fn) ? state.fn : "avg";
+  const fn = functionsFor(series).includes(state.fn) ? state.fn : "avg";
   const axis = state.axis === "episode" && series.episodic ? AXES.episode : AXES.rl_step;
   const latest = run.info[axis.latest] ?? 0;
   const selection = state.at == null ? null : [state.at, Math.max(state.at, state.until ?? 0)];

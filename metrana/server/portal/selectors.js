@@ -18,8 +18,34 @@ export const attribute = (path) => `attr(${name(path)})`;
 
 export const label = (key) => `label(${name(key)})`;
 
-export function selector({ metric, scale, evaluation }) {
-  return `${name(metric)}(scale=${scale}${evaluation ? ', filter=(evaluation="true")' : ""})`;
+/** `pinned` are the [key, value] of the labels that the picker chose. */
+export function selector({ metric, scale, evaluation, pinned = [] }) {
+  const tests = [...pinned, ...(evaluation ? [["evaluation", "true"]] : [])];
+  const filter = tests.map(([key, value]) => `${name(key)}=${quoted(value)}`).join(", ");
+  return `${name(metric)}(scale=${scale}${filter && `, filter=(${filter})`})`;
+}
+
+export const bins = (path, count) => `bins(${name(path)}, ${count})`;
+
+/** The condition that an attribute has this value. `kind` is NumPy's letter for the column that it came in. */
+export function equals(path, value, kind) {
+  if (Array.isArray(value)) return `${attribute(path)} CONTAINS ALL ${quoted(value)}`;
+  if (Number.isNaN(value)) return null;
+  const bare = typeof value !== "string" || kind === "i";
+  const literal = bare ? String(value).replace("Infinity", "inf") : quoted(value);
+  return `${attribute(path)} == ${kind === "M" ? `timestamp(${literal})` : literal}`;
+}
+
+export const among = (path, names) => `${attribute(path)} IN ${quoted(names)}`;
+
+/** A pattern that finds this text, in any case. */
+export const containing = (text) => quoted(`(?i)${text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")}`);
+
+export function allOf(...conditions) {
+  const given = conditions.filter(Boolean);
+  return (
+    given.map((each) => (given.length > 1 && /\bor\b/i.test(each) ? `(${each})` : each)).join(" AND ") || undefined
+  );
 }
 
 export const summary = (series, fn) => `${selector(series)}:${fn}`;
@@ -35,8 +61,8 @@ export function metricsOf(stored, evaluation = false) {
   const found = new Map();
   for (const { metric_name: metric, scale, labels, description, episodic = true } of stored) {
     const id = `${scale}:${metric}`;
-    if (!found.has(id)) found.set(id, { id, metric, scale, evaluation, episodic, description, labelKeys: new Set() });
-    for (const key of Object.keys(labels ?? {})) if (key !== "evaluation") found.get(id).labelKeys.add(key);
+    const made = { id, metric, title: metric, scale, evaluation, episodic, description, stored: [] };
+    (found.get(id) ?? found.set(id, made).get(id)).stored.push(labels ?? {});
   }
   const rank = ({ id, scale }) =>
     FAVOURITES.includes(id) ? FAVOURITES.indexOf(id) : FAVOURITES.length + Object.keys(SCALE_NAMES).indexOf(scale);
@@ -44,7 +70,7 @@ export function metricsOf(stored, evaluation = false) {
 }
 
 export const metricOptions = (metrics) =>
-  metrics.map(({ id, metric, scale }) => ({ value: id, label: metric, group: SCALE_NAMES[scale] }));
+  metrics.map(({ id, title, scale }) => ({ value: id, label: title, group: SCALE_NAMES[scale] }));
 
 /** At most `buckets` over first..last. A power-of-two width from an aligned start lines up with stored segments. */
 export function alignedGrid(first, last, buckets) {

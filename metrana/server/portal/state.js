@@ -1,7 +1,20 @@
 // The view lives in the URL's fragment and nowhere else, so a link, a reload and the back button all restore it.
 
-const LISTS = new Set(["env", "pick", "column"]);
-const INTEGERS = new Set(["from", "to", "at", "until", "page", "episode", "rlstep", "step"]);
+const LISTS = new Set(["env", "pin", "tick", "pick", "omit", "column", "label", "opened", "closed"]);
+const INTEGERS = new Set([
+  "from",
+  "to",
+  "at",
+  "until",
+  "whyfrom",
+  "whyto",
+  "page",
+  "episode",
+  "rlstep",
+  "within",
+  "step",
+  "own",
+]);
 // Browsers ignore a page that rewrites its address a hundred times in ten seconds, as scrubbing would.
 const PROMPT_WRITES = 50;
 const WINDOW_MILLIS = 10_000;
@@ -45,6 +58,10 @@ export function go(changes, { replace = false } = {}) {
     if (!unwritten) setTimeout(() => unwritten && write("replaceState", unwritten), DELAY_MILLIS);
     unwritten = address;
   } else write(replace ? "replaceState" : "pushState", address);
+  refresh();
+}
+
+export function refresh() {
   for (const listener of listeners) listener();
 }
 
@@ -59,5 +76,5 @@ export const onChange = (listener) => listeners.push(listener);
 
 addEventListener("hashchange", () => {
   unwritten = null;
-  for (const listener of listeners) listener();
+  refresh();
 });

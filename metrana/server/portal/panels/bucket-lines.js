@@ -7,18 +7,23 @@ const MARKS = { nan: NaN, inf: Infinity, neg_inf: -Infinity };
 /** One line for each (owner, series key) with a point. An owner is an environment or a run. */
 export function bucketLines(frame) {
   const [owners, xs] = frame.columns.map(({ values }) => values);
-  const keys = [...new Set(frame.columns.filter(({ name }) => name.length === 2).map(({ name }) => name[0]))];
+  const described = Object.entries(frame.attrs.series).map(([key, series]) => [
+    key,
+    series,
+    column(frame, key, "count"),
+  ]);
   const broken = new Map(
     Array.from(frame.attrs.non_finite_buckets).map(([key, kinds]) => [JSON.stringify(key), kinds]),
   );
   return [...rowsByValue(owners)].flatMap(([owner, ownerRows]) =>
-    keys.flatMap((key) => {
-      const rows = ownerRows.filter((row) => column(frame, key, "count")[row] != null);
+    described.flatMap(([key, { metric_name: metric, labels }, counts]) => {
+      const rows = ownerRows.filter((row) => counts[row] != null);
       const read = (quantity) => take(column(frame, key, quantity), rows);
       const kinds = Object.entries(broken.get(JSON.stringify([owner, key])) ?? {});
       const marks = kinds.flatMap(([kind, positions]) => positions.map((x) => ({ x, value: MARKS[kind] })));
+      const band = bucketWidth(frame) > 1 ? { low: read("min"), high: read("max") } : {};
       return rows.length
-        ? { owner, key, read, marks, x: take(xs, rows), y: read("value"), low: read("min"), high: read("max") }
+        ? { owner, key, metric, labels, read, marks, x: take(xs, rows), y: read("value"), ...band }
         : [];
     }),
   );
@@ -26,10 +31,9 @@ export function bucketLines(frame) {
 
 export const bucketWidth = (frame) => frame.attrs.grid?.width ?? 1;
 
-/** The labels in a series key such as `reward{agent=a1,evaluation=true}`, without the one that the toolbar shows. */
-export const labelsOf = (key, metric) =>
-  key
-    .slice(metric.length + 1, -1)
-    .split(",")
-    .filter((pair) => pair && pair !== "evaluation=true")
+/** A line's labels in words, without the one that the toolbar shows. */
+export const labelsOf = ({ labels }) =>
+  Object.entries(labels)
+    .filter(([key]) => key !== "evaluation")
+    .map(([key, value]) => `${key}=${value}`)
     .join(", ");

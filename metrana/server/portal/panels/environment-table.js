@@ -1,95 +1,108 @@
 // The environments at one place on the timeline. The database filters, sorts and pages.
 
 import { column, rowNumbers } from "../api.js";
-import { attributeColumn, chooseColumns, ordering, runColumns, summaryColumn, usualColumns } from "../columns.js";
-import { h, notice } from "../dom.js";
-import { span } from "../format.js";
-import { openEpisode, openExtreme, openRlStep } from "../navigation.js";
-import { current, go } from "../state.js";
+import {
+  attributeColumn,
+  chooseColumns,
+  ordering,
+  pathsOf,
+  runColumns,
+  summaryColumn,
+  usualColumns,
+} from "../columns.js";
+import { notice } from "../dom.js";
+import { listed, span } from "../format.js";
+import { mixingNote, pinnedWords } from "../labels.js";
+import { moveSelection, openEpisode, openExtreme, openRlStep } from "../navigation.js";
+import { go } from "../state.js";
 import { checklist } from "../widgets/controls.js";
 import { Panel } from "../widgets/panel.js";
 import { scrubber } from "../widgets/scrubber.js";
 import { pager, table } from "../widgets/table.js";
+import { episodeRows } from "./episode-rows.js";
+import { episodeTick, overlayButtons } from "./ticks.js";
 
 const PAGE = 50;
 const ID = attributeColumn("environment_id", "environment");
 const LATEST = ["latest_episode", "latest_rl_step"].map((path) => ({ ...attributeColumn(path), isFixed: true }));
 
-/** Moves the selection, and keeps its width. */
-export function moveSelection(position, width = current().until - current().at + 1) {
-  go({ at: position, until: position != null && width ? position + width - 1 : null, page: null }, { replace: true });
-}
-
-function tickBox(name) {
-  const flip = ({ target }) => {
-    const others = (current().env ?? []).filter((other) => other !== name);
-    go({ env: target.checked ? [...others, name] : others }, { replace: true });
-  };
-  const checked = current().env?.includes(name);
-  return [h("input", { type: "checkbox", checked, onchange: flip, "aria-label": `Overlay ${name}` }), name];
-}
-
 export function environmentTable() {
   const menu = checklist("Columns", (keys) => go({ column: keys }));
-  const scrub = scrubber(moveSelection);
-  const panel = new Panel("environments", { tools: [menu], above: [scrub] });
+  const [scrub, overlay] = [scrubber(moveSelection), overlayButtons()];
+  const panel = new Panel("environments", { tools: [overlay, menu], above: [scrub] });
   panel.keys = scrub.keys;
 
-  panel.update = (state, run, chosen) => {
+  panel.update = async (state, run, chosen) => {
     const { axis, at, filter, latest, series } = chosen;
     const isRange = at.type === axis.range;
     const main = summaryColumn(series, chosen.fn);
     const picked = chooseColumns(menu, [...LATEST, ...runColumns(run)], state.column ?? usualColumns(run), [main]);
     const order = ordering(state, [ID, ...picked.columns], main);
+    const wantsBest = order.key === main.key && order.descending;
     const page = state.page ?? 0;
-    scrub.set({ axis, position: state.at, latest, width: at.values.at(-1) - at.values[0] + 1 });
-
+    // The latest episode is usually still running, so an anchor shows the last completed one, if any has ended.
+    const completed = (!isRange && run.marksEnds) || undefined;
     const request = {
-      run: run.name,
+      ...run.scope,
       at,
       filter,
       order_by: order.text,
       ...picked.arguments,
       max_environments: PAGE,
-      skip: page * PAGE,
+      completed,
     };
+    scrub.set({ axis, position: state.at, latest, width: at.values.at(-1) - at.values[0] + 1 });
+
     const load = async (call) => {
-      // The latest episode is usually still running, so an anchor shows the last completed one, if any has ended.
-      const completed = !isRange && run.marksEnds;
-      return [await call("fetch_rl_envs", completed ? { ...request, completed } : request), completed];
+      // The first page has a say too, so that the kind of row does not change while paging on.
+      const pages = await Promise.all(
+        [0, page].map((number) => call("fetch_rl_envs", { ...request, skip: number * PAGE })),
+      );
+      const varying = [...new Set(pages.flatMap(({ attrs }) => attrs.varying_attributes ?? []))];
+      if (!varying.length || !series.episodic) return { frame: pages[1], varying };
+      const apart = { ...request, per_episode: true, completed: series.scale === "EPISODE", skip: page * PAGE };
+      return { frame: await call("fetch_rl_envs", apart), varying, isByEpisode: true };
     };
-    const draw = ([frame, completed]) => {
+    const draw = ({ frame, varying, isByEpisode }) => {
       const where = span(axis.noun, at.values[0], Math.min(at.values.at(-1), latest));
-      const subtitle = completed ? `last completed episodes, ${where}` : `in ${where}`;
+      const what = completed ? "last completed episodes," : isByEpisode ? "episodes under way in" : "in";
       const total = frame.attrs.total_count;
+      const shown = {
+        subtitle: `${pinnedWords(series)}${what} ${where}`,
+        source: frame,
+        exported: { attributes: pathsOf(run) },
+        note: [isByEpisode && `One row an episode, since ${listed(varying)} changed here.`, mixingNote(series)],
+      };
       if (!total)
-        return { subtitle, content: notice("No environments here", "Loosen the filter, or move along the run.") };
+        return { ...shown, content: notice("No environments here", "Loosen the filter, or move along the run.") };
+      const footer = pager(page, PAGE, total);
+      const chosenColumns = picked.read(frame).filter(({ values }) => values);
+      if (isByEpisode)
+        return { ...shown, content: [episodeRows(frame, chosenColumns, { order, sort: ID.key }), footer] };
+
       const [names, episodes] = [column(frame, "environment_id"), column(frame, "current_episode")];
       const open = (row) => {
-        if (isRange) openExtreme(run, chosen, names[row], at.values, order.key === main.key && order.descending);
+        if (isRange) openExtreme(run, chosen, names[row], at.values, wantsBest);
         else if (episodes[row] != null || axis.key === "episode")
           openEpisode(names[row], episodes[row] ?? at.values[0]);
         else openRlStep(names[row], at.values[0]);
       };
+      const place = (row) => (isRange ? at.values : (episodes[row] ?? [at.values[0], at.values[0]]));
+      const changing = new Set(varying.map((path) => attributeColumn(path).key));
       const columns = [
-        { label: ID.label, sort: ID.key, values: names, cell: (row) => tickBox(names[row]) },
-        ...picked.read(frame),
-        { label: isRange ? "to episode" : "episode", values: episodes },
+        {
+          label: ID.label,
+          sort: ID.key,
+          values: names,
+          cell: (row, name) => [episodeTick(names[row], place(row)), name],
+        },
+        ...chosenColumns.filter(({ sort }) => !changing.has(sort)),
+        ...(isRange ? [] : [{ label: "episode", values: episodes }]),
       ];
-      const place = axis.key === "episode" ? { by: null, episode: state.at } : { by: "rl_step", rlstep: state.at };
-      const onclick = () => go({ view: "steps", ...place, step: null });
-      const overlay = state.env?.length > 1 && h("button.accented", { onclick }, `Overlay ${state.env.length}`);
-      const footer = pager(page, PAGE, total, undefined, overlay);
-      return {
-        subtitle,
-        content: [table(columns, rowNumbers(frame), { order, open }), footer],
-        warnings: relevant(frame),
-      };
+      return { ...shown, content: [table(columns, rowNumbers(frame), { order, open }), footer] };
     };
-    return panel.show({ title: "Environments", depends: [state.env, state.column, order, at], load, draw });
+    await panel.show({ title: "Environments", depends: [state.column, order, at, page], load, draw });
+    overlay.update(panel, run, chosen, wantsBest);
   };
   return panel;
 }
-
-// Advice about Python arguments is no use here.
-const relevant = (frame) => frame.attrs.warnings.filter((message) => !message.includes("completed=True"));

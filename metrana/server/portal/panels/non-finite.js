@@ -16,23 +16,28 @@ export async function nonFinitePoints(run, series) {
     series: series && selector(series),
     max_rows: MOST_POINTS,
   });
-  return rowNumbers(frame).map((row) => Object.fromEntries(FIELDS.map((name) => [name, column(frame, name)[row]])));
+  const columns = FIELDS.map((name) => [name, column(frame, name)]);
+  return rowNumbers(frame).map((row) => Object.fromEntries(columns.map(([name, values]) => [name, values[row]])));
 }
 
-function open({ environment_id: environment, series, episode, env_step: step, rl_step: rlStep }) {
-  if (environment == null) return go({ view: "metrics", search: series.split("{")[0] });
-  if (episode == null) openRlStep(environment, rlStep);
-  else openEpisode(environment, episode, step);
-  go({ data: /[{,]evaluation=true[,}]/.test(series) ? "evaluation" : null }, { replace: true });
+function show({ environment_id: environment, series, episode, env_step: step, rl_step: rlStep }) {
+  if (environment == null) return go({ view: "metrics", find: series.split("{")[0], closed: null });
+  // Nothing that was chosen before may hide the point.
+  const data = /[{,]evaluation=true[,}]/.test(series) ? "evaluation" : null;
+  const rest = { step, lead: series, data, label: null, search: null };
+  if (episode == null) openRlStep(environment, rlStep, rest);
+  else openEpisode(environment, episode, rest);
 }
 
 export function nonFiniteBanner() {
   const element = h("div.banner", { hidden: true, role: "status" });
+  let shown;
   element.update = async (run) => {
     const points = await nonFinitePoints(run).catch(() => []);
-    element.hidden = !points.length;
-    if (!points.length) return;
     const [first] = points;
+    element.hidden = !first;
+    if (!first || shown === JSON.stringify([first, points.length])) return;
+    shown = JSON.stringify([first, points.length]);
     const place = [
       ["episode", first.episode],
       ["step", first.env_step],
@@ -47,7 +52,7 @@ export function nonFiniteBanner() {
       element,
       h("strong", {}, total),
       h("span", {}, sentence),
-      button("Show it", () => open(first)),
+      button("Show it", () => show(first)),
     );
   };
   return element;

@@ -3,6 +3,7 @@
 import { column, rowsByValue } from "../api.js";
 import { notice } from "../dom.js";
 import { count, naturalOrder } from "../format.js";
+import { mixingNote, pinnedWords } from "../labels.js";
 import { openExtreme } from "../navigation.js";
 import { judge } from "../oddness.js";
 import { go } from "../state.js";
@@ -31,7 +32,7 @@ export function heatmapPanel() {
     detail.hidden = state.detail !== "fine" && !grid.isCoarsened;
 
     const load = async (call) => {
-      const request = { run: run.name, series: summary, ...grid.arguments, filter, group_by: "environment_id" };
+      const request = { ...run.scope, series: summary, ...grid.arguments, filter, group_by: "environment_id" };
       const frame = await call("aggregate_rl_env_series", request, {
         max_series: Math.max(1, run.info.environments_count),
       });
@@ -61,7 +62,8 @@ export function heatmapPanel() {
       const content = heatmap(sorted, { grid, noun: axis.noun, gutter: GUTTER, byValue, selected: state.at, onpick });
       const width = grid.width > 1 ? `, ${count(grid.width, axis.noun)} a cell` : "";
       // The curve above already shows this query's warnings.
-      return { content, subtitle: `among ${count(sorted.length, "environment")}${width}`, warnings: [] };
+      const subtitle = `${pinnedWords(series)}among ${count(sorted.length, "environment")}${width}`;
+      return { content, subtitle, note: mixingNote(series), warnings: [] };
     };
     return panel.show({ title: "The odd ones", depends: [byValue, state.at], load, draw });
   };

@@ -1,15 +1,27 @@
 // The choices that the Environments and Episodes views share.
 
-import { button, h } from "../dom.js";
-import { quoted, FUNCTIONS, attribute, label, metricOptions } from "../selectors.js";
+import { h } from "../dom.js";
+import { NO_EXPLANATION, selection } from "../navigation.js";
+import { functionsFor } from "../run.js";
+import { attribute, bins, label, metricOptions, quoted } from "../selectors.js";
 import { go } from "../state.js";
 import { select, textBox, toggle } from "../widgets/controls.js";
+import { labelPicker } from "./label-picker.js";
 
-const NO_PLACE = { from: null, to: null, at: null, until: null, page: null };
+const BINS = 4;
+const NO_PLACE = { from: null, to: null, tick: null, ...selection(null, null) };
 
 export function dataToggle() {
   const control = toggle("Data", { training: "Training", evaluation: "Evaluation" }, (data) =>
-    go({ data: data === "training" ? null : data, env: null, page: null }),
+    go({
+      data: data === "training" ? null : data,
+      env: null,
+      pin: null,
+      episode: null,
+      tick: null,
+      page: null,
+      ...NO_EXPLANATION,
+    }),
   );
   control.update = (run) => {
     control.hidden = !run.hasBothKinds;
@@ -18,12 +30,19 @@ export function dataToggle() {
   return control;
 }
 
+function groupingsOf({ path, kind }) {
+  const byValue = { value: attribute(path), label: path, group: "Attribute" };
+  const binned = { ...byValue, value: bins(path, BINS) };
+  // A whole number may be a measure, or the id of a task.
+  const ways = { string_set: [], float: [binned], int: [binned, { ...byValue, label: `${path}, each value` }] };
+  return ways[kind] ?? [byValue];
+}
+
 function groupings(run, series) {
-  const attributes = run.attributes.filter(({ kind }) => kind !== "string_set");
   return [
     { value: "", label: "Nothing" },
-    ...attributes.map(({ path }) => ({ value: attribute(path), label: path, group: "Attribute" })),
-    ...[...series.labelKeys].map((key) => ({ value: label(key), label: key, group: "Label" })),
+    ...run.attributes.flatMap(groupingsOf),
+    ...series.mixed.map(([key]) => ({ value: label(key), label: key, group: "Label" })),
     { value: attribute("environment_id"), label: "Environment" },
   ];
 }
@@ -36,19 +55,20 @@ function example(run, summary) {
 }
 
 export function toolbar() {
-  const series = select("Series", (id) => go({ series: id, page: null }));
-  const fn = select("Summary", (value) => go({ fn: value, page: null }));
-  const data = dataToggle();
+  const series = select("Series", (id) => go({ series: id, page: null, ...NO_EXPLANATION }));
+  const fn = select("Summary", (value) => go({ fn: value, page: null, ...NO_EXPLANATION }));
+  const [data, labels] = [dataToggle(), labelPicker()];
   const axis = toggle("Along", { rl_step: "RL step", episode: "Episode" }, (value) => go({ axis: value, ...NO_PLACE }));
   const group = select("Group by", (value) => go({ group: value }));
   const filter = textBox("Filter", "", (value) => go({ filter: value, page: null }));
-  const element = h("div.toolbar", {}, series, fn, data, axis, group, filter);
+  const element = h("div.toolbar", {}, series, fn, labels, data, axis, group, filter);
   element.update = (state, run, chosen, metrics = run.metrics) => {
     const options = groupings(run, chosen.series);
     // A grouping typed into the URL, such as a condition, is offered too.
     const typed = state.group && !options.some(({ value }) => value === state.group) ? [state.group] : [];
     series.set(chosen.series.id, metricOptions(metrics));
-    fn.set(chosen.fn, FUNCTIONS);
+    fn.set(chosen.fn, functionsFor(chosen.series));
+    labels.update(run.labels, run.picked);
     data.update(run);
     axis.set(chosen.axis.key);
     axis.hidden = !chosen.series.episodic;
@@ -58,5 +78,3 @@ export function toolbar() {
   };
   return element;
 }
-
-export const zoomOut = () => button("Whole run", () => go({ from: null, to: null }), { className: "accented" });

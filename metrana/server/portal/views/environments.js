@@ -3,6 +3,7 @@
 import { h } from "../dom.js";
 import { curvePanel } from "../panels/curve.js";
 import { environmentTable } from "../panels/environment-table.js";
+import { explanationPanel } from "../panels/explanation.js";
 import { nonFiniteBanner } from "../panels/non-finite.js";
 import { heatmapPanel } from "../panels/odd-ones.js";
 import { toolbar } from "../panels/toolbar.js";
@@ -10,16 +11,17 @@ import { choices } from "../run.js";
 
 export function environmentsView() {
   const [tools, banner] = [toolbar(), nonFiniteBanner()];
-  const panels = [curvePanel("environment", 240), heatmapPanel(), environmentTable()];
-  const [curve, heatmap, table] = panels.map(({ element }) => element);
+  const panels = [curvePanel("environment", 240), heatmapPanel(), environmentTable(), explanationPanel()];
+  const [curve, heatmap, table, why] = panels.map(({ element }) => element);
   table.classList.add("tall");
   return {
-    element: h("div.view", {}, tools, banner, h("div.split", {}, h("div.stack", {}, curve, heatmap), table)),
+    element: h("div.view", {}, tools, banner, h("div.split", {}, h("div.stack", {}, curve, why, heatmap), table)),
     keys: panels[2].keys,
-    update(state, run) {
+    async update(state, run) {
       const chosen = choices(state, run);
       tools.update(state, run, chosen);
-      return Promise.all([...panels.map((panel) => panel.update(state, run, chosen)), banner.update(run)]);
+      await Promise.all([...panels.map((panel) => panel.update(state, run, chosen)), banner.update(run)]);
+      await panels[0].markChanges();
     },
   };
 }

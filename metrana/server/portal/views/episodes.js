@@ -1,12 +1,15 @@
 // The spread of episodes along the run, and the worst and the best of them.
 
-import { column, rowNumbers } from "../api.js";
-import { chooseColumns, runColumns, summaryColumn, usualColumns } from "../columns.js";
+import { chooseColumns, pathsOf, runColumns, summaryColumn, usualColumns } from "../columns.js";
 import { h, notice } from "../dom.js";
-import { integer, span } from "../format.js";
-import { openEpisode } from "../navigation.js";
+import { span } from "../format.js";
+import { mixingNote, pinnedWords } from "../labels.js";
+import { moveSelection } from "../navigation.js";
 import { curvePanel } from "../panels/curve.js";
-import { moveSelection } from "../panels/environment-table.js";
+import { episodeRows } from "../panels/episode-rows.js";
+import { explanationPanel } from "../panels/explanation.js";
+import { nonFiniteBanner } from "../panels/non-finite.js";
+import { overlayButtons } from "../panels/ticks.js";
 import { toolbar } from "../panels/toolbar.js";
 import { choices } from "../run.js";
 import { range } from "../selectors.js";
@@ -14,20 +17,30 @@ import { go } from "../state.js";
 import { checklist } from "../widgets/controls.js";
 import { Panel } from "../widgets/panel.js";
 import { scrubber } from "../widgets/scrubber.js";
-import { pager, table } from "../widgets/table.js";
+import { pager } from "../widgets/table.js";
 
 const PAGE = 10;
 
 function ranking(name, title, direction) {
   const menu = checklist("Columns", (keys) => go({ column: keys }));
-  const panel = new Panel(name, { tools: [menu] });
-  panel.update = (state, run, { axis, filter, fn, selection, series }) => {
+  const overlay = overlayButtons();
+  const panel = new Panel(name, { tools: [overlay, menu] });
+  panel.update = async (state, run, chosen) => {
+    const { axis, filter, fn, selection, series } = chosen;
     const main = summaryColumn(series, fn);
-    const picked = chooseColumns(menu, runColumns(run), state.column ?? usualColumns(run), [main]);
+    const picked = chooseColumns(
+      menu,
+      runColumns(
+        run,
+        run.metrics.filter(({ episodic }) => episodic),
+      ),
+      state.column ?? usualColumns(run),
+      [main],
+    );
     const bounds = selection ?? (state.from != null ? [state.from, state.to] : null);
     const page = state.page ?? 0;
     const request = {
-      run: run.name,
+      ...run.scope,
       x_range: bounds ? range(axis, ...bounds) : undefined,
       filter,
       order_by: `${main.text} ${direction}`,
@@ -37,48 +50,49 @@ function ranking(name, title, direction) {
       skip: page * PAGE,
     };
     const draw = (frame) => {
-      const subtitle = `by ${main.label}, ${bounds ? `in ${span(axis.noun, ...bounds)}` : "in the whole run"}`;
+      const subtitle = `${pinnedWords(series)}by ${main.label}, ${bounds ? `in ${span(axis.noun, ...bounds)}` : "in the whole run"}`;
       const total = frame.attrs.total_count;
       if (!total)
         return {
           subtitle,
           content: notice("No episodes have ended here", "Loosen the filter, or move along the run."),
         };
-      const [names, episodes, firsts, lasts] = frame.columns.map(({ values }) => values);
-      const steps = (row) =>
-        lasts[row] > firsts[row] ? `${integer(firsts[row])}–${integer(lasts[row])}` : integer(firsts[row]);
-      const columns = [
-        { label: "environment", values: names },
-        { label: "episode", values: episodes },
-        ...picked.read(frame).map((each) => ({ ...each, sort: null, bar: false })),
-        { label: "RL steps", values: column(frame, "first_rl_step"), cell: steps },
-      ];
-      const open = (row) => openEpisode(names[row], episodes[row]);
-      return { subtitle, content: [table(columns, rowNumbers(frame), { open }), pager(page, PAGE, total)] };
+      const columns = picked.read(frame).map((each) => ({ ...each, sort: null, bar: false }));
+      const content = [episodeRows(frame, columns), pager(page, PAGE, total)];
+      return { subtitle, content, note: mixingNote(series), exported: { attributes: pathsOf(run) } };
     };
-    return panel.show({ title, depends: [bounds, main.key], load: (call) => call("fetch_rl_episodes", request), draw });
+    await panel.show({ title, depends: [bounds, main.key], load: (call) => call("fetch_rl_episodes", request), draw });
+    overlay.update(panel, run, chosen);
   };
   return panel;
 }
 
 export function episodesView() {
-  const tools = toolbar();
+  const [tools, banner, why] = [toolbar(), nonFiniteBanner(), explanationPanel()];
   const scrub = scrubber(moveSelection, { idle: "All" });
   const panels = [curvePanel("episode", 220), ranking("worst", "Worst", "ASC"), ranking("best", "Best", "DESC")];
   const [curve, worst, best] = panels.map(({ element }) => element);
   const unended = notice(
     "No episode is known to have ended",
-    "Running ones are listed too. log_rl_episode marks an end.",
+    "This run has logged no result of an episode, so running ones are listed too.",
   );
-  const content = h("div.stack", {}, curve, unended, h("div.panel", {}, scrub), h("div.split.even", {}, worst, best));
+  const content = h(
+    "div.stack",
+    {},
+    curve,
+    why.element,
+    unended,
+    h("div.panel", {}, scrub),
+    h("div.split.even", {}, worst, best),
+  );
   const empty = notice(
     "This run has no episodes",
-    "Its series were logged with episode=None. See them under Environments or Steps.",
+    "Its series are one endless stream. See them under Environments or Steps.",
   );
   return {
-    element: h("div.view", {}, tools, content, empty),
+    element: h("div.view", {}, tools, banner, content, empty),
     keys: scrub.keys,
-    update(state, run) {
+    async update(state, run) {
       const metrics = run.metrics.filter(({ episodic }) => episodic);
       tools.hidden = content.hidden = !metrics.length;
       empty.hidden = metrics.length > 0;
@@ -90,7 +104,8 @@ export function episodesView() {
       curve.hidden = !run.marksEnds;
       unended.hidden = run.marksEnds;
       const shown = panels.filter(({ element }) => !element.hidden);
-      return Promise.all(shown.map((panel) => panel.update(state, run, chosen)));
+      await Promise.all([...[...shown, why].map((panel) => panel.update(state, run, chosen)), banner.update(run)]);
+      if (run.marksEnds) await panels[0].markChanges();
     },
   };
 }

@@ -1,89 +1,136 @@
-// The run's own series, one point an update, and its attributes.
+// The run's own series, such as losses, and its attributes.
 
-import { call } from "../api.js";
+import { ask, call } from "../api.js";
 import { fill, h, notice } from "../dom.js";
+import { count, integer, moment, number } from "../format.js";
+import { moveSelection, selection } from "../navigation.js";
+import { newestOnly } from "../newest-only.js";
 import { bucketLines, bucketWidth, labelsOf } from "../panels/bucket-lines.js";
-import { metricsOf, quoted } from "../selectors.js";
-import { go } from "../state.js";
+import { nonFiniteBanner } from "../panels/non-finite.js";
+import { AXES, metricsOf, quoted } from "../selectors.js";
+import { current, go, refresh } from "../state.js";
 import { lineColor } from "../theme.js";
 import { chart } from "../widgets/chart.js";
 import { textBox } from "../widgets/controls.js";
+import { Cursor } from "../widgets/cursor.js";
+import { zoomAt } from "../widgets/looks.js";
 import { Panel } from "../widgets/panel.js";
-import { facts, pager } from "../widgets/table.js";
+import { scrubber } from "../widgets/scrubber.js";
+import { sections } from "../widgets/sections.js";
+import { facts } from "../widgets/table.js";
 
-const PAGE = 12;
+const OPEN_AT_FIRST = 9;
 const BUCKETS = 512;
 
-function showChart(panel, state, run, metric) {
-  const series = `${quoted(metric)}(filter=(evaluation IN ["false", "true"]))`;
+/** [x, first RL step, last RL step] for each bucket. A metric's own steps may count anything, such as frames. */
+async function rlStepsOf(run, metric, frame) {
+  if (run.info.latest_rl_step == null) return frame.columns[1].values.map((x) => [x, x, x]).sort(([a], [b]) => a - b);
+  return (await ask("private/rl-steps", { run: run.name, metric, ...frame.attrs.grid })).value;
+}
+
+/** Draws a metric, and puts its cursor at the RL step `at`. Resolves to its last step. */
+async function showMetric(panel, run, metric, at) {
+  const zoom = zoomAt([run.uid, metric], refresh);
+  const series = `${quoted(metric)}(scale=ML_STEP, filter=(evaluation IN ["false", "true"]))`;
+  const request = {
+    runs: [run.name],
+    series,
+    x_range: zoom.range && { type: "StepRange", values: zoom.range },
+    buckets_count: BUCKETS,
+  };
+  const cursor = (panel.cursor ??= new Cursor());
   const draw = (frame) => {
     const lines = bucketLines(frame).map((line, index) => ({
       ...line,
-      label:
-        [labelsOf(line.key, metric), line.key.includes("evaluation=true") && "evaluation"].filter(Boolean).join(", ") ||
-        metric,
+      label: [labelsOf(line), line.labels.evaluation && "evaluation"].filter(Boolean).join(", ") || metric,
       color: lineColor(index),
     }));
-    if (!lines.length) return { content: notice("No points yet") };
-    const width = bucketWidth(frame);
-    const selected = state.axis === "episode" ? undefined : state.at;
-    const onpick = run.metrics.length
-      ? (at) => go({ view: "environments", axis: null, at, until: at + width - 1, page: null })
-      : undefined;
-    return { content: chart(lines, { height: 150, noun: "step", width, selected, onpick }) };
+    panel.shown = { frame, lines };
+    if (!lines.length && !zoom.range) return { content: notice("No points yet") };
+    const onpick = async (x) => {
+      const [, first, last] = (await rlStepsOf(run, metric, frame)).find(([label]) => label === x);
+      if (!run.metrics.length) moveSelection(first, 0);
+      else if (first > run.info.latest_rl_step)
+        panel.describe(`step ${integer(x)} lies beyond the environments' RL steps`);
+      else go({ view: "environments", axis: null, ...selection(first, last) });
+    };
+    const named = lines.some(({ label }) => label !== metric);
+    return {
+      content: chart(lines, {
+        title: metric,
+        height: 150,
+        noun: "step",
+        width: bucketWidth(frame),
+        zoom,
+        named,
+        cursor,
+        onpick,
+      }),
+    };
   };
-  const load = (ask) => ask("fetch_float_series_buckets", { runs: [run.name], series, buckets_count: BUCKETS });
-  return panel.show({ title: metric, depends: state.at, load, draw });
+  await panel.show({ title: metric, load: (fetch) => fetch("fetch_float_series_buckets", request), draw });
+  const { frame, lines } = panel.shown ?? {};
+  if (!frame?.length) return 0;
+  const [x] =
+    (at != null && (await rlStepsOf(run, metric, frame).catch(() => [])).findLast(([, first]) => first <= at)) || [];
+  const values = lines.map((line) =>
+    number(line.y[x == null ? line.x.length - 1 : line.x.findLastIndex((each) => each <= x)], 4),
+  );
+  const pooled = bucketWidth(frame) > 1 ? `, mean of ${count(bucketWidth(frame), "step")}` : "";
+  cursor.pin(x ?? null);
+  if (at != null && x == null) panel.describe("no point yet");
+  else panel.describe(`${values.slice(0, 3).join(", ")} at step ${integer(x ?? frame.attrs.grid.last)}${pooled}`);
+  return frame.attrs.grid.last;
 }
 
 export function metricsView() {
-  const search = textBox("Search", "Part of a metric's or an attribute's name", (value) =>
-    go({ search: value, page: null }),
+  const search = textBox(
+    "Search",
+    "A metric or an attribute",
+    (find) => go({ find, closed: null }, { replace: true }),
+    { asYouType: true },
   );
-  const attributes = new Panel("attributes");
-  const [grid, footer] = [h("div.charts"), h("div")];
-  let [panels, listed] = [[], null];
+  const [attributes, banner, charts, footer] = [
+    new Panel("attributes"),
+    nonFiniteBanner(),
+    sections(OPEN_AT_FIRST),
+    h("div"),
+  ];
+  const scrub = scrubber((to) => go({ ...selection(to, null), axis: null }, { replace: true }));
   attributes.element.classList.add("tall");
-  const content = h("div.split.narrow", {}, h("div.stack", {}, grid, footer), attributes.element);
+  const content = h("div.split.narrower", {}, h("div.stack", {}, charts, footer), attributes.element);
+  const tools = h("div.toolbar.sticky", {}, search, h("div.panel.grown", {}, scrub));
 
   return {
-    element: h("div.view", {}, h("div.toolbar", {}, search), content),
-    async update(state, run) {
-      const matches = (name) => name.toLowerCase().includes((state.search ?? "").toLowerCase());
+    element: h("div.view", {}, tools, banner, content),
+    keys: scrub.keys,
+    update: newestOnly(async (state, run) => {
+      const matches = (name) => name.toLowerCase().includes((state.find ?? "").toLowerCase());
+      const at = state.axis === "episode" ? undefined : state.at;
+      search.set(state.find);
       const definitions = await call("list_metric_definitions", { runs: [run.name] });
-      const all = metricsOf(definitions.value).filter(({ scale, metric }) => scale === "ML_STEP" && matches(metric));
-      const page = state.page ?? 0;
-      const metrics = all.slice(page * PAGE, (page + 1) * PAGE).map(({ metric }) => metric);
-      search.set(state.search);
-      if (listed !== JSON.stringify(metrics)) {
-        listed = JSON.stringify(metrics);
-        panels = metrics.map(() => new Panel("metric"));
-        fill(
-          grid,
-          panels.map(({ element }) => element),
-        );
-      }
-      const advice = state.search
-        ? "Clear the search."
-        : "Log losses and other values of the whole run with metrana.log.";
-      fill(footer, !all.length && notice("No metrics", advice), all.length > PAGE && pager(page, PAGE, all.length));
+      const metrics = metricsOf(definitions.value).filter(({ metric }) => matches(metric));
+      const advice = state.find ? "Clear the search." : "This run has logged no series of its own, such as a loss.";
+      fill(footer, !metrics.length && notice("No metrics", advice));
       const draw = ({ value }) => {
-        const entries = value.filter(([path]) => matches(path));
-        return {
-          content: entries.length
-            ? h("div.scroller", {}, facts(entries))
-            : notice("No attributes", "Log some with metrana.log_config."),
-        };
+        const entries = value
+          .filter(([path]) => matches(path))
+          .map(([path, held]) => [path, path === "sys/created_at" ? moment(held) : held]);
+        return { content: entries.length ? h("div.scroller", {}, facts(entries)) : notice("No attribute matches") };
       };
-      await Promise.all([
-        ...metrics.map((metric, index) => showChart(panels[index], state, run, metric)),
-        attributes.show({
-          title: "Attributes",
-          depends: state.search,
-          load: (ask) => ask("list_run_attributes", { run: run.name }),
-          draw,
-        }),
+      const load = (fetch) => fetch("list_run_attributes", { run: run.name });
+      const [ends] = await Promise.all([
+        Promise.all(charts.update(state, metrics).map(([{ metric }, panel]) => showMetric(panel, run, metric, at))),
+        attributes.show({ title: "Attributes", depends: state.find, load, draw }),
+        banner.update(run),
       ]);
-    },
+      const latest = run.info.latest_rl_step;
+      const axis = latest == null ? { noun: "step" } : AXES.rl_step;
+      scrub.set({
+        axis,
+        position: current().axis === "episode" ? undefined : current().at,
+        latest: latest ?? Math.max(0, ...ends),
+      });
+    }),
   };
 }

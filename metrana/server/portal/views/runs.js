@@ -1,122 +1,189 @@
-// The project's runs, with a curve for each ticked one.
+// The project's runs, and curves that compare the ticked ones.
 
-import { call, column, rowNumbers } from "../api.js";
-import { attributeColumn, chooseColumns, offeredColumns, ordering } from "../columns.js";
-import { h, notice, swatch } from "../dom.js";
-import { moment } from "../format.js";
-import { comparisonPanel } from "../panels/comparison.js";
-import { metricsOf, quoted } from "../selectors.js";
-import { freshLink, go } from "../state.js";
-import { lineColor } from "../theme.js";
-import { checklist, textBox } from "../widgets/controls.js";
+import { ask, call, column } from "../api.js";
+import { failure, fill, h, notice } from "../dom.js";
+import { pickedLabels, valuesByKey, withLabels } from "../labels.js";
+import { newestOnly } from "../newest-only.js";
+import { labelPicker } from "../panels/label-picker.js";
+import { AXES, showComparison, showScores } from "../runs/comparison.js";
+import { EXPERIMENT, groupsOf } from "../runs/grouping.js";
+import { runTable } from "../runs/run-table.js";
+import { tickedAmong } from "../runs/ticked.js";
+import { allOf, containing, metricOptions, metricsOf } from "../selectors.js";
+import { go } from "../state.js";
+import { select, textBox, toggle } from "../widgets/controls.js";
 import { Panel } from "../widgets/panel.js";
-import { pager, table } from "../widgets/table.js";
+import { sections } from "../widgets/sections.js";
 
-const PAGE = 25;
-const TICKED_AT_FIRST = 6;
-const MOST_DIFFERENCES = 4;
-const FIELDS = { name: attributeColumn("sys/name"), status: attributeColumn("sys/status") };
+const MOST_RUNS = 10_000;
+const OPEN_AT_FIRST = 6;
 
-export const statusPill = (status) => h("span.status", { "data-status": status }, status);
+/** What these runs logged. A metric of evaluation is one of its own. */
+async function metricsOfRuns(runs) {
+  if (!runs.length) return [];
+  const { value } = await ask("private/series", { runs });
+  const ofKind = (evaluation) =>
+    metricsOf(
+      value.filter(({ labels }) => Boolean(labels.evaluation) === evaluation),
+      evaluation,
+    ).map((each) => ({ ...each, plainId: each.id }));
+  const marked = (each) => ({
+    ...each,
+    id: `evaluation:${each.id}`,
+    title: `${each.metric} (evaluation)`,
+    section: "Evaluation",
+  });
+  return [...ofKind(false), ...ofKind(true).map(marked)];
+}
 
-/** What the ticked runs logged. Attributes that differ among them make the first columns. */
-async function survey(runs) {
-  if (!runs.length) return { metrics: [], paths: [], differing: [], experimentOf: new Map() };
-  const [rows, rl, runLevel, ...attributes] = await Promise.all([
-    call("fetch_runs", { filter: `attr(sys/name) IN [${runs.map(quoted).join(", ")}]` }),
-    call("list_rl_env_metric_definitions_across_runs", { runs }),
-    call("list_metric_definitions", { runs }),
-    ...runs.map((run) => call("list_run_attributes", { run })),
+async function survey(state) {
+  const named = state.search && `attr(sys/name) ~= ${containing(state.search)}`;
+  const listing = { filter: allOf(state.filter, named), include_siblings: state.siblings ? true : undefined };
+  const frame = await call("fetch_runs", { ...listing, max_runs: MOST_RUNS });
+  const matching = column(frame, "name");
+  const runs = tickedAmong(matching, state);
+  const path = state.lines === "experiment" ? EXPERIMENT : state.lines;
+  const [ofAll, ofTicked, attributes, groups] = await Promise.all([
+    metricsOfRuns(matching),
+    metricsOfRuns(runs),
+    ask("private/run-attributes", { runs: matching }),
+    path && runs.length ? groupsOf(runs, path) : undefined,
   ]);
-  const maps = attributes.map(({ value }) => new Map(value));
-  const paths = [...new Set(maps.flatMap((map) => [...map.keys()]))].sort();
-  const differs = (path) =>
-    path.startsWith("config/") && new Set(maps.map((map) => JSON.stringify(map.get(path)))).size > 1;
+  const labels = valuesByKey(ofAll.flatMap(({ stored }) => stored));
+  const picked = pickedLabels(state, labels);
+  // The table has columns for what any run logged, and the charts offer what the ticked ones did.
+  const [listed, metrics] = [ofAll, ofTicked].map((logged) => logged.map((each) => withLabels(each, picked)));
+  const series = metrics.find(({ id }) => id === state.series) ?? metrics[0];
+  const results = listed.filter(({ scale }) => scale === "EPISODE");
+  const scored = results.find(({ id }) => id === state.series) ?? results[0];
   return {
-    paths,
-    metrics: metricsOf([...rl.value, ...runLevel.value]),
-    differing: paths.filter(differs).slice(0, MOST_DIFFERENCES),
-    experimentOf: new Map(rowNumbers(rows).map((row) => [column(rows, "name")[row], column(rows, "experiment")[row]])),
+    listing,
+    matching,
+    runs,
+    groups,
+    total: frame.attrs.total_count,
+    attributes: attributes.value,
+    listed,
+    metrics,
+    series,
+    scored,
+    labels,
+    picked,
   };
 }
 
-function runTable(frame, state, ticked, picked, order) {
-  const names = column(frame, "name");
-  const address = (row) => freshLink({ view: "environments", run: names[row] });
-  const nameCell = (row) => {
-    const index = ticked.indexOf(names[row]);
-    const flip = () =>
-      go({ pick: index < 0 ? [...ticked, names[row]] : ticked.toSpliced(index, 1) }, { replace: true });
-    return [
-      h("input", { type: "checkbox", checked: index >= 0, onchange: flip, "aria-label": `Compare ${names[row]}` }),
-      swatch(index < 0 || state.lines === "experiment" ? "transparent" : lineColor(index)),
-      h("a", { href: address(row) }, names[row]),
-    ];
-  };
-  const columns = [
-    { label: "run", sort: FIELDS.name.key, values: names, cell: nameCell },
-    { label: "status", sort: FIELDS.status.key, cell: (row) => statusPill(column(frame, "status")[row]) },
-    { label: "experiment", values: column(frame, "experiment") },
-    { label: "started", cell: (row) => moment(column(frame, "created_at")[row]) },
-    ...picked.read(frame),
+function groupings(attributes) {
+  const config = attributes.filter(({ path }) => path.startsWith("config/"));
+  const options = (group, paths) =>
+    paths.map(({ path }) => ({ value: path, label: path.slice("config/".length), group }));
+  return [
+    { value: "", label: "Nothing" },
+    { value: "experiment", label: "Experiment" },
+    ...options(
+      "Config that differs",
+      config.filter(({ values }) => values > 1),
+    ),
+    ...options(
+      "Other config",
+      config.filter(({ values }) => values <= 1),
+    ),
   ];
-  return table(columns, rowNumbers(frame), { order, open: (row) => (location.hash = address(row)) });
 }
 
 export function runsView() {
-  const filter = textBox("Filter", 'e.g. attr(config/lr) < 0.001 AND attr(sys/status) == "finished"', (value) =>
-    go({ filter: value, page: null, pick: null }),
+  const [typed, quiet] = [{ asYouType: true }, { showLabel: false }];
+  const anew = { page: null, pick: null, omit: null };
+  const search = textBox(
+    "Search",
+    "Part of a run's name",
+    (value) => go({ search: value, ...anew }, { replace: true }),
+    typed,
   );
-  const menu = checklist("Columns", (keys) => go({ column: keys }));
-  const [comparison, panel] = [comparisonPanel(), new Panel("runs", { tools: [menu] })];
-  const content = h("div.view", {}, h("div.toolbar", {}, filter), comparison.element, panel.element);
+  const filter = textBox("Filter", 'e.g. attr(config/lr) < 0.001 AND attr(sys/status) == "finished"', (value) =>
+    go({ filter: value, ...anew }),
+  );
+  const grouping = select("Group by", (lines) => go({ lines }));
+  const axisChoice = select("Along", (axis) => go({ axis }));
+  const chartsChoice = toggle("Charts", { one: "One metric", all: "All metrics" }, (value) =>
+    go({ charts: value === "all" ? value : null }),
+  );
+  const find = textBox(
+    "Metrics",
+    "Part of a metric's name",
+    (value) => go({ find: value, closed: null }, { replace: true }),
+    typed,
+  );
+  const seriesChoice = select("Series", (series) => go({ series }), quiet);
+  const [labels, list, many] = [labelPicker(), runTable(), sections(OPEN_AT_FIRST)];
+  const [main, scores, fault] = [new Panel("comparison", { tools: [seriesChoice] }), new Panel("scores"), h("div")];
+  const single = h("div.beside", {}, main.element, scores.element);
+  const results = h("div.stack", {}, single, many, list.element);
+  const content = h(
+    "div.view",
+    {},
+    h("div.toolbar", {}, search, filter, grouping, labels, axisChoice, chartsChoice, find),
+    fault,
+    results,
+  );
   const empty = notice(
     "No runs in this project yet",
     "Start a training, or run ",
     h("code", {}, "metrana demo"),
     ". They will appear here.",
   );
-  empty.hidden = true;
+  empty.hidden = scores.element.hidden = find.hidden = true;
+
+  function showCharts(state, { runs, groups, total, metrics, series }) {
+    const axisName = Object.hasOwn(AXES, state.axis) ? state.axis : "rl_step";
+    const compared = { runs, groups, total, axis: AXES[axisName], label: state.label };
+    const showsAll = state.charts === "all";
+    axisChoice.set(
+      axisName,
+      Object.entries(AXES).map(([value, { label }]) => ({ value, label })),
+    );
+    chartsChoice.set(showsAll ? "all" : "one");
+    seriesChoice.set(series?.id, metricOptions(metrics));
+    seriesChoice.hidden = !series;
+    find.set(state.find);
+    find.hidden = many.hidden = !showsAll;
+    single.hidden = showsAll;
+    scores.element.hidden = !groups || !series || series.scale === "ENVIRONMENT_STEP";
+    if (!showsAll)
+      return [
+        showComparison(main, series, compared, { height: 280, isMain: true }),
+        !scores.element.hidden && showScores(scores, series, compared),
+      ];
+    const sought = metrics.filter(({ title }) => title.toLowerCase().includes((state.find ?? "").toLowerCase()));
+    return many
+      .update(state, sought)
+      .map(([metric, panel]) => showComparison(panel, metric, compared, { height: 170 }));
+  }
+
+  const update = newestOnly(async (state) => {
+    let surveyed;
+    try {
+      surveyed = await survey(state);
+    } catch (error) {
+      if (error.passing) throw error;
+      results.hidden = true;
+      return fill(fault, failure(error));
+    }
+    fill(fault);
+    results.hidden = false;
+    content.hidden = !surveyed.total && !surveyed.listing.filter;
+    empty.hidden = !content.hidden;
+    grouping.set(state.lines ?? "", groupings(surveyed.attributes));
+    labels.update(surveyed.labels, surveyed.picked);
+    list.showTicked(surveyed);
+    await Promise.all([list.update(state, surveyed), ...showCharts(state, surveyed)]);
+  });
 
   return {
     element: h("div", {}, content, empty),
-    async update(state) {
+    update(state) {
+      search.set(state.search);
       filter.set(state.filter);
-      // The table shows a faulty filter's error.
-      const newest = await call("fetch_runs", { filter: state.filter, max_runs: TICKED_AT_FIRST }).catch(() => null);
-      content.hidden = newest?.length === 0 && !state.filter;
-      empty.hidden = !content.hidden;
-      const ticked = state.pick ?? (newest ? column(newest, "name") : []);
-      const { metrics, paths, differing, experimentOf } = await survey(ticked);
-      const offered = offeredColumns(
-        paths,
-        metrics.filter(({ scale }) => scale === "ML_STEP"),
-      );
-      const usual = ["max:ML_STEP:total_env_steps", ...differing.map((path) => attributeColumn(path).key)];
-      const picked = chooseColumns(menu, offered, state.column ?? usual);
-      const order = ordering(state, [...Object.values(FIELDS), ...picked.columns]);
-      const page = state.page ?? 0;
-      const request = {
-        filter: state.filter,
-        order_by: order?.text,
-        ...picked.arguments,
-        max_runs: PAGE,
-        skip: page * PAGE,
-      };
-      const draw = (frame) => ({
-        content: frame.attrs.total_count
-          ? [runTable(frame, state, ticked, picked, order), pager(page, PAGE, frame.attrs.total_count)]
-          : notice("No run matches", "Loosen the filter."),
-      });
-      await Promise.all([
-        panel.show({
-          title: "Runs",
-          depends: [ticked, order, state.lines],
-          load: (ask) => ask("fetch_runs", request),
-          draw,
-        }),
-        comparison.update(state, ticked, metrics, experimentOf),
-      ]);
+      return update({ ...state, lines: state.lines === "run" ? undefined : state.lines });
     },
   };
 }

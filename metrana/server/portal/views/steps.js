@@ -1,169 +1,147 @@
-// Inside one episode or RL step, for one environment or several overlaid.
+// The episode page: inside one episode or RL step, for one environment or several overlaid.
 
-import { call, column } from "../api.js";
-import { fill, h, notice } from "../dom.js";
-import { count, integer, span } from "../format.js";
+import { ask } from "../api.js";
+import { fill, h, keepChildren, notice } from "../dom.js";
+import { environmentPicker } from "../episode/environment-picker.js";
+import { factsPanel, historyPanel } from "../episode/episode-facts.js";
+import { locate, rlStepsOf } from "../episode/locating.js";
+import { showMedia } from "../episode/media.js";
+import { showStepChart } from "../episode/step-charts.js";
+import { stepTable } from "../episode/step-table.js";
+import { showTrace, traceCharts } from "../episode/traces.js";
+import { NO_STEP } from "../navigation.js";
 import { newestOnly } from "../newest-only.js";
-import { bucketLines, bucketWidth, labelsOf } from "../panels/bucket-lines.js";
-import { environmentPicker } from "../panels/environment-picker.js";
-import { amongNames, factsPanel, historyPanel } from "../panels/episode-facts.js";
-import { stepTable } from "../panels/step-table.js";
+import { labelPicker } from "../panels/label-picker.js";
 import { dataToggle } from "../panels/toolbar.js";
-import { AXES, anchor, range, selector } from "../selectors.js";
+import { selector } from "../selectors.js";
 import { current, go } from "../state.js";
-import { lineColor } from "../theme.js";
-import { chart } from "../widgets/chart.js";
 import { textBox, toggle } from "../widgets/controls.js";
+import { Cursor } from "../widgets/cursor.js";
 import { Panel } from "../widgets/panel.js";
 import { scrubber } from "../widgets/scrubber.js";
 
-const BUCKETS = 1024;
-const MOST_CHARTS = 8;
+const MOST_CHARTS = 9;
 
-async function someEnvironment(run) {
-  const filter = `${selector(run.metrics.at(-1))} EXISTS`;
-  const frame = await call("fetch_rl_envs", { run: run.name, at: range(AXES.rl_step), filter, max_environments: 1 });
-  return frame.length ? frame : call("fetch_rl_envs", { run: run.name, max_environments: 1 });
+/** Those that the search finds, with the one that a link came for first. `lead` may go on with labels or an index. */
+function sought(items, nameOf, { search = "", lead = "" }) {
+  const leads = (item) =>
+    [nameOf(item), nameOf(item).split("{")[0]].some(
+      (name) => lead === name || ["{", "["].some((next) => lead.startsWith(name + next)),
+    );
+  const found = items.filter((item) => nameOf(item).toLowerCase().includes(search.toLowerCase()));
+  return found.sort((a, b) => leads(b) - leads(a));
 }
 
-/** Which environments are shown, where on the timeline, and which episode that is for each. */
-async function locate(state, run) {
-  const names = state.env?.length ? state.env : column(await someEnvironment(run), "environment_id");
-  const stepMetrics = run.metrics.filter(({ scale }) => scale === "ENVIRONMENT_STEP");
-  const byEpisode = state.by !== "rl_step" && run.metrics.some(({ episodic }) => episodic);
-  const [axis, key] = byEpisode ? [AXES.episode, "episode"] : [AXES.rl_step, "rlstep"];
-  const at = anchor(axis, state[key] ?? run.info[axis.latest] ?? 0);
-  const frame = await call("fetch_rl_envs", { run: run.name, at, filter: amongNames(names) });
-  const episodes = new Map(
-    column(frame, "environment_id").map((name, row) => [name, column(frame, "current_episode")[row]]),
-  );
-  const latest = Math.max(0, ...column(frame, axis.latest));
-  const position = state[key] ?? latest;
-  const matching = stepMetrics.filter(
-    ({ metric, episodic }) => (episodic || !byEpisode) && metric.includes(state.search ?? ""),
-  );
-  const metrics = matching.slice(0, MOST_CHARTS);
-  return {
-    ...{ names, axis, byEpisode, episodes, latest, position, metrics, matching },
-    environment: names[0],
-    at: anchor(axis, position),
-    ownAnchor: anchor(axis, byEpisode ? (episodes.get(names[0]) ?? position) : position),
-    selectors: metrics.map(selector),
-    // The scrubber may have moved on while this was loading.
-    held: current()[key],
-    run: run.name,
-    hasChoiceOfMetrics: stepMetrics.length > 1,
-    move: (to) => ({ [key]: to, step: null }),
+/** A trace, a text or a video has its labels in its name. */
+function ofPicked(items, picked) {
+  const passes = ({ name }) => {
+    const pairs = name.slice(name.indexOf("{") + 1, -1).split(",");
+    return picked.every(
+      ([key, value]) => pairs.includes(`${key}=${value}`) || !pairs.some((pair) => pair.startsWith(`${key}=`)),
+    );
   };
+  return items.filter(passes);
 }
 
-function showChart(panel, series, state, run, { names, at, axis, byEpisode, episodes, position }) {
-  const request = {
-    run: run.name,
-    environments: names,
-    series: selector(series),
-    at,
-    buckets_count: BUCKETS,
-    include_timestamps: true,
-  };
-  const draw = (frame) => {
-    const found = bucketLines(frame).sort((a, b) => names.indexOf(a.owner) - names.indexOf(b.owner));
-    const where = span(axis.noun, byEpisode && names.length === 1 ? (episodes.get(names[0]) ?? position) : position);
-    if (!found.length)
-      return { subtitle: where, content: notice("No steps stored here", "Move along the run with ← and →.") };
-    const isLabelled = found.length > new Set(found.map(({ owner }) => owner)).size;
-    const lines = found.map((line, index) => {
-      const behind = byEpisode && episodes.get(line.owner) !== position && `episode ${episodes.get(line.owner)}`;
-      const [outer, inner] = byEpisode ? [line.read("rl_step")] : [line.read("episode"), line.read("env_step")];
-      const episode = (i) => (outer[i] == null ? "" : `episode ${integer(outer[i])}, `);
-      return {
-        ...line,
-        label: [line.owner, labelsOf(line.key, series.metric), behind].filter(Boolean).join(" · "),
-        color: lineColor(isLabelled ? index : names.indexOf(line.owner)),
-        detail: (i) => (byEpisode ? `RL step ${integer(outer[i])}` : `${episode(i)}step ${integer(inner[i])}`),
-      };
-    });
-    const width = bucketWidth(frame);
-    const onpick = (step) => go({ step }, { replace: true });
-    const content = chart(lines, {
-      height: 190,
-      noun: byEpisode ? "step" : "position",
-      width,
-      selected: state.step,
-      onpick,
-    });
-    const subtitle = width > 1 ? `${where}; mean, min and max of ${count(width, "step")} a point` : where;
-    return { content, subtitle, note: series.description };
-  };
-  const load = (ask) => ask("fetch_rl_env_float_series_buckets", request);
-  return panel.show({ title: series.metric, depends: [names, position, state.step], load, draw });
-}
-
-/** Keeps the place: the episode under the RL step, or the RL step in which the episode began. */
-async function switchAxis(by, { run, axis, environment, episodes }) {
-  const episode = episodes.get(environment);
-  if (by === axis.key) return;
-  if (by === "episode") return go({ by: null, episode, step: null });
-  const request = { run, environments: [environment], x_range: range(AXES.episode, episode, episode), max_episodes: 1 };
-  const frame = await call("fetch_rl_episodes", request).catch(() => null);
-  go({ by, rlstep: frame && column(frame, "first_rl_step")[0], step: null });
+async function loadContent(run, place) {
+  const nothing = { series: [], traces: [], texts: [], videos: [] };
+  if (!place) return nothing;
+  const { value, error } = await ask("v1/rl-episode:get", place).catch((failed) => ({ value: nothing, error: failed }));
+  const [traces, texts, videos] = [value.traces, value.texts, value.videos].map((items) => ofPicked(items, run.picked));
+  return { series: value.series, traces, texts, videos, error };
 }
 
 export function stepsView() {
-  const [picker, data] = [environmentPicker(), dataToggle()];
-  const search = textBox("Series", "Part of a name", (value) => go({ search: value }));
-  let slice;
-  const along = toggle("Scrub by", { episode: "Episode", rl_step: "RL step" }, (by) => switchAxis(by, slice), {
-    showLabel: false,
+  const [picker, labels, data] = [environmentPicker(), labelPicker(), dataToggle()];
+  const search = textBox("Series", "Part of a name", (value) => go({ search: value }, { replace: true }), {
+    asYouType: true,
   });
+  let [slice, shownRun] = [];
+
+  /** Keeps the place: the episode under the RL step, or the RL step in which the episode began. */
+  async function switchAxis(by) {
+    if (by === slice.axis.key) return;
+    const kept = { ...NO_STEP, env: slice.names, pin: null, own: null };
+    if (by === "episode") go({ ...kept, by: null, episode: slice.own.episode });
+    else go({ ...kept, by, rlstep: (await rlStepsOf(shownRun, slice))?.[0] });
+  }
+
+  const along = toggle("Scrub by", { episode: "Episode", rl_step: "RL step" }, switchAxis, { showLabel: false });
   const scrub = scrubber((to) => go(slice.move(to), { replace: true }), { leading: along });
-  const [history, facts, points] = [historyPanel(), factsPanel(), stepTable()];
-  const [charts, note] = [h("div.charts.filled"), h("div")];
+  const [history, facts, points, media] = [historyPanel(), factsPanel(), stepTable(), new Panel("media")];
+  const [charts, note, cursor] = [h("div.charts.filled"), h("div"), new Cursor()];
   const panels = new Map();
+  const panelFor = (kind, key) => panels.get(kind + key) ?? panels.set(kind + key, new Panel(kind)).get(kind + key);
   const sides = [
     h("div.stack", {}, history.element, charts, note),
-    h("div.stack.side", {}, facts.element, points.element),
+    h("div.stack.side", {}, media.element, facts.element, points.element),
   ];
-  search.classList.remove("wide");
+  media.element.hidden = true;
 
   return {
     element: h(
       "div.view",
       {},
-      h("div.toolbar", {}, picker, search, data),
+      h("div.toolbar", {}, picker, search, labels, data),
       h("div.panel", {}, scrub),
       h("div.split.narrow", {}, sides),
     ),
     keys: scrub.keys,
+    /** The other views go to where this one is, unless their place takes it in already. */
+    async placeOnLeaving() {
+      const { at, until = at, axis, episode, pin, rlstep } = current();
+      if (!slice || (episode ?? pin ?? rlstep) == null) return {};
+      const number = slice.own.episode;
+      const [first, last] = (axis === "episode" ? [number, number] : await rlStepsOf(shownRun, slice)) ?? [];
+      return last == null || (at <= last && first <= until) ? {} : { at: last, until: null };
+    },
     update: newestOnly(async (state, run) => {
-      slice = await locate(state, run);
-      const { metrics, matching } = slice;
-      picker.update(run, slice.names);
+      const located = await locate(state, run);
+      const { byEpisode, own } = located;
+      const perStep = run.metrics.filter(
+        ({ scale, episodic }) => scale === "ENVIRONMENT_STEP" && (episodic || !byEpisode),
+      );
+      const matching = sought(perStep, ({ metric }) => metric, state);
+      const metrics = matching.slice(0, MOST_CHARTS);
+      [slice, shownRun] = [{ ...located, selectors: metrics.map(selector) }, run];
+      picker.update(run, slice);
+      labels.update(run.labels, run.picked);
       data.update(run);
       search.set(state.search);
-      search.hidden = !slice.hasChoiceOfMetrics && !state.search;
       along.set(slice.axis.key);
       scrub.set({ axis: slice.axis, position: slice.held, latest: slice.latest });
-      for (const { id } of metrics) if (!panels.has(id)) panels.set(id, new Panel("steps"));
-      const elements = metrics.map(({ id }) => panels.get(id).element);
-      if (elements.length !== charts.children.length || elements.some((each, index) => each !== charts.children[index]))
-        fill(charts, elements);
+      cursor.pin(state.step ?? null);
       points.element.hidden = !metrics.length;
-      fill(
-        note,
-        !metrics.length &&
-          notice(
-            "No per-step series to show",
-            state.search ? "Clear the search." : "Log some with log_rl_environment_step, or scrub by RL step.",
-          ),
-        matching.length > metrics.length &&
-          notice(`${matching.length - metrics.length} more series`, "Search by name to see them."),
-      );
-      await Promise.all([
-        ...metrics.map((series) => showChart(panels.get(series.id), series, state, run, slice)),
+      const drawing = [
         facts.update(run, slice),
         metrics.length && points.update(state, run, slice),
         history.update(state, run, slice),
+      ];
+
+      const place = byEpisode && own.episode != null && { ...run.scope, environment: own.name, episode: own.episode };
+      const content = await loadContent(run, place);
+      const allTraced = traceCharts(sought(content.traces, ({ name }) => name, state));
+      const traced = allTraced.slice(0, MOST_CHARTS);
+      const seriesPanels = metrics.map(({ id }) => panelFor("steps", id));
+      const tracePanels = traced.map(({ title }) => panelFor("trace", title));
+      keepChildren(
+        charts,
+        [...seriesPanels, ...tracePanels].map(({ element }) => element),
+      );
+      media.element.hidden = !content.videos.length && !content.texts.length;
+      const unshown = matching.length - metrics.length + allTraced.length - traced.length;
+      const advice = state.search ? "Clear the search." : "This run has none here. Try scrubbing by RL step.";
+      fill(
+        note,
+        !charts.children.length && notice("No per-step series to show", advice),
+        unshown > 0 && notice(`${unshown} more series and traces`, "Search by name to see them."),
+        content.error && notice("No traces, text or video", content.error.message),
+      );
+      await Promise.all([
+        ...drawing,
+        ...metrics.map((series, index) => showStepChart(seriesPanels[index], series, state, run, slice, cursor)),
+        ...traced.map((each, index) => showTrace(tracePanels[index], each, place, cursor)),
+        !media.element.hidden && showMedia(media, content, place, cursor),
       ]);
     }),
   };

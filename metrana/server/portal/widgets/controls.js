@@ -2,6 +2,8 @@
 
 import { button, fill, h } from "../dom.js";
 
+const PAUSE_MILLIS = 150;
+
 const asOption = (option) => (typeof option === "string" ? { value: option, label: option } : option);
 
 const field = (label, control, classes = "") => h(`div.field${classes}`, {}, label && h("span", {}, label), control);
@@ -35,13 +37,22 @@ export function toggle(label, options, onchange, { showLabel = true } = {}) {
   return element;
 }
 
-export function textBox(label, placeholder, onchange) {
+/** It reports on Enter, or `asYouType` at each short pause. */
+export function textBox(label, placeholder, onchange, { asYouType = false } = {}) {
   const input = h("input", { type: "search", placeholder, spellcheck: false, "aria-label": label });
   let shown = "";
-  const commit = () => input.value.trim() !== shown && onchange(input.value.trim());
+  let pause;
+  const commit = () => {
+    clearTimeout(pause);
+    if (input.isConnected && input.value.trim() !== shown) onchange((shown = input.value.trim()));
+  };
   input.addEventListener("change", commit);
-  input.addEventListener("input", () => input.value === "" && commit());
-  const element = field(label, input, ".wide");
+  input.addEventListener("input", () => {
+    clearTimeout(pause);
+    if (input.value === "") commit();
+    else if (asYouType) pause = setTimeout(commit, PAUSE_MILLIS);
+  });
+  const element = field(label, input, asYouType ? ".search" : ".wide");
   element.set = (value = "") => {
     if (value !== shown) input.value = shown = value;
   };
@@ -60,8 +71,10 @@ export function checklist(label, onchange) {
   function draw() {
     const matching = options.filter((option) => option.label.toLowerCase().includes(search.value.toLowerCase()));
     const box = ({ value, label }) => {
-      const flip = () =>
-        onchange(chosen.includes(value) ? chosen.filter((other) => other !== value) : [...chosen, value]);
+      const flip = () => {
+        chosen = chosen.includes(value) ? chosen.filter((other) => other !== value) : [...chosen, value];
+        onchange(chosen);
+      };
       return h("label", {}, h("input", { type: "checkbox", checked: chosen.includes(value), onchange: flip }), label);
     };
     fill(

@@ -1,9 +1,9 @@
 // Environments against time. The oddest get a named row each; the rest share lines, where the oddest cell wins.
 
 import { h } from "../dom.js";
-import { capitalised, count, integer, number, span } from "../format.js";
+import { capitalised, count, integer, number, shortNames, span } from "../format.js";
 import { token } from "../theme.js";
-import { RIGHT_MARGIN } from "./chart.js";
+import { RIGHT_MARGIN } from "./line-plot.js";
 import { surface, tooltip } from "./surface.js";
 
 const ALL_NAMED_UP_TO = 20;
@@ -13,6 +13,7 @@ const SHARED_HEIGHT = 144;
 const GAP = 10;
 const FULL_COLOR_AT = 6;
 const SHADES = 24;
+const LONGEST_NAME = 13;
 
 /** `rows` are {name, score, cells} as `judge` leaves them, in the order of their names. */
 export function heatmap(rows, { grid, noun, gutter, byValue, selected, onpick }) {
@@ -123,9 +124,13 @@ function labels(lines, total, gutter, onpick) {
   const style = (top) => ({ top: `${top}px`, width: `${gutter - 8}px` });
   const named = lines.filter(({ name }) => name);
   const rest = lines[named.length];
+  const short = shortNames(
+    named.map(({ name }) => name),
+    LONGEST_NAME,
+  );
   return [
     ...named.map(({ name, top }) =>
-      h("button.name", { style: style(top), title: name, onclick: () => onpick(name) }, h("bdi", {}, name)),
+      h("button.name", { style: style(top), title: name, onclick: () => onpick(name) }, h("bdi", {}, short.get(name))),
     ),
     ...(rest ? [h("span.rest", { style: style(rest.top) }, `all ${count(total, "environment")}`)] : []),
   ];

@@ -1,7 +1,7 @@
 // A titled box that loads its data, draws it, and can show the Python that gives the same data.
 
-import { call, post } from "../api.js";
-import { button, dialog, failure, fill, h } from "../dom.js";
+import { ask, call, post } from "../api.js";
+import { button, dialog, failure, fill, h, save } from "../dom.js";
 import { newestOnly } from "../newest-only.js";
 
 export class Panel {
@@ -10,12 +10,13 @@ export class Panel {
   #body = h("div.body", {}, h("div.notice.waiting", {}, "Loading…"));
   #warnings = h("div.warnings");
   #answers = [];
+  #exported = [];
   #drawn = null;
 
   /** `above` stays in place between the title and the content. */
   constructor(name, { tools = [], above = [] } = {}) {
     const python = button("Python", () => showPython(this.#answers), { title: "The call that gives this data" });
-    const csv = button("CSV", () => download(this.#answers, name), { title: "Download this data" });
+    const csv = button("CSV", () => download(this.#exported, name), { title: "Download this data, all pages of it" });
     const header = h(
       "header",
       {},
@@ -27,8 +28,9 @@ export class Panel {
   }
 
   /**
-   * Takes {title, load, draw, depends}. `load(call)` fetches, and `draw(loaded)` gives {content, subtitle, note,
-   * warnings}. It is drawn again only if the answers or `depends` changed.
+   * Takes {title, load, draw, depends}. `load(call, ask)` fetches, and `draw(loaded)` gives {content} and optionally
+   * {subtitle, note, warnings, source, exported}. `source` is the one answer that is shown, where others only led to it,
+   * and `exported` are arguments to change for its CSV. It is drawn again only if the answers or `depends` changed.
    */
   show = newestOnly(async (job) => {
     this.element.ariaBusy = "true";
@@ -40,36 +42,51 @@ export class Panel {
     const asked = [];
     if (!this.#title.textContent) this.#title.textContent = title;
     try {
-      const loaded = await load((...request) => asked[asked.push(call(...request)) - 1]);
-      this.#answers = await Promise.all(asked);
-      const drawn = JSON.stringify([title, depends]) + this.#answers.map(({ text }) => text).join();
+      const noting =
+        (fetch) =>
+        (...request) =>
+          asked[asked.push(fetch(...request)) - 1];
+      const loaded = await load(noting(call), noting(ask));
+      const answers = await Promise.all(asked);
+      const drawn = JSON.stringify([title, depends]) + answers.map(({ text }) => text).join();
       if (drawn === this.#drawn) return;
-      const warnings = this.#answers.flatMap(({ attrs }) => attrs?.warnings ?? []);
-      this.#replace(title, { warnings, ...draw(loaded) });
+      const { source, exported, ...parts } = draw(loaded);
+      this.#answers = source ? [source] : answers.filter(({ python }) => python);
+      this.#exported = this.#answers
+        .filter(({ columns, request }) => columns || request.method.endsWith("_attributes"))
+        .map(({ request }) => ({ ...request, arguments: { ...request.arguments, ...exported } }));
+      this.#replace(title, { warnings: this.#answers.flatMap(({ attrs }) => attrs?.warnings ?? []), ...parts });
       this.#drawn = drawn;
     } catch (error) {
-      this.#answers = [];
+      this.#answers = this.#exported = [];
       this.#drawn = null;
       this.#replace(title, { content: failure(error), warnings: [] });
       if (error.passing) dispatchEvent(new Event("unreachable"));
     }
   }
 
+  /** Changes the subtitle alone. */
+  describe(subtitle) {
+    this.#subtitle.textContent = this.#subtitle.title = subtitle;
+  }
+
   #replace(title, { content, subtitle = "", note, warnings }) {
     const { scrollTop = 0, scrollLeft = 0 } = this.#body.querySelector(".scroller") ?? {};
     this.#title.textContent = this.#title.title = title;
-    this.#subtitle.textContent = this.#subtitle.title = subtitle;
-    fill(this.#body, note ? h("p.note", {}, note) : null, content);
+    this.describe(subtitle);
+    const notes = [note].flat().filter(Boolean);
+    fill(
+      this.#body,
+      notes.map((each) => h("p.note", {}, each)),
+      content,
+    );
     fill(
       this.#warnings,
       [...new Set(warnings)].map((message) => h("p", {}, message)),
     );
     this.#body.querySelector(".scroller")?.scrollTo(scrollLeft, scrollTop);
     this.element.classList.toggle("sourced", this.#answers.length > 0);
-    this.element.classList.toggle(
-      "tabular",
-      this.#answers.some(({ columns }) => columns),
-    );
+    this.element.classList.toggle("tabular", this.#exported.length > 0);
   }
 }
 
@@ -87,12 +104,9 @@ function showPython(answers) {
   dialog("The same data in Python", code, copy);
 }
 
-async function download(answers, name) {
+async function download(requests, name) {
   try {
-    const requests = answers.filter(({ columns }) => columns).map(({ request }) => request);
-    const href = URL.createObjectURL(await (await post("csv", requests)).blob());
-    h("a", { href, download: `${name}.csv` }).click();
-    URL.revokeObjectURL(href);
+    save(await (await post("private/csv", requests)).blob(), `${name}.csv`);
   } catch (error) {
     dialog("The download failed", failure(error));
   }

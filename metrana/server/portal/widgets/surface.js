@@ -19,9 +19,16 @@ class Surface extends HTMLElement {
     this.#width = 0;
   }
 
+  repaint() {
+    this.#width = 0;
+    if (this.isConnected) this.#paint();
+  }
+
   #paint() {
     if (!this.clientWidth || this.clientWidth === this.#width) return;
     this.#width = this.clientWidth;
+    // Its height is kept meanwhile, or the page would scroll when it is empty for a moment.
+    this.style.minHeight = `${this.clientHeight}px`;
     this.#undraw?.();
     this.#undraw = this.draw(fill(this), this.#width);
   }

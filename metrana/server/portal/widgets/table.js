@@ -1,16 +1,25 @@
 // Tables, and the footer that pages them.
 
 import { button, h } from "../dom.js";
-import { aligned, integer, text } from "../format.js";
+import { aligned, integer, shortNames, text, verbatim } from "../format.js";
+import { narrow } from "../navigation.js";
 import { go } from "../state.js";
 
+const LONGEST_TEXT = 28;
+
 /**
- * A column is {label, values} and optionally {cell(row), sort, bar}. `sort` is the key that its header puts in the
- * URL, `bar` draws each value's size, and `open(row)` makes rows clickable.
+ * A column is {label, values} and optionally {cell(row, text), sort, bar, isVerbatim, condition(value)}. `sort` is the
+ * key that its header puts in the URL, `bar` draws each value's size, and a click on a value filters by its
+ * `condition`. `open(row)` makes rows clickable.
  */
 export function table(columns, rows, { order, open, marked } = {}) {
   const numeric = columns.map(({ values }) => rows.some((row) => typeof values?.[row] === "number"));
-  const formats = columns.map(({ values }) => aligned(rows.map((row) => values?.[row])));
+  const formats = columns.map(({ values, isVerbatim }) =>
+    formatOf(
+      rows.map((row) => values?.[row]),
+      isVerbatim,
+    ),
+  );
   const bars = columns.map(({ bar, values }) => bar && barScale(rows.map((row) => values[row])));
 
   const heading = ({ label, sort }, index) => {
@@ -21,11 +30,11 @@ export function table(columns, rows, { order, open, marked } = {}) {
   };
   const cell = (row) => (column, index) => {
     const value = column.values?.[row];
-    const element = h(
-      "td",
-      { title: value == null ? null : String(value) },
-      column.cell ? column.cell(row) : formats[index](value),
-    );
+    const condition = value != null && column.condition?.(value);
+    const shown = column.cell ? column.cell(row, formats[index](value)) : formats[index](value);
+    const filter =
+      condition && button(shown, () => narrow(condition), { className: "value", title: `Filter: ${condition}` });
+    const element = h("td", { title: value == null ? null : String(value) }, filter || shown);
     element.classList.toggle("number", numeric[index]);
     element.classList.toggle("missing", value == null && !column.cell);
     element.classList.toggle("non-finite", typeof value === "number" && !Number.isFinite(value));
@@ -38,13 +47,40 @@ export function table(columns, rows, { order, open, marked } = {}) {
   const line = (row) => {
     const opening = open && {
       tabIndex: 0,
-      onclick: ({ target }) => !target.closest("a, input") && open(row),
+      onclick: ({ target }) => !target.closest("a, input, button, label") && open(row),
       onkeydown: ({ key, target }) => key === "Enter" && target.matches("tr") && open(row),
     };
     return h("tr", { "aria-current": row === marked ? "true" : null, ...opening }, columns.map(cell(row)));
   };
   const head = h("thead", {}, h("tr", {}, columns.map(heading)));
   return h("div.scroller", {}, h("table", {}, head, h("tbody", {}, rows.map(line))));
+}
+
+function formatOf(values, isVerbatim) {
+  const short = shortNames(
+    values.filter((value) => typeof value === "string"),
+    LONGEST_TEXT,
+  );
+  const format = isVerbatim ? verbatim : aligned(values);
+  // A text whose beginning tells it from the others stays whole, and is cut only where the cell ends.
+  return (value) => (short.get(value)?.startsWith("…") ? short.get(value) : format(value));
+}
+
+/** A check box that `showTicks` keeps up to date, so that a tick never has to redraw the table under the mouse. */
+export const tickBox = (key, label, onchange) =>
+  h(
+    "label.tick",
+    {},
+    h("input", {
+      type: "checkbox",
+      "aria-label": label,
+      tickKey: key,
+      onchange: ({ target }) => onchange(target.checked),
+    }),
+  );
+
+export function showTicks(element, isTicked) {
+  for (const box of element.querySelectorAll(".tick input")) box.checked = isTicked(box.tickKey);
 }
 
 function barScale(values) {
@@ -65,6 +101,8 @@ export function pager(page, size, total, turn = (to) => go({ page: to || null })
     button("›", () => turn(page + 1), { disabled: page >= last, "aria-label": "Next page" }),
   );
 }
+
+export const statusPill = (status) => h("span.status", { "data-status": status }, status);
 
 /** A two-column list of names and values. */
 export const facts = (entries) =>

@@ -2,6 +2,7 @@
 
 import { call, column } from "../api.js";
 import { button, fill, h, swatch } from "../dom.js";
+import { pinOf } from "../navigation.js";
 import { quoted } from "../selectors.js";
 import { go } from "../state.js";
 import { lineColor } from "../theme.js";
@@ -24,25 +25,30 @@ export function environmentPicker() {
     h("div.picker", {}, chips, input, suggestions),
   );
 
-  element.update = (run, names) => {
-    const chip = (name, index) =>
+  element.update = (run, { shown, own, isPinned, position, byEpisode }) => {
+    const showing = (all) => ({
+      own: null,
+      ...(isPinned
+        ? { pin: all.map(({ name, episode }) => pinOf(name, episode)) }
+        : { env: all.map(({ name }) => name) }),
+      ...(byEpisode && !isPinned && { episode: position }),
+    });
+    const chip = (one, index) =>
       h(
         "span.chip",
-        {},
+        { "aria-current": shown.length > 1 && one === own ? "true" : null },
         swatch(lineColor(index)),
-        button(name, () => go({ env: [name, ...names.filter((other) => other !== name)] }), {
-          title: "List this one's steps",
-        }),
-        names.length > 1 &&
-          button("×", () => go({ env: names.filter((other) => other !== name) }), { "aria-label": `Remove ${name}` }),
+        button(one.label, () => go({ own: index || null }), { title: "Show this one's steps, traces, text and video" }),
+        shown.length > 1 &&
+          button("×", () => go(showing(shown.toSpliced(index, 1))), { "aria-label": `Remove ${one.label}` }),
       );
     const search = async (filter) => {
-      const frame = await call("fetch_rl_envs", { run: run.name, filter, max_environments: SUGGESTIONS }).catch(
+      const frame = await call("fetch_rl_envs", { ...run.scope, filter, max_environments: SUGGESTIONS }).catch(
         () => null,
       );
       return frame ? column(frame, "environment_id") : [];
     };
-    fill(chips, names.map(chip));
+    fill(chips, shown.map(chip));
     input.onfocus = input.oninput = async () => {
       const typed = input.value;
       input.setCustomValidity("");
@@ -59,7 +65,7 @@ export function environmentPicker() {
       input.setCustomValidity(name == null ? "This run has no environment of that name." : "");
       if (!input.reportValidity()) return;
       input.value = "";
-      go({ env: [...names, name] });
+      go(showing([...shown, { name, episode: position }]));
     };
   };
   return element;

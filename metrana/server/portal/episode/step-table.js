@@ -30,15 +30,19 @@ export function stepTable() {
   let paging = {};
 
   panel.update = async (state, run, slice) => {
-    const { environment, selectors, ownAnchor, byEpisode } = slice;
-    const place = JSON.stringify([environment, ownAnchor, state.step]);
+    const { own, selectors, byEpisode } = slice;
+    const place = JSON.stringify([own, state.step, state.within, state.of]);
     const draw = (frame) => {
       if (!frame.length)
         return { content: notice("No steps here", "Move along the run, or pick another environment."), warnings: [] };
       const [keys, rows] = pivot(frame);
-      const marked = byEpisode ? rows.findLastIndex(({ step }) => step <= state.step) : state.step;
-      const page =
-        paging.place === place ? paging.page : Math.floor(Math.max(0, Math.min(marked ?? 0, rows.length - 1)) / PAGE);
+      // A click on a bucket gives its first position, at which a sparse series may have no point.
+      const isMeant = ({ episode, step, values }) =>
+        (byEpisode || episode === (state.within ?? null)) &&
+        step >= state.step &&
+        (!keys.includes(state.of) || values.has(state.of));
+      const marked = rows.findIndex(isMeant);
+      const page = paging.place === place ? paging.page : Math.floor(Math.max(0, marked) / PAGE);
       const turn = (to) => {
         paging = { place, page: to };
         panel.update(state, run, slice);
@@ -53,11 +57,12 @@ export function stepTable() {
         byEpisode ? field("RL step", "rlStep") : field("episode", "episode"),
       ];
       const shown = rowNumbers(rows).slice(page * PAGE, (page + 1) * PAGE);
-      const open = (row) => go({ step: byEpisode ? rows[row].step : row }, { replace: true });
+      const open = (row) =>
+        go({ step: rows[row].step, within: byEpisode ? null : rows[row].episode, of: null }, { replace: true });
       const content = [table(columns, shown, { marked, open }), pager(page, PAGE, rows.length, turn)];
-      return { content, subtitle: `of ${environment}`, warnings: [] };
+      return { content, subtitle: `of ${own.label}`, warnings: [] };
     };
-    const request = { run: run.name, series: selectors, environments: [environment], at: ownAnchor };
+    const request = { ...run.scope, series: selectors, environments: [own.name], at: own.at };
     await panel.show({
       title: "Steps",
       depends: [place, paging],

@@ -2,37 +2,31 @@
 
 import { column, rowNumbers, rowsByValue, take } from "../api.js";
 import { h, notice, swatch } from "../dom.js";
-import { text } from "../format.js";
+import { text, verbatim } from "../format.js";
+import { mixingNote, pinnedWords } from "../labels.js";
 import { choices } from "../run.js";
-import { quoted, selector } from "../selectors.js";
+import { among, selector } from "../selectors.js";
 import { go } from "../state.js";
 import { lineColor } from "../theme.js";
 import { chart } from "../widgets/chart.js";
+import { zoomAt } from "../widgets/looks.js";
 import { Panel } from "../widgets/panel.js";
 import { table } from "../widgets/table.js";
 
 const MOST_RESULTS = 50;
 const HISTORY_BUCKETS = 512;
 
-export const amongNames = (names) => `attr(environment_id) IN [${names.map(quoted).join(", ")}]`;
-
 export function factsPanel() {
   const panel = new Panel("facts");
-  panel.update = (run, { names, episodes }) => {
+  panel.update = (run, { shown }) => {
     const results = run.metrics.filter(({ scale }) => scale === "EPISODE").slice(0, MOST_RESULTS);
-    const loadOne = async (call, environment) => {
-      const episode = episodes.get(environment);
+    const loadOne = async (call, { name: environment, episode }) => {
       const at = { type: "Episode", values: [episode] };
       const [attributes, points] = await Promise.all([
         call("list_rl_env_attributes", { run: run.name, environment, episode }),
         episode != null &&
           results.length > 0 &&
-          call("fetch_rl_env_points", {
-            run: run.name,
-            series: results.map(selector),
-            environments: [environment],
-            at,
-          }),
+          call("fetch_rl_env_points", { ...run.scope, series: results.map(selector), environments: [environment], at }),
       ]);
       const result = (row) => [
         column(points, "series")[row].replace("{evaluation=true}", ""),
@@ -51,30 +45,31 @@ export function factsPanel() {
       );
       const columns = [
         { label: "", values: keys.map((key) => key.slice(1)) },
-        ...names.map((name, index) => ({
-          label: h("span", {}, swatch(lineColor(index)), name),
+        ...shown.map(({ label }, index) => ({
+          label: h("span", {}, swatch(lineColor(index)), label),
           values: keys.map((key) => facts[index].get(key)),
-          cell: (row) => text(facts[index].get(keys[row])),
+          cell: (row) => (keys[row][0] === "a" ? verbatim : text)(facts[index].get(keys[row])),
         })),
       ];
       return { content: table(columns, rowNumbers(keys)), subtitle: "results and attributes", warnings: [] };
     };
-    const load = (call) => Promise.all(names.map((name) => loadOne(call, name)));
-    return panel.show({ title: "This episode", depends: [names, [...episodes]], load, draw });
+    const load = (call) => Promise.all(shown.map((one) => loadOne(call, one)));
+    return panel.show({ title: "This episode", depends: shown, load, draw });
   };
   return panel;
 }
 
 export function historyPanel() {
   const panel = new Panel("history");
-  panel.update = (state, run, { names, axis, position, move }) => {
+  panel.update = (state, run, { shown, axis, position, move }) => {
+    const names = shown.map(({ name }) => name);
     const chosen = choices({ series: state.series, fn: state.fn, axis: axis.key }, run);
     const grid = chosen.grid(HISTORY_BUCKETS);
     const request = {
-      run: run.name,
+      ...run.scope,
       series: chosen.summary,
       ...grid.arguments,
-      filter: amongNames(names),
+      filter: among("environment_id", names),
       group_by: "environment_id",
     };
     const draw = (frame) => {
@@ -88,13 +83,20 @@ export function historyPanel() {
       }));
       const onpick = chosen.axis === axis ? (x) => go(move(x)) : undefined;
       const content = chart(lines, {
+        title: `${chosen.title} of the environment`,
+        zoom: zoomAt([run.uid, "history", axis.key]),
         height: 130,
         noun: chosen.axis.noun,
         width: grid.width,
-        selected: onpick && position,
+        selected: onpick && [position, position],
         onpick,
       });
-      return { content, subtitle: `by ${chosen.axis.noun}, over the whole run`, warnings: [] };
+      return {
+        content,
+        subtitle: `${pinnedWords(chosen.series)}by ${chosen.axis.noun}, over the whole run`,
+        note: mixingNote(chosen.series),
+        warnings: [],
+      };
     };
     return panel.show({
       title: chosen.title,

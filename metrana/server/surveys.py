@@ -1,0 +1,153 @@
+"""What the portal needs to know and `QueryClient` has no call for. These routes may change in any release."""
+
+import hashlib
+from typing import Annotated, Any
+
+import sqlalchemy as sa
+from fastapi import APIRouter, Request
+from pydantic import Field
+
+from metrana.model.errors import MetranaStoreError
+from metrana.model.series import Scale, SeriesIdentity
+from metrana.query.catalog import stored_series
+from metrana.query.grid import Grid
+from metrana.query.scope import Scope
+from metrana.query.sql import runs as run_sql
+from metrana.server import limits
+from metrana.server.requests import InProject, InRun, Int64, Items
+from metrana.store import tables
+from metrana.store.access import open_for_reading
+from metrana.store.databases.expressions import among_ids, whole
+from metrana.store.formats.revisions import NoStoreError
+from metrana.store.traces import trace_reading
+from metrana.store.traces.trace_reading import EpisodeKey, has_tables
+
+router = APIRouter()
+
+RunNames = Annotated[list[str], Field(max_length=limits.MAX_PAGE)]
+_TEXTS_SAMPLED = 200
+
+
+class Visit(InProject):
+    run: str | None = None
+
+
+class OfRuns(InProject):
+    runs: RunNames
+
+
+class OfEpisodes(InRun):
+    episodes: Items[tuple[str, Int64 | None]]
+    evaluation: bool = False
+
+
+class OfMetric(InRun):
+    metric: str
+    first: Int64
+    last: Int64
+    width: Int64
+
+
+@router.post("/store")
+def describe_store(body: Visit, request: Request) -> dict[str, Any]:
+    """The store's projects and the visited run. Each has a `stamp`, which changes whenever its data may have."""
+    location = request.app.state.location
+    try:
+        with body.client(request)._snapshot(None) as scope:
+            return {"location": str(location), "exists": True, **_survey(scope, body.run)}
+    except MetranaStoreError:
+        try:
+            open_for_reading(location).dispose()
+        except NoStoreError:
+            return {"location": str(location), "exists": False, "projects": [], "stamp": "", "run": None}
+        raise
+
+
+def _survey(scope: Scope, name: str | None) -> dict[str, Any]:
+    c, writers = tables.runs.c, tables.writers.c
+    _, status = run_sql.fields(scope.dialect)["sys/status"]
+    batches = sa.select(sa.func.sum(writers.sequence)).where(writers.run_id == c.id).scalar_subquery()
+    identity = c.id, c.uid, c.workspace, c.project, c.name, c.sibling_of
+    rows = scope.rows(sa.select(*identity, status.label("status"), c.heartbeat_at, c.rewinds, batches).order_by(c.id))
+    found = {"projects": sorted({(row.workspace, row.project) for row in rows}), "stamp": _digest(rows), "run": None}
+    for run in (
+        row for row in rows if (row.workspace, row.project, row.name) == (scope.workspace, scope.project, name)
+    ):
+        family = [row for row in rows if (row.sibling_of or row.id) == (run.sibling_of or run.id)]
+        found["run"] = {
+            "uid": run.uid,
+            "stamp": _digest(family),
+            "status": run.status,
+            "relatives": [row.name for row in family if row is not run],
+            "texts": _text_names(scope, run.id),
+        }
+    return found
+
+
+def _digest(rows: list[Any]) -> str:
+    return hashlib.sha256(repr(list(map(tuple, rows))).encode()).hexdigest()[:16]
+
+
+def _text_names(scope: Scope, run_id: int) -> list[str]:
+    if not has_tables(scope.revision):
+        return []
+    c, environments = tables.texts.c, tables.environments.c
+    of_run = c.environment_id.in_(sa.select(environments.id).where(environments.run_id == run_id))
+    return sorted(set(scope.values(sa.select(c.metric).where(of_run).limit(_TEXTS_SAMPLED))))
+
+
+@router.post("/run-attributes")
+def count_run_attributes(body: OfRuns, request: Request) -> list[dict[str, Any]]:
+    """Each attribute of these runs, with its number of different `values`. Being unset counts as one."""
+    c = tables.run_attributes.c
+    value = sa.func.coalesce(c.text_value, sa.cast(c.int_value, sa.Text))
+    with body.client(request)._snapshot(None) as scope:
+        ids = [run.id for run in run_sql.select(scope, body.runs)]
+        counts = sa.select(c.path, sa.func.count(value.distinct()), sa.func.count(c.kind))
+        rows = scope.rows(counts.where(among_ids(c.run_id, ids)).group_by(c.path))
+    return [{"path": path, "values": values + (runs < len(ids))} for path, values, runs in sorted(rows) if runs]
+
+
+@router.post("/series")
+def list_series(body: OfRuns, request: Request) -> list[dict[str, Any]]:
+    """The different series of these runs, at every scale, with their labels."""
+    with body.client(request)._snapshot(None) as scope:
+        of_runs = among_ids(tables.series.c.run_id, [run.id for run in run_sql.select(scope, body.runs)])
+        c = tables.series.c
+        rows = scope.rows(sa.select(c.metric, c.scale, c.labels).where(of_runs).distinct())
+    found = sorted(SeriesIdentity.from_row(*row) for row in rows)
+    return [{"metric_name": one.metric, "scale": one.scale.value, "labels": dict(one.labels)} for one in found]
+
+
+@router.post("/texts")
+def read_texts(body: OfEpisodes, request: Request) -> list[list[dict[str, Any]]]:
+    """The texts of each of several episodes. With no number, it is the environment's first that has any."""
+    c, environments, found = tables.texts.c, tables.environments.c, []
+    with body.client(request)._snapshot(None) as scope:
+        of_run = sa.select(environments.name, environments.id).where(environments.run_id == scope.run(body.run).id)
+        ids = dict(
+            scope.rows(of_run.where(scope.dialect.among_texts(environments.name, [n for n, _ in body.episodes])))
+        )
+        for name, episode in body.episodes:
+            texts = []
+            if name in ids and has_tables(scope.revision):
+                own = c.environment_id == ids[name], c.evaluation == int(body.evaluation)
+                if episode is None:
+                    episode = scope.values(sa.select(sa.func.min(c.episode)).where(*own))[0] or 0
+                texts = trace_reading.read_texts(scope.connection, EpisodeKey(ids[name], episode, body.evaluation))
+            found.append([{"name": metric, "text": text} for metric, _, text in texts])
+    return found
+
+
+@router.post("/rl-steps")
+def place_steps(body: OfMetric, request: Request) -> list[tuple[int, int, int]]:
+    """For each bucket of a run-level metric's own steps: its label, and the first and last RL step of its points."""
+    c, series = tables.run_points.c, tables.series.c
+    label = Grid.over(body.first, body.last, bucket_width=body.width).label(c.step).label("x")
+    with body.client(request)._snapshot(None) as scope:
+        named = series.run_id == scope.run(body.run).id, series.metric == body.metric
+        ids = [one.id for one in stored_series(scope, *named, series.scale == Scale.ML_STEP.value)]
+        wanted = among_ids(c.series_id, ids), c.step.between(whole(body.first), whole(body.last))
+        points = sa.select(label, c.rl_step).where(*wanted).subquery().c
+        spans = sa.select(points.x, sa.func.min(points.rl_step), sa.func.max(points.rl_step))
+        return list(map(tuple, scope.rows(spans.group_by(points.x).order_by(points.x).limit(limits.MAX_PAGE))))
