@@ -99,11 +99,11 @@ def pack(sections: Sequence[Section], reset_state: str | None) -> Iterator[Packe
         compressor = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj(size)
         pieces = [compressor.compress(header)]
         for layout, rows, _ in part:
-            sideways = rows.view(np.uint8).reshape(len(rows), -1).T.copy()
+            sideways = rows.view(np.uint8).reshape(len(rows), -1).T
             for plane in layout.planes:
                 if sideways[plane].size > _WORTH_A_BLOCK:  # a block has its own table of frequencies
                     pieces.append(compressor.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
-                pieces.append(compressor.compress(sideways[plane].tobytes()))
+                pieces.append(compressor.compress(sideways[plane].copy().ravel().data))
         yield Packed(
             min(int(section.rows["env_step"][0]) for section in part),
             sum(section.layout.checksum for section in part),

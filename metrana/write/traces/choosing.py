@@ -69,8 +69,9 @@ class Chooser(Generic[_Episode]):
         return [*non_finite[: max(places, _MOST_NON_FINITE_LEFT_OPEN)], *others[: max(places - len(non_finite), 0)]]
 
     def _begin_cohort(self) -> None:
-        self._count = self._taken = 0
-        self._winning = set(self._lots.sample(range(self._size), self._places // _PLACES))
+        self._count: int = 0
+        self._taken: int = 0  # by episodes with a non-finite value
+        self._winning: set[int] = set(self._lots.sample(range(self._size), self._places // _PLACES))
         self._worst: list[tuple[float, int, _Episode]] = []
         self._best: list[tuple[float, int, _Episode]] = []
         self._won: list[tuple[float, int, _Episode]] = []

@@ -162,7 +162,7 @@ class _Shape:
         ):
             raise refuse("time_axis", "0 for [T, N], 1 for [N, T], or None for one step [N]", time_axis)
         if len(shape) != (1 if time_axis is None else 2):
-            expected = {None: "[N]", 0: "[T, N]", 1: "[N, T]"}[time_axis]
+            expected = "[N]" if time_axis is None else ("[T, N]", "[N, T]")[time_axis]
             raise MetranaValidationError(
                 f"rewards has shape {list(shape)}, but with time_axis={time_axis} it must be {expected}"
             )

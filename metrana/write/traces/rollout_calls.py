@@ -204,7 +204,11 @@ class _Timeline:
                 tracker.add((name, one.labels), values, one.valid)
             _log_attributes(calls, one, steps)
         # An agent that is missing from the round still has a return, for the steps that it took before.
-        totals = [(*key, *total) for key, total in tracker.totals().items() if with_clock or key[1] == first.labels]
+        totals = [
+            (name, agent, values, known)
+            for (name, agent), (values, known) in tracker.totals().items()
+            if with_clock or agent == first.labels
+        ]
         shared = [("episode_length", ended.length), ("episode_truncated", ended.truncated)] if with_clock else []
         _log_results(calls, first, steps, [*totals, *((name, (), values, ended.whole) for name, values in shared)])
         traced = [Traced({**one.terms, **one.traces}, dict(one.labels), one.valid) for one in rollouts]
