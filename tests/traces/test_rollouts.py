@@ -241,7 +241,7 @@ ONES = np.ones((4, 2))
         ({"time_axis": True}, "time_axis must be"),
         ({"autoreset": "Often"}, "autoreset must be"),
         ({"rl_step": 0}, "cannot go back"),
-        ({"labels": {"agent": 1}}, "must be a string"),
+        ({"labels": {"agent": [1]}}, r"labels\['agent'\] must be"),
     ],
 )
 def test_bad_input_names_its_cause_and_stores_nothing(file, wrong, message):

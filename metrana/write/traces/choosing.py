@@ -24,6 +24,7 @@ class Chooser(Generic[_Episode]):
         self._places = round(share * self._size)
         self._reserve = _RESERVE if share else 0
         self._lots = random.Random(0)  # never the training's own random numbers
+        self._count = 0  # of the episodes in this cohort
         self._begin_cohort()
 
     def offer(self, episode: _Episode, low: float, high: float, non_finite: bool) -> Sequence[_Episode]:
@@ -69,7 +70,7 @@ class Chooser(Generic[_Episode]):
         return [*non_finite[: max(places, _MOST_NON_FINITE_LEFT_OPEN)], *others[: max(places - len(non_finite), 0)]]
 
     def _begin_cohort(self) -> None:
-        self._count: int = 0
+        self._count = 0
         self._taken: int = 0  # by episodes with a non-finite value
         self._winning: set[int] = set(self._lots.sample(range(self._size), self._places // _PLACES))
         self._worst: list[tuple[float, int, _Episode]] = []
