@@ -5,6 +5,59 @@ theme:
   name: readthedocs
   highlightjs: false  # it would load a script from the internet
 hooks: [scripts/site_hooks.py]
+nav:
+  - Start:
+      - index.md
+      - concepts.md
+      - tutorial.md
+  - Trainers:
+      - integrations.md
+      - rllib.md
+      - stable-baselines3.md
+      - gymnasium.md
+      - rsl-rl.md
+      - jax.md
+      - pettingzoo.md
+      - torchrl.md
+      - trl.md
+      - phantom.md
+      - metrics.md
+      - adapters.md
+  - Logging:
+      - logging.md
+      - rollouts.md
+      - attributes.md
+      - traces.md
+      - durability.md
+  - Reading:
+      - explain.md
+      - queries.md
+      - runs.md
+      - selectors.md
+      - expressions.md
+      - plots.md
+      - portal.md
+      - cli.md
+      - json-api.md
+      - sql.md
+  - Stores:
+      - postgres.md
+      - import-export.md
+      - housekeeping.md
+      - upgrading.md
+  - API reference:
+      - reference/logging.md
+      - reference/queries.md
+      - reference/plots.md
+      - reference/metrics.md
+      - reference/transfer.md
+      - reference/server.md
+      - reference/trainers.md
+  - Inside:
+      - benchmarks.md
+      - architecture.md
+      - storage.md
+      - episode-storage.md
 markdown_extensions:
   - pymdownx.superfences
   - toc:
