@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import psycopg
 
 import metrana
@@ -14,6 +15,7 @@ from tests.support.postgres import PostgresServer, find_programs
 
 FOLDER = Path(__file__).with_name("formats")
 REWARDS = [0.1, -0.0, math.inf, math.nan, 1e308, *range(95)]
+OBSERVATIONS = np.array([[1, 2, 3], [4, 5, 6]], dtype=np.float16)
 
 
 def write_sample(store):
@@ -31,6 +33,10 @@ def write_sample(store):
     with metrana.init("wide", store=store) as run:
         for step in range(16):
             run.log_rl_environment_step("reward", [[step] * 17] * 16, step, episode=0, env_id=list("abcdefghijklmnop"))
+    with metrana.init("traced", store=store) as run:  # since format 0002
+        ends, seen = [[False], [True]], {"observation": OBSERVATIONS[:, None]}
+        run.log_rollout([[1.0], [2.0]], ends, rl_step=0, time_axis=0, traces=seen, attributes={"mass": [9.5]})
+        run.log_text("note", "kept", env_id="env-0", episode=0)
 
 
 def restore(revision, store):

@@ -10,7 +10,7 @@ import metrana
 from metrana.query import EpisodeRange, QueryClient, RLStepRange
 from metrana.store import tables
 from metrana.store.formats import revisions as schema
-from tests.store.released_formats import REWARDS, restore
+from tests.store.released_formats import OBSERVATIONS, REWARDS, restore
 
 REWARD = "reward(scale=ENVIRONMENT_STEP)"
 
@@ -53,3 +53,12 @@ def test_a_released_store_opens_whole_and_takes_more(revision, store):
         assert client.aggregate_rl_env_series("wide", f"{REWARD}:avg", EpisodeRange()).to_numpy().tolist() == [
             [7.5, 16]
         ]
+
+
+@pytest.mark.parametrize("revision", schema.REVISIONS[1:])
+def test_a_released_stores_traces_and_text_open(revision, store):
+    restore(revision, store)
+    with QueryClient(store) as client:
+        episode = client.fetch_episode("traced", "env-0", 0)
+    assert episode.traces["observation"].tobytes() == OBSERVATIONS.tobytes()
+    assert (episode.texts["note"], episode.attributes, episode.results["episode_reward"]) == ("kept", {"mass": 9.5}, 3)
