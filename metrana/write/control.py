@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from metrana.write.argument_types import Labels
 from metrana.write.calls.attribute_calls import describe_metric, log_environment_attributes
 from metrana.write.calls.run_point_calls import last_point, log_run_points
 from metrana.write.calls.state import Calls
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
     from metrana.write.lifecycle.base import RunBase
 
 _B = TypeVar("_B", bound=Backlog)
-Labels = Mapping[str, str] | None
 
 
 def control_of(run: "RunBase") -> "RunControl":

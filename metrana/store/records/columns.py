@@ -25,7 +25,7 @@ class Points(NamedTuple):
 
     def take(self, selection: Any) -> "Points":
         if isinstance(selection, slice):
-            return Points(*(column[selection] for column in self))
+            return Points._make(column[selection] for column in self)
         indexes = selection.nonzero()[0] if selection.dtype == bool else selection
         return Points._make(column.take(indexes, axis=0) for column in self)
 

@@ -12,8 +12,6 @@ import zstandard
 from metrana.model.errors import MetranaStoreError
 from metrana.store.records.batch import KINDS, Batch, Envelope
 from metrana.store.records.first_wire import decode_first_release
-from metrana.store.records.names import identity_from_json as identity_from_json
-from metrana.store.records.names import identity_to_json as identity_to_json
 
 _MAGIC = b"metrana2"
 _FIRST_MAGIC = b"metrana1"

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from metrana.model.clock import now_micros
 from metrana.store.records.batch import Batch
 from metrana.store.records.columns import Ints
-from metrana.store.records.kind import ENTRY_WEIGHT as ENTRY_WEIGHT
-from metrana.store.records.kind import Entry
+from metrana.store.records.kind import ENTRY_WEIGHT, Entry
 from metrana.store.records.names import Names
 
 WAKE_WEIGHT = 250_000  # at which the flusher starts early

@@ -30,6 +30,7 @@ from metrana.write.calls.validation import (
 )
 
 _OPTIONAL_INT = (int, type(None))
+_FLOAT = np.dtype(np.float64)
 _ONLY_TEXT = {str}
 _STEP_SCALE = Scale.ENVIRONMENT_STEP
 
@@ -48,7 +49,8 @@ def log_steps(
     timestamp: Any,
 ) -> None:
     now = time_ns() // 1_000_000 if timestamp is None else as_timestamps(timestamp)
-    ids, single = environment_ids(env_id)
+    is_listed = type(env_id) is list and env_id and type(env_id[0]) is str  # the usual case, without a call
+    ids, single = (env_id, False) if is_listed else environment_ids(env_id)
     if type(rl_step) is type(now) is int and 0 <= rl_step <= MAX_POSITION:
         entry = _plain_step(
             calls, metric_name, value, rl_step, episode, evaluation, env_step, first_step, ids, single, labels, now
@@ -172,16 +174,14 @@ def _plain_step(
     group = calls.streams.group(track, ids, env_step is None)
     if len(track.series) != len(values):  # it has just been split
         return None
-    return one_step_each(track, group, _side_by_side(values), rl_step, episode, env_step, first_step, now)
+    data = _side_by_side(values) if value is None else value.astype(_FLOAT).tobytes()
+    return one_step_each(track, group, data, rl_step, episode, env_step, first_step, now)
 
 
 def _is_one_each(value: Any, ids: Any) -> bool:
-    return (
-        type(value) is np.ndarray
-        and value.shape in ((len(ids),), (len(ids), 1))
-        and value.dtype.kind in "fiub"
-        and len(ids) > 0
-    )
+    if type(value) is not np.ndarray or not (count := len(ids)):
+        return False
+    return (value.shape == (count,) or value.shape == (count, 1)) and value.dtype.kind in "fiub"
 
 
 def _side_by_side(values: Sequence[Any]) -> bytes:

@@ -15,7 +15,8 @@ from metrana.write.calls.streams import Group, Track
 
 Column = int | Ints
 
-_ONE = np.array(1, dtype=np.int64)  # NumPy adds an array faster than an int
+_INTEGER = np.dtype(np.int64)
+_ONE = np.array(1, dtype=_INTEGER)  # NumPy adds an array faster than an int
 
 
 class Steps(NamedTuple):
@@ -45,6 +46,7 @@ class Plan(NamedTuple):
         track, slots, rl_step = self.track, self.slots, self.rl_step
         track.episodic = bool(self.episode[0] != NO_EPISODE)
         track.highest_rl_step = max(track.highest_rl_step, highest(rl_step))
+        track.highest_env_step = max(track.highest_env_step, highest(self.env_step))
         track.env_step[slots] = self.env_step
         track.episode[slots] = self.episode
         track.rl_step[slots] = rl_step
@@ -72,6 +74,8 @@ def one_step(
     if rl_step < rl_steps[slot] or not 0 <= env_step <= MAX_POSITION:
         return None
     env_steps[slot], episodes[slot], rl_steps[slot] = env_step, episode, rl_step
+    if env_step > track.highest_env_step:
+        track.highest_env_step = env_step
     if rl_step > track.highest_rl_step:
         track.highest_rl_step = rl_step
     return (
@@ -110,15 +114,16 @@ def one_step_each(
     step_bytes = steps.tobytes()
     if env_step is not None and not (_is_column(env_step, count) and env_step.tobytes() == step_bytes):
         return None
-    if rl_step < track.highest_rl_step or steps.item(steps.argmax()) > MAX_POSITION:
+    if rl_step < track.highest_rl_step or track.highest_env_step >= MAX_POSITION:
         return None
+    track.highest_env_step += 1
     track.env_step[slots] = steps
     if begins_episode:
         track.episode[slots] = episode
     track.rl_step[slots] = track.highest_rl_step = rl_step
     return (
         StepPoints,
-        ENTRY_WEIGHT + block_weight(count, len(track.series)),
+        ENTRY_WEIGHT + count + (len(values) - 8 * count) // WEIGHT_BYTES,
         group.stream_bytes,
         episode_bytes,
         step_bytes,
@@ -129,7 +134,7 @@ def one_step_each(
 
 
 def _is_column(column: Any, count: int) -> bool:
-    return type(column) is np.ndarray and column.dtype == _ONE.dtype and column.shape == (count,)
+    return type(column) is np.ndarray and column.dtype == _INTEGER and column.shape == (count,)
 
 
 def plan_steps(track: Track, group: Group, steps: Steps, values: bytes) -> Plan:

@@ -61,6 +61,7 @@ class Track:
         self.episodic: bool | None = None
         self.slots: dict[str, int] = {}
         self.highest_rl_step = 0
+        self.highest_env_step = 0  # or more, which saves looking at every one
         self.warned_of_lag = False
         self._names = names
         self._allocate(np.empty((4, 0), dtype=np.int64))
@@ -80,6 +81,7 @@ class Track:
         if stored:
             added[:3] = np.array([stored.get(name, (UNSET, 0, 0)) for name in names]).T
             self.highest_rl_step = max(self.highest_rl_step, int(added[2].max()))
+            self.highest_env_step = max(self.highest_env_step, int(added[1].max()))
         self.episodic = episodic if self.episodic is None else self.episodic
         self.slots.update(zip(names, count(start)))
 
@@ -87,6 +89,7 @@ class Track:
         """Give some of its series a track of their own, at the same positions."""
         other = Track(self._names, ())
         other.episodic, other.slots, other.highest_rl_step = self.episodic, dict(self.slots), self.highest_rl_step
+        other.highest_env_step = self.highest_env_step
         other._allocate(self._table.copy())
         other._hold(leaving)
         self._hold([identity for identity in self.series if identity not in leaving])
