@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from metrana.write.argument_types import Labels
-from metrana.write.calls.attribute_calls import describe_metric, log_environment_attributes
+from metrana.write.calls.attribute_calls import describe_metric
 from metrana.write.calls.run_point_calls import last_point, log_run_points
 from metrana.write.calls.state import Calls
 from metrana.write.lifecycle.life import RunLife
@@ -42,12 +42,6 @@ class RunControl(RunLife):
     def describe(self, metric_name: str, description: str) -> None:
         """Describe every series of this name, whether it has been logged yet or not."""
         self.log(describe_metric, metric_name, description)
-
-    def log_env_attributes(self, env_id: Any, value: Mapping[str, Any], episode: Any, rl_step: int | None) -> None:
-        """`Run.log_env_attributes`, with the RL step by which a rewind judges them."""
-        if episode is None:  # the current episode may be in a backlog
-            self.collect()
-        self.log(log_environment_attributes, env_id, value, episode, rl_step)
 
     def reach_rl_step(self, rl_step: int) -> None:
         """Have a rewind judge later run-level points and attributes by this RL step, though its steps still wait."""

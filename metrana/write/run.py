@@ -170,6 +170,8 @@ class Run(RolloutMethods):
             >>> QueryClient().list_rl_env_attributes("ppo-1", "b")
             {'friction': 0.5, 'map': 'maze'}
         """
+        if episode is None:  # the current episode may still be in a backlog
+            self._control.collect()
         self._control.log(log_environment_attributes, env_id, value, episode, None, evaluation)
 
     def log_config(self, config: object) -> None:

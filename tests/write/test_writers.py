@@ -11,6 +11,7 @@ from metrana.store import tables
 from metrana.store.access import open_for_writing
 from metrana.store.location import StoreLocation
 from metrana.store.runs import rows as runs
+from metrana.write.calls.attribute_calls import log_environment_attributes
 from metrana.write.control import control_of
 from metrana.write.sending.relay import RelayServer
 from tests.write.stored import Stored, reading, run_names, wait_until
@@ -95,7 +96,7 @@ def test_a_rewind_moves_everything_logged_after_its_step(run, store):
         run.log_env_attributes("default", {"level": k})
         run.log_attributes("best", k)
     run.log_rl_episode("return", 1, 3, env_id="late")
-    control_of(run).log_env_attributes("default", {"early": True}, 0, 1)
+    control_of(run).log(log_environment_attributes, "default", {"early": True}, 0, 1)
     run.log_attributes("summary", "done")
     run.close()
 

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from metrana.model.errors import MetranaStoreError
-from metrana.store.records.applying import DoesNotFitError, RunWriter
+from metrana.store.records.applying import RunWriter
 from metrana.store.records.batch import Batch, Envelope
+from metrana.store.records.kind import DoesNotFitError
 from metrana.store.runs.backfill import backfill
 from metrana.store.runs.claims import Claims
 from metrana.store.runs.enrolment import WriterRow, enrol, update_writer
