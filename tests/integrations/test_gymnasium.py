@@ -339,6 +339,21 @@ def test_wrappers_that_are_dropped_unclosed_lose_nothing_and_do_not_pile_up(path
     assert stored_points(path, "run") == expected_points([journal], ["reward"])
 
 
+def test_the_runs_own_calls_see_the_steps_that_still_wait(path):
+    with metrana.init("run", store=path) as run:
+        env = MetranaWrapper(gymnasium.make("MountainCar-v0", max_episode_steps=3), run)
+        play(env, 4)
+        run.log_env_attributes("env-0", {"note": "mine"})
+        play(env, 1)
+        run.log_text("remark", "stuck", env_id="env-0")
+        play(env, 1)
+        assert run.get_env_last_rl_step_and_episode("env-0") == (0, 3)
+    with QueryClient(path) as client:
+        episodes = [client.fetch_episode("run", "env-0", number) for number in range(3)]
+    assert [episode.attributes for episode in episodes] == [{}, {"note": "mine"}, {"note": "mine"}]
+    assert [episode.texts for episode in episodes] == [{}, {}, {"remark": "stuck"}]
+
+
 def test_a_closed_run_costs_one_warning(path):
     with metrana.init("run", store=path) as run:
         env = MetranaWrapper(Walk(), run, **every_option() | {"strict": False})
