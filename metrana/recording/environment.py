@@ -117,7 +117,8 @@ class EnvironmentRecorder:
             recorder = self._recorder
             recorder.put(((self._slot, recorder.rl_step, time_ns() // 1_000_000, {self._own.reward: reward}),))
         else:
-            self._read(points := {}, self._own, reward, info)
+            points: Points = {}
+            self._read(points, self._own, reward, info)
             self._put(points, env, readings)
 
     def step_agents(
