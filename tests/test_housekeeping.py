@@ -5,7 +5,7 @@ import sqlalchemy as sa
 import metrana
 from metrana.query import QueryClient, QueryValueError
 from metrana.store import tables
-from metrana.store.databases.engine import open_for_reading, open_for_writing
+from metrana.store.access import open_for_reading, open_for_writing
 from metrana.store.location import StoreLocation
 
 

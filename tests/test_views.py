@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 import metrana
 from metrana.store import tables
-from metrana.store.databases.engine import open_for_writing
+from metrana.store.access import open_for_writing
 from metrana.store.location import StoreLocation
 from tests.docs.pages import ROOT, read
 from tests.support import postgres

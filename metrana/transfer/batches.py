@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from metrana.store.records.batch import Batch, now_micros
+from metrana.model.clock import now_micros
+from metrana.store.records.batch import Batch
 from metrana.store.records.columns import Points
 from metrana.store.records.episode_points import EpisodePoints
 from metrana.store.records.names import SERIES_SHIFT, NamedPoints

@@ -20,7 +20,7 @@ from metrana.store import tables
 from metrana.store.access import open_for_reading, open_for_writing
 from metrana.store.formats.revisions import NoStoreError
 from metrana.store.location import StoreLocation
-from metrana.store.records.applying import DoesNotFitError
+from metrana.store.records.kind import DoesNotFitError
 from metrana.store.runs.housekeeping import delete_family, lock_family
 from metrana.store.runs.importing import RunImport
 from metrana.store.runs.rows import RunRow, create_run, find_run, update_run

@@ -13,8 +13,8 @@ import sqlalchemy as sa
 
 import metrana
 from metrana.store import tables
+from metrana.store.access import open_for_reading
 from metrana.store.databases import network
-from metrana.store.databases.engine import open_for_reading
 from metrana.store.location import StoreLocation
 from tests.write.stored import Stored, reading
 

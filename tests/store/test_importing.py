@@ -4,8 +4,8 @@ import pytest
 from metrana import MetranaValidationError, Scale
 from metrana.model.attributes import encode_attribute
 from metrana.model.series import SeriesIdentity
+from metrana.store.access import open_for_writing
 from metrana.store.databases import sqlite_values
-from metrana.store.databases.engine import open_for_writing
 from metrana.store.location import StoreLocation
 from metrana.store.records.batch import Batch
 from metrana.store.records.columns import Points

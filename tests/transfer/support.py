@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from metrana import MetranaError
 from metrana.query import QueryClient, SeriesQuery
 from metrana.store import tables
-from metrana.store.databases.engine import open_for_writing
+from metrana.store.access import open_for_writing
 from metrana.store.location import StoreLocation
 
 

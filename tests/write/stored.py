@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from metrana.model.attributes import decode_attribute
 from metrana.model.series import SeriesIdentity
 from metrana.store import tables
-from metrana.store.databases.engine import open_for_reading
+from metrana.store.access import open_for_reading
 from metrana.store.location import StoreLocation
 from metrana.store.records.columns import join_values
 from metrana.store.segments.packing import packed_columns, unpack

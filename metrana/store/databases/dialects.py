@@ -5,18 +5,7 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
-from metrana.store.databases.expressions import (  # noqa: F401
-    LARGEST,
-    Expression,
-    among_ids,
-    fenced,
-    is_finite,
-    real,
-    unindexed,
-    whole,
-)
-from metrana.store.databases.expressions import Template as _Template  # noqa: F401
-from metrana.store.databases.joins import join_by_keys, join_in_order  # noqa: F401
+from metrana.store.databases.expressions import LARGEST, Expression, real, whole
 
 _MAX_BOUND_VALUES = 200
 
@@ -26,13 +15,6 @@ class Dialect(ABC):
 
     name: str
     infinity: Expression
-
-    def __new__(cls, *name: str) -> "Dialect":
-        if cls is not Dialect:
-            return super().__new__(cls)
-        from metrana.store.databases.engine import _DATABASES
-
-        return _DATABASES[name[0]].dialect
 
     @abstractmethod
     def least(self, *values: Expression) -> Expression:
@@ -101,21 +83,3 @@ class Dialect(ABC):
 
     def _quotient(self, value: Expression, divisor: Expression) -> Expression:
         return value.op("/", precedence=8, return_type=sa.Double)(divisor)
-
-
-def time_limit(connection, seconds):  # type: ignore[no-untyped-def]
-    from metrana.store.databases.engine import database_of
-
-    return database_of(connection).time_limit(connection, seconds)
-
-
-def is_timeout(error: sa.exc.DBAPIError) -> bool:
-    from metrana.store.databases.engine import _DATABASES
-
-    return any(database.is_timeout(error) for database in _DATABASES.values())
-
-
-def is_too_complex(error: sa.exc.DBAPIError) -> bool:
-    from metrana.store.databases.engine import _DATABASES
-
-    return _DATABASES["postgresql" if hasattr(error.orig, "sqlstate") else "sqlite"].is_too_complex(error)

@@ -5,9 +5,8 @@ import weakref
 
 import sqlalchemy as sa
 
-from metrana.store.databases.database import ONLY_READS, Database, Mode, cause_of  # noqa: F401
+from metrana.store.databases.database import Database, Mode
 from metrana.store.databases.postgres_database import Postgres
-from metrana.store.databases.sqlite_connections import BUSY_TIMEOUT_SECS  # noqa: F401
 from metrana.store.databases.sqlite_database import Sqlite
 from metrana.store.location import StoreLocation
 
@@ -29,18 +28,6 @@ def new_engine(location: StoreLocation, mode: Mode) -> sa.Engine:
     pool = {"pool_size": 5, "max_overflow": 40} if mode == "read" else {"pool_size": 1, "max_overflow": 0}
     _engines.add(engine := database_at(location).engine(location, mode, pool))
     return engine
-
-
-def open_for_reading(location: StoreLocation) -> sa.Engine:
-    from metrana.store import access
-
-    return access.open_for_reading(location)
-
-
-def open_for_writing(location: StoreLocation) -> sa.Engine:
-    from metrana.store import access
-
-    return access.open_for_writing(location)
 
 
 def _before_fork() -> None:

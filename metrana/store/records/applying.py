@@ -8,7 +8,6 @@ import sqlalchemy as sa
 
 from metrana.store.episodes.ledger import EpisodeLedger
 from metrana.store.records.batch import KINDS
-from metrana.store.records.kind import DoesNotFitError as DoesNotFitError
 from metrana.store.records.kind import Records
 from metrana.store.records.names import StreamSet
 from metrana.store.records.run_ids import RunIds

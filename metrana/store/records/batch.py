@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar, cast
 
-from metrana.model.clock import now_micros as now_micros
 from metrana.store.records.environment_attributes import EnvironmentAttributes
 from metrana.store.records.episode_media import Texts, Videos
 from metrana.store.records.episode_points import EpisodePoints

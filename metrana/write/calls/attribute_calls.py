@@ -23,7 +23,6 @@ from metrana.write.calls.attribute_grids import Cells, Spreader
 from metrana.write.calls.buffer import column_bytes, text_weight
 from metrana.write.calls.flattening import check_tags, flatten_attributes, whole_entries
 from metrana.write.calls.state import Calls
-from metrana.write.calls.streams import environment_ids
 from metrana.write.calls.validation import (
     as_position,
     as_positions,
@@ -31,6 +30,7 @@ from metrana.write.calls.validation import (
     check_name,
     check_shape,
     check_text,
+    environment_ids,
     refuse,
 )
 

@@ -16,12 +16,13 @@ from metrana.store.records.kind import ENTRY_WEIGHT, Entry
 from metrana.store.records.names import SERIES_SHIFT
 from metrana.write.calls.buffer import column_bytes, pack_float, pack_int
 from metrana.write.calls.state import Calls
-from metrana.write.calls.streams import Group, Track, environment_ids
+from metrana.write.calls.streams import Group, Track
 from metrana.write.calls.validation import (
     as_positions,
     as_timestamps,
     as_values,
     check_shape,
+    environment_ids,
     is_number,
     named_values,
 )

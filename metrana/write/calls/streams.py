@@ -15,7 +15,6 @@ from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT, Names
 from metrana.store.records.run_ids import UNSET as UNSET
 from metrana.store.records.run_ids import SeriesLimit
 from metrana.write.calls.validation import check_environments, series_identity
-from metrana.write.calls.validation import environment_ids as environment_ids
 
 MAX_TRACK_SERIES = 64  # which bounds the work of splitting one
 _CACHED_GROUPS = 16

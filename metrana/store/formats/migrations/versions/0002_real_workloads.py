@@ -2,7 +2,7 @@
 
 from alembic import context, op
 
-from metrana.store.formats.migrations.parts_0002 import episodes_0002, steps_0002, traces_0002, views_0002, writers_0002
+from metrana.store.formats.migrations.parts_0002 import episodes_0002, traces_0002, views_0002, writers_0002
 
 revision = "0002"
 down_revision = "0001"
@@ -13,6 +13,6 @@ def upgrade() -> None:
     # writes under way, and makes each later one fail whole, which sends its batch to the spool.
     op.execute("ALTER TABLE mt_runs RENAME COLUMN generation TO cache_generation")
     views_0002.drop_views(op.get_bind())
-    for part in (writers_0002, steps_0002, episodes_0002, traces_0002):
+    for part in (writers_0002, episodes_0002, traces_0002):
         part.upgrade(context.config.attributes["progress"])
     views_0002.create_views(op.get_bind())
