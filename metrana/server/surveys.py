@@ -67,8 +67,11 @@ def _survey(scope: Scope, name: str | None) -> dict[str, Any]:
     c, writers = tables.runs.c, tables.writers.c
     _, status = run_sql.fields(scope.dialect)["sys/status"]
     batches = sa.select(sa.func.sum(writers.sequence)).where(writers.run_id == c.id).scalar_subquery()
+    imports = tables.imports.c
+    imported = sa.select(sa.func.sum(imports.points)).where(imports.run_id == c.id).scalar_subquery()
+    progress = c.heartbeat_at, c.rewinds, batches, imported
     identity = c.id, c.uid, c.workspace, c.project, c.name, c.sibling_of
-    rows = scope.rows(sa.select(*identity, status.label("status"), c.heartbeat_at, c.rewinds, batches).order_by(c.id))
+    rows = scope.rows(sa.select(*identity, status.label("status"), *progress).order_by(c.id))
     found = {"projects": sorted({(row.workspace, row.project) for row in rows}), "stamp": _digest(rows), "run": None}
     for run in (
         row for row in rows if (row.workspace, row.project, row.name) == (scope.workspace, scope.project, name)

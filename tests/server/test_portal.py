@@ -12,7 +12,7 @@ import metrana
 from metrana.cli import main
 from tests.server import samples
 from tests.server.driving import PATIENCE_MILLIS, Portal
-from tests.server.samples import HOSTILE, LONG_IDS, log_update
+from tests.server.samples import HOSTILE, log_update
 from tests.support.browser import serving, settle
 
 
@@ -452,7 +452,7 @@ def test_the_page_follows_whatever_happens_to_a_store(portal, another_store):
         expect(portal.panel("runs")).to_contain_text("2 of 2 runs ticked")
         metrana.rename_run("second", "renamed", store=store)
         expect(portal.panel("runs")).to_contain_text("1 of 2 runs ticked")
-        assert main_area.get_by_role("alert").count() == 0
+        expect(main_area.get_by_role("alert")).to_have_count(0)
 
         portal.open(run="first")
         write("first", [2, 3], resume_strategy="allow")
@@ -496,15 +496,15 @@ def test_metrics_go_by_rl_step_in_sections(portal):
     portal.open(project="real", run="dip", view="metrics", at=7)
     titles = portal.page.locator("[data-panel=metric] h2")
     expect(titles).to_have_text(["eval/score", "train/loss"])
-    expect(portal.panel("metric").locator(".subtitle")).to_have_text("7 at step 7,000")
+    expect(portal.panel("metric").locator(".subtitle")).to_have_text("7 in steps 6,954\N{EN DASH}7,014")
     portal.press("ArrowRight")
-    expect(portal.panel("metric").locator(".subtitle")).to_have_text("8 at step 8,000")
+    expect(portal.panel("metric").locator(".subtitle")).to_have_text("8 in steps 7,991\N{EN DASH}8,051")
     portal.click(portal.page.locator(".section > summary").first)
     expect(titles).to_have_text(["train/loss"])
     portal.page.get_by_label("Search", exact=True).press_sequentially("SCO")
     expect(titles).to_have_text(["eval/score"])
     settle(portal.page)
-    assert portal.point_at("metric", 20 / 31)[0] == "Step 20,000"
+    assert portal.point_at("metric", 20 / 31)[:3] == ["Steps 19,947\N{EN DASH}20,007", "eval/score", "20"]
     portal.click_here()
     portal.arrive("environments")
     assert (portal.state["at"], portal.state["until"]) == ("20", "20")
@@ -564,9 +564,11 @@ def test_a_csv_holds_every_page_and_attribute(portal):
 
 def test_long_ids_look_different(portal):
     portal.open(project="real", run="long")
-    assert len(set(portal.panel("heatmap").locator(".name").all_text_contents())) == len(LONG_IDS)
-    shown = {row[0] for row in portal.rows("environments")}
-    assert (len(shown), max(map(len, shown))) == (len(LONG_IDS), 28)
+    beginnings = [
+        f"\N{HORIZONTAL ELLIPSIS}{site}\N{HORIZONTAL ELLIPSIS}{n}/sh" for site in ("east", "west") for n in (1, 2)
+    ]
+    assert [name[:10] for name in portal.panel("heatmap").locator(".name").all_text_contents()] == beginnings
+    assert [row[0][:10] for row in portal.rows("environments")] == beginnings
 
 
 def test_errors_and_warnings_hold_no_python(portal):
@@ -585,7 +587,7 @@ def test_video_traces_terms_and_text_share_a_cursor(portal):
     video = portal.page.locator("video")
     expect(video).to_have_js_property("readyState", 4)
     expect(portal.page.locator("[data-panel=trace] h2")).to_have_text(["Reward terms", "pixels", "state"])
-    assert portal.point_at("trace", 6 / 9) == ["Step 6", "cost", "-6", "", "gain", "12", ""]
+    assert portal.point_at("trace", 6 / 9) == ["Step 6", "gain", "12", "", "cost", "-6", ""]
     assert set(portal.page.locator(".shared-cursor").evaluate_all("all => all.map(one => one.dataset.at)")) == {"6"}
     assert video.evaluate("video => video.currentTime") == pytest.approx(0.65)
     expect(portal.page.locator(".text[aria-current] pre")).to_have_text(HOSTILE[0])

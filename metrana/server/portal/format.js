@@ -39,34 +39,40 @@ export function text(value) {
 export const verbatim = (value) =>
   Number.isFinite(value) ? String(Number.isInteger(value) ? value : Number(value.toPrecision(5))) : text(value);
 
-function sharedLength(names, letterAt) {
-  let length = 0;
-  while (names.every((name) => length < name.length && letterAt(name, length) === letterAt(names[0], length))) length++;
-  return length;
+const CONTEXT = 6;
+const isInWord = (letter = "") => /[\p{L}\p{N}.]/u.test(letter);
+
+/** [name, its text from `from` on], with "…" for each stretch that does not tell it from the others. */
+function withoutShared(names, from) {
+  if (names.length === 1) return [[names[0], names[0].slice(from)]];
+  let fork = from;
+  while (names.every((name) => name[fork] === names[0][fork])) fork++;
+  let start = fork;
+  while (start > Math.max(from, fork - CONTEXT) && isInWord(names[0][start - 1])) start--;
+  if (start - from < 3) start = from;
+  const branches = new Map();
+  for (const name of names) {
+    let end = fork + 1;
+    while (end < fork + CONTEXT && isInWord(name[end])) end++;
+    const word = name.slice(start, end);
+    (branches.get(word) ?? branches.set(word, []).get(word)).push(name);
+  }
+  return [...branches].flatMap(([word, branch]) =>
+    withoutShared(branch, start + word.length).map(([name, rest]) => [
+      name,
+      `${start > from ? "…" : ""}${word}${rest}`,
+    ]),
+  );
 }
 
-/** Maps each name to about `room` characters that tell it from the others, wherever in it they differ. */
+/**
+ * Maps each name to a text whose beginning tells it from the others, wherever in it they differ. That is the name itself
+ * if its first `room` characters will do. The page cuts it where its box ends.
+ */
 export function shortNames(given, room) {
   const names = [...new Set(given)];
-  const clipped = (name) => (name.length > room ? `${name.slice(0, room - 1)}…` : name);
-  if (new Set(names.map(clipped)).size === names.length) return new Map(names.map((name) => [name, clipped(name)]));
-  const start = sharedLength(names, (name, index) => name[index]);
-  const end = sharedLength(names, (name, index) => name.at(-1 - index));
-  const alike = new Map();
-  for (const name of names) {
-    // What they share is given up from the far end first.
-    const last = Math.min(name.length, Math.max(name.length - end + 2, room));
-    const first = Math.max(0, Math.min(start - 2, last - room + 1));
-    const short = clipped(`${first ? "…" : ""}${name.slice(first, last)}${last < name.length ? "…" : ""}`);
-    alike.set(short, [...(alike.get(short) ?? []), name]);
-  }
-  return new Map(
-    [...alike].flatMap(([short, group]) =>
-      group.length > 1 && group.length < names.length
-        ? [...shortNames(group, room)]
-        : group.map((name) => [name, short]),
-    ),
-  );
+  const willDo = new Set(names.map((name) => name.slice(0, room))).size === names.length;
+  return new Map(willDo ? names.map((name) => [name, name]) : withoutShared(names, 0));
 }
 
 export function listed(names, most = 5) {

@@ -2,7 +2,7 @@
 
 import { ask, call } from "../api.js";
 import { fill, h, notice } from "../dom.js";
-import { count, integer, moment, number } from "../format.js";
+import { integer, moment, number, span } from "../format.js";
 import { moveSelection, selection } from "../navigation.js";
 import { newestOnly } from "../newest-only.js";
 import { bucketLines, bucketWidth, labelsOf } from "../panels/bucket-lines.js";
@@ -76,11 +76,13 @@ async function showMetric(panel, run, metric, at) {
   const values = lines.map((line) =>
     number(line.y[x == null ? line.x.length - 1 : line.x.findLastIndex((each) => each <= x)], 4),
   );
-  const pooled = bucketWidth(frame) > 1 ? `, mean of ${count(bucketWidth(frame), "step")}` : "";
+  const { width, last } = frame.attrs.grid;
+  const first = x ?? Math.max(...lines.map((line) => line.x.at(-1)));
+  const where = `${width > 1 ? "in" : "at"} ${span("step", first, Math.min(first + width - 1, last))}`;
   cursor.pin(x ?? null);
   if (at != null && x == null) panel.describe("no point yet");
-  else panel.describe(`${values.slice(0, 3).join(", ")} at step ${integer(x ?? frame.attrs.grid.last)}${pooled}`);
-  return frame.attrs.grid.last;
+  else panel.describe(`${values.slice(0, 3).join(", ")} ${where}`);
+  return last;
 }
 
 export function metricsView() {

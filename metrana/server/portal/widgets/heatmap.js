@@ -13,7 +13,7 @@ const SHARED_HEIGHT = 144;
 const GAP = 10;
 const FULL_COLOR_AT = 6;
 const SHADES = 24;
-const LONGEST_NAME = 13;
+const LONGEST_NAME = 11;
 
 /** `rows` are {name, score, cells} as `judge` leaves them, in the order of their names. */
 export function heatmap(rows, { grid, noun, gutter, byValue, selected, onpick }) {

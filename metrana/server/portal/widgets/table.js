@@ -62,8 +62,7 @@ function formatOf(values, isVerbatim) {
     LONGEST_TEXT,
   );
   const format = isVerbatim ? verbatim : aligned(values);
-  // A text whose beginning tells it from the others stays whole, and is cut only where the cell ends.
-  return (value) => (short.get(value)?.startsWith("…") ? short.get(value) : format(value));
+  return (value) => short.get(value) ?? format(value);
 }
 
 /** A check box that `showTicks` keeps up to date, so that a tick never has to redraw the table under the mouse. */
