@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 
 from metrana.model.errors import MetranaNotInitializedError, MetranaStoreError
 from metrana.model.keep import Keep
@@ -90,12 +91,19 @@ class RunLife:
 
     def close(self, status: str | None = None) -> None:
         """With no status, the one last reported stays."""
-        self._closed = True
-        if (writer := self.writer) is not None:
-            try:
-                writer.close(status)
-            finally:
-                shutdown.unwatch(writer)
+        try:
+            if self.writer is not None:
+                shutdown.close(self.writer, status)
+        finally:
+            self._closed = True
+
+    def before_close(self, callback: Callable[[], object]) -> None:
+        """Have this called once, while logging still works, when the run is closed or the program exits.
+
+        It is for data that a `Backlog` cannot hold, such as steps on a GPU. A signal that kills does not call it.
+        """
+        if not self.closed and (writer := self.active()) is not None:
+            shutdown.before_close(writer, callback)
 
     def reopen(self, rewind_to_rl_step: int | None = None) -> None:
         """Continue the run, closed or not, as a new writer that has a say in its status.

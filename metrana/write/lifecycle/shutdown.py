@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 
 from metrana.write.lifecycle import signals
@@ -17,6 +18,7 @@ _WINDING_DOWN_SECS = 120.0  # for which an exit is put down to a signal that the
 _RETRY_SECS, _RETRIES = 0.002, 500
 
 _writers: dict[Writer, object] = {}  # with the last unhandled exception from before each began
+_last_calls: dict[Writer, dict[Callable[[], object], None]] = {}
 _in_handler = False
 _retries = 0
 
@@ -44,6 +46,7 @@ def watch(writer: Writer) -> None:
     """Close this writer when the process ends."""
     for ended in [other for other in list(_writers) if other.finished]:
         _writers.pop(ended, None)
+        _last_calls.pop(ended, None)
     _writers[writer] = getattr(sys, "last_value", None)
     signals.catch(_on_signal)
     multiprocessing = sys.modules.get("multiprocessing")
@@ -58,6 +61,19 @@ def unwatch(writer: Writer) -> None:
     _writers.pop(writer, None)
     if not _writers:
         signals.release(_on_signal)
+
+
+def before_close(writer: Writer, callback: Callable[[], object]) -> None:
+    _last_calls.setdefault(writer, {})[callback] = None
+
+
+def close(writer: Writer, status: str | None) -> None:
+    """Make the last calls, then close the writer whatever they raise."""
+    with contextlib.ExitStack() as steps:  # which runs backwards
+        steps.callback(unwatch, writer)
+        steps.callback(writer.close, status)
+        for callback in reversed(_last_calls.pop(writer, {})):
+            steps.callback(callback)
 
 
 def open_writers() -> list[Writer]:
@@ -106,10 +122,10 @@ def _postponed(number: int) -> bool:
 
 def _close_all() -> None:
     unhandled = None if hasattr(sys, "ps1") or "IPython" in sys.modules else getattr(sys, "last_value", None)
-    for writer, earlier in list(_writers.items()):
-        error = sys.exc_info()[1] or (None if unhandled is earlier else unhandled)
-        writer.close(final_status(writer, error, unclosed=True))
-        unwatch(writer)
+    with contextlib.ExitStack() as closings:  # one that raises must not leave the others open
+        for writer, earlier in reversed(list(_writers.items())):
+            error = sys.exc_info()[1] or (None if unhandled is earlier else unhandled)
+            closings.callback(close, writer, final_status(writer, error, unclosed=True))
 
 
 def _before_fork() -> None:
