@@ -1,0 +1,74 @@
+"""The moves of a turn-based environment. A move waits here until its agent's next turn shows what it earned."""
+
+import copy
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from metrana.recording import EnvironmentRecorder, Recorder
+from metrana.recording.environment import Policies
+from metrana.recording.values import as_float
+
+
+@dataclass(slots=True)
+class Move:
+    agent: Any
+    rl_step: int
+    observation: Any
+    action: Any
+    readings: dict[str, Any] = field(default_factory=dict)
+    rewards: dict[Any, Any] = field(default_factory=dict)
+    infos: dict[Any, Any] = field(default_factory=dict)
+
+
+class Turns:
+    """Hands one episode's moves to an `EnvironmentRecorder`, in order."""
+
+    def __init__(self, recorder: Recorder, environment: EnvironmentRecorder, policies: Policies) -> None:
+        self._recorder, self._environment, self._policies = recorder, environment, policies
+        self._reads_info = bool(recorder.options.info_keys or recorder.options.terms)
+        self._waiting: deque[Move] = deque()
+        self._open: dict[Any, Move] = {}  # each agent's latest move, until its next turn
+        self._earned: dict[Any, Any] = {}  # since that move; a fault's own value, if a reward was not a number
+
+    def add(self, move: Move) -> None:
+        self._waiting.append(move)
+        self._open[move.agent] = move
+
+    def earn(self, rewards: Any) -> None:
+        earned = self._earned
+        for agent, reward in rewards.items():
+            try:
+                earned[agent] = earned.get(agent, 0.0) + (reward if type(reward) is float else as_float(reward))
+            except (TypeError, ValueError):  # the recorder reports it, and withholds the return
+                earned[agent] = repr(reward)
+
+    def settle(self, agent: Any, info: Any) -> None:
+        """The agent's turn has come. What it earned before its first move counts towards that."""
+        if (move := self._open.pop(agent, None)) is not None:
+            move.rewards[agent] = self._earned.pop(agent, 0.0)
+            if self._reads_info:
+                move.infos[agent] = copy.deepcopy(info)
+
+    def release(self) -> None:
+        """Record the moves that are settled, up to the first that is not."""
+        waiting, recorder, environment = self._waiting, self._recorder, self._environment
+        while waiting and self._open.get(waiting[0].agent) is not waiting[0]:
+            move = waiting.popleft()
+            now, recorder.rl_step = recorder.rl_step, move.rl_step
+            try:
+                if move.action is not None:
+                    environment.observe(move.observation, move.agent, self._policies)
+                    environment.act(move.action, move.agent, self._policies)
+                environment.step_agents(None, move.rewards, move.infos, self._policies, readings=move.readings)
+            finally:
+                recorder.rl_step = now
+
+    def finish(self, infos: Any, *, ended: bool) -> None:
+        """Record every move. If the episode has ended, an agent that never moved gets its reward at the last one."""
+        for agent in list(self._open):
+            self.settle(agent, infos.get(agent))
+        if ended and self._waiting:
+            last = self._waiting[-1]
+            last.rewards = {**self._earned, **last.rewards}
+        self.release()

@@ -1,0 +1,261 @@
+"""Wrappers that record every step of every agent of a PettingZoo environment."""
+
+import copy
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+from metrana import Run
+from metrana.model.errors import MetranaValidationError
+from metrana.model.extras import needs_extra
+from metrana.model.keep import Keep
+from metrana.recording import EnvironmentRecorder, InfoKeys, Names, RecordingOptions
+from metrana.recording.environment import Policies
+from metrana.write.control import control_of
+
+with needs_extra("pettingzoo"):
+    from pettingzoo import AECEnv, ParallelEnv
+    from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
+
+from ._clocked import Clocked
+from ._turns import Move, Turns
+
+__all__ = ["MetranaAECWrapper", "MetranaParallelWrapper"]
+
+
+class _Recording(Clocked):
+    """What the two wrappers share."""
+
+    env: Any
+    _takes: type
+
+    def __init__(
+        self,
+        env: Any,
+        run: Run,
+        *,
+        steps_per_rl_step: int | None = None,
+        policies: Policies = None,
+        metrics: Mapping[str, Any] | None = None,
+        info_keys: InfoKeys = None,
+        env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
+        record: Names = None,
+        terms: Names = None,
+        keep: Keep | str | None = None,
+        step_every: int = 1,
+        strict: bool = False,
+        evaluation: bool = False,
+        env_prefix: str | None = None,
+    ) -> None:
+        if not isinstance(env, self._takes):
+            raise MetranaValidationError(f"env is {_kind_of(env)}.")
+        if not (policies is None or callable(policies) or isinstance(policies, Mapping)):
+            raise MetranaValidationError(f"policies must be a mapping or a function of the agent, not {policies!r}.")
+        super().__init__(env)  # type: ignore[call-arg]
+        options = RecordingOptions(
+            metrics, info_keys, env_attributes, step_every, strict, evaluation, env_prefix, record, terms, keep
+        )
+        (self._env_id,) = self._set_up(run, options, 1, steps_per_rl_step)
+        self._policies, self._unwrapped = policies, env.unwrapped
+        hand_over = weakref.WeakMethod(self._hand_over)  # the run must not keep every environment alive
+        control_of(run).before_close(lambda: (method := hand_over()) and method())
+
+    def close(self) -> Any:
+        """Close the environment."""
+        self._stop()
+        return self.env.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy, such as a planner's, has no wrapper: its steps would be taken for the original's."""
+        return copy.deepcopy(self.env, memo)
+
+    def __reduce__(self) -> NoReturn:
+        raise MetranaValidationError(
+            "Copies of this wrapper would all be recorded as one environment. Wrap each copy, with its own env_prefix."
+        )
+
+    def _begin(self, infos: Any) -> bool:
+        """After a reset. False if the run is disabled."""
+        if self._clock.start():
+            self._recorder.forget_environments()
+            self._environment = EnvironmentRecorder(self._recorder, self._env_id)
+        if self._clock.started:
+            self._environment.reset(self._unwrapped, infos)
+        return self._clock.started
+
+    def _counts(self) -> bool:
+        """Count a step, if it is one of an episode."""
+        running = self._clock.started and self._environment.running
+        return self._clock.tick(int(running)) and running
+
+    def _drop_episode(self, error: Exception) -> None:
+        self._environment.abandon()  # it may lack a step now
+        self._recorder.guard.report("a step", error)
+
+
+class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
+    """Records a `ParallelEnv` as `env-0`, with the label `agent`, and changes nothing that it returns.
+
+    An episode ends when no agent is left. Agents may join and leave on the way.
+
+    Args:
+        env: The environment, whose rewards are stored as this wrapper sees them.
+        run: What `metrana.init` returned. Closing the wrapper leaves it open.
+        steps_per_rl_step: Advance `rl_step` after this many steps. By default you set it yourself.
+        policies: A mapping, or a function, from an agent to its `policy` label.
+        metrics: Names to metrics, or to functions of the unwrapped environment.
+        info_keys: The entries of each agent's `info` to keep: a list, `True`, or a mapping from keys to reductions.
+        env_attributes: A function of the unwrapped environment and its `infos` after a reset that returns a mapping.
+        record: The traces to keep: "observation", "action", or parts such as "observation/position".
+        terms: The entries of each agent's `info` that are parts of its reward, or dicts of them.
+        keep: Which episodes keep their traces: "all" or a `metrana.Keep`. By default the run's rule.
+        step_every: Keep the steps of one episode in this many. Episode series are always kept.
+        strict: Raise on a fault instead of warning once.
+        evaluation: Record as evaluation, at the RL step of the run's training unless `rl_step` is set.
+        env_prefix: The start of the id, by default "env", or "eval" for evaluation. Each wrapper needs its own.
+
+    Example:
+        >>> from mpe2 import simple_spread_v4
+        >>> with metrana.init("spread") as run:
+        ...     env = MetranaParallelWrapper(simple_spread_v4.parallel_env(), run)
+        ...     _ = env.reset(seed=0)
+        ...     _ = env.step(dict.fromkeys(env.agents, 0))
+        >>> list(QueryClient().fetch_episode("spread", "env-0", 0).steps)
+        ['reward{agent=agent_0}', 'reward{agent=agent_1}', 'reward{agent=agent_2}']
+    """
+
+    _takes = ParallelEnv
+
+    def reset(self, *arguments: Any, **keywords: Any) -> Any:
+        """Reset the environment. An episode that had not ended keeps its steps, and gets no episode series."""
+        result = self.env.reset(*arguments, **keywords)
+        with self._recorder.guard.watch("a reset"):
+            if self._begin(result[1]):
+                self._observe(result[0])
+        return result
+
+    def step(self, actions: Any) -> Any:
+        """Step the environment, and record the step."""
+        if self._recorder.options.record and self._clock.started:
+            with self._recorder.guard.watch("the actions"):
+                for agent in self.env.agents:
+                    self._environment.act(actions.get(agent), agent, self._policies)
+        result = self.env.step(actions)
+        if self._counts():
+            try:
+                self._record(*result)
+            except Exception as error:
+                self._drop_episode(error)
+            self._clock.tock()
+        return result
+
+    def _record(self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> None:
+        self._environment.step_agents(self._unwrapped, rewards, infos, self._policies)
+        self._observe(observations)
+        if not self.env.agents:
+            self._environment.end(truncated=_cut_short(terminations, truncations))
+
+    def _observe(self, observations: Any) -> None:
+        for agent in observations if self._recorder.options.record else ():
+            self._environment.observe(observations[agent], agent, self._policies)
+
+
+class MetranaAECWrapper(_Recording, BaseWrapper):
+    """Records a turn-based `AECEnv` as `env-0`, with the label `agent`, and changes nothing that it returns.
+
+    A step is one agent's move. Its reward and `info` are those that `last()` gives that agent at its next turn. The
+    `step(None)` of an agent that is done is not a step. It takes the arguments of `MetranaParallelWrapper`.
+
+    Example:
+        >>> from mpe2 import simple_spread_v4
+        >>> with metrana.init("spread") as run:
+        ...     env = MetranaAECWrapper(simple_spread_v4.env(max_cycles=2), run)
+        ...     env.reset(seed=0)
+        ...     for agent in env.agent_iter():
+        ...         observation, reward, terminated, truncated, info = env.last()
+        ...         env.step(None if terminated or truncated else 0)
+        >>> QueryClient().fetch_episode("spread", "env-0", 0).results["episode_length"]
+        6.0
+    """
+
+    _takes = AECEnv
+    _turns: Turns | None = None
+
+    def reset(self, *arguments: Any, **keywords: Any) -> Any:
+        """Reset the environment. An episode that had not ended keeps its steps, and gets no episode series."""
+        self._hand_over()
+        result = self.env.reset(*arguments, **keywords)
+        with self._recorder.guard.watch("a reset"):
+            if self._begin(self.env.infos):
+                self._turns, self._observed = Turns(self._recorder, self._environment, self._policies), None
+        return result
+
+    def observe(self, agent: Any) -> Any:
+        """The agent's observation. The wrapper never asks for one itself, since that could draw random numbers."""
+        observation = self.env.observe(agent)
+        if self._recorder.options.record and self._turns is not None and agent == self.env.agent_selection:
+            with self._recorder.guard.watch("an observation"):
+                self._observed = copy.deepcopy(observation)
+        return observation
+
+    def step(self, action: Any) -> Any:
+        """Make the selected agent's move, and record it."""
+        turns, move = self._turns, None
+        if turns is None:
+            if not self._clock.started:
+                self._clock.tick(0)  # reports it
+            return self.env.step(action)
+        try:
+            move = self._begin_turn(turns, action)
+        except Exception as error:
+            self._drop_episode(error)
+        result = self.env.step(action)
+        try:
+            self._end_turn(turns, move)
+        except Exception as error:
+            self._drop_episode(error)
+        return result
+
+    def _begin_turn(self, turns: Turns, action: Any) -> Move | None:
+        """None for an agent that is done, and only leaves."""
+        env, observed = self.env, self._observed
+        agent, self._observed = env.agent_selection, None
+        turns.settle(agent, env.infos.get(agent))
+        if env.terminations[agent] or env.truncations[agent]:
+            return None
+        return Move(agent, 0, observed, copy.deepcopy(action) if self._recorder.options.record else None)
+
+    def _end_turn(self, turns: Turns, move: Move | None) -> None:
+        env, recorder = self.env, self._recorder
+        turns.earn(env.rewards)
+        if move is not None and self._counts():
+            move.rl_step = recorder.rl_step
+            move.readings = {metric.name: metric.read(self._unwrapped) for metric in recorder.metrics}
+            turns.add(move)
+        terminations, truncations = env.terminations, env.truncations
+        if all(terminations[agent] or truncations[agent] for agent in terminations):
+            self._turns = None
+            turns.finish(env.infos, ended=True)
+            self._environment.end(truncated=_cut_short(terminations, truncations))
+        else:
+            turns.release()
+        if move is not None:
+            self._clock.tock()
+
+    def _hand_over(self) -> None:
+        turns, self._turns = self._turns, None
+        if turns is not None:
+            with self._recorder.guard.watch("the last moves"):
+                turns.finish(self.env.infos, ended=False)
+
+
+def _cut_short(terminations: Any, truncations: Any) -> bool:
+    return any(cut and not terminations.get(agent) for agent, cut in truncations.items())
+
+
+def _kind_of(env: Any) -> str:
+    if isinstance(env, AECEnv):
+        return "turn-based: wrap it in MetranaAECWrapper"
+    if isinstance(env, ParallelEnv):
+        return "a ParallelEnv: wrap it in MetranaParallelWrapper"
+    return f"a {type(env).__name__}, not a PettingZoo environment. For Gymnasium's, use metrana.integrations.gymnasium"
