@@ -190,4 +190,4 @@ def test_the_examples_run(tmp_path, monkeypatch, capsys):
     language_model.tokenizer().save_pretrained(tmp_path / "model")
     run_example("trl_sums.py", tmp_path, monkeypatch, "--model", tmp_path / "model", "--steps", 1)
     printed = capsys.readouterr().out
-    assert "terms/correct:last" in printed and "7 + 8 =" in printed
+    assert "terms/correct:last" in printed and "large" in printed
