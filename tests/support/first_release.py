@@ -12,4 +12,4 @@ def first_release_environment():
     """Environment variables under which `import metrana` gives the first release. Start Python outside the checkout."""
     if not (FOLDER / "metrana").is_dir():
         missing_part("The first release is not installed. Run `scripts/install release`.")
-    return {**os.environ, "PYTHONPATH": str(FOLDER)}
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [str(FOLDER), os.environ.get("PYTHONPATH")]))}
