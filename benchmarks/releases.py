@@ -33,7 +33,7 @@ class Written(NamedTuple):
 
 def start(first: bool, function: Callable[..., Any], *arguments: Any) -> subprocess.Popen[bytes]:
     """Start a function of an importable module. With `first`, `import metrana` gives the first release there."""
-    paths = [first_release_environment()["PYTHONPATH"]] if first else []
+    paths = filter(None, [(first_release_environment() if first else os.environ).get("PYTHONPATH")])
     process = subprocess.Popen(
         [sys.executable, "-m", __name__],
         stdin=subprocess.PIPE,
