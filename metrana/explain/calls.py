@@ -128,7 +128,9 @@ def _of_whole_run(source: Source, baseline: Span | None, findings: int, most: in
         return _between(source, report.at, baseline, findings, most)
     if sample.fraction < 1:
         closer = source.read([_surroundings(source, report.at)], most)
-        periods = verdicts.periods_of(closer.population, found.usable_for(closer.population, change.first), *report.at)
+        # No further back than before: an earlier change may lie there.
+        usable = closer.population.between(int(sample.population.step[report.periods.history[0]]), MAX_POSITION)
+        periods = verdicts.periods_of(closer.population, usable, *report.at)
         study = verdicts.study(periods, most=findings, log_windows=found.log_windows)
         if study.has_changed:
             report = Report(source, closer, study)

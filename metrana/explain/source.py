@@ -32,7 +32,6 @@ from metrana.store.episodes.value_lists import in_lists
 
 Span = tuple[int, int]  # RL steps, both included
 _BATCH = 20_000
-_MOST_AGENTS_TOGETHER = 8  # of many labels, such as policies in a league, an episode has only some
 _MOST_RESULTS = 200
 
 
@@ -100,7 +99,7 @@ class Source:
         """The episodes that ended in these spans, or an even sample that gives about `most` rows."""
         steps, counts = self.counts
         total = sum(int(counts[(steps >= first) & (steps <= last)].sum()) for first, last in spans)
-        fraction = min(most / max(total * min(len(self.streams), _MOST_AGENTS_TOGETHER), 1), 1.0)
+        fraction = min(most / max(total * len(self.streams), 1), 1.0)
         x_range = RLStepRange(min(spans)[0], max(last for _, last in spans))
         c = self._episodes(x_range, fraction if fraction < 1 else None).c
         wanted = sa.or_(*(c.ended_at.between(whole(first), whole(last)) for first, last in spans))
