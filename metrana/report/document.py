@@ -160,7 +160,8 @@ class _Report:
         marked = changes.nlargest(_MOST_CHANGES, "score")
         yield self._curve(key, marked=_ranges(changes), is_large=True)
         yield tag("h2", "Findings")
-        for at in [RLStepRange(*ends) for ends in sorted(_ranges(marked))] or [None]:
+        windows: list[RLStepRange | None] = [RLStepRange(*ends) for ends in sorted(_ranges(marked))]
+        for at in windows or [None]:
             found = self._client.explain(*asked, at=at, evaluation=evaluation)
             yield tag("h3", found.sentences[0]), [tag("p", sentence) for sentence in found.sentences[1:]]
             if len(rows := found.findings):

@@ -15,7 +15,8 @@ class ServedStore(State):
 
     def __init__(self, location: StoreLocation, max_points: int, connect: Callable[[], QueryClient]) -> None:
         super().__init__({"location": location, "max_points": max_points})
-        self._connect, self._lock, self._client = connect, threading.Lock(), None
+        self._connect, self._lock = connect, threading.Lock()
+        self._client: QueryClient | None = None
 
     @property
     def client(self) -> QueryClient:

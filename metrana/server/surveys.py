@@ -72,7 +72,8 @@ def _survey(scope: Scope, name: str | None) -> dict[str, Any]:
     progress = c.heartbeat_at, c.rewinds, batches, imported
     identity = c.id, c.uid, c.workspace, c.project, c.name, c.sibling_of
     rows = scope.rows(sa.select(*identity, status.label("status"), *progress).order_by(c.id))
-    found = {"projects": sorted({(row.workspace, row.project) for row in rows}), "stamp": _digest(rows), "run": None}
+    projects = sorted({(row.workspace, row.project) for row in rows})
+    found: dict[str, Any] = {"projects": projects, "stamp": _digest(rows), "run": None}
     for run in (
         row for row in rows if (row.workspace, row.project, row.name) == (scope.workspace, scope.project, name)
     ):
