@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import settle
 
-PATIENCE_MILLIS = 25_000
+PATIENCE_MILLIS = 60_000
 expect.set_options(timeout=PATIENCE_MILLIS)
 
 

@@ -59,13 +59,20 @@ export function heatmapPanel() {
       const sorted = [...rows.values()].sort((a, b) => naturalOrder(a.name, b.name));
       judge(sorted);
       const onpick = (name, bounds, best) => openExtreme(run, chosen, name, bounds ?? [grid.first, grid.last], best);
-      const content = heatmap(sorted, { grid, noun: axis.noun, gutter: GUTTER, byValue, selected: state.at, onpick });
+      const content = heatmap(sorted, {
+        grid,
+        noun: axis.noun,
+        gutter: GUTTER,
+        byValue,
+        selected: chosen.selection,
+        onpick,
+      });
       const width = grid.width > 1 ? `, ${count(grid.width, axis.noun)} a cell` : "";
       // The curve above already shows this query's warnings.
       const subtitle = `${pinnedWords(series)}among ${count(sorted.length, "environment")}${width}`;
       return { content, subtitle, note: mixingNote(series), warnings: [] };
     };
-    return panel.show({ title: "The odd ones", depends: [byValue, state.at], load, draw });
+    return panel.show({ title: "The odd ones", depends: [byValue, chosen.selection], load, draw });
   };
   return panel;
 }

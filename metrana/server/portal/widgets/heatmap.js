@@ -46,10 +46,12 @@ export function heatmap(rows, { grid, noun, gutter, byValue, selected, onpick })
         context.fillRect(left(bucket), top, left(bucket + 1) - left(bucket) - across, height - down);
       });
     }
-    if (selected >= grid.first && selected <= grid.last) {
-      const bucket = Math.floor((selected - grid.first) / grid.width);
+    if (selected && selected[1] >= grid.first && selected[0] <= grid.last) {
+      const [first, last] = selected.map((x) =>
+        Math.max(0, Math.min(buckets - 1, Math.floor((x - grid.first) / grid.width))),
+      );
       context.strokeStyle = token("accent");
-      context.strokeRect(left(bucket) + 0.5, 0.5, left(bucket + 1) - left(bucket) - 1, height - 1);
+      context.strokeRect(left(first) + 0.5, 0.5, left(last + 1) - left(first) - 1, height - 1);
     }
     element.append(canvas, ...labels(lines, rows.length, gutter, onpick));
 
