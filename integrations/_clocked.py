@@ -11,10 +11,11 @@ class Clocked:
 
     _recorder: Recorder
     _clock: LoopClock
+    _recorder_type = Recorder
 
     def _set_up(self, run: Run, options: RecordingOptions, size: int, steps_per_rl_step: int | None) -> list[str]:
         env_ids = [f"{options.prefix}-{slot}" for slot in range(size)]
-        self._recorder = Recorder(check_run(run), options)
+        self._recorder = self._recorder_type(check_run(run), options)
         self._clock = LoopClock(self._recorder, env_ids, steps_per_rl_step=steps_per_rl_step)
         return env_ids
 

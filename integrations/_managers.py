@@ -32,7 +32,7 @@ class Managers:
     def after_step(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
         if self.term_names:
-            found["terms"] = (self._rewards._step_reward * self._scale).T
+            found["terms"] = self._rewards._step_reward.T.contiguous() * self._scale
         if (manager := self._terminations) is not None:
             found["terminations"] = {name: manager.get_term(name) for name in manager.active_terms}
             found["terminated"] = manager.terminated

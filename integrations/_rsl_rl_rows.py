@@ -11,15 +11,34 @@ import numpy as np
 from metrana.recording import LoopClock, Recorder, VectorRecorder
 from metrana.recording.attribute_reading import read_batched_attributes
 from metrana.recording.batches import shares
-from metrana.recording.metric_reading import Failed
 from metrana.recording.values import entry_names, leaves
 from metrana.write.gathering.events import Channel
+from metrana.write.gathering.recent import STEP_WEIGHT
 
 from ._device_steps import Row
 
 
+class RolloutRecorder(Recorder):
+    """Keeps events until `hand_over`. The writer's work for each environment is then done once a rollout."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._held: list[Any] = []
+        self._held_weight = 0
+
+    def put(self, events: Sequence[Any], weight: int = STEP_WEIGHT) -> None:
+        self._held += events
+        self._held_weight += weight
+
+    def hand_over(self) -> None:
+        held, weight, self._held, self._held_weight = self._held, self._held_weight, [], 0
+        super().put(held, weight)
+
+
 class RowRecording:
-    def __init__(self, recorder: Recorder, clock: LoopClock, env_ids: Sequence[str], term_names: Sequence[str]) -> None:
+    def __init__(
+        self, recorder: RolloutRecorder, clock: LoopClock, env_ids: Sequence[str], term_names: Sequence[str]
+    ) -> None:
         self._recorder, self._clock, self._size = recorder, clock, len(env_ids)
         self._vector = VectorRecorder(recorder, env_ids)
         self._terms = [recorder.channels().term(name, name) for name in term_names]
@@ -34,12 +53,14 @@ class RowRecording:
                     self._begin(np.ones(self._size, dtype=bool), row)
             except Exception as error:
                 self.abandon(error)
+        self._recorder.hand_over()
         with self._recorder.guard.watch("the reward's terms"):
             self._check_terms(rows[-1])
 
     def abandon(self, error: Exception) -> None:
         """The open episodes may lack a step now. Each environment is recorded again from its next episode."""
         self._vector.abandon()
+        self._recorder.hand_over()
         self._recorder.guard.report("a step", error)
 
     def _step(self, row: Row) -> None:
@@ -67,14 +88,12 @@ class RowRecording:
             self._begin(done, row)
             for metric in recorder.metrics:
                 recorder.warn_of_unseen_last_step(metric)
-        self._clock.tock()
 
     def _begin(self, mask: np.ndarray, row: Row) -> None:
         attributes = row.get("attributes") or None
         if isinstance(attributes, Mapping):
             slots = np.flatnonzero(mask)
             attributes = read_batched_attributes(self._by_entry, attributes, None, slots, self._size)
-        assert attributes is None or isinstance(attributes, dict | Failed)
         self._vector.reset(mask, attributes)
 
     def _by_entry(self, attributes: Mapping[str, Any], _: Any) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class Turns:
 
     def __init__(self, recorder: Recorder, environment: EnvironmentRecorder, policies: Policies) -> None:
         self._recorder, self._environment, self._policies = recorder, environment, policies
-        self._reads_info = bool(recorder.options.info_keys or recorder.options.terms)
+        self.reads_info = bool(recorder.options.info_keys or recorder.options.terms)
         self._waiting: deque[Move] = deque()
         self._open: dict[Any, Move] = {}  # each agent's latest move, until its next turn
         self._earned: dict[Any, Any] = {}  # since that move; a fault's own value, if a reward was not a number
@@ -39,7 +39,7 @@ class Turns:
         earned = self._earned
         for agent, reward in rewards.items():
             try:
-                earned[agent] = earned.get(agent, 0.0) + (reward if type(reward) is float else as_float(reward))
+                earned[agent] = earned.get(agent, 0.0) + (reward if type(reward) in (float, int) else as_float(reward))
             except (TypeError, ValueError):  # the recorder reports it, and withholds the return
                 earned[agent] = repr(reward)
 
@@ -47,7 +47,7 @@ class Turns:
         """The agent's turn has come. What it earned before its first move counts towards that."""
         if (move := self._open.pop(agent, None)) is not None:
             move.rewards[agent] = self._earned.pop(agent, 0.0)
-            if self._reads_info:
+            if self.reads_info:
                 move.infos[agent] = copy.deepcopy(info)
 
     def release(self) -> None:

@@ -130,7 +130,7 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
         """Reset the environment. An episode that had not ended keeps its steps, and gets no episode series."""
         result = self.env.reset(*arguments, **keywords)
         with self._recorder.guard.watch("a reset"):
-            if self._begin(result[1]):
+            if self._begin(result[1]) and self._recorder.options.record:
                 self._observe(result[0])
         return result
 
@@ -151,12 +151,13 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
 
     def _record(self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> None:
         self._environment.step_agents(self._unwrapped, rewards, infos, self._policies)
-        self._observe(observations)
+        if self._recorder.options.record:
+            self._observe(observations)
         if not self.env.agents:
             self._environment.end(truncated=_cut_short(terminations, truncations))
 
     def _observe(self, observations: Any) -> None:
-        for agent in observations if self._recorder.options.record else ():
+        for agent in observations:
             self._environment.observe(observations[agent], agent, self._policies)
 
 
@@ -217,11 +218,11 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
         return result
 
     def _begin_turn(self, turns: Turns, action: Any) -> Move | None:
-        """None for an agent that is done, and only leaves."""
+        """None for an agent that is done, and only leaves. Each attribute is slow to get through other wrappers."""
         env, observed = self.env, self._observed
         agent, self._observed = env.agent_selection, None
-        turns.settle(agent, env.infos.get(agent))
-        if env.terminations[agent] or env.truncations[agent]:
+        turns.settle(agent, env.infos.get(agent) if turns.reads_info else None)
+        if action is None and (env.terminations[agent] or env.truncations[agent]):
             return None
         return Move(agent, 0, observed, copy.deepcopy(action) if self._recorder.options.record else None)
 
@@ -230,7 +231,8 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
         turns.earn(env.rewards)
         if move is not None and self._counts():
             move.rl_step = recorder.rl_step
-            move.readings = {metric.name: metric.read(self._unwrapped) for metric in recorder.metrics}
+            for metric in recorder.metrics:
+                move.readings[metric.name] = metric.read(self._unwrapped)
             turns.add(move)
         terminations, truncations = env.terminations, env.truncations
         if all(terminations[agent] or truncations[agent] for agent in terminations):

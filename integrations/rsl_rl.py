@@ -20,7 +20,7 @@ with needs_extra("rsl-rl"):
 from ._clocked import Clocked
 from ._device_steps import DeferredMetric, DeviceSteps, Row
 from ._managers import Managers
-from ._rsl_rl_rows import RowRecording
+from ._rsl_rl_rows import RolloutRecorder, RowRecording
 
 __all__ = ["MetranaVecEnvWrapper"]
 
@@ -61,6 +61,9 @@ class MetranaVecEnvWrapper(Clocked):
         >>> QueryClient().fetch_episode("walk", "env-1", 0).results["episode_reward"]
         3.0
     """
+
+    _recorder: RolloutRecorder
+    _recorder_type = RolloutRecorder
 
     def __init__(
         self,
@@ -136,6 +139,7 @@ class MetranaVecEnvWrapper(Clocked):
         self._steps += 1
         if (self._period and self._steps % self._period == 0) or len(self._waiting.rows) >= _MOST_WAITING_STEPS:
             self._hand_over()
+        self._clock.tock()
         return result
 
     def log_iteration(self, runner: Any, iteration: int, losses: Mapping[str, Any], stats: Mapping[str, Any]) -> None:

@@ -166,10 +166,12 @@ class EnvironmentRecorder:
     def _channels(self, agent: Any, policies: Policies) -> Channels:
         if agent not in self._agents:
             labels = {"agent": str(agent)}
-            with self._recorder.guard.watch("the policy label"):
+            try:
                 policy = policies(agent) if callable(policies) else (policies or {}).get(agent)
                 if policy is not None:
                     labels["policy"] = str(policy)
+            except Exception as error:
+                self._recorder.guard.report("the policy label", error)
             self._agents[agent] = self._recorder.channels(labels)
         return self._agents[agent]
 
