@@ -1,5 +1,7 @@
 """What the wrappers for PettingZoo and rsl_rl share."""
 
+from typing import Any
+
 from metrana import Run
 from metrana.recording import LoopClock, Recorder, RecordingOptions
 
@@ -11,7 +13,7 @@ class Clocked:
 
     _recorder: Recorder
     _clock: LoopClock
-    _recorder_type = Recorder
+    _recorder_type: type[Any] = Recorder
 
     def _set_up(self, run: Run, options: RecordingOptions, size: int, steps_per_rl_step: int | None) -> list[str]:
         env_ids = [f"{options.prefix}-{slot}" for slot in range(size)]

@@ -98,7 +98,7 @@ class RowRecording:
 
     def _by_entry(self, attributes: Mapping[str, Any], _: Any) -> dict[str, Any]:
         """An `[N, k]` tensor as k attributes, and `[N, 1]` as one, which can be compared as numbers."""
-        found = {}
+        found: dict[str, Any] = {}
         for path, value in leaves("", attributes):
             if isinstance(value, np.ndarray) and value.ndim > 1 and len(value) == self._size:
                 entries = value.reshape(self._size, -1).T

@@ -27,7 +27,7 @@ class _Recording(Clocked):
     """What the two wrappers share."""
 
     env: Any
-    _takes: type
+    _takes: type[Any]
 
     def __init__(
         self,

@@ -243,7 +243,7 @@ def _arrays(name: str, value: Any, batch: Any) -> dict[str, np.ndarray]:
 
 def _numbers(name: str, value: Any, batch: Any) -> dict[str, np.ndarray]:
     """Likewise, with an `[N, T]` array for each entry. TorchRL gives single numbers a last axis of length 1."""
-    found = {}
+    found: dict[str, np.ndarray] = {}
     for path, array in _arrays(name, value, batch).items():
         entries = np.moveaxis(array.reshape(*array.shape[:2], -1), -1, 0)
         found.update(zip([path] if len(entries) == 1 else entry_names(path, array.shape[2:]), entries, strict=True))

@@ -183,7 +183,7 @@ def _line_at(signal: Signal, x: float) -> tuple[float, float]:
     offset = signal.x - signal.centre
     spread, lever = max(float(signal.weight @ offset**2), _TINY), x - signal.centre
     variance = signal.unit_variance * (1 / signal.weight.sum() + lever**2 / spread)
-    return signal.mean + lever * (signal.total @ offset) / spread, variance
+    return float(signal.mean + lever * (signal.total @ offset) / spread), variance
 
 
 def normal_scores(t: Any, freedom: float) -> Floats:

@@ -77,7 +77,7 @@ class Postgres(Database):
                 f"the database of {location} is in {encoding}. A name or a text that this encoding lacks will keep "
                 "its batch, and all later ones, in the spool. Use a database in UTF8."
             )
-        if (version := (connection.dialect.server_version_info or (OLDEST_POSTGRES,))[0]) < OLDEST_POSTGRES:
+        if (version := int((connection.dialect.server_version_info or (OLDEST_POSTGRES,))[0])) < OLDEST_POSTGRES:
             _warn(f"{location} is on Postgres {version}; metrana needs {OLDEST_POSTGRES} or later.")
 
     @contextlib.contextmanager

@@ -36,7 +36,7 @@ def select_run(connection: sa.Connection, *conditions: sa.ColumnElement[bool], l
     generation = runs.c.generation if lock else sa.literal(-1)
     statement = sa.select(*(runs.c[name] for name in RunRow._fields[:-1]), generation).where(*conditions)
     row = connection.execute(statement.with_for_update() if lock else statement).first()
-    return None if row is None else RunRow(*row)
+    return None if row is None else RunRow._make(row)
 
 
 def find_run(
