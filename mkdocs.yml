@@ -73,7 +73,11 @@ plugins:
         python:
           paths: [build/package]
           options:
-            docstring_options: {returns_named_value: false, returns_multiple_items: false, warn_missing_types: false}
+            docstring_options:
+              returns_named_value: false
+              returns_multiple_items: false
+              warn_missing_types: false
+              warn_unknown_params: false  # arguments that go together share one entry
             filters: public
             inherited_members: true
             merge_init_into_class: true

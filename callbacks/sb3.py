@@ -45,7 +45,7 @@ class MetranaSB3Callback(BaseCallback):
     Attributes:
         run: The run given, or the one opened by the latest `learn`.
 
-    Example:
+    Examples:
         >>> from stable_baselines3 import PPO
         >>> from metrana.callbacks.sb3 import MetranaSB3Callback
         >>> model = PPO("MlpPolicy", "CartPole-v1", n_steps=64, n_epochs=1, device="cpu")

@@ -35,7 +35,7 @@ def prompt_id(prompt: str | Sequence[Mapping[str, Any]]) -> str:
     Returns:
         `prompt-` and 12 hex digits.
 
-    Example:
+    Examples:
         >>> prompt_id("2 + 2 =")
         'prompt-...'
     """

@@ -61,7 +61,7 @@ class _Recording:
             time_axis: None for the latest call of `step`: `[N]`, or a number for a single environment. For the
                 latest T calls, 0 if the arrays are `[T, N]` or `[T]`, and 1 if they are `[N, T]`.
 
-        Example:
+        Examples:
             >>> import gymnasium
             >>> from metrana.integrations.gymnasium import MetranaVectorWrapper
             >>> with metrana.init("ppo-1") as run:
@@ -102,7 +102,7 @@ class MetranaWrapper(_Recording, gymnasium.Wrapper):
         evaluation: Record as evaluation, at the RL step of the run's training unless `rl_step` is set.
         env_prefix: The start of the id, by default "env", or "eval" for evaluation. Each wrapper needs its own.
 
-    Example:
+    Examples:
         >>> import gymnasium
         >>> from metrana.integrations.gymnasium import MetranaWrapper
         >>> with metrana.init("lake") as run:
@@ -204,7 +204,7 @@ class MetranaVectorWrapper(_Recording, VectorWrapper):
         env_attributes: Is given each sub-environment of a sync or async vector and its own `info`. Any other vector
             is given whole, with the batched `info`, and a leading axis of `num_envs` means environments.
 
-    Example:
+    Examples:
         >>> import gymnasium
         >>> from metrana.integrations.gymnasium import MetranaVectorWrapper
         >>> with metrana.init("ppo-1") as run:

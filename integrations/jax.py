@@ -53,7 +53,7 @@ def log_rollout(
         strict: Raise on a fault during training instead of warning once.
         **options: Those of `Run.log_rollout`, such as `terms`, `traces` and `attributes`.
 
-    Example:
+    Examples:
         >>> import jax
         >>> def iteration(_, rl_step):
         ...     rewards = jax.numpy.ones((5, 2))
@@ -83,7 +83,7 @@ def log(
         values: Names to single numbers.
         step: Their step, which is usually the RL step.
 
-    Example:
+    Examples:
         >>> import jax
         >>> with metrana.init("ppo-1") as run:
         ...     jax.jit(lambda error: log(run, {"loss": error**2}, step=0))(3.0)

@@ -114,7 +114,7 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
         evaluation: Record as evaluation, at the RL step of the run's training unless `rl_step` is set.
         env_prefix: The start of the id, by default "env", or "eval" for evaluation. Each wrapper needs its own.
 
-    Example:
+    Examples:
         >>> from mpe2 import simple_spread_v4
         >>> with metrana.init("spread") as run:
         ...     env = MetranaParallelWrapper(simple_spread_v4.parallel_env(), run)
@@ -167,7 +167,7 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
     A step is one agent's move. Its reward and `info` are those that `last()` gives that agent at its next turn. The
     `step(None)` of an agent that is done is not a step. It takes the arguments of `MetranaParallelWrapper`.
 
-    Example:
+    Examples:
         >>> from mpe2 import simple_spread_v4
         >>> with metrana.init("spread") as run:
         ...     env = MetranaAECWrapper(simple_spread_v4.env(max_cycles=2), run)

@@ -49,7 +49,7 @@ class MetranaVecEnvWrapper(Clocked):
         evaluation: Record as evaluation.
         env_prefix: The start of the ids, by default "env", or "eval" for evaluation. Each wrapper needs its own.
 
-    Example:
+    Examples:
         >>> import torch
         >>> class Treadmill:
         ...     num_envs, get_observations = 2, dict

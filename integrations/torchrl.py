@@ -48,7 +48,7 @@ class MetranaCollectorHook:
         evaluation: Record as evaluation, at the RL step of the run's training.
         env_prefix: The start of the environments' ids, by default "env", or "eval" for evaluation.
 
-    Example:
+    Examples:
         >>> from torchrl.collectors import Collector
         >>> from torchrl.envs import GymEnv
         >>> with metrana.init("ppo-1") as run:

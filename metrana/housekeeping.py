@@ -38,7 +38,7 @@ def rename_run(
     Raises:
         MetranaRunAlreadyExistsError: if one of the new names is taken. Nothing is changed.
 
-    Example:
+    Examples:
         >>> metrana.init("ppo-1").close()
         >>> metrana.rename_run("ppo-1", "baseline")
     """
@@ -67,7 +67,7 @@ def delete_run(
     Returns:
         The names of the deleted runs.
 
-    Example:
+    Examples:
         >>> metrana.init("ppo-1").close()
         >>> metrana.delete_run("ppo-1")
         ['ppo-1']
@@ -86,7 +86,7 @@ def reclaim_space(store: StoreLike = None) -> int:
     Returns:
         The bytes freed.
 
-    Example:
+    Examples:
         >>> with metrana.init("ppo-1") as run:
         ...     run.log("loss", np.ones(10_000))
         >>> metrana.delete_run("ppo-1")
@@ -111,7 +111,7 @@ def upgrade(store: StoreLike = None, *, progress: bool = False) -> bool:
     Returns:
         Whether the store had an older format.
 
-    Example:
+    Examples:
         >>> metrana.init("ppo-1").close()
         >>> metrana.upgrade()
         False

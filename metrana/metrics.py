@@ -33,7 +33,7 @@ class Metric(ABC):
             without stages is recorded at every step.
         description: Stored with the run, to say what the metric means.
 
-    Example:
+    Examples:
         >>> from metrana.metrics import Metric
         >>> class Speed(Metric[float]):
         ...     def extract(self, env):
@@ -73,7 +73,7 @@ class LambdaMetric(Metric):
         train_reduce_fn: Takes the list of a training episode's values, and returns one. The default is the last.
         eval_reduce_fn: The same for an evaluation episode.
 
-    Example:
+    Examples:
         >>> from metrana.metrics import LambdaMetric
         >>> LambdaMetric(lambda env: env.height, max).reduce([1.0, 3.0, 2.0])
         3.0
@@ -139,7 +139,7 @@ class SimpleEnvMetric(_ActionMetric):
         train_reduce_action: What a training episode's value is: the `"last"`, `"mean"` or `"sum"` of its steps.
         eval_reduce_action: The same for an evaluation episode, where `"none"` keeps the steps alone.
 
-    Example:
+    Examples:
         >>> from types import SimpleNamespace
         >>> from metrana.metrics import SimpleEnvMetric
         >>> SimpleEnvMetric("market.prices.0").extract(SimpleNamespace(market={"prices": [4.5, 5.0]}))
@@ -170,7 +170,7 @@ class SimpleAgentMetric(_ActionMetric):
         agent_id: The agent's key in `env.agents`.
         agent_property: The property's name. It and the other arguments are as in `SimpleEnvMetric`.
 
-    Example:
+    Examples:
         >>> from types import SimpleNamespace
         >>> from metrana.metrics import SimpleAgentMetric
         >>> SimpleAgentMetric("SHOP", "stock").extract(SimpleNamespace(agents={"SHOP": {"stock": 7}}))
@@ -202,7 +202,7 @@ class AggregatedAgentMetric(_ActionMetric):
         agent_ids: The agents' keys in `env.agents`.
         group_reduce_action: "min", "max", "mean" or "sum". The other arguments are those of `SimpleAgentMetric`.
 
-    Example:
+    Examples:
         >>> from types import SimpleNamespace
         >>> from metrana.metrics import AggregatedAgentMetric
         >>> env = SimpleNamespace(agents={"A": {"stock": 7}, "B": {"stock": 2}})

@@ -61,7 +61,7 @@ def buckets(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> with metrana.init("ppo") as run:
         ...     run.log_rl_environment_step("reward", [1, 2, 3], rl_step=0, episode=0, env_id="a")
         >>> buckets(QueryClient().fetch_rl_env_float_series_buckets("ppo", "a", "reward")).get_ylabel()
@@ -99,7 +99,7 @@ def aggregate(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> with metrana.init("ppo") as run:
         ...     for step in range(3):
         ...         run.log_rl_episode("episode_reward", [step, step + 1.0], rl_step=step, env_id=["a", "b"])
@@ -134,7 +134,7 @@ def comparison(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> with metrana.init("ppo") as run:
         ...     for step in range(3):
         ...         run.log_rl_episode("episode_reward", [step, step + 1.0], rl_step=step, env_id=["a", "b"])
@@ -167,7 +167,7 @@ def heatmap(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> with metrana.init("ppo") as run:
         ...     for step in range(3):
         ...         run.log_rl_episode("episode_reward", [step, step + 1.0], rl_step=step, env_id=["a", "b"])
@@ -212,7 +212,7 @@ def stacked(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> with metrana.init("ppo") as run:
         ...     for step in range(3):
         ...         run.log_rl_episode({"terms/speed": 2.0 * step, "terms/slip": -1.0}, rl_step=step)

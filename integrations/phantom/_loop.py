@@ -68,7 +68,7 @@ def record(
     Returns:
         A context manager, whose `rl_step` you may set.
 
-    Example:
+    Examples:
         >>> from metrana.integrations.phantom import record
         >>> class Shop:
         ...     def reset(self):

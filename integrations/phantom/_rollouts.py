@@ -52,7 +52,7 @@ def export_rollouts(
     Returns:
         The environments' ids: `rollout-<rollout_id>`, followed by `.2`, `.3` and so on where the run has that one.
 
-    Example:
+    Examples:
         >>> from metrana.integrations.phantom import export_rollouts
         >>> from types import SimpleNamespace as Record  # in place of what Phantom's rollout() returns
         >>> step = Record(rewards={"SHOP": 1.5}, infos={}, terminations={"__all__": True}, truncations={})

@@ -43,7 +43,7 @@ def train(
     Returns:
         The trained algorithm.
 
-    Example:
+    Examples:
         >>> from metrana.integrations.phantom import train
         >>> def train_shop(env_class, run):
         ...     return train("PPO", env_class, {"shop": ["SHOP"]}, iterations=100, run=run, record=["action"])

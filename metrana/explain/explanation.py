@@ -73,7 +73,7 @@ class Explanation:
         sampled: The fraction of the episodes that was read; 1 unless there were more than `max_episodes`.
         sentences: The lines that printing gives.
 
-    Example:
+    Examples:
         >>> with metrana.init("short") as run:
         ...     run.log_rl_episode("episode_reward", 1.0, rl_step=0, episode=0, env_id="a")
         >>> QueryClient().explain("short").verdict
@@ -113,7 +113,7 @@ class Explanation:
         Returns:
             Each attribute by name. A range is a pair, a frame a list of rows, and NaN or infinity None.
 
-        Example:
+        Examples:
             >>> with metrana.init("brief") as run:
             ...     run.log_rl_episode("episode_reward", 1.0, rl_step=0, episode=0, env_id="a")
             >>> QueryClient().explain("brief").to_dict()["findings"]
@@ -130,7 +130,7 @@ class Explanation:
         Returns:
             The figure.
 
-        Example:
+        Examples:
             >>> with metrana.init("flat") as run:
             ...     for step in range(20):
             ...         run.log_rl_episode("episode_reward", 1.0, rl_step=step, episode=step, env_id="a")

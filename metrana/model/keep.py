@@ -22,7 +22,7 @@ class Keep:
         rank_by: The episode result that says how good an episode was, such as "episode_length" or "terms/collision".
         worst: Whether its "lowest" or its "highest" values are the worst.
 
-    Example:
+    Examples:
         >>> keep = metrana.Keep(all_until_mb=20, share=0.05, rank_by="terms/collision", worst="highest")
         >>> metrana.init("ppo-1", keep=keep).close()
     """

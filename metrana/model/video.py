@@ -58,7 +58,7 @@ class Video:
         Returns:
             That path.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo-1") as run:
             ...     run.log_video("camera", np.zeros((10, 48, 64, 3), np.uint8), episode=0)
             >>> QueryClient().fetch_episode("ppo-1", "default", 0).videos["camera"].save("camera.mp4").name

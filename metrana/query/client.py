@@ -70,7 +70,7 @@ class QueryClient:
         max_points: An aggregate with more rows than this is refused.
         timeout_secs: A call is abandoned after this long.
 
-    Example:
+    Examples:
         >>> with metrana.init("ppo") as run:
         ...     run.log_rl_episode("episode_reward", [1.0, 5.0], rl_step=0, env_id=["a", "b"])
         >>> with QueryClient() as client:
@@ -136,7 +136,7 @@ class QueryClient:
         Returns:
             The new client. This one is unchanged.
 
-        Example:
+        Examples:
             >>> metrana.init("ppo", project_name="robots").close()
             >>> QueryClient().scoped(project_name="robots").fetch_runs()["name"].tolist()
             ['ppo']
@@ -151,7 +151,7 @@ class QueryClient:
     def close(self) -> None:
         """Close the connections. Leaving a `with` block does the same.
 
-        Example:
+        Examples:
             >>> metrana.init("ppo").close()
             >>> client = QueryClient()
             >>> client.close()
@@ -180,7 +180,7 @@ class QueryClient:
         Returns:
             Its number of environments, and its latest episode and RL step.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log_rl_episode("episode_reward", [1.0, 5.0], rl_step=0, env_id=["a", "b"])
             >>> QueryClient().get_rl_info("ppo")
@@ -236,7 +236,7 @@ class QueryClient:
             `environment_id`, `latest_episode`, `latest_rl_step`, `current_episode`, the attributes and the summaries.
             `attrs["total_count"]` is the number of rows before paging.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log_env_attributes("a", {"mass": 9})
             ...     run.log_rl_episode("episode_reward", [1.0, 5.0], rl_step=0, env_id=["a", "b"])
@@ -303,7 +303,7 @@ class QueryClient:
             `environment_id`, `episode`, `first_rl_step`, `last_rl_step`, the attributes and the summaries.
             `attrs["total_count"]` is the number of rows before paging.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log_rl_episode("episode_reward", [1.0, 5.0], rl_step=0, env_id=["a", "b"])
             >>> best = QueryClient().fetch_rl_episodes("ppo", order_by="episode_reward:avg DESC", max_episodes=1)
@@ -345,7 +345,7 @@ class QueryClient:
             Index `(environment, env_step)` or `(environment, rollout_idx)`; columns `(series, value | min | max |
             count)`. `attrs["current_episodes"]` says which episode each environment shows.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log_rl_environment_step("reward", [[1, 2, 3], [5, 6, 7]], 0, episode=0, env_id=["a", "b"])
             >>> steps = QueryClient().fetch_rl_env_float_series_buckets("ppo", "a", "reward", at=Episode(0))
@@ -403,7 +403,7 @@ class QueryClient:
         Returns:
             The groups and x as the index; a column for each aggregation, then the number of `environments`.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log_rl_environment_step("reward", [[1, 2, 3], [5, 6, 7]], 0, episode=0, env_id=["a", "b"])
             >>> QueryClient().aggregate_rl_env_series("ppo", "reward:avg", RLStepRange()).to_dict("list")
@@ -447,7 +447,7 @@ class QueryClient:
         Returns:
             The groups and x as the index; a column for each aggregation, then the number of `episodes`.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     for episode, mass in enumerate([1, 2, 8, 9]):
             ...         run.log_env_attributes("a", {"mass": mass}, episode=episode)
@@ -491,7 +491,7 @@ class QueryClient:
         Returns:
             The groups and `env_step` as the index; a column for each aggregation, then the number of `episodes`.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log_rl_environment_step("reward", [[1, 2, 3], [5, 6, 7]], 0, episode=0, env_id=["a", "b"])
             ...     run.log_rl_episode("episode_reward", [6, 18], rl_step=0, env_id=["a", "b"])
@@ -527,7 +527,7 @@ class QueryClient:
         Returns:
             `environment_id`, `series`, `episode`, `env_step`, `rl_step`, `timestamp` and `value`.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log_rl_environment_step("reward", [[1, 2, 3], [5, 6, 7]], 0, episode=0, env_id=["a", "b"])
             >>> QueryClient().fetch_rl_env_points("ppo", "reward", environments="b")["value"].tolist()
@@ -567,7 +567,7 @@ class QueryClient:
         Returns:
             An iterator of frames.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log_rl_environment_step("reward", [[1, 2, 3], [5, 6, 7]], 0, episode=0, env_id=["a", "b"])
             >>> [len(frame) for frame in QueryClient().iter_rl_env_points("ppo", "reward", chunk_points=4)]
@@ -609,7 +609,7 @@ class QueryClient:
         Returns:
             A `FetchedEpisode`, which a notebook shows and which can be replayed.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo-1") as run:
             ...     run.log_rollout([[1], [2]], [[0], [1]], rl_step=0, time_axis=0, traces={"action": [[7], [8]]})
             >>> episode = QueryClient().fetch_episode("ppo-1", "env-0", 0)
@@ -642,7 +642,7 @@ class QueryClient:
         Returns:
             `environment_id`, `series`, `episode`, `env_step`, `rl_step`, `timestamp` and `value`.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log_rl_environment_step("reward", [1.0, np.nan], rl_step=3, episode=0, env_id="a")
             >>> QueryClient().find_non_finite("ppo")[["environment_id", "env_step", "rl_step"]].values.tolist()
@@ -684,7 +684,7 @@ class QueryClient:
         Returns:
             An `Explanation`, which prints as sentences. Its `verdict` and `findings` hold the same for a program.
 
-        Example:
+        Examples:
             >>> ids, noise = [f"env-{slot}" for slot in range(16)], np.random.default_rng(0).normal(size=(30, 16))
             >>> with metrana.init("dip") as run:
             ...     for step, returns in enumerate(10 + noise):
@@ -723,7 +723,7 @@ class QueryClient:
             A row for each change, in order of time. `kind` is `dip` or `spike` if it passed, and `drop` or `jump` if
             it lasts. `from_rl_step` and `to_rl_step` say when, `condition` where, and `score` how marked it is.
 
-        Example:
+        Examples:
             >>> ids, noise = [f"env-{slot}" for slot in range(16)], np.random.default_rng(0).normal(size=(30, 16))
             >>> with metrana.init("drop") as run:
             ...     for step, returns in enumerate(10 + noise):
@@ -775,7 +775,7 @@ class QueryClient:
         Returns:
             `name`, `experiment`, `status`, `created_at`, `description`, the attributes and the summaries.
 
-        Example:
+        Examples:
             >>> for lr, seed in [(1, 0), (1, 1), (2, 0), (2, 1)]:
             ...     with metrana.init(f"ppo-{lr}-{seed}", config={"lr": lr}) as run:
             ...         run.log_rl_episode("episode_reward", 10.0 * lr + seed, rl_step=0)
@@ -822,7 +822,7 @@ class QueryClient:
         Returns:
             Index `(run, step)`, and a column for each series.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log("loss", [4.0, 2.0, 1.0, 1.0])
             >>> QueryClient().fetch_float_series("ppo", "loss", steps=StepRange(0, 1))["loss"].tolist()
@@ -864,7 +864,7 @@ class QueryClient:
         Returns:
             Index `(run, step)`; columns `(series, value | min | max | count)`.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log("loss", [4.0, 2.0, 1.0, 1.0])
             >>> QueryClient().fetch_float_series_buckets("ppo", "loss", buckets_count=2)["loss", "value"].tolist()
@@ -902,7 +902,7 @@ class QueryClient:
         Returns:
             Index `(run, series)`, and a column for each function.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log("loss", [4.0, 2.0, 1.0, 1.0])
             >>> QueryClient().fetch_series_summaries("ppo", "loss", functions=["avg", "last"]).values.tolist()
@@ -943,7 +943,7 @@ class QueryClient:
         Returns:
             Index `(group, step)`; a column for each aggregation, then the number of `runs`.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log("loss", [4.0, 2.0, 1.0, 1.0])
             >>> QueryClient().aggregate_run_series({"all": ["ppo"]}, "loss", buckets_count=2)["avg"].tolist()
@@ -997,7 +997,7 @@ class QueryClient:
             Index `(group, x)`; columns `value`, `low`, `high` and `runs`. `attrs["grid"]` has the width, and
             `attrs["limiting_runs"]` the runs that were warned of, by group.
 
-        Example:
+        Examples:
             >>> for lr, seed in [(1, 0), (1, 1), (2, 0), (2, 1)]:
             ...     with metrana.init(f"ppo-{lr}-{seed}", config={"lr": lr}) as run:
             ...         run.log_rl_episode("episode_reward", 10.0 * lr + seed, rl_step=0)
@@ -1040,7 +1040,7 @@ class QueryClient:
         Returns:
             One row for each group: `value`, `low`, `high`, `runs`, and the first three as rounded `text`.
 
-        Example:
+        Examples:
             >>> for lr, seed in [(1, 0), (1, 1), (2, 0), (2, 1)]:
             ...     with metrana.init(f"ppo-{lr}-{seed}", config={"lr": lr}) as run:
             ...         run.log_rl_episode("episode_reward", 10.0 * lr + seed, rl_step=0)
@@ -1062,7 +1062,7 @@ class QueryClient:
         Returns:
             Their names, in order.
 
-        Example:
+        Examples:
             >>> metrana.init("ppo", workspace_name="lab").close()
             >>> QueryClient().fetch_workspaces()
             ['lab']
@@ -1078,7 +1078,7 @@ class QueryClient:
         Returns:
             Their names, in order.
 
-        Example:
+        Examples:
             >>> metrana.init("ppo", project_name="robots").close()
             >>> QueryClient().fetch_projects()
             ['robots']
@@ -1097,7 +1097,7 @@ class QueryClient:
         Returns:
             Their names, in order.
 
-        Example:
+        Examples:
             >>> metrana.init("ppo", experiment_name="baseline").close()
             >>> QueryClient().list_experiments()
             ['baseline']
@@ -1119,7 +1119,7 @@ class QueryClient:
         Returns:
             The values by path.
 
-        Example:
+        Examples:
             >>> metrana.init("ppo", config={"lr": 0.01}).close()
             >>> QueryClient().list_run_attributes("ppo", filter=AttributeFilter("config/"))
             {'config/lr': 0.01}
@@ -1149,7 +1149,7 @@ class QueryClient:
         Returns:
             A `MetricDefinition` for each metric and scale.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log("loss", [4.0, 2.0, 1.0, 1.0])
             >>> [metric.metric_name for metric in QueryClient().list_metric_definitions()]
@@ -1185,7 +1185,7 @@ class QueryClient:
         Returns:
             The values by path.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log_env_attributes("a", {"mass": 9})
             >>> QueryClient().list_rl_env_attributes("ppo", "a")
@@ -1220,7 +1220,7 @@ class QueryClient:
         Returns:
             An `AttributeDefinition` for each path and kind.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log_env_attributes("a", {"mass": 9})
             >>> [(one.path, str(one.kind)) for one in QueryClient().list_rl_env_attribute_definitions("ppo")]
@@ -1252,7 +1252,7 @@ class QueryClient:
         Returns:
             An `AttributeDefinition` for each path and kind.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log_env_attributes("a", {"mass": 9})
             >>> [one.path for one in QueryClient().list_rl_env_attribute_definitions_across_runs(["ppo"])]
@@ -1289,7 +1289,7 @@ class QueryClient:
         Returns:
             A `MetricDefinition` for each metric and scale.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log_rl_episode("episode_reward", [1.0, 5.0], rl_step=0, env_id=["a", "b"])
             >>> [(one.metric_name, str(one.scale)) for one in QueryClient().list_rl_env_metric_definitions("ppo")]
@@ -1329,7 +1329,7 @@ class QueryClient:
         Returns:
             A `MetricDefinition` for each metric and scale.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log_rl_episode("episode_reward", [1.0, 5.0], rl_step=0, env_id=["a", "b"])
             >>> [one.metric_name for one in QueryClient().list_rl_env_metric_definitions_across_runs(["ppo"])]
@@ -1355,7 +1355,7 @@ class QueryClient:
         Returns:
             A `SeriesDefinition` for each.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo") as run:
             ...     run.log_rl_episode("episode_reward", 1.0, rl_step=0, labels={"agent": "red"})
             >>> [(one.metric_name, one.labels) for one in QueryClient().list_rl_env_series("ppo")]

@@ -52,7 +52,7 @@ def report_of(client: QueryClient, run: str, *, series: str | None = None, episo
     Returns:
         The document's text.
 
-    Example:
+    Examples:
         >>> from metrana.report import report_of
         >>> with metrana.init("ppo") as run:
         ...     run.log_rl_episode("episode_reward", [1.0, 5.0], rl_step=0, env_id=["a", "b"])

@@ -35,7 +35,7 @@ class MetranaCallback(RLlibCallback, metaclass=_CallbackClass):
     `config.callbacks(MetranaCallback)` writes to the default store under a generated run name; `configure` takes
     options. The run opens at the first `train()` or `evaluate()`, and closes at `stop()` or when the script ends.
 
-    Example:
+    Examples:
         >>> from ray.rllib.algorithms.ppo import PPOConfig
         >>> from metrana.callbacks import MetranaCallback
         >>> config = PPOConfig().environment("CartPole-v1").callbacks(MetranaCallback)
@@ -57,7 +57,7 @@ class MetranaCallback(RLlibCallback, metaclass=_CallbackClass):
         Returns:
             A subclass of this class.
 
-        Example:
+        Examples:
             >>> from metrana.callbacks import MetranaCallback
             >>> callback = MetranaCallback.configure(run_name="ppo-1", record=["observation", "action"])
         """

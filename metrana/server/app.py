@@ -58,7 +58,7 @@ def create_app(
     Returns:
         The application.
 
-    Example:
+    Examples:
         >>> from metrana.server import create_app
         >>> create_app("later.db", wait=True).title
         'metrana'

@@ -62,7 +62,7 @@ def serve(
         allowed_hosts: Other names that lead to this server.
         wait: Accept a store that does not exist yet, as `metrana ui` does.
 
-    Example:
+    Examples:
         >>> from metrana.server import serve
         >>> try:
         ...     serve("absent.db", port=0, open_browser=False)

@@ -43,7 +43,7 @@ def export_runs(
     Returns:
         Each run that was written, with its number of points.
 
-    Example:
+    Examples:
         >>> with metrana.init("ppo") as run:
         ...     run.log("loss", 0.5)
         >>> metrana.transfer.export_runs("ppo", "ppo.csv")
@@ -96,7 +96,7 @@ def copy_runs(
     Returns:
         Each run, with the number of points copied: 0 if it was there already.
 
-    Example:
+    Examples:
         >>> with metrana.init("ppo", store="laptop.db") as run:
         ...     run.log("loss", 0.5)
         >>> metrana.transfer.copy_runs("ppo", "laptop.db", "shared.db")

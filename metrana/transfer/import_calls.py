@@ -71,7 +71,7 @@ def import_path(
     Returns:
         Each run, with the number of points that it gained.
 
-    Example:
+    Examples:
         >>> pd.DataFrame({"step": [0, 1], "loss": [0.9, 0.7]}).to_csv("ppo.csv", index=False)
         >>> metrana.transfer.import_path("ppo.csv")
         [Transferred(run='ppo', points=2)]
@@ -126,7 +126,7 @@ def import_frame(
     Returns:
         Each run, with the number of points that it gained.
 
-    Example:
+    Examples:
         >>> metrana.transfer.import_frame(pd.DataFrame({"episode": [0, 1], "episode_reward": [9.0, 21.0]}), "ppo")
         [Transferred(run='ppo', points=2)]
     """

@@ -66,7 +66,7 @@ def init(
         MetranaRunAlreadyExistsError: if the name is taken and the run is not to be resumed.
         MetranaStoreError: if the store cannot be opened.
 
-    Example:
+    Examples:
         >>> with metrana.init("ppo-1", config={"lr": 3e-4}) as run:
         ...     run.log("loss", 0.5)
         >>> QueryClient().list_run_attributes("ppo-1")["config/lr"]
@@ -109,7 +109,7 @@ def close(status: str | None = None) -> None:
     Args:
         status: `"finished"`, which is the default, `"failed"` or `"interrupted"`.
 
-    Example:
+    Examples:
         >>> run = metrana.init("ppo-1")
         >>> metrana.close()
         >>> run.closed

@@ -26,7 +26,7 @@ class Run(RolloutMethods):
     `MetranaValidationError`, and none of that call is stored. In a mapping of values, though, an entry that is no
     number is only left out, with a warning.
 
-    Example:
+    Examples:
         >>> with metrana.init("ppo-1") as run:
         ...     run.log("loss", 0.5)
         >>> run.name, run.closed
@@ -54,7 +54,7 @@ class Run(RolloutMethods):
             evaluation: True for evaluation, which queries leave out unless asked.
             timestamp: A datetime, or milliseconds since 1970. The default is now.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo-1") as run:
             ...     run.log({"train": {"loss": 0.5}, "lr": 3e-4}, step=7)
             ...     run.get_last_step("train/loss")
@@ -88,7 +88,7 @@ class Run(RolloutMethods):
             labels: What sets this series apart from others of its name, such as `{"agent": "red"}`.
             timestamp: A datetime, or milliseconds since 1970. The default is now.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo-1") as run:
             ...     run.log_rl_episode("episode_reward", [21.0, 9.0], rl_step=0, episode=[4, 6], env_id=["a", "b"])
             ...     run.get_env_last_rl_step_and_episode("b")
@@ -127,7 +127,7 @@ class Run(RolloutMethods):
             labels: What sets this series apart from others of its name, such as `{"agent": "red"}`.
             timestamp: A datetime, or milliseconds since 1970. The default is now.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo-1") as run:
             ...     values = {"reward": np.ones((4, 128)), "speed": np.zeros((4, 128))}
             ...     run.log_rl_environment_step(values, rl_step=0, episode=0, env_id=range(4))
@@ -164,7 +164,7 @@ class Run(RolloutMethods):
             evaluation: True sets them for evaluation's episodes alone, and needs `episode`. It matters where training
                 and evaluation share ids.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo-1") as run:
             ...     run.log_env_attributes(["a", "b"], {"friction": np.array([0.25, 0.5]), "map": "maze"})
             >>> QueryClient().list_rl_env_attributes("ppo-1", "b")
@@ -181,7 +181,7 @@ class Run(RolloutMethods):
             config: A mapping, or an object with named fields: a dataclass, a namespace, a named tuple, a config of
                 pydantic, attrs, OmegaConf or ml_collections, anything with `to_dict()`, or a plain object.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo-1") as run:
             ...     run.log_config({"net": {"width": 64}})
             >>> QueryClient().list_run_attributes("ppo-1")["config/net/width"]
@@ -197,7 +197,7 @@ class Run(RolloutMethods):
             prefix_path: The attribute's name. It must not be under `sys/`.
             value: Its value; a mapping gives an attribute for each entry. `None` unsets one.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo-1") as run:
             ...     run.log_attributes("best", {"return": 475.0})
             >>> QueryClient().list_run_attributes("ppo-1")["best/return"]
@@ -233,7 +233,7 @@ class Run(RolloutMethods):
         Returns:
             The step, or None.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo-1") as run:
             ...     run.log("loss", [0.5, 0.4], step=10)
             ...     run.get_last_step("loss"), run.get_last_step("entropy")
@@ -265,7 +265,7 @@ class Run(RolloutMethods):
         Returns:
             The RL step and the episode. Each is None if it has none.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo-1") as run:
             ...     run.log_rl_environment_step("reward", 1.0, rl_step=3, episode=8, env_id="a")
             ...     run.get_env_last_rl_step_and_episode("a")
@@ -283,7 +283,7 @@ class Run(RolloutMethods):
             MetranaStoreError: after `timeout_secs`, or by default once the store has been failing for 30 seconds.
                 What was logged is kept, and stored when the store is back.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo-1") as run:
             ...     run.log("loss", 0.5)
             ...     run.flush()  # readers see the point from here on
@@ -304,7 +304,7 @@ class Run(RolloutMethods):
         Raises:
             MetranaStoreError: if points were dropped, because the spool could not be written either.
 
-        Example:
+        Examples:
             >>> run = metrana.init("ppo-1")
             >>> run.close("failed")
             >>> run.closed

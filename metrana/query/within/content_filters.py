@@ -71,7 +71,7 @@ class Has(ContentTest):
     Args:
         content: One of those three words.
 
-    Example:
+    Examples:
         >>> with metrana.init("ppo-1") as run:
         ...     run.log_rollout([1.0, 2.0], [True, True], rl_step=0, time_axis=None, traces={"action": [3, 4]})
         >>> len(QueryClient().fetch_rl_episodes("ppo-1", filter=Has("trace")))
@@ -99,7 +99,7 @@ class TextFilter:
     Args:
         name: As given to `log_text`.
 
-    Example:
+    Examples:
         >>> with metrana.init("grpo-1") as run:
         ...     run.log_rollout([1.0, 0.0], [True, True], rl_step=0, time_axis=None, env_id=["sum", "riddle"])
         ...     run.log_text("answer", ["It is 4.", "I cannot say."], env_id=["sum", "riddle"])

@@ -62,7 +62,7 @@ class FetchedEpisode:
         Raises:
             ReplayError: if the episode cannot be replayed, or at the first step whose reward or ending differs.
 
-        Example:
+        Examples:
             >>> import gymnasium
             >>> from metrana.integrations.gymnasium import MetranaWrapper
             >>> with metrana.init("pole") as run:

@@ -23,7 +23,7 @@ class SyncReport(NamedTuple):
         runs: The names of their runs.
         left: A sentence for each spool folder that it had to leave.
 
-    Example:
+    Examples:
         >>> metrana.init("ppo-1").close()
         >>> metrana.sync().left
         ()
@@ -67,7 +67,7 @@ def sync(store: StoreLike = None) -> SyncReport:
     Raises:
         MetranaStoreError: if the store is missing, or still cannot be written.
 
-    Example:
+    Examples:
         >>> metrana.init("ppo-1").close()
         >>> metrana.sync()
         SyncReport(batches=0, points=0, runs=(), left=())

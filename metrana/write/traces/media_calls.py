@@ -127,7 +127,7 @@ class VideoWriter:
         Args:
             frame: `[height, width, 3]`, or with 1 or 4 channels or none: integers to 255, or floats to 1.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo-1") as run, run.open_video("camera", episode=0) as video:
             ...     video.add(np.zeros((48, 64, 3), np.uint8))
         """
@@ -139,7 +139,7 @@ class VideoWriter:
     def close(self) -> None:
         """End the video, without waiting for it. One that has no frames is not stored. Closing twice is harmless.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo-1") as run:
             ...     video = run.open_video("camera", episode=0)
             ...     video.add(np.zeros((48, 64, 3), np.uint8))

@@ -57,7 +57,7 @@ class RolloutMethods(RunBase):
             finals: Like `traces`, but read only where an episode ends: what the trace was after that step.
             after_reset: All these environments were reset before this rollout, so open episodes are abandoned.
 
-        Example:
+        Examples:
             >>> rewards, done = np.ones((5, 2)), np.zeros((5, 2), bool)
             >>> done[2] = True
             >>> with metrana.init("ppo-1") as run:
@@ -111,7 +111,7 @@ class RolloutMethods(RunBase):
             labels: Such as the agent that it is from.
             evaluation: Whether the episode is one of evaluation.
 
-        Example:
+        Examples:
             >>> with metrana.init("grpo-1") as run:
             ...     run.log_rollout([1.0], [True], rl_step=0, time_axis=None, env_id=["sum"])
             ...     run.log_text("completion", "It is 4.", env_id="sum")
@@ -144,7 +144,7 @@ class RolloutMethods(RunBase):
             fps: Frames a second. A file keeps its own.
             rl_step, episode, env_id, env_step, labels, evaluation: As for `log_text`, with one id.
 
-        Example:
+        Examples:
             >>> frames = (np.full((48, 64, 3), shade, np.uint8) for shade in range(20))
             >>> with metrana.init("ppo-1") as run:
             ...     run.log_video("camera", frames, episode=0, env_id="env-0", fps=10)
@@ -174,7 +174,7 @@ class RolloutMethods(RunBase):
         Returns:
             An object with `add(frame)` and `close()`, which is also a context manager.
 
-        Example:
+        Examples:
             >>> with metrana.init("ppo-1") as run, run.open_video("camera", episode=0) as video:
             ...     for shade in range(20):
             ...         video.add(np.full((48, 64, 3), shade, np.uint8))
