@@ -196,7 +196,7 @@ def test_mistakes_get_a_message_and_an_exit_code(local, command, code, message):
     assert message in result.stderr
 
 
-@pytest.mark.parametrize("command", ["runs", "vacuum", "delete a -y", "ui --no-browser"])
+@pytest.mark.parametrize("command", ["runs", "vacuum", "delete a -y", "upgrade"])
 def test_a_missing_store_is_named_and_not_created(tmp_path, command):
     result = invoke(command, env={"METRANA_URL": str(tmp_path / "typo.db")})
     assert result.exit_code == 1
