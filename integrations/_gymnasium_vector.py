@@ -24,6 +24,8 @@ VectorWrapper: Any = gymnasium.vector.VectorEnvWrapper if BEFORE_1_0 else gymnas
 def _stated_mode(env: Any, given: Any) -> str:
     # The attribute comes first: in some versions every vector of one environment class shares one `metadata`.
     metadata = getattr(env, "metadata", None) or {}
+    if is_batched(env) and metadata is gymnasium.Env.metadata:  # inherited, and any vector may have written to it
+        metadata = {}
     known = (given, getattr(_base(env), "autoreset_mode", None), metadata.get("autoreset_mode"))
     usual = SAME_STEP if BEFORE_1_0 or is_batched(env) else NEXT_STEP
     return autoreset_mode(next((mode for mode in known if mode is not None), usual), "autoreset_mode")

@@ -210,12 +210,33 @@ class Run(RolloutMethods):
             writer.log(log_run_attributes, attributes)
 
     def add_tags(self, tags: str | Iterable[str]) -> None:
-        """Add one tag or several to the run."""
+        """Add one tag or several to the run.
+
+        Args:
+            tags: A tag, or several.
+
+        Examples:
+            >>> with metrana.init("ppo-1", tags="draft") as run:
+            ...     run.add_tags("baseline")
+            >>> sorted(QueryClient().list_run_attributes("ppo-1")["sys/tags"])
+            ['baseline', 'draft']
+        """
         if writer := self._control.active():
             writer.log(change_tags, tags, True)
 
     def remove_tags(self, tags: str | Iterable[str]) -> None:
-        """Remove one tag or several from the run. One that it does not have is ignored."""
+        """Remove one tag or several from the run. One that it does not have is ignored.
+
+        Args:
+            tags: A tag, or several.
+
+        Examples:
+            >>> with metrana.init("ppo-1", tags="draft") as run:
+            ...     run.add_tags("final")
+            ...     run.remove_tags("draft")
+            >>> QueryClient().list_run_attributes("ppo-1")["sys/tags"]
+            {'final'}
+        """
         if writer := self._control.active():
             writer.log(change_tags, tags, False)
 

@@ -51,9 +51,11 @@ class Robots(gymnasium.Env):
         return {"policy": self.age[:, None]}, self.rewards, done & (self.limits > 2), done & (self.limits == 2), extras
 
 
-def test_a_batched_env_is_a_vector_that_resets_within_the_step(run, path):
+def test_a_batched_env_is_a_vector_that_resets_within_the_step(run, path, monkeypatch):
     import torch
 
+    # As Gymnasium leaves it after making a vector of any environment that has no metadata of its own.
+    monkeypatch.setitem(gymnasium.Env.metadata, "autoreset_mode", "NextStep")
     options = {"record": ["observation", "action"], "terms": "terms", "info_keys": True, "strict": True}
     envs = MetranaVectorWrapper(Robots(), run, **options)
     envs.reset()
