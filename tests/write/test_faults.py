@@ -72,7 +72,7 @@ def log_rl_step(run, rng, k):
         series={"speed": rng.normal(size=shape), "hit": rng.random(shape) < 0.1},
         terms={"alive": rewards / 2},
         traces={"observation": observations},
-        attributes={"mass": rng.integers(3, size=shape)},
+        attributes={"mass": (mass := rng.integers(3, size=shape)), "pay": mass + rewards},
     )
     plain = {"env_id": ["plain-0", "plain-1"], "rl_step": k}
     run.log_rl_environment_step({name: rng.normal(size=(2, 3)) for name in "ab"}, episode=k // 2, **plain)
@@ -107,7 +107,9 @@ def contents(store, name):
         summaries = ["reward(scale=ENV_STEP):count", "episode_reward:max"]
         episodes = client.fetch_rl_episodes(name, attributes=AttributeFilter(), series_summaries=summaries)
         frames = {
-            "episodes": episodes,
+            # A repeated value is not stored again, unless a fault has made the writer forget it. A sibling has only
+            # the attributes that were stored after the rewind's step, so whether it has that value is left open.
+            "episodes": episodes if name == "run" else episodes.drop(columns="mass"),
             "curve": client.aggregate_rl_env_series(name, "speed(scale=ENV_STEP):max", RLStepRange(0, None)),
             "non-finite": client.find_non_finite(name),
         }
