@@ -54,7 +54,8 @@ with tempfile.TemporaryDirectory() as folder:
 with QueryClient() as client:
     name, prompt = callback.run.name, prompt_id("2 + 2 =")
     print("The answers to 2 + 2:")
-    print(client.fetch_rl_episodes(name, environments=prompt, texts="completion", series_summaries="terms/*:last"))
+    answers = client.fetch_rl_episodes(name, environments=prompt, texts="completion", series_summaries="terms/*:last")
+    print(answers.to_string())
     print("\nThe groups that taught nothing:")
     print(client.fetch_rl_episodes(name, filter="group_reward_std:last == 0", texts="prompt"))
     print("\nThe reward by source:")
