@@ -22,7 +22,11 @@ def utc_text(moment: datetime) -> str:
     return moment.astimezone(timezone.utc).isoformat().replace("+00:00", "Z")
 
 
-Int64 = Annotated[int, PlainSerializer(str, return_type=str), WithJsonSchema({"type": "string", "format": "int64"})]
+Int64 = Annotated[
+    int,
+    PlainSerializer(lambda number: str(number), return_type=str),
+    WithJsonSchema({"type": "string", "format": "int64"}),
+]
 Double = Annotated[
     float,
     PlainSerializer(json_float, return_type=float | str),

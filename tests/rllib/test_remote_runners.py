@@ -102,6 +102,7 @@ def test_parallel_evaluation_on_a_remote_runner(sqlite_store, diary, old_stack):
 def test_the_samples_still_in_flight_are_stored_when_it_stops(sqlite_store, diary, old_stack, kind):
     config = tiny(recording(sqlite_store), diary, config=kind(), old_stack=old_stack, runners=1)
     config.rollout_fragment_length = 16
+    config.num_gpus = 0  # Ray 2.7's IMPALA asks for one
     config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=256)
     with built(config) as algorithm:
         ends = {algorithm.train()["training_iteration"]: time.monotonic_ns() for _ in range(3)}

@@ -46,8 +46,9 @@ def _compiled(search: Search, width: int, dialect: type[sa.Dialect]) -> tuple[st
     found = search(_rows_of(_PLACEHOLDER, width).subquery()).subquery().c
     # All in one text, since `sqlite3` gives up the GIL for every row that it fetches.
     texts: list[Any] = [sa.cast(column, sa.Text) for column in found]
-    row = functools.reduce(lambda left, right: left + "," + right, texts)
-    text = sa.select(sa.func.aggregate_strings(row, ",")).compile(
+    comma: Any = sa.literal_column("','", sa.Text)  # SQLAlchemy 2.0 would leave a parameter here, even if asked not to
+    row = functools.reduce(lambda left, right: left + comma + right, texts)
+    text = sa.select(sa.func.aggregate_strings(row, comma)).compile(
         dialect=dialect(), compile_kwargs={"literal_binds": True}
     )
     before, after = str(text).split(_PLACEHOLDER)
