@@ -21,7 +21,9 @@ def _whole_number(value: object) -> int:
     raise ValueError("must be an integer, or a string of its digits")
 
 
-_INT64_SCHEMA = WithJsonSchema({"type": ["string", "integer"], "format": "int64"})
+_INT64_SCHEMA = WithJsonSchema(
+    {"anyOf": [{"type": "string", "format": "int64"}, {"type": "integer", "format": "int64"}]}
+)
 Int64 = Annotated[int, Field(ge=0, le=2**53), BeforeValidator(_whole_number), _INT64_SCHEMA]
 Limit = Annotated[int, Field(ge=1, le=limits.MAX_PAGE), BeforeValidator(_whole_number), _INT64_SCHEMA]
 Items = Annotated[list[_Item], Field(max_length=limits.MAX_LIST_ITEMS)]

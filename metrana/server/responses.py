@@ -30,7 +30,7 @@ Int64 = Annotated[
 Double = Annotated[
     float,
     PlainSerializer(json_float, return_type=float | str),
-    WithJsonSchema({"type": ["number", "string"], "format": "double"}),
+    WithJsonSchema({"anyOf": [{"type": "number", "format": "double"}, {"type": "string"}]}),
 ]
 
 
