@@ -62,10 +62,12 @@ def test_a_network_store_takes_one_live_host(on_network, monkeypatch):
         while not stop.wait(0.02):
             lease.touch()
 
-    threading.Thread(target=keep_renewing, daemon=True).start()
+    rival = threading.Thread(target=keep_renewing, daemon=True)
+    rival.start()
     with pytest.raises(metrana.MetranaStoreError, match="'another-host' is writing"):
         metrana.init("run", store=on_network)
     stop.set()
+    rival.join()  # or one last renewal may come while the next writer watches the lease
     monkeypatch.setattr(network, "LEASE_SECS", 0.3)
     with metrana.init("run", store=on_network):
         assert lease.read_text() != "another-host"
