@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from time import time
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from metrana.recording.attribute_reading import read_batched_attributes
 from metrana.recording.batches import as_batched_info, shares, split
 from metrana.recording.metric_reading import Failed
 from metrana.recording.probe import LocalProbes, Orders, Probe, Report, Reports, probe_workers
-from metrana.recording.values import as_array
+from metrana.recording.values import as_array, as_float
+from metrana.write.gathering.stretch import NO_STRETCH, Stretch
 
 _TAP = "_metrana_tap"
-_NO_READINGS: Mapping[str, Any] = {}
+_ARRAY = np.ndarray
+_NOTHING: Mapping[str, Any] = {}
 
 
 class Episode:
@@ -41,6 +44,9 @@ class Tap:
     A callback alone sees only training's steps, with normalised rewards. It would not notice an evaluation on the same
     environment, or a reset between two calls of `learn`, and would join the halves of two episodes. A
     `VecEnvWrapper` would miss those too, since others hold the `VecEnv` itself. So this replaces its methods.
+
+    Attributes:
+        stretch: While this has room, a step that ends no episode is only put in `held`, for training to append to it.
     """
 
     def __init__(self, venv: Any, fresh: Sequence[bool]) -> None:
@@ -48,13 +54,17 @@ class Tap:
         self._step_async: Any = None  # replaced only for traces
         self._observations: Any = None  # the latest, while they are traced
         self._actions: Any = None
+        self._size = len(fresh)
         self._episodes = [Episode() if is_fresh else None for is_fresh in fresh]
         self._reports: Callable[[Sequence[bool]], Sequence[Report]] | None = None  # given who has just been reset
         self._model: Any = None  # a weak reference, while a model learns
-        self._probes: Sequence[Probe] = ()  # of a `DummyVecEnv`, which rounds rewards to float32
+        self._probes: Sequence[tuple[int, Probe]] = ()  # of a `DummyVecEnv`, which rounds rewards to float32
         self._reads_each_step = False
         self.steps: dict[int, list[Step]] = {}  # the latest that led to each of the model's last two `num_timesteps`
         self.fault: Exception | None = None
+        self.stretch = NO_STRETCH
+        self.held: list[float] | None = None  # the time, then the rewards
+        self._stretch_began_at = 0  # in the model's timesteps
         venv.step_wait, venv.reset = self.step_wait, self.reset
         setattr(venv, _TAP, self)
 
@@ -65,6 +75,7 @@ class Tap:
         venv = model.get_env() if normalize is None else normalize.venv
         tap = vars(venv).get(_TAP) or cls(venv, _at_episode_start(model, venv, was_reset))
         tap._model = weakref.ref(model)
+        tap.leave_stretch()
         tap.steps.clear()
         return tap
 
@@ -82,19 +93,39 @@ class Tap:
         if isinstance(base, DummyVecEnv) or ((wanted or options.replays) and isinstance(base, SubprocVecEnv)):
             collect = _probe(base, Orders(recorder.metrics, options.env_attributes, options.replays))
             self._reports = lambda _: collect()
-            self._probes = collect if isinstance(collect, LocalProbes) else ()
+            self._probes = tuple(enumerate(collect)) if isinstance(collect, LocalProbes) else ()
         elif wanted:
             self._reports = _WholeVector(base, recorder).reports
         self._read_attributes()
 
     def stop_reading(self) -> None:
         """Only count steps from now on, and run none of the user's code."""
+        self.leave_stretch()
         base, reports = self._venv.unwrapped, self._reports
         self._reports = self._model = self._observations = None
         if reports and isinstance(base, DummyVecEnv | SubprocVecEnv) and not getattr(base, "closed", False):
             _probe(base, Orders())
 
+    def is_at(self, slot: int, episode: Episode | None, env_step: int) -> bool:
+        return episode is not None and episode is self._episodes[slot] and episode.steps == env_step
+
+    def enter_stretch(self, stretch: Stretch, num_timesteps: int) -> None:
+        self.stretch, self._stretch_began_at = stretch, num_timesteps
+
+    def leave_stretch(self) -> None:
+        """Add its steps to the episodes. One that is still held may be training's, so it joins `steps`."""
+        stretch, held, self.stretch, self.held = self.stretch, self.held, NO_STRETCH, None
+        stretch.room = 0
+        calls, size = stretch.calls, self._size
+        for slot, episode in enumerate(self._episodes) if calls else ():
+            assert episode is not None
+            episode.steps, episode.reward = episode.steps + calls, sum(stretch.rewards_at(slot), episode.reward)
+        if held is not None:
+            steps = self._advance(held[1:], [False] * size, [_NOTHING] * size, None, None)
+            self.steps[self._stretch_began_at + (calls + 1) * size] = steps
+
     def reset(self, *args: Any, **kwargs: Any) -> Any:
+        self.leave_stretch()
         result = self._reset(*args, **kwargs)
         self._episodes[:] = [Episode() for _ in self._episodes]
         if self._observations is not None:
@@ -111,32 +142,51 @@ class Tap:
 
     def step_wait(self) -> Any:
         # This runs between the policy's calls, with a cold processor cache, where every Python call shows.
-        observations, rewards, dones, infos = result = self._step_wait()
-        episodes, steps = self._episodes, []
+        if self.held is not None:
+            self.leave_stretch()
+        result = self._step_wait()
         try:
-            ended = dones.tolist() if type(dones) is np.ndarray else as_array(dones).tolist()
-            reports = self._reports(ended) if self._reports and (self._reads_each_step or True in ended) else None
-            traced = None if self._observations is None else self._trace(observations, ended, infos)
-            for slot, reward in enumerate((rewards if type(rewards) is np.ndarray else as_array(rewards)).tolist()):
+            rewards, ended = result[1], result[2]
+            rewards = (rewards if type(rewards) is _ARRAY else as_array(rewards)).tolist()
+            ended = (ended if type(ended) is _ARRAY else as_array(ended)).tolist()
+            for slot, probe in self._probes:
                 # Any difference other than the rounding is a wrapper's work, and stands.
-                if self._probes and (exact := self._probes[slot].reward) != reward and np.float32(exact) == reward:
-                    reward = exact
-                episode, readings = episodes[slot], reports[slot].readings if reports else _NO_READINGS
-                env_step = episode.steps if episode else 0
-                steps.append((episode, env_step, reward, ended[slot], infos[slot], readings, traced and traced[slot]))
-                if episode:
-                    episode.steps, episode.reward = env_step + 1, episode.reward + reward
-                if ended[slot]:
-                    episodes[slot] = Episode(reports[slot].attributes, reports[slot].start) if reports else Episode()
+                if probe.reward != rewards[slot] and np.float32(probe.reward) == rewards[slot]:
+                    rewards[slot] = as_float(probe.reward)
+            if self.stretch.room and True not in ended and type(rewards[-1]) is float and len(rewards) == self._size:
+                self.held = [time(), *rewards]
+            else:
+                self._note_step(result[0], rewards, ended, result[3])
         except Exception as error:
+            self.leave_stretch()
             self.fault = error
-            episodes[:] = [None] * len(episodes)
-        else:
-            if self._model and (model := self._model()) is not None:
-                self.steps[model.num_timesteps + len(steps)] = steps
-                if len(self.steps) > 2:
-                    del self.steps[next(iter(self.steps))]
+            self._episodes[:] = [None] * len(self._episodes)
         return result
+
+    def _note_step(self, observations: Any, rewards: list[float], ended: list[bool], infos: Any) -> None:
+        if self.stretch is not NO_STRETCH:
+            self.leave_stretch()
+        reports = self._reports(ended) if self._reports and (self._reads_each_step or True in ended) else None
+        traced = None if self._observations is None else self._trace(observations, ended, infos)
+        steps = self._advance(rewards, ended, infos, reports, traced)
+        if self._model and (model := self._model()) is not None:
+            self.steps[model.num_timesteps + len(steps)] = steps
+            while len(self.steps) > 2:
+                del self.steps[next(iter(self.steps))]
+
+    def _advance(
+        self, rewards: list[float], ended: list[bool], infos: Any, reports: Sequence[Report] | None, traced: Any
+    ) -> list[Step]:
+        episodes, steps = self._episodes, []
+        for slot, reward in enumerate(rewards):
+            episode, readings = episodes[slot], reports[slot].readings if reports else _NOTHING
+            env_step = episode.steps if episode else 0
+            steps.append((episode, env_step, reward, ended[slot], infos[slot], readings, traced and traced[slot]))
+            if episode:
+                episode.steps, episode.reward = env_step + 1, episode.reward + reward
+            if ended[slot]:
+                episodes[slot] = Episode(reports[slot].attributes, reports[slot].start) if reports else Episode()
+        return steps
 
     def _read_attributes(self) -> None:
         """Those of the episodes that have yet to take a step."""

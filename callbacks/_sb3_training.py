@@ -10,6 +10,7 @@ from typing import Any
 from metrana import Run
 from metrana.recording import EnvironmentRecorder, LoopClock, Recorder, RecordingOptions
 from metrana.write.gathering.events import Ending
+from metrana.write.gathering.stretch import NO_STRETCH
 
 from ._sb3_checkpoints import note_rl_step
 from ._sb3_logger import LoggerWatch
@@ -27,10 +28,13 @@ class Training:
         self.active = False
         self._recorder = Recorder(run, options)
         self.guard = self._recorder.guard
+        self._reward_channels = [self._recorder.channels().reward]
         self._tap: Tap | None = None
         self._logger = LoggerWatch(self._recorder)
+        self._newly_logged = self._logger.new
         self._environments: list[EnvironmentRecorder] = []
         self._episodes: list[Episode | None] = []  # the one that each recorder is following
+        self._stretch = NO_STRETCH  # whose steps the environments' lengths do not count yet
         self._next_rl_step = 0
         self._in_rollout = False
         # Monitor's scores while they have all equalled `episode_reward`; None once one has not.
@@ -69,7 +73,7 @@ class Training:
             if self._tap is not earlier_tap or recorder.rl_step != self._next_rl_step:
                 recorder.forget_environments()
                 self._environments = [EnvironmentRecorder(recorder, env_id) for env_id in env_ids]
-                self._episodes = [None] * len(env_ids)
+                self._episodes, self._stretch = [None] * len(env_ids), NO_STRETCH
             self._tap.start_reading(recorder)
 
     def begin_rollout(self, model: Any) -> None:
@@ -82,27 +86,15 @@ class Training:
         note_rl_step(model, self._recorder.rl_step - 1)
 
     def record_step(self, num_timesteps: int) -> None:
-        tap = self._tap
+        tap, stretch = self._tap, self._stretch
         if tap is None:
             return
-        steps = tap.steps.pop(num_timesteps, None)  # other callbacks may have stepped the environment since
-        self._clock.tick(len(self._environments))
-        if tap.fault is not None or steps is None:
-            fault, tap.fault = tap.fault, None
-            self.guard.report("a step", fault or RuntimeError("the environment was stepped without its step_wait()"))
-        for slot, (episode, env_step, reward, done, info, readings, traced) in enumerate(steps or ()):
-            environment = self._environments[slot]
-            continues = episode is self._episodes[slot] and env_step == environment.length and environment.running
-            if continues or self._follow(slot, episode, env_step):
-                if traced:
-                    environment.observe(traced[0])
-                    environment.act(traced[1])
-                environment.step(None, reward, info, readings=readings)
-                if done and episode is not None:
-                    if traced:
-                        environment.observe(traced[2])
-                    self._end(environment, episode, info)
-        if self._logger.new:
+        if tap.held is not None and len(stretch) < stretch.room:
+            stretch += tap.held
+            tap.held = None
+        else:
+            self._record_in_full(tap, num_timesteps)
+        if self._newly_logged:
             self._logger.store()
 
     def stop(self, model: Any = None) -> None:
@@ -119,6 +111,35 @@ class Training:
             with self.guard.watch("the environments"):
                 self._tap.stop_reading()
         self._recorder.warn_of_unseen_names()
+
+    def _record_in_full(self, tap: Tap, num_timesteps: int) -> None:
+        if tap.stretch is not NO_STRETCH:
+            tap.leave_stretch()
+        skipped, self._stretch = self._stretch.calls, NO_STRETCH
+        for environment in self._environments if skipped else ():
+            environment.length += skipped
+        steps = tap.steps.pop(num_timesteps, None)  # other callbacks may have stepped the environment since
+        self._clock.tick(len(self._environments))
+        if tap.fault is not None or steps is None:
+            fault, tap.fault = tap.fault, None
+            self.guard.report("a step", fault or RuntimeError("the environment was stepped without its step_wait()"))
+        goes_on = bool(steps)
+        for slot, (episode, env_step, reward, done, info, readings, traced) in enumerate(steps or ()):
+            environment = self._environments[slot]
+            continues = episode is self._episodes[slot] and env_step == environment.length and environment.running
+            if continues or self._follow(slot, episode, env_step):
+                if traced:
+                    environment.observe(traced[0])
+                    environment.act(traced[1])
+                environment.step(None, reward, info, readings=readings)
+                if done and episode is not None:
+                    if traced:
+                        environment.observe(traced[2])
+                    self._end(environment, episode, info)
+            goes_on = goes_on and environment.only_rewards and tap.is_at(slot, episode, environment.length)
+        if goes_on:
+            self._stretch = self._clock.open_stretch(range(len(self._environments)), self._reward_channels)
+            tap.enter_stretch(self._stretch, num_timesteps)
 
     def _follow(self, slot: int, episode: Episode | None, env_step: int) -> bool:
         """Turn to another episode, if it is known how far along that is."""

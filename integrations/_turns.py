@@ -3,11 +3,13 @@
 import copy
 from collections import deque
 from dataclasses import dataclass, field
+from time import time
 from typing import Any
 
 from metrana.recording import EnvironmentRecorder, Recorder
 from metrana.recording.environment import Policies
-from metrana.recording.values import as_float
+from metrana.recording.values import USUAL_NUMBERS, as_float
+from metrana.write.gathering.stretch import Stretch
 
 
 @dataclass(slots=True)
@@ -22,11 +24,18 @@ class Move:
 
 
 class Turns:
-    """Hands one episode's moves to an `EnvironmentRecorder`, in order."""
+    """Hands one episode's moves to an `EnvironmentRecorder`, in order.
+
+    Attributes:
+        up_next: After `begin_round`, the agent whose move has waited longest.
+    """
+
+    __slots__ = ("_earned", "_environment", "_open", "_policies", "_recorder", "_waiting", "reads_info", "up_next")
 
     def __init__(self, recorder: Recorder, environment: EnvironmentRecorder, policies: Policies) -> None:
         self._recorder, self._environment, self._policies = recorder, environment, policies
         self.reads_info = bool(recorder.options.info_keys or recorder.options.terms)
+        self.up_next: Any = None
         self._waiting: deque[Move] = deque()
         self._open: dict[Any, Move] = {}  # each agent's latest move, until its next turn
         self._earned: dict[Any, Any] = {}  # since that move; a fault's own value, if a reward was not a number
@@ -39,7 +48,7 @@ class Turns:
         earned = self._earned
         for agent, reward in rewards.items():
             try:
-                earned[agent] = earned.get(agent, 0.0) + (reward if type(reward) in (float, int) else as_float(reward))
+                earned[agent] = earned.get(agent, 0.0) + as_float(reward)
             except (TypeError, ValueError):  # the recorder reports it, and withholds the return
                 earned[agent] = repr(reward)
 
@@ -63,6 +72,27 @@ class Turns:
                 environment.step_agents(None, move.rewards, move.infos, self._policies, readings=move.readings)
             finally:
                 recorder.rl_step = now
+
+    def begin_round(self, agent: Any) -> list[Any]:
+        """The agents that wait, if `go_round` can serve them: this one is first, and all moved at this RL step."""
+        waiting, self.up_next = self._waiting, agent
+        if not waiting or waiting[0].agent != agent or waiting[0].rl_step != self._recorder.rl_step:
+            return []
+        all_is_usual = len(waiting) == len(self._open) and str not in map(type, self._earned.values())
+        return [move.agent for move in waiting] if all_is_usual else []
+
+    def go_round(self, stretch: Stretch, rewards: Any) -> None:
+        """`up_next` has moved again. Record its earlier move, which then stands for the new one."""
+        agent, earned, waiting = self.up_next, self._earned, self._waiting
+        stretch += time(), earned.pop(agent, 0.0)
+        waiting.rotate(-1)
+        self.up_next = waiting[0].agent
+        for agent in rewards:
+            if type(reward := rewards[agent]) in USUAL_NUMBERS:
+                earned[agent] = earned.get(agent, 0.0) + float(reward)
+            else:
+                stretch.room = 0
+                self.earn({agent: reward})
 
     def finish(self, infos: Any, *, ended: bool) -> None:
         """Record every move. If the episode has ended, an agent that never moved gets its reward at the last one."""

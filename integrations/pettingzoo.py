@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Mapping
+from time import time
 from typing import Any, NoReturn
 
 from metrana import Run
@@ -11,16 +12,28 @@ from metrana.model.extras import needs_extra
 from metrana.model.keep import Keep
 from metrana.recording import EnvironmentRecorder, InfoKeys, Names, RecordingOptions
 from metrana.recording.environment import Policies
+from metrana.recording.values import USUAL_NUMBERS
 from metrana.write.control import control_of
+from metrana.write.gathering.stretch import NO_STRETCH
 
 with needs_extra("pettingzoo"):
     from pettingzoo import AECEnv, ParallelEnv
+    from pettingzoo.utils import wrappers
     from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 
 from ._clocked import Clocked
 from ._turns import Move, Turns
 
 __all__ = ["MetranaAECWrapper", "MetranaParallelWrapper"]
+
+# Most environments come inside some of these, which keep no rewards or agents of their own.
+_ONLY_CHECKING = (
+    wrappers.AssertOutOfBoundsWrapper,
+    wrappers.CaptureStdoutWrapper,
+    wrappers.ClipOutOfBoundsWrapper,
+    wrappers.OrderEnforcingWrapper,
+    wrappers.TerminateIllegalWrapper,
+)
 
 
 class _Recording(Clocked):
@@ -56,7 +69,8 @@ class _Recording(Clocked):
             metrics, info_keys, env_attributes, step_every, strict, evaluation, env_prefix, record, terms, keep
         )
         (self._env_id,) = self._set_up(run, options, 1, steps_per_rl_step)
-        self._policies, self._unwrapped = policies, env.unwrapped
+        self._policies, self._unwrapped, self._state = policies, env.unwrapped, _holder_of_state(env)
+        self._traced, self._stretch = bool(options.record), NO_STRETCH
         hand_over = weakref.WeakMethod(self._hand_over)  # the run must not keep every environment alive
         control_of(run).before_close(lambda: (method := hand_over()) and method())
 
@@ -76,6 +90,7 @@ class _Recording(Clocked):
 
     def _begin(self, infos: Any) -> bool:
         """After a reset. False if the run is disabled."""
+        self._stretch.room = 0
         if self._clock.start():
             self._recorder.forget_environments()
             self._environment = EnvironmentRecorder(self._recorder, self._env_id)
@@ -87,6 +102,11 @@ class _Recording(Clocked):
         """Count a step, if it is one of an episode."""
         running = self._clock.started and self._environment.running
         return self._clock.tick(int(running)) and running
+
+    def _open_stretch(self, agents: list[Any], per_step: int) -> None:
+        channels = self._environment.reward_channels(agents, self._policies)
+        if len(channels) == len(agents) > 0:
+            self._stretch = self._clock.open_stretch((0,), channels, per_step)
 
     def _drop_episode(self, error: Exception) -> None:
         self._environment.abandon()  # it may lack a step now
@@ -125,35 +145,49 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
     """
 
     _takes = ParallelEnv
+    _agents: list[Any]  # those of the stretch, in the order of their rewards
 
     def reset(self, *arguments: Any, **keywords: Any) -> Any:
         """Reset the environment. An episode that had not ended keeps its steps, and gets no episode series."""
         result = self.env.reset(*arguments, **keywords)
         with self._recorder.guard.watch("a reset"):
-            if self._begin(result[1]) and self._recorder.options.record:
+            if self._begin(result[1]) and self._traced:
                 self._observe(result[0])
         return result
 
     def step(self, actions: Any) -> Any:
         """Step the environment, and record the step."""
-        if self._recorder.options.record and self._clock.started:
+        if self._traced and self._clock.started:
             with self._recorder.guard.watch("the actions"):
                 for agent in self.env.agents:
                     self._environment.act(actions.get(agent), agent, self._policies)
-        result = self.env.step(actions)
+        result, stretch = self.env.step(actions), self._stretch
+        if len(stretch) < stretch.room:
+            try:
+                row = [time(), *result[1].values()]
+                if [*result[1]] == self._agents and USUAL_NUMBERS.issuperset(map(type, row)):
+                    stretch += row
+                    if not self._state.agents:
+                        self._environment.end(truncated=_cut_short(result[2], result[3]))
+                    return result
+            except Exception as error:
+                self._drop_episode(error)
         if self._counts():
             try:
                 self._record(*result)
             except Exception as error:
                 self._drop_episode(error)
             self._clock.tock()
+            if self._environment.only_rewards and self._environment.running:
+                self._agents = list(result[1])
+                self._open_stretch(self._agents, len(self._agents))
         return result
 
     def _record(self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> None:
         self._environment.step_agents(self._unwrapped, rewards, infos, self._policies)
-        if self._recorder.options.record:
+        if self._traced:
             self._observe(observations)
-        if not self.env.agents:
+        if not self._state.agents:
             self._environment.end(truncated=_cut_short(terminations, truncations))
 
     def _observe(self, observations: Any) -> None:
@@ -187,14 +221,14 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
         self._hand_over()
         result = self.env.reset(*arguments, **keywords)
         with self._recorder.guard.watch("a reset"):
-            if self._begin(self.env.infos):
+            if self._begin(self._state.infos):
                 self._turns, self._observed = Turns(self._recorder, self._environment, self._policies), None
         return result
 
     def observe(self, agent: Any) -> Any:
         """The agent's observation. The wrapper never asks for one itself, since that could draw random numbers."""
         observation = self.env.observe(agent)
-        if self._recorder.options.record and self._turns is not None and agent == self.env.agent_selection:
+        if self._traced and self._turns is not None and agent == self._state.agent_selection:
             with self._recorder.guard.watch("an observation"):
                 self._observed = copy.deepcopy(observation)
         return observation
@@ -206,6 +240,17 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
             if not self._clock.started:
                 self._clock.tick(0)  # reports it
             return self.env.step(action)
+        stretch, state = self._stretch, self._state
+        if len(stretch) < stretch.room and action is not None and (agent := turns.up_next) == state.agent_selection:
+            result = self.env.step(action)
+            try:
+                turns.go_round(stretch, state.rewards)
+                if state.terminations.get(agent, True) or state.truncations.get(agent):
+                    self._end_if_over(turns)
+            except Exception as error:
+                self._drop_episode(error)
+            return result
+        stretch.room = 0
         try:
             move = self._begin_turn(turns, action)
         except Exception as error:
@@ -218,37 +263,52 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
         return result
 
     def _begin_turn(self, turns: Turns, action: Any) -> Move | None:
-        """None for an agent that is done, and only leaves. Each attribute is slow to get through other wrappers."""
-        env, observed = self.env, self._observed
+        """None for an agent that is done, and only leaves."""
+        env, observed = self._state, self._observed
         agent, self._observed = env.agent_selection, None
         turns.settle(agent, env.infos.get(agent) if turns.reads_info else None)
         if action is None and (env.terminations[agent] or env.truncations[agent]):
             return None
-        return Move(agent, 0, observed, copy.deepcopy(action) if self._recorder.options.record else None)
+        return Move(agent, 0, observed, copy.deepcopy(action) if self._traced else None)
 
     def _end_turn(self, turns: Turns, move: Move | None) -> None:
-        env, recorder = self.env, self._recorder
+        env, recorder = self._state, self._recorder
         turns.earn(env.rewards)
         if move is not None and self._counts():
             move.rl_step = recorder.rl_step
             for metric in recorder.metrics:
                 move.readings[metric.name] = metric.read(self._unwrapped)
             turns.add(move)
-        terminations, truncations = env.terminations, env.truncations
-        if all(terminations[agent] or truncations[agent] for agent in terminations):
-            self._turns = None
-            turns.finish(env.infos, ended=True)
-            self._environment.end(truncated=_cut_short(terminations, truncations))
-        else:
+        if not self._end_if_over(turns):
             turns.release()
         if move is not None:
             self._clock.tock()
+            environment = self._environment
+            if environment.only_rewards and environment.running and (agents := turns.begin_round(env.agent_selection)):
+                self._open_stretch(agents, 1)
+
+    def _end_if_over(self, turns: Turns) -> bool:
+        terminations, truncations = self._state.terminations, self._state.truncations
+        for agent in terminations:
+            if not (terminations[agent] or truncations[agent]):
+                return False
+        self._turns = None
+        turns.finish(self._state.infos, ended=True)
+        self._environment.end(truncated=_cut_short(terminations, truncations))
+        return True
 
     def _hand_over(self) -> None:
         turns, self._turns = self._turns, None
         if turns is not None:
             with self._recorder.guard.watch("the last moves"):
-                turns.finish(self.env.infos, ended=False)
+                turns.finish(self._state.infos, ended=False)
+
+
+def _holder_of_state(env: Any) -> Any:
+    """The outermost layer that may have agents and rewards of its own. Reading them through wrappers is slow."""
+    while type(env) in _ONLY_CHECKING:
+        env = env.env
+    return env
 
 
 def _cut_short(terminations: Any, truncations: Any) -> bool:

@@ -1,7 +1,7 @@
 """The RL step and `total_env_steps` of a loop that no framework counts for."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from metrana.model.errors import MetranaValidationError
@@ -9,6 +9,11 @@ from metrana.model.series import TOTAL_ENV_STEPS
 from metrana.recording.options import whole_number
 from metrana.recording.recorder import Recorder
 from metrana.write.control import control_of
+from metrana.write.gathering.events import Channel
+from metrana.write.gathering.recent import STEP_WEIGHT
+from metrana.write.gathering.stretch import NO_STRETCH, Stretch
+
+_LONGEST_STRETCH = 256  # in calls of `step`; the backlog's size is checked only between stretches
 
 
 class _RunClocks:
@@ -28,6 +33,8 @@ class LoopClock:
     Call `start` at every reset, `tick` and `tock` around recording each step, then `close`. The count reaches the store
     with every flush of the run, closed or not. In a run that has these environments already, the count carries on,
     and so does the RL step unless it is set. An evaluation clock that is never set follows the run's training.
+
+    After a step, `open_stretch` offers a short cut for the next ones, which need neither `tick` nor `tock`.
     """
 
     def __init__(
@@ -43,6 +50,7 @@ class LoopClock:
         self._follows = self._evaluation and steps_per_rl_step is None
         self._clocks = _RUNS.setdefault(recorder.run, _RunClocks())
         self._least = 0  # the highest RL step that has a point
+        self._ticked_at: int | None = None  # the RL step of the latest `tick`
         self.total = 0
         self.started = False
         stored = self._stored_rl_step()
@@ -67,6 +75,7 @@ class LoopClock:
             self._recorder.guard.report("the new rl_step", problem)
             return
         if rl_step != self._recorder.rl_step:
+            self._count_stretch()
             self._recorder.rl_step, self._calls = rl_step, 0
         self._follows = False
         if not self._evaluation:
@@ -97,9 +106,11 @@ class LoopClock:
         if not self.started:
             self._report_stray_step()
             return False
+        if recorder.stretch is not NO_STRETCH:
+            self._count_stretch()
         if self._follows:
             recorder.rl_step = self.rl_step
-        self._least = rl_step = recorder.rl_step
+        self._least = self._ticked_at = rl_step = recorder.rl_step
         if not self._evaluation:
             self.total = recorder.total_env_steps.totals[rl_step] = self.total + steps
             self._clocks.training_rl_step = rl_step
@@ -112,11 +123,35 @@ class LoopClock:
             self._recorder.rl_step += 1
             self._calls = 0
 
+    def open_stretch(self, slots: Sequence[int], channels: Sequence[Channel], per_step: int = 1) -> Stretch:
+        """Call after `tock`, with these environments in mid-episode. It has no room at the end of an RL step."""
+        recorder = self._recorder
+        room = _LONGEST_STRETCH if self._period is None else min(_LONGEST_STRETCH, self._period - self._calls - 1)
+        if room <= 0 or self._follows or self._ticked_at != recorder.rl_step or recorder.stretch is not NO_STRETCH:
+            return NO_STRETCH
+        stretch = Stretch(slots, channels, per_step, recorder.rl_step, room)
+        recorder.put((stretch,))
+        recorder.stretch = stretch
+        if not self._evaluation:
+            recorder.total_env_steps.growing = self.total, stretch
+        return stretch
+
     def close(self) -> None:
         """Hand over what waits, and let go of the ids. `start` takes them again."""
         if self.started:
+            self._count_stretch()
             self.started = False
             self._recorder.stop()
+
+    def _count_stretch(self) -> None:
+        recorder = self._recorder
+        stretch, recorder.stretch = recorder.stretch, NO_STRETCH
+        stretch.room, recorder.total_env_steps.growing = 0, None
+        if steps := stretch.calls * len(stretch.slots):
+            self._calls += stretch.calls
+            recorder.backlog.weight += STEP_WEIGHT * steps
+            if not self._evaluation:
+                self.total = recorder.total_env_steps.totals[stretch.rl_step] = self.total + steps
 
     def _stored_rl_step(self) -> int | None:
         if self._recorder.disabled:

@@ -1,6 +1,6 @@
 """Recording one environment, a step at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from time import time_ns
 from typing import Any
 
@@ -34,6 +34,7 @@ class EnvironmentRecorder:
         running: Whether an episode is open. Steps outside one are ignored.
         whole: Whether that episode has been recorded from its first step.
         spaces: The observation space and the action space, if they are known.
+        only_rewards: Whether the options ask nothing else of a step, so that steps may go into a `Stretch`.
     """
 
     def __init__(self, recorder: Recorder, env_id: str) -> None:
@@ -53,7 +54,7 @@ class EnvironmentRecorder:
         self._terms: Any = recorder.options.terms
         self._reads_info = bool(self._info_keys or self._terms)
         self._metrics = [EpisodeMetric(recorder, metric) for metric in recorder.metrics]
-        self._only_rewards = not (self._reads_info or self._metrics or recorder.options.record)
+        self.only_rewards = not (self._reads_info or self._metrics or recorder.options.record)
 
     def reset(
         self,
@@ -112,7 +113,7 @@ class EnvironmentRecorder:
         """
         if not self.running:
             return
-        if self._only_rewards and self._opening is None and isinstance(reward, float):
+        if self.only_rewards and self._opening is None and isinstance(reward, float):
             self.length += 1  # the common case, in as few calls as can be
             recorder = self._recorder
             recorder.put(((self._slot, recorder.rl_step, time_ns() // 1_000_000, {self._own.reward: reward}),))
@@ -151,10 +152,12 @@ class EnvironmentRecorder:
         recorder, results = self._recorder, results or {}
         for metric in self._metrics if self.whole else ():
             results |= metric.end()
-        final = {channel: array for observed in self._observed.values() for channel, array in observed.items()}
+        final: Points = {}
+        for observed in self._observed.values():
+            final |= observed
         ending = Ending(self._slot, bool(truncated), recorder.rl_step, time_ns() // 1_000_000, results, final)
         self.running = False
-        recorder.put((ending,), STEP_WEIGHT + _weight(final))
+        recorder.put((ending,), STEP_WEIGHT + (_weight(final) if final else 0))
         return ending
 
     def abandon(self) -> None:
@@ -162,6 +165,10 @@ class EnvironmentRecorder:
         if self.running:
             self.running = False
             self._recorder.put((Restart([self._slot]),))
+
+    def reward_channels(self, agents: Iterable[Any], policies: Policies) -> list[Channel]:
+        """For a `Stretch` of this episode. It leaves out keys that are no agents."""
+        return [self._channels(agent, policies).reward for agent in agents if agent not in _NOT_AGENTS]
 
     def _channels(self, agent: Any, policies: Policies) -> Channels:
         if agent not in self._agents:
@@ -194,7 +201,7 @@ class EnvironmentRecorder:
         recorder = self._recorder
         try:
             if reward is not None:
-                points[channels.reward] = reward if type(reward) is float else as_float(reward)
+                points[channels.reward] = float(reward) if isinstance(reward, float) else as_float(reward)
         except Exception as error:
             self._spoil(points, channels, REWARD, [error])
         try:

@@ -44,6 +44,7 @@ class Probe:
     def __init__(self, env: Any) -> None:
         self._env, self._step, self._reset = env, env.step, env.reset
         self._orders = Orders()
+        self._metrics: Sequence[MetricReader] = ()
         self._stepped = False
         self.reward: Any = None
         self._readings: dict[str, Any] = {}
@@ -56,16 +57,16 @@ class Probe:
     @classmethod
     def on(cls, env: Any, orders: Orders) -> "Probe":
         probe = vars(env).get(_PROBE) or cls(env)
-        probe._orders, probe._start = orders, None
+        probe._orders, probe._metrics, probe._start = orders, orders.metrics, None
         probe._attributes = None if orders.reset_info is None else probe._read_attributes(orders.reset_info)
         return probe
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         result = self._step(*args, **kwargs)
         self._stepped, self.reward = True, result[1]
-        if metrics := self._orders.metrics:
+        if self._metrics:
             env = self._env.unwrapped
-            self._readings = {metric.name: metric.read(env) for metric in metrics}
+            self._readings = {metric.name: metric.read(env) for metric in self._metrics}
         return result
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:

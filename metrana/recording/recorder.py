@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,8 @@ from metrana.write.control import RunControl, control_of
 from metrana.write.gathering.events import Arrival
 from metrana.write.gathering.recent import MAX_WAITING_VALUES, STEP_WEIGHT
 from metrana.write.gathering.step_backlog import StepBacklog
-from metrana.write.sending.backlogs import Backlog, Counter
+from metrana.write.gathering.stretch import NO_STRETCH, StepCount
+from metrana.write.sending.backlogs import Backlog
 
 if TYPE_CHECKING:
     from metrana.write.run import Run
@@ -27,6 +29,7 @@ Labels = dict[str, str] | None
 
 # The backlogs of recorders that were dropped without `stop`. The garbage collector must not take the writer's lock.
 _orphans: list[tuple[weakref.ref[RunControl], Backlog]] = []
+_recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
 
 
 class Recorder:
@@ -37,6 +40,7 @@ class Recorder:
         guard: For the adapter's own faults too. Pass one in to share its memory of warnings between recorders.
         disabled: Whether the run is disabled. Nothing then does anything, and no metric is even read.
         total_env_steps: Set its `totals` by RL step, as `LoopClock` does.
+        stretch: The latest that a `LoopClock` has opened. Any later event ends it.
     """
 
     _attached_to: Any = None  # the writer that drains the backlog
@@ -53,11 +57,13 @@ class Recorder:
         ]
         self.unseen_info_keys = set(options.info_keys) if isinstance(options.info_keys, dict) else set()
         self.unseen_terms = set(options.terms or ())
-        self.total_env_steps = Counter(TOTAL_ENV_STEPS, options.total_labels)
+        self.total_env_steps = StepCount(TOTAL_ENV_STEPS, options.total_labels)
         self._channels: dict[Any, Channels] = {}
         self._described: set[str] = set()
         self._reached: int | None = None
         self.run = run
+        self.stretch = NO_STRETCH
+        _recorders.add(self)
         self.forget_environments()
         with self.guard.watch("step_every"):
             path = "recording" if options.prefix == "env" else f"recording/{options.prefix}"
@@ -85,6 +91,7 @@ class Recorder:
     def put(self, events: Sequence[Any], weight: int = STEP_WEIGHT) -> None:
         """Leave events for the writer, all together. `weight` is about how many values they hold."""
         backlog, writer = self.backlog, self._attached_to
+        self.stretch.room = 0
         backlog.waiting += events
         backlog.weight += weight
         if (
@@ -190,3 +197,13 @@ class Recorder:
             f"The {metric.subject} is read from a vector that resets an environment within its last step, so each "
             "episode's last step is left out of it. To keep that step, put the value in info and use info_keys.",
         )
+
+
+def _end_stretches() -> None:
+    """A forked process has no writer to take them, until a step goes the long way and starts one."""
+    for recorder in _recorders:
+        recorder.stretch.room = 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_end_stretches)

@@ -12,6 +12,7 @@ from metrana.write.traces.rollout_arguments import as_numbers
 MAX_ENTRIES = 1024  # of one array: each becomes a series, so an image must not get through
 
 SCALARS = (float, int, np.floating, np.integer, np.bool_)
+USUAL_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})  # types, for the quickest check
 
 
 def is_absent(value: Any) -> bool:

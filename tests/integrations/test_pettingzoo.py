@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import itertools
 import pickle
 from collections import defaultdict
 
@@ -12,6 +13,7 @@ import pytest
 import metrana
 from metrana import MetranaValidationError, MetranaWarning
 from tests.support.in_process import assert_docstrings_run, run_example
+from tests.support.journal import stored_results, stored_rows
 from tests.support.whole_episodes import run_series, stored_episodes
 
 pytestmark = pytest.mark.training
@@ -133,6 +135,56 @@ def test_moves_are_stored_with_what_last_gave(store, make, truncated):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "metrana.db"
+
+
+def play_together(env, seed):
+    env.reset(seed=seed)
+    for step in range(40):
+        if env.agents:
+            env.step(dict.fromkeys(env.agents, 0))
+            env.unwrapped.num_steps = step + 1
+
+
+@pytest.mark.parametrize(
+    ("make", "steps_per_rl_step"),
+    [
+        (lambda: spread.parallel_env(max_cycles=9), 11),
+        (lambda: changing_cast("parallel", 30), None),
+        (lambda: spread.env(max_cycles=9), 11),
+        (lambda: changing_cast("env", 20), None),
+        (tic_tac_toe, None),
+    ],
+)
+def test_the_short_cut_for_bare_rewards_stores_what_the_long_way_does(path, monkeypatch, make, steps_per_rl_step):
+    from metrana.write.gathering.stretch import Stretch
+
+    def stored(name, **options):
+        with metrana.init(name, store=path) as run:
+            env, calls, totals = make(), itertools.count(1), []
+            wrapper, play = (
+                (MetranaAECWrapper, play_in_turns) if hasattr(env, "last") else (MetranaParallelWrapper, play_together)
+            )
+            env = wrapper(env, run, steps_per_rl_step=steps_per_rl_step, policies=str, strict=True, **options)
+
+            def step(action, step=env.step):
+                step(action)
+                if (call := next(calls)) % 13 == 0 and call < 50:
+                    run.flush()
+                    totals.append(stored_results(path, name, "total_env_steps"))
+                env.rl_step += call % 17 == 0
+
+            env.step = step
+            for _ in range(3):
+                play(env, 0)
+        rows = {key: (row.rl_step, row.value) for key, row in stored_rows(path, name).items()}
+        return rows, totals, stored_results(path, name, "total_env_steps")
+
+    stretches, add_to = [], Stretch.add_to
+    monkeypatch.setattr(Stretch, "add_to", lambda self, pile: (stretches.append(self), add_to(self, pile)))
+    in_full = stored("long", metrics={"nothing": lambda env: None})
+    assert not stretches
+    assert stored("short") == in_full
+    assert any(stretches)
 
 
 @pytest.mark.parametrize("api", ["parallel", "turns"])

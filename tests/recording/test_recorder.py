@@ -14,6 +14,7 @@ from metrana.model.errors import MetranaValidationError, MetranaWarning
 from metrana.query import QueryClient
 from metrana.recording import (
     EnvironmentRecorder,
+    LoopClock,
     Recorder,
     RecordingOptions,
     VectorRecorder,
@@ -204,6 +205,33 @@ def test_batched_steps_keep_their_order_and_times_while_another_thread_flushes(p
         (n, n, n // 1000) for n in range(22_000)
     ]
     assert rows["e", "reward", 0, 21_999].timestamp.timestamp() <= last_step_at
+
+
+def test_a_step_that_joins_a_stretch_just_after_a_drain_is_stored_and_counted(path):
+    with metrana.init("run", store=path) as run:
+        recorder = Recorder(run, RecordingOptions(strict=True))
+        clock, environment = LoopClock(recorder, ["e"]), EnvironmentRecorder(recorder, "e")
+        clock.start()
+        environment.reset()
+        clock.tick()
+        environment.step_agents(None, {"b": 0.0})
+        stretch = clock.open_stretch([0], environment.reward_channels("ab", None))
+        for step in (1, 2, 3):
+            stretch += time.time(), step
+            run.flush()
+            assert stretch.room == 0
+            assert stored_results(path, "run", "total_env_steps") == {0: step + 1}
+        clock.tick()
+        environment.step_agents(None, {"b": 4.0})
+        environment.end()
+    assert stored_results(path, "run", "total_env_steps") == {0: 5}
+    assert {(key[1], key[3]): value for key, value in stored_points(path, "run").items()} == {
+        **{(f"reward{{agent={agent}}}", step): step for step, agent in enumerate("babab")},
+        ("episode_reward{agent=a}", None): 4,
+        ("episode_reward{agent=b}", None): 6,
+        ("episode_length", None): 5,
+        ("episode_truncated", None): 0,
+    }
 
 
 def test_options_pickle():

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -50,11 +49,28 @@ class Pile:
         self.openings: list[tuple[int, Opening]] = []  # each with the row of its first step
         self.endings: dict[tuple[int, int], Ending] = {}  # by row and slot
         self.vector_steps: list[VectorStep] = []
-        self.steps: list[Step] = []
-        self.heights: dict[int, int] = defaultdict(int)  # how many of those each slot has
+        # For each step of a single environment: its slot, RL step and time, and how many points it has.
+        self.slots: list[int] = []
+        self.rl_steps: list[int] = []
+        self.times: list[int] = []
+        self.sizes: list[int] = []
+        # All their points in one line, so that no Python code runs for each.
+        self.channels: list[Channel] = []
+        self.values: list[Any] = []
+        self.heights: dict[int, int] = defaultdict(int)  # how many such steps each slot has
 
     def __bool__(self) -> bool:
-        return bool(self.steps or self.vector_steps)
+        return bool(self.slots or self.vector_steps)
+
+    def add(self, step: Step) -> None:
+        slot, rl_step, time, points = step
+        self.slots.append(slot)
+        self.rl_steps.append(rl_step)
+        self.times.append(time)
+        self.sizes.append(len(points))
+        self.channels += points
+        self.values += points.values()
+        self.heights[slot] += 1
 
     def latest_row(self, slots: Iterable[int]) -> int:
         """The row of these environments' latest step, or -1 if there is none."""
@@ -75,21 +91,20 @@ class Pile:
 
     def _of_singles(self, report: Report) -> Stacked:
         """Each environment's steps fill its column from the top, and the rest is padding."""
-        own, rl_steps, times, points = zip(*self.steps, strict=True)
+        own, channels, values = self.slots, self.channels, self.values
         slots, columns, heights = np.unique(own, return_inverse=True, return_counts=True)
         rows = np.empty_like(columns)
         rows[columns.argsort(kind="stable")] = np.arange(len(own)) - np.repeat(heights.cumsum() - heights, heights)
         rl_step, time = np.zeros((2, heights.max(), len(slots)), dtype=np.int64)
         valid, terminated, truncated = np.zeros((3, *time.shape), dtype=bool)
-        rl_step[rows, columns], time[rows, columns], valid[rows, columns] = rl_steps, times, True
+        rl_step[rows, columns], time[rows, columns], valid[rows, columns] = self.rl_steps, self.times, True
+        column_of = dict(zip(slots.tolist(), range(len(slots)), strict=True))
         for (row, slot), ending in self.endings.items():
-            (truncated if ending.truncated else terminated)[row, slots.searchsorted(slot)] = True
+            (truncated if ending.truncated else terminated)[row, column_of[slot]] = True
         stacked = Stacked(slots, rl_step, time, valid, terminated, truncated, {})
-        # Every point of every step in one line, sorted by channel, so that no Python code runs for each.
-        channels, values = list(chain.from_iterable(points)), list(chain.from_iterable(map(dict.values, points)))
         numbers = {channel: number for number, channel in enumerate(dict.fromkeys(channels))}
         codes = np.fromiter(map(numbers.get, channels), np.int64, len(channels))
-        steps = np.repeat(np.arange(len(points)), list(map(len, points)))
+        steps = np.repeat(np.arange(len(own)), self.sizes)
         parts = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum())
         for channel, at in zip(numbers, parts, strict=False):
             where = rows[steps[at]], columns[steps[at]]

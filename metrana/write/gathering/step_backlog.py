@@ -17,6 +17,7 @@ from metrana.write.calls.step_calls import log_block
 from metrana.write.gathering.events import Afterthought, Arrival, Channel, Ending, Opening, Restart, VectorStep
 from metrana.write.gathering.recent import RecentPositions
 from metrana.write.gathering.stacking import Columns, Pile, alike
+from metrana.write.gathering.stretch import Stretch
 from metrana.write.gathering.tracing import Tracing
 
 _LENGTH, _TRUNCATED = Channel("episode_length"), Channel("episode_truncated")
@@ -43,11 +44,14 @@ class StepBacklog:
         self._env_ids: tuple[str, ...] = ()
         self._attribute_paths: dict[str, None] = {}
         self._tracing = Tracing(self._tracker, keep, evaluation)
+        self._growing: list[Stretch] = []  # the latest event taken, if that is a stretch
 
     def drain(self, calls: Calls, ending: bool) -> None:
         self.weight = 0
-        if events := self.waiting[:]:  # the training loop may go on appending
-            del self.waiting[: len(events)]
+        events = self.waiting[:]  # the training loop may go on appending
+        del self.waiting[: len(events)]
+        if events := self._growing + events:
+            self._growing = events[-1:] if type(events[-1]) is Stretch else []
             self._take(calls, events)
         if ending and self.faults:  # there may be no further step at which to report it
             raise self.faults.pop()[1]
@@ -58,8 +62,9 @@ class StepBacklog:
         for event in events:
             kind = type(event)
             if kind is tuple:
-                pile.steps.append(event)
-                pile.heights[event[0]] += 1
+                pile.add(event)
+            elif kind is Stretch:
+                event.add_to(pile)
             elif kind is VectorStep:
                 pile.vector_steps.append(event)
             elif kind is Opening:

@@ -1,0 +1,95 @@
+"""The cheapest way to leave steps for the writer: one append each, for steps that have nothing but rewards.
+
+Between a policy's calls our code and data are out of the processor's cache, so each function and object that a step
+touches costs microseconds. A stretch is one object, and its steps are counted and taken apart later, many at a time.
+"""
+
+from collections.abc import Sequence
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+
+from metrana.write.calls.run_point_calls import log_run_points
+from metrana.write.calls.state import Calls
+from metrana.write.gathering.events import Channel
+from metrana.write.gathering.stacking import Pile
+from metrana.write.sending.backlogs import Counter
+
+
+class Stretch(list[Any]):
+    """An event that goes on growing: steps in the middle of episodes, at one RL step.
+
+    While `len(stretch) < stretch.room`, extend it in one call by `time.time()` and the rewards of one step of each
+    slot. It is a flat list of numbers, which gives the garbage collector no work.
+
+    Args:
+        channels: Those of the rewards in order, over and over.
+        per_step: How many rewards one step of one environment has.
+        calls: How many times it may be extended.
+
+    Attributes:
+        room: Set to 0 by a drain and by any later event, so that the next step goes the long way, with all its checks.
+    """
+
+    __slots__ = ("_channels", "_per_step", "_taken", "_width", "rl_step", "room", "slots")
+
+    def __init__(
+        self, slots: Sequence[int], channels: Sequence[Channel], per_step: int, rl_step: int, calls: int
+    ) -> None:
+        self.slots, self._channels, self._per_step, self.rl_step = slots, channels, per_step, rl_step
+        self._width = 1 + per_step * len(slots)
+        self.room = calls * self._width
+        self._taken = 0
+
+    @property
+    def calls(self) -> int:
+        """How many times it has been extended."""
+        return len(self) // self._width
+
+    def rewards_at(self, place: int) -> list[Any]:
+        """Those that had this place among the rewards of each call."""
+        return self[1 + place :: self._width]
+
+    def add_to(self, pile: Pile) -> None:
+        """Give it the steps that are new. One may still be on its way, so call this again until another event."""
+        self.room = 0
+        numbers, slots, width = self[self._taken :], self.slots, self._width
+        if not numbers:
+            return
+        first = self._taken // width * (width - 1) % len(self._channels)
+        self._taken += len(numbers)
+        times = [int(time * 1000) for time in numbers[::width]]
+        del numbers[::width]
+        count = len(times) * len(slots)
+        pile.slots += list(slots) * len(times)
+        pile.rl_steps += [self.rl_step] * count
+        pile.times += times if len(slots) == 1 else np.repeat(times, len(slots)).tolist()
+        pile.sizes += [self._per_step] * count
+        pile.channels += islice(cycle(self._channels), first, first + len(numbers))
+        pile.values += map(float, numbers)
+        for slot in slots:
+            pile.heights[slot] += len(times)
+
+
+NO_STRETCH = Stretch((), (), 0, 0, 0)
+
+
+class StepCount(Counter):
+    """A count of steps that includes those of a stretch.
+
+    Attributes:
+        growing: The count before the stretch, and the stretch. Set it to None before the next change to `totals`.
+    """
+
+    growing: tuple[int, Stretch] | None = None
+    _logged: tuple[int, int] | None = None
+
+    def drain(self, calls: Calls, ending: bool) -> None:
+        super().drain(calls, ending)
+        if (growing := self.growing) is not None:  # read last, so that its count is the highest so far
+            before, stretch = growing
+            point = before + stretch.calls * len(stretch.slots), stretch.rl_step
+            if point != self._logged:
+                self._logged = point
+                log_run_points(calls, self._name, float(point[0]), point[1], self._labels, None, None, True)
