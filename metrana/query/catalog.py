@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 import re2
 import sqlalchemy as sa
@@ -16,7 +17,7 @@ from metrana.query.selectors import Selector, SeriesQuery, SeriesSummary, Summar
 from metrana.store import tables
 from metrana.store.databases.expressions import Expression, among_ids, whole
 from metrana.store.databases.joins import join_in_order
-from metrana.store.episodes.result_search import ResultColumn, result_places
+from metrana.store.episodes.result_search import ResultColumn, series_with_places
 
 _Selector = TypeVar("_Selector", bound=Selector)
 
@@ -43,15 +44,28 @@ class StoredSeries(NamedTuple):
 
 
 def stored_series(scope: Scope, *conditions: Expression) -> list[StoredSeries]:
+    return _read_series(scope, _all_series(scope.revision).where(*conditions))
+
+
+@cache
+def _all_series(revision: str) -> sa.Select[Any]:
     c = tables.series.c
     columns = (c.id, c.run_id, c.metric, c.scale, c.labels, c.episodic, c.has_huge, c.description)
-    rows = scope.rows(sa.select(*columns).where(*conditions))
-    has_results = any(row.scale == Scale.EPISODE.value for row in rows)
-    places = result_places(scope.connection, scope.revision, *conditions) if has_results else {}
-    found = [
-        StoredSeries._make((id_, run_id, SeriesIdentity.from_row(metric, scale, labels), *rest, places.get(id_)))
-        for id_, run_id, metric, scale, labels, *rest in rows
-    ]
+    return series_with_places(revision, *columns)
+
+
+@lru_cache(maxsize=64)
+def _series_among(revision: str, run_ids: tuple[int, ...], column: str, values: tuple[str, ...]) -> sa.Select[Any]:
+    """Nearly every call begins with this statement, which takes longer to build than to run."""
+    c = tables.series.c
+    return _all_series(revision).where(among_ids(c.run_id, run_ids), sa.or_(*(c[column] == one for one in values)))
+
+
+def _read_series(scope: Scope, statement: sa.Select[Any]) -> list[StoredSeries]:
+    found = []
+    for id_, run_id, metric, scale, labels, *rest, sheet_id, slot in scope.rows(statement):
+        column = None if sheet_id is None else ResultColumn(sheet_id, slot)
+        found.append(StoredSeries._make((id_, run_id, SeriesIdentity.from_row(metric, scale, labels), *rest, column)))
     return sorted(found, key=lambda series: (series.identity, series.run_id))
 
 
@@ -82,8 +96,7 @@ class Catalog:
     ) -> None:
         self._scope, self._scales, self._by_episode, self._ranks_runs = scope, scales, by_episode, ranks_runs
         self._readable = (*scales, Scale.EPISODE) if ranks_runs else scales
-        self._in_runs = among_ids(tables.series.c.run_id, run_ids)
-        self._by_metric: dict[str, list[StoredSeries]] = {}
+        self._run_ids = tuple(run_ids)
 
     def everything(self) -> list[StoredSeries]:
         found, kind = self._at(self._scales), self._scope.evaluation
@@ -139,12 +152,15 @@ class Catalog:
         return "*" in selector.metric and not self._named(selector.metric)
 
     def _at(self, scales: Sequence[Scale]) -> list[StoredSeries]:
-        return stored_series(self._scope, self._in_runs, tables.series.c.scale.in_([scale.value for scale in scales]))
+        return self._having("scale", *(scale.value for scale in scales))
 
     def _named(self, metric: str) -> list[StoredSeries]:
-        if metric not in self._by_metric:
-            self._by_metric[metric] = stored_series(self._scope, self._in_runs, tables.series.c.metric == metric)
-        return self._by_metric[metric]
+        return self._having("metric", metric)
+
+    def _having(self, column: str, *values: str) -> list[StoredSeries]:
+        scope = self._scope
+        statement = _series_among(scope.revision, self._run_ids, column, values)
+        return list(scope.once(statement, lambda: _read_series(scope, statement)))
 
     def _accepts(self, selector: Selector, series: StoredSeries) -> bool:
         return selector._accepts(series.labels, bool(self._scope.evaluation))
@@ -219,7 +235,8 @@ class Catalog:
     def _warn_of_no_match(self, selector: Selector, scale: Scale, namesakes: list[StoredSeries]) -> None:
         at_scale, advice = [series for series in namesakes if series.identity.scale is scale], None
         if not namesakes:
-            metrics = self._scope.values(sa.select(tables.series.c.metric).where(self._in_runs).distinct())
+            c = tables.series.c
+            metrics = self._scope.values(sa.select(c.metric).where(among_ids(c.run_id, self._run_ids)).distinct())
             exists = suggest(selector.metric, metrics) or " Nothing has been logged."
         elif not at_scale:
             scales = sorted({series.identity.scale.value for series in namesakes})

@@ -3,10 +3,11 @@
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
@@ -16,6 +17,12 @@ from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.engine import database_of
 from metrana.store.databases.expressions import Expression
 from metrana.store.tables import runs
+
+_Found = TypeVar("_Found")
+
+_RUN = sa.select(runs.c.id, runs.c.name, runs.c.created_at).where(
+    *(runs.c[name] == sa.bindparam(name) for name in ("workspace", "project", "name"))
+)
 
 
 class StoredRun(NamedTuple):
@@ -52,10 +59,16 @@ class Scope:
     def values(self, statement: sa.Executable) -> list[Any]:
         return list(self.connection.scalars(statement))
 
+    def once(self, key: object, find: Callable[[], _Found]) -> _Found:
+        """What `find` gives, which is asked only once in a call."""
+        if key not in self.known:
+            self.known[key] = find()
+        return self.known[key]
+
     def run(self, name: object) -> StoredRun:
         name = checks.text(name, "a run's name")
-        found = sa.select(runs.c.id, runs.c.name, runs.c.created_at).where(self.in_project, runs.c.name == name)
-        if rows := self.rows(found):
+        place = {"workspace": self.workspace, "project": self.project, "name": name}
+        if rows := self.once((StoredRun, *place.values()), lambda: self.connection.execute(_RUN, place).all()):
             return StoredRun(*rows[0])
         elsewhere = self.rows(sa.select(runs.c.workspace, runs.c.project).where(runs.c.name == name).limit(1))
         if elsewhere:

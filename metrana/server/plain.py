@@ -52,4 +52,6 @@ def _plain_column(column: Any) -> list[Any]:
     is_numeric = isinstance(column.dtype, np.dtype) and column.dtype.kind in "if"
     if is_numeric and (np.abs(column.to_numpy()) <= _LARGEST_EXACT).all():
         return column.tolist()
+    if pd.api.types.infer_dtype(column, skipna=False) == "string" and not column.isna().any():
+        return column.tolist()
     return [plain(value) for value in cells(column)]

@@ -17,6 +17,7 @@ from metrana.query.sql import envs, info
 from metrana.query.sql.point_rows import NO_ENVIRONMENT, by_stream, stored_rows
 from metrana.query.sql.windows import EPISODE, Window, axis_of, ends_of, ids_at
 from metrana.query.timeline import At
+from metrana.store.episodes.result_search import by_sheet, has_non_finite
 from metrana.store.records.columns import Ints
 from metrana.store.segments.reading import MAX_ROW_POINTS, Found, decode, in_batches
 from metrana.store.tables import NO_EPISODE
@@ -98,8 +99,11 @@ class PointsQuery:
 def non_finite(scope: Scope, run: StoredRun, series: object, max_rows: int | None) -> pd.DataFrame:
     catalog = Catalog(scope, [run.id], RL_SCALES + RUN_SCALES)
     selected = catalog.everything() if series is None else catalog.select(series)
+    sheets = by_sheet({one.id: one.column for one in selected if one.column})
+    clean = {sheet for sheet, slots in sheets.items() if not has_non_finite(scope.connection, sheet, slots)}
+    suspects = [one for one in selected if not (one.column and one.column.sheet_id in clean)]
     shape = _Shape(envs.select(replace(scope, evaluation=None), run, None, None), selected)
-    stored = stored_rows(scope.dialect, selected, Window(), non_finite=True)
+    stored = stored_rows(scope.dialect, suspects, Window(), non_finite=True)
     best = decode([], "")
     for rows in in_batches(scope.connection, sa.select(stored).order_by(stored.c.rl_step), _ROWS_AT_A_TIME):
         # Rows come by the RL step at which they start, so none from here on can hold an earlier point.

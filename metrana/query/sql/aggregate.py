@@ -16,14 +16,16 @@ from metrana.query.groupings import Label
 from metrana.query.rendering import render_name
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.selectors import SeriesSummary, SummaryFunction
-from metrana.query.sql import lines, pieces, predicates
+from metrana.query.sql import info, lines, pieces, predicates
 from metrana.query.sql.attributes import ENVIRONMENT_FIELDS, EnvironmentAttributes
 from metrana.query.sql.axes import Axis
 from metrana.query.sql.summaries import join_summaries, pool_by
 from metrana.query.sql.windows import EACH, EPISODE, RL_STEP, Window, ids_at
-from metrana.store.databases.expressions import Expression
-from metrana.store.segments.searching import Changes
+from metrana.store.databases.expressions import Expression, whole
 from metrana.store.segments.summarising import is_better_unpacked
+from metrana.store.tables import environments
+
+_FEW_ENVIRONMENTS = 200
 
 
 @dataclass(frozen=True)
@@ -119,25 +121,13 @@ def _at_every_episode(environment_id: Expression, first: Expression, last: Expre
 def across_environments(scope: Scope, run: StoredRun, request: Request) -> lines.Lines:
     axis = request.axis(scope, run)
     plan = Plan(scope, run, request, by_episode=axis.name == EPISODE)
-    each_x = Grid(axis.grid.low, axis.grid.high)
     changes = plan.attributes.changes_within(
         [path for path in dict.fromkeys(plan.paths) if path not in ENVIRONMENT_FIELDS]
     )
-    if by_content := predicates.tests_content([plan.filter, *plan.groupings]):
+    if predicates.tests_content([plan.filter, *plan.groupings]):
         changes = _at_every_episode
-    names = [*plan.columns, *(["episode"] if plan.paths or by_content else [])]
-    found = _placed(scope, plan.series, axis, each_x if plan.tested else axis.grid, changes, names)
-
-    def pool(series: list[StoredSeries], functions: list[SummaryFunction]) -> sa.Select[Any]:
-        placed = _placed(scope, series, axis, each_x, None, pieces.columns_for(functions))
-        return pool_by(plan.dialect, placed, ["environment_id", "x"], functions, huge=pieces.any_huge(series))
-
-    on = {"environment_id": found.c.environment_id, "x": found.c.x}
-    joined = join_summaries(found, on, plan.tested, plan.catalog, pool)
-    bucketed = sa.select(*(column for column in found.c if column.name != "x"), axis.grid.label(found.c.x).label("x"))
-    place = found.c.environment_id, found.c.get("episode", found.c.x)
-    surviving = plan.grouped(bucketed.select_from(joined.rows), place, plan.label_keys(found), joined.values)
-    cells = plan.cells(surviving.subquery(), [*plan.keys(axis), "environment_id"])
+    window = Window(changes=changes, latest_rl_step=info.read(scope, run).latest_rl_step)
+    cells = (_judged_at_each_point if changes or plan.tested else _judged_once)(scope, plan, axis, window)
     finished = plan.finish(cells, axis, "environments")
     step_ids = ids_at(plan.series, Scale.ENVIRONMENT_STEP)
     is_plain = step_ids and axis.positions is None and not (plan.filter is not None or plan.groupings or plan.huge)
@@ -146,12 +136,57 @@ def across_environments(scope: Scope, run: StoredRun, request: Request) -> lines
     return finished
 
 
+def _judged_once(scope: Scope, plan: Plan, axis: Axis, window: Window) -> sa.Subquery:
+    """The cells, where the filter and the groups go by what never changes in an environment: pooling comes first."""
+    if plan.filter is not None and not scope.builds_only:
+        window = replace(window, environment_ids=_few_passing(scope, plan))
+    found = _placed(scope, plan.series, axis, axis.grid, window, plan.columns)
+    labels = (key.label(name) for name, key in plan.label_keys(found).items())
+    cells = plan.cells(_bucketed(found, axis).add_columns(*labels).subquery(), [*plan.labels, "x", "environment_id"])
+    if plan.filter is None and not plan.groupings:
+        return cells
+    pooled = sa.select(*(column for column in cells.c if column.name not in plan.labels))
+    return plan.grouped(
+        pooled, (cells.c.environment_id, whole(0)), {name: cells.c[name] for name in plan.labels}, {}
+    ).subquery()
+
+
+def _few_passing(scope: Scope, plan: Plan) -> list[int] | None:
+    """The ids of the environments that pass the filter, unless they are too many to be looked up one by one."""
+    owner = sa.select(environments.c.id).where(plan.attributes.search.chosen).subquery().c.id
+    passes = predicates.to_sql(plan.filter, plan.attributes, plan.attributes.as_of(owner, whole(0)), {})
+    found = scope.values(sa.select(owner).where(passes).limit(_FEW_ENVIRONMENTS + 1))
+    return found if len(found) <= _FEW_ENVIRONMENTS else None
+
+
+def _judged_at_each_point(scope: Scope, plan: Plan, axis: Axis, window: Window) -> sa.Subquery:
+    each_x = Grid(axis.grid.low, axis.grid.high)
+    names = [*plan.columns, *(["episode"] if plan.paths or window.changes else [])]
+    found = _placed(scope, plan.series, axis, each_x if plan.tested else axis.grid, window, names)
+
+    def pool(series: list[StoredSeries], functions: list[SummaryFunction]) -> sa.Select[Any]:
+        placed = _placed(scope, series, axis, each_x, replace(window, changes=None), pieces.columns_for(functions))
+        return pool_by(plan.dialect, placed, ["environment_id", "x"], functions, huge=pieces.any_huge(series))
+
+    on = {"environment_id": found.c.environment_id, "x": found.c.x}
+    joined = join_summaries(found, on, plan.tested, plan.catalog, pool)
+    place = found.c.environment_id, found.c.get("episode", found.c.x)
+    surviving = plan.grouped(
+        _bucketed(found, axis).select_from(joined.rows), place, plan.label_keys(found), joined.values
+    )
+    return plan.cells(surviving.subquery(), [*plan.keys(axis), "environment_id"])
+
+
+def _bucketed(found: sa.Subquery, axis: Axis) -> sa.Select[Any]:
+    return sa.select(*(column for column in found.c if column.name != "x"), axis.grid.label(found.c.x).label("x"))
+
+
 def _placed(
-    scope: Scope, series: list[StoredSeries], axis: Axis, grid: Grid, changes: Changes | None, names: list[str]
+    scope: Scope, series: list[StoredSeries], axis: Axis, grid: Grid, window: Window, names: list[str]
 ) -> sa.Subquery:
     """Pieces with their `x`, none of which spans two buckets of the grid."""
     grids = {axis.name: grid} if axis.positions is None else {RL_STEP: EACH}
-    window = Window(grids, changes=changes)
+    window = replace(window, grids=grids)
     if not scope.builds_only and (step_ids := ids_at(series, Scale.ENVIRONMENT_STEP)):
         window = window.surveyed(scope.connection, step_ids)
     names = [name for name in names if name != "skipped" or not window.all_finite]

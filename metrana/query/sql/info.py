@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -31,23 +32,38 @@ class RLInfo:
 
 def environments_of(scope: Scope, run_ids: Sequence[int]) -> sa.Subquery:
     """Rows of `id`, `name`, `latest_episode` and `latest_rl_step`, going by the kind of data that the call asks for."""
-    c, stream = environments.c, streams.alias()
+    return _environments(run_ids, _series_of_kind(scope, run_ids))
+
+
+def _series_of_kind(scope: Scope, run_ids: Sequence[int]) -> tuple[int, ...] | None:
+    return None if scope.evaluation is None else tuple(one.id for one in Catalog(scope, run_ids).everything())
+
+
+def _environments(run_ids: Sequence[int], series_ids: Sequence[int] | None) -> sa.Subquery:
+    c = environments.c
     rows = sa.select(c.id, c.name).where(among_ids(c.run_id, run_ids))
-    if scope.evaluation is None:
+    if series_ids is None:
         return rows.add_columns(c.latest_episode, c.latest_rl_step).subquery()
-    of_kind = among_ids(unindexed(stream.c.series_id), [one.id for one in Catalog(scope, run_ids).everything()])
-    latest = [
-        sa.func.nullif(sa.func.max(stream.c.last_episode), whole(NO_EPISODE), type_=sa.BigInteger).label(
-            "latest_episode"
-        ),
-        sa.func.max(stream.c.last_rl_step).label("latest_rl_step"),
-    ]
-    joined = join_in_order(environments, stream, stream.c.environment_id == c.id, of_kind)
-    return rows.add_columns(*latest).select_from(joined).group_by(c.id, c.name).subquery()
+    stream = streams.alias()
+    episode = sa.func.nullif(sa.func.max(stream.c.last_episode), whole(NO_EPISODE), type_=sa.BigInteger)
+    latest = episode.label("latest_episode"), sa.func.max(stream.c.last_rl_step).label("latest_rl_step")
+    own = stream.c.environment_id == c.id, among_ids(unindexed(stream.c.series_id), series_ids)
+    return (
+        rows.add_columns(*latest)
+        .select_from(join_in_order(environments, stream, *own))
+        .group_by(c.id, c.name)
+        .subquery()
+    )
 
 
 def build(scope: Scope, *runs: StoredRun) -> sa.Select[Any]:
-    c = environments_of(scope, [run.id for run in runs]).c
+    run_ids = tuple(run.id for run in runs)
+    return _extent(run_ids, _series_of_kind(scope, run_ids))
+
+
+@lru_cache(maxsize=64)
+def _extent(run_ids: tuple[int, ...], series_ids: tuple[int, ...] | None) -> sa.Select[Any]:
+    c = _environments(run_ids, series_ids).c
     columns: list[Expression] = [
         sa.func.count(c.id).label("environments_count"),
         sa.func.max(c.latest_episode).label("latest_episode"),
@@ -57,10 +73,8 @@ def build(scope: Scope, *runs: StoredRun) -> sa.Select[Any]:
 
 
 def read(scope: Scope, *runs: StoredRun) -> RLInfo:
-    key = RLInfo, scope.evaluation, runs
-    if key not in scope.known:
-        scope.known[key] = RLInfo(*scope.rows(build(scope, *runs))[0])
-    return scope.known[key]
+    statement = build(scope, *runs)
+    return scope.once(statement, lambda: RLInfo(*scope.rows(statement)[0]))
 
 
 def latest_anchor(scope: Scope, run: StoredRun) -> Episode | RLStep:

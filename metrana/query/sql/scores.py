@@ -16,7 +16,7 @@ from metrana.query.sql import pieces
 from metrana.query.sql.windows import Window, ids_at
 from metrana.store import tables
 from metrana.store.databases.dialects import Dialect
-from metrana.store.databases.expressions import whole
+from metrana.store.databases.expressions import unindexed, whole
 from metrana.store.databases.joins import join_in_order
 
 PARTS = 10
@@ -26,15 +26,30 @@ def pieces_of_runs(dialect: Dialect, series: Sequence[StoredSeries], functions: 
     """The points of ML_STEP or of EPISODE series as pieces, with their `run_id` and `step`."""
     if not ids_at(series, Scale.EPISODE):
         return pieces.run_pieces(series)
-    found = pieces.pieces(dialect, series, Window(), ["environment_id", "rl_step", *pieces.columns_for(functions)])
-    owner = tables.environments.alias()
-    joined = join_in_order(found, owner, owner.c.id == found.c.environment_id)
+    found = pieces.pieces(dialect, series, Window(), ["series_id", "rl_step", *pieces.columns_for(functions)])
+    return _with_run(found)
+
+
+def _with_run(found: sa.Subquery) -> sa.Subquery:
+    owner = tables.series.alias()
+    joined = join_in_order(found, owner, owner.c.id == found.c.series_id)
     return sa.select(found, owner.c.run_id, found.c.rl_step.label("step")).select_from(joined).subquery()
+
+
+def _totals(dialect: Dialect, series: Sequence[StoredSeries]) -> sa.Subquery:
+    """As `pieces_of_runs`, for means. EPISODE points are first pooled by RL step, so that few rows need their run."""
+    if pieces.any_huge(series) or not ids_at(series, Scale.EPISODE):
+        return pieces_of_runs(dialect, series, [SummaryFunction.AVG])
+    statistics = pieces.columns_for([SummaryFunction.AVG])
+    c = pieces.pieces(dialect, series, Window(), ["series_id", "rl_step", *statistics]).c
+    keys = c.series_id, unindexed(c.rl_step).label("rl_step")
+    sums = (sa.func.sum(c[name]).label(name) for name in statistics)
+    return _with_run(sa.select(*keys, *sums).group_by(*keys).subquery())
 
 
 def build(dialect: Dialect, series: Sequence[StoredSeries]) -> sa.Select[Any]:
     """Rows of `run_id`, each score under the name of its function, `last_step` and `skipped`."""
-    huge, found = pieces.any_huge(series), pieces_of_runs(dialect, series, [SummaryFunction.AVG])
+    huge, found = pieces.any_huge(series), _totals(dialect, series)
     c = found.c
     pooled = dialect.total(c.total, huge=huge).label("total"), sa.func.sum(c.points).label("points")
     first, last = (end(c.step, type_=sa.BigInteger).over(partition_by=c.run_id) for end in (sa.func.min, sa.func.max))

@@ -1,7 +1,8 @@
 """Pieces of SQL that read the same on both databases."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,23 +14,30 @@ Expression = sa.ColumnElement[Any]
 LARGEST = sys.float_info.max
 
 
+@lru_cache(maxsize=512)
 def whole(number: int) -> Expression:
     """An integer in the statement's text, where planners can see it and it needs no parameter."""
     return sa.literal_column(f"{int(number):d}" if number >= 0 else f"({int(number):d})", sa.BigInteger)
 
 
 def real(number: float) -> Expression:
-    return sa.cast(sa.literal_column(repr(float(number))), sa.Double)
+    return _real(repr(float(number)))
 
 
-def among_ids(column: Expression, ids: Collection[int]) -> Expression:
-    if not ids:
-        return sa.false()
-    return column.op("IN", precedence=5, is_comparison=True)(sa.literal_column(f"({', '.join(f'{i:d}' for i in ids)})"))
+@lru_cache(maxsize=128)  # by text, since 0.0 and -0.0 are equal
+def _real(text: str) -> Expression:
+    return sa.cast(sa.literal_column(text), sa.Double)
+
+
+def among_ids(column: Expression, ids: Iterable[int]) -> Expression:
+    """`column IN (ids)` for any number of integers, which are written out so as to need no parameters."""
+    listed = ", ".join([f"{one:d}" for one in ids])
+    return column.op("IN", precedence=5, is_comparison=True)(sa.literal_column(f"({listed})")) if listed else sa.false()
 
 
 def is_finite(value: Expression) -> Expression:
-    return sa.func.abs(value) <= real(LARGEST)
+    """NULL for NULL, which is how NaN is stored."""
+    return value.between(real(-LARGEST), real(LARGEST))
 
 
 def fenced(statement: sa.Select[Any]) -> sa.Select[Any]:

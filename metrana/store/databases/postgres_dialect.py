@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import LARGEST, Expression, Template, real, whole
+from metrana.store.databases.postgres_slices import slice_template
 from metrana.store.databases.sqlite_functions import SHRINK
 from metrana.store.tables import HUGE
 
@@ -76,6 +77,10 @@ class PostgresDialect(Dialect):
         # Interpolation subtracts its two ends: halves cannot overflow there, and infinite ones give NaN.
         halved = f"percentile_cont{within} {_unless_tiny('{0}', '{0} / 2', '1e-323')})"
         return Template(f"coalesce(2 * nullif({halved}, 'NaN'), percentile_disc{within} {{0}}))", value)
+
+    def slice_statistic(self, name: str, segment: sa.FromClause, start: Expression, stop: Expression) -> Expression:
+        c, ends = segment.c, (sa.cast(end, sa.Integer) for end in (start, stop))
+        return Template(slice_template(name), c.values32, c.values64, *ends, c.size)
 
     def _quotient(self, value: Expression, divisor: Expression) -> Expression:
         underflows = sa.func.abs(value) < divisor * real(5e-324)

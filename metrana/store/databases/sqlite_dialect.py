@@ -45,4 +45,9 @@ class SqliteDialect(Dialect):
         return sa.func.metrana_std(value, type_=sa.Double)
 
     def quantile(self, value: Expression, percent: int, *, huge: bool) -> Expression:
-        return getattr(sa.func, f"metrana_p{percent:d}")(value, type_=sa.Double)
+        # SQLite computes equal aggregates once, so several quantiles share one collection of the values.
+        return sa.func.metrana_quantile(sa.func.metrana_sorted(value), whole(percent), type_=sa.Double)
+
+    def slice_statistic(self, name: str, segment: sa.FromClause, start: Expression, stop: Expression) -> Expression:
+        c, function = segment.c, getattr(sa.func, f"metrana_slice_{name}")
+        return function(sa.func.coalesce(c.values32, c.values64), c.size, c.non_finite, start, stop, type_=sa.Double)

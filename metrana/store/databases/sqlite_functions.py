@@ -5,7 +5,9 @@ import sqlite3
 from collections.abc import Sequence
 from typing import Any
 
-from metrana.store.segments import slices
+import numpy as np
+
+from metrana.store.databases import sqlite_slices
 from metrana.store.tables import HUGE
 
 SHRINK = 2.0**-600  # brings any float to where its square is finite
@@ -13,13 +15,14 @@ SHRINK = 2.0**-600  # brings any float to where its square is finite
 
 def register(connection: sqlite3.Connection) -> None:
     """Make the functions available on this connection."""
-    slices.register(connection)
+    sqlite_slices.register(connection)
+    connection.create_function("metrana_quantile", 2, _quantile)
     aggregates: dict[str, tuple[int, Any]] = {
         "first": (3, _First),
         "last": (3, _Last),
         "pooled_std": (4, _PooledStd),
         "std": (1, _Std),
-        **{f"p{percent}": (1, quantile) for percent, quantile in enumerate(_QUANTILES)},
+        "sorted": (1, _Sorted),
     }
     for name, (arguments, aggregate) in aggregates.items():
         connection.create_aggregate(f"metrana_{name}", arguments, aggregate)
@@ -89,17 +92,18 @@ class _Std(_Values):
         return math.sqrt(sum([(value - mean) * (value - mean) for value in shifted]) / (len(values) - 1)) / scale
 
 
-class _Quantile(_Values):
-    percent: int
-
-    def finalize(self) -> float | None:
-        values = sorted(self.present())
-        if not values:
-            return None
-        below, hundredths = divmod((len(values) - 1) * self.percent, 100)
-        if hundredths == 0 or values[below] == values[below + 1]:
-            return values[below]
-        return values[below] * (1 - hundredths / 100) + values[below + 1] * (hundredths / 100)
+class _Sorted(_Values):
+    def finalize(self) -> bytes | None:
+        values = np.array(self, dtype=np.float64)  # NULL becomes NaN
+        return np.sort(values[~np.isnan(values)]).tobytes() or None
 
 
-_QUANTILES = [type(f"_P{percent}", (_Quantile,), {"percent": percent}) for percent in range(101)]
+def _quantile(packed: bytes | None, percent: int) -> float | None:
+    """Of the values that `_Sorted` gave."""
+    if packed is None:
+        return None
+    values = memoryview(packed).cast("d")
+    below, hundredths = divmod((len(values) - 1) * percent, 100)
+    if hundredths == 0 or values[below] == values[below + 1]:
+        return values[below]
+    return values[below] * (1 - hundredths / 100) + values[below + 1] * (hundredths / 100)

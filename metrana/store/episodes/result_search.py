@@ -1,13 +1,13 @@
 """EPISODE points as SQL, a row for each, from a store of any format."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from metrana.store import tables
-from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
+from metrana.store.databases.expressions import Expression, among_ids, is_finite, unindexed, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes import first_tables
 
@@ -122,6 +122,22 @@ def result_places(connection: sa.Connection, revision: str, *conditions: Express
     joined = join_in_order(tables.series, place, place.c.series_id == tables.series.c.id)
     found = sa.select(place.c.series_id, place.c.sheet_id, place.c.slot).select_from(joined).where(*conditions)
     return {series_id: ResultColumn(*column) for series_id, *column in connection.execute(found)}
+
+
+def series_with_places(revision: str, *columns: Expression) -> sa.Select[Any]:
+    """These columns of series, then the two of a `ResultColumn`, which are NULL where a series has none."""
+    if revision == first_tables.FIRST_FORMAT:
+        return sa.select(*columns, sa.null().label("sheet_id"), sa.null().label("slot"))
+    place = tables.result_columns.c
+    own = place.series_id == tables.series.c.id
+    return sa.select(*columns, *(sa.select(one).where(own).scalar_subquery() for one in (place.sheet_id, place.slot)))
+
+
+def has_non_finite(connection: sa.Connection, sheet_id: int, slots: Iterable[int]) -> bool:
+    """False only if all values in these slots are finite. It reads the sheet once, and not once for each series."""
+    c = tables.results.c
+    odd = sa.or_(c.bits.is_not(None), *(~is_finite(c[f"value{slot}"]) for slot in slots))
+    return bool(connection.execute(sa.select(c.slots).where(c.sheet_id == whole(sheet_id), odd).limit(1)).all())
 
 
 def by_sheet(places: Mapping[int, ResultColumn]) -> dict[int, dict[int, int]]:

@@ -15,12 +15,13 @@ from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, among_ids, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.segments.searching import EPISODE, RL_STEP, SPANS, Buckets, Region, block_of
-from metrana.store.segments.slices import slice_statistic
 
 PLACE = ("series_id", "environment_id", "episode", "rl_step")
 _IN_ROLLUPS = {*PLACE, "last_episode", "last_rl_step", "points", "skipped", "total", "low", "high"}
 
 _SAMPLE = 200  # segments
+
+_OPENED = ("total", "low", "high", "excess", "m2", "first", "last")
 
 _Columns = dict[str, Expression]
 
@@ -35,8 +36,8 @@ def step_pieces(dialect: Dialect, series_ids: list[int], region: Region, names: 
     with_rollups = _IN_ROLLUPS.issuperset(names) and _can_hold_blocks(region)
     branches = [
         *([_rollups(series_ids, region)] if with_rollups else []),
-        _whole_segments(dialect, series_ids, region, with_rollups),
-        *_split_segments(dialect, series_ids, region),
+        _whole_segments(dialect, series_ids, region, names, with_rollups),
+        *_split_segments(dialect, series_ids, region, names),
     ]
     return [statement.add_columns(*(found[name].label(name) for name in names)) for statement, found in branches]
 
@@ -88,7 +89,7 @@ def _rollups(series_ids: list[int], region: Region) -> tuple[sa.Select[Any], _Co
 
 
 def _whole_segments(
-    dialect: Dialect, series_ids: list[int], region: Region, with_rollups: bool
+    dialect: Dialect, series_ids: list[int], region: Region, names: Sequence[str], with_rollups: bool
 ) -> tuple[sa.Select[Any], _Columns]:
     joined, zone, segment = region.segments(series_ids)
     c = segment.c
@@ -108,7 +109,7 @@ def _whole_segments(
         statement = statement.where(sa.or_(c[span] == whole(0), intact))
     return statement, {
         **{name: c[name] for name in (*PLACE, "env_step", "total", "low", "high", "excess", "m2")},
-        **{name: slice_statistic(dialect, name, segment, whole(0), c.size) for name in ("first", "last")},
+        **{name: dialect.slice_statistic(name, segment, whole(0), c.size) for name in {"first", "last"} & {*names}},
         # Equal to the segment's, but SQLite knows that these come in order, and can then group them without sorting.
         "rl_step": zone.c.rl_step,
         "last_episode": c.episode + c.episode_span,
@@ -119,15 +120,17 @@ def _whole_segments(
 
 
 def _split_segments(
-    dialect: Dialect, series_ids: list[int], region: Region
+    dialect: Dialect, series_ids: list[int], region: Region, names: Sequence[str]
 ) -> Iterator[tuple[sa.Select[Any], _Columns]]:
     for axis, span in region.spans.items():
+        if region.ends(axis) is None and not (axis == EPISODE and region.changes):
+            continue
         joined, zone, segment = region.segments(series_ids)
         first, last = segment.c[axis], segment.c[axis] + segment.c[span]
         strided = [zone.c[span] > whole(0), segment.c[span] > whole(0)]
         if axis == EPISODE and region.changes:
             changes = _spans_a_change(region, segment)
-            statement, columns = _positions(dialect, joined, segment, axis, region.ends(axis), None)
+            statement, columns = _positions(dialect, joined, segment, axis, region.ends(axis), None, names)
             yield statement.where(*strided, changes), columns
             strided.append(~changes)
         if ends := region.ends(axis):
@@ -138,7 +141,7 @@ def _split_segments(
                 ~_within_one_bucket(region, axis, zone_first, zone_last),
                 ~_within_one_bucket(region, axis, first, last),
             )
-            statement, columns = _positions(dialect, joined, segment, axis, ends, region.grids.get(axis))
+            statement, columns = _positions(dialect, joined, segment, axis, ends, region.grids.get(axis), names)
             yield statement.where(*crossing, *strided), columns
 
 
@@ -149,6 +152,7 @@ def _positions(
     axis: str,
     ends: tuple[Expression, Expression] | None,
     grid: Buckets | None,
+    names: Sequence[str],
 ) -> tuple[sa.Select[Any], _Columns]:
     """A piece from each position that is its segment's first in a bucket; with no grid, from every position."""
     c, number = segment.c, tables.numbers.alias()
@@ -164,13 +168,10 @@ def _positions(
         chosen.append(sa.or_(n == whole(0), x - c.jump < grid.label(x)))
         last_n = (dialect.least(limit, grid.label(x, 1) - whole(1)) - origin) // jump
     start, stop = n * c.stride, (last_n + whole(1)) * c.stride
-    counted = sa.func.coalesce(
-        sa.cast(slice_statistic(dialect, "count", segment, start, stop), sa.BigInteger), whole(0)
-    )
-    opened = ("total", "low", "high", "excess", "m2", "first", "last")
+    counted = sa.func.coalesce(sa.cast(dialect.slice_statistic("count", segment, start, stop), sa.BigInteger), whole(0))
     return sa.select().select_from(join_in_order(joined, number, *chosen)), {
         **{name: c[name] for name in PLACE},
-        **{name: slice_statistic(dialect, name, segment, start, stop) for name in opened},
+        **{name: dialect.slice_statistic(name, segment, start, stop) for name in _OPENED if name in names},
         "last_episode": c.episode,
         "last_rl_step": c.rl_step,
         axis: x,
