@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
 
@@ -43,6 +43,7 @@ from metrana.query.within import fetching
 from metrana.query.within.fetched import FetchedEpisode
 from metrana.query.within.non_finite_traces import non_finite_with_traces
 from metrana.store.access import open_for_reading
+from metrana.store.databases.aliases import reusing_aliases
 from metrana.store.databases.engine import database_at
 from metrana.store.formats.revisions import revision_of
 from metrana.store.location import StoreLike, StoreLocation
@@ -1405,7 +1406,11 @@ class QueryClient:
     def _answer(
         self, project_name: str | None, question: Callable[[Scope], _Result], evaluation: bool | None = None
     ) -> _Result:
-        with self._snapshot(project_name, evaluation) as scope:
+        # The user may combine the statements that are handed out.
+        with (
+            self._snapshot(project_name, evaluation) as scope,
+            nullcontext() if self._builds_only else reusing_aliases(),
+        ):
             result = question(scope)
         if isinstance(result, pd.DataFrame):
             given = scope.warnings.values()

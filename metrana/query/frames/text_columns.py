@@ -13,6 +13,7 @@ from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
 from metrana.query.frames import dtypes
 from metrana.query.scope import Scope
 from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.value_lists import in_lists
@@ -29,7 +30,7 @@ def texts(
     found: dict[tuple[str, str], dict[tuple[int, int], list[tuple[int, int, str]]]] = defaultdict(dict)
     pairs = np.array([environment_keys, episodes], dtype=np.int64)
     for named in in_lists(*pairs) if has_tables(scope.revision) else ():
-        row = tables.texts.alias()
+        row = alias_of(tables.texts)
         c = row.c
         own = [c.environment_id == named.c[0], c.episode == named.c[1], scope.dialect.among_texts(c.metric, wanted)]
         own += [] if scope.evaluation is None else [c.evaluation == int(scope.evaluation)]

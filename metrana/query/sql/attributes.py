@@ -17,6 +17,7 @@ from metrana.query.scope import Scope
 from metrana.query.selections import AttributeFilter
 from metrana.query.within.content_filters import PlacedLookup
 from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, fenced, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.attribute_search import Reader, version_search
@@ -38,7 +39,7 @@ def _fields_for(evaluation: bool | None) -> Mapping[str, tuple[str, Expression]]
     """An environment's fields, going by the one kind of data that a call asks for, if any."""
     if evaluation is None:
         return ENVIRONMENT_FIELDS
-    stream, series = tables.streams.alias(), tables.series.alias()
+    stream, series = alias_of(tables.streams), alias_of(tables.series)
     own = stream.c.environment_id == tables.environments.c.id, is_evaluation(series) == whole(evaluation)
     latest = sa.select().select_from(join_in_order(stream, series, series.c.id == stream.c.series_id)).where(*own)
     ends = {
@@ -220,7 +221,7 @@ class RunAttributes(Attributes):
         def lookup(path: str, read: Reader) -> Expression:
             if path in self.fields:
                 return self._read_field(run_id, path, read)
-            row = tables.run_attributes.alias()
+            row = alias_of(tables.run_attributes)
             found = sa.select(read(Value.of_row(row))).where(row.c.run_id == run_id, row.c.path == path)
             return found.correlate_except(row).scalar_subquery()
 

@@ -18,6 +18,7 @@ from metrana.query.sql import info
 from metrana.query.sql.windows import RL_STEP
 from metrana.query.timeline import EpisodeRange, RLStepRange, TotalStepRange, WallTimeRange, XRange
 from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, real, unindexed, whole
 from metrana.store.databases.joins import join_by_keys, join_in_order
 
@@ -83,7 +84,7 @@ def _positions(scope: Scope, runs: Sequence[StoredRun], name: str) -> sa.Select[
     def is_count(row: sa.FromClause) -> Expression:
         return row.c.value.between(real(0), real(MAX_POSITION))
 
-    run, owner, point = tables.runs.alias(), tables.series.alias(), tables.run_points.alias()
+    run, owner, point = alias_of(tables.runs), alias_of(tables.series), alias_of(tables.run_points)
     joined = join_in_order(
         join_in_order(owner, run, run.c.id == owner.c.run_id), point, point.c.series_id == owner.c.id
     )
@@ -95,7 +96,7 @@ def _positions(scope: Scope, runs: Sequence[StoredRun], name: str) -> sa.Select[
     total: Expression = sa.func.max(point.c.value)
     if len(counters) > len(counted):
         # Each of a run's counters stands at its latest value, or the sum would fall where one of them is silent.
-        counter, earlier = tables.series.alias(), tables.run_points.alias()
+        counter, earlier = alias_of(tables.series), alias_of(tables.run_points)
         latest = (
             sa.select(earlier.c.value)
             .where(earlier.c.series_id == counter.c.id, earlier.c.step <= point.c.step, is_count(earlier))

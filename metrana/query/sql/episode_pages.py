@@ -14,7 +14,8 @@ from metrana.query.sql.episode_summaries import lone_results
 from metrana.query.sql.table import Request
 from metrana.query.sql.windows import results_of
 from metrana.store import tables
-from metrana.store.databases.expressions import among_ids, is_finite, whole
+from metrana.store.databases.aliases import alias_of
+from metrana.store.databases.expressions import among_ids, fenced, is_finite, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.value_lists import listed
 from metrana.store.records.columns import Ints
@@ -71,7 +72,7 @@ def _in_order(episodes: EpisodeRows, skip: int, size: int) -> tuple[Ints, Ints]:
     """Each row of the table holds an episode at least, so the page lies within its first `skip + size`."""
     owner, most, found = tables.environments, whole(skip + size), []
     for kind in episodes.kinds:
-        row, other = tables.episodes.alias(), tables.episodes.alias()
+        row, other = alias_of(tables.episodes), alias_of(tables.episodes)
 
         def own(row: sa.FromClause, kind: int = kind) -> list[sa.ColumnElement[bool]]:
             counts = row.c.first_result_at >= whole(0) if episodes.completed else sa.true()
@@ -91,15 +92,20 @@ def _in_order(episodes: EpisodeRows, skip: int, size: int) -> tuple[Ints, Ints]:
 
 def _best(episodes: EpisodeRows, series: StoredSeries, descending: bool, skip: int, size: int) -> Ints:
     owner, points = tables.environments, results_of([series])
-    value, joined = points.c.value, points.after(owner, points.c.environment_id == owner.c.id)
-    found = sa.select().select_from(joined).where(*episodes.chosen())
+    c = points.c
     # The page is at least as good as that of some of the points. Comparing with it spares sorting most of the rest.
-    some = (
-        found.add_columns(value.label("value")).where(is_finite(value)).limit(whole(_SAMPLE_POINTS)).subquery().c.value
-    )
+    sample = sa.select(c.value.label("value")).select_from(points.after(owner, c.environment_id == owner.c.id))
+    some = sample.where(*episodes.chosen(), is_finite(c.value)).limit(whole(_SAMPLE_POINTS)).subquery().c.value
     last = sa.select(some).order_by(some.desc() if descending else some).limit(whole(1)).offset(whole(skip + size - 1))
-    for bar in episodes.scope.values(last):
-        found = found.where(value >= bar if descending else value <= bar)
-    found = found.add_columns(owner.c.id, points.c.episode).where(is_finite(value))
-    found = found.order_by(value.desc() if descending else value, owner.c.name, points.c.episode)
+    wanted = [c.value >= bar if descending else c.value <= bar for bar in episodes.scope.values(last)]
+    if episodes.environment_ids is not None:
+        wanted.append(among_ids(c.environment_id, episodes.environment_ids))
+    # In one pass: Postgres takes several times as long to search each environment apart.
+    good = points.select(*wanted, is_finite(c.value)).add_columns(c.environment_id, c.episode, c.value.label("value"))
+    rows = fenced(good).subquery()
+    c = rows.c
+    found = sa.select(c.environment_id, c.episode).select_from(
+        join_in_order(rows, owner, owner.c.id == c.environment_id)
+    )
+    found = found.order_by(c.value.desc() if descending else c.value, owner.c.name, c.episode)
     return np.array(episodes.scope.rows(found.limit(whole(size)).offset(whole(skip))), dtype=np.int64)

@@ -16,6 +16,7 @@ from metrana.query.sql import pieces
 from metrana.query.sql.windows import EACH, EPISODE, Window, ends_of, ids_at, results_of
 from metrana.query.timeline import EpisodeRange, RLStepRange
 from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes import episode_search as search
@@ -135,7 +136,7 @@ class EpisodeRows:
         """As `select`, for the stored episodes named by rows of (environment's id, episode)."""
         (environment_id, episode), owner, branches = listed.c, tables.environments, []
         for kind in map(whole, self.kinds):
-            row = tables.episodes.alias()
+            row = alias_of(tables.episodes)
             own = row.c.environment_id == environment_id, row.c.evaluation == kind
             holding = row.c.episode == search.row_start(environment_id, kind, episode)
             joined = join_in_order(join_in_order(listed, owner, owner.c.id == environment_id), row, *own, holding)
@@ -146,7 +147,7 @@ class EpisodeRows:
     def table_rows(self, owners: sa.FromClause) -> Iterator[tuple[sa.FromClause, sa.FromClause]]:
         """For each kind, the environments joined with the table's rows that may hold such episodes, and their alias."""
         for kind in map(whole, self.kinds):
-            row = tables.episodes.alias()
+            row = alias_of(tables.episodes)
             c = row.c
             own = [c.environment_id == owners.c.id, c.evaluation == kind]
             if self.completed:

@@ -11,6 +11,7 @@ from metrana.query import checks
 from metrana.query.catalog import Catalog
 from metrana.query.scope import Scope, StoredRun
 from metrana.query.timeline import At, Episode, RLStep
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.tables import NO_EPISODE, environments, streams
@@ -44,7 +45,7 @@ def _environments(run_ids: Sequence[int], series_ids: Sequence[int] | None) -> s
     rows = sa.select(c.id, c.name).where(among_ids(c.run_id, run_ids))
     if series_ids is None:
         return rows.add_columns(c.latest_episode, c.latest_rl_step).subquery()
-    stream = streams.alias()
+    stream = alias_of(streams)
     episode = sa.func.nullif(sa.func.max(stream.c.last_episode), whole(NO_EPISODE), type_=sa.BigInteger)
     latest = episode.label("latest_episode"), sa.func.max(stream.c.last_rl_step).label("latest_rl_step")
     own = stream.c.environment_id == c.id, among_ids(unindexed(stream.c.series_id), series_ids)

@@ -4,6 +4,7 @@ import sqlalchemy as sa
 
 from metrana.model.series import Scale
 from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.result_search import highest_ended_episode
@@ -23,7 +24,7 @@ def highest_episode(
 
     `series_ids` are the series that count, if not all. `environment` must go by the same ones.
     """
-    stream, series = tables.streams.alias(), tables.series.alias()
+    stream, series = alias_of(tables.streams), alias_of(tables.series)
     is_episode_scale = series.c.scale == Scale.EPISODE.value
     of_stream = sa.case(
         (stream.c[f"last_{axis}"] <= whole(limit), stream.c.last_episode),

@@ -15,6 +15,7 @@ from metrana.query.sql.axes import Axis
 from metrana.query.sql.summaries import pool_by
 from metrana.query.sql.windows import EACH, EPISODE, RL_STEP, Window, ids_at
 from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, fenced, unindexed, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.episode_search import ended_at
@@ -46,7 +47,7 @@ def build(scope: Scope, series: Sequence[StoredSeries], function: SummaryFunctio
 
 
 def _with_run(rows: sa.Subquery) -> sa.Subquery:
-    owner = tables.environments.alias()
+    owner = alias_of(tables.environments)
     return (
         sa.select(rows, owner.c.run_id)
         .select_from(join_in_order(rows, owner, owner.c.id == rows.c.environment_id))
@@ -93,7 +94,7 @@ def _ended_at(scope: Scope, series: list[StoredSeries], cells: sa.Subquery) -> E
         return (
             ends[0] if len(ends) == 1 else scope.dialect.least(sa.func.coalesce(*ends), sa.func.coalesce(*ends[::-1]))
         )
-    stream = tables.streams.alias()
+    stream = alias_of(tables.streams)
     points = ResultSearch.where(lambda series_id: series_id == stream.c.series_id, first_format=True)
     return (
         sa.select(sa.func.min(unindexed(points.c.rl_step), type_=sa.BigInteger))

@@ -13,6 +13,7 @@ from metrana.query.selectors import SummaryFunction
 from metrana.query.sql import lines, pieces
 from metrana.query.sql.summaries import pool_by
 from metrana.query.timeline import StepRange
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, among_ids, whole
 from metrana.store.databases.joins import join_in_order
@@ -69,7 +70,7 @@ def buckets(dialect: Dialect, series: Sequence[StoredSeries], grid: Grid) -> sa.
         .add_columns(sa.func.max(found.c.step).label("last_step"))
         .subquery()
     )
-    last = run_points.alias()
+    last = alias_of(run_points)
     joined = join_in_order(pooled, last, last.c.series_id == pooled.c.series_id, last.c.step == pooled.c.last_step)
     return sa.select(pooled, last.c.timestamp).select_from(joined)
 

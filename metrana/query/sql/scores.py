@@ -15,6 +15,7 @@ from metrana.query.selectors import SCORES, SummaryFunction
 from metrana.query.sql import pieces
 from metrana.query.sql.windows import Window, ids_at
 from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import unindexed, whole
 from metrana.store.databases.joins import join_in_order
@@ -31,7 +32,7 @@ def pieces_of_runs(dialect: Dialect, series: Sequence[StoredSeries], functions: 
 
 
 def _with_run(found: sa.Subquery) -> sa.Subquery:
-    owner = tables.series.alias()
+    owner = alias_of(tables.series)
     joined = join_in_order(found, owner, owner.c.id == found.c.series_id)
     return sa.select(found, owner.c.run_id, found.c.rl_step.label("step")).select_from(joined).subquery()
 

@@ -12,6 +12,7 @@ from metrana.query.conditions import LIST_OPERATORS, Condition
 from metrana.query.rendering import render_list, render_literal, render_name
 from metrana.query.scope import Scope
 from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, whole
 from metrana.store.segments.reading import in_batches
 from metrana.store.traces.trace_reading import has_tables
@@ -156,7 +157,7 @@ class TextTest(ContentTest):
         return " ".join([head, *map(render_literal, self.values)])
 
     def _holds(self, scope: Scope, place: PlacedLookup) -> Expression:
-        row, c = tables.texts.alias(), tables.texts.c
+        row, c = alias_of(tables.texts), tables.texts.c
         stored = sa.select().where(c.environment_id.in_(place.environments))
         named = stored.where(c.metric == self.name)
         if not (has_tables(scope.revision) and scope.rows(named.add_columns(c.episode).limit(1))):

@@ -21,12 +21,7 @@ def whole(number: int) -> Expression:
 
 
 def real(number: float) -> Expression:
-    return _real(repr(float(number)))
-
-
-@lru_cache(maxsize=128)  # by text, since 0.0 and -0.0 are equal
-def _real(text: str) -> Expression:
-    return sa.cast(sa.literal_column(text), sa.Double)
+    return sa.literal_column(f"CAST({float(number)!r} AS DOUBLE PRECISION)", sa.Double)
 
 
 def among_ids(column: Expression, ids: Iterable[int]) -> Expression:
@@ -35,9 +30,12 @@ def among_ids(column: Expression, ids: Iterable[int]) -> Expression:
     return column.op("IN", precedence=5, is_comparison=True)(sa.literal_column(f"({listed})")) if listed else sa.false()
 
 
+_FINITE = real(-LARGEST), real(LARGEST)
+
+
 def is_finite(value: Expression) -> Expression:
     """NULL for NULL, which is how NaN is stored."""
-    return value.between(real(-LARGEST), real(LARGEST))
+    return value.between(*_FINITE)
 
 
 def fenced(statement: sa.Select[Any]) -> sa.Select[Any]:

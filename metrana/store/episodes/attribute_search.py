@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from metrana.model import attributes as kinds
 from metrana.model.attributes import KIND_NAMES, StoredAttribute, unpack_attribute
 from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes import first_tables
@@ -155,7 +156,7 @@ class _Versions(VersionSearch):
                 return None
             if len(self._run_ids) == 1:
                 return whole(stored[0].number)
-            owner, named = tables.environments.alias(), tables.attribute_paths.alias()
+            owner, named = alias_of(tables.environments), alias_of(tables.attribute_paths)
             own = named.c.run_id == owner.c.run_id, named.c.path == path, named.c.evaluation == whole(evaluation)
             search = sa.select(named.c.number).select_from(join_in_order(owner, named, *own))
             return search.where(owner.c.id == environment_id).correlate_except(owner, named).scalar_subquery()
@@ -163,14 +164,14 @@ class _Versions(VersionSearch):
         numbers = [found for found in map(number, (1, 0) if self._evaluation else (0, 1)) if found is not None]
         if len(numbers) < 2:
             return numbers[0] if numbers else whole(-1)
-        row = tables.attribute_versions.alias()
+        row = alias_of(tables.attribute_versions)
         own = sa.select(row.c.path_number).where(
             row.c.environment_id == environment_id, row.c.path_number == numbers[0]
         )
         return sa.func.coalesce(own.limit(whole(1)).correlate_except(row).scalar_subquery(), numbers[1])
 
     def versions(self, environment_id: Expression, path: str) -> tuple[sa.FromClause, list[Expression]]:
-        row = tables.attribute_versions.alias()
+        row = alias_of(tables.attribute_versions)
         return row, [row.c.environment_id == environment_id, row.c.path_number == self._number(environment_id, path)]
 
     def value(self, version: sa.FromClause) -> Value:
@@ -209,9 +210,9 @@ class _Versions(VersionSearch):
 
     def all_at(self, environment_id: int, episode: int) -> dict[str, StoredAttribute]:
         named, row, other = (
-            tables.attribute_paths.alias(),
-            tables.attribute_versions.alias(),
-            tables.attribute_versions.alias(),
+            alias_of(tables.attribute_paths),
+            alias_of(tables.attribute_versions),
+            alias_of(tables.attribute_versions),
         )
         own = [[one.c.environment_id == environment_id, one.c.path_number == named.c.number] for one in (row, other)]
         latest = sa.select(sa.func.max(other.c.episode)).where(*own[1]).correlate_except(other)
@@ -231,7 +232,7 @@ class _Versions(VersionSearch):
 
 class _FirstFormatVersions(VersionSearch):
     def kinds(self, path: str | None = None) -> set[tuple[str, str]]:
-        row, owners = first_tables.environment_attributes.alias(), tables.environments
+        row, owners = alias_of(first_tables.environment_attributes), tables.environments
         own = row.c.environment_id == owners.c.id, sa.true() if path is None else row.c.path == path
         found = sa.select(row.c.path, row.c.kind).select_from(join_in_order(owners, row, *own)).distinct()
         found = found.where(self.chosen, row.c.kind.is_not(None), row.c.until_episode > row.c.episode)
@@ -241,7 +242,7 @@ class _FirstFormatVersions(VersionSearch):
         return False
 
     def versions(self, environment_id: Expression, path: str) -> tuple[sa.FromClause, list[Expression]]:
-        row = first_tables.environment_attributes.alias()
+        row = alias_of(first_tables.environment_attributes)
         return row, [row.c.environment_id == environment_id, row.c.path == path, row.c.until_episode > row.c.episode]
 
     def value(self, version: sa.FromClause) -> Value:
@@ -317,7 +318,7 @@ def every_version(
     )
     paths = {number: (path, since) for number, path, since in connection.execute(stored)}
     for table in (tables.replaced_attributes, tables.attribute_versions) if paths else ():
-        row, later = table.alias(), table.alias()
+        row, later = alias_of(table), alias_of(table)
         c = row.c
         following = sa.select(sa.func.min(later.c.episode)).correlate_except(later)
         following = following.where(later.c.environment_id == c.environment_id, later.c.path_number == c.path_number)

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from metrana.model.series import EVALUATION_LABEL, Scale
 from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, whole
 from metrana.store.databases.joins import join_in_order
@@ -31,7 +32,7 @@ def is_evaluation(series: sa.FromClause) -> Expression:
 
 def step_streams(left: sa.FromClause | None, environment_id: Expression) -> tuple[sa.FromClause, ...]:
     """A join that holds an environment's streams of steps, and its aliases of streams and series."""
-    stream, series = tables.streams.alias(), tables.series.alias()
+    stream, series = alias_of(tables.streams), alias_of(tables.series)
     joined = stream if left is None else join_in_order(left, stream, stream.c.environment_id == environment_id)
     of_steps = series.c.id == stream.c.series_id, series.c.scale == Scale.ENVIRONMENT_STEP.value
     return join_in_order(joined, series, *of_steps), stream, series
@@ -80,7 +81,7 @@ def each_episode(joined: sa.FromClause, row: sa.FromClause) -> Iterator[tuple[sa
     """Statements with no columns yet that, together, have a row for each episode of these rows; and that episode."""
     count, base = row.c["count"], whole(tables.MAX_POSITIONS)
     yield sa.select().select_from(joined).where(count == whole(1)), row.c.episode
-    high, low = tables.numbers.alias(), tables.numbers.alias()
+    high, low = alias_of(tables.numbers), alias_of(tables.numbers)
     joined = join_in_order(joined, high, count > whole(1), high.c.n <= (count - whole(1)) // base)
     joined = join_in_order(joined, low, low.c.n < sa.case((count > base, count - high.c.n * base), else_=count))
     yield sa.select().select_from(joined).where(low.c.n < base), row.c.episode + high.c.n * base + low.c.n
@@ -100,7 +101,7 @@ def ended_at(environment_id: Expression, evaluation: Expression, episode: Expres
 
 
 def _last_row(environment_id: Expression, evaluation: Expression, episode: Expression) -> tuple[Any, sa.FromClause]:
-    row = tables.episodes.alias()
+    row = alias_of(tables.episodes)
     own = row.c.environment_id == environment_id, row.c.evaluation == evaluation, row.c.episode <= episode
     search = sa.select().select_from(row).where(*own).order_by(row.c.episode.desc()).limit(whole(1))
     return search.correlate_except(row), row

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from metrana.model.attributes import UNSET
 from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.attribute_search import VersionSearch
@@ -120,7 +121,7 @@ def _of_series(series_id: int, stretches: sa.FromClause) -> sa.Select[Any]:
 
 
 def _of_sheet(sheet_id: int, slots: list[int], stretches: sa.FromClause) -> sa.Select[Any]:
-    row = tables.results.alias()
+    row = alias_of(tables.results)
     joined = join_in_order(stretches, row, row.c.sheet_id == whole(sheet_id), *_within(stretches, row.c))
     coded = _place(stretches, row.c.episode) * whole(1 << tables.SHEET_SLOTS) + row.c.slots
     return sa.select(coded, *(row.c[f"value{slot}"] for slot in slots)).select_from(joined)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, is_finite, unindexed, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes import first_tables
@@ -41,11 +42,11 @@ class ResultSearch:
         columns = [column for column in series.values() if column is not None]
         if not series:
             # Any table will do, and this one is in every format.
-            row = tables.run_points.alias()
+            row = alias_of(tables.run_points)
             return cls._over(row, (sa.false(),), row.c.series_id, row.c.value, row.c.step)
         if len(columns) != 1:
             return cls.where(lambda series_id: among_ids(series_id, series), first_format=not columns)
-        row, ((sheet_id, slot),) = tables.results.alias(), columns
+        row, ((sheet_id, slot),) = alias_of(tables.results), columns
         own = row.c.sheet_id == whole(sheet_id), _has_slot(row, whole(slot))
         return cls._over(row, own, unindexed(whole(*series)), row.c[f"value{slot}"])
 
@@ -53,9 +54,9 @@ class ResultSearch:
     def where(cls, chosen: Callable[[Expression], Expression], *, first_format: bool) -> "ResultSearch":
         """For the series whose id passes a test."""
         if first_format:
-            row = first_tables.episode_points.alias()
+            row = alias_of(first_tables.episode_points)
             return cls._over(row, (chosen(row.c.series_id),), row.c.series_id, row.c.value)
-        row, place = tables.results.alias(), tables.result_columns.alias()
+        row, place = alias_of(tables.results), alias_of(tables.result_columns)
         slots = ((whole(slot), row.c[f"value{slot}"]) for slot in range(tables.SHEET_SLOTS))
         value = sa.case(*slots, value=place.c.slot)
         search = cls._over(
@@ -98,10 +99,10 @@ class ResultSearch:
 def highest_ended_episode(revision: str, stream: sa.FromClause, axis: str, limit: int) -> Expression:
     """The highest episode in which a stream has an EPISODE point at or before `limit` on the axis; else NULL."""
     if revision == first_tables.FIRST_FORMAT:
-        row = first_tables.episode_points.alias()
+        row = alias_of(first_tables.episode_points)
         own = [row.c.series_id == stream.c.series_id]
     else:
-        row, place = tables.results.alias(), tables.result_columns.alias()
+        row, place = alias_of(tables.results), alias_of(tables.result_columns)
         sheet_id, slot = (
             sa.select(column).where(place.c.series_id == stream.c.series_id).correlate_except(place).scalar_subquery()
             for column in (place.c.sheet_id, place.c.slot)
@@ -118,7 +119,7 @@ def result_places(connection: sa.Connection, revision: str, *conditions: Express
     """The columns of the series that pass these conditions."""
     if revision == first_tables.FIRST_FORMAT:
         return {}
-    place = tables.result_columns.alias()
+    place = alias_of(tables.result_columns)
     joined = join_in_order(tables.series, place, place.c.series_id == tables.series.c.id)
     found = sa.select(place.c.series_id, place.c.sheet_id, place.c.slot).select_from(joined).where(*conditions)
     return {series_id: ResultColumn(*column) for series_id, *column in connection.execute(found)}

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import sqlalchemy as sa
 
 from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
 from metrana.store.databases.joins import join_in_order
 
@@ -54,7 +55,7 @@ class Region:
 
     def surveyed(self: _Region, connection: sa.Connection, series_ids: Sequence[int]) -> _Region:
         """The same region, with what this snapshot shows of these series. It is wrong for any other snapshot."""
-        c, zone = tables.series.c, tables.zones.alias()
+        c, zone = tables.series.c, alias_of(tables.zones)
         if connection.scalar(sa.select(sa.func.max(c.rl_span)).where(among_ids(c.id, series_ids))):
             return self
         odd = sa.select(zone.c.rl_step).select_from(self._zones_in_range(series_ids, zone))
@@ -74,7 +75,7 @@ class Region:
 
     def segments(self, series_ids: Sequence[int]) -> tuple[sa.FromClause, sa.FromClause, sa.FromClause]:
         """A join that holds the segments that overlap the region, with its aliases of zones and segments."""
-        zone, segment = tables.zones.alias(), tables.segments.alias()
+        zone, segment = alias_of(tables.zones), alias_of(tables.segments)
         in_zone = [segment.c[key] == unindexed(zone.c[key]) for key in ("series_id", "rl_step")]
         if self.targets is not None:
             joined = _zones_of_episodes(self.targets, series_ids, zone)
@@ -92,7 +93,7 @@ class Region:
         self, series_ids: Sequence[int], usable: Callable[[sa.FromClause], Expression]
     ) -> tuple[sa.FromClause, sa.FromClause]:
         """A join that holds the roll-ups in the region of the zones that are `usable`, with its alias of them."""
-        zone, rollup = tables.zones.alias(), tables.rollups.alias()
+        zone, rollup = alias_of(tables.zones), alias_of(tables.rollups)
         blocks = sa.select(zone.c.series_id, block_of(zone).label("block")).distinct()
         blocks = blocks.select_from(self._zones_in_range(series_ids, zone)).where(usable(zone))
         block = blocks.subquery()
@@ -131,7 +132,7 @@ def highest_stepped_episode(stream: sa.FromClause, axis: str, limit: int) -> Exp
 
 def _episode_starts(stream: sa.FromClause) -> tuple[sa.Select[Any], sa.FromClause]:
     """A correlated search for one of the segments with which a stream's episodes begin, and its alias of them."""
-    start = tables.segments.alias()
+    start = alias_of(tables.segments)
     of_stream = start.c.series_id == stream.c.series_id, start.c.environment_id == stream.c.environment_id
     search = sa.select().select_from(start).where(*of_stream, start.c.starts_episode == whole(1))
     return search.correlate_except(start).limit(whole(1)), start
@@ -139,7 +140,7 @@ def _episode_starts(stream: sa.FromClause) -> tuple[sa.Select[Any], sa.FromClaus
 
 def _zones_of_episodes(targets: sa.FromClause, series_ids: Sequence[int], zone: sa.FromClause) -> sa.FromClause:
     """An episode lies between the RL step where it starts and the one where the next starts."""
-    stream = tables.streams.alias()
+    stream = alias_of(tables.streams)
     search, start = _episode_starts(stream)
     search = search.add_columns(start.c.rl_step)
     own = search.where(start.c.episode <= targets.c.episode).order_by(start.c.episode.desc()).scalar_subquery()

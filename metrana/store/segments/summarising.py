@@ -11,6 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, among_ids, whole
 from metrana.store.databases.joins import join_in_order
@@ -155,7 +156,7 @@ def _positions(
     names: Sequence[str],
 ) -> tuple[sa.Select[Any], _Columns]:
     """A piece from each position that is its segment's first in a bucket; with no grid, from every position."""
-    c, number = segment.c, tables.numbers.alias()
+    c, number = segment.c, alias_of(tables.numbers)
     n, origin, jump = number.c.n, c[axis], sa.func.nullif(c.jump, whole(0), type_=sa.BigInteger)
     x, limit = origin + n * c.jump, origin + c[SPANS[axis]]
     chosen: list[Expression] = []
