@@ -36,11 +36,17 @@ def _write_runs(store, seed):
     return runs, [*rewound.siblings, history("endless", 2).without_episodes(20).close()]
 
 
+# By database and seed. Where tests run file by file, pytest makes `world` anew each time that the database changes.
+_written = {}
+
+
 @pytest.fixture(scope="session", params=SEEDS, ids="seed{}".format)
 def world(request, new_store):
     """A store of random runs, beside the naive model of each."""
     store = new_store()
-    runs, odd_runs = _write_runs(store, request.param)
+    if (key := ("://" in store, request.param)) not in _written:
+        _written[key] = store, *_write_runs(store, request.param)
+    store, runs, odd_runs = _written[key]
     with QueryClient(store) as client:
         with client.engine.connect() as connection:
             began = dict(connection.execute(sa.select(tables.runs.c.name, tables.runs.c.created_at)).all())

@@ -35,11 +35,18 @@ def written_by_the_first_release(store, seed, folder):
     return pickle.loads(subprocess.check_output(command, cwd=folder, env=environment))
 
 
+# By database and seed: stores of the first release that have been read, and can now be upgraded.
+_read_as_first = {}
+
+
 @pytest.fixture(scope="module", params=list(product(SEEDS, ["new", "first", "upgraded"])), ids="{0[1]}{0[0]}".format)
 def world(request, new_store, tmp_path_factory):
     (seed, origin), store = request.param, new_store()
+    key = "://" in store, seed
     if origin == "new":
         runs = episode_worlds.write_runs(store, seed)
+    elif key in _read_as_first:
+        store, runs = _read_as_first.pop(key)
     else:
         runs = written_by_the_first_release(store, seed, tmp_path_factory.mktemp("first"))
     if origin == "upgraded":
@@ -53,6 +60,8 @@ def world(request, new_store, tmp_path_factory):
         for name in began if origin != "first" else ():
             Stored(store, name)
         yield World(f"{seed}/{origin}", client, runs, [])
+    if origin == "first":
+        _read_as_first[key] = store, runs
 
 
 def interview(world, count):
