@@ -29,7 +29,7 @@ from metrana.query.sql.summaries import pool_window
 from metrana.query.sql.windows import EACH, EPISODE, Window, axis_of, ids_at
 from metrana.query.timeline import At, Episode, EpisodeRange, Range, RLStep, RLStepRange, as_range
 from metrana.store import tables
-from metrana.store.databases.expressions import among_ids, fenced, unindexed, whole
+from metrana.store.databases.expressions import fenced, whole
 from metrana.store.databases.joins import join_by_keys, join_in_order
 
 ASK_FOR_ONE = Advice("Pass evaluation=False or evaluation=True.", "Use --training or --evaluation.", "Ask for one.")
@@ -162,7 +162,7 @@ def _first_episodes(scope: Scope, run: StoredRun, at: At, pooled: Sequence[Seque
 
 def of_mixed_episodes(scope: Scope, run: StoredRun, at: At, *, completed: bool = False) -> None:
     """Where an environment's current episode comes from the other kind of data than the call reads."""
-    if scope.evaluation is not None or not _shared_environment(scope, [run]):
+    if scope.evaluation is not None or not info.shared_environment(scope, [run.id]):
         return
     for kind in scope.kinds_read or {False}:
         mixed, apart = (
@@ -183,21 +183,9 @@ def of_mixed_episodes(scope: Scope, run: StoredRun, at: At, *, completed: bool =
             )
 
 
-def _shared_environment(scope: Scope, runs: Sequence[StoredRun]) -> Any:
-    """The `name` and `run_id` of an environment that has both kinds of data, or None."""
-    evaluated = Catalog(replace(scope, evaluation=True), [run.id for run in runs]).everything()
-    if not evaluated:
-        return None
-    c, stream = tables.environments.c, tables.streams
-    is_evaluation = among_ids(unindexed(stream.c.series_id), [one.id for one in evaluated])
-    has = [sa.exists().where(stream.c.environment_id == c.id, kind) for kind in (is_evaluation, ~is_evaluation)]
-    of_runs = among_ids(c.run_id, {one.run_id for one in evaluated})
-    return scope.connection.execute(sa.select(c.name, c.run_id).where(of_runs, *has).limit(1)).first()
-
-
 def of_compared_episodes(scope: Scope, runs: Sequence[StoredRun]) -> None:
     """Where an episode could be placed by the end of its namesake of the other kind."""
-    if scope.evaluation is None and (shared := _shared_environment(scope, runs)):
+    if scope.evaluation is None and (shared := info.shared_environment(scope, [run.id for run in runs])):
         name = next(run.name for run in runs if run.id == shared.run_id)
         scope.warn(
             MixedEvaluationWarning,

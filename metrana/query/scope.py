@@ -54,7 +54,7 @@ class Scope:
         return sa.and_(runs.c.workspace == self.workspace, runs.c.project == self.project)
 
     def rows(self, statement: sa.Executable) -> list[Any]:
-        return list(self.connection.execute(statement))
+        return list(self.connection.execute(statement).all())
 
     def values(self, statement: sa.Executable) -> list[Any]:
         return list(self.connection.scalars(statement))

@@ -1,6 +1,7 @@
 """Running the application with uvicorn."""
 
 import contextlib
+import gc
 import os
 import secrets
 import socket
@@ -84,8 +85,12 @@ def serve(
             # A browser in the terminal would not return until it is closed.
             threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
         config = uvicorn.Config(app, log_level="warning", ws="none", proxy_headers=False, timeout_graceful_shutdown=2)
-        with contextlib.suppress(KeyboardInterrupt):
-            uvicorn.Server(config).run([listener])
+        gc.freeze()  # or now and then a request waits while every loaded module is searched for garbage
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                uvicorn.Server(config).run([listener])
+        finally:
+            gc.unfreeze()
 
 
 def _listen(host: str, port: int) -> socket.socket:

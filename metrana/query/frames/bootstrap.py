@@ -46,7 +46,8 @@ class Estimate:
         The values are sorted, so a resample's sorted picks say which of them it keeps at every position. Its statistic
         is then a weighted sum, and all of them one product of matrices.
         """
-        count = values.shape[1]
+        if (count := values.shape[1]) == 1:
+            return np.repeat(values, 3, axis=1)
         kept = slice(_TRIMMED[self.statistic](count), count - _TRIMMED[self.statistic](count))
         picks = np.sort(np.random.default_rng(self.seed).integers(count, size=(RESAMPLES, count)), axis=1)[:, kept]
         places = picks + count * np.arange(RESAMPLES)[:, None]

@@ -1,7 +1,7 @@
 """A run's extent."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -76,6 +76,21 @@ def _extent(run_ids: tuple[int, ...], series_ids: tuple[int, ...] | None) -> sa.
 def read(scope: Scope, *runs: StoredRun) -> RLInfo:
     statement = build(scope, *runs)
     return scope.once(statement, lambda: RLInfo(*scope.rows(statement)[0]))
+
+
+def shared_environment(scope: Scope, run_ids: Sequence[int]) -> Any:
+    """The `name` and `run_id` of an environment that has both training and evaluation data, or None."""
+    if not (evaluated := Catalog(replace(scope, evaluation=True), run_ids).everything()):
+        return None
+    statement = _shared(frozenset(one.run_id for one in evaluated), tuple(one.id for one in evaluated))
+    return scope.once(statement, lambda: scope.connection.execute(statement).first())
+
+
+@lru_cache(maxsize=64)
+def _shared(run_ids: frozenset[int], evaluation_ids: tuple[int, ...]) -> sa.Select[Any]:
+    c, is_evaluation = environments.c, among_ids(unindexed(streams.c.series_id), evaluation_ids)
+    has = [sa.exists().where(streams.c.environment_id == c.id, kind) for kind in (is_evaluation, ~is_evaluation)]
+    return sa.select(c.name, c.run_id).where(among_ids(c.run_id, run_ids), *has).limit(1)
 
 
 def latest_anchor(scope: Scope, run: StoredRun) -> Episode | RLStep:

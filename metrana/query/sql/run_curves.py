@@ -10,15 +10,16 @@ from metrana.query.catalog import Catalog, StoredSeries
 from metrana.query.grid import Grid
 from metrana.query.scope import Scope
 from metrana.query.selectors import SummaryFunction
-from metrana.query.sql import lines, pieces
+from metrana.query.sql import info, lines, pieces
 from metrana.query.sql.axes import Axis
+from metrana.query.sql.episode_summaries import of_one_point, skipped_point
 from metrana.query.sql.summaries import pool_by
 from metrana.query.sql.windows import EACH, EPISODE, RL_STEP, Window, ids_at
 from metrana.store import tables
 from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, fenced, unindexed, whole
 from metrana.store.databases.joins import join_in_order
-from metrana.store.episodes.episode_search import ended_at
+from metrana.store.episodes.episode_search import ended_at, last_episode, shift
 from metrana.store.episodes.first_tables import FIRST_FORMAT
 from metrana.store.episodes.result_search import ResultSearch
 
@@ -32,6 +33,8 @@ def build(scope: Scope, series: Sequence[StoredSeries], function: SummaryFunctio
     if ids_at(series, Scale.ML_STEP):
         found = pieces.run_pieces(series)
         branches = [_of_buckets(scope, found, found.c.step, [], series, function, axis)]
+    elif axis.name != EPISODE and _are_plain_results(scope, series):
+        branches = [_of_results(series, function, axis)]
     else:
         endless = {one.run_id for one in series if not one.episodic}
         branches = [_of_episodes(scope, [one for one in series if one.run_id not in endless], function, axis)]
@@ -68,6 +71,30 @@ def _of_buckets(
     placed = sa.select(found, axis.grid.label(x).label("x")).select_from(joined).where(axis.holds(x)).subquery()
     c = pool_by(scope.dialect, placed, ["run_id", "x", *apart], [function], huge=pieces.any_huge(series)).subquery().c
     return sa.select(c.run_id, c.x, c[function.value].label("value"), c.skipped)
+
+
+def _are_plain_results(scope: Scope, series: Sequence[StoredSeries]) -> bool:
+    """Whether each point is a whole episode's value, and the episodes table has that episode's end."""
+    run_ids, kinds = [one.run_id for one in series], {one.is_evaluation for one in series}
+    if len(kinds) != 1 or len(set(run_ids)) < len(run_ids) or not all(one.column for one in series):
+        return False
+    return info.shared_environment(scope, run_ids) is None if scope.evaluation is None else scope.evaluation in kinds
+
+
+def _of_results(series: Sequence[StoredSeries], function: SummaryFunction, axis: Axis) -> sa.Select[Any]:
+    """As `_of_episodes`, but it reads the points straight through, beside the rows of their episodes."""
+    owner, environment, row = map(alias_of, (tables.series, tables.environments, tables.episodes))
+    points = ResultSearch.where(lambda series_id: series_id == owner.c.id, first_format=False)
+    c, own = points.c, (row.c.environment_id == environment.c.id, row.c.evaluation == whole(series[0].is_evaluation))
+    joined = join_in_order(owner, environment, environment.c.run_id == owner.c.run_id)
+    joined = join_in_order(joined, row, *own, row.c.first_result_at >= whole(0))
+    joined = points.after(
+        joined, c.environment_id == environment.c.id, c.episode.between(row.c.episode, last_episode(row))
+    )
+    joined, x = axis.place(joined, c.episode, row.c.first_result_at + shift(row, c.episode), owner.c.run_id)
+    value, skipped = of_one_point(function, c.value).label("value"), skipped_point(c.value).label("skipped")
+    cells = sa.select(owner.c.run_id, axis.grid.label(x).label("x"), value, skipped).select_from(joined)
+    return cells.where(among_ids(owner.c.id, [one.id for one in series]), axis.holds(x))
 
 
 def _of_episodes(scope: Scope, series: list[StoredSeries], function: SummaryFunction, axis: Axis) -> sa.Select[Any]:

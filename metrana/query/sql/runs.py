@@ -49,16 +49,20 @@ def build(scope: Scope, request: table.Request, experiment: object = None, *, si
     shown["created_at"] = runs.c.created_at
 
     def summarise(rows: sa.FromClause, summaries: list[SeriesSummary], _: bool) -> Joined:
+        run_ids = sa.select(rows.c.id).correlate(None)
+
         def pool(series: list[StoredSeries], functions: list[SummaryFunction]) -> sa.Select[Any]:
             found = scores.pieces_of_runs(scope.dialect, series, functions)
             pooled = pool_by(scope.dialect, found, ["run_id"], functions, huge=pieces.any_huge(series))
-            return pooled.where(found.c.run_id.in_(sa.select(rows.c.id).correlate(None)))
+            return pooled.where(found.c.run_id.in_(run_ids))
 
         on = {"run_id": rows.c.id}
         plain = join_summaries(rows, on, [one for one in summaries if not one._score], catalog, pool)
         if not (scoring := [one for one in summaries if one._score]):
             return plain
-        scored = join_summaries(plain.rows, on, scoring, catalog, lambda series, _: scores.build(scope.dialect, series))
+        scored = join_summaries(
+            plain.rows, on, scoring, catalog, lambda series, _: scores.build(scope.dialect, series, run_ids)
+        )
         values = plain.values | scored.values
         skipped = sa.func.coalesce(plain.skipped, whole(0)) + sa.func.coalesce(scored.skipped, whole(0))
         return Joined(scored.rows, {summary: values[summary] for summary in summaries}, skipped)

@@ -37,20 +37,27 @@ def _with_run(found: sa.Subquery) -> sa.Subquery:
     return sa.select(found, owner.c.run_id, found.c.rl_step.label("step")).select_from(joined).subquery()
 
 
-def _totals(dialect: Dialect, series: Sequence[StoredSeries]) -> sa.Subquery:
+def _totals(dialect: Dialect, series: Sequence[StoredSeries], run_ids: sa.Select[Any] | None) -> sa.Subquery:
     """As `pieces_of_runs`, for means. EPISODE points are first pooled by RL step, so that few rows need their run."""
     if pieces.any_huge(series) or not ids_at(series, Scale.EPISODE):
-        return pieces_of_runs(dialect, series, [SummaryFunction.AVG])
+        found = pieces_of_runs(dialect, series, [SummaryFunction.AVG])
+        return found if run_ids is None else sa.select(found).where(found.c.run_id.in_(run_ids)).subquery()
     statistics = pieces.columns_for([SummaryFunction.AVG])
     c = pieces.pieces(dialect, series, Window(), ["series_id", "rl_step", *statistics]).c
     keys = c.series_id, unindexed(c.rl_step).label("rl_step")
-    sums = (sa.func.sum(c[name]).label(name) for name in statistics)
-    return _with_run(sa.select(*keys, *sums).group_by(*keys).subquery())
+    sums = sa.select(*keys, *(sa.func.sum(c[name]).label(name) for name in statistics)).group_by(*keys)
+    if run_ids is not None and len(series) > 1:
+        theirs = sa.select(tables.series.c.id).where(tables.series.c.run_id.in_(run_ids))
+        sums = sums.where(unindexed(c.series_id).in_(theirs))
+    return _with_run(sums.subquery())
 
 
-def build(dialect: Dialect, series: Sequence[StoredSeries]) -> sa.Select[Any]:
-    """Rows of `run_id`, each score under the name of its function, `last_step` and `skipped`."""
-    huge, found = pieces.any_huge(series), _totals(dialect, series)
+def build(dialect: Dialect, series: Sequence[StoredSeries], run_ids: sa.Select[Any] | None = None) -> sa.Select[Any]:
+    """Rows of `run_id`, each score under the name of its function, `last_step` and `skipped`.
+
+    Runs that are not among `run_ids` may be left out.
+    """
+    huge, found = pieces.any_huge(series), _totals(dialect, series, run_ids)
     c = found.c
     pooled = dialect.total(c.total, huge=huge).label("total"), sa.func.sum(c.points).label("points")
     first, last = (end(c.step, type_=sa.BigInteger).over(partition_by=c.run_id) for end in (sa.func.min, sa.func.max))
