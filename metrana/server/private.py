@@ -55,6 +55,7 @@ class Arguments(Message):
     group_by: str | Items[str] | None = None
     attributes: Items[str] | None = None
     series_summaries: Items[str] | None = None
+    texts: Items[str] | None = None
     aggregations: Items[str] | None = None
     buckets_count: Int64 | None = None
     bucket_width: Int64 | None = None

@@ -65,6 +65,10 @@ class Portal:
         self.page.mouse.up()
         settle(self.page)
 
+    def come_back(self):
+        """The page then looks at the store at once, and not within two seconds."""
+        self.page.evaluate("dispatchEvent(new Event('focus'))")
+
     def arrive(self, view):
         expect(self.page.locator(".tabs [aria-current]")).to_have_text(view.capitalize())
         settle(self.page)

@@ -101,7 +101,7 @@ def portal_runs(store):
 
 def misleading_runs(store):
     """Runs of the kinds that a plain curve or table gets wrong."""
-    for log in (_dip, _duel, _shared, _crowded, _endless, _long, _filmed, _language):
+    for log in (_dip, _duel, _shared, _crowded, _sensed, _endless, _long, _filmed, _language):
         with metrana.init(log.__name__.lstrip("_"), store=store, project_name="real") as run:
             log(run)
     # The good runs gain 2 an RL step and the poor ones 1, but good-0 stops early and good-1 logs nothing.
@@ -146,6 +146,15 @@ def _shared(run):
 def _crowded(run):
     values = {f"series-{number:02}": [1, np.nan if number == 11 else 2] for number in range(12)}
     run.log_rl_environment_step(values, None, 0, episode=0, env_id="a")
+
+
+def _sensed(run):
+    """Twelve agents have traces, and in that of the last one component 17 fails from step 2 on."""
+    for agent in range(12):
+        seen = np.ones((4, 1, 40))
+        seen[2:, 0, 17] = np.nan if agent == 11 else 1
+        ends, labels = np.arange(4)[:, None] == 3, {"agent": f"a{agent:02}"}
+        run.log_rollout(np.ones((4, 1)), ends, rl_step=0, time_axis=0, traces={"observation": seen}, labels=labels)
 
 
 def _endless(run):

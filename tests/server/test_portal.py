@@ -449,19 +449,24 @@ def test_the_page_follows_whatever_happens_to_a_store(portal, another_store):
         expect(main_area).to_contain_text("Waiting for the first run")
         for name in ("first", "second"):
             write(name, range(2))
+        portal.come_back()
         expect(portal.panel("runs")).to_contain_text("2 of 2 runs ticked")
         metrana.rename_run("second", "renamed", store=store)
+        portal.come_back()
         expect(portal.panel("runs")).to_contain_text("1 of 2 runs ticked")
         expect(main_area.get_by_role("alert")).to_have_count(0)
 
         portal.open(run="first")
         write("first", [2, 3], resume_strategy="allow")
+        portal.come_back()
         expect(extent).to_contain_text("RL step 3")
         write("first", [], rewind_to_rl_step=1)
+        portal.come_back()
         expect(extent).to_contain_text("RL step 1")
         portal.choose("Related runs", "first.rewound-1")
         expect(extent).to_contain_text("RL step 3")
         metrana.delete_run("first", store=store)
+        portal.come_back()
         expect(main_area.get_by_role("alert").first).to_contain_text("no run 'first.rewound-1'")
 
         portal.open(run="renamed")
@@ -472,6 +477,7 @@ def test_the_page_follows_whatever_happens_to_a_store(portal, another_store):
                 (schema,) = connection.execute("SELECT current_schema()").fetchone()
                 connection.execute(f"DROP SCHEMA {schema} CASCADE; CREATE SCHEMA {schema}")
         write("renamed", range(6))
+        portal.come_back()
         expect(extent).to_contain_text("RL step 5")
 
 
@@ -490,6 +496,17 @@ def test_the_banner_reaches_any_series(portal):
     area = portal.page.locator("[data-panel=steps]", has_text="sparse").locator(".u-over")
     portal.click(area, position={"x": area.bounding_box()["width"] - 2, "y": 20})
     expect(portal.panel("points").locator("tr[aria-current] td")).to_have_text(["5", "15", "-2", "\N{EN DASH}"])
+
+
+def test_the_banner_reaches_a_component_of_a_trace(portal):
+    portal.open(project="real", run="sensed")
+    expect(portal.page.get_by_role("status")).to_contain_text(
+        "At least 1 non-finite point.The first: observation[17]{agent=a11} was NaN in env-0, episode 0, step 2"
+    )
+    portal.click(portal.button("Show it"))
+    expect(portal.panel("trace").locator("h2")).to_have_text("observation{agent=a11}")
+    expect(portal.panel("trace")).to_contain_text("at step 2")
+    assert portal.point_at("trace", 17 / 39)[::2] == ["Component 17", "NaN"]
 
 
 def test_metrics_go_by_rl_step_in_sections(portal):
@@ -606,6 +623,8 @@ def test_a_prompts_completions_stand_side_by_side_through_training(portal):
     assert portal.rows("prompts") == [["What is 1 + 1?", "3.5", "14"], ["Say <b>hi</b>", "13.5", "14"]]
     cards = portal.panel("completions").locator(".completion pre")
     expect(cards).to_have_text([f"try {member} at {step}" for step in (0, 2, 4, 6) for member in (1, 0)])
+    saved = portal.csv("completions")
+    assert (len(saved), saved[0]["prompt"], saved[0]["completion"]) == (14, "What is 1 + 1?", "try 1 at 6")
     portal.point_at("completions", 0.5)
     portal.click_here()
     expect(cards.nth(4)).to_have_text("try 1 at 3")

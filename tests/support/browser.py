@@ -23,6 +23,14 @@ _SERVE = (
     "import sys; from metrana.server import serve; "
     "serve(sys.argv[1], port=int(sys.argv[2]), open_browser=False, token=sys.argv[3] or None, wait=True)"
 )
+_SETTLED = """async () => {
+    const deadline = performance.now() + 120_000;
+    await new Promise(requestAnimationFrame);
+    while (!document.querySelector("body[aria-busy=false]:not([data-pending=true])")) {
+        if (performance.now() > deadline) throw new Error("the page did not settle within two minutes");
+        await new Promise((resolve) => setTimeout(resolve, 10));
+    }
+}"""
 
 
 def find_chromium():
@@ -66,5 +74,5 @@ def server_process(store, port=0, token=""):
 
 def settle(page):
     """Wait until the view that the URL names is drawn, with its changes and their explanation."""
-    page.evaluate("new Promise(requestAnimationFrame)")
-    page.wait_for_selector("body[aria-busy=false]:not([data-pending=true])", state="attached")
+    # Playwright's wait for a selector soon looks only twice a second.
+    page.evaluate(_SETTLED)

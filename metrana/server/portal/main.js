@@ -31,6 +31,7 @@ let mounted = {};
 let hasFailed = false;
 let renders = 0;
 let unfinished = 0;
+let nextPoll = null;
 
 function mount(key, create) {
   if (mounted.key !== key) mounted = { key, ...create() };
@@ -91,6 +92,7 @@ async function render() {
 }
 
 async function poll() {
+  nextPoll = null;
   const started = performance.now();
   const isInUse = unfinished > 0 || document.querySelector("dialog, :is(.u-over, canvas, tr, input, button):active");
   if (!document.hidden && !isInUse) {
@@ -103,7 +105,7 @@ async function poll() {
       document.body.classList.remove("refreshing");
     }
   }
-  setTimeout(poll, Math.max(POLL_MILLIS, REST_FACTOR * (performance.now() - started)));
+  nextPoll = setTimeout(poll, Math.max(POLL_MILLIS, REST_FACTOR * (performance.now() - started)));
 }
 
 addEventListener("keydown", (event) => {
@@ -122,6 +124,12 @@ addEventListener("keydown", (event) => {
   action(event);
 });
 addEventListener("hashchange", () => document.querySelector("dialog")?.close());
+// Whoever comes back to the page should not be shown old numbers.
+addEventListener("focus", () => {
+  if (nextPoll == null) return;
+  clearTimeout(nextPoll);
+  poll();
+});
 addEventListener("unreachable", () => (hasFailed = true));
 onChange(render);
 onThemeChange(() => {
@@ -129,4 +137,4 @@ onThemeChange(() => {
   render();
 });
 fill(document.body, bar, main);
-render().then(() => setTimeout(poll, POLL_MILLIS));
+render().then(() => (nextPoll = setTimeout(poll, POLL_MILLIS)));

@@ -25,6 +25,9 @@ export function selector({ metric, scale, evaluation, pinned = [] }) {
   return `${name(metric)}(scale=${scale}${filter && `, filter=(${filter})`})`;
 }
 
+/** The name of a trace, from that of one of its components, such as observation[17]{agent=red}. */
+export const withoutIndex = (component) => component.replace(/\[[\d, ]+\](?=\{|$)/, "");
+
 export const bins = (path, count) => `bins(${name(path)}, ${count})`;
 
 /** The condition that an attribute has this value. `kind` is NumPy's letter for the column that it came in. */

@@ -46,7 +46,11 @@ export function nonFiniteBanner() {
     const where = [first.environment_id, ...place.map(([noun, at]) => `${noun} ${integer(at)}`)]
       .filter(Boolean)
       .join(", ");
-    const total = `${points.length === MOST_POINTS ? "At least " : ""}${count(points.length, "non-finite point")}.`;
+    // Of a trace, only the first fault in each episode is listed.
+    const metrics = new Set(run.metrics.map(({ metric }) => metric));
+    const isTrace = (point) => point.env_step != null && !metrics.has(point.series.split("{")[0]);
+    const isPartial = points.length === MOST_POINTS || points.some(isTrace);
+    const total = `${isPartial ? "At least " : ""}${count(points.length, "non-finite point")}.`;
     const sentence = `The first: ${first.series} was ${number(first.value ?? NaN)} in ${where}.`;
     fill(
       element,

@@ -156,7 +156,8 @@ function showCompletions(panel, state, run, { series }, environment) {
     });
     const prompt = h("pre.prompt", {}, textOf([...texts.values()].flat(), "prompt") ?? environment);
     const subtitle = `of ${environment}, in ${count(steps.length, "RL step")}; click the curve to add one`;
-    return { subtitle, content: [prompt, curve, spread(steps, state.at).map(group)] };
+    const exported = { texts: run.texts, attributes: pathsOf(run) };
+    return { subtitle, exported, content: [prompt, curve, spread(steps, state.at).map(group)] };
   };
   return panel.show({ title: "Completions", depends: [environment, state.at], load, draw });
 }

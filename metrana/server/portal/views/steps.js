@@ -13,7 +13,7 @@ import { NO_STEP } from "../navigation.js";
 import { newestOnly } from "../newest-only.js";
 import { labelPicker } from "../panels/label-picker.js";
 import { dataToggle } from "../panels/toolbar.js";
-import { selector } from "../selectors.js";
+import { selector, withoutIndex } from "../selectors.js";
 import { current, go } from "../state.js";
 import { textBox, toggle } from "../widgets/controls.js";
 import { Cursor } from "../widgets/cursor.js";
@@ -22,12 +22,13 @@ import { scrubber } from "../widgets/scrubber.js";
 
 const MOST_CHARTS = 9;
 
-/** Those that the search finds, with the one that a link came for first. `lead` may go on with labels or an index. */
+/** Those that the search finds, with the one that a link came for first. `lead` may have an index and labels. */
 function sought(items, nameOf, { search = "", lead = "" }) {
-  const leads = (item) =>
-    [nameOf(item), nameOf(item).split("{")[0]].some(
-      (name) => lead === name || ["{", "["].some((next) => lead.startsWith(name + next)),
-    );
+  const wanted = [lead, withoutIndex(lead)];
+  const bare = (name) => name.split("{")[0];
+  // Its namesakes of other agents come next.
+  const isLead = (name) => wanted.some((each) => each === name || each.startsWith(`${name}{`));
+  const leads = (item) => isLead(nameOf(item)) + wanted.map(bare).includes(bare(nameOf(item)));
   const found = items.filter((item) => nameOf(item).toLowerCase().includes(search.toLowerCase()));
   return found.sort((a, b) => leads(b) - leads(a));
 }
