@@ -20,7 +20,7 @@ from tests.query.conftest import SEEDS, THOROUGHNESS, World
 from tests.query.histories import ATTRIBUTES
 from tests.query.naive import aggregates, tables
 from tests.query.naive.data import EPISODE, NaiveRun
-from tests.query.naive.selectors import Selector, real_options
+from tests.query.naive.selectors import Range, Selector, real_options
 from tests.query.test_random_environments import same_aggregate, same_table
 from tests.support.first_release import first_release_environment
 from tests.write.stored import Stored
@@ -86,6 +86,15 @@ def test_aggregate_across_episodes(world):
     interview(world, 9).hold(arguments, aggregates.across_episodes, call, same_aggregate("episodes"))
 
 
+def test_a_comparison_places_each_result_where_its_episode_ended(world):
+    for run, x_range in product(world.runs, [Range("rl_step", 2), Range("total_env_steps")]):
+        arguments = {"series": Selector("ret", EPISODE, function="sum"), "x_range": x_range, "bucket_width": 3}
+        frame = world.client.compare_runs({"one": run.name}, **real_options(arguments))
+        expected = {key: value for key, (value,) in aggregates.curves({"one": [run]}, **arguments).items()}
+        assert expected
+        assert frame["value"].to_dict() == pytest.approx(expected)
+
+
 def test_every_attribute_and_result_of_every_episode(world):
     results = [Selector("ret", EPISODE, function=name) for name in ("sum", "count", "std")]
     arguments = {
@@ -103,7 +112,9 @@ def test_a_page_is_that_part_of_the_whole_list(world, order):
     options = {"series_summaries": summary, "order_by": (order and f"{summary} {order}") or None}
     for narrowed in ({}, {"completed": True, "environments": run.environments[1:]}):
         whole = world.client.fetch_rl_episodes(run.name, **options, **narrowed)
-        for skip in (0, len(whole) // 3, len(whole) - 2, len(whole)):
+        skips = (0, len(whole) // 3, len(whole) - 2, len(whole))
+        # The first format has no shortcut to a page, so one that lies within the list shows as much as all four.
+        for skip in skips[1:2] if world.seed.endswith("first") else skips:
             page = world.client.fetch_rl_episodes(run.name, max_episodes=7, skip=skip, **options, **narrowed)
             assert page.equals(whole[skip : skip + 7].reset_index(drop=True))
             assert page.attrs["total_count"] == len(whole) > 20

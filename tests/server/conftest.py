@@ -7,11 +7,17 @@ from tests.support import browser as browsers
 from tests.support.parts import missing_part
 
 
+# By database. Where tests run file by file, pytest makes `control_store` anew each time that the database changes.
+_control_stores = {}
+
+
 @pytest.fixture(scope="session")
 def control_store(new_store):
     store = new_store()
-    samples.control_runs(store)
-    return store
+    if (is_postgres := "://" in store) not in _control_stores:
+        samples.control_runs(store)
+        _control_stores[is_postgres] = store
+    return _control_stores[is_postgres]
 
 
 @pytest.fixture(scope="session")

@@ -140,7 +140,7 @@ class EpisodeRows:
             own = row.c.environment_id == environment_id, row.c.evaluation == kind
             holding = row.c.episode == search.row_start(environment_id, kind, episode)
             joined = join_in_order(join_in_order(listed, owner, owner.c.id == environment_id), row, *own, holding)
-            facts = search.facts_of(self.scope.dialect, row, episode)
+            facts = search.facts_of(self.scope.dialect, row, episode, with_length="length" in names)
             branches.append(sa.select(*_named(owner, episode, facts, names)).select_from(joined))
         return _united(branches)
 
@@ -173,7 +173,7 @@ class EpisodeRows:
     def _stored(self, names: Sequence[str]) -> Iterator[sa.Select[Any]]:
         for joined, row in self.table_rows(tables.environments):
             for statement, episode in search.each_episode(joined, row):
-                facts = search.facts_of(self.scope.dialect, row, episode)
+                facts = search.facts_of(self.scope.dialect, row, episode, with_length="length" in names)
                 statement = statement.add_columns(*_named(tables.environments, episode, facts, names))
                 yield statement.where(*self.chosen(), *self._exactly(episode, facts))
 

@@ -47,7 +47,8 @@ def last_episode(row: sa.FromClause) -> Expression:
     return row.c.episode + row.c["count"] - whole(1)
 
 
-def facts_of(dialect: Dialect, row: sa.FromClause, episode: Expression) -> Facts:
+def facts_of(dialect: Dialect, row: sa.FromClause, episode: Expression, *, with_length: bool = True) -> Facts:
+    """The length takes long to build, and is NULL unless it is wanted."""
     c, later = row.c, shift(row, episode)
 
     def grown(stored: Expression, name: str) -> Expression:
@@ -58,11 +59,15 @@ def facts_of(dialect: Dialect, row: sa.FromClause, episode: Expression) -> Facts
         end = dialect.greatest(stored, sa.func.coalesce(latest.scalar_subquery(), stored))
         return sa.case((c.growing == whole(0), stored), else_=end)
 
+    length: Expression = sa.null()
+    if with_length:
+        steps = grown(c.last_env_step, "last_env_step") - c.first_env_step + whole(1)
+        length = sa.case((c.first_step_at >= whole(0), steps))
     return Facts(
         first_rl_step(dialect, row) + later,
         grown(dialect.greatest(c.last_step_at, c.last_result_at) + later, "last_rl_step"),
         sa.case((c.first_result_at >= whole(0), c.first_result_at + later)),
-        sa.case((c.first_step_at >= whole(0), grown(c.last_env_step, "last_env_step") - c.first_env_step + whole(1))),
+        length,
     )
 
 
