@@ -324,6 +324,7 @@ def test_a_change_is_marked_and_explained(portal):
     portal.click(portal.button("Dip: why?"))
     finding = portal.panel("explanation").locator(".finding")
     expect(finding).to_contain_text('attr(firmware) == "beta"')
+    expect(portal.panel("explanation")).to_contain_text("The curve above counts each environment once")
     assert portal.python("explanation")["data"].verdict == "explained"
     portal.click(finding)
     portal.arrive("steps")

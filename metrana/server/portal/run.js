@@ -34,6 +34,8 @@ export async function loadRun(state, survey) {
     info: info.value,
     attributes: [...new Map(attributes.value.map((definition) => [definition.path, definition])).values()],
     metrics: metrics.map((each) => ({ ...withLabels(each, picked), description: descriptions.get(each.id) })),
+    // Of training and of evaluation.
+    metricNames: new Set(series.value.map((each) => each.metric_name)),
     labels,
     picked,
     // Only an EPISODE point says that an episode has ended.

@@ -78,7 +78,8 @@ function findingRow(finding, open) {
   );
 }
 
-export function explanationPanel() {
+/** `note` is shown with each explanation. */
+export function explanationPanel(note) {
   const panel = new Panel("explanation", { tools: [button("Dismiss", () => go(NO_EXPLANATION))] });
   let redraw;
   const latest = inBackground(() => redraw());
@@ -99,6 +100,7 @@ export function explanationPanel() {
       const [headline, ...rest] = found.sentences;
       return {
         source: result.value,
+        note,
         subtitle: `in ${span("RL step", ...bounds)}: ${VERDICTS[found.verdict]}`,
         content: h(
           "div.explanation",

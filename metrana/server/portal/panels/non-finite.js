@@ -47,8 +47,7 @@ export function nonFiniteBanner() {
       .filter(Boolean)
       .join(", ");
     // Of a trace, only the first fault in each episode is listed.
-    const metrics = new Set(run.metrics.map(({ metric }) => metric));
-    const isTrace = (point) => point.env_step != null && !metrics.has(point.series.split("{")[0]);
+    const isTrace = (point) => point.env_step != null && !run.metricNames.has(point.series.split("{")[0]);
     const isPartial = points.length === MOST_POINTS || points.some(isTrace);
     const total = `${isPartial ? "At least " : ""}${count(points.length, "non-finite point")}.`;
     const sentence = `The first: ${first.series} was ${number(first.value ?? NaN)} in ${where}.`;

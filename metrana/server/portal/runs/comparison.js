@@ -136,10 +136,11 @@ export function showComparison(panel, series, compared, { height, isMain }) {
     const cut =
       runs.length < compared.runs.length &&
       `Only the first ${MOST_LINES} ticked runs have a line. Group them to use all.`;
+    const pooling = runs.length > 1 ? `Where a run has them, ${series.title} is pooled` : undefined;
     return {
       subtitle: `${which}; ${pinnedWords(series)}${loaded.subtitle}`,
       content: chart(lines, { title: series.title, height, noun: axis.noun, width, zoom, named: true, onpick }),
-      note: [cut, !loaded.keepsLabelsApart && mixingNote(series), ...cautions(loaded.lines)],
+      note: [cut, !loaded.keepsLabelsApart && mixingNote(series, pooling), ...cautions(loaded.lines)],
       // The notes above say the same of runs that lack the series.
       ...(!isMain && { warnings: [] }),
     };

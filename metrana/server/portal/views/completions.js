@@ -155,7 +155,7 @@ function showCompletions(panel, state, run, { series }, environment) {
       onpick: (at) => go({ at, until: at }),
     });
     const prompt = h("pre.prompt", {}, textOf([...texts.values()].flat(), "prompt") ?? environment);
-    const subtitle = `of ${environment}, in ${count(steps.length, "RL step")}; click the curve to add one`;
+    const subtitle = `of ${environment}: mean, worst and best in ${count(steps.length, "RL step")}; click to add one`;
     const exported = { texts: run.texts, attributes: pathsOf(run) };
     return { subtitle, exported, content: [prompt, curve, spread(steps, state.at).map(group)] };
   };

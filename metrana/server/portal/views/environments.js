@@ -9,9 +9,12 @@ import { heatmapPanel } from "../panels/odd-ones.js";
 import { toolbar } from "../panels/toolbar.js";
 import { choices } from "../run.js";
 
+// Failing environments end more episodes, so the two means can lie far apart.
+const WEIGHTS = "These means count each episode once, as under Episodes. The curve above counts each environment once.";
+
 export function environmentsView() {
   const [tools, banner] = [toolbar(), nonFiniteBanner()];
-  const panels = [curvePanel("environment", 240), heatmapPanel(), environmentTable(), explanationPanel()];
+  const panels = [curvePanel("environment", 240), heatmapPanel(), environmentTable(), explanationPanel(WEIGHTS)];
   const [curve, heatmap, table, why] = panels.map(({ element }) => element);
   table.classList.add("tall");
   return {

@@ -185,7 +185,7 @@ export function countPlot(element, width, lines, options) {
   settings.axes[0].show = false;
   Object.assign(settings.axes[1], {
     splits: () => [most],
-    values: () => [`n = ${ticks([most])}`],
+    values: () => [`n ${totals.every((total) => !total || total === most) ? "=" : "≤"} ${ticks([most])}`],
     grid: { show: false },
   });
   const bars = {
