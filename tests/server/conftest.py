@@ -6,7 +6,6 @@ from tests.server import samples
 from tests.support import browser as browsers
 from tests.support.parts import missing_part
 
-
 # By database. Where tests run file by file, pytest makes `control_store` anew each time that the database changes.
 _control_stores = {}
 
