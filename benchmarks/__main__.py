@@ -9,28 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import bulk, footprint, importing, live, scaling, training
-from benchmarks.figures import Figure, digits, print_table
+from benchmarks import bulk, footprint, live, scaling, training
 from benchmarks.setting import Setting
 from benchmarks.workloads import SHAPES
 from tests.support.postgres import PostgresServer
-
-
-def _transfer(setting: Setting) -> None:
-    sizes = (setting.points // 10, setting.points)
-    records = importing.measure(sizes)
-
-    def cells(task: str, rows: int) -> list[object]:
-        own = [record for record in records if (record["task"], record["rows"]) == (task, rows)]
-        return [
-            Figure([record["seconds"] for record in own]),
-            digits(max(record["peak_bytes"] for record in own) / 1e6),
-        ]
-
-    headings = [f"{rows:,} rows, {unit}" for rows in sizes for unit in ("seconds", "peak MB")]
-    rows = ([task, *(cell for size in sizes for cell in cells(task, size))] for task in importing.TASKS)
-    print_table("Import and export", ["Task", *headings], rows)
-
 
 SECTIONS = {
     "live": live.run,
@@ -39,7 +21,6 @@ SECTIONS = {
     "scaling": scaling.run,
     "training": training.run,
     "portal": scaling.run_portal,
-    "transfer": _transfer,
 }
 # A module that sets SECTION is a section of that name.
 for _path in sorted(Path(__file__).parent.glob("*.py")):

@@ -1,19 +1,22 @@
-"""Time and peak memory of import and export as a file grows, beside pandas merely reading the same file."""
+"""Time and peak memory of import and export as a file grows, beside the first release and pandas reading the file."""
 
-import json
 import resource
-import subprocess
-import sys
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from benchmarks import releases
+from benchmarks.figures import Figure, digits, print_table, ratio
+from benchmarks.setting import Setting
+
+SECTION = "transfer"
 ENVIRONMENTS, EPISODE_STEPS, ROLLOUT_STEPS = 64, 200, 128
 _ROWS_PER_WRITE = 500_000
 # Each task, and the file that it reads or writes. The imports must come before the exports.
-TASKS = {
+_TASKS = {
     "pandas reads CSV": "points.csv",
     "import CSV": "points.csv",
     "pandas reads Parquet": "points.parquet",
@@ -23,33 +26,30 @@ TASKS = {
 }
 
 
-def measure(sizes: Sequence[int] = (1_000_000, 10_000_000), repeats: int = 1) -> list[dict[str, Any]]:
-    """A record of `task`, `rows`, `seconds`, `cpu_seconds`, `peak_bytes` and `file_bytes` for each measurement.
-
-    Each runs in a process of its own, on SQLite. Times leave out loading the libraries; the peak includes them.
-    """
-    records = []
-    for rows in sizes:
-        with tempfile.TemporaryDirectory(prefix="metrana-benchmark-") as folder:
-            _in_subprocess("make files", folder, rows)
-            for _ in range(repeats):
-                for store in Path(folder).glob("*.db*"):
-                    store.unlink()
-                for task, name in TASKS.items():
-                    figures, path = _in_subprocess(task, folder, rows), Path(folder, name)
-                    size = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
-                    records.append({"task": task, "rows": rows, **figures, "file_bytes": size})
-    return records
+def run(setting: Setting) -> None:
+    """Each task runs in a process of its own, on SQLite. Times leave out loading the libraries; peaks include them."""
+    headings = ["Task", "Rows", "CPU seconds", "First release", "First / now", "Peak MB", "Peak MB, first release"]
+    rows = (row for size in (setting.points // 10, setting.points) for row in _rows(size, setting))
+    print_table("Import and export", headings, rows)
 
 
-def _in_subprocess(task: str, folder: str, rows: int) -> dict[str, float]:
-    command = [sys.executable, __file__, task, folder, str(rows)]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+def _rows(size: int, setting: Setting) -> Iterator[list[object]]:
+    with tempfile.TemporaryDirectory(dir=setting.folder) as folder:
+        _make_files(Path(folder), size)
+        for task in _TASKS:
+            versions = (False,) if task.startswith("pandas") else (False, True)
+            turns = [
+                [releases.call(first, _run_task, task, Path(folder), size) for first in versions]
+                for _ in range(setting.repeats)
+            ]
+            times = [Figure([seconds for seconds, _ in side]) for side in zip(*turns, strict=True)]
+            peaks = [digits(max(peak for _, peak in side) / 1e6) for side in zip(*turns, strict=True)]
+            before = (times[1], ratio(times[1], times[0]), peaks[1]) if len(times) == 2 else ("", "", "")
+            yield [task, f"{size:,}", times[0], *before[:2], peaks[0], before[2]]
 
 
-def _make_files(folder: Path, rows: int) -> int:
+def _make_files(folder: Path, rows: int) -> None:
     """A row for each step of each environment, in the order in which a trainer would write them."""
-    import numpy as np
     import pyarrow as pa
     import pyarrow.csv
     import pyarrow.parquet
@@ -80,7 +80,6 @@ def _make_files(folder: Path, rows: int) -> int:
             table = part(start, min(start + _ROWS_PER_WRITE, rows))
             text.write_table(table)
             columns.write_table(table)
-    return rows
 
 
 def _peak_bytes() -> int:
@@ -91,32 +90,23 @@ def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _run_task(task: str, folder: Path, rows: int) -> dict[str, float]:
+def _run_task(task: str, folder: Path, rows: int) -> tuple[float, int]:
     import pandas as pd
 
     from metrana.transfer import export_runs, import_path
 
-    path = folder / TASKS.get(task, "")
+    path, version, handled = folder / _TASKS[task], "first" if releases.IS_FIRST_RELEASE else "now", []
+    store = folder / f"{version}{'.csv' if task.startswith('export') else path.suffix}.db"
+    for file in folder.glob(f"{store.name}*") if task.startswith("import") else ():
+        file.unlink()
     actions: dict[str, Callable[[], int]] = {
-        "make": lambda: _make_files(folder, rows),
         "pandas": lambda: len(pd.read_csv(path) if path.suffix == ".csv" else pd.read_parquet(path)),
-        "import": lambda: import_path(path, store=f"{path}.db", progress=False)[0].points,
+        "import": lambda: import_path(path, store=store, progress=False)[0].points,
         "export": lambda: (
-            export_runs("points", path, store=folder / "points.csv.db", overwrite=True, progress=False)[0].points
+            export_runs("points", path.with_stem(version), store=store, overwrite=True, progress=False)[0].points
         ),
     }
-    wall, cpu = time.perf_counter(), time.process_time()
-    handled = actions[task.split()[0]]()
-    figures = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
-    if handled != rows:
-        raise RuntimeError(f"{task} handled {handled:,} rows of {rows:,}")
-    return {**figures, "peak_bytes": _peak_bytes()}
-
-
-if __name__ == "__main__":
-    if len(sys.argv) == 4:
-        print(json.dumps(_run_task(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))))
-    else:
-        for record in measure():
-            print("{task:22}{rows:>12,} rows{seconds:8.2f} s{cpu_seconds:8.2f} s of CPU".format(**record), end="")
-            print(f"{record['peak_bytes'] / 1e6:8.0f} MB")
+    seconds = releases.cpu_seconds(lambda: handled.append(actions[task.split()[0]]()))
+    if handled != [rows]:
+        raise RuntimeError(f"{task} handled {handled[0]:,} rows of {rows:,}")
+    return seconds, _peak_bytes()

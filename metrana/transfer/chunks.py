@@ -7,9 +7,15 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from metrana.model.clock import now_micros
 from metrana.model.limits import MAX_POSITION, MAX_SERIES_PER_RUN
 from metrana.model.series import Scale, SeriesIdentity
-from metrana.store.records.columns import Ints
+from metrana.store.records.batch import Batch
+from metrana.store.records.columns import Ints, Points
+from metrana.store.records.episode_points import EpisodePoints
+from metrana.store.records.names import SERIES_SHIFT, NamedPoints
+from metrana.store.records.run_points import RunColumns, RunPoints
+from metrana.store.records.step_points import StepPoints
 from metrana.transfer.problems import Place
 from metrana.write.calls.validation import check_name, series_identity
 
@@ -24,6 +30,7 @@ NO_TIME = np.iinfo(np.int64).min
 CHUNK_POINTS = 250_000
 
 Chunk = NDArray[np.void]
+_Labels = tuple[tuple[str, str], ...]
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -40,22 +47,15 @@ class Codes(Generic[_Key]):
     def __init__(self) -> None:
         self.keys: list[_Key] = []
         self._codes: dict[_Key, int] = {}
-        self._hashes: list[int] = []
-
-    def __contains__(self, key: _Key) -> bool:
-        return key in self._codes
+        self.hashes: list[int] = []  # which depend on the keys alone, not on their order
 
     def of(self, key: _Key) -> int:
         code = self._codes.setdefault(key, len(self.keys))
         if code == len(self.keys):
             self.keys.append(key)
             text = key.identity.digest if isinstance(key, RunSeries) else ascii(key)
-            self._hashes.append(int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big"))
+            self.hashes.append(int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big"))
         return code
-
-    def hashes(self, codes: Ints) -> Ints:
-        """Numbers that depend on the keys alone, not on their order."""
-        return np.array([*self._hashes, ABSENT], dtype=np.int64)[codes]
 
 
 class Codebook:
@@ -68,13 +68,7 @@ class Codebook:
         self._checked: dict[tuple[Any, ...], int] = {}
 
     def series_code(
-        self,
-        place: Place,
-        line: int | None,
-        metric: str,
-        scale: Scale,
-        labels: tuple[tuple[str, str], ...] = (),
-        run: str | None = None,
+        self, place: Place, line: int | None, metric: str, scale: Scale, labels: _Labels = (), run: str | None = None
     ) -> int:
         """Of a series that a file names at this line."""
         key = (metric, scale, labels, run)
@@ -87,16 +81,15 @@ class Codebook:
 
     def environment_code(self, place: Place, line: int | None, name: str) -> int:
         """Of an environment that a file names at this line."""
-        if name not in self.environments:
-            with place.blamed(line):
-                check_name("environment_id", name)
+        with place.blamed(line):
+            check_name("environment_id", name)
         return self.environments.of(name)
 
     def portable(self, chunk: Chunk) -> Chunk:
         """A copy that is the same for the same points from any file or store."""
         copy = chunk.copy()
-        copy["series"] = self.series.hashes(chunk["series"])
-        copy["environment"] = self.environments.hashes(chunk["environment"])
+        for name, codes in ("series", self.series), ("environment", self.environments):
+            copy[name] = np.array([*codes.hashes, ABSENT], dtype=np.int64)[chunk[name]]
         copy["line"] = 0
         return copy
 
@@ -120,8 +113,7 @@ def join(chunks: list[Chunk]) -> Chunk:
 
 def starts_of_groups(*columns: NDArray[Any]) -> NDArray[np.bool_]:
     """For each row, whether it is the first or differs from the one before."""
-    starts = np.zeros(len(columns[0]), dtype=bool)
-    starts[:1] = True
+    starts = np.arange(len(columns[0])) == 0
     for column in columns:
         starts[1:] |= column[1:] != column[:-1]
     return starts
@@ -134,3 +126,24 @@ def split_by(chunk: Chunk, codes: Ints) -> Iterator[tuple[int, Chunk]]:
         chunk, codes = chunk.take(order), codes[order]
     first = np.flatnonzero(starts_of_groups(codes))
     return zip(codes[first].tolist(), np.split(chunk, first[1:]), strict=False)
+
+
+def is_stepwise(chunk: Chunk) -> NDArray[np.bool_]:
+    """Which points are at the scale of environment steps."""
+    return (chunk["environment"] != ABSENT) & (chunk["step"] != ABSENT)
+
+
+def as_batch(chunk: Chunk, codebook: Codebook) -> Batch:
+    """The points of each series and environment must be in order."""
+    series, environments = [key.identity for key in codebook.series.keys], codebook.environments.keys
+    run_level, stepwise = chunk["environment"] == ABSENT, is_stepwise(chunk)
+    codes = np.where(run_level, chunk["series"], chunk["series"] << SERIES_SHIFT | chunk["environment"])
+    step = np.maximum(chunk["step"], 0)
+    points = Points(codes, chunk["episode"], step, chunk["rl_step"], chunk["timestamp"], chunk["value"])
+    own = points.take(run_level)
+    logged_at = np.full(len(own.value), now_micros())
+    return Batch(
+        StepPoints(NamedPoints(series, environments, points.take(stepwise))),
+        EpisodePoints.of_points(NamedPoints(series, environments, points.take(~stepwise & ~run_level))),
+        RunPoints(series, RunColumns(own.environment, own.env_step, own.rl_step, own.timestamp, logged_at, own.value)),
+    )

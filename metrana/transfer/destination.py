@@ -2,16 +2,16 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import sqlalchemy as sa
 
-from metrana.model.attributes import encode_attribute
 from metrana.model.clock import now_micros
 from metrana.model.errors import MetranaRunAlreadyExistsError, MetranaStoreError
 from metrana.model.limits import MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
@@ -25,11 +25,11 @@ from metrana.store.runs.housekeeping import delete_family, lock_family
 from metrana.store.runs.importing import RunImport
 from metrana.store.runs.rows import RunRow, create_run, find_run, update_run
 from metrana.store.runs.stored_points import count_points, stream_points
-from metrana.transfer.batches import as_batch, is_stepwise
-from metrana.transfer.chunks import ABSENT, NO_TIME, Chunk, Codebook, join, new_chunk, starts_of_groups
-from metrana.transfer.problems import ANOTHER_NAME, REPLACE, Place, option
+from metrana.transfer import chunks
+from metrana.transfer.chunks import ABSENT, NO_TIME, Chunk, Codebook, as_batch, is_stepwise, join, starts_of_groups
+from metrana.transfer.problems import A_LABEL, ANOTHER_NAME, REPLACE, Advance, Place, option
 from metrana.transfer.sorting import STREAM_ORDER, in_order
-from metrana.transfer.whole_runs.contents import PARTS, Contents, StoredRun, stored_runs
+from metrana.transfer.whole_runs.contents import PARTS, Contents, StoredRun, stored_runs, transaction
 from metrana.write.calls.flattening import flatten_attributes
 from metrana.write.calls.validation import check_name
 
@@ -65,11 +65,6 @@ class Destination:
         for row in () if replace else connection.execute(ledger.order_by(runs.c.id)):
             self.earlier.setdefault(row.source, []).append(row)
 
-    def run_with(self, origin: str, sources: Collection[str], preferred: str) -> str:
-        """The run that these very files went to before, whatever it is called by now; or else `preferred`."""
-        rows = [row for source in sources for row in self.earlier.get(source, ()) if row.origin == origin]
-        return preferred if not rows or any(row.name == preferred for row in rows) else rows[-1].name
-
     def has_had(self, run: str | None, source: str) -> bool:
         return any(row.name == run for row in self.earlier.get(source, ()))
 
@@ -79,20 +74,23 @@ class Destination:
         kept = not self._replace or name in self._targets
         return _series_of(self._connection, run.id) if run and kept else set()
 
-    def target(self, name: str, experiment: str | None, is_related: Callable[[Any], bool]) -> "Target":
-        """A new run, or one with a row of the ledger that `is_related`."""
+    def target(self, name: str, experiment: str | None, origin: str | None, sources: Iterable[str]) -> "Target":
+        """A new run, or one that has had files from this `origin` (None: from anywhere), or one of these `sources`."""
         if name not in self._targets:
             if (run := self._find(name)) is not None:
                 imports = self._connection.execute(sa.select(tables.imports).filter_by(run_id=run.id)).all()
-                if not any(map(is_related, imports)):
+                origins, had = {row.origin for row in imports}, {row.source for row in imports}
+                if not imports or (origin not in {None, *origins} and had.isdisjoint(sources)):
                     how = "imported from other files" if imports else "not imported from files"
                     raise self._taken(name, f"was {how}", f"Choose another name with {ANOTHER_NAME}")
+            elif experiment is not None:
+                check_name("experiment_name", experiment)
             is_new = run is None
             run = run or create_run(self._connection, name, **self._scope, experiment=experiment, status="finished")
             self._targets[name] = Target(self._connection, run, is_new=is_new)
         return self._targets[name]
 
-    def restore(self, runs: Sequence[Contents], advance: Callable[[int], object]) -> None:
+    def restore(self, runs: Sequence[Contents], advance: Advance) -> None:
         """Add whole runs, each before its siblings. One that is here already, and the same, is passed over."""
         ids: dict[str | None, int] = {}
         for contents in runs:
@@ -135,10 +133,8 @@ class Destination:
         return None
 
     def _taken(self, name: str, fact: str, way_out: str) -> MetranaRunAlreadyExistsError:
-        return MetranaRunAlreadyExistsError(
-            f"the run {name!r} already exists in the project {self._scope['project']!r}, and {fact}. "
-            f"{way_out}, or delete it first with {REPLACE}"
-        )
+        cause = f"the run {name!r} already exists in the project {self._scope['project']!r}, and {fact}"
+        return MetranaRunAlreadyExistsError(f"{cause}. {way_out}, or delete it first with {REPLACE}")
 
 
 class Target:
@@ -148,21 +144,14 @@ class Target:
         self.connection, self.run, self.is_new = connection, run, is_new
         self.writer = RunImport(connection, run)
         self._old_points = 0 if is_new else count_points(connection, run.id)
-        self._times = [] if is_new else [run.created_at, run.heartbeat_at]
+        self.times = [] if is_new else [run.created_at, run.heartbeat_at]  # the run spans all that are known of it
         self._earlier_series, self._warned = set[SeriesIdentity](), False
-
-    def began_by(self, timestamp: int) -> None:
-        """The run's start and end are the earliest and latest times known of it."""
-        self._times = [min([*self._times, timestamp]), max([*self._times, timestamp])]
 
     def set_config(self, config: Mapping[str, Any], place: Place) -> None:
         """A run keeps the config that it was first imported with."""
         if self.is_new:
             with place.blamed():
                 self.writer.write_run_attributes(flatten_attributes(config, "config"))
-
-    def set_environment_attribute(self, environment: str, path: str, value: str) -> None:
-        self.writer.write_env_attributes([(environment, path, 0, None, encode_attribute(value))])
 
     def rewind(self, rl_step: int) -> int:
         """Move what lies after this RL step to a sibling run, and give the number of points that moved."""
@@ -177,34 +166,29 @@ class Target:
         name = None if environment == ABSENT else codebook.environments.keys[environment]
         digest, codes = codebook.series.keys[series].identity.digest, {"series": series, "environment": environment}
         found = stream_points(self.connection, self.run.id, digest, name, first, last)
-        return join([new_chunk(len(columns["value"]), {**columns, **codes}) for columns in found])
+        return join([chunks.new_chunk(len(columns["value"]), {**columns, **codes}) for columns in found])
 
-    def start_file(self) -> None:
-        """Only series that exist by now can hold points that the next file repeats."""
-        self._earlier_series, self._warned = _series_of(self.connection, self.run.id), False
-
-    def write(self, chunk: Chunk, codebook: Codebook, place: Place, repeats: Repeats) -> None:
+    def write(self, chunk: Chunk, codebook: Codebook, place: Place, repeats: Repeats, *, starts_file: bool) -> None:
         """`chunk` is in STREAM_ORDER."""
+        if starts_file:  # only series that exist by now can hold points that the file repeats
+            self._earlier_series, self._warned = _series_of(self.connection, self.run.id), False
         if repeats != "replace" and not self._warned:
-            self._check_repeats(chunk[~np.isin(chunk["series"], list(codebook.repeating))], codebook, place, repeats)
-        chunk = chunk[np.roll(starts_of_groups(*(chunk[key] for key in STREAM_ORDER)), -1)]
+            self._check_repeats(chunk, codebook, place, repeats)
+        chunk = chunk.take(np.flatnonzero(np.roll(starts_of_groups(*(chunk[key] for key in STREAM_ORDER)), -1)))
         _check_steps(chunk, codebook, place)
         chunk["timestamp"][chunk["timestamp"] == NO_TIME] = now_micros() // 1000
-        self.began_by(int(chunk["timestamp"].min()))
-        self.began_by(int(chunk["timestamp"].max()))
+        self.times += int(chunk["timestamp"].min()), int(chunk["timestamp"].max())
         try:
             self.writer.write(as_batch(chunk, codebook))
         except DoesNotFitError as error:
-            raise place.error(
-                f"its points do not fit those before them in the run {self.run.name!r}: {error}. If earlier rows have "
-                f"been added to the file, start the run afresh with {REPLACE}"
-            ) from error
+            how = f"If earlier rows have been added to the file, start the run afresh with {REPLACE}"
+            raise place.error(f"its points do not fit the run {self.run.name!r}: {error}. {how}") from error
 
     def finish(self) -> int:
         """Write what is held back, and give the number of points that the run has gained."""
         self.writer.finish()
-        if self._times:
-            update_run(self.connection, self.run.id, created_at=self._times[0], heartbeat_at=self._times[1])
+        if self.times:
+            update_run(self.connection, self.run.id, created_at=min(self.times), heartbeat_at=max(self.times))
         return count_points(self.connection, self.run.id) - self._old_points
 
     def _check_repeats(self, chunk: Chunk, codebook: Codebook, place: Place, repeats: Repeats) -> None:
@@ -216,7 +200,8 @@ class Target:
                 stored.append(self.stored(codebook, series, environment, int(stream[axis][0]), int(stream[axis][-1])))
         chunk = in_order(join([*stored, chunk]), STREAM_ORDER) if stored else chunk
         same_position = ~starts_of_groups(*(chunk[key] for key in STREAM_ORDER))
-        if not (differs := same_position & starts_of_groups(chunk["value"].view(np.int64))).any():
+        differs = same_position & starts_of_groups(chunk["value"].view(np.int64))
+        if not (differs := differs & ~np.isin(chunk["series"], list(codebook.repeating))).any():
             return
         earlier, later = chunk[differs.argmax() - 1], chunk[differs.argmax()]
         is_stored = earlier["line"] == ABSENT
@@ -225,8 +210,7 @@ class Target:
         if repeats == "warn":
             self._warned = True
             return place.warn(f"{cause}. Wherever a step repeats, the later value is kept", later["line"])
-        how = f"{option('--label NAME', 'labels=[...]')} or a role, with {option('--column', 'columns=')}"
-        way_out = f"If a column tells the two apart, make it a label with {how}"
+        way_out = f"If a column tells the two apart, use {A_LABEL}, or give it a role: {option('--column', 'columns=')}"
         way_out = f"If this file is another run, import it alone, with {ANOTHER_NAME}" if is_stored else way_out
         raise place.error(f"{cause}. {way_out}", later["line"])
 
@@ -241,18 +225,15 @@ def _check_steps(chunk: Chunk, codebook: Codebook, place: Place) -> None:
     mixed = stepwise & starts_of_groups(chunk["episode"] == ABSENT) & ~starts_of_groups(chunk["series"])
     backwards = stepwise & ~starts_of_groups(chunk["series"], chunk["environment"])
     backwards[1:] &= chunk["rl_step"][1:] < chunk["rl_step"][:-1]
-    if not (faulty := mixed | backwards).any():
-        return
-    earlier, later = chunk[faulty.argmax() - 1], chunk[faulty.argmax()]
-    if mixed[faulty.argmax()]:
-        without, with_ = sorted((earlier, later), key=lambda point: point["episode"])
+    if mixed.any():
+        without, with_ = np.sort(chunk[mixed.argmax() - 1 :][:2], order="episode")
         cause = f"{_describe(without, codebook)} has no episode, but the same series has one in {place.unit}"
         raise place.error(f"{cause} {with_['line']}", without["line"])
-    raise place.error(
-        f"{_describe(later, codebook)} has RL step {later['rl_step']}, but the step before it, in {place.unit} "
-        f"{earlier['line']}, has RL step {earlier['rl_step']}. RL steps cannot go back",
-        later["line"],
-    )
+    if backwards.any():
+        earlier, later = chunk[backwards.argmax() - 1 :][:2]
+        before = f"the step before it, in {place.unit} {earlier['line']}, has RL step {earlier['rl_step']}"
+        cause = f"{_describe(later, codebook)} has RL step {later['rl_step']}, but {before}. RL steps cannot go back"
+        raise place.error(cause, later["line"])
 
 
 def _describe(point: Any, codebook: Codebook) -> str:
@@ -260,21 +241,6 @@ def _describe(point: Any, codebook: Codebook) -> str:
     if point["environment"] != ABSENT:
         parts.insert(0, f"environment {codebook.environments.keys[point['environment']]!r}")
     return f"{codebook.series.keys[point['series']].identity.key!r} at {', '.join(parts)}"
-
-
-@contextmanager
-def transaction(engine: sa.Engine, location: StoreLocation) -> Iterator[sa.Connection]:
-    """The engine's only transaction."""
-    try:
-        with engine.begin() as connection:
-            yield connection
-    except Exception as error:
-        # Bulk writes go straight to the driver, whose errors SQLAlchemy then does not wrap.
-        if isinstance(error, (sa.exc.DBAPIError, engine.dialect.loaded_dbapi.Error)):
-            raise MetranaStoreError(f"the store {location} failed: {getattr(error, 'orig', error)}") from error
-        raise
-    finally:
-        engine.dispose()
 
 
 @contextmanager
@@ -294,9 +260,9 @@ def open_for_import(location: StoreLocation, workspace: str, project: str, repla
 
     Deleting an empty store afterwards would not do: a training job may have opened it meanwhile.
     """
-    path = location.path
+    path, opened = location.path, partial(open_destination, workspace=workspace, project=project, replace=replace)
     if _exists(location):
-        with open_destination(location, workspace, project, replace) as destination:
+        with opened(location) as destination:
             yield destination
         return
     try:
@@ -305,15 +271,14 @@ def open_for_import(location: StoreLocation, workspace: str, project: str, repla
         raise MetranaStoreError(f"cannot create the store {location}: {error.strerror}") from error
     with scratch as folder:
         draft = StoreLocation.of(Path(folder, "draft.db"))
-        with open_destination(draft, workspace, project, replace) as destination:
+        with opened(draft) as destination:
             yield destination
         with suppress(OSError):  # a store has appeared there since, or the file system has no links
             if path is not None:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 return os.link(str(draft), path)
-        with transaction(open_for_reading(draft), draft) as source:
-            runs = stored_runs(source, workspace, project, None) if destination.outcome() else []
-            with open_destination(location, workspace, project, replace) as final:
+        if destination.outcome():
+            with stored_runs(draft, workspace, project, None) as runs, opened(location) as final:
                 final.restore(runs, lambda _: None)
 
 

@@ -1,9 +1,9 @@
 """What a reader is given to work with, and the ledger by which a file that comes again adds only what is new."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,9 @@ from metrana.transfer.chunks import POINT, Chunk, Codebook, split_by
 from metrana.transfer.destination import Destination, Repeats, Target
 from metrana.transfer.files.delimited import DelimitedText
 from metrana.transfer.files.text_files import json_objects, text_blocks
-from metrana.transfer.problems import ANOTHER_NAME, REPLACE, Place
-from metrana.transfer.readers.table_layout import Options
-from metrana.transfer.sorting import Sorter, sorter
+from metrana.transfer.problems import ANOTHER_NAME, REPLACE, Advance, Place
+from metrana.transfer.readers.table_points import Options
+from metrana.transfer.sorting import Sorter
 from metrana.write.calls.validation import check_name
 
 # Before a digest in the ledger. One without it is the first release's, and its file is still read as it was then.
@@ -32,35 +32,37 @@ class Job:
 
     destination: Destination
     options: Options
-    advance: Callable[[int], object]
-    run_name: str | None
-    name_is_chosen: bool  # by the user, for this very run
+    advance: Advance
+    given_name: str | None  # the user's `run_name`
     experiment: str | None
+    run_name: str | None = None
+    name_is_chosen: bool = False  # by the user, for this very run
     origin: str = ""  # a hash of the folder's path
-    files: Mapping[str, Sequence[Path]] = field(default_factory=dict)  # by format
-    partitions: Mapping[Path, Mapping[str, str]] = field(default_factory=dict)  # the columns that a file's path holds
+    files: dict[str, list[Path]] = field(default_factory=dict)  # by format
+    partitions: dict[Path, dict[str, str | None]] = field(default_factory=dict)  # the columns that a file's path holds
     codebook: Codebook = field(default_factory=Codebook)
     rewind_to: int | None = None  # the RL step to go back to before the next point
 
-    def text(self, path: Path, *, counted: bool = True) -> Iterator[str]:
-        return text_blocks(path, self.options.encoding, self.advance if counted else lambda _: None)
+    @property
+    def unwatched(self) -> "Job":
+        """For a first look at a file, which is no progress."""
+        return replace(self, advance=lambda _: None)
 
-    def objects(self, path: Path, *, counted: bool = True) -> Iterator[tuple[int, dict[str, Any]]]:
-        return json_objects(self.text(path, counted=counted), Place(str(path)))
+    def objects(self, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+        return json_objects(text_blocks(path, self.options.encoding, self.advance), Place(path))
 
-    def delimited(
-        self, path: Path, is_known: Callable[[str], bool], default_names: Sequence[str] = (), *, counted: bool = True
-    ) -> DelimitedText:
-        blocks, given = self.text(path, counted=counted), self.options
-        return DelimitedText(blocks, Place(str(path)), is_known, given.separator, given.decimal, default_names)
+    def delimited(self, path: Path, is_known: Callable[[str], bool], names: Sequence[str] = ()) -> DelimitedText:
+        given, is_old = self.options, self.by_first_release(path)
+        blocks = text_blocks(path, given.encoding, self.advance)
+        return DelimitedText(blocks, Place(path), is_known, names, given.separator or "", given.decimal, is_old)
 
     def read_config(self, path: Path) -> None:
         if path.is_file():
-            self.target().set_config(next(self.objects(path, counted=False), (0, {}))[1], Place(str(path)))
+            self.target().set_config(next(self.unwatched.objects(path), (0, {}))[1], Place(path))
 
     def source(self, path: Path) -> str:
         """A file's name in the ledger."""
-        return "/".join([*map("=".join, self.partitions.get(path, {}).items()), path.name])
+        return "".join(f"{name}={cell}/" for name, cell in self.partitions.get(path, {}).items()) + path.name
 
     def earlier_files(self) -> list[Any]:
         """The run's rows of the ledger, as they were before this import."""
@@ -82,14 +84,10 @@ class Job:
         name = self.run_name if self.name_is_chosen or named_in_file is None else named_in_file
         if name is None:
             raise Place("the frame").error("it has no column 'run', so it needs a run_name")
-
-        def is_related(imported: Any) -> bool:
-            # Two folders of one name are not one run, unless the user says so.
-            if self.name_is_chosen or named_in_file is not None or imported.origin == self.origin:
-                return True
-            return any(imported.source == self.source(path) for paths in self.files.values() for path in paths)
-
-        return self.destination.target(name, self.experiment, is_related)
+        # Two folders of one name are not one run, unless the user says so.
+        is_meant = self.name_is_chosen or named_in_file is not None
+        sources = (self.source(path) for paths in self.files.values() for path in paths)
+        return self.destination.target(name, self.experiment, None if is_meant else self.origin, sources)
 
     def by_run(self, chunk: Chunk) -> Iterator[tuple[str | None, Chunk]]:
         runs: dict[str | None, int] = {}
@@ -97,50 +95,33 @@ class Job:
         names = list(runs)
         return ((names[code], part) for code, part in split_by(chunk, codes[chunk["series"]]))
 
-    @contextmanager
-    def staging(self, place: Place, repeats: Repeats) -> Iterator[Sorter]:
-        """Takes new points in any order, and writes them at the end of the block."""
-        with sorter() as staged:
-            yield staged
-            started = set()
-            for chunk in staged:
-                for run, part in self.by_run(chunk):
-                    if run not in started:
-                        started.add(run)
-                        self.target(run).start_file()
-                    self.target(run).write(part, self.codebook, place, repeats)
-
-    @contextmanager
-    def feed(
-        self, path: Path | None, place: Place, repeats: Repeats = "refuse", staged: Sorter | None = None
-    ) -> Iterator["Feed"]:
-        """By the end of the block, the file's new points are stored, or are in `staged` if that is given."""
-        with ExitStack() as stack:
-            feed = Feed(self, path, place, stack, lambda: staged or stack.enter_context(self.staging(place, repeats)))
-            yield feed
-            feed.close()
+    def write(self, staged: Sorter, place: Place, repeats: Repeats) -> None:
+        started = set()
+        for run, part in (item for chunk in staged for item in self.by_run(chunk)):
+            self.target(run).write(part, self.codebook, place, repeats, starts_file=run not in started)
+            started.add(run)
 
 
-class Feed:
-    """Takes one file's points in the file's order, and stages those that their runs lack."""
+class Feed(AbstractContextManager["Feed"]):
+    """Takes one file's points in the file's order. By the end of its block, those that their runs lack are stored."""
 
-    def __init__(
-        self, job: Job, path: Path | None, place: Place, stack: ExitStack, stage: Callable[[], Sorter]
-    ) -> None:
+    def __init__(self, job: Job, place: Place, repeats: Repeats = "refuse", staged: Sorter | None = None) -> None:
+        """If `staged` is given, the new points are left in it, for the caller to write."""
         # A reader changes new points here, after the ledger has seen them as the file has them.
         self.adjust: Callable[[Chunk], Chunk] = lambda chunk: chunk
         self.on_rewind: Callable[[int], None] = lambda moved: None
-        self._job, self._path, self._place = job, path, place
-        self._stack, self._stage, self._staged = stack, stage, stage()
+        self._job, self.place, self._repeats = job, place, repeats
+        self._staged, self._writes = staged or Sorter(), staged is None
         self._ledgers: dict[str | None, Ledger] = {}
         self._pending: list[tuple[Any, ...]] = []
 
-    def close(self) -> None:
-        self._flush()
-        if not any(ledger.count for ledger in self._ledgers.values()):
-            self._place.warn("it holds no points")
-        for run, ledger in self._ledgers.items():
-            ledger.save(self._job.origin if run is None else "")
+    def __exit__(self, failure: Any, *_: Any) -> None:
+        if failure is None:
+            self._write()
+            if not any(ledger.count for ledger in self._ledgers.values()):
+                self.place.warn("it holds no points")
+            for run, ledger in self._ledgers.items():
+                ledger.save(self._job.origin if run is None else "")
 
     def append(self, *point: Any) -> None:
         """One point, in the order of POINT's fields."""
@@ -150,16 +131,15 @@ class Feed:
 
     def rewind(self, rl_step: int) -> None:
         """What follows, in this file or the next, supersedes what came after this RL step."""
-        self._flush()
-        self._stack.close()
-        self._staged = self._stage()
+        self._write()
         self._job.rewind_to = rl_step if self._job.rewind_to is None else min(rl_step, self._job.rewind_to)
 
     def ledger(self, run: str | None = None, first: bytes = b"") -> "Ledger":
         if run not in self._ledgers:
             # A frame has no name, so its first point stands for one.
-            source = self._job.source(self._path) if self._path else f"frame {hashlib.sha256(first).hexdigest()}"
-            self._ledgers[run] = Ledger(self._job.target(run), source, self._place)
+            path = self.place.name
+            source = self._job.source(path) if isinstance(path, Path) else f"frame {hashlib.sha256(first).hexdigest()}"
+            self._ledgers[run] = Ledger(self._job.target(run), source, self.place)
         return self._ledgers[run]
 
     def add(self, chunk: Chunk) -> None:
@@ -167,8 +147,8 @@ class Feed:
         for run, part in job.by_run(chunk):
             portable = job.codebook.portable(part)
             if run not in self._ledgers and self._ledgers and job.name_is_chosen:
-                raise self._place.error(f"it names several runs, so do without {ANOTHER_NAME}", part["line"][0])
-            with self._place.blamed(None if run is None else part["line"][0]):
+                raise self.place.error(f"it names several runs, so do without {ANOTHER_NAME}", part["line"][0])
+            with self.place.blamed(None if run is None else part["line"][0]):
                 ledger = self.ledger(run, portable[:1].tobytes())
             fresh = ledger.fresh(part, portable)
             # An import that had any of these points has made this rewind already.
@@ -180,6 +160,12 @@ class Feed:
     def _flush(self) -> None:
         chunk, self._pending = np.array(self._pending, dtype=POINT), []
         self.add(chunk)
+
+    def _write(self) -> None:
+        self._flush()
+        if self._writes:
+            self._job.write(self._staged, self.place, self._repeats)
+            self._staged = Sorter()
 
 
 class Ledger:

@@ -1,19 +1,22 @@
 """What a transfer tells its user: its progress, and errors and warnings that say where in a file the cause is."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from metrana.model.errors import MetranaValidationError, MetranaWarning
 
+Advance = Callable[[int], object]  # moves a progress bar
+
 
 class Place(NamedTuple):
     """A file or a frame, and what its positions are called."""
 
-    name: str
+    name: str | Path
     unit: str = "line"
 
     def error(self, cause: str, position: int | None = None) -> MetranaValidationError:
@@ -38,8 +41,7 @@ class Place(NamedTuple):
 
 
 def progress_bar(progress: bool | None, title: str, total: int, unit: str) -> Any:
-    """With `progress=None` it shows only on a terminal."""
-    disable = None if progress is None else not progress
+    disable = None if progress is None else not progress  # with None, it shows only on a terminal
     return tqdm(desc=title, total=total, unit=unit, unit_scale=True, disable=disable, leave=False)
 
 
@@ -53,4 +55,5 @@ def column_option(role: str, column: str) -> str:
 
 
 ANOTHER_NAME = option("--run-name", "run_name=")
+A_LABEL = option("--label NAME", "labels=[...]")
 REPLACE = option("--replace", "replace=True")

@@ -18,9 +18,9 @@ def test_text_is_guarded_and_numbers_stay_numbers():
     assert safe_csv.format_row(cells) == expected
 
 
-def test_a_frames_header_is_guarded_too():
+def test_a_header_is_guarded_too():
     stream = io.StringIO()
-    safe_csv.write_frame(stream, pd.DataFrame({"=name": ["+a"], "value": [-1.5]}))
+    safe_csv.write_rows(stream, [["=name", "value"], ["+a", -1.5]])
     assert stream.getvalue() == "'=name,value\n'+a,-1.5\n"
 
 

@@ -79,7 +79,7 @@ def test_a_spinning_up_tree_gives_a_run_for_each_seed(database, tmp_path):
         assert sorted(client.fetch_runs(experiment="ppo", attributes=["config/seed"])["config/seed"]) == [0, 10]
 
 
-@pytest.mark.filterwarnings("ignore:.*later checkpoint")
+@pytest.mark.filterwarnings("ignore:.*the same log")
 def test_a_trainers_checkpoints_are_one_log(database, tmp_path):
     history = [
         {"step": 10, "epoch": 0.5, "episode": 80, "loss": 2.0},

@@ -5,23 +5,23 @@ import io
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from metrana.transfer import chunks, safe_csv
-from metrana.transfer.files.cells import Block, Notation
-from metrana.transfer.files.numerals import decimal_mark, is_number
-from metrana.transfer.files.text_files import LONGEST_LINE, count_lines, is_terminated
+from metrana.store.records.columns import Ints
+from metrana.transfer import safe_csv
+from metrana.transfer.files.cells import Block, decimal_mark, is_number
+from metrana.transfer.files.text_files import LONGEST_LINE, count_lines
 from metrana.transfer.problems import Place
 
 _SEPARATORS = "\t;,|"
 _HEAD_LINES = 200
 _RECENT_ROWS = 20
-
-Row = list[str]
+# Before 3.1, pandas's default parser can be off in the last bit.
+_EXACT = {"float_precision": "round_trip"} if [*map(int, pd.__version__.split(".")[:2])] < [3, 1] else {}
 
 
 def normal_name(name: str) -> str:
@@ -29,123 +29,123 @@ def normal_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
+@dataclass
 class DelimitedText:
-    """A table whose header has a column that `is_known` by its normal name. `header` is empty if there is none.
+    """A table whose header has a column that `is_known` by its normal name. `header` is empty if there is none."""
 
-    A file that starts with as many numbers as there are `default_names` has those for its header.
-    """
+    source: Iterator[str]
+    place: Place
+    is_known: Callable[[str], bool]
+    default_names: Sequence[str]  # the header of a file that starts with as many numbers
+    separator: str
+    decimal: str | None
+    as_first_release: bool  # which took a short last number for one that is cut off
 
-    def __init__(
-        self,
-        blocks: Iterator[str],
-        place: Place,
-        is_known: Callable[[str], bool],
-        separator: str | None,
-        decimal: str | None,
-        default_names: Sequence[str] = (),
-    ) -> None:
+    def __post_init__(self) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))  # Tune writes long lists in one cell
-        self.place, self.header, self.has_header = place, Row(), True
-        self._notation, self._separator = Notation(decimal), ","
-        self._unterminated = (0, "")  # the number and the text of a last line that has no line end
-        self._lines = itertools.chain.from_iterable(self._split(blocks))
-        head = list(itertools.islice(self._lines, _HEAD_LINES))
-        first, self._start = _HEAD_LINES, 0
-        for number, line in enumerate(head):
-            if number < self._start:  # a header of several lines
+        self.header, self.has_header, self._recent = list[str](), True, ""
+        lines, given, first, self._line = list[str](), self.separator, _HEAD_LINES, 0
+        while len(lines) < _HEAD_LINES and (text := next(self.source, "")):
+            lines += _split(text)
+        for number, line in enumerate(head := lines[:_HEAD_LINES]):
+            if number < self._line:  # a header of several lines
                 continue
             # A title can hold a column's name too, so the header is the last such row before any numbers.
-            if self.header and any(map(is_number, next(_reader([line], self._separator), []))):
+            if self.header and any(map(is_number, next(_reader([line], self.separator), []))):
                 break
-            reader = _reader(head[number:], mark := separator or _sniff(line, is_known))
-            cells = [safe_csv.unguard(cell) for cell in next(reader, [])]
+            reader = _reader(head[number:], mark := given or _sniff(line, self.is_known))
+            cells, names = [safe_csv.unguard(cell) for cell in next(reader, [])], self.default_names
             while cells and not cells[-1]:
                 cells.pop()
-            if len(cells) < max(len(default_names), 2):
+            if len(cells) < max(len(names), 2):
                 continue
             cells[0] = re.sub(r"^#\s+(?=[^\W\d])", "", cells[0])  # NumPy writes its header as a comment
-            if any(is_known(normal_name(cell)) for cell in cells):
-                self.header, self._separator, first, self._start = cells, mark, number, number + reader.line_num
-            elif default_names and all(map(is_number, cells[: len(default_names)])):
-                self.header = [*default_names, *(f"column_{n + 1}" for n in range(len(default_names), len(cells)))]
-                self.has_header, self._separator, first, self._start = False, mark, number, number
+            if any(self.is_known(normal_name(cell)) for cell in cells):
+                self.header, self.separator, first, self._line = cells, mark, number, number + reader.line_num
+            elif names and all(map(is_number, cells[: len(names)])):
+                self.header = [*names, *(f"column_{n + 1}" for n in range(len(names), len(cells)))]
+                self.has_header, self.separator, first, self._line = False, mark, number, number
                 break
         self.preamble = "".join(head[:first])
-        self._lines = itertools.chain(head[self._start :], self._lines)
+        self.source = itertools.chain(["".join(lines[self._line :])], self.source)
 
-    def blocks(self, text_columns: Collection[int], *, as_first_release: bool) -> Iterator[Block]:
-        """The rows below the header. `as_first_release` takes a short last number for one that is cut off."""
-        cells, lines, width = list[str](), list[int](), len(self.header)
+    def blocks(self, text_columns: Collection[int] = ()) -> Iterator[Block]:
+        """The rows below the header. `text_columns` are never read as numbers, so `007` stays as it is."""
+        date_orders = ["month", "day"]
+        for text, lines in map(self._full_rows, self.source):
+            if len(lines):
+                decimal = self.decimal or self._find_decimal(text, lines, text_columns)
+                types = dict.fromkeys(text_columns, object) if decimal else object
+                frame = self._parse(text, lines, decimal=decimal or ".", dtype=types).dropna(how="all")
+                if len(frame):
+                    yield Block(self.place, self.header, frame, lines[frame.index], True, decimal, date_orders)
+                self._recent = text[-1 << 16 :]
 
-        def block() -> Block:
-            table = np.array(cells, dtype=object).reshape(-1, width)
-            self._notice_decimal_mark(table, text_columns)
-            return Block(self.place, self.header, pd.DataFrame(table, dtype=object), np.array(lines), self._notation)
-
-        reader, end = _reader(self._lines, self._separator), self._start
+    def _parse(self, text: str, lines: Ints, **how: Any) -> pd.DataFrame:
+        how |= {"sep": self.separator, "skipinitialspace": True, "keep_default_na": False, "na_values": [""]}
+        how |= {"low_memory": False, **_EXACT} if self.separator.isascii() else {"engine": "python", "dtype": object}
         try:
-            for row in reader:
-                line, end = end + 1, self._start + reader.line_num
-                if end == self._unterminated[0] and "".join(row).strip():
-                    above = [cell.strip() for cell in cells[width - 1 :: width][-_RECENT_ROWS:] if line == end]
-                    if not self._is_whole(row, above, as_first_release):
-                        break
-                if (len(row) == width and row[0].strip()) or self._is_data(row, line):
-                    if len(cells) >= chunks.CHUNK_POINTS:
-                        yield block()
-                        cells, lines = [], []
-                    cells += row[:width]
-                    lines.append(line)
-        except csv.Error as error:
-            raise self.place.error(f"a quotation mark is never closed ({error})", end + 1) from None
-        if lines:
-            yield block()
+            data, columns = io.BytesIO(text.encode()), range(len(self.header))
+            return pd.read_csv(data, header=None, usecols=columns, skip_blank_lines=False, **how)
+        except pd.errors.ParserError as error:
+            raise self.place.error(f"a quotation mark is not closed ({error})", lines[-1]) from None
 
-    def _split(self, blocks: Iterator[str]) -> Iterator[list[str]]:
-        count = 0
-        for block in blocks:
-            lines = io.StringIO(block, newline="").readlines()
-            count += len(lines)
-            if block and not is_terminated(block):
-                self._unterminated = (count, block)
-            yield lines
-
-    def _notice_decimal_mark(self, table: NDArray[np.object_], text_columns: Collection[int]) -> None:
+    def _find_decimal(self, text: str, lines: Ints, text_columns: Collection[int]) -> str | None:
         """Until a cell settles it, a point is the decimal mark unless something suggests a European spreadsheet."""
-        if not self._notation.is_settled:
-            cells = np.delete(table, list(text_columns), axis=1).ravel().tolist()
-            text = "\n".join(cells)
-            mark = decimal_mark(cells) if "." in text or "," in text else None
-            european = self._separator == ";" or ("," in text and re.search(r"(?m)^[-+\d.]+,\d+ *$", text))
-            self._notation.decimal, self._notation.is_settled = mark or (None if european else "."), mark is not None
+        european = re.search({";": r"[.,]\d", ",": r'"[-+\d.]+,\d+"'}.get(self.separator, r",\d"), text)
+        cells = self._parse(text, lines, dtype=object, nrows=None if european else 2000).drop(columns=[*text_columns])
+        self.decimal = decimal_mark(cells.to_numpy()[cells.notna().to_numpy(bool)])
+        return self.decimal or (None if european else ".")
 
-    def _is_data(self, row: Row, line: int) -> bool:
-        width = len(self.header)
-        if len(row) >= width and not "".join(row[width:]).strip():
-            return bool("".join(row).strip())
-        if not "".join(row).strip() or row[0].startswith("#"):
-            return False
-        cause = "it is stray or damaged" if len(row) < width else "a cell needs quotes"
-        cause = "a quotation mark is not closed" if count_lines(row[-1]) else cause
-        raise self.place.error(
-            f"it has {len(row)} cell{'s' * (len(row) != 1)} where the table has {width} columns: {cause}, "
-            "or two processes' rows are spliced into one. Mend or delete the line",
-            line,
-        )
+    def _full_rows(self, text: str) -> tuple[str, Ints]:
+        """The text without empty lines and comments, and each row's line. pandas would pad a damaged row silently."""
+        width, start, full = len(self.header), self._line, f"{self.separator * (len(self.header) - 1)}\n".encode()
+        # In most blocks, the separators, quotes and line ends alone show that every line is one full row.
+        others = bytes(set(range(256)) - {*full, *b'"\r'})
+        marks = (text.replace("\r\n", "\n") if "\r" in text else text).encode().translate(None, others)
+        if text.endswith("\n") and marks.replace(b'""', b"") == full * (count := marks.count(b"\n")):
+            self._line += count
+            return text, np.arange(start, self._line) + 1
+        lines, kept = _split(text), dict[int, str]()
 
-    def _is_whole(self, row: Row, above: list[str], as_first_release: bool) -> bool:
+        def feed() -> Iterator[str]:
+            yield from lines
+            for more in map(_split, self.source):  # a quoted cell runs on into the next block
+                lines.extend(more)
+                yield from more
+
+        reader = _reader(feed(), self.separator)
+        while (at := reader.line_num) < len(lines):
+            row, line = next(reader), start + at + 1
+            written = "".join(lines[at : reader.line_num])
+            if not "".join(row).strip() or (written[-1] not in "\r\n" and self._is_cut(row, written, line, kept)):
+                continue
+            if len(row) >= width and not "".join(row[width:]).strip():
+                kept[line] = written.rstrip("\r\n") + "\n"
+            elif not row[0].startswith("#"):
+                size = f"it has {len(row)} cell{'s' * (len(row) != 1)} where the table has {width} columns"
+                cause = "it is stray or damaged" if len(row) < width else "a cell needs quotes"
+                cause = "a quotation mark is not closed" if count_lines(row[-1]) else cause
+                raise self.place.error(f"{size}: {cause}, or two processes' rows are spliced. Mend or delete it", line)
+        self._line += len(lines)
+        return "".join(kept.values()), np.array([*kept], dtype=np.int64)
+
+    def _is_cut(self, row: list[str], written: str, line: int, kept: dict[int, str]) -> bool:
         """Judge a last line that has no line end, which is how both a crash and some editors leave a file."""
-        (line, text), cell = self._unterminated, row[-1].strip()
-        is_cut = len(row) < len(self.header) or (text.count('"') % 2 == 1 and not count_lines("".join(row)))
-        if len(row) == len(self.header) and cell not in above and all(above):
+        width, cell, recent = len(self.header), row[-1].strip(), _split(self._recent + "".join(kept.values()))
+        above = [other[-1].strip() for other in _reader(recent[-_RECENT_ROWS:], self.separator) if len(other) == width]
+        is_cut = len(row) < width or (written.count('"') % 2 == 1 and not count_lines(written))
+        if written.endswith('"') and not is_cut and not self.as_first_release:
+            return False
+        if len(row) == width and cell not in above and all(above):
             if not above:
                 is_cut |= cell in ("", "-")
             elif not all(map(is_number, above)):
                 is_cut |= any(other.startswith(cell) for other in above)
             # A monitor's last cell is a time, which is good enough without its decimals.
-            elif not is_number(cell) or (cell[-1] in ".," and (as_first_release or self.header[-1] != "t")):
+            elif not is_number(cell) or (cell[-1] in ".," and (self.as_first_release or self.header[-1] != "t")):
                 is_cut = True
-            elif as_first_release:
+            elif self.as_first_release:
                 lengths = [len(other.lstrip("-")) for other in above]
                 fixed_width = len(above) >= 5 and min(lengths) == max(lengths) >= 4
                 is_cut |= (fixed_width or min(lengths) >= 6) and len(cell.lstrip("-")) < min(lengths) - 1 + fixed_width
@@ -153,7 +153,11 @@ class DelimitedText:
             self.place.warn_of_cut(line)
         else:
             self.place.warn("this last line has no line end. It is kept: check that its last cell is not cut off", line)
-        return not is_cut
+        return is_cut
+
+
+def _split(text: str) -> list[str]:
+    return io.StringIO(text, newline="").readlines()
 
 
 def _reader(lines: Iterable[str], separator: str) -> Any:

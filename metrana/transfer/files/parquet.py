@@ -18,24 +18,18 @@ def is_parquet(path: Path) -> bool:
         return file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"
 
 
-def arrow() -> tuple[Any, Any]:
-    """`pyarrow` and `pyarrow.parquet`."""
-    with needs_extra("parquet"):
-        import pyarrow
-        import pyarrow.parquet
-    return pyarrow, pyarrow.parquet
-
-
 @contextmanager
-def parquet_file(path: Path, place: Place) -> Iterator[Any]:
-    pa, pq = arrow()
+def parquet_file(path: Path) -> Iterator[Any]:
+    with needs_extra("parquet"):
+        import pyarrow as pa
+        import pyarrow.parquet as pq
     try:
         with path.open("rb") as file:
             texts = [field.name for field in pq.read_schema(file) if field.type in (pa.string(), pa.large_string())]
             # Without a buffer size, a whole row group is read at once.
             yield pq.ParquetFile(file, read_dictionary=texts, buffer_size=1 << 20, pre_buffer=False)
     except (pa.ArrowException, OSError) as error:
-        raise place.error(f"it cannot be read as Parquet: {error}") from error
+        raise Place(path).error(f"it cannot be read as Parquet: {error}") from error
 
 
 def range_index(file: Any) -> dict[str, range]:
@@ -47,10 +41,9 @@ def range_index(file: Any) -> dict[str, range]:
 
 def arrow_blocks(batches: Iterable[Any], header: Sequence[str], place: Place) -> Iterator[Block]:
     """Rows are counted from 0."""
-    pa, _ = arrow()
 
     def series(column: Any) -> pd.Series:
-        if pa.types.is_floating(column.type):
+        if column.type in ("float16", "float32", "float64"):
             # A null is no value, and a NaN is one.
             values = column.to_numpy(zero_copy_only=False).astype(np.float64)
             return pd.Series(pd.arrays.FloatingArray(values, column.is_null().to_numpy(zero_copy_only=False)))

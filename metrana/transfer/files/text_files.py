@@ -3,12 +3,12 @@
 import codecs
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from metrana.model.limits import MAX_ATTRIBUTE_NESTING
-from metrana.transfer.problems import Place, option
+from metrana.transfer.problems import Advance, Place, option
 
 BLOCK_CHARACTERS = 4 << 20
 LONGEST_LINE = 256 << 20
@@ -34,44 +34,31 @@ def count_lines(text: str) -> int:
     return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
 
 
-def is_terminated(text: str) -> bool:
-    return text.endswith(("\n", "\r"))
-
-
-def text_blocks(path: Path, encoding: str | None, advance: Callable[[int], object]) -> Iterator[str]:
-    """Each block ends with a line end. A last line that has none comes as a block of its own."""
-    place, line, rest, done = Place(str(path)), 1, "", 0
+def text_blocks(path: Path, encoding: str | None, advance: Advance) -> Iterator[str]:
+    """Each block ends where a line or the file does."""
+    place, line, done, how = Place(path), 1, 0, option("--encoding cp1252", "encoding='cp1252'")
     with open_text(path, encoding) as file:
         while text := file.read(BLOCK_CHARACTERS) + file.readline(LONGEST_LINE):
             end = max(text.rfind("\n"), text.rfind("\r")) + 1
-            block, rest = text[:end], text[end:]
-            how = option("--encoding cp1252", "encoding='cp1252'")
-            for mark, cause in (
-                ("\x00", "it holds NUL bytes: the file is not text, is damaged, or two processes wrote to it"),
-                (_BAD_BYTES, f"this is not {file.encoding} text. Name its encoding, for example {how}"),
+            for at, cause in (
+                (text.find("\x00", 0, end), "it holds NUL bytes: it is no text, is damaged, or had two writers"),
+                (text.find(_BAD_BYTES, 0, -1), f"this is not {file.encoding} text. Name its encoding, as in {how}"),
+                (end if len(text) - end >= LONGEST_LINE else -1, f"it is longer than {LONGEST_LINE:,} characters"),
             ):
-                if (at := (block if mark == "\x00" else text[:-1]).find(mark)) >= 0:
+                if at >= 0:
                     raise place.error(cause, line + count_lines(text[:at]))
-            line += count_lines(block)
-            if len(rest) >= LONGEST_LINE:
-                raise place.error(f"the line is longer than {LONGEST_LINE:,} characters", line)
+            line += count_lines(text)
+            # A crash can leave half a character, or a stretch of NULs, at the end.
+            if "\x00" in text or _BAD_BYTES in text:
+                place.warn_of_cut(line)
+                text = text[:end]
             advance(file.buffer.tell() - done)
             done = file.buffer.tell()
-            yield block
-    # A crash can leave half a character, or a stretch of NULs, at the end.
-    if "\x00" in rest or _BAD_BYTES in rest:
-        place.warn_of_cut(line)
-    elif rest := rest.rstrip("\x1a"):
-        yield rest
+            yield text.rstrip("\x1a")
 
 
 def looks_like_json(head: str) -> bool:
-    return bool(re.match(r'\{\s*"', head[_next_object(head, 0) :]))
-
-
-def _next_object(text: str, start: int) -> int:
-    gap = _BETWEEN_OBJECTS.match(text, start)
-    return gap.end() if gap else start
+    return bool(re.match(r'\{\s*"', _BETWEEN_OBJECTS.sub("", head, count=1)))
 
 
 def json_objects(blocks: Iterable[str], place: Place) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -79,17 +66,14 @@ def json_objects(blocks: Iterable[str], place: Place) -> Iterator[tuple[int, dic
     text, line, decoder = "", 1, json.JSONDecoder()
     for block in blocks:
         text, start = text + block, 0
-        while True:
-            end = _next_object(text, start)
-            line, start = line + count_lines(text[start:end]), end
-            if start == len(text):
-                break
+        while (gap := _BETWEEN_OBJECTS.match(text, start)) is not None:
+            line, start = line + count_lines(gap[0]), gap.end()
             try:
                 value, end = decoder.raw_decode(text, start)
             except json.JSONDecodeError as error:
-                on_unfinished_line = not is_terminated(text) and not count_lines(text[error.pos :])
-                if on_unfinished_line or not text[error.pos :].strip():
-                    break
+                rest = text[error.pos :]
+                if not rest.strip() or not count_lines(rest):
+                    break  # the next block may hold the rest
                 cause = f"this is not valid JSON ({error.msg}): it is edited, damaged, or two records are spliced"
                 raise place.error(cause, line + count_lines(text[start : error.pos])) from None
             except (RecursionError, ValueError) as error:

@@ -6,16 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from metrana.model.attributes import encode_attribute
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import TOTAL_ENV_STEPS, Scale
-from metrana.store.records.columns import Floats
 from metrana.transfer.chunks import ABSENT, Chunk, RunSeries, join, new_chunk, starts_of_groups
-from metrana.transfer.files.cells import Block
 from metrana.transfer.files.delimited import DelimitedText, normal_name
 from metrana.transfer.import_job import Job, Ledger
 from metrana.transfer.problems import Place
-from metrana.transfer.readers.table_layout import MetricColumns
-from metrana.transfer.sorting import Sorter, sorter
+from metrana.transfer.readers.table_points import MetricColumns
+from metrana.transfer.sorting import Sorter
 
 SUFFIX = "monitor.csv"
 _NEVER = 2**62
@@ -26,39 +25,35 @@ _TIME_ORDER = ("step", "rl_step", "environment", "episode")
 
 def read(files: Sequence[Path], job: Job) -> None:
     files = sorted(files, key=lambda path: (len(path.name), path.name))
-    place = Place(str(files[0].parent))
+    place = Place(files[0].parent)
     if len(set(map(_environment_name, files))) < len(files):
         raise place.error("two of its monitor files name the same environment. Rename one")
-    starts = {path: _start_time(_open(path, job, counted=False).preamble) for path in files}
+    starts = {path: _start_time(_open(path, job.unwatched).preamble) for path in files}
     # Files with no header are taken to have started with the others.
     known = [start for start in starts.values() if start is not None]
     fallback = min(known or [path.stat().st_mtime for path in files])
     length = job.codebook.series_code(place, None, "episode_length", Scale.EPISODE)
-    with sorter(_TIME_ORDER) as by_time:
-        first_end = min(_stage(path, starts[path], fallback, job, by_time) for path in files)
-        if not by_time.count:
-            return
-        # A file that was behind the others can add episodes among those already numbered.
-        last_rl_step, total = _stage_stored_after(first_end // 1000, length, job, by_time)
-        with job.staging(place, "replace") as staged:
-            totals = job.codebook.series_code(place, None, TOTAL_ENV_STEPS, Scale.ML_STEP)
-            for chunk in by_time:
-                chunk["rl_step"] = last_rl_step + np.cumsum(starts_of_groups(chunk["environment"], chunk["episode"]))
-                chunk["step"] = ABSENT
-                ends = chunk[chunk["series"] == length]
-                steps = total + np.cumsum(ends["value"])
-                at = {"step": ends["rl_step"], "rl_step": ends["rl_step"], "timestamp": ends["timestamp"]}
-                staged.add(join([chunk, new_chunk(len(ends), {"series": totals, "value": steps, **at})]))
-                last_rl_step, total = int(chunk["rl_step"][-1]), float(steps[-1])
+    totals = job.codebook.series_code(place, None, TOTAL_ENV_STEPS, Scale.ML_STEP)
+    by_time, staged = Sorter(_TIME_ORDER), Sorter()
+    first_end = min(_stage(path, starts[path], fallback, job, by_time) for path in files)
+    # A file that was behind the others can add episodes among those already numbered.
+    last_rl_step, total = _stage_stored_after(first_end // 1000, length, job, by_time) if first_end < _NEVER else (0, 0)
+    for chunk in by_time:
+        chunk["rl_step"] = last_rl_step + np.cumsum(starts_of_groups(chunk["environment"], chunk["episode"]))
+        chunk["step"] = ABSENT
+        ends = chunk[chunk["series"] == length]
+        steps = total + np.cumsum(ends["value"])
+        at = {"step": ends["rl_step"], "rl_step": ends["rl_step"], "timestamp": ends["timestamp"]}
+        staged.add(join([chunk, new_chunk(len(ends), {"series": totals, "value": steps, **at})]))
+        last_rl_step, total = int(chunk["rl_step"][-1]), float(steps[-1])
+    job.write(staged, place, "replace")
 
 
 def _stage_stored_after(time: int, length: int, job: Job, by_time: Sorter) -> tuple[int, float]:
     """Add the stored episodes that ended after `time`. Give the RL step and the total steps of those that did not."""
     target, codebook, last_rl_step, total = job.target(), job.codebook, 0, 0.0
-    stored = job.destination.series_of(target.run.name)
-    own = [
-        codebook.series.of(RunSeries(key)) for key in sorted(stored) if key.scale is Scale.EPISODE and not key.labels
-    ]
+    stored = sorted(job.destination.series_of(target.run.name))
+    own = [codebook.series.of(RunSeries(key)) for key in stored if key.scale is Scale.EPISODE and not key.labels]
     for environment in {codebook.environments.of(_environment_name(path)) for path in job.monitor_files() if own}:
         ends = target.stored(codebook, length, environment)
         ends = ends[ends["timestamp"] <= time]
@@ -69,8 +64,8 @@ def _stage_stored_after(time: int, length: int, job: Job, by_time: Sorter) -> tu
     return last_rl_step, total
 
 
-def _open(path: Path, job: Job, *, counted: bool = True) -> DelimitedText:
-    table = job.delimited(path, "r".__eq__, _STANDARD, counted=counted)
+def _open(path: Path, job: Job) -> DelimitedText:
+    table = job.delimited(path, "r".__eq__, _STANDARD)
     lines = table.preamble.splitlines()
     titles = [n for n, line in enumerate(lines, 1) if line.strip(' \t,;"') and "t_start" not in line.lower()]
     if titles and not table.has_header:
@@ -98,9 +93,9 @@ def _stage(path: Path, start: float | None, fallback: float, job: Job, by_time: 
     if ledger.known is not None and start is not None and abs(start - ledger.known.started_at) > 1e-4:
         raise ledger.rewritten("it has a new t_start")
     start = ledger.known.started_at if ledger.known is not None else fallback if start is None else start
-    target.began_by(round(start * 1000))
+    target.times.append(round(start * 1000))
     first_end = _NEVER
-    for chunk in _episodes(table, start, path, job):
+    for chunk in _episodes(table, start, path, job) if table.header else ():
         # Times are left out: the last line's may have been cut short.
         portable = job.codebook.portable(chunk)
         portable["step"] = portable["timestamp"] = 0
@@ -109,25 +104,32 @@ def _stage(path: Path, start: float | None, fallback: float, job: Job, by_time: 
         by_time.add(fresh)
     task = re.search(r'env_id"+\s*:\s*"+([^"]+)"', table.preamble)
     if not (ledger.known and ledger.known.points) and first_end < _NEVER and task and task[1] != "None":
-        target.set_environment_attribute(_environment_name(path), "task", task[1])
+        target.writer.write_env_attributes([(_environment_name(path), "task", 0, None, encode_attribute(task[1]))])
     ledger.save(job.origin, start)
     return first_end
 
 
 def _episodes(table: DelimitedText, start: float, path: Path, job: Job) -> Iterator[Chunk]:
-    if not table.header:
-        return
     environment = job.codebook.environment_code(table.place, None, _environment_name(path))
     normal = [normal_name(name) for name in table.header]
     reward, length, time = (normal.index(name) for name in _STANDARD)
     extras = {index: name for index, name in enumerate(table.header) if name and index not in (reward, length, time)}
     columns = MetricColumns(table.place, {reward: "episode_reward", length: "episode_length"}, extras)
-    clock, count = _Clock(), 0
-    for block in table.blocks((), as_first_release=job.by_first_release(path)):
+    count, previous, offset, latest, warned = 0, 0.0, 0.0, 0.0, False
+    for block in table.blocks():
         block.positions(length)
-        if not (present := block.numbers(reward)[1]).all():
-            raise block.error(present.argmin(), reward, "must be a number")
-        ended = np.rint((start + clock.read(block, time)) * 1e6).astype(np.int64)
+        block.check(reward, ~block.numbers(reward)[1], "must be a number")
+        seconds = block.numbers(time)[0]
+        block.check(time, ~((seconds >= 0) & (seconds < 1e10)), "must be a number of seconds")
+        # `t` restarts where a later job appended to the file, so it is made never to go back.
+        before = np.append(previous, seconds[:-1])
+        if not warned and (warned := bool((seconds < before).any())):
+            cause = "t goes back here, as when a later job appends to a file. The episodes keep the file's order"
+            block.place.warn(cause, block.lines[seconds < before][0])
+        offsets = offset + np.cumsum(np.where(seconds < before / 2, before, 0.0))
+        steady = np.maximum(np.maximum.accumulate(seconds + offsets), latest)
+        previous, offset, latest = seconds[-1], offsets[-1], steady[-1]
+        ended = np.rint((start + steady) * 1e6).astype(np.int64)
         rows, which, values, names = columns.read(block)
         series = np.array([job.codebook.series_code(table.place, None, name, Scale.EPISODE) for name in names])
         # The highest RL step sorts a new episode after a stored one that ended at the same time.
@@ -135,26 +137,3 @@ def _episodes(table: DelimitedText, start: float, path: Path, job: Job) -> Itera
         stream = {"series": series[which], "environment": environment}
         yield new_chunk(len(rows), {**stream, **at, "value": values, "line": block.lines[rows]})
         count += len(block.lines)
-
-
-class _Clock:
-    """A file's `t`, made never to go back. It restarts where a later job appended to the file."""
-
-    def __init__(self) -> None:
-        self._previous = self._offset = self._latest = 0.0
-        self._warned = False
-
-    def read(self, block: Block, column: int) -> Floats:
-        seconds, _ = block.numbers(column)
-        if (bad := ~((seconds >= 0) & (seconds < 1e10))).any():
-            raise block.error(bad.argmax(), column, "must be a number of seconds")
-        previous = np.concatenate([[self._previous], seconds[:-1]])
-        back = np.flatnonzero(seconds < previous)
-        if len(back) and not self._warned:
-            self._warned = True
-            cause = "t goes back here, as when a later job appends to a file. The episodes keep the file's order"
-            block.place.warn(cause, int(block.lines[back[0]]))
-        offsets = self._offset + np.cumsum(np.where(seconds < previous / 2, previous, 0.0))
-        steady = np.maximum(np.maximum.accumulate(seconds + offsets), self._latest)
-        self._previous, self._offset, self._latest = seconds[-1], offsets[-1], steady[-1]
-        return steady

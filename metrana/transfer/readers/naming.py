@@ -1,10 +1,11 @@
 """Which files make one run, and what it is called."""
 
+import hashlib
 import os
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -12,55 +13,78 @@ from typing import Any
 
 import pandas as pd
 
-from metrana.model.errors import MetranaWarning
 from metrana.transfer.chunks import Codebook
-from metrana.transfer.destination import Destination
 from metrana.transfer.import_job import Job
-from metrana.transfer.problems import Place
-from metrana.transfer.readers.finding import Folder, partition_of
+from metrana.transfer.readers.finding import TRAINERS_TABLES, home_of, partition_of
 from metrana.transfer.readers.monitor import SUFFIX
-from metrana.transfer.readers.table_layout import Options
 from metrana.transfer.readers.table_points import table_chunks
-from metrana.transfer.readers.tabular import DOWNLOAD_NAME, TRAINER_STATE, open_table
+from metrana.transfer.readers.tabular import DOWNLOAD_NAME, SPINNING_UP, open_table
 
-# Trainers give these tables one name in every run's folder.
-_FOLDERS_OWN = ("progress.csv", "progress.json", "progress.txt", TRAINER_STATE, "wandb-history.jsonl")
+_FOLDERS_OWN = ("progress.csv", *TRAINERS_TABLES)
 _SHARD = re.compile(r"(?:part|chunk|shard)[-_.]?\d|[0-9a-f]{32}-\d")
 _REPETITION = re.compile(r"(?i)seed|(?<![a-z])(?:run|trial|rep|s)[-_ ]?\d")
 
 
-def named_folders(found: list[Folder], root: Path, options: Options, store: Destination) -> list[tuple[Folder, str]]:
-    """Each folder with its run's name. A data set's partitions are one folder, and so are a trainer's checkpoints."""
-    homes: dict[Path, Folder] = {}
-    for folder in found:
-        for kind, path in ((kind, path) for kind, paths in folder.files.items() for path in paths):
-            home, cells = partition_of(path, root, options) if kind == "table" and root.is_dir() else (folder.path, {})
-            # The first release made a run of each partition.
-            earlier = store.earlier.get(path.name, ()) if cells else ()
-            if any(row.origin == folder.origin or row.name.endswith(folder.path.name) for row in earlier):
-                home, cells = folder.path, {}
-            if path.name == TRAINER_STATE and re.fullmatch(r"checkpoint-\d+", home.absolute().name):
-                home = home.absolute().parent
-            gathered = homes.setdefault(Path(os.path.abspath(home)), Folder(home, {}, {}))
-            gathered.files.setdefault(kind, []).append(path)
-            gathered.partitions.update({path: cells} if cells else {})
-    for folder in homes.values():
-        # Each checkpoint repeats the log so far.
-        states = [path for path in folder.files.get("table", ()) if path.name == TRAINER_STATE]
-        for path in sorted(states, key=os.path.getsize)[:-1]:
-            folder.files["table"].remove(path)
-            Place(str(path)).warn("left out: a later checkpoint holds the same log, and more")
-    folders, names = list(homes.values()), _distinct_names(list(homes))
-    if not root.is_dir() and folders[0].files.keys() <= {"table", "phantom"}:
-        download = DOWNLOAD_NAME.fullmatch(root.name)
-        if store.has_had(root.stem, root.name) or not (download or root.name in _FOLDERS_OWN[1:]):
-            names = [root.stem]
-        elif download and download[1] != ".":
-            names = [download[1]]
-    return list(zip(folders, names, strict=True))
+def folder_jobs(logs: dict[Path, str], root: Path, base: Job) -> list[Job]:
+    """A job for each folder. A data set's partitions are one folder, and so are a trainer's checkpoints."""
+    jobs: dict[Path, Job] = {}
+    for path, kind in logs.items():
+        rest, cells = partition_of(path, root, base.options) if kind == "table" else (path, {})
+        # The first release made a run of each partition.
+        earlier = base.destination.earlier.get(path.name, ()) if cells else ()
+        if any(row.origin == _origin(path.parent) or row.name.endswith(path.parent.name) for row in earlier):
+            rest, cells = path, {}
+        if (home := home_of(rest)) not in jobs:
+            jobs[home] = replace(base, origin=_origin(home), files={}, partitions={}, codebook=Codebook())
+        jobs[home].files.setdefault(kind, []).append(path)
+        jobs[home].partitions.update({path: cells} if cells else {})
+    for (home, job), name in zip(jobs.items(), _distinct_names(list(jobs)), strict=True):
+        if logs.get(root) in ("table", "phantom"):  # a file that is imported alone
+            download = DOWNLOAD_NAME.fullmatch(root.name)
+            if job.destination.has_had(root.stem, root.name) or not (download or root.name in TRAINERS_TABLES):
+                name = root.stem
+            elif download and download[1] != ".":
+                name = download[1]
+        job.name_is_chosen = job.given_name is not None and len(jobs) == 1
+        job.run_name = name if job.given_name is None else job.given_name + f"/{name}" * (len(jobs) > 1)
+        # Tune and Spinning Up keep an experiment's runs in one folder.
+        is_trial = "tune" in job.files and any(home.parent.glob("experiment_state*.json"))
+        if job.experiment is None and (is_trial or (re.search(r"_s\d+$", home.name) and (home / SPINNING_UP).exists())):
+            job.experiment = home.parent.name or None
+    return list(jobs.values())
 
 
-def runs_of_monitors(job: Job, folder_name: str) -> dict[Path, str]:
+def runs_of(job: Job, formats: Sequence[str], *, alone: bool) -> Iterator[tuple[str, list[Path], Job]]:
+    """A folder's files by format and run, each with its job. Read each before taking the next."""
+
+    def into(name: str, files: Iterable[Path]) -> str:
+        """Unless the user has named it, the run that these very files went to before, whatever it is called by now."""
+        rows = (row for path in files for row in job.destination.earlier.get(job.source(path), ()))
+        names = [row.name for row in rows if row.origin == job.origin and job.given_name is None]
+        return name if not names or name in names else names[-1]
+
+    def by_run(runs: dict[Path, str]) -> Iterable[tuple[str, list[Path]]]:
+        groups: dict[str, list[Path]] = {}
+        for path, run in runs.items():
+            groups.setdefault(into(run, [path]), []).append(path)
+        return groups.items()
+
+    apart = _runs_of_monitors(job, name := str(job.run_name))
+    job.files = {kind: rest for kind, paths in job.files.items() if (rest := [p for p in paths if p not in apart])}
+    shared = [kind for kind in formats if kind in job.files and kind != "table"]
+    job.run_name = into(name, [path for kind in shared or job.files for path in job.files[kind]])
+    yield from ((kind, job.files[kind], job) for kind in shared)
+    for run, paths in by_run(apart):
+        yield "monitor", paths, replace(job, run_name=run, files={"monitor": paths})
+    for run, paths in by_run(dict(_runs_of_tables(job, name, alone))):
+        yield "table", paths, replace(job, run_name=run, rewind_to=None)
+
+
+def _origin(folder: Path) -> str:
+    return hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()
+
+
+def _runs_of_monitors(job: Job, folder_name: str) -> dict[Path, str]:
     """The monitor files that get runs of their own. Those of one job's environments differ in name only by a number."""
 
     def log_of(path: Path) -> str:
@@ -73,7 +97,7 @@ def runs_of_monitors(job: Job, folder_name: str) -> dict[Path, str]:
     return {p: run for p, run in own.items() if has_had(run, p.name) or (apart and not has_had(folder_name, p.name))}
 
 
-def runs_of_tables(job: Job, folder_name: str, alone: bool) -> Iterator[tuple[Path, str]]:
+def _runs_of_tables(job: Job, folder_name: str, alone: bool) -> Iterator[tuple[Path, str]]:
     """Tables share their folder's run unless their curves would mix. A table stays in a run that has had it."""
     tables, shared, has_had = job.files.get("table", ()), job.run_name or folder_name, job.destination.has_had
     apart = not alone and _would_mix([path for path in tables if not DOWNLOAD_NAME.fullmatch(path.name)], job, shared)
@@ -105,23 +129,19 @@ def _would_mix(tables: Sequence[Path], job: Job, run: str) -> bool:
     if not new or are_shards or (len(tables) == 1 and not stored):
         return False
     spans: defaultdict[Any, dict[Path, tuple[float, float]]] = defaultdict(dict)  # by series and environment
-    codebook, quiet = Codebook(), replace(job, advance=lambda _: None)
+    codebook = Codebook()
     for path in tables:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", MetranaWarning)  # the reading that follows gives them
-            with open_table(path, quiet) as (_, layout, blocks):
-                for chunk in table_chunks(blocks, layout, codebook):
-                    at = pd.Series(chunk["episode"] * 2.0**24 + chunk["step"])
-                    ends = at.groupby([chunk["series"], chunk["environment"]]).agg(["min", "max"])
-                    for (code, environment), low, high in ends.itertuples():
-                        if (key := codebook.series.keys[code]).run is None or job.name_is_chosen:
-                            of_stream = spans[key.identity, environment]
-                            before = of_stream.get(path, (low, high))
-                            of_stream[path] = (min(low, before[0]), max(high, before[1]))
+        # The reading that follows gives the warnings.
+        with warnings.catch_warnings(record=True), open_table(path, job.unwatched) as (_, layout, blocks):
+            for chunk in table_chunks(blocks, layout, codebook):
+                at = pd.Series(chunk["episode"] * 2.0**24 + chunk["step"])
+                ends = at.groupby([chunk["series"], chunk["environment"]]).agg(["min", "max"])
+                for (code, environment), low, high in ends.itertuples():
+                    if (key := codebook.series.keys[code]).run is None or job.name_is_chosen:
+                        before = (files := spans[key.identity, environment]).get(path, (low, high))
+                        files[path] = (min(low, before[0]), max(high, before[1]))
     stored -= {series for (series, _), files in spans.items() if earlier & files.keys()}
-    return any(
-        (series in stored and new & files.keys()) or not _are_parts(files) for (series, _), files in spans.items()
-    )
+    return any((key[0] in stored and new & files.keys()) or not _are_parts(files) for key, files in spans.items())
 
 
 def _are_parts(spans: dict[Path, tuple[float, float]]) -> bool:

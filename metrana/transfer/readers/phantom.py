@@ -9,7 +9,7 @@ from typing import Any
 from metrana.model.series import Scale
 from metrana.transfer.chunks import ABSENT, NO_TIME, milliseconds
 from metrana.transfer.files.text_files import as_float, leaves
-from metrana.transfer.import_job import Job
+from metrana.transfer.import_job import Feed, Job
 from metrana.transfer.problems import Place
 
 _Value = tuple[str, Scale, str | None, int, float]  # metric, scale, agent, step, value
@@ -17,10 +17,9 @@ _Value = tuple[str, Scale, str | None, int, float]  # metric, scale, agent, step
 
 def read(files: Sequence[Path], job: Job) -> None:
     for path in files:
-        place = Place(str(path))
+        place, not_numbers = Place(path), set[str]()
         environment = job.codebook.environment_code(place, None, path.stem)
-        not_numbers = set[str]()
-        with job.feed(path, place) as feed:
+        with Feed(job, place) as feed:
             for episode, (line, record) in enumerate(job.objects(path)):
                 steps = record.get("steps")
                 if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):

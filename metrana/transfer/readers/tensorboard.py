@@ -3,7 +3,6 @@
 import re
 import struct
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,27 +11,25 @@ from metrana.model.extras import needs_extra
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import Scale
 from metrana.transfer.chunks import ABSENT, Chunk, join, milliseconds, split_by
-from metrana.transfer.import_job import Job
+from metrana.transfer.import_job import Feed, Job
 from metrana.transfer.problems import REPLACE, Place
 
 _FRAMING_BYTES = 16  # around each record: its length and two checksums
 # CleanRL logs these at the end of every episode, so several can share a step. The suffix is a player's.
 _OF_AN_EPISODE = re.compile(r"(?:charts/)?episodic_(return|length)(?:-(.+))?")
+_EPISODE_METRICS = {"return": "episode_reward", "length": "episode_length"}
 
 
 def read(files: Sequence[Path], job: Job) -> None:
     next_episodes: dict[int, int] = {}  # by series
     has_monitors = bool(job.monitor_files())  # which hold the same episodes
 
-    def with_episodes(place: Place, chunk: Chunk) -> Chunk:
-        parts, codebook = [chunk], job.codebook
+    def with_episodes(chunk: Chunk) -> Chunk:
+        parts, codebook, environment = [chunk], job.codebook, job.codebook.environments.of("default")
         for code, points in split_by(chunk.copy(), chunk["series"]):
             if not has_monitors and (tag := _OF_AN_EPISODE.fullmatch(codebook.series.keys[code].identity.metric)):
-                metric = "episode_reward" if tag[1] == "return" else "episode_length"
-                series = codebook.series_code(
-                    place, None, metric, Scale.EPISODE, (("agent", tag[2]),) if tag[2] else ()
-                )
-                environment = codebook.environments.of("default")
+                labels = (("agent", tag[2]),) if tag[2] else ()
+                series = codebook.series_code(place, None, _EPISODE_METRICS[tag[1]], Scale.EPISODE, labels)
                 if series not in next_episodes:
                     next_episodes[series] = len(job.target().stored(codebook, series, environment))
                 points["series"], points["environment"], points["step"] = series, environment, ABSENT
@@ -42,7 +39,7 @@ def read(files: Sequence[Path], job: Job) -> None:
                 parts.append(points)
         return join(parts)
 
-    def on_rewind(place: Place, moved: int) -> None:
+    def on_rewind(moved: int) -> None:
         next_episodes.clear()
         if moved and any("tfevents" not in row.source for row in job.earlier_files()):
             raise place.error(f"it goes back in a run that holds other files too. Start the run afresh with {REPLACE}")
@@ -51,8 +48,8 @@ def read(files: Sequence[Path], job: Job) -> None:
 
     # The names begin with the time of creation, so where a resumed job repeats a step, its value wins.
     for path in sorted(files):
-        with job.feed(path, place := Place(str(path), "record"), "warn") as feed:
-            feed.adjust, feed.on_rewind = partial(with_episodes, place), partial(on_rewind, place)
+        with Feed(job, place := Place(path, "record"), "warn") as feed:
+            feed.adjust, feed.on_rewind = with_episodes, on_rewind
             for record, tag, step, seconds, value in _scalars(path, place, job):
                 if tag is None:
                     feed.rewind(max(step, 0) - 1)
@@ -69,13 +66,12 @@ def _scalars(path: Path, place: Place, job: Job) -> Iterator[tuple[int, str | No
     with needs_extra("tensorboard"):
         from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
         from tensorboard.util.tensor_util import make_ndarray
 
-    size = path.stat().st_size
     plugins: dict[str, str] = {}  # a writer may name the plugin only with a tag's first value
-    offset = number = 0
-    for record in RawEventFileLoader(str(path)).Load():
-        number += 1
+    size, offset, number = path.stat().st_size, 0, 0
+    for number, record in enumerate(RawEventFileLoader(str(path)).Load(), 1):
         offset += len(record) + _FRAMING_BYTES
         job.advance(len(record) + _FRAMING_BYTES)
         event = Event.FromString(record)
@@ -88,19 +84,11 @@ def _scalars(path: Path, place: Place, job: Job) -> Iterator[tuple[int, str | No
                 is_scalar = plugins.setdefault(entry.tag, entry.metadata.plugin_data.plugin_name) == "scalars"
                 if is_scalar and (array := make_ndarray(entry.tensor)).size == 1:
                     yield number, entry.tag, event.step, event.wall_time, float(array.item())
-    if offset < size:
-        _explain_early_end(path, offset, size, place, number + 1)
-
-
-def _explain_early_end(path: Path, offset: int, size: int, place: Place, record: int) -> None:
-    """The loader stops silently both at a record that is cut off and at a damaged one."""
-    from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
-
-    with path.open("rb") as file:
-        file.seek(offset)
-        head = file.read(12)
+    # The loader stops silently both at a record that is cut off and at a damaged one.
+    head = np.fromfile(path, np.uint8, 12, offset=offset).tobytes() if offset < size else b""
     if len(head) == 12 and any(head):
         length, checksum = struct.unpack("<QI", head)
         if checksum != masked_crc32c(head[:8]) or offset + length + _FRAMING_BYTES <= size:
-            raise place.error(f"its checksum is wrong, at byte {offset:,}: the file is damaged", record)
-    place.warn(f"the file is cut off here, {size - offset:,} bytes from its end; everything before is kept", record)
+            raise place.error(f"its checksum is wrong, at byte {offset:,}: the file is damaged", number + 1)
+    if head:
+        place.warn(f"the file is cut off here, {size - offset:,} bytes from its end; all before is kept", number + 1)

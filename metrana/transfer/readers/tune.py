@@ -33,7 +33,7 @@ _Result = tuple[int, dict[str, float]]  # a line, and its numbers by key
 
 def read(files: Sequence[Path], job: Job) -> None:
     for path in files:
-        place, params = Place(str(path)), path.with_name("params.json")
+        place, params = Place(path), path.with_name("params.json")
         if path.name == "progress.csv" and job.destination.has_had(job.run_name, "result.json"):
             job.target()
             place.warn("left out: the run has been imported from result.json, which holds more")
@@ -41,7 +41,7 @@ def read(files: Sequence[Path], job: Job) -> None:
         job.read_config(params)
         is_json = path.suffix.lower() == ".json" or looks_like_json(peek(path, job.options.encoding))
         results = _json_results(path, job, with_config=not params.is_file()) if is_json else _csv_results(path, job)
-        with job.feed(path, place, "replace") as feed:
+        with Feed(job, place, "replace") as feed:
             feed.ledger()  # so that a trial with no result yet is known again
             _feed_results(results, feed, place, job)
 
@@ -49,7 +49,7 @@ def read(files: Sequence[Path], job: Job) -> None:
 def _json_results(path: Path, job: Job, *, with_config: bool) -> Iterator[_Result]:
     for line, result in job.objects(path):
         if with_config and isinstance(result.get("config"), dict):
-            job.target().set_config(result["config"], Place(str(path)))
+            job.target().set_config(result["config"], Place(path))
             with_config = False
         entries = leaves("", {key: result[key] for key in result if key not in _NOT_RESULTS})
         yield line, {key: as_float(value) for key, value in entries if type(value) in (int, float)}
@@ -57,13 +57,11 @@ def _json_results(path: Path, job: Job, *, with_config: bool) -> Iterator[_Resul
 
 def _csv_results(path: Path, job: Job) -> Iterator[_Result]:
     table = job.delimited(path, ITERATION.__eq__)
-    if not table.header:
-        if table.preamble.strip():
-            raise table.place.error(f"it has no header with the column {ITERATION!r}")
-        return
+    if not table.header and table.preamble.strip():
+        raise table.place.error(f"it has no header with the column {ITERATION!r}")
     names = [normal_name(key) if normal_name(key) in _OWN_KEYS else key for key in table.header]
     ignored = [index for index, key in enumerate(names) if not key or normal_name(key).split("/")[0] in _NOT_RESULTS]
-    for block in table.blocks(ignored, as_first_release=job.by_first_release(path)):
+    for block in table.blocks(ignored) if names else ():
         wanted = (index for index in range(len(names)) if index not in ignored and _holds_numbers(block, index))
         columns = {names[index]: block.numbers(index) for index in wanted}
         for row, line in enumerate(block.lines.tolist()):
@@ -72,14 +70,10 @@ def _csv_results(path: Path, job: Job) -> Iterator[_Result]:
 
 def _holds_numbers(block: Block, column: int) -> bool:
     """Flags, lists and text are no results here either, though the CSV does not mark them as the JSON does."""
-    cells = [cell.strip().lower() for cell in block.frame[column] if cell]
-    if set(cells) <= {"true", "false"}:
-        return False
-    if not block.holds_only_text(column):
-        return True
-    if any(_NEARLY_A_NUMBER.fullmatch(cell) for cell in cells):
+    cells = [str(cell).strip().lower() for cell in block.frame[column].dropna()]
+    if (is_text := block.holds_only_text(column)) and any(map(_NEARLY_A_NUMBER.fullmatch, cells)):
         block.place.warn(f"column {block.header[column]!r} is left out: its cells are not plain numbers")
-    return False
+    return not is_text and not set(cells) <= {"true", "false"}
 
 
 def _feed_results(results: Iterator[_Result], feed: Feed, place: Place, job: Job) -> None:
@@ -96,7 +90,7 @@ def _feed_results(results: Iterator[_Result], feed: Feed, place: Place, job: Job
         last_iteration, last_time = iteration, elapsed
         timestamp = milliseconds(numbers.get("timestamp"))
         if timestamp != NO_TIME and elapsed is not None and np.isfinite(elapsed):
-            job.target().began_by(timestamp - round(elapsed * 1000))
+            job.target().times.append(timestamp - round(elapsed * 1000))
         if count := next((key for key in _STEP_COUNTS if key in numbers), None):
             numbers.setdefault(TOTAL_ENV_STEPS, numbers[count])
         kept = without_placeholders(numbers)

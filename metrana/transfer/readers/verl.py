@@ -17,7 +17,7 @@ from metrana.store.records.episode_media import Text, Texts
 from metrana.store.tables import WHOLE_EPISODE
 from metrana.transfer.chunks import ABSENT, NO_TIME, POINT, Chunk
 from metrana.transfer.files.text_files import as_float
-from metrana.transfer.import_job import Job
+from metrana.transfer.import_job import Feed, Job
 from metrana.transfer.problems import Place
 from metrana.write.calls.flattening import flatten_attributes
 from metrana.write.calls.validation import check_text
@@ -34,8 +34,8 @@ _Records = list[tuple[int, dict[str, Any]]]  # each with its line
 def read(files: Sequence[Path], job: Job) -> None:
     counts: dict[int, int] = {}  # of each environment's episodes
     for path in sorted(files, key=lambda path: (len(path.name), path.name)):
-        place, records = Place(str(path)), list(job.objects(path))
-        with job.feed(path, place, "replace") as feed:
+        place, records = Place(path), list(job.objects(path))
+        with Feed(job, place, "replace") as feed:
             feed.adjust = partial(_as_episodes, records, counts, place, job)
             feed.add(np.array(list(_points(records, place, job)), dtype=POINT))
 
@@ -55,10 +55,8 @@ def _points(records: _Records, place: Place, job: Job) -> Iterator[tuple[Any, ..
         environment = job.codebook.environments.of(prompt_id(prompt))
         terms = [(f"terms/{key}", Scale.EPISODE, record[key]) for key in sorted(record) if _is_term(key, record[key])]
         for name, scale, value in ("reward", Scale.ENV_STEP, score), ("episode_reward", Scale.EPISODE, score), *terms:
-            series, env_step = (
-                job.codebook.series_code(place, line, name, scale),
-                ABSENT if scale is Scale.EPISODE else 0,
-            )
+            series = job.codebook.series_code(place, line, name, scale)
+            env_step = ABSENT if scale is Scale.EPISODE else 0
             yield series, environment, index, env_step, step, NO_TIME, as_float(value), line
 
 

@@ -4,22 +4,22 @@ Every file but the points' starts with an underscore, which makes pandas, Arrow 
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from metrana.model.errors import MetranaError
-from metrana.model.series import Scale
+from metrana.model.errors import MetranaValidationError
+from metrana.model.extras import needs_extra
 from metrana.store.runs.parts import PartRows
 from metrana.transfer import chunks
 from metrana.transfer.chunks import ABSENT, Chunk, Codebook
-from metrana.transfer.files.parquet import arrow, arrow_blocks, parquet_file
-from metrana.transfer.problems import Place
-from metrana.transfer.readers.table_layout import Options, find_layout
-from metrana.transfer.readers.table_points import table_chunks
+from metrana.transfer.files.parquet import arrow_blocks, parquet_file
+from metrana.transfer.import_job import Job
+from metrana.transfer.problems import ANOTHER_NAME, Advance, Place
+from metrana.transfer.readers.table_points import Options, find_layout, table_chunks
 from metrana.transfer.whole_runs.contents import PARTS, RUN_FIELDS, Contents, Fingerprint
 
 MANIFEST = "_metrana_runs.json"
@@ -28,62 +28,42 @@ _NEWER = "from a newer version of metrana-sql. Upgrade the package"
 _POINTS = "points"
 _TEXTS = ("run", "metric", "scale", "labels", "environment_id")
 _POSITIONS = ("episode", "env_step", "step", "rl_step")
+_FILES = {_POINTS: "points.parquet", **{part: f"_{part}.parquet" for part in PARTS}}
+FILE_NAMES = {MANIFEST, *_FILES.values()}
+_DELTAS = dict.fromkeys((*_POSITIONS, "timestamp"), "DELTA_BINARY_PACKED")
+_ENCODINGS = {"use_dictionary": _TEXTS, "column_encoding": _DELTAS}  # a dictionary of floats would lose a NaN's bits
 
 
-def file_names() -> set[str]:
-    return {MANIFEST, *map(_file_name, [_POINTS, *PARTS])}
-
-
-def _file_name(part: str) -> str:
-    return f"{'' if part == _POINTS else '_'}{part}.parquet"
-
-
-def write_archive(runs: Sequence[Contents], folder: Path, advance: Callable[[int], object]) -> None:
+def write(runs: Sequence[Contents], folder: Path, advance: Advance) -> None:
     """A row group never holds two runs."""
-    pa, pq = arrow()
-    schemas = _schemas(pa)
-    entries, groups = [], dict.fromkeys(schemas, 0)
+    with needs_extra("parquet"):
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    schemas, writers, entries, groups = _schemas(pa), {}, [], dict.fromkeys(_FILES, 0)
+
+    def add(part: str, table: Any) -> None:
+        writers[part].write_table(table, row_group_size=len(table))
+        groups[part] += 1
+
     folder.mkdir()
     with ExitStack() as stack:
-        # A dictionary of floats would not keep every NaN's bits.
-        deltas = dict.fromkeys((*_POSITIONS, "timestamp"), "DELTA_BINARY_PACKED")
-        writers = {
-            part: stack.enter_context(
-                pq.ParquetWriter(
-                    stack.enter_context((folder / _file_name(part)).open("wb")),
-                    schema,
-                    compression="zstd",
-                    store_schema=False,
-                    **({"use_dictionary": _TEXTS, "column_encoding": deltas} if part == _POINTS else {}),
-                )
-            )
-            for part, schema in schemas.items()
-        }
-
-        def write(part: str, table: Any) -> None:
-            writers[part].write_table(table, row_group_size=len(table))
-            groups[part] += 1
-
+        for part, name in _FILES.items():
+            file, how = stack.enter_context((folder / name).open("wb")), _ENCODINGS if part == _POINTS else {}
+            writer = pq.ParquetWriter(file, schemas[part], compression="zstd", store_schema=False, **how)
+            writers[part] = stack.enter_context(writer)
         for run in runs:
             first, codebook, seen = dict(groups), Codebook(), Fingerprint(run.fields)
             for part in PARTS:
                 for rows in run.rows(part):
                     seen.add_rows(part, rows)
-                    write(part, pa.Table.from_pylist([{"run": run.name, **row} for row in rows], schemas[part]))
+                    add(part, pa.Table.from_pylist([{"run": run.name, **row} for row in rows], schemas[part]))
             for chunk in run.points(codebook):
                 seen.add_points(codebook.portable(chunk))
-                write(_POINTS, pa.Table.from_arrays(_arrays(pa, run.name, chunk, codebook), schema=schemas[_POINTS]))
+                add(_POINTS, pa.Table.from_arrays(_arrays(pa, run.name, chunk, codebook), schema=schemas[_POINTS]))
                 advance(len(chunk))
-            entries.append(
-                {
-                    "name": run.name,
-                    "sibling_of": run.sibling_of,
-                    **run.fields,
-                    "points": run.size,
-                    "fingerprint": str(seen),
-                    "row_groups": {part: [first[part], groups[part]] for part in schemas},
-                }
-            )
+            entry = {"name": run.name, "sibling_of": run.sibling_of, **run.fields, "points": run.size}
+            spans = {part: [first[part], groups[part]] for part in _FILES}
+            entries.append({**entry, "fingerprint": str(seen), "row_groups": spans})
     (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "runs": entries}, indent=1), encoding="utf-8")
 
 
@@ -99,32 +79,18 @@ def _schemas(pa: Any) -> dict[str, Any]:
 
 def _arrays(pa: Any, run: str, chunk: Chunk, codebook: Codebook) -> list[Any]:
     def texts(codes: Any, names: list[str]) -> Any:
-        indices = pa.array(codes.astype(np.int32), mask=codes == ABSENT)
-        return pa.DictionaryArray.from_arrays(indices, pa.array(names, pa.string()))
+        return pa.array(names, pa.string()).dictionary_encode().take(pa.array(codes, mask=codes == ABSENT))
 
-    def of_series(describe: Callable[[Any], str]) -> Any:
-        names, codes = np.unique(np.array([describe(identity) for identity in identities], object), return_inverse=True)
-        return texts(codes[series], names.tolist())
-
-    def position(name: str, absent: Any = False) -> Any:
-        return pa.array(np.ascontiguousarray(chunk[name]), mask=(chunk[name] == ABSENT) | absent)
-
-    low, high = chunk["series"].min(), chunk["series"].max()
-    series = chunk["series"] - low
-    identities = [key.identity for key in codebook.series.keys[low : high + 1]]
-    run_level = np.array([identity.scale is Scale.ML_STEP for identity in identities])[series]
+    low, high, run_level = chunk["series"].min(), chunk["series"].max(), chunk["environment"] == ABSENT
+    series, keys = chunk["series"] - low, [key.identity for key in codebook.series.keys[low : high + 1]]
+    steps = np.where(run_level, ABSENT, chunk["step"]), np.where(run_level, chunk["step"], ABSENT)
+    names = zip(*((run, key.metric, key.scale.value, key.labels_json) for key in keys), strict=True)
     return [
-        texts(np.zeros(len(chunk)), [run]),
-        of_series(lambda identity: identity.metric),
-        of_series(lambda identity: identity.scale.value),
-        of_series(lambda identity: identity.labels_json),
+        *(texts(series, list(column)) for column in names),
         texts(chunk["environment"], codebook.environments.keys),
-        position("episode"),
-        position("step", run_level),
-        position("step", ~run_level),
-        position("rl_step"),
-        pa.array(np.ascontiguousarray(chunk["timestamp"]), pa.timestamp("ms", "UTC")),
-        pa.array(np.ascontiguousarray(chunk["value"])),
+        *(pa.array(column, mask=column == ABSENT) for column in (chunk["episode"], *steps, chunk["rl_step"])),
+        pa.array(chunk["timestamp"], pa.timestamp("ms", "UTC")),
+        pa.array(chunk["value"]),
     ]
 
 
@@ -133,56 +99,58 @@ class ArchivedRun(Contents):
         self._folder = folder
         self._groups = {part: list(range(*span)) for part, span in entry["row_groups"].items()}
         if unknown := [part for part, groups in self._groups.items() if groups and part not in (_POINTS, *PARTS)]:
-            raise Place(str(folder)).error(f"it holds {unknown[0]}, {_NEWER}")
+            raise Place(folder).error(f"it holds {unknown[0]}, {_NEWER}")
         self._fingerprint = str(entry["fingerprint"])
         self.name, self.sibling_of, self.size = entry["name"], entry["sibling_of"], int(entry["points"])
         self.fields = {field: entry[field] for field in RUN_FIELDS}
 
     def rows(self, part: str) -> Iterator[PartRows]:
         if self._groups.get(part):
-            with self._open(part) as file:
+            with parquet_file(self._folder / _FILES[part]) as file:
                 for group in self._groups[part]:
                     yield file.read_row_group(group, list(PARTS[part].columns)).to_pylist()
 
     def points(self, codebook: Codebook) -> Iterator[Chunk]:
-        place = Place(str(self._folder / _file_name(_POINTS)), "row")
-        with self._open(_POINTS) as file:
-            header = [name for name in file.schema_arrow.names if name != "run"]
+        with parquet_file(path := self._folder / _FILES[_POINTS]) as file:
+            header, place = [name for name in file.schema_arrow.names if name != "run"], Place(path, "row")
             layout = find_layout(header, Options(), place)
-            batches = (
-                batch
-                for group in self._groups[_POINTS]
-                for batch in file.iter_batches(chunks.CHUNK_POINTS, [group], header, use_threads=False)
-            )
-            yield from table_chunks(arrow_blocks(batches, header, place), layout, codebook)
+            for group in self._groups[_POINTS]:
+                batches = file.iter_batches(chunks.CHUNK_POINTS, [group], header, use_threads=False)
+                yield from table_chunks(arrow_blocks(batches, header, place), layout, codebook)
 
     def fingerprint(self) -> str:
         return self._fingerprint
 
     def verify(self) -> None:
-        if super().fingerprint() != self._fingerprint:
-            raise Place(str(self._folder)).error(
-                f"the run {self.name!r} is not as it was exported: a file is damaged or has been edited. "
-                f"To take the points as they are now, import {_file_name(_POINTS)} alone"
-            )
-
-    @contextmanager
-    def _open(self, part: str) -> Iterator[Any]:
-        path = self._folder / _file_name(part)
-        with parquet_file(path, Place(str(path))) as file:
-            if self._groups[part] and self._groups[part][-1] >= file.num_row_groups:
-                raise Place(str(path)).error("it is not as it was exported: rows are missing")
-            yield file
+        try:
+            cause = "a file is damaged or has been edited" * (super().fingerprint() != self._fingerprint)
+        except MetranaValidationError as error:
+            cause = str(error)
+        if cause:
+            how = f"To take the points as they are now, import {_FILES[_POINTS]} alone"
+            raise Place(self._folder).error(f"the run {self.name!r} is not as it was exported: {cause}. {how}")
 
 
-def read_archive(folder: Path) -> list[ArchivedRun]:
-    place = Place(str(folder / MANIFEST))
+def read(files: Sequence[Path], job: Job) -> None:
+    place = Place((folder := files[0].parent) / MANIFEST)
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["format"] == FORMAT:
-            return [ArchivedRun(folder, entry) for entry in manifest["runs"]]
-    except MetranaError:
+        if manifest["format"] != FORMAT:
+            raise place.error(f"it has format {manifest['format']}, {_NEWER}")
+        runs = [ArchivedRun(folder, entry) for entry in manifest["runs"]]
+    except MetranaValidationError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise place.error(f"it is damaged: {error!r}") from error
-    raise place.error(f"it has format {manifest['format']}, {_NEWER}")
+    if job.given_name is not None and sum(run.sibling_of is None for run in runs) > 1:
+        raise Place(folder).error(f"it holds several runs, so do without {ANOTHER_NAME}")
+    old = runs[0].name if runs else ""
+    for run in runs:
+        run.verify()
+        if job.given_name is not None:
+            run.name, run.sibling_of = (
+                name and job.given_name + (name.removeprefix(old) if name.startswith(old) else f".{name}")
+                for name in (run.name, run.sibling_of)
+            )
+    bytes_per_point = sum(path.stat().st_size for path in files) / max(sum(run.size for run in runs), 1)
+    job.destination.restore(runs, lambda points: job.advance(int(points * bytes_per_point)))

@@ -3,14 +3,17 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
 
-from metrana.model.errors import QueryNotFoundError, suggest
+from metrana.model.errors import MetranaStoreError, QueryNotFoundError, suggest
 from metrana.model.series import SeriesIdentity
 from metrana.store import tables
+from metrana.store.access import open_for_reading
+from metrana.store.location import StoreLocation
 from metrana.store.records.batch import KINDS
 from metrana.store.runs.parts import RUN_PARTS, PartRows
 from metrana.store.runs.stored_points import all_points, count_points
@@ -56,55 +59,61 @@ class StoredRun(Contents):
         return PARTS[part].read(self._connection, self._id)
 
     def points(self, codebook: Codebook) -> Iterator[Chunk]:
-        series, environments = (
-            self._connection.execute(sa.select(table.c.id, *columns).filter_by(run_id=self._id).order_by("id")).all()
-            for table, columns in (
-                (tables.series, tables.series.c["metric", "scale", "labels"]),
-                (tables.environments, [tables.environments.c.name]),
-            )
-        )
-        series_codes = [codebook.series.of(RunSeries(SeriesIdentity.from_row(*row[1:]))) for row in series]
-        environment_codes = [codebook.environments.of(row.name) for row in environments]
+        def stored(table: sa.Table, *names: str) -> Any:
+            rows = sa.select(table.c.id, *table.c[names]).filter_by(run_id=self._id)
+            return self._connection.execute(rows.order_by(table.c.id))
 
-        def coded(chunk: Chunk) -> Chunk:
-            for key, rows, codes in (
-                ("series", series, series_codes),
-                ("environment", environments, environment_codes),
-            ):
-                ids = [ABSENT, *(row.id for row in rows)]
-                chunk[key] = np.array([ABSENT, *codes])[np.searchsorted(ids, chunk[key])]
-            return chunk
-
-        waiting: list[Chunk] = []
-        for columns in all_points(self._connection, self._id):
-            waiting.append(new_chunk(len(columns["value"]), columns))
-            if sum(map(len, waiting)) >= chunks.CHUNK_POINTS:
-                yield coded(chunks.join(waiting))
-                waiting.clear()
-        if waiting:
-            yield coded(chunks.join(waiting))
+        codes = {"series": {}, "environment": {ABSENT: ABSENT}}  # by the store's ids, in their order
+        for key, *identity in stored(tables.series, "metric", "scale", "labels"):
+            codes["series"][key] = codebook.series.of(RunSeries(SeriesIdentity.from_row(*identity)))
+        for key, name in stored(tables.environments, "name"):
+            codes["environment"][key] = codebook.environments.of(name)
+        parts = (new_chunk(len(columns["value"]), columns) for columns in all_points(self._connection, self._id))
+        for first in parts:
+            waiting = [first]
+            while sum(map(len, waiting)) < chunks.CHUNK_POINTS and (part := next(parts, None)) is not None:
+                waiting.append(part)
+            chunk = chunks.join(waiting)
+            for field, by_id in codes.items():
+                chunk[field] = np.array([*by_id.values()])[np.searchsorted([*by_id], chunk[field])]
+            yield chunk
 
 
+@contextmanager
+def transaction(engine: sa.Engine, location: StoreLocation) -> Iterator[sa.Connection]:
+    """The engine's only transaction."""
+    try:
+        with engine.begin() as connection:
+            yield connection
+    except Exception as error:
+        # Bulk writes go straight to the driver, whose errors SQLAlchemy then does not wrap.
+        if isinstance(error, (sa.exc.DBAPIError, engine.dialect.loaded_dbapi.Error)):
+            raise MetranaStoreError(f"the store {location} failed: {getattr(error, 'orig', error)}") from error
+        raise
+    finally:
+        engine.dispose()
+
+
+@contextmanager
 def stored_runs(
-    connection: sa.Connection, workspace: str, project: str, names: Sequence[str] | None, *, siblings: bool = True
-) -> list[StoredRun]:
-    """The named runs, or all; each comes before its siblings."""
-    runs = tables.runs
-    columns = sa.select(*(runs.c[name] for name in ("id", "name", "sibling_of", *RUN_FIELDS)))
-    rows = connection.execute(columns.filter_by(workspace=workspace, project=project).order_by(runs.c.id)).all()
-    known = {row.name for row in rows}
-    for name in names or ():
-        if name not in known:
+    location: StoreLocation, workspace: str, project: str, names: str | Sequence[str] | None, *, siblings: bool = True
+) -> Iterator[list[StoredRun]]:
+    """The named runs, or all, as they are at one moment. Each comes before its siblings."""
+    names, chosen = [names] if isinstance(names, str) else names, dict[int, StoredRun]()
+    columns = sa.select(*tables.runs.c[("id", "name", "sibling_of", *RUN_FIELDS)]).order_by("id")
+    with transaction(open_for_reading(location), location) as connection:
+        rows = connection.execute(columns.filter_by(workspace=workspace, project=project)).all()
+        known = {row.name for row in rows}
+        if (name := next((name for name in names or () if name not in known), None)) is not None:
             raise QueryNotFoundError(f"there is no run {name!r} in the project {project!r}.{suggest(name, known)}")
-    chosen: dict[int, StoredRun] = {}
-    for row in rows:
-        parent = chosen.get(row.sibling_of)
-        asked = row.name in names if names is not None else row.sibling_of is None or siblings
-        if asked or (parent and siblings):
-            chosen[row.id] = StoredRun(connection, row, parent.name if parent else None)
-    if not chosen:
-        raise QueryNotFoundError(f"there are no runs in the project {project!r}" if names is None else "name a run")
-    return list(chosen.values())
+        for row in rows:
+            parent = chosen.get(row.sibling_of)
+            asked = row.name in names if names is not None else row.sibling_of is None or siblings
+            if asked or (parent and siblings):
+                chosen[row.id] = StoredRun(connection, row, parent.name if parent else None)
+        if not chosen:
+            raise QueryNotFoundError(f"there are no runs in the project {project!r}" if names is None else "name a run")
+        yield list(chosen.values())
 
 
 class Fingerprint:

@@ -1,35 +1,38 @@
 """Points as one long CSV file."""
 
-from collections.abc import Callable, Sequence
-from itertools import repeat
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from metrana.model.series import Scale
 from metrana.transfer.chunks import ABSENT, Codebook, split_by
-from metrana.transfer.safe_csv import guard, guarded_lines
+from metrana.transfer.problems import Advance
+from metrana.transfer.safe_csv import format_row
 from metrana.transfer.whole_runs.contents import Contents
 
 _HEADER = "run,metric,scale,labels,environment_id,episode,env_step,step,rl_step,timestamp_ms,value\n"
+_ROWS_PER_WRITE = 5_000
+_STEPS = {Scale.ML_STEP: ",%d", Scale.EPISODE: ",", Scale.ENVIRONMENT_STEP: "%d,"}  # under env_step and step
 
 
-def write_csv(runs: Sequence[Contents], path: Path, advance: Callable[[int], object]) -> None:
+def write_csv(runs: Sequence[Contents], path: Path, advance: Advance) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         file.write(_HEADER)
         for run in runs:
-            codebook = Codebook()
+            codebook, names = Codebook(), list[str]()
             for chunk in run.points(codebook):
-                environments = np.array([*map(guard, codebook.environments.keys), ""], dtype=object)
+                # The numbers need no quotes, so the CSV writer sees each name only once.
+                names += (format_row([name, ""])[:-1] for name in codebook.environments.keys[len(names) :])
+                environments = np.array([*names, ","], dtype=object)
                 for code, points in split_by(chunk, chunk["series"]):
-                    series = codebook.series.keys[code].identity
-                    names = (run.name, series.metric, series.scale.value, series.labels_json if series.labels else "")
-                    episode, step = (
-                        repeat("") if points[name][0] == ABSENT else points[name].tolist()
-                        for name in ("episode", "step")
-                    )
-                    steps = (repeat(""), step) if series.scale is Scale.ML_STEP else (step, repeat(""))
-                    numbers = (points[name].tolist() for name in ("rl_step", "timestamp", "value"))
-                    start = [*map(repeat, map(guard, names)), environments[points["environment"]].tolist()]
-                    file.writelines(guarded_lines(zip(*start, episode, *steps, *numbers, strict=False)))
+                    key = codebook.series.keys[code].identity
+                    start = format_row([run.name, key.metric, key.scale.value, key.labels_json if key.labels else ""])
+                    fields = [name for name in ("episode", "step") if points[name][0] != ABSENT]
+                    place = f"{'%d' * ('episode' in fields)},{_STEPS[key.scale]}"
+                    line = f"{start[:-1].replace('%', '%%')},%s{place},%d,%d,%r\n"
+                    for part in np.array_split(points, len(points) // _ROWS_PER_WRITE + 1):
+                        numbers = (part[name] for name in (*fields, "rl_step", "timestamp", "value"))
+                        cells = np.stack([environments[part["environment"]], *numbers], axis=1, dtype=object)
+                        file.write(line * len(part) % tuple(cells.ravel().tolist()))
                 advance(len(chunk))
