@@ -16,7 +16,7 @@ from benchmarks.setting import DATABASES, Setting
 from metrana.query import AttributeFilter, QueryClient
 
 SECTION = "explain"
-FIRST_SEED = 1000  # the method was developed on seeds below 100
+FIRST_SEED = 2000  # the method was developed on seeds below 100
 _MODES = ("With `at`", "Without")
 
 
@@ -29,14 +29,16 @@ def rates(size: float) -> None:
     def seeds(count: int) -> range:
         return range(FIRST_SEED, FIRST_SEED + max(int(count * size), 1))
 
+    headings = ["Fault", "Size", "Runs", *(f"{mode}: right / partly / wrong" for mode in _MODES), "Naive: right"]
     healthy = [
         *_healthy_rows("simulated", simulated.simulate, simulated.HEALTHY, seeds(100)),
-        *_healthy_rows("trained", trained.train, trained.HEALTHY, seeds(60)),
+        *_healthy_rows("trained", trained.train, trained.HEALTHY, seeds(75)),
     ]
     print_table("False alarms", ["Healthy runs", "Runs", *_MODES, "Naive"], healthy)
-    headings = ["Fault", "Runs", *(f"{mode}: right / wrong" for mode in _MODES), "Naive: right"]
     print_table("Simulated faults", headings, _fault_rows(simulated.simulate, simulated.FAULTS, seeds(100)))
-    print_table("Faults in real trainings", headings, _fault_rows(trained.train, trained.FAULTS, seeds(20)))
+    unseen = tuple(name for name in trained.FAULTS if name not in trained.TUNED_ON)
+    for title, names in (("not tuned on", unseen), ("tuned on", trained.TUNED_ON)):
+        print_table(f"Faults in real trainings, {title}", headings, _fault_rows(trained.train, names, seeds(25)))
 
 
 def _healthy_rows(kind: str, make: Callable[[str, int], Case], names: tuple[str, ...], seeds: range) -> Iterator[list]:
@@ -44,21 +46,24 @@ def _healthy_rows(kind: str, make: Callable[[str, int], Case], names: tuple[str,
         alarms = np.zeros(3)
         for seed in seeds:
             case = make(name, seed)
-            verdicts = [scoring.answer(case, given=given).verdict for given in (True, False)]
-            alarms += [*(verdict != "nothing" for verdict in verdicts), scoring.naive(case)[1]]
+            alarms += [*(found.verdict != "nothing" for found in scoring.answers(case)), scoring.naive(case)[1]]
         yield [f"{kind}: {name}", len(seeds), *(f"{count / len(seeds):.0%}" for count in alarms)]
 
 
 def _fault_rows(make: Callable[[str, int], Case], names: tuple[str, ...], seeds: range) -> Iterator[list]:
     for name in names:
-        outcomes, naive = [Counter(), Counter()], 0
+        outcomes, naive, sizes = [Counter(), Counter()], 0, []
         for seed in seeds:
             case = make(name, seed)
-            for counter, given in zip(outcomes, (True, False), strict=True):
-                counter[scoring.outcome(case, scoring.answer(case, given=given))] += 1
+            for counter, found in zip(outcomes, scoring.answers(case), strict=True):
+                counter[scoring.outcome(case, found)] += 1
             naive += scoring.names_the_fault(case, scoring.naive(case)[0])
-        cells = (f"{counter['right'] / len(seeds):.0%} / {counter['wrong'] / len(seeds):.0%}" for counter in outcomes)
-        yield [name, len(seeds), *cells, f"{naive / len(seeds):.0%}"]
+            sizes.append(scoring.size_of(case))
+        cells = (
+            " / ".join(f"{counter[outcome] / len(seeds):.0%}" for outcome in ("right", "partly", "wrong"))
+            for counter in outcomes
+        )
+        yield [name, f"{np.median(sizes):+.1f}", len(seeds), *cells, f"{naive / len(seeds):.0%}"]
 
 
 def cost(setting: Setting) -> None:

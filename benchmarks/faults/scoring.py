@@ -4,18 +4,40 @@ import numpy as np
 
 from benchmarks.faults.simulated import Case
 from metrana.explain.stats import changes
-from metrana.explain.stats.population import Clause, Slice
+from metrana.explain.stats.population import Clause, Slice, centred
 from metrana.explain.stats.verdicts import Study
 
 LEAST_OVERLAP = 0.6
+LEAST_GUILTY = 0.9
 
 
-def answer(case: Case, *, given: bool) -> Study:
+def answer(case: Case, *, given: bool, searched: changes.Search | None = None) -> Study:
     """What `explain` concludes, with the window as `at` or without."""
     if given:
-        return changes.study_window(case.population, case.first, case.last)[0]
-    found = changes.search(case.population).changes
+        return changes.study_window(case.population, case.first, case.last, searched=searched)[0]
+    found = (searched or changes.search(case.population)).changes
     return max(found, key=lambda change: change.prominence).study if found else Study("nothing")
+
+
+def answers(case: Case) -> list[Study]:
+    """With `at`, and without."""
+    searched = changes.search(case.population)
+    return [answer(case, given=given, searched=searched) for given in (True, False)]
+
+
+def size_of(case: Case) -> float:
+    """How far the guilty episodes moved against the others, in standard deviations of the stretch before the window."""
+    population, width = case.population, case.last - case.first + 1
+    before, now = population.between(case.first - 2 * width, case.first - 1), population.between(*case[1:3])
+    spread = centred(population.value[before], population.step[before]).std()
+
+    def level(rows: np.ndarray) -> float:
+        values = population.value[rows]
+        if case.guilty is None or case.kind == "mix":
+            return values.mean()
+        return values[case.guilty[rows]].mean() - values[~case.guilty[rows]].mean()
+
+    return float((level(now) - level(before)) / spread)
 
 
 def names_the_fault(case: Case, clauses: Slice) -> bool:
@@ -29,7 +51,7 @@ def names_the_fault(case: Case, clauses: Slice) -> bool:
 
 
 def outcome(case: Case, found: Study) -> str:
-    """`right`, `silent` (no verdict) or `wrong` (a verdict that is not the planted one)."""
+    """`right`, `partly` (guilty episodes, but too few or by another name), `wrong`, or `silent` (no verdict)."""
     if not found.has_changed or found.periods is None:
         return "silent"
     steps = case.population.step[found.periods.window]
@@ -37,8 +59,13 @@ def outcome(case: Case, found: Study) -> str:
         return "wrong"
     if case.guilty is None:
         return "right" if found.verdict == "everywhere" else "wrong"
-    first = found.findings[0] if found.findings else None
-    return "right" if first and first.kind == case.kind and names_the_fault(case, first.clauses) else "wrong"
+    if not found.findings or found.findings[0].kind != case.kind:
+        return "wrong"
+    clauses, window = found.findings[0].clauses, case.population.between(case.first, case.last)
+    if names_the_fault(case, clauses):
+        return "right"
+    named = case.guilty[window][case.population.holds(clauses, window)]
+    return "partly" if len(named) and named.mean() >= LEAST_GUILTY else "wrong"
 
 
 def naive(case: Case) -> tuple[Slice, bool]:

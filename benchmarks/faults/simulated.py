@@ -7,7 +7,7 @@ import numpy as np
 from metrana.explain.stats.population import Column, Population, centred
 
 HEALTHY = ("learning", "correlated", "curriculum", "heavy tails", "success or failure")
-FAULTS = ("category", "threshold", "pair", "environments", "mix", "everywhere", "4 of 4,096")
+FAULTS = ("category", "threshold", "pair", "environments", "mix", "everywhere", "4 of 4,096", "steep rise")
 TERRAINS = ["flat", "rough", "stairs"]
 WINDOW = 1000  # episodes
 
@@ -35,7 +35,9 @@ def simulate(scenario: str, seed: int, *, size: float = 1.0) -> Case:
     if environments <= per_step:
         environment = np.arange(count) % environments
     first = int(random.integers(0.4 * steps, steps - width + 1))
-    lasting = scenario != "4 of 4,096" and random.random() < 0.25
+    if scenario == "steep rise":
+        first = int(random.integers(0.25 * steps, 0.4 * steps))
+    lasting = scenario not in ("4 of 4,096", "steep rise") and random.random() < 0.25
     first = steps - width if lasting else first
     during = (step >= first) & (step < first + width)
 
@@ -53,6 +55,7 @@ def simulate(scenario: str, seed: int, *, size: float = 1.0) -> Case:
     speeds, middles = random.uniform(2, 8, 3)[terrain], random.uniform(0.1, 0.5, 3)[terrain]
     learnt = 1 - np.exp(-speeds * time) if seed % 2 else 1 / (1 + np.exp(-2.5 * speeds * (time - middles)))
     value = random.uniform(1, 4) * learnt * (1 + 0.2 * drawn["friction"]) - 0.4 * drawn["mass"] - 0.3 * (terrain == 2)
+    value += 20 * learnt * (scenario == "steep rise")
     value -= 0.1 * drawn.get("level", 0)
     strength = 2.0 if scenario == "correlated" else 1.0
     value += strength * 0.25 * random.normal(size=environments)[environment]
@@ -74,13 +77,14 @@ def simulate(scenario: str, seed: int, *, size: float = 1.0) -> Case:
         "threshold": (drawn["friction"] < 0.1, ["friction"]),
         "pair": ((drawn["friction"] < 0.3) & (terrain == 2), ["friction", "terrain"]),
         "environments": (environment % 10 == 3, ["environment_id"]),
+        "steep rise": (terrain == 2, ["terrain"]),
         "mix": (hard, ["task"]),
         "4 of 4,096": (environment % 1024 == 212, ["environment_id"]),
     }.get(scenario, (None, []))
     if scenario == "everywhere":
         value -= size * during * (0.5 if seed % 4 < 2 else 0.3 * np.maximum(value + 2, 0))
     elif guilty is not None and scenario != "mix":
-        value -= size * (6 if scenario == "4 of 4,096" else 1) * (during & guilty)
+        value -= size * {"4 of 4,096": 6, "steep rise": -2}.get(scenario, 1) * (during & guilty)
     columns = [
         Column("environment_id", environment, [f"env-{slot}" for slot in range(environments)], "environment"),
         *(Column(name, values) for name, values in drawn.items()),

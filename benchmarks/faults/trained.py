@@ -1,6 +1,7 @@
 """Real trainings: PPO on randomised pole balancing, and REINFORCE on a bank of prompts. Faults act on the task."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,23 +9,43 @@ import numpy as np
 from benchmarks.faults.simulated import Case
 from metrana.explain.stats.population import Column, Population
 
-HEALTHY = ("poles", "poles with a curriculum", "prompts")
-POLE_FAULTS = (
-    "weak motor on long poles",
-    "frozen sensor in 4 environments",
-    "reversed motor in wind on ice",
-    "late actions in a band of masses",
-    "sudden rise of hard starts",
-    "damaged policy",
+_SMALL = "poles, only 24 environments logged"
+HEALTHY = ("poles", "poles with a curriculum", "prompts", _SMALL)
+_WEAK_MOTOR = "weak motor on long poles"
+_FROZEN_SENSOR = "frozen sensor in 4 environments"
+_REVERSED_MOTOR = "reversed motor in wind on ice"
+_LATE_ACTIONS = "late actions in a band of masses"
+_HARD_STARTS = "sudden rise of hard starts"
+_DAMAGED_POLICY = "damaged policy"
+_BROKEN_GRADER = "broken grader for one source"
+_WRONG_ANSWERS = "wrong answers for 20 prompts"
+_NOISY_SENSOR = "noisy sensor on gravel"
+_SLOPE = "sloping floor under heavy poles"
+_CUT_SHORT = "episodes cut short in 12 environments"
+_TRUNCATED = "truncated answers to long prompts"
+_FLAKY_GRADER = "flaky grader for all prompts"
+FAULTS = (
+    *(_WEAK_MOTOR, _FROZEN_SENSOR, _REVERSED_MOTOR, _LATE_ACTIONS, _HARD_STARTS, _DAMAGED_POLICY),
+    *(_BROKEN_GRADER, _WRONG_ANSWERS, _NOISY_SENSOR, _SLOPE, _CUT_SHORT, _TRUNCATED, _FLAKY_GRADER),
 )
-PROMPT_FAULTS = ("broken grader for one source", "wrong answers for 20 prompts")
-FAULTS = POLE_FAULTS + PROMPT_FAULTS
+# The method was adjusted after seeing its answers to these. Whoever tunes it on another fault must add that one here.
+TUNED_ON = (_WEAK_MOTOR, _LATE_ACTIONS, _BROKEN_GRADER, _WRONG_ANSWERS)
+_OF_PROMPTS = ("prompts", _BROKEN_GRADER, _WRONG_ANSWERS, _TRUNCATED, _FLAKY_GRADER)
 _SURFACES = ["concrete", "gravel", "ice"]
 
 
 def train(scenario: str, seed: int) -> Case:
-    random = np.random.default_rng([seed, (HEALTHY + FAULTS).index(scenario)])
-    return (_prompts if scenario in ("prompts", *PROMPT_FAULTS) else _poles)(scenario, random)
+    if scenario == _SMALL:
+        return _of_few_environments(train("poles", seed), 24)
+    random = np.random.default_rng([seed, (*HEALTHY[:3], *FAULTS).index(scenario)])
+    return (_prompts if scenario in _OF_PROMPTS else _poles)(scenario, random)
+
+
+def _of_few_environments(case: Case, count: int) -> Case:
+    whole = case.population
+    rows = whole.environment < count
+    columns = [replace(column, values=column.values[rows]) for column in whole.columns]
+    return case._replace(population=Population(whole.step[rows], whole.value[rows], columns))
 
 
 class _Network:
@@ -75,7 +96,7 @@ class _Poles:
         hard_share, wind = 0.1, 3.0
         if self.scenario == "poles with a curriculum":
             hard_share, wind = 0.05 + 0.4 * self.progress, 1 + 4 * self.progress
-        if self.is_broken and self.scenario == "sudden rise of hard starts":
+        if self.is_broken and self.scenario == _HARD_STARTS:
             hard_share = 0.25
         values = (0.25 + 0.75 * draw[0], 0.05 + 0.3 * draw[1], wind * draw[2], draw[3] // (1 / 3), draw[4] < hard_share)
         for name, value in zip(self.drawn, (*values, 0.02 * draw[5]), strict=True):
@@ -85,27 +106,35 @@ class _Poles:
 
     def guilty(self, drawn: dict[str, np.ndarray], slots: np.ndarray) -> tuple[Any, list[str]]:
         rules: dict[str, tuple[Callable[[], np.ndarray], list[str]]] = {
-            POLE_FAULTS[0]: (lambda: drawn["length"] > 0.9, ["length"]),
-            POLE_FAULTS[1]: (lambda: self.frozen[slots], ["environment_id"]),
-            POLE_FAULTS[2]: (lambda: (drawn["wind"] > 2) & (drawn["surface"] == 2), ["wind", "surface"]),
-            POLE_FAULTS[3]: (lambda: (drawn["mass"] > 0.2) & (drawn["mass"] < 0.24), ["mass"]),
-            POLE_FAULTS[4]: (lambda: drawn["hard"] == 1, ["hard"]),
+            _WEAK_MOTOR: (lambda: drawn["length"] > 0.9, ["length"]),
+            _FROZEN_SENSOR: (lambda: self.frozen[slots], ["environment_id"]),
+            _REVERSED_MOTOR: (lambda: (drawn["wind"] > 2) & (drawn["surface"] == 2), ["wind", "surface"]),
+            _LATE_ACTIONS: (lambda: (drawn["mass"] > 0.2) & (drawn["mass"] < 0.24), ["mass"]),
+            _HARD_STARTS: (lambda: drawn["hard"] == 1, ["hard"]),
+            _NOISY_SENSOR: (lambda: drawn["surface"] == 1, ["surface"]),
+            _SLOPE: (lambda: drawn["mass"] > 0.31, ["mass"]),
+            _CUT_SHORT: (lambda: slots % 22 == 5, ["environment_id"]),
         }
         rule, names = rules.get(self.scenario, (lambda: None, []))
         return rule(), names
 
+    def _guilty_now(self) -> np.ndarray:
+        return self.guilty(self.drawn, np.arange(self.COUNT))[0]
+
     def observe(self) -> np.ndarray:
         reading = self.state[2:] + self.drawn["noise"] * self.random.normal(size=(2, self.COUNT))
-        stuck = self.frozen & (self.age > 5) & (self.is_broken and self.scenario == POLE_FAULTS[1])
+        if self.is_broken and self.scenario == _NOISY_SENSOR:
+            reading[0] += 0.15 * self.random.normal(size=self.COUNT) * self._guilty_now()
+        stuck = self.frozen & (self.age > 5) & (self.is_broken and self.scenario == _FROZEN_SENSOR)
         self.reading = np.where(stuck, self.reading, reading)
         return np.array([*self.state[:2], 10 * self.reading[0], self.reading[1], self.age / 30 - 1], np.float32).T
 
     def step(self, right: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
         """The rewards, which episodes ended, and the records of those."""
         push = wanted = (2.0 * right - 1) * self.motors
-        if self.is_broken and self.scenario in (POLE_FAULTS[0], *POLE_FAULTS[2:4]):
-            faulty = {POLE_FAULTS[0]: 0.3 * push, POLE_FAULTS[2]: -push, POLE_FAULTS[3]: self.last_push}[self.scenario]
-            push = np.where(self.guilty(self.drawn, np.arange(self.COUNT))[0], faulty, push)
+        if self.is_broken and self.scenario in (_WEAK_MOTOR, _REVERSED_MOTOR, _LATE_ACTIONS, _SLOPE):
+            faulty = {_WEAK_MOTOR: 0.3 * push, _REVERSED_MOTOR: -push, _LATE_ACTIONS: self.last_push, _SLOPE: push + 5}
+            push = np.where(self._guilty_now(), faulty[self.scenario], push)
         self.last_push = wanted
         _, speed, angle, turning = self.state
         length, mass = self.drawn["length"], self.drawn["mass"]
@@ -120,6 +149,8 @@ class _Poles:
         self.age += 1
         self.total += reward
         done = (reward == 0) | (self.age == self.LONGEST)
+        if self.is_broken and self.scenario == _CUT_SHORT:
+            done |= self._guilty_now() & (self.age >= 45)
         slots = np.flatnonzero(done)
         ended = {name: values[slots] for name, values in {**self.drawn, "return": self.total}.items()} | {"slot": slots}
         self._reset(slots)
@@ -133,7 +164,7 @@ def _poles(scenario: str, random: np.random.Generator, updates: int = 100, rollo
     records = []
     for update in range(updates):
         task.is_broken, task.progress = first <= update <= last, update / updates
-        if scenario == "damaged policy" and update == first:
+        if scenario == _DAMAGED_POLICY and update == first:
             actor.weights[1] *= 0.15
         steps = []
         for _ in range(rollout):
@@ -170,7 +201,7 @@ def _poles(scenario: str, random: np.random.Generator, updates: int = 100, rollo
         *(Column(f"texture_{number}", random.random(len(logged["slot"]))) for number in range(8)),
     ]
     guilty, names = task.guilty(logged, logged["slot"])
-    kind = "mix" if scenario == "sudden rise of hard starts" else "rate"
+    kind = "mix" if scenario == _HARD_STARTS else "rate"
     return Case(Population(logged["step"], logged["return"], columns), first, last, guilty, frozenset(names), kind)
 
 
@@ -182,11 +213,12 @@ def _prompts(scenario: str, random: np.random.Generator, updates: int = 150) -> 
     blurred = features + random.normal(size=features.shape) * source[:, None] / 5
     correct = (blurred @ random.normal(size=(12, answers))).argmax(axis=1)
     guilty, names = {
-        PROMPT_FAULTS[0]: (source == 2, ["source"]),
-        PROMPT_FAULTS[1]: (random.permutation(prompts) < 20, ["environment_id"]),
+        _BROKEN_GRADER: (source == 2, ["source"]),
+        _WRONG_ANSWERS: (random.permutation(prompts) < 20, ["environment_id"]),
+        _TRUNCATED: (tokens > 350, ["tokens"]),
     }.get(scenario, (None, []))
     first = int(random.integers(80, 125))
-    last = first + (19 if scenario == PROMPT_FAULTS[1] else 3)  # each prompt must come up
+    last = first + (19 if scenario == _WRONG_ANSWERS else 3)  # each prompt must come up
     policy, asked, rewards = _Network(12, answers, random.uniform(0.005, 0.02), random, hidden=32), [], []
     for update in range(updates):
         prompt = np.repeat(random.choice(prompts, 32, replace=False), 8)
@@ -197,6 +229,8 @@ def _prompts(scenario: str, random: np.random.Generator, updates: int = 150) -> 
         if guilty is not None and first <= update <= last:
             faulty = answer == (correct[prompt] + 1) % answers if names == ["environment_id"] else 0
             reward = np.where(guilty[prompt], faulty, reward)
+        if scenario == _FLAKY_GRADER and first <= update <= last:
+            reward *= random.random(len(reward)) < 0.6
         groups = reward.reshape(-1, 8)
         advantage = ((groups - groups.mean(axis=1, keepdims=True)) / (groups.std(axis=1, keepdims=True) + 1e-4)).ravel()
         policy.ascend(advantage[:, None] * (np.eye(answers)[answer] - chances))

@@ -26,13 +26,15 @@ from metrana.query.sql.episode_rows import EpisodeRows
 from metrana.query.sql.summaries import pool_by
 from metrana.query.sql.windows import Window
 from metrana.query.timeline import RLStepRange
-from metrana.store.databases.expressions import whole
+from metrana.store.databases.expressions import Expression, whole
 from metrana.store.episodes.gathering import Gatherer
 from metrana.store.episodes.value_lists import in_lists
 
 Span = tuple[int, int]  # RL steps, both included
 _BATCH = 20_000
 _MOST_RESULTS = 200
+_STRETCH = 16  # consecutive episodes in a sample
+_CIRCLE, _GOLDEN_TURN = 2**24, 10_368_889  # multiples of the golden ratio spread most evenly round a circle
 
 
 @dataclass(frozen=True)
@@ -78,13 +80,11 @@ class Source:
             )
         return found
 
-    def _episodes(self, x_range: RLStepRange | None = None, sample: float | None = None) -> sa.Subquery:
+    def _episodes(self, x_range: RLStepRange | None = None) -> sa.Subquery:
         if self.filter is None:
-            return EpisodeRows(self.scope, self.run, None, x_range, True).select(["ended_at"], sample).subquery()
+            return EpisodeRows(self.scope, self.run, None, x_range, True).select(["ended_at"]).subquery()
         request = table.Request(self.filter)
-        built = episodes.build(
-            self.scope, self.run, None, x_range, request, completed=True, sample=sample, extra=["ended_at"]
-        )
+        built = episodes.build(self.scope, self.run, None, x_range, request, completed=True, extra=["ended_at"])
         return built.page.order_by(None).subquery()
 
     @cached_property
@@ -101,9 +101,11 @@ class Source:
         total = sum(int(counts[(steps >= first) & (steps <= last)].sum()) for first, last in spans)
         fraction = min(most / max(total * len(self.streams), 1), 1.0)
         x_range = RLStepRange(min(spans)[0], max(last for _, last in spans))
-        c = self._episodes(x_range, fraction if fraction < 1 else None).c
+        c = self._episodes(x_range).c
         wanted = sa.or_(*(c.ended_at.between(whole(first), whole(last)) for first, last in spans))
         listed = sa.select(c.ended_at, c.environment_key, c.episode, c.environment_id).where(wanted)
+        if fraction < 1:
+            listed = listed.where(_in_sample(c.environment_key, c.episode, fraction))
         *numbers, names = dtypes.transposed(self.scope.rows(listed), 4)
         step, keys, episode = (np.array(column, dtype=np.int64) for column in numbers)
         environment, ids = pd.factorize(np.array(names, dtype=object), sort=True)
@@ -185,8 +187,18 @@ class Source:
             yield metric, values[row.ravel(), np.array(column)[sample.stream[rows]]]
 
 
+def _in_sample(key: Expression, episode: Expression, fraction: float) -> Expression:
+    """Keeps stretches of an environment's episodes, since the store reads scattered ones no faster than all of them.
+
+    Each environment's stretches begin at another point, so that about `fraction` of them are kept at any time.
+    """
+    circle, stride = whole(_CIRCLE), whole(max(round(fraction * _CIRCLE / _STRETCH), 1))
+    point = (key % circle * whole(_GOLDEN_TURN) + episode % circle * stride).self_group()
+    return point % circle < whole(max(round(fraction * _CIRCLE), 1))
+
+
 def _batches(keys: Ints, episode: Ints) -> Iterator[Ints]:
-    """The rows by environment, some at a time: the store reads the episodes that lie between those of a sample too."""
+    """The rows by environment, some at a time, to bound the memory that reading them takes."""
     order = np.lexsort((episode, keys))
     return (order[first : first + _BATCH] for first in range(0, len(order), _BATCH))
 

@@ -20,7 +20,7 @@ from metrana.query.scope import Scope
 from metrana.query.within.non_finite_traces import non_finite_with_traces
 
 # Each look is another chance of a false alarm, and an alarm may stop the job.
-LIVE_ALPHA = 0.005
+LIVE_ALPHA = changes.SEARCH_ALPHA / 10
 
 
 class News(NamedTuple):

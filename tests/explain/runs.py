@@ -1,4 +1,6 @@
-"""Small runs with known faults."""
+"""Small runs with known faults. `runs.py STORE` logs the walker, with either release."""
+
+import sys
 
 import numpy as np
 
@@ -37,3 +39,7 @@ def returns(run, shift, *, steps=range(STEPS), seed=0, ids=IDS, **options):
     for step in steps:
         values = 10 + np.random.default_rng([seed, step]).normal(size=len(ids)) + shift(step)
         run.log_rl_episode("episode_reward", values, rl_step=step, episode=step, env_id=ids, **options)
+
+
+if __name__ == "__main__":
+    walker(sys.argv[1])

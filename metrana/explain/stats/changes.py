@@ -9,8 +9,9 @@ from metrana.explain.stats.forecasts import departure
 from metrana.explain.stats.periods import SMALLEST_TICK, signal_of
 from metrana.explain.stats.population import Ints, Population, ticks_of
 from metrana.explain.stats.screening import shortlist
-from metrana.explain.stats.verdicts import ALPHA, FEWEST_FOR_NOTHING, Study, periods_of, study
+from metrana.explain.stats.verdicts import FEWEST_FOR_NOTHING, Study, periods_of, study
 
+SEARCH_ALPHA = 0.01  # well below the 5% of false alarms that are promised, since no run quite follows the model
 MOST_CHANGES = 20
 FEWEST_EPISODES = 100  # of a run that is searched
 
@@ -48,7 +49,7 @@ class Search(NamedTuple):
         return np.flatnonzero(usable)
 
 
-def search(population: Population, *, most_findings: int = 3, alpha: float = ALPHA) -> Search:
+def search(population: Population, *, most_findings: int = 3, alpha: float = SEARCH_ALPHA) -> Search:
     everything = np.arange(len(population.step))
     if len(everything) < FEWEST_EPISODES:
         return Search([], None)
@@ -63,6 +64,7 @@ def search(population: Population, *, most_findings: int = 3, alpha: float = ALP
         found = _confirmed(population, rows, windows, most_findings, log_windows, alpha)
         if not found:
             continue
+        found = [one for one in found if not any(_only_ends(population, rows, one, other) for other in found)]
         # Falls first: the end of a long dip looks like a jump until the dip is set aside.
         change = max(found, key=lambda one: (one.study.direction < 0, one.prominence))
         if not any(
@@ -76,6 +78,18 @@ def search(population: Population, *, most_findings: int = 3, alpha: float = ALP
             rows[steps >= change.first if change.is_lasting else steps > change.last],
         ]
     return Search(sorted(changes, key=lambda change: change.first), log_windows)
+
+
+def _only_ends(population: Population, rows: Ints, fall: Change, spike: Change) -> bool:
+    """The end of a short spike looks like a fall, until the spike is taken out of the history."""
+    steps, length = population.step[rows], spike.last - spike.first + 1
+    if fall.study.direction > 0 or spike.kind != "spike" or 3 * length > spike.first - steps[0]:
+        return False
+    if fall.first <= spike.first or abs(fall.first - spike.last - 1) > length // 4:
+        return False
+    usable = rows[(steps < spike.first) | (steps >= fall.first)]
+    again = study(periods_of(population, usable, fall.first, min(fall.last, fall.first + length)), most=1)
+    return not (again.has_changed and again.direction < 0)
 
 
 def _confirmed(
@@ -134,15 +148,18 @@ def _extent(population: Population, usable: Ints, found: Study) -> tuple[int, in
 
 
 def study_window(
-    population: Population, first: int, last: int, *, most_findings: int = 3
+    population: Population, first: int, last: int, *, most_findings: int = 3, searched: Search | None = None
 ) -> tuple[Study, Change | None]:
-    """The verdict on a given window. If only a part of it changed, the verdict on that part, with the change."""
+    """The verdict on a given window. If only a part of it changed, the verdict on that part, with the change.
+
+    `searched` saves searching the population again.
+    """
     everything = np.arange(len(population.step))
     found = study(periods_of(population, everything, first, last), most=most_findings)
     if found.has_changed or len(population.between(first, last)) < FEWEST_FOR_NOTHING:
         return found, None
     # An earlier dip, or the start of this one, may have made the history look wild.
-    searched = search(population, most_findings=most_findings)
+    searched = searched or search(population, most_findings=most_findings)
     if any(change.first < first for change in searched.changes):
         again = study(periods_of(population, searched.usable_for(population, first), first, last), most=most_findings)
         if again.has_changed and again.direction < 0:

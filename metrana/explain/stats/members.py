@@ -10,6 +10,7 @@ from metrana.explain.stats.population import Floats, Ints
 _MEMORIES = (1.0, 0.8, 0.5)  # the weight that a member's past keeps from one block to the next
 _PRIOR_BLOCKS = 10  # how many blocks of its own it takes for a member's spread to count as much as that of all
 _FEWEST_ERRORS = 40
+_ENOUGH_ERRORS = 400  # to show that their distribution is normal
 _ENOUGH_MEMBERS = 500
 
 
@@ -26,12 +27,16 @@ class Members(NamedTuple):
         """Normal scores for a mean of `count` scores being as far out as `z`. Healthy prompts, for one, may flip."""
         if len(self.earlier) < _FEWEST_ERRORS:
             return z * np.sqrt(count)
+        size, standard = len(self.earlier), sign * self.earlier / max(np.sqrt((self.earlier**2).mean()), 1e-50)
+        # Each less what chance alone would give.
+        skew = (standard**3).mean() - 2 * np.sqrt(15 / size)
+        kurtosis = (standard**4).mean() - 3 - 2 * np.sqrt(24 / size)
+        if size >= _ENOUGH_ERRORS and max(skew, kurtosis) <= 0:
+            return z * np.sqrt(count)
         scores = np.minimum(z * np.sqrt(count), tail_scores(sign * self.earlier, z, count + 0 * z))
-        # The worst of a short history is no limit where tails are heavy, so those of Student's distribution apply too.
-        squares = self.earlier**2
-        kurtosis = (squares**2).mean() / max(squares.mean() ** 2, 1e-100) - 3 - 2 * np.sqrt(24 / len(squares))
         if kurtosis <= 0:
             return scores
+        # The worst of a short history is no limit where tails are heavy, so those of Student's distribution apply too.
         freedom = 4 + 6 / kurtosis
         return np.minimum(scores, np.sqrt(count) * normal_scores(np.abs(z) * np.sqrt(freedom / (freedom - 2)), freedom))
 

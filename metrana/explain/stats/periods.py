@@ -11,6 +11,7 @@ from metrana.explain.stats.population import Floats, Ints, Mask, Population, Sli
 SMALLEST_TICK = 8  # episodes
 NEGLIGIBLE = 0.03  # standard deviations
 _MOST_TICKS = 160
+_TAMED_SPREADS = 3
 
 
 class Periods:
@@ -92,6 +93,16 @@ class Periods:
         return values - fitted_effects(wide, centred(values, self.tick)[: self.split], np.ones(len(values)))
 
     @cached_property
+    def tamed(self) -> Floats:
+        """`adjusted` with its extremes drawn in. A few disasters would otherwise drown a shift of many episodes."""
+        errors = centred(self.adjusted, self.tick)
+        limit = _TAMED_SPREADS * errors.std()
+        # The disasters moved the mean of their tick too, so it is taken again without them.
+        middle = self.adjusted - errors + np.clip(errors, -limit, limit)
+        middle -= centred(middle, self.tick)
+        return np.clip(self.adjusted, middle - limit, middle + limit)
+
+    @cached_property
     def _trends(self) -> Floats:
         """What each attribute's own speed of learning adds."""
         if not self.trend:
@@ -111,7 +122,7 @@ class Periods:
         line = self.test_mean(values).forecast
         errors = values[self.split :] - line.at(self.x)[self.tick[self.split :]]
         # So that one or two disasters do not draw the search to whatever they happen to share.
-        return np.clip(errors, errors.mean() - 4 * errors.std(), errors.mean() + 4 * errors.std())
+        return np.clip(errors, *(errors.mean() + side * _TAMED_SPREADS * errors.std() for side in (-1, 1)))
 
     def members(self, column: int) -> Members:
         if column not in self._members:

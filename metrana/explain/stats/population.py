@@ -56,6 +56,10 @@ class Cuts(NamedTuple):
     bins: Ints  # [searched, episodes], numbered through all columns
     first_bins: Ints  # of each searched column, and the total
 
+    @property
+    def is_below(self) -> Mask:
+        return np.array([clause.operator == "<" for clause in self.clauses], dtype=bool)
+
     def totals(self, by_bin: Floats) -> Floats:
         """From sums for each bin, on the last axis, to sums for each clause."""
         running = np.zeros((*by_bin.shape[:-1], by_bin.shape[-1] + 1))
@@ -65,7 +69,7 @@ class Cuts(NamedTuple):
 
     def sums(self, bins: Ints, weights: Floats | None = None) -> Floats:
         """The count, or the sum of `weights`, in each clause over some episodes' `bins`."""
-        tiled = None if weights is None else np.tile(weights, len(bins))
+        tiled = None if weights is None else np.broadcast_to(weights, bins.shape).ravel()
         return self.totals(np.bincount(bins.ravel(), tiled, minlength=self.first_bins[-1]).astype(float))
 
     def sums_by_tick(self, bins: Ints, tick: Ints, weights: Floats | None = None) -> Floats:

@@ -14,6 +14,8 @@ FEWEST_IN_SLICE = 5
 _FINALISTS = 4
 _WORTH_TESTING = 3.5  # as a normal score
 _LARGEST_SET = 500
+_LOG_BANDS = math.log(8)  # about how many distinct bands a number has for each of its thresholds
+_BAND_GAIN = 12  # what a band must add to the squared score of the best threshold
 
 
 class Proposal(NamedTuple):
@@ -38,6 +40,9 @@ def of_attributes(periods: Periods) -> list[Proposal]:
         clauses = refined(periods, tuple(cuts.clauses[place] for place in places), periods.window, periods.surprises)
         # Pairs that differ by a neighbouring threshold are nearly one test.
         found.append(Proposal(clauses, rivals if len(clauses) == 1 else max(2 * rivals - 2, rivals + 1)))
+    for places in search.bands():
+        clauses = refined(periods, tuple(cuts.clauses[place] for place in places), periods.window, periods.surprises)
+        found.append(Proposal(clauses, rivals + _LOG_BANDS))
     return list(dict.fromkeys(found))
 
 
@@ -79,6 +84,22 @@ class _Search:
                 second = int((sign * self._scores_within(first)[way]).argmax())
                 if min(sign * self._scores_within(a)[0][b] for a, b in ((first, second), (second, first))) > earned:
                     yield min(first, second), max(first, second)
+
+    def bands(self) -> Iterator[tuple[int, int]]:
+        """The best range between two thresholds of one number, which neither threshold alone need show."""
+        below = np.flatnonzero(self._cuts.is_below & self._is_usable)
+        low, high = (
+            below[side] for side in np.nonzero(np.triu(self._cuts.column[below, None] == self._cuts.column[below], 1))
+        )
+        count = self._count[high] - self._count[low]
+        z = _split_scores(count, self._total[high] - self._total[low], self._surprises) * (
+            2 * count < len(self._surprises)
+        )
+        if len(z):
+            best = int(np.abs(z).argmax())
+            single = np.abs(self._z[self._cuts.column == self._cuts.column[low[best]]]).max()
+            if z[best] ** 2 > max(single**2 + _BAND_GAIN, _WORTH_TESTING**2):
+                yield int(low[best]) + 1, int(high[best])  # each `<` is followed by its `>=`
 
     def _scores_within(self, place: int) -> tuple[Floats, Floats]:
         """How each clause splits the episodes of this one; and how much more than it splits all of them."""
@@ -186,33 +207,56 @@ def of_sets(periods: Periods) -> list[Proposal]:
     return [proposal for column in periods.population.wide_columns for proposal in _sets_of(periods, column)]
 
 
+class _Leaders(NamedTuple):
+    """The members that stand furthest out."""
+
+    size: int
+    z: float
+    log_rivals: float
+
+    @property
+    def is_evidence(self) -> bool:
+        return log_p(self.z) + self.log_rivals <= math.log(0.05)
+
+
+def _best_size(scores: Floats, total: int) -> _Leaders:
+    """How many of these falling scores make the strongest case, given all the sets of that size among `total`."""
+    from scipy import special
+
+    sizes = np.arange(1, len(scores) + 1)
+    rivals = -special.betaln(sizes + 1, total - sizes + 1) - np.log(total + 1) + np.log(sizes * (sizes + 1))
+    joint = np.cumsum(scores) / np.sqrt(sizes)
+    best = int((special.log_ndtr(-joint) + rivals).argmin())
+    return _Leaders(best + 1, float(joint[best]), float(rivals[best]))
+
+
 def _sets_of(periods: Periods, column: int) -> Iterator[Proposal]:
     from scipy import special
 
     members = periods.members(column)
     total = len(members.codes)
-    pool = centred(periods.adjusted, periods.tick)
+    largest = min(total // 2, _LARGEST_SET)
     for sign in (-1, 1):
         order = np.flatnonzero((sign * members.z > 1) & (members.codes >= 0))
         if total < 2 or not len(order):
             continue
         own, moved, count = sign * members.z[order], sign * members.error[order], members.episodes[order]
+        # Heavy tails can only lower the scores, so they are not worth measuring unless these suffice.
+        if not _best_size(np.sort(own)[::-1][:largest], total).is_evidence:
+            continue
+        pool = centred(periods.adjusted, periods.tick)
         scores = np.minimum(members.tail(own, sign), tail_scores(sign * pool, moved, count))
-        ranked = np.argsort(-scores)[: min(total // 2, _LARGEST_SET)]
+        ranked = np.argsort(-scores)[:largest]
         order, own, moved, count, scores = (each[ranked] for each in (order, own, moved, count, scores))
-        sizes = np.arange(1, len(order) + 1)
-        rivals = -special.betaln(sizes + 1, total - sizes + 1) - np.log(total + 1) + np.log(sizes * (sizes + 1))
-        joint = np.cumsum(scores) / np.sqrt(sizes)
-        size = int((special.log_ndtr(-joint) + rivals).argmin()) + 1
-        log_rivals, z = float(rivals[size - 1]), float(joint[size - 1])
-        if log_p(z) + log_rivals > math.log(0.05):
+        size, z, log_rivals = best = _best_size(scores, total)
+        if not best.is_evidence:
             continue
         # Failures may be new and still strike at random. Given several episodes each, they must gather in the set.
         gathered = tail_scores(sign * pool[periods.split :], moved[:size], count[:size]).sum() / math.sqrt(size)
         if members.episodes.mean() >= 2 and log_p(gathered) + log_rivals > math.log(0.01):
             continue
         # Those that made the case are the most extreme, so the typical fault and its extent are estimated anew.
-        likely = (sizes <= size).astype(float)
+        likely = (np.arange(len(order)) < size).astype(float)
         for _ in range(8):
             apart = (likely * moved) @ count / (likely @ count) * own / moved
             likely = special.expit(apart * (own - apart / 2) + special.logit(likely.sum() / total))

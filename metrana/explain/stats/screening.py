@@ -11,6 +11,7 @@ from metrana.explain.stats.population import Cuts, Floats, Ints, Population, cen
 _MOST_TICKS = 256
 _MOST_BROAD_SLICES = 128
 _STRETCHES = 8
+_BAND_BINS = 3  # 15% of the episodes
 _FEWEST_FOR_PAIRS = 150  # episodes in a window
 _LOOK_BACK = 4  # widths of the window
 _RISE = {"mean": 0.7, "steep": 0.0, "gap": 0.8}  # what a rise counts for, since most are learning
@@ -40,11 +41,12 @@ def shortlist(population: Population, rows: Ints) -> Shortlist:
     bins = cuts.bins.take(rows, axis=1)
     raw = centred(values, tick)
     scale = max(float(raw.std()), 1e-9 * float(np.abs(values).max()), 1e-30)
-    raw /= scale
+    raw /= _local_spread(raw, tick, 0.1 * scale)
     wide = [population.columns[column].values[rows] + 2 for column in population.wide_columns]
     errors = centred(raw - fitted_effects([*bins, *wide], raw, np.ones(len(rows))), tick)
     size = np.bincount(tick).astype(float)[:, None]
-    squares = np.bincount(tick, errors**2)[:, None]
+    tamed = centred(np.clip(errors, -3 * errors.std(), 3 * errors.std()), tick)
+    squares = np.bincount(tick, tamed**2)[:, None]
 
     def of_mean(each: Floats) -> tuple[Floats, ...]:
         return size, np.bincount(tick, each)[:, None], np.bincount(tick, centred(each, tick) ** 2)[:, None]
@@ -56,8 +58,8 @@ def shortlist(population: Population, rows: Ints) -> Shortlist:
         # Of a slice and its complement only the smaller is needed, and of large thresholds only some.
         part, is_category = cuts.sums(bins) / len(rows), np.array([one.operator == "==" for one in cuts.clauses])
         kept = is_category | (part < 0.22) | ((part < 0.51) & (np.arange(len(part)) % 4 < 2))
-        cuts = cuts._replace(ranges=cuts.ranges[:, kept])
-        count, total, inside = (cuts.sums_by_tick(bins, tick, each) for each in (None, errors, errors**2))
+        cuts = cuts._replace(ranges=np.hstack([cuts.ranges[:, kept], _bands(cuts)]))
+        count, total, inside = (cuts.sums_by_tick(bins, tick, each) for each in (None, tamed, tamed**2))
         share = count / size
         weight = count * (1 - share)
         tables["gap"] = weight, total, inside * (1 - share) ** 2 + (squares - inside) * share**2
@@ -88,6 +90,24 @@ def shortlist(population: Population, rows: Ints) -> Shortlist:
         picked += _distinct([one for one in found if one[2] - one[1] > max(ticks // 12, 4)], 1, least + 1)
     windows = [(int(step[edges[first]]), int(step[edges[end] - 1])) for first, end in dict.fromkeys(picked)]
     return Shortlist(windows, 8 * ticks)
+
+
+def _local_spread(errors: Floats, tick: Ints, least: float) -> Floats:
+    """For each episode, the usual spread around its time. It may shrink tenfold as the policy learns."""
+    spreads = np.sqrt(np.bincount(tick, errors**2) / np.bincount(tick))
+    reach = max(len(spreads) // 8, 3)
+    # A median, so that a fault does not become its own measure.
+    near = np.lib.stride_tricks.sliding_window_view(np.pad(spreads, reach, mode="reflect"), 2 * reach + 1)
+    return np.maximum(np.median(near, axis=1), least)[tick]
+
+
+def _bands(cuts: Cuts) -> Ints:
+    """Ranges of bins, as in `cuts.ranges`, for overlapping bands through the middle of each number."""
+    below = np.flatnonzero(cuts.is_below)
+    low, high = below[:-_BAND_BINS:2], below[_BAND_BINS::2]
+    own = cuts.column[low] == cuts.column[high]
+    first, end = cuts.ranges[1, low[own]], cuts.ranges[1, high[own]]
+    return np.array([first, end, first, first])
 
 
 def _widths(ticks: int) -> list[int]:

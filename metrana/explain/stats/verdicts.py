@@ -10,6 +10,7 @@ from metrana.explain.stats.forecasts import BLOCKS, FEWEST_TICKS, Departure, Sig
 from metrana.explain.stats.periods import SMALLEST_TICK, Periods
 from metrana.explain.stats.population import Ints, Mask, Population, Slice, centred, ticks_of
 from metrana.explain.stats.proposals import FEWEST_IN_SLICE, Proposal
+from metrana.explain.stats.widening import widened
 
 Verdict = Literal["explained", "everywhere", "nothing", "too_little_data"]
 
@@ -19,6 +20,8 @@ FEWEST_FOR_NOTHING = 30  # in a smaller window even a fall of one standard devia
 _LOG_SEARCHES = math.log(5)  # the mean, single clauses, pairs, sets and mixes
 _LOG_RISE = math.log(20)  # healthy runs are full of rises, so one needs this much more evidence than a fall
 _MOST_OF_WINDOW = 0.8  # slices that cover more are everywhere
+_SMALL_CHANGE = 0.45  # standard deviations
+_LEAST_CREDIT = 0.65  # the part of its score that the smallest change keeps
 _FEW_ENVIRONMENTS = 30
 _CLEAR = 3.0  # the normal score of a supporting test, which needs no correction
 
@@ -51,6 +54,20 @@ class Study(NamedTuple):
         if self.findings:
             return float(np.sign(self.findings[0].contribution))
         return float(np.sign(self.overall.error)) if self.overall else 0.0
+
+
+class _Standard(NamedTuple):
+    """The evidence that a change needs."""
+
+    log_windows: float
+    alpha: float
+
+    def log_p(self, z: float, size: float = math.inf) -> float:
+        """Corrected for the windows and the kinds of change that were searched. `size` is in standard deviations."""
+        if self.log_windows:
+            # Healthy runs wander a little, and a search finds the one stretch whose history happens to hide that.
+            z *= min(max(abs(size) / _SMALL_CHANGE, _LEAST_CREDIT), 1)
+        return log_p(z) + self.log_windows + _LOG_SEARCHES
 
 
 def history_of(population: Population, usable: Ints, first: int, last: int) -> Ints:
@@ -97,14 +114,14 @@ def study(periods: Periods | None, *, most: int = 3, log_windows: float = 0.0, a
     """`log_windows` is the logarithm of the number of windows from which this one was picked."""
     if periods is None:
         return Study("too_little_data")
-    correction, overall = log_windows + _LOG_SEARCHES, periods.test_mean(periods.values)
+    standard, overall = _Standard(log_windows, alpha), periods.test_mean(periods.values)
     findings: list[Finding] = []
     rest: Periods | None = periods
     # One more than is shown: whether the others changed too cannot be told while a further slice is among them.
-    while rest is not None and len(findings) < max(most, 3) and (found := _best_finding(rest, correction, alpha)):
+    while rest is not None and len(findings) < max(most, 3) and (found := _best_finding(rest, standard)):
         findings.append(found._replace(contribution=found.contribution * len(rest.window) / len(periods.window)))
         rest = rest.without(found.clauses)
-    for_all = _log_p_for_all(periods, overall) + correction
+    for_all = _log_p_for_all(periods, overall, standard)
     if findings:
         others = None if rest is None else rest.test_mean(rest.values)
         if not _is_everywhere(periods, findings, rest, others):
@@ -116,7 +133,7 @@ def study(periods: Periods | None, *, most: int = 3, log_windows: float = 0.0, a
     return Study("nothing" if len(periods.window) >= FEWEST_FOR_NOTHING else "too_little_data", periods, overall)
 
 
-def _log_p_for_all(periods: Periods, overall: Departure) -> float:
+def _log_p_for_all(periods: Periods, overall: Departure, standard: _Standard) -> float:
     if abs(overall.z) < 2:
         return 0.0
     # A curriculum moves the mean by its mix alone.
@@ -130,7 +147,9 @@ def _log_p_for_all(periods: Periods, overall: Departure) -> float:
     z = min(z, max(1.25 * like_for_like, 0.0))
     latest = periods.values[max(periods.split - len(periods.window), 0) : periods.split].mean()
     is_collapse = max(overall.error, periods.values[periods.split :].mean() - latest) < -0.5 * periods.spread
-    return log_p(z) + _LOG_RISE * (overall.z > 0) if is_collapse or periods.is_abrupt("all", ()) else 0.0
+    if not is_collapse and not periods.is_abrupt("all", ()):
+        return 0.0
+    return standard.log_p(z, overall.error / periods.spread) + _LOG_RISE * (overall.z > 0)
 
 
 def _is_everywhere(periods: Periods, findings: list[Finding], rest: Periods | None, others: Departure | None) -> bool:
@@ -139,22 +158,26 @@ def _is_everywhere(periods: Periods, findings: list[Finding], rest: Periods | No
     first = findings[0]
     if others.z * np.sign(first.shift) < _CLEAR:
         return False
+    # Where learning speeds up, all episodes leave their trend, but only gradually.
+    if first.shift > 0 and not rest.is_abrupt("all", ()):
+        return False
     # A collapse takes more from those who had more, and that makes no slice its cause.
     alike_in_sign = first.kind == "rate" and first.expected * others.expected > 0
     in_proportion = alike_in_sign and abs(others.error * first.expected) >= 0.5 * abs(first.shift * others.expected)
     return bool(abs(others.error) >= abs(first.shift) / 3 or in_proportion)
 
 
-def _best_finding(periods: Periods, correction: float, alpha: float) -> Finding | None:
+def _best_finding(periods: Periods, standard: _Standard) -> Finding | None:
     def passing(proposal: Proposal, z: float, shows_in: Literal["rate", "mix"]) -> Finding | None:
-        corrected = log_p(z) + proposal.log_rivals + correction
-        if corrected >= math.log(alpha):
+        if standard.log_p(z) + proposal.log_rivals >= math.log(standard.alpha):
             return None
-        found = _measured(periods, proposal.clauses, corrected, shows_in)
-        if found.contribution > 0:
-            found = found._replace(log_p=corrected + _LOG_RISE)
-            if found.log_p >= math.log(alpha):
-                return None
+        found = _measured(periods, proposal.clauses, 0.0, shows_in)
+        size = found.shift / periods.spread if shows_in == "rate" else math.inf
+        found = found._replace(
+            log_p=standard.log_p(z, size) + proposal.log_rivals + _LOG_RISE * (found.contribution > 0)
+        )
+        if found.log_p >= math.log(standard.alpha):
+            return None
         # Learning raises slices and curricula shift the mix, but gradually.
         may_be_gradual = shows_in == "rate" and found.contribution < 0
         return found if may_be_gradual or periods.is_abrupt(shows_in, proposal.clauses) else None
@@ -175,6 +198,9 @@ def _best_finding(periods: Periods, correction: float, alpha: float) -> Finding 
                 narrow = periods.holds(clauses)
                 if score > z - 0.3 and not is_new and inside[narrow].mean() > 0.9 and len(clauses) > len(one.clauses):
                     one = _measured(periods, clauses, one.log_p, "rate")
+            if not is_new and (wide := widened(periods, one.clauses)) != one.clauses:
+                whole = _measured(periods, wide, one.log_p, "rate")
+                one = whole if whole.contribution * one.contribution > 0 else one
             found.append(one)
             break
         unproven[proposal.clauses] = z
@@ -202,11 +228,11 @@ def _rate_score(periods: Periods, proposal: Proposal, inside: Mask) -> float:
     gaps = [_gap(periods, inside, among, is_set=proposal.z is not None) for among in controls]
     gap, weight = min(gaps, key=lambda tested: tested[0].forecast.variance)
     # The gap also opens when the others pull ahead, which is no change of this slice.
-    if abs(gap.z) < _CLEAR or periods.test_mean(periods.adjusted, inside).z * np.sign(gap.z) < 1.5:
+    if abs(gap.z) < _CLEAR or periods.test_mean(periods.tamed, inside).z * np.sign(gap.z) < 1.5:
         return 0.0
     if proposal.z is not None:
         return proposal.z if proposal.z * gap.z > 0 and abs(gap.z) > _CLEAR + 1 else 0.0
-    pool = centred(periods.adjusted, periods.tick) * np.sign(gap.z)
+    pool = centred(periods.tamed, periods.tick) * np.sign(gap.z)
     sides = [max(float(pool[side].std()), 1e-3 * periods.spread) for side in (inside, ~inside)]
     pool = centred(pool, inside.astype(int)) / np.where(inside, *sides)
     size = np.array([weight])
@@ -216,7 +242,7 @@ def _rate_score(periods: Periods, proposal: Proposal, inside: Mask) -> float:
 
 def _gap(periods: Periods, inside: Mask, among: Mask | slice, *, is_set: bool) -> tuple[Departure, float]:
     """The test of a slice's gap from the others `among` some episodes, and its weight in the window."""
-    tick, values, inside = periods.tick[among], periods.adjusted[among], inside[among]
+    tick, values, inside = periods.tick[among], periods.tamed[among], inside[among]
     contrast, errors = gap_errors(tick, values, inside, periods.start)
     now = tick >= periods.start
     by_environment = np.bincount(periods.population.environment[periods.rows[among][now]], (contrast * errors)[now])
