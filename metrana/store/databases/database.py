@@ -1,5 +1,6 @@
 """What the rest of the package asks of a database. SQLite and Postgres each answer in a class of their own."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -89,6 +90,11 @@ def as_list(column: Any) -> list[Any]:
 
 def quoted(table: sa.Table, keys: Any) -> str:
     """The names of these columns, for SQL."""
+    return _quoted(table, tuple(keys))
+
+
+@functools.lru_cache(maxsize=256)
+def _quoted(table: sa.Table, keys: tuple[str, ...]) -> str:
     return ", ".join(f'"{table.c[key].name}"' for key in keys)
 
 

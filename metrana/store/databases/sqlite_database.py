@@ -133,11 +133,11 @@ class Sqlite(Database):
         return before - size()
 
     def insert_rows(self, connection: sa.Connection, table: sa.Table, rows: Rows, tail: str) -> None:
-        execute_values(connection, f"INSERT INTO {table.name} ({quoted(table, rows)}) VALUES ", [*rows.values()], tail)
+        execute_values(connection, f"INSERT INTO {table.name} ({quoted(table, rows)}) ", [*rows.values()], tail)
 
     def delete_rows(self, connection: sa.Connection, table: sa.Table, keys: Rows) -> None:
-        head = f"DELETE FROM {table.name} WHERE ({quoted(table, keys)}) IN (SELECT * FROM (VALUES "
-        execute_values(connection, head, [*keys.values()], "))")
+        head = f"DELETE FROM {table.name} WHERE ({quoted(table, keys)}) IN ("
+        execute_values(connection, head, [*keys.values()], ")")
 
     def read_rows(self, connection: sa.Connection, statement: Any) -> list[tuple[Any, ...]]:
         """As one JSON array, since `sqlite3` gives up the GIL for every row that it fetches."""

@@ -1,6 +1,7 @@
 """Rows as multi-row VALUES. `executemany` gives up the GIL at every row, and a busy thread is slow to give it back."""
 
 import sqlite3
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -9,36 +10,42 @@ import sqlalchemy as sa
 from metrana.store.databases.database import as_list
 
 _STATEMENT_ROWS = (4096, 512, 64)  # few sizes, so that compiled statements are used again
+_FEW_ROWS = 16
 _OLD_VARIABLE_LIMIT = 999
 
 
 def execute_values(connection: sa.Connection, head: str, columns: list[Any], tail: str) -> None:
+    """Run `head`, a SELECT of these columns, and `tail`. A column that has one value throughout is bound once."""
     count = len(columns[0])
-    literals = [None, *map(_literal, columns[1:])]
-    row = f"({','.join(literal or '?' for literal in literals)})"
-    bound = [column for column, literal in zip(columns, literals, strict=True) if literal is None]
-    most = _variable_limit(connection) // len(bound)
+    varies = [count <= _FEW_ROWS or not _is_constant(column) for column in columns]
+    varies[0] |= not any(varies)
+    bound = list(compress(columns, varies))
+    constants = [as_list(column[:1])[0] for column, own in zip(columns, varies, strict=True) if not own]
+    names = (f"column{number}" for number in range(1, len(bound) + 1))
+    head += f"SELECT {','.join(next(names) if own else '?' for own in varies)} FROM (VALUES "
+    row = f"({','.join('?' * len(bound))})"
+    most = (_variable_limit(connection) - len(constants)) // len(bound)
     sizes = [min(size, most) for size in _STATEMENT_ROWS]
     driver: Any = connection.connection.driver_connection
     start = 0
     while start < count:
         size = next((size for size in sizes if size <= count - start), count - start)
-        parameters: list[Any] = [None] * (size * len(bound))
-        for index, column in enumerate(bound):
+        parameters = constants + [None] * (size * len(bound))
+        for index, column in enumerate(bound, len(constants)):
             parameters[index :: len(bound)] = as_list(column[start : start + size])
-        driver.execute(f"{head}{','.join([row] * size)}{tail}", parameters)
+        # Without a WHERE, SQLite would take the ON of ON CONFLICT for that of a join.
+        driver.execute(f"{head}{','.join([row] * size)}) WHERE 1{tail}", parameters)
         start += size
 
 
-def _literal(column: Any) -> str | None:
-    """SQL for a column that is all NULL, 0 or 1, which saves binding it."""
+def _is_constant(column: Any) -> bool:
     if isinstance(column, np.ma.MaskedArray):
-        return None if column.count() else "NULL"
+        return not column.count()
     if not isinstance(column, np.ndarray):
-        return "NULL" if column[0] is None and column.count(None) == len(column) else None
-    if column.dtype.kind == "i" and len(column) > 64 and column[0] in (0, 1):
-        return str(column[0]) if column.tobytes() == column[:1].tobytes() * len(column) else None
-    return None
+        return column[0] is None and column.count(None) == len(column)
+    if column.dtype.kind != "i" or column[0] != column[-1]:
+        return False
+    return bool(column.tobytes() == column[:1].tobytes() * len(column))  # NumPy's comparison would give up the GIL
 
 
 def _variable_limit(connection: sa.Connection) -> int:

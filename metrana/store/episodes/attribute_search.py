@@ -305,7 +305,7 @@ def every_version(
     """
     owners = tables.environments
     if revision == first_tables.FIRST_FORMAT:
-        c = first_tables.environment_attributes.c
+        c: Any = first_tables.environment_attributes.c
         found = sa.select(owners.c.name, c.path, c.episode, c.until_episode, c.rl_step, c.logged_at)
         found = found.add_columns(*(c[name] for name in Value._fields)).order_by(c.id)
         found = found.where(c.environment_id == owners.c.id, owners.c.run_id == run_id, sa.literal(not evaluation))

@@ -1,9 +1,8 @@
 """ENVIRONMENT_STEP points, which are stored in segments."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from metrana.store.records.columns import (
     Points,
     concatenate,
     grouped,
-    joined_columns,
     no_points,
     stretch_sizes,
     stretch_starts,
@@ -34,6 +32,7 @@ if TYPE_CHECKING:
     from metrana.store.runs.rewinding import Move
 
 _PAGE_SEGMENTS = 4000
+_CACHE_LINE = 64  # bytes
 
 
 def positions_at(points: Points, indexes: Ints) -> Ints:
@@ -51,7 +50,7 @@ class StepPoints(Records):
 
     Series that were logged together share their positions, in a block whose values are `[N, S]`. There is one block
     for each S, the widest first: series only ever part company, so that is also the order of each one's points.
-    An entry holds the bytes of a block's six columns.
+    An entry holds the bytes of a block's six columns. One number may stand for a whole column of positions.
     """
 
     name = "steps"
@@ -151,17 +150,38 @@ def block_weight(count: int, width: int) -> int:
 
 def _joined(entries: list[Entry], width: int) -> Points:
     """Where every call gave one point for the same environments, a transposition groups them quicker than a sort."""
-    codes, calls = np.frombuffer(entries[0][2], np.int64), len(entries)
-    if (codes[1:] <= codes[:-1]).any() or len(codes) == 1 or len(set(map(itemgetter(2), entries))) > 1:
-        *positions, values = joined_columns(entries)
-        return Points._make([*positions, values.reshape(-1, width)])
-    fields = list(zip(*entries, strict=True))[3:]
+    fields = list(zip(*entries, strict=True))[2:]
     entries.clear()
-    columns = [codes.repeat(calls)]
+    sizes, codes = [len(piece) // 8 for piece in fields[0]], np.frombuffer(fields[0][0], np.int64)
+    is_grid = len(codes) > 1 and (codes[1:] > codes[:-1]).all() and fields[0].count(fields[0][0]) == len(sizes)
+    columns = []
+    if is_grid:
+        columns.append(codes.repeat(len(fields.pop(0))))
     while fields:  # one at a time, to free each one's bytes early
-        column = np.frombuffer(b"".join(fields.pop(0)), np.int64).reshape(calls, len(codes), -1)
-        columns.append(column.swapaxes(0, 1).ravel())
+        pieces = fields.pop(0)
+        columns.append(_transposed(pieces, len(codes)) if is_grid else _end_to_end(pieces, sizes))
     return Points._make([*columns[:5], columns[5].view(np.float64).reshape(-1, width)])
+
+
+def _end_to_end(pieces: Sequence[bytes], sizes: list[int]) -> Ints:
+    column = np.frombuffer(b"".join(pieces), np.int64)
+    if len(column) >= sum(sizes):
+        return column
+    if len(column) == len(sizes):
+        return column.repeat(sizes)
+    whole = (piece * size if len(piece) == 8 else piece for piece, size in zip(pieces, sizes, strict=True))
+    return np.frombuffer(b"".join(whole), np.int64)
+
+
+def _transposed(pieces: Sequence[bytes], count: int) -> Ints:
+    """From a piece for each call to each of `count` environments' numbers together."""
+    if (length := max(map(len, pieces))) == 8:
+        return np.tile(np.frombuffer(b"".join(pieces), np.int64), count)
+    # Rows that lie a power of two apart would keep evicting one another from the processor's cache.
+    data = bytes(_CACHE_LINE).join([piece * count if len(piece) == 8 else piece for piece in pieces])
+    item = np.dtype(np.int64 if length == 8 * count else f"V{length // count}")
+    grid = np.ndarray((count, len(pieces)), item, data, strides=(item.itemsize, length + _CACHE_LINE))
+    return grid.ravel().view(np.int64)
 
 
 def _as_block(named: NamedPoints) -> NamedPoints:

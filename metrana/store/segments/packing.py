@@ -28,15 +28,26 @@ _PLAIN_COLUMNS = (
 def pack_positions(points: Points, first: Ints, columns: Columns, wanted: Ints) -> dict[str, Blobs]:
     """The binary columns that follow from positions, for the `wanted` ones among the segments that `cut` made."""
     size = columns["size"]
-    gaps = _differences(points.env_step)
-    gaps -= 1
-    if columns["episode_span"].any():
-        restarts = np.flatnonzero(points.episode[1:] != points.episode[:-1]) + 1
-        gaps[restarts] += np.repeat(columns["stride"], size)[restarts]
     return {
         "time_deltas": _pack_deltas(_differences(points.timestamp), first, size, wanted),
-        "step_gaps": _pack_deltas(gaps, first, size, wanted),
+        "step_gaps": _pack_step_gaps(points, first, columns, wanted),
     }
+
+
+def _pack_step_gaps(points: Points, first: Ints, columns: Columns, wanted: Ints) -> Blobs:
+    """Steps seldom have gaps, and each segment's ends, or steps that are all 0, mostly show that."""
+    size, stride, steps = columns["size"], columns["stride"], points.env_step
+    if not (is_strided := columns["episode_span"] != 0).any():
+        has_none = bool((steps[first + size - 1] - columns["env_step"] < size).all())
+    else:
+        has_none = not steps.any()
+    if has_none:
+        return [None] * len(wanted)
+    gaps = _differences(steps)
+    gaps -= 1
+    if is_strided.any():
+        gaps[1:] += (points.episode[1:] != points.episode[:-1]) * np.repeat(stride, size)[1:]
+    return _pack_deltas(gaps, first, size, wanted)
 
 
 def pack_values(values: Floats, first: Ints, size: Ints, wanted: Ints, dialect: str) -> dict[str, Blobs]:

@@ -39,7 +39,7 @@ def write(runs: Sequence[Contents], folder: Path, advance: Advance) -> None:
     with needs_extra("parquet"):
         import pyarrow as pa
         import pyarrow.parquet as pq
-    schemas, writers, entries, groups = _schemas(pa), {}, [], dict.fromkeys(_FILES, 0)
+    schemas, writers, entries, groups = _schemas(pa), dict[str, Any](), [], dict.fromkeys(_FILES, 0)
 
     def add(part: str, table: Any) -> None:
         writers[part].write_table(table, row_group_size=len(table))
@@ -147,10 +147,9 @@ def read(files: Sequence[Path], job: Job) -> None:
     old = runs[0].name if runs else ""
     for run in runs:
         run.verify()
-        if job.given_name is not None:
-            run.name, run.sibling_of = (
-                name and job.given_name + (name.removeprefix(old) if name.startswith(old) else f".{name}")
-                for name in (run.name, run.sibling_of)
-            )
+        if (new := job.given_name) is not None:
+            names = (run.name, run.sibling_of or "")
+            run.name, parent = (new + (n.removeprefix(old) if n.startswith(old) else f".{n}") for n in names)
+            run.sibling_of = run.sibling_of and parent
     bytes_per_point = sum(path.stat().st_size for path in files) / max(sum(run.size for run in runs), 1)
     job.destination.restore(runs, lambda points: job.advance(int(points * bytes_per_point)))

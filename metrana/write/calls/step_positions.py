@@ -125,10 +125,10 @@ def one_step_each(
         StepPoints,
         ENTRY_WEIGHT + count + (len(values) - 8 * count) // WEIGHT_BYTES,
         group.stream_bytes,
-        episode_bytes,
+        pack_int(episode) if type(episode) is int else episode_bytes,
         step_bytes,
-        pack_int(rl_step) * count,
-        pack_int(now) * count,
+        pack_int(rl_step),
+        pack_int(now),
         values,
     )
 
@@ -182,7 +182,7 @@ def plan_steps(track: Track, group: Group, steps: Steps, values: bytes) -> Plan:
                 f"rl_step goes back: {where(at)} has reached RL step {last_rl_steps[at]}, and got {given[at]}. "
                 "To resume from a checkpoint, pass rewind_to_rl_step to init."
             )
-    columns = (column_bytes(column, count) for column in (streams.repeat(sizes), episode, env_step, rl_step, timestamp))
+    columns = (column_bytes(column, 1) for column in (streams.repeat(sizes), episode, env_step, rl_step, timestamp))
     entry = StepPoints, ENTRY_WEIGHT + block_weight(count, len(track.series)), *columns, values
     ends = first + sizes - 1
     return Plan(
