@@ -76,11 +76,11 @@ def _memory(setting: Setting) -> Iterator[list[object]]:
         peaks = []
         for points in (setting.points // 2, setting.points * 5):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                peaks.append(digits(process.submit(_peak_growth, setting.new_store(), shape, points).result() / 1e6))
+                peaks.append(digits(process.submit(peak_growth, setting.new_store(), shape, points).result() / 1e6))
         yield [f"`{shape.name}`", *peaks]
 
 
-def _peak_growth(store: str, shape: Shape, points: int) -> int:
+def peak_growth(store: str, shape: Shape, points: int) -> int:
     """Logs one stretch of data again and again, so that the workload itself does not grow."""
     workload, process, done = Workload(shape, 500_000), psutil.Process(), threading.Event()
     rollouts, last_episodes = list(workload.rollouts()), workload.episodes[-1][:, None] + 1

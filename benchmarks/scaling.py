@@ -11,14 +11,14 @@ from benchmarks.workloads import SHAPES, Workload
 from metrana.query import Episode, QueryClient
 
 _TURNS = 21
-_REWARD = "reward(scale=ENVIRONMENT_STEP)"
-_CALLS: dict[str, Callable[[QueryClient, Episode], object]] = {
+REWARD = "reward(scale=ENVIRONMENT_STEP)"
+CALLS: dict[str, Callable[[QueryClient, Episode], object]] = {
     "`info`": lambda client, _: client.get_rl_info(product.RUN),
     "A page of the table": lambda client, at: client.fetch_rl_envs(
-        product.RUN, at=at, series_summaries=[f"{_REWARD}:avg"], max_environments=50
+        product.RUN, at=at, series_summaries=[f"{REWARD}:avg"], max_environments=50
     ),
     "An episode's buckets": lambda client, at: client.fetch_rl_env_float_series_buckets(
-        product.RUN, "env-0", _REWARD, at=at
+        product.RUN, "env-0", REWARD, at=at
     ),
 }
 
@@ -48,7 +48,7 @@ def _rows(setting: Setting) -> Iterator[list[object]]:
         points = max(setting.points // 10, shape.environments * shape.episode_steps * 3 // 2)
         workloads = [Workload(shape, size) for size in (points, points * 10)]
         cells = [_compare(setting, database, workloads) for database in DATABASES]
-        for call in _CALLS:
+        for call in CALLS:
             yield [f"`{shape.name}`", call, *(cell for of_database in cells for cell in of_database[call])]
 
 
@@ -59,7 +59,7 @@ def _compare(setting: Setting, database: str, workloads: list[Workload]) -> dict
             product.write(store := setting.new_store(database), workload, product.log_bulk)
             sides.append((clients.enter_context(QueryClient(store)), Episode(int(workload.episodes[-1].min()) // 2)))
         cells: dict[str, list[object]] = {}
-        for name, call in _CALLS.items():
+        for name, call in CALLS.items():
             asks = [partial(call, *side) for side in sides]
             in_turns(asks, 1)  # warms up
             short, long = (figure.times(1e3) for figure in in_turns(asks, _TURNS))

@@ -133,7 +133,9 @@ class Sqlite(Database):
         return before - size()
 
     def insert_rows(self, connection: sa.Connection, table: sa.Table, rows: Rows, tail: str) -> None:
-        execute_values(connection, f"INSERT INTO {table.name} ({quoted(table, rows)}) ", [*rows.values()], tail)
+        # An error rolls the whole transaction back, so OR FAIL spares SQLite a journal for undoing the one statement.
+        head = f"INSERT OR FAIL INTO {table.name} ({quoted(table, rows)}) "
+        execute_values(connection, head, [*rows.values()], tail)
 
     def delete_rows(self, connection: sa.Connection, table: sa.Table, keys: Rows) -> None:
         head = f"DELETE FROM {table.name} WHERE ({quoted(table, keys)}) IN ("

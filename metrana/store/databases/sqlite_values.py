@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from metrana.store.databases.database import as_list
 
-_STATEMENT_ROWS = (4096, 512, 64)  # few sizes, so that compiled statements are used again
+_STATEMENT_ROWS = (1024, 128, 16)  # few sizes, so that compiled statements are used again
 _FEW_ROWS = 16
 _OLD_VARIABLE_LIMIT = 999
 

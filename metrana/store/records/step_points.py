@@ -149,17 +149,19 @@ def block_weight(count: int, width: int) -> int:
 
 
 def _joined(entries: list[Entry], width: int) -> Points:
-    """Where every call gave one point for the same environments, a transposition groups them quicker than a sort."""
+    """Where every call had the same environments and shape, a transposition groups the points quicker than a sort."""
     fields = list(zip(*entries, strict=True))[2:]
     entries.clear()
     sizes, codes = [len(piece) // 8 for piece in fields[0]], np.frombuffer(fields[0][0], np.int64)
-    is_grid = len(codes) > 1 and (codes[1:] > codes[:-1]).all() and fields[0].count(fields[0][0]) == len(sizes)
+    heads = codes[stretch_starts(codes)]
+    each = len(codes) // len(heads)
+    is_grid = len(heads) > 1 and (heads[1:] > heads[:-1]).all() and fields[0].count(fields[0][0]) == len(sizes)
     columns = []
-    if is_grid:
-        columns.append(codes.repeat(len(fields.pop(0))))
+    if is_grid := is_grid and heads.repeat(each).tobytes() == fields[0][0]:
+        columns.append(heads.repeat(each * len(fields.pop(0))))
     while fields:  # one at a time, to free each one's bytes early
         pieces = fields.pop(0)
-        columns.append(_transposed(pieces, len(codes)) if is_grid else _end_to_end(pieces, sizes))
+        columns.append(_transposed(pieces, len(heads), each) if is_grid else _end_to_end(pieces, sizes))
     return Points._make([*columns[:5], columns[5].view(np.float64).reshape(-1, width)])
 
 
@@ -173,12 +175,12 @@ def _end_to_end(pieces: Sequence[bytes], sizes: list[int]) -> Ints:
     return np.frombuffer(b"".join(whole), np.int64)
 
 
-def _transposed(pieces: Sequence[bytes], count: int) -> Ints:
-    """From a piece for each call to each of `count` environments' numbers together."""
+def _transposed(pieces: Sequence[bytes], count: int, each: int) -> Ints:
+    """From a piece for each call, with `each` points of `count` environments, to each environment's together."""
     if (length := max(map(len, pieces))) == 8:
-        return np.tile(np.frombuffer(b"".join(pieces), np.int64), count)
+        return np.tile(np.frombuffer(b"".join(pieces), np.int64).repeat(each), count)
     # Rows that lie a power of two apart would keep evicting one another from the processor's cache.
-    data = bytes(_CACHE_LINE).join([piece * count if len(piece) == 8 else piece for piece in pieces])
+    data = bytes(_CACHE_LINE).join([piece * (count * each) if len(piece) == 8 else piece for piece in pieces])
     item = np.dtype(np.int64 if length == 8 * count else f"V{length // count}")
     grid = np.ndarray((count, len(pieces)), item, data, strides=(item.itemsize, length + _CACHE_LINE))
     return grid.ravel().view(np.int64)
