@@ -126,7 +126,7 @@ def _of_whole_run(source: Source, baseline: Span | None, findings: int, most: in
     report = Report(source, sample, change.study)
     if baseline is not None:
         return _between(source, report.at, baseline, findings, most)
-    if sample.fraction < 1:
+    if sample.fraction < 1 and not change.is_slow:
         closer = source.read([_surroundings(source, report.at)], most)
         # No further back than before: an earlier change may lie there.
         usable = closer.population.between(int(sample.population.step[report.periods.history[0]]), MAX_POSITION)
@@ -138,17 +138,23 @@ def _of_whole_run(source: Source, baseline: Span | None, findings: int, most: in
     notes = [f"The run also has {wording.listed(others)}."] if others else []
     if not change.is_lasting and change.last > report.at[1]:
         notes.insert(0, f"The change lasted until RL step {change.last}.")
-    return report.explanation(is_lasting=change.is_lasting, notes=notes)
+    return report.explanation(is_lasting=change.is_lasting, notes=[*_slowness(change, sample), *notes])
+
+
+def _slowness(change: Change, sample: Sample) -> list[str]:
+    if change.study.periods is None or not change.is_slow:
+        return []
+    peak = wording.steps(*sample.population.step[change.study.periods.history[[0, -1]]])
+    return [f"The fall was gradual, so it is measured from the peak in {peak}."]
 
 
 def _of_window(source: Source, window: Span, findings: int, most: int) -> Explanation:
     sample = source.read([_surroundings(source, window)], most)
     study, change = changes.study_window(sample.population, *window, most_findings=findings)
     if change is not None:
-        note = (
-            f"You asked about {wording.steps(*window)}. The change shows in the steps above, not in that whole range."
-        )
-        return Report(source, sample, study).explanation(notes=[note])
+        asked = f"You asked about {wording.steps(*window)}."
+        note = f"{asked} The change shows in the steps above, not in that whole range."
+        return Report(source, sample, study).explanation(notes=_slowness(change, sample) or [note])
     if study.periods is not None:
         return Report(source, sample, study, window).explanation()
     size, when = len(sample.population.between(*window)), wording.steps(*window)

@@ -38,6 +38,14 @@ def explain(store):
     return log_and_explain
 
 
+def test_a_slow_collapse_is_measured_from_the_peak(explain):
+    found = explain(lambda run: runs.returns(run, lambda step: min(step, 60 - step) / 4, steps=range(60)))
+    assert (found.verdict, found.at.to_rl_step) == ("everywhere", 59)
+    assert found.baseline.from_rl_step <= 30 <= found.baseline.to_rl_step
+    assert (found.before, found.expected) == pytest.approx((17, 17), abs=0.5) and found.after < 13
+    assert "gradual" in str(found) and "has not come back" in str(found)
+
+
 def test_one_call_names_the_window_the_slice_the_term_and_the_symptoms(found):
     assert (found.verdict, found.at) == ("explained", AT)
     (first,) = found.findings.to_dict("records")

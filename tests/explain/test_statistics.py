@@ -29,6 +29,28 @@ def test_simulated_runs(scenario):
     assert scoring.outcome(case, scoring.answer(case, given=False)) == wanted
 
 
+@pytest.mark.parametrize("seed", [114, 149])
+def test_a_pair_is_found_among_many_narrow_windows(seed):
+    case = simulated.simulate("pair", seed)
+    assert scoring.outcome(case, scoring.answer(case, given=False)) == "right"
+
+
+@pytest.mark.parametrize(("scenario", "seed"), [("learning", 2080), ("learning", 2082), ("curriculum", 2061)])
+def test_the_long_bend_of_a_healthy_run_is_no_change(scenario, seed):
+    assert changes.search(simulated.simulate(scenario, seed).population).changes == []
+
+
+@pytest.mark.parametrize("fall", [0.4 * (STEP >= 30), np.maximum(STEP - 25, 0) / 10], ids=["abrupt", "slow and deep"])
+def test_a_long_fall_is_a_drop(fall):
+    assert [change.kind for change in search(NOISE - fall)] == ["drop"]
+
+
+def test_a_slow_fall_of_a_slice_is_explained_from_the_peak():
+    values = NOISE + 5 * (1 - np.exp(-STEP / 8)) - np.maximum(STEP - 30, 0) / 3 * (DRAWN < 0.3)
+    change = search(values, Column("drawn", DRAWN))[0]
+    assert (change.kind, change.study.findings[0].clauses) == ("drop", ((1, "<", 0.3),))
+
+
 @pytest.mark.training
 @pytest.mark.parametrize(("scenario", "wanted"), [("poles", "silent"), ("prompts", "silent")])
 def test_real_trainings(scenario, wanted):

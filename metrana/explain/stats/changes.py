@@ -5,13 +5,15 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from metrana.explain.stats.forecasts import departure
+from metrana.explain.stats.forecasts import Signal, departure
 from metrana.explain.stats.periods import SMALLEST_TICK, signal_of
 from metrana.explain.stats.population import Ints, Population, ticks_of
 from metrana.explain.stats.screening import shortlist
+from metrana.explain.stats.slides import deepest_slide
 from metrana.explain.stats.verdicts import FEWEST_FOR_NOTHING, Study, periods_of, study
 
 SEARCH_ALPHA = 0.01  # well below the 5% of false alarms that are promised, since no run quite follows the model
+_ROUGH = 20  # times the `alpha`, for a first look at a window
 MOST_CHANGES = 20
 FEWEST_EPISODES = 100  # of a run that is searched
 
@@ -27,6 +29,11 @@ class Change(NamedTuple):
         if self.study.direction < 0:
             return "drop" if self.is_lasting else "dip"
         return "jump" if self.is_lasting else "spike"
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether it is measured from the curve's peak, and not from its trend."""
+        return self.study.periods is not None and not self.study.periods.trend
 
     @property
     def prominence(self) -> float:
@@ -77,6 +84,8 @@ def search(population: Population, *, most_findings: int = 3, alpha: float = SEA
             rows[steps < change.first],
             rows[steps >= change.first if change.is_lasting else steps > change.last],
         ]
+    if log_windows and len(changes) < MOST_CHANGES:
+        changes += _slide(population, changes, most_findings, alpha)
     return Search(sorted(changes, key=lambda change: change.first), log_windows)
 
 
@@ -101,7 +110,7 @@ def _confirmed(
         if any(min(last, one.last) - max(first, one.first) + 1 > (last - first + 1) / 2 for one in found):
             continue
         # The window is only roughly right, so at first it need not make up for having been picked.
-        rough = study(periods_of(population, rows, first, last), most=1, alpha=alpha)
+        rough = study(periods_of(population, rows, first, last), most=1, alpha=_ROUGH * alpha)
         if not rough.has_changed:
             continue
         begin, end, is_lasting = _extent(population, rows, rough)
@@ -112,10 +121,49 @@ def _confirmed(
                 continue
             tried.add(window)
             exact = study(periods_of(population, rows, *window), most=most, log_windows=log_windows, alpha=alpha)
-            if exact.has_changed and exact.direction == rough.direction:
+            if exact.has_changed and exact.direction == rough.direction and not _is_a_bend(exact):
                 found.append(Change(begin, end, is_lasting, exact))
                 break
     return found
+
+
+def _slide(population: Population, known: list[Change], most: int, alpha: float) -> list[Change]:
+    """A slow fall that none of the known changes accounts for, if there is one."""
+    usable = np.ones(len(population.step), dtype=bool)
+    for change in known:
+        usable[population.between(change.first, change.last)] &= change.is_lasting
+    rows = np.flatnonzero(usable)
+    if (periods := deepest_slide(population, rows)) is None:
+        return []
+    peak, (first, last) = population.step[periods.history[0]], population.step[periods.window[[0, -1]]].tolist()
+    if any(change.kind == "drop" and peak <= change.first <= last for change in known):
+        return []
+    found = study(periods, most=most, alpha=alpha)  # its depth has made up for the choice of the window
+    is_lasting = bool(periods.window[-1] == rows[-1])
+    return [Change(first, last, is_lasting, found)] if found.has_changed and found.direction < 0 else []
+
+
+def _is_a_bend(found: Study) -> bool:
+    """Over a long window any curve leaves its line. A change, unlike a bend, is there from the window's start."""
+    periods = found.periods
+    assert periods is not None
+    if 3 * len(periods.window) < periods.split:
+        return False
+    signals = [_signal(periods.population, periods.rows, periods.tick, found, periods.start)]
+    whole = periods.test(signals[0]).error
+    if found.findings and found.findings[0].shows_in == "rate":
+        # A slice's gap also changes when the others learn, so its own mean must agree. A deep fall is no bend.
+        inside = periods.holds(found.findings[0].clauses)
+        signals.append(own := Signal.of_mean(periods.x, periods.tick[inside], periods.values[inside]))
+        if own.part(periods.start * 3 // 4, periods.start).mean - own.part(periods.start).mean > periods.spread:
+            return False
+    early = (periods.test(signal.part(0, periods.start + max(periods.start // 8, 1))) for signal in signals)
+    return any(one.error * np.sign(whole) < 0.7 * abs(whole) - math.sqrt(one.forecast.variance) for one in early)
+
+
+def _signal(population: Population, rows: Ints, tick: Ints, found: Study, start: int) -> Signal:
+    kind, clauses = (found.findings[0].shows_in, found.findings[0].clauses) if found.findings else ("all", ())
+    return signal_of(population, rows, tick, kind, clauses, start)
 
 
 def _extent(population: Population, usable: Ints, found: Study) -> tuple[int, int, bool]:
@@ -127,8 +175,7 @@ def _extent(population: Population, usable: Ints, found: Study) -> tuple[int, in
     start = int(before[-1]) + 1
     end = start + int(within[-1]) + 1
     rows, tick = np.concatenate([history, window, later]), np.concatenate([before, within + start, after + end])
-    kind, clauses = (found.findings[0].shows_in, found.findings[0].clauses) if found.findings else ("all", ())
-    signal = signal_of(population, rows, tick, kind, clauses, start)
+    signal = _signal(population, rows, tick, found, start)
     for _ in range(2):
         moved = departure(signal.part(0, end), start)
         if not moved.error:
@@ -164,7 +211,8 @@ def study_window(
         again = study(periods_of(population, searched.usable_for(population, first), first, last), most=most_findings)
         if again.has_changed and again.direction < 0:
             return again, None
-    within = [one for one in searched.changes if first <= one.first <= last]
+    begun = (one for one in searched.changes if one.first <= last)
+    within = [one for one in begun if first <= (one.last if one.is_slow else one.first)]
     if change := max(within, key=lambda one: one.prominence, default=None):
         return change.study, change
     return found, None

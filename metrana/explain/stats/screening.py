@@ -14,13 +14,14 @@ _STRETCHES = 8
 _BAND_BINS = 3  # 15% of the episodes
 _FEWEST_FOR_PAIRS = 150  # episodes in a window
 _LOOK_BACK = 4  # widths of the window
+_NARROWNESS = 0.35
 _RISE = {"mean": 0.7, "steep": 0.0, "gap": 0.8}  # what a rise counts for, since most are learning
 # For each kind of signal: the narrow windows picked, and the least score.
 _PICKS = {
     "mean": (2, 3.0),
     "steep": (2, 2.0),
     "gap": (3, 4.0),
-    "pairs": (3, 4.3),
+    "pairs": (3, 4.0),
     "share": (2, 4.0),
     "members": (3, 2.5),
     "outliers": (1, 2.2),
@@ -188,12 +189,17 @@ def _pair_scores(cuts: Cuts, bins: Ints, tick: Ints, errors: Floats) -> list[tup
     start, end = np.array(windows).T[:, :, None]
     now, before = (place >= start) & (place < end), (place < start) & (place >= start - 10 * (end - start))
     offset = place - (before @ (size * place) / (before @ size))[:, None]
-    lever = (now * offset) @ size / (now @ size) / ((before * offset**2) @ size)
+    # Only half of the slope is carried on, since little of one is left and its noise would hide a fault.
+    lever = (now * offset) @ size / (now @ size) / ((before * offset**2) @ size) / 2
     weights = now / (now @ size)[:, None] - before * (1 / (before @ size)[:, None] + lever[:, None] * offset)
     weights = weights.astype(np.float32)
+    # The noise is mostly taken from the history, since the window's holds a fault's own square too.
+    usual = before.astype(np.float32) @ squares * ((weights**2 @ size) / (before @ size))[:, None].astype(np.float32)
     negligible = (NEGLIGIBLE * np.outer(share[broad], share[broad])[pairs] + 1e-6).astype(np.float32)
-    z = weights @ totals / np.sqrt(weights**2 @ squares + negligible**2)
+    z = weights @ totals / np.sqrt(np.maximum(usual, weights**2 @ squares / 2) + negligible**2)
     scores = np.maximum(-z.min(axis=1), _RISE["gap"] * z.max(axis=1))
+    # Narrow windows are many, so the best of them scores higher by chance.
+    scores -= _NARROWNESS * np.log(ticks / (end - start)[:, 0] / _STRETCHES)
     return [(score, *window) for score, window in zip(scores.tolist(), windows, strict=True)]
 
 

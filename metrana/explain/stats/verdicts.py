@@ -22,6 +22,7 @@ _LOG_RISE = math.log(20)  # healthy runs are full of rises, so one needs this mu
 _MOST_OF_WINDOW = 0.8  # slices that cover more are everywhere
 _SMALL_CHANGE = 0.45  # standard deviations
 _LEAST_CREDIT = 0.65  # the part of its score that the smallest change keeps
+_CLEAR_FALL, _ENOUGH_FOR_CLEAR = 0.7, 40  # standard deviations, and episodes
 _FEW_ENVIRONMENTS = 30
 _CLEAR = 3.0  # the normal score of a supporting test, which needs no correction
 
@@ -168,14 +169,18 @@ def _is_everywhere(periods: Periods, findings: list[Finding], rest: Periods | No
 
 
 def _best_finding(periods: Periods, standard: _Standard) -> Finding | None:
+    # No wandering of a healthy run makes a large slice fall far, so only windows of its own length are its rivals.
+    lengths = math.log(len(periods.population.step) / len(periods.window))
+    lenient = standard._replace(log_windows=min(standard.log_windows, lengths + 1e-9))
+
     def passing(proposal: Proposal, z: float, shows_in: Literal["rate", "mix"]) -> Finding | None:
-        if standard.log_p(z) + proposal.log_rivals >= math.log(standard.alpha):
+        if lenient.log_p(z) + proposal.log_rivals >= math.log(standard.alpha):
             return None
         found = _measured(periods, proposal.clauses, 0.0, shows_in)
         size = found.shift / periods.spread if shows_in == "rate" else math.inf
-        found = found._replace(
-            log_p=standard.log_p(z, size) + proposal.log_rivals + _LOG_RISE * (found.contribution > 0)
-        )
+        episodes = periods.population.holds(proposal.clauses, periods.window).sum()
+        own = lenient if size <= -_CLEAR_FALL and episodes >= _ENOUGH_FOR_CLEAR else standard
+        found = found._replace(log_p=own.log_p(z, size) + proposal.log_rivals + _LOG_RISE * (found.contribution > 0))
         if found.log_p >= math.log(standard.alpha):
             return None
         # Learning raises slices and curricula shift the mix, but gradually.
