@@ -36,11 +36,6 @@ def read_rows(connection: sa.Connection, statement: Any) -> list[tuple[Any, ...]
     return database_of(connection).read_rows(connection, statement)
 
 
-def among(column: sa.ColumnElement[Any], ids: Iterable[int]) -> sa.ColumnElement[bool]:
-    """`column IN (ids)` for any number of integers, which are written out so as to need no variables."""
-    return column.op("IN", is_comparison=True)(sa.literal_column(f"({','.join(str(int(i)) for i in ids) or 'NULL'})"))
-
-
 def in_groups(items: Sequence[_T], size: int = 900) -> Iterator[Sequence[_T]]:
     """Slices that are short enough to be bound in one statement on any SQLite."""
     return (items[start : start + size] for start in range(0, len(items), size))

@@ -10,7 +10,8 @@ import sqlalchemy as sa
 
 from metrana.model.attributes import StoredAttribute, pack_attribute
 from metrana.model.series import Scale
-from metrana.store.databases.bulk import among, read_rows
+from metrana.store.databases.bulk import read_rows
+from metrana.store.databases.expressions import among_ids
 from metrana.store.episodes.attribute_rows import (
     AttributeWriter,
     Path,
@@ -257,7 +258,7 @@ def _current_episodes(connection: sa.Connection, environment_ids: list[int]) -> 
     statement = (
         sa.select(streams.c.environment_id, sa.func.max(current).label("episode"))
         .join_from(streams, series, series.c.id == streams.c.series_id)
-        .where(among(streams.c.environment_id, environment_ids))
+        .where(among_ids(streams.c.environment_id, environment_ids))
         .group_by(streams.c.environment_id)
     )
     found = dict(read_rows(connection, statement))

@@ -8,7 +8,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.model.series import Scale, SeriesIdentity
-from metrana.store.databases.bulk import among
+from metrana.store.databases.expressions import among_ids
 from metrana.store.episodes.result_rows import (
     ResultColumns,
     SheetRows,
@@ -144,7 +144,7 @@ class EpisodePoints(Records):
             raise DoesNotFitError("a newer writer may be about to log the same episode")
         for environment_id in np.unique(environment_ids[is_taken]).tolist():
             search = stored_points_of(connection, writer, series_id)
-            episodes = among(search.c.episode, block.episode[environment_ids == environment_id].tolist())
+            episodes = among_ids(search.c.episode, block.episode[environment_ids == environment_id].tolist())
             stored = search.select(search.c.environment_id == environment_id, episodes).add_columns(search.c.episode)
             if connection.execute(stored.limit(1)).first():
                 raise DoesNotFitError("a newer writer has logged the same episode")

@@ -10,7 +10,8 @@ import sqlalchemy as sa
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_SERIES_PER_RUN
 from metrana.model.series import SeriesIdentity
-from metrana.store.databases.bulk import among, as_columns, in_groups, insert_rows, read_rows, replacing
+from metrana.store.databases.bulk import as_columns, in_groups, insert_rows, read_rows, replacing
+from metrana.store.databases.expressions import among_ids
 from metrana.store.records.columns import Ints, Points, distinct
 from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT, NamedPoints
 from metrana.store.tables import NO_EPISODE, descriptions, environments, series, streams
@@ -153,7 +154,7 @@ class RunIds:
             return
         statement = sa.select(streams).where(
             sa.text(_among("environment_id", stored & ENVIRONMENT_MASK)),
-            among(streams.c.series_id, distinct(stored >> SERIES_SHIFT).tolist()),
+            among_ids(streams.c.series_id, distinct(stored >> SERIES_SHIFT).tolist()),
         )
         rows = np.array(read_rows(connection, statement), dtype=np.int64).reshape(-1, 5).T
         _, wanted, found = np.intersect1d(codes, rows[1] << SERIES_SHIFT | rows[0], True, return_indices=True)

@@ -9,7 +9,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.model.series import Scale, SeriesIdentity
-from metrana.store.databases.bulk import among
+from metrana.store.databases.expressions import among_ids
 from metrana.store.episodes.ledger import EpisodeLedger
 from metrana.store.records.columns import (
     Ints,
@@ -136,9 +136,9 @@ class StepPoints(Records):
             for moved in _take_later(move, row):
                 move.sibling.write(connection, [moved])
             connection.execute(
-                sa.delete(streams).where(among(streams.c.environment_id, further), streams.c.series_id == row.id)
+                sa.delete(streams).where(among_ids(streams.c.environment_id, further), streams.c.series_id == row.id)
             )
-            points = read_edges(connection, row.id, among(segments.c.environment_id, further), last=True).points
+            points = read_edges(connection, row.id, among_ids(segments.c.environment_id, further), last=True).points
             if len(points.value):
                 ends = np.append(stretch_starts(points.environment)[1:], len(points.value)) - 1
                 RunIds(move.run_id).move(connection, points.environment[ends], positions_at(points, ends))

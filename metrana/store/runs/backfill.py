@@ -3,7 +3,7 @@
 import numpy as np
 import sqlalchemy as sa
 
-from metrana.store.databases.bulk import among
+from metrana.store.databases.expressions import among_ids
 from metrana.store.episodes.ledger import EpisodeLedger
 from metrana.store.records.applying import RunWriter
 from metrana.store.records.batch import Batch
@@ -53,7 +53,7 @@ def backfill(connection: sa.Connection, run_id: int, batch: Batch, new: StreamSe
 def _plan(connection: sa.Connection, series_id: int, late: Points) -> tuple[Points, Points, Flags]:
     """The first points of the segments around the gap, and the points and episode starts that replace them."""
     low, high = int(late.rl_step.min()), int(late.rl_step.max())
-    own = among(segments.c.environment_id, np.unique(late.environment & ENVIRONMENT_MASK).tolist())
+    own = among_ids(segments.c.environment_id, np.unique(late.environment & ENVIRONMENT_MASK).tolist())
     parts = [
         read_edges(connection, series_id, own, segments.c.rl_step < low, last=True),
         read_segments(connection, series_id, own, segments.c.rl_step.between(low, high)),

@@ -13,7 +13,8 @@ import sqlalchemy as sa
 import zstandard
 
 from metrana.model.series import SeriesIdentity
-from metrana.store.databases.bulk import among, as_columns, insert_rows
+from metrana.store.databases.bulk import as_columns, insert_rows
+from metrana.store.databases.expressions import among_ids
 from metrana.store.records.names import StreamGroup, StreamSet
 from metrana.store.tables import stream_claims
 
@@ -103,7 +104,7 @@ def claimed_environments(connection: sa.Connection, run_id: int, digest: str, wr
     """The environments in which one of these writers has claimed the series."""
     if not writer_ids:
         return []
-    rows = _read(connection, _claim.run_id == run_id, _claim.digest == digest, among(_claim.writer_id, writer_ids))
+    rows = _read(connection, _claim.run_id == run_id, _claim.digest == digest, among_ids(_claim.writer_id, writer_ids))
     return list(set().union(*(names for _, names, _ in rows)))
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from metrana.store.databases.bulk import among, copy_rows, delete_rows, in_groups, insert_rows, read_rows
+from metrana.store.databases.bulk import copy_rows, delete_rows, in_groups, insert_rows, read_rows
+from metrana.store.databases.expressions import among_ids
 from metrana.store.records.columns import Ints, Points, concatenate, distinct, join_arrays, stretch_starts
 from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT
 from metrana.store.segments.cutting import Columns, cut, statistics, zones_of
@@ -121,7 +122,7 @@ def delete_segments(connection: sa.Connection, firsts: Points, tracks: Ints | No
     delete_rows(connection, segments, keys)
     connection.execute(
         sa.delete(zones).where(
-            among(zones.c.series_id, distinct(series_ids).tolist()),
+            among_ids(zones.c.series_id, distinct(series_ids).tolist()),
             zones.c.rl_step.between(int(firsts.rl_step.min()), int(firsts.rl_step.max())),
             ~sa.exists().where(segments.c.series_id == zones.c.series_id, segments.c.rl_step == zones.c.rl_step),
         )
@@ -175,7 +176,7 @@ def _widen_series(connection: sa.Connection, columns: Columns) -> None:
     first = stretch_starts(columns["series_id"])
     ids, spans = columns["series_id"][first], np.maximum.reduceat(columns["rl_span"], first)
     for span in set(spans.tolist()) - {0}:
-        wider = sa.update(series).where(among(series.c.id, ids[spans == span].tolist()), series.c.rl_span < span)
+        wider = sa.update(series).where(among_ids(series.c.id, ids[spans == span].tolist()), series.c.rl_span < span)
         connection.execute(wider.values(rl_span=span))
     # A huge value has a segment to itself, so `low` shows it.
     note_huge_values(connection, columns["series_id"], columns["low"])
@@ -184,4 +185,4 @@ def _widen_series(connection: sa.Connection, columns: Columns) -> None:
 def note_huge_values(connection: sa.Connection, series_ids: Ints, values: NDArray[np.float64]) -> None:
     huge = np.abs(values) > HUGE
     if huge.any() and (ids := set(series_ids[huge & np.isfinite(values)].tolist())):
-        connection.execute(sa.update(series).where(among(series.c.id, ids)).values(has_huge=True))
+        connection.execute(sa.update(series).where(among_ids(series.c.id, ids)).values(has_huge=True))
