@@ -22,7 +22,7 @@ from tests.compatibility import programs
 from tests.store.released_formats import restore
 from tests.support.first_release import first_release_environment
 
-pytestmark = pytest.mark.filterwarnings("ignore::metrana.NonFiniteWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::metrana.NonFiniteWarning")]
 
 # Dies at the last statement of the upgrade, when all else has been changed.
 KILLED_UPGRADE = """

@@ -15,6 +15,7 @@ def run_docstrings(modules, folder):
     assert done.returncode == 0, f"{done.stdout[-8000:]}\n{done.stderr[-4000:]}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", CORE_MODULES)
 def test_core_examples_run(module, tmp_path):
     run_docstrings([module], tmp_path)

@@ -3,6 +3,7 @@ import pytest
 from tests.docs.pages import assert_page_runs, page_name, run_page, runnable_pages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", runnable_pages(None), ids=page_name)
 def test_page_runs(page, tmp_path):
     assert_page_runs(page, tmp_path)

@@ -8,6 +8,8 @@ from metrana.store.formats.revisions import revision_of
 from tests.explain import runs
 from tests.support.first_release import first_release_environment
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.filterwarnings("ignore::metrana.query.NonFiniteWarning")
 def test_a_store_of_the_first_release_gives_the_same_explanations(store, tmp_path, walker, found):

@@ -15,8 +15,10 @@ from tests.server.driving import PATIENCE_MILLIS, Portal
 from tests.server.samples import HOSTILE, log_update
 from tests.support.browser import serving, settle
 
+pytestmark = pytest.mark.slow
 
-@pytest.fixture(scope="module", params=["sqlite", pytest.param("postgres", marks=pytest.mark.training)])
+
+@pytest.fixture(scope="module", params=["sqlite", "postgres"])
 def another_store(request, tmp_path_factory):
     if request.param == "postgres":
         return request.getfixturevalue("postgres_server").new_store

@@ -18,6 +18,8 @@ from tests.support.first_release import first_release_environment
 from tests.transfer.support import curve, env_points, write
 from tests.transfer.test_tensorboard import events
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = Path(__file__).with_name("samples")
 RUNS = [Transferred("old", 14), Transferred("old.rewound-1", 7)]
 

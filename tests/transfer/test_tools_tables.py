@@ -95,7 +95,7 @@ def test_a_trainers_checkpoints_are_one_log(database, tmp_path):
 
 def test_tensorboards_downloads_are_named_after_their_run_and_tag(database, tmp_path):
     write(tmp_path / "dl" / "run-PPO_1-tag-train_loss.csv", "Wall time,Step,Value\r\n1700000000.5,8,0.5\r\n")
-    write(tmp_path / "dl" / "run-PPO_2-tag-train_loss.csv", "Wall time,Step,Value\r\n1700000000.5,9,0.25\r\n")
+    write(tmp_path / "dl" / "run-PPO_2-tag-train_loss.csv", "STEP;WALL TIME;VALUE\r\n9;1700000000;0,25\r\n")
     path = write(tmp_path / "dl" / "run-PPO_1-tag-reward.json", "[[1700000000.5, 8, 21.0], [1700000001, 16, 34.0]]")
     assert import_path(tmp_path / "dl", store=database) == [Transferred("dl/PPO_1", 3), Transferred("dl/PPO_2", 1)]
     assert [curve(database, f"dl/PPO_{n}", "train_loss") for n in (1, 2)] == [{8: 0.5}, {9: 0.25}]

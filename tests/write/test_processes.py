@@ -17,6 +17,8 @@ from metrana.write.sending import flusher
 from tests.write.processes import run_script
 from tests.write.stored import Stored, run_names, wait_until
 
+pytestmark = pytest.mark.slow
+
 KILLS = int(os.environ.get("METRANA_TEST_KILLS", "4"))  # the long form takes 200
 IDS = ["a", "b", "c"]
 

@@ -113,7 +113,9 @@ def _layout(header: list[str], path: Path, job: Job, place: Place) -> Layout:
     options, renamed = job.options, dict[str, tuple[str | None, str]]()
     roles: dict[str, str | None] = dict.fromkeys(ROLES)
     curves = [name for name in header if " - " in name and f"{name}__MIN" in header]
-    has_position = not options.names_for(POSITION_ROLES).isdisjoint(map(normal_name, header))
+    normal = {normal_name(name): name for name in header}
+    has_position = not options.names_for(POSITION_ROLES).isdisjoint(normal)
+    is_download = normal.keys() >= set(map(normal_name, _DOWNLOAD_HEADER)) and "metric" not in normal
     if options.columns or options.metrics or job.by_first_release(path):
         pass
     elif curves:  # a chart from W&B, with columns "<run> - <metric>", each followed by its band
@@ -121,8 +123,8 @@ def _layout(header: list[str], path: Path, job: Job, place: Place) -> Layout:
             raise place.error(f"its x axis is {header[0]!r}. Set the chart's x axis to a step, and download it again")
         renamed = {name: name.rpartition(" - ")[::2] for name in curves if not name.endswith(" - _step")}
         options = replace(options, columns={**roles, "step": header[0]}, metrics=list(renamed))
-    elif header == _DOWNLOAD_HEADER and (download := DOWNLOAD_NAME.fullmatch(path.name)):
-        renamed = {"Value": (None, download[2])}
+    elif is_download and (download := DOWNLOAD_NAME.fullmatch(path.name)):
+        renamed = {normal["value"]: (None, download[2])}
     elif path.name == TRAINER_STATE:
         options = replace(options, columns={**roles, "step": "step"})
     elif "_step" in header and (path.suffix == ".jsonl" or not has_position):  # a run's history from W&B
@@ -132,7 +134,7 @@ def _layout(header: list[str], path: Path, job: Job, place: Place) -> Layout:
         options = replace(options, columns={**roles, "step": "Epoch" if "Epoch" in header else _SPINNING_UP_STEPS})
     layout = find_layout(header, options, place)
     is_sb3 = SB3_STEP in header and layout.scale is Scale.ML_STEP
-    may_repeat = is_sb3 or path.name == TRAINER_STATE or header == _DOWNLOAD_HEADER
+    may_repeat = is_sb3 or path.name == TRAINER_STATE or (is_download and len(header) == 3)
     return replace(layout, renamed=renamed, step_may_lack=is_sb3, step_may_repeat=may_repeat)
 
 
