@@ -16,7 +16,7 @@ from benchmarks.setting import DATABASES, Setting
 from metrana.query import AttributeFilter, QueryClient
 
 SECTION = "explain"
-FIRST_SEED = 3000  # the method was developed on lower seeds
+FIRST_SEED = 4000  # the method was developed on lower seeds
 _MODES = ("With `at`", "Without")
 
 

@@ -52,10 +52,9 @@ def test_a_slow_fall_of_a_slice_is_explained_from_the_peak():
 
 
 @pytest.mark.training
-@pytest.mark.parametrize(("scenario", "wanted"), [("poles", "silent"), ("prompts", "silent")])
-def test_real_trainings(scenario, wanted):
-    case = trained.train(scenario, 0)
-    assert [scoring.outcome(case, scoring.answer(case, given=given)) for given in (True, False)] == [wanted] * 2
+@pytest.mark.parametrize(("scenario", "seed"), [("poles", 0), ("prompts", 7), ("prompts", 21), ("prompts", 37)])
+def test_healthy_trainings_give_nothing(scenario, seed):
+    assert [found.verdict for found in scoring.answers(trained.train(scenario, seed))] == ["nothing"] * 2
 
 
 def test_each_change_is_listed_once_with_its_kind():

@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from metrana.explain.stats.forecasts import Signal, departure
-from metrana.explain.stats.periods import SMALLEST_TICK, signal_of
+from metrana.explain.stats.bends import is_a_bend
+from metrana.explain.stats.forecasts import departure
+from metrana.explain.stats.periods import SMALLEST_TICK
 from metrana.explain.stats.population import Ints, Population, ticks_of
 from metrana.explain.stats.screening import shortlist
 from metrana.explain.stats.slides import deepest_slide
@@ -121,7 +122,7 @@ def _confirmed(
                 continue
             tried.add(window)
             exact = study(periods_of(population, rows, *window), most=most, log_windows=log_windows, alpha=alpha)
-            if exact.has_changed and exact.direction == rough.direction and not _is_a_bend(exact):
+            if exact.has_changed and exact.direction == rough.direction and not is_a_bend(exact):
                 found.append(Change(begin, end, is_lasting, exact))
                 break
     return found
@@ -143,29 +144,6 @@ def _slide(population: Population, known: list[Change], most: int, alpha: float)
     return [Change(first, last, is_lasting, found)] if found.has_changed and found.direction < 0 else []
 
 
-def _is_a_bend(found: Study) -> bool:
-    """Over a long window any curve leaves its line. A change, unlike a bend, is there from the window's start."""
-    periods = found.periods
-    assert periods is not None
-    if 3 * len(periods.window) < periods.split:
-        return False
-    signals = [_signal(periods.population, periods.rows, periods.tick, found, periods.start)]
-    whole = periods.test(signals[0]).error
-    if found.findings and found.findings[0].shows_in == "rate":
-        # A slice's gap also changes when the others learn, so its own mean must agree. A deep fall is no bend.
-        inside = periods.holds(found.findings[0].clauses)
-        signals.append(own := Signal.of_mean(periods.x, periods.tick[inside], periods.values[inside]))
-        if own.part(periods.start * 3 // 4, periods.start).mean - own.part(periods.start).mean > periods.spread:
-            return False
-    early = (periods.test(signal.part(0, periods.start + max(periods.start // 8, 1))) for signal in signals)
-    return any(one.error * np.sign(whole) < 0.7 * abs(whole) - math.sqrt(one.forecast.variance) for one in early)
-
-
-def _signal(population: Population, rows: Ints, tick: Ints, found: Study, start: int) -> Signal:
-    kind, clauses = (found.findings[0].shows_in, found.findings[0].clauses) if found.findings else ("all", ())
-    return signal_of(population, rows, tick, kind, clauses, start)
-
-
 def _extent(population: Population, usable: Ints, found: Study) -> tuple[int, int, bool]:
     """The RL steps in which the change was nearer to being there than not, and whether they reach the end."""
     assert found.periods is not None
@@ -175,7 +153,7 @@ def _extent(population: Population, usable: Ints, found: Study) -> tuple[int, in
     start = int(before[-1]) + 1
     end = start + int(within[-1]) + 1
     rows, tick = np.concatenate([history, window, later]), np.concatenate([before, within + start, after + end])
-    signal = _signal(population, rows, tick, found, start)
+    signal = found.signal(rows, tick, start)
     for _ in range(2):
         moved = departure(signal.part(0, end), start)
         if not moved.error:

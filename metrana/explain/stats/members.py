@@ -12,6 +12,7 @@ _PRIOR_BLOCKS = 10  # how many blocks of its own it takes for a member's spread 
 _FEWEST_ERRORS = 40
 _ENOUGH_ERRORS = 400  # to show that their distribution is normal
 _ENOUGH_MEMBERS = 500
+_ABOUT, _ROUTINE = 0.85, 0.005
 
 
 class Members(NamedTuple):
@@ -22,6 +23,14 @@ class Members(NamedTuple):
     error: Floats  # the mean in the window less its forecast
     z: Floats
     earlier: Floats  # the same scores for earlier blocks, each against what came before it
+    earlier_errors: Floats
+
+    def is_routine(self, size: int, error: float) -> bool:
+        """Whether so many moving about this far, up or down, is what earlier blocks lead one to expect."""
+        from scipy import special
+
+        share = np.count_nonzero(np.abs(self.earlier_errors) >= _ABOUT * abs(error)) / max(len(self.earlier_errors), 1)
+        return bool(special.bdtrc(size - 1, len(self.codes), share) > _ROUTINE)
 
     def tail(self, z: Floats, sign: float, count: Floats | float = 1.0) -> Floats:
         """Normal scores for a mean of `count` scores being as far out as `z`. Healthy prompts, for one, may flip."""
@@ -95,4 +104,4 @@ def members_of(codes: Ints, values: Floats, split: int, least_variance: float) -
         # All may be further apart than they used to be.
         z /= max(float(np.median(np.abs(z))) / 0.6745 / (1 + 2 / np.sqrt(len(z))), 1.0)
     earlier = (errors / np.sqrt(variances * pooled))[tested]
-    return Members(kept[present], count[-1, present].astype(float), error, z, earlier)
+    return Members(kept[present], count[-1, present].astype(float), error, z, earlier, errors[tested])

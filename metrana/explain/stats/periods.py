@@ -64,13 +64,28 @@ class Periods:
     def test_mean(self, values: Floats, inside: Mask | None = None) -> Departure:
         chosen = np.isfinite(values) if inside is None else inside & np.isfinite(values)
         signal = Signal.of_mean(self.x, self.tick[chosen], values[chosen])
-        found = self.test(signal, scale=float(np.sqrt(signal.unit_variance)) + 1e-9 * abs(signal.mean))
+        scale = float(np.sqrt(signal.unit_variance)) + 1e-9 * abs(signal.mean)
+        found = self.test(signal, least_noise=self._noise_of_drawing(values) if chosen.all() else 0.0, scale=scale)
         # A line may run past the best or the worst that any episode has had, which is no figure to report.
         expected = float(np.clip(found.expected, values[chosen].min(), values[chosen].max())) if chosen.any() else 0.0
         return found._replace(expected=expected, error=found.error + found.expected - expected)
 
     def test_share(self, inside: Mask) -> Departure:
-        return self.test(Signal.of_share(self.x, self.tick, inside), scale=0.1)
+        signal = Signal.of_share(self.x, self.tick, inside)
+        return self.test(signal, least_noise=self._noise_of_drawing(inside), scale=0.1)
+
+    def _noise_of_drawing(self, values: Floats | Mask) -> float:
+        """If a window has only some environments, as a batch of prompts does, each one's episodes are one draw."""
+        environment = self.population.environment[self.rows]
+        drawn = environment[self.split :]
+        left_out = 1 - np.count_nonzero(np.bincount(drawn)) / np.count_nonzero(np.bincount(environment))
+        if not left_out:
+            return 0.0
+        sums = np.bincount(drawn, values[self.split :] - values[self.split :].mean())
+        # The episodes just before count too, since a share of 0 has no spread of its own.
+        recent = slice(max(self.split - len(drawn), 0), self.split)
+        before = np.bincount(environment[recent], values[recent] - values[recent].mean())
+        return float(left_out * max(sums @ sums, before @ before))
 
     def is_abrupt(self, kind: str, clauses: Slice) -> bool:
         if not self.trend:

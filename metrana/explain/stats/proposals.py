@@ -251,6 +251,9 @@ def _sets_of(periods: Periods, column: int) -> Iterator[Proposal]:
         size, z, log_rivals = best = _best_size(scores, total)
         if not best.is_evidence:
             continue
+        # A policy that learns is always gaining some prompts and losing others.
+        if members.is_routine(size, float(np.median(moved[:size]))):
+            continue
         # Failures may be new and still strike at random. Given several episodes each, they must gather in the set.
         gathered = tail_scores(sign * pool[periods.split :], moved[:size], count[:size]).sum() / math.sqrt(size)
         if members.episodes.mean() >= 2 and log_p(gathered) + log_rivals > math.log(0.01):

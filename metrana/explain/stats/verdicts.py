@@ -7,7 +7,7 @@ import numpy as np
 
 from metrana.explain.stats import proposals
 from metrana.explain.stats.forecasts import BLOCKS, FEWEST_TICKS, Departure, Signal, gap_errors, log_p, tail_scores
-from metrana.explain.stats.periods import SMALLEST_TICK, Periods
+from metrana.explain.stats.periods import SMALLEST_TICK, Periods, signal_of
 from metrana.explain.stats.population import Ints, Mask, Population, Slice, centred, ticks_of
 from metrana.explain.stats.proposals import FEWEST_IN_SLICE, Proposal
 from metrana.explain.stats.widening import widened
@@ -55,6 +55,12 @@ class Study(NamedTuple):
         if self.findings:
             return float(np.sign(self.findings[0].contribution))
         return float(np.sign(self.overall.error)) if self.overall else 0.0
+
+    def signal(self, rows: Ints, tick: Ints, start: int) -> Signal:
+        """What shows its change, which begins at the tick `start`."""
+        assert self.periods is not None
+        kind, clauses = (self.findings[0].shows_in, self.findings[0].clauses) if self.findings else ("all", ())
+        return signal_of(self.periods.population, rows, tick, kind, clauses, start)
 
 
 class _Standard(NamedTuple):
