@@ -172,6 +172,17 @@ def test_a_full_buffer_keeps_back_the_rl_step_under_way_if_it_is_the_lesser_part
     assert Stored(file).values() == [0] * whole + [1] * under_way
 
 
+def test_what_an_early_batch_keeps_back_is_stored_unasked(file, monkeypatch):
+    monkeypatch.setattr("metrana.write.sending.writer.WAKE_WEIGHT", 1000)
+    monkeypatch.setattr("metrana.write.sending.writer.MAX_WEIGHT", 1000)
+    monkeypatch.setattr("metrana.write.sending.flusher.FLUSH_INTERVAL_SECS", 0.02)  # so that a tick is put off
+    with metrana.init("run", store=file) as run:
+        both = [0] * 900 + [1] * 200
+        run.log_rl_environment_step("r", both[:900], 0, episode=0)
+        run.log_rl_environment_step("r", both[900:], 1, episode=0)
+        wait_until(lambda: Stored(file).values() == both)
+
+
 def test_a_writer_follows_a_rename(run, store):
     change_run(store, runs.update_run, name="renamed")
     metrana.init("run", store=store).close()

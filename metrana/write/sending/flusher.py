@@ -11,15 +11,19 @@ from typing import Any, TypeVar
 from metrana.write.sending.turns import quick_turns
 
 FLUSH_INTERVAL_SECS = 1.0
+RESPITE_SECS = 0.1  # after a tick that has put its sending off
 
 _T = TypeVar("_T")
 _Job = tuple[Callable[[], Any], "concurrent.futures.Future[Any]"]
 
 
 class Flusher:
-    """Calls `tick` about once a second, and jobs in between. Safe to use from a signal handler or a finalizer."""
+    """Calls `tick` about once a second, and jobs in between. Safe to use from a signal handler or a finalizer.
 
-    def __init__(self, tick: Callable[[], None], while_waiting: Callable[[], None]) -> None:
+    A tick that returns True is called again soon.
+    """
+
+    def __init__(self, tick: Callable[[], bool], while_waiting: Callable[[], None]) -> None:
         self._tick = tick
         self._while_waiting = while_waiting
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
@@ -78,11 +82,12 @@ class Flusher:
                 else:
                     future.set_result(result)
             if time.monotonic() >= due and not self._stopping:
-                began = time.monotonic()
+                began, is_put_off = time.monotonic(), False
                 try:
                     with quick_turns():
-                        self._tick()
+                        is_put_off = self._tick()
                 except Exception:
                     logging.getLogger("metrana").exception("metrana: a background flush failed")
                 # A kill loses what came since the last tick and while the next is stored, so slow ticks come sooner.
                 due = began + FLUSH_INTERVAL_SECS - min(time.monotonic() - began, FLUSH_INTERVAL_SECS) / 3
+                due = min(due, began + RESPITE_SECS) if is_put_off else due

@@ -13,7 +13,7 @@ from metrana.write.calls.state import Calls
 from metrana.write.handle import Handle
 from metrana.write.lifecycle import resumption
 from metrana.write.sending.backlogs import Backlog
-from metrana.write.sending.flusher import Flusher
+from metrana.write.sending.flusher import RESPITE_SECS, Flusher
 from metrana.write.sending.link import DirectLink, Link
 from metrana.write.sending.outbox import Outbox, warn
 from metrana.write.sending.pace import Pace
@@ -39,7 +39,7 @@ class Writer:
     ) -> None:
         self.backlogs: list[Backlog] = []
         self.closed = False
-        self.signalled_at = -_FOREVER
+        self.signalled_at = self._sent_early_at = -_FOREVER
         self._lock = threading.RLock()
         self._buffer = Buffer()
         self._woken = self._draining = False
@@ -236,15 +236,20 @@ class Writer:
 
     # The rest runs on the flusher's thread.
 
-    def _tick(self) -> None:
+    def _tick(self) -> bool:
         self.drain_if_free()
-        self.sender.send(early=self._buffer.weight >= WAKE_WEIGHT)
+        # An early batch leaves the RL step under way. Sent at once, that would be cut in two and written twice.
+        is_put_off = time.monotonic() < self._sent_early_at + RESPITE_SECS / 2
+        if not is_put_off:
+            self.sender.send(early=self._buffer.weight >= WAKE_WEIGHT)
         self.sender.catch_up(patient=False)
+        return is_put_off
 
     def _send_early(self) -> None:
         self._woken = False
         if self._buffer.weight >= (WAKE_WEIGHT if self._buffer.is_ripe else MAX_WEIGHT):
             self.sender.send(early=True)
+            self._sent_early_at = time.monotonic()
 
     def _finish(self) -> None:
         try:
