@@ -41,7 +41,8 @@ def run(setting: Setting) -> None:
 _PLAIN_VALUES = {
     "constant": lambda noise: np.ones_like(noise),
     "boolean": lambda noise: noise > 0,
-    "19 in 20 are zero": lambda noise: noise * (np.abs(noise) > 1.96),
+    "19 in 20 are zero": lambda noise: np.where(np.abs(noise) > 1.96, noise, np.float32(0)),
+    "the same, with half of the zeros negative": lambda noise: noise * (np.abs(noise) > 1.96),
 }
 
 
