@@ -13,7 +13,7 @@ from metrana.model.errors import QueryTypeError, QueryValueError
 from metrana.model.extras import needs_extra
 from metrana.model.series import EVALUATION_LABEL
 from metrana.query import SeriesSummary
-from metrana.query.parser import parse_series
+from metrana.read.parser import parse_series
 
 with needs_extra("plot"):
     from matplotlib import colormaps

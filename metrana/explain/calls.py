@@ -17,9 +17,9 @@ from metrana.explain.stats.forecasts import BLOCKS, FEWEST_TICKS
 from metrana.explain.stats.periods import Periods
 from metrana.model.errors import EmptyResultWarning, NonFiniteWarning, QueryValueError
 from metrana.model.limits import MAX_POSITION
-from metrana.query import checks
-from metrana.query.scope import Scope
-from metrana.query.timeline import RLStep, RLStepRange
+from metrana.read import checks
+from metrana.read.scope import Scope
+from metrana.read.timeline import RLStep, RLStepRange
 
 MOST_FINDINGS = 20
 FEWEST_EPISODES_READ = 1000

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from metrana.explain.stats.population import MOST_CATEGORIES, Clause, Column, Ints, Population, Slice
-from metrana.query.catalog import StoredSeries
-from metrana.query.conditions import ENV_ID, ENV_LATEST_EPISODE, ENV_LATEST_RL_STEP, AttrFilter, Condition
-from metrana.query.selectors import Selector
+from metrana.read.catalog import StoredSeries
+from metrana.read.conditions import ENV_ID, ENV_LATEST_EPISODE, ENV_LATEST_RL_STEP, AttrFilter, Condition
+from metrana.read.selectors import Selector
 
 _FEWEST_REPEATS = 4  # on average, for the many values of a name or an id to have histories of their own
 _EXACT = 2**53

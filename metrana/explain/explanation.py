@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from metrana.query.timeline import RLStepRange
+from metrana.read.timeline import RLStepRange
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -16,7 +16,7 @@ from metrana.explain.source import Sample, Source, Span
 from metrana.explain.stats.forecasts import Signal
 from metrana.explain.stats.population import Floats, Ints, Mask, Slice, ticks_of
 from metrana.explain.stats.verdicts import Finding, Study
-from metrana.query.timeline import RLStepRange
+from metrana.read.timeline import RLStepRange
 
 _CURVE_POINTS = 200
 _TERMS = "terms/"

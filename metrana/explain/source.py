@@ -13,19 +13,19 @@ from metrana.explain.columns import columns_of, label_columns
 from metrana.explain.stats.population import Column, Floats, Ints, Mask, Population
 from metrana.model.errors import Advice, NoMatchingSeriesWarning, QueryValueError
 from metrana.model.series import Scale
-from metrana.query import arguments
-from metrana.query.catalog import Catalog, StoredSeries
-from metrana.query.conditions import ENV_ID
-from metrana.query.frames import dtypes, episode_columns
-from metrana.query.scope import Scope
-from metrana.query.selections import AttributeFilter
-from metrana.query.selectors import Selector, SeriesSummary, SummaryFunction
-from metrana.query.sql import episodes, pieces, table
-from metrana.query.sql.attributes import EnvironmentAttributes
-from metrana.query.sql.episode_rows import EpisodeRows
-from metrana.query.sql.summaries import pool_by
-from metrana.query.sql.windows import Window
-from metrana.query.timeline import RLStepRange
+from metrana.read import arguments
+from metrana.read.catalog import Catalog, StoredSeries
+from metrana.read.conditions import ENV_ID
+from metrana.read.frames import dtypes, episode_columns
+from metrana.read.scope import Scope
+from metrana.read.selections import AttributeFilter
+from metrana.read.selectors import Selector, SeriesSummary, SummaryFunction
+from metrana.read.sql import episodes, pieces, table
+from metrana.read.sql.attributes import EnvironmentAttributes
+from metrana.read.sql.episode_rows import EpisodeRows
+from metrana.read.sql.summaries import pool_by
+from metrana.read.sql.windows import Window
+from metrana.read.timeline import RLStepRange
 from metrana.store.databases.expressions import Expression, whole
 from metrana.store.episodes.gathering import Gatherer
 from metrana.store.episodes.value_lists import in_lists

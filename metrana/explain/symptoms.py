@@ -14,11 +14,11 @@ from metrana.explain.stats.forecasts import FEWEST_TICKS, Departure, Signal, dep
 from metrana.explain.stats.periods import NEGLIGIBLE, Periods
 from metrana.explain.stats.population import Floats, Mask
 from metrana.model.series import TOTAL_ENV_STEPS, Scale
-from metrana.query.catalog import stored_series
-from metrana.query.frames import run_series_frames
-from metrana.query.sql import info, run_series
-from metrana.query.timeline import StepRange
-from metrana.query.within.non_finite_traces import non_finite_with_traces
+from metrana.read.catalog import stored_series
+from metrana.read.frames import run_series_frames
+from metrana.read.sql import info, run_series
+from metrana.read.timeline import StepRange
+from metrana.read.within.non_finite_traces import non_finite_with_traces
 from metrana.store import tables
 
 _ALPHA = 0.01

@@ -14,10 +14,10 @@ from metrana.explain.stats import changes
 from metrana.explain.stats.changes import Change
 from metrana.explain.stats.forecasts import FEWEST_TICKS
 from metrana.explain.stats.population import Population
-from metrana.query import checks
 from metrana.query.client import QueryClient
-from metrana.query.scope import Scope
-from metrana.query.within.non_finite_traces import non_finite_with_traces
+from metrana.read import checks
+from metrana.read.scope import Scope
+from metrana.read.within.non_finite_traces import non_finite_with_traces
 
 # Each look is another chance of a false alarm, and an alarm may stop the job.
 LIVE_ALPHA = changes.SEARCH_ALPHA / 10

@@ -20,16 +20,16 @@ from metrana.model.errors import (
 from metrana.model.series import Scale
 from metrana.model.video import Video
 from metrana.query.client import QueryClient
-from metrana.query.conditions import ENV_ID, ENV_LATEST_EPISODE, ENV_LATEST_RL_STEP, AttrFilter, AttrOrderBy, Condition
-from metrana.query.groupings import Bins, Label, RLAggregation
-from metrana.query.selections import AttributeFilter, EnvironmentsSelection, MetricFilter, RunsSelection
-from metrana.query.selectors import SeriesFilter, SeriesOrderBy, SeriesQuery, SeriesSummary, SummaryFunction
-from metrana.query.sql.definitions import AttributeDefinition, MetricDefinition, SeriesDefinition
-from metrana.query.sql.info import RLInfo
-from metrana.query.timeline import Episode, EpisodeRange, RLStep, RLStepRange, StepRange, TotalStepRange, WallTimeRange
-from metrana.query.within.content_filters import Has, TextFilter
-from metrana.query.within.fetched import FetchedEpisode
-from metrana.query.within.replaying import ReplayError
+from metrana.read.conditions import ENV_ID, ENV_LATEST_EPISODE, ENV_LATEST_RL_STEP, AttrFilter, AttrOrderBy, Condition
+from metrana.read.groupings import Bins, Label, RLAggregation
+from metrana.read.selections import AttributeFilter, EnvironmentsSelection, MetricFilter, RunsSelection
+from metrana.read.selectors import SeriesFilter, SeriesOrderBy, SeriesQuery, SeriesSummary, SummaryFunction
+from metrana.read.sql.definitions import AttributeDefinition, MetricDefinition, SeriesDefinition
+from metrana.read.sql.info import RLInfo
+from metrana.read.timeline import Episode, EpisodeRange, RLStep, RLStepRange, StepRange, TotalStepRange, WallTimeRange
+from metrana.read.within.content_filters import Has, TextFilter
+from metrana.read.within.fetched import FetchedEpisode
+from metrana.read.within.replaying import ReplayError
 
 __all__ = [
     "ENV_ID",

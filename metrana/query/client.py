@@ -13,10 +13,10 @@ import sqlalchemy as sa
 from metrana.model.errors import MetranaStoreError, QueryTimeoutError, QueryValueError, worded_for
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import Scale
-from metrana.query import cautions, checks, curves, run_groups
-from metrana.query.arguments import Aggregations, AttributeColumns, GroupBy, Series, Summaries, SummaryColumns
-from metrana.query.catalog import Catalog
-from metrana.query.frames import (
+from metrana.read import cautions, checks, curves, run_groups
+from metrana.read.arguments import Aggregations, AttributeColumns, GroupBy, Series, Summaries, SummaryColumns
+from metrana.read.catalog import Catalog
+from metrana.read.frames import (
     bucket_frames,
     comparison,
     episode_steps,
@@ -26,22 +26,22 @@ from metrana.query.frames import (
     score_frames,
     table_frames,
 )
-from metrana.query.frames.bootstrap import Estimate
-from metrana.query.grid import Grid
-from metrana.query.scope import Scope
-from metrana.query.selections import AttributeFilter, Environments, Filter, MetricFilter, OrderBy, Runs
-from metrana.query.selectors import SeriesQuery, SeriesSummary, SummaryFunction
-from metrana.query.sql import aggregate, buckets, definitions, envs, episodes, info, table
-from metrana.query.sql import runs as run_sql
-from metrana.query.sql.across_episodes import across_episodes
-from metrana.query.sql.attributes import EnvironmentAttributes
-from metrana.query.sql.definitions import AttributeDefinition, MetricDefinition, SeriesDefinition
-from metrana.query.sql.info import RLInfo
-from metrana.query.sql.run_series import checked_ends, extent
-from metrana.query.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange, StepRange, XRange, as_range
-from metrana.query.within import fetching
-from metrana.query.within.fetched import FetchedEpisode
-from metrana.query.within.non_finite_traces import non_finite_with_traces
+from metrana.read.frames.bootstrap import Estimate
+from metrana.read.grid import Grid
+from metrana.read.scope import Scope
+from metrana.read.selections import AttributeFilter, Environments, Filter, MetricFilter, OrderBy, Runs
+from metrana.read.selectors import SeriesQuery, SeriesSummary, SummaryFunction
+from metrana.read.sql import aggregate, buckets, definitions, envs, episodes, info, table
+from metrana.read.sql import runs as run_sql
+from metrana.read.sql.across_episodes import across_episodes
+from metrana.read.sql.attributes import EnvironmentAttributes
+from metrana.read.sql.definitions import AttributeDefinition, MetricDefinition, SeriesDefinition
+from metrana.read.sql.info import RLInfo
+from metrana.read.sql.run_series import checked_ends, extent
+from metrana.read.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange, StepRange, XRange, as_range
+from metrana.read.within import fetching
+from metrana.read.within.fetched import FetchedEpisode
+from metrana.read.within.non_finite_traces import non_finite_with_traces
 from metrana.store.access import open_for_reading
 from metrana.store.databases.aliases import reusing_aliases
 from metrana.store.databases.engine import database_at

@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter, Request
 
-from metrana.query.arguments import summary
-from metrana.query.rendering import render_name
+from metrana.read.arguments import summary
+from metrana.read.rendering import render_name
 from metrana.server import requests, responses
 from metrana.server.limits import check_size
 from metrana.server.listing import listed

@@ -13,8 +13,8 @@ from pydantic import Field
 from metrana.model.errors import QueryNotFoundError, QueryValueError, suggest
 from metrana.model.limits import MAX_POSITION
 from metrana.model.video import media_type_of
-from metrana.query.scope import Scope
-from metrana.query.within.fetching import EpisodeReader
+from metrana.read.scope import Scope
+from metrana.read.within.fetching import EpisodeReader
 from metrana.server import requests
 from metrana.server.limits import check_size
 from metrana.server.requests import Message

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from fastapi import APIRouter, Request
 
-from metrana.query.parser import parse_grouping
+from metrana.read.parser import parse_grouping
 from metrana.server import requests, responses
 from metrana.server.limits import check_size
 from metrana.server.responses import Bucket, KeyPart, SparseSeries, Stats, cells, rpc, value_fields

@@ -9,10 +9,10 @@ from pydantic import Field
 
 from metrana.model.errors import MetranaStoreError
 from metrana.model.series import Scale, SeriesIdentity
-from metrana.query.catalog import stored_series
-from metrana.query.grid import Grid
-from metrana.query.scope import Scope
-from metrana.query.sql import runs as run_sql
+from metrana.read.catalog import stored_series
+from metrana.read.grid import Grid
+from metrana.read.scope import Scope
+from metrana.read.sql import runs as run_sql
 from metrana.server import limits
 from metrana.server.requests import InProject, InRun, Int64, Items
 from metrana.store import tables

@@ -3,9 +3,9 @@ from datetime import datetime, timezone
 import pytest
 
 from metrana.model.errors import QueryTypeError, QueryValueError
-from metrana.query.conditions import AttrFilter, AttrOrderBy, leaves
-from metrana.query.groupings import Bins, Label
-from metrana.query.parser import (
+from metrana.read.conditions import AttrFilter, AttrOrderBy, leaves
+from metrana.read.groupings import Bins, Label
+from metrana.read.parser import (
     MAX_EXPRESSION_LENGTH,
     MAX_EXPRESSION_NESTING,
     parse_condition,
@@ -13,7 +13,7 @@ from metrana.query.parser import (
     parse_ordering,
     parse_series,
 )
-from metrana.query.selectors import SeriesFilter, SeriesOrderBy, SeriesQuery, SeriesSummary
+from metrana.read.selectors import SeriesFilter, SeriesOrderBy, SeriesQuery, SeriesSummary
 
 A, B, C = (AttrFilter(path).exists() for path in "abc")
 RET = SeriesFilter("ret").with_scale("EPISODE")

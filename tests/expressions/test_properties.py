@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from metrana.model.errors import QueryValueError
-from metrana.query.conditions import AttrFilter, AttrOrderBy
-from metrana.query.groupings import Bins, Label
-from metrana.query.parser import parse_condition, parse_grouping, parse_ordering, parse_series
-from metrana.query.rendering import KEYWORDS
-from metrana.query.selectors import SeriesFilter, SeriesOrderBy, SeriesQuery, SeriesSummary, SummaryFunction
+from metrana.read.conditions import AttrFilter, AttrOrderBy
+from metrana.read.groupings import Bins, Label
+from metrana.read.parser import parse_condition, parse_grouping, parse_ordering, parse_series
+from metrana.read.rendering import KEYWORDS
+from metrana.read.selectors import SeriesFilter, SeriesOrderBy, SeriesQuery, SeriesSummary, SummaryFunction
 
 WORDS = sorted(KEYWORDS | {word.lower() for word in KEYWORDS} | {"scale", "filter", "notes", "order", "in-", "nano"})
 names = (

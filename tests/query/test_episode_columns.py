@@ -6,8 +6,8 @@ import pytest
 
 import metrana
 from metrana.query import QueryClient, RLStepRange
-from metrana.query.frames import table_frames
-from metrana.query.sql import episodes, table
+from metrana.read.frames import table_frames
+from metrana.read.sql import episodes, table
 from tests.query.test_growth import instructions
 
 pytestmark = pytest.mark.filterwarnings("error::metrana.MetranaWarning")

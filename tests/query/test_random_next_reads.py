@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from metrana.query import Bins, MetricFilter, RLStepRange
-from metrana.query.frames import unpacked
+from metrana.read.frames import unpacked
 from tests.query.agreement import assert_agree, indexed_rows_of, rows_of
 from tests.query.naive import aggregates, next_reads
 from tests.query.naive.data import EPISODE, RUN, STEP
@@ -73,7 +73,7 @@ def test_curves_from_unpacked_points_in_many_parts(world, monkeypatch, x_range):
     parts, fetch = [], unpacked.fetch
     monkeypatch.setattr(unpacked, "POINTS_AT_A_TIME", 100)
     monkeypatch.setattr(unpacked, "fetch", lambda *arguments: parts.append(1) or fetch(*arguments))
-    monkeypatch.setattr("metrana.query.sql.aggregate.is_better_unpacked", lambda *_: True)
+    monkeypatch.setattr("metrana.read.sql.aggregate.is_better_unpacked", lambda *_: True)
     for number, function in enumerate(FUNCTIONS):
         run, series = world.runs[number % 4], Selector(("reward", "offset")[number % 3 == 1], STEP, (), function)
         options = {"aggregations": [*AGGREGATIONS, "p05"], "bucket_width": (1, 1.5, 4)[number % 3]}

@@ -9,7 +9,7 @@ import pytest
 import metrana
 from metrana.model import video as videos
 from metrana.query import Has, QueryClient, RLStepRange, TextFilter
-from metrana.query.parser import parse_condition
+from metrana.read.parser import parse_condition
 from tests.traces.buffers import fetch, listed
 
 HOSTILE = "<script>alert(1)</script> 100% '; DROP TABLE mt_texts; -- \r\n é😀"

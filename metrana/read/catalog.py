@@ -1,0 +1,272 @@
+"""Which stored series a selector means."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+import re2
+import sqlalchemy as sa
+
+from metrana.model.errors import Advice, NoMatchingSeriesWarning, QueryValueError, suggest
+from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
+from metrana.read import arguments, checks
+from metrana.read.scope import Scope
+from metrana.read.selections import MetricFilter
+from metrana.read.selectors import Selector, SeriesQuery, SeriesSummary, SummaryFunction
+from metrana.store import tables
+from metrana.store.databases.expressions import Expression, among_ids, whole
+from metrana.store.databases.joins import join_in_order
+from metrana.store.episodes.result_search import ResultColumn, series_with_places
+
+_Selector = TypeVar("_Selector", bound=Selector)
+
+RL_SCALES = (Scale.ENVIRONMENT_STEP, Scale.EPISODE)
+RUN_SCALES = (Scale.ML_STEP,)
+
+
+class StoredSeries(NamedTuple):
+    id: int
+    run_id: int
+    identity: SeriesIdentity
+    episodic: bool
+    has_huge: bool
+    description: str | None
+    column: ResultColumn | None = None  # of an EPISODE series
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self.identity.labels)
+
+    @property
+    def is_evaluation(self) -> bool:
+        return EVALUATION_LABEL in self.labels
+
+
+def stored_series(scope: Scope, *conditions: Expression) -> list[StoredSeries]:
+    return _read_series(scope, _all_series(scope.revision).where(*conditions))
+
+
+@cache
+def _all_series(revision: str) -> sa.Select[Any]:
+    c = tables.series.c
+    columns = (c.id, c.run_id, c.metric, c.scale, c.labels, c.episodic, c.has_huge, c.description)
+    return series_with_places(revision, *columns)
+
+
+@lru_cache(maxsize=64)
+def _series_among(revision: str, run_ids: tuple[int, ...], column: str, values: tuple[str, ...]) -> sa.Select[Any]:
+    """Nearly every call begins with this statement, which takes longer to build than to run."""
+    c = tables.series.c
+    return _all_series(revision).where(among_ids(c.run_id, run_ids), sa.or_(*(c[column] == one for one in values)))
+
+
+def _read_series(scope: Scope, statement: sa.Select[Any]) -> list[StoredSeries]:
+    found = []
+    for id_, run_id, metric, scale, labels, *rest, sheet_id, slot in scope.rows(statement):
+        column = None if sheet_id is None else ResultColumn(sheet_id, slot)
+        found.append(StoredSeries._make((id_, run_id, SeriesIdentity.from_row(metric, scale, labels), *rest, column)))
+    return sorted(found, key=lambda series: (series.identity, series.run_id))
+
+
+def result_keys(selected: Iterable[StoredSeries]) -> dict[int, str]:
+    """Each series' name in a result, by id."""
+    identities = {series.id: series.identity for series in selected}
+    elsewhere = {identity.metric for identity in identities.values() if identity.scale is not Scale.EPISODE}
+    return {
+        id_: identity.key + ("@EPISODE" if identity.scale is Scale.EPISODE and identity.metric in elsewhere else "")
+        for id_, identity in identities.items()
+    }
+
+
+class Catalog:
+    """The series of some runs, at the scales that a call reads, and of the kind that it asks for.
+
+    `by_episode` refuses non-episodic series. `ranks_runs` also allows EPISODE series that are named, and scores.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        run_ids: Sequence[int],
+        scales: Sequence[Scale] = RL_SCALES,
+        *,
+        by_episode: bool = False,
+        ranks_runs: bool = False,
+    ) -> None:
+        self._scope, self._scales, self._by_episode, self._ranks_runs = scope, scales, by_episode, ranks_runs
+        self._readable = (*scales, Scale.EPISODE) if ranks_runs else scales
+        self._run_ids = tuple(run_ids)
+
+    def everything(self) -> list[StoredSeries]:
+        found, kind = self._at(self._scales), self._scope.evaluation
+        return found if kind is None else [series for series in found if series.is_evaluation == kind]
+
+    def match(self, selector: Selector) -> list[StoredSeries]:
+        namesakes = self._named(selector.metric)
+        scale = selector.scale or self._scale_among(selector, namesakes)
+        if scale not in self._readable:
+            raise _wrong_scale(selector, scale)
+        found = [series for series in namesakes if series.identity.scale is scale and self._accepts(selector, series)]
+        if not found:
+            self._warn_of_no_match(selector, scale, namesakes)
+        elif self._scope.evaluation is None:
+            self._scope.kinds_read.update(series.is_evaluation for series in found)
+        if self._by_episode and not all(series.episodic for series in found):
+            raise QueryValueError(
+                f"series {selector.metric!r} is non-episodic (it was logged with episode=None), so it cannot be "
+                "read by episode:",
+                advice=Advice(
+                    "use RLStep or RLStepRange",
+                    "use --rl-steps FROM:TO, or --rl-step N (in envs, with --exact).",
+                    "go by RL step.",
+                ),
+            )
+        if isinstance(selector, SeriesSummary):
+            self._check_function(selector, scale, found)
+        return found
+
+    def select(self, series: object) -> list[StoredSeries]:
+        """The distinct series that an argument of one or several selectors, patterns and metric filters means."""
+        found: dict[int, StoredSeries] = {}
+        if not (items := checks.listed(series)):
+            raise QueryValueError("series is empty: give at least one selector")
+        for item in items:
+            is_filter = isinstance(item, MetricFilter)
+            for query in self._expand(item) if is_filter else self._spell_out(arguments.series_query(item)):
+                found.update((match.id, match) for match in self.match(query))
+        return list(found.values())
+
+    def summaries(self, series_summaries: object, what: str = "series_summaries") -> list[SeriesSummary]:
+        """The distinct summaries that an argument of summaries, patterns and metric filters means."""
+        found: list[SeriesSummary] = []
+        for item in checks.listed(series_summaries):
+            if isinstance(item, MetricFilter):
+                found += [query._summary(function) for query in self._expand(item) for function in item.functions]
+            else:
+                found += self._spell_out(arguments.summary(item, what))
+        return list(dict.fromkeys(found))
+
+    def is_pattern(self, selector: Selector) -> bool:
+        """A metric that really has a `*` in its name means itself."""
+        return "*" in selector.metric and not self._named(selector.metric)
+
+    def _at(self, scales: Sequence[Scale]) -> list[StoredSeries]:
+        return self._having("scale", *(scale.value for scale in scales))
+
+    def _named(self, metric: str) -> list[StoredSeries]:
+        return self._having("metric", metric)
+
+    def _having(self, column: str, *values: str) -> list[StoredSeries]:
+        scope = self._scope
+        statement = _series_among(scope.revision, self._run_ids, column, values)
+        return list(scope.once(statement, lambda: _read_series(scope, statement)))
+
+    def _accepts(self, selector: Selector, series: StoredSeries) -> bool:
+        return selector._accepts(series.labels, bool(self._scope.evaluation))
+
+    def _scale_among(self, selector: Selector, namesakes: list[StoredSeries]) -> Scale:
+        """The scale of a selector that gives none: the only one that the call can read, else ML_STEP."""
+        scales = {series.identity.scale for series in namesakes}.intersection(self._readable)
+        if not namesakes and Scale.ML_STEP not in self._readable:
+            return Scale.EPISODE  # any will do, to be told that nothing has this name
+        if len(scales) > 1 and Scale.ML_STEP not in scales:
+            raise _wrong_scale(selector, Scale.ML_STEP)
+        return scales.pop() if len(scales) == 1 else Scale.ML_STEP
+
+    def _spell_out(self, selector: _Selector) -> list[_Selector]:
+        """The selector, or for a pattern one for each metric that fits it."""
+        if not self.is_pattern(selector):
+            return [selector]
+        pattern = checks.compiled("(?s)" + ".*".join(map(re2.escape, selector.metric.split("*"))))
+        fitting = (
+            series.identity.metric
+            for series in self._at([selector.scale] if selector.scale else self._readable)
+            if pattern.fullmatch(series.identity.metric) and self._accepts(selector, series)
+        )
+        return [selector._with(metric=metric) for metric in dict.fromkeys(fitting)] or [selector]
+
+    def _expand(self, wanted: MetricFilter) -> list[SeriesQuery]:
+        stored = self.everything()
+        of_kind = (series.identity[:2] for series in stored if series.is_evaluation == bool(self._scope.evaluation))
+        found = [SeriesQuery(name).with_scale(at) for name, at in dict.fromkeys(of_kind) if wanted._accepts(name, at)]
+        if not found:
+            hint = suggest("".join(wanted.prefixes[:1]), (series.identity.metric for series in stored))
+            self._scope.warn(NoMatchingSeriesWarning, f"no series matches {wanted!r}.{hint}")
+        return found
+
+    def _check_function(self, summary: SeriesSummary, scale: Scale, found: list[StoredSeries]) -> None:
+        if summary._score and not self._ranks_runs:
+            raise QueryValueError(
+                f"{summary.render()}: {summary._score} is a number for a whole run; here use a function such as avg.",
+                advice=Advice("It works in fetch_runs and compare_scores.", "It works in `runs` and `scores`."),
+            )
+        if summary.function not in (SummaryFunction.FIRST, SummaryFunction.LAST):
+            return
+        if self._ranks_runs and scale is Scale.EPISODE:
+            raise QueryValueError(
+                f"{summary.render()}: each environment has its own {summary.function} episode. "
+                f"For the mean at the end of a run, write {summary._query().render()}:final"
+            )
+        if self._is_ambiguous(found):
+            raise QueryValueError(
+                f"{summary.render()}: {summary.function} needs one series, but this matches several in one "
+                f"{'run' if scale is Scale.ML_STEP else 'environment'} ({_some_keys(found)}). "
+                "Use a function that pools, such as avg or sum, or pin the labels",
+                advice=Advice("with with_label.", *['as in NAME(filter=(agent="red")).'] * 2),
+            )
+
+    def _is_ambiguous(self, found: list[StoredSeries]) -> bool:
+        if max(Counter(series.run_id for series in found).values(), default=0) < 2:
+            return False
+        if found[0].identity.scale is Scale.ML_STEP:
+            return True
+        environments, streams = tables.environments, tables.streams
+        of_selector = among_ids(streams.c.series_id, [series.id for series in found])
+        shared = (
+            sa.select(environments.c.id)
+            .select_from(join_in_order(environments, streams, streams.c.environment_id == environments.c.id))
+            .where(among_ids(environments.c.run_id, {series.run_id for series in found}), of_selector)
+            .group_by(environments.c.id)
+            .having(sa.func.count() > whole(1))
+        )
+        return bool(self._scope.rows(shared.limit(1)))
+
+    def _warn_of_no_match(self, selector: Selector, scale: Scale, namesakes: list[StoredSeries]) -> None:
+        at_scale, advice = [series for series in namesakes if series.identity.scale is scale], None
+        if not namesakes:
+            c = tables.series.c
+            metrics = self._scope.values(sa.select(c.metric).where(among_ids(c.run_id, self._run_ids)).distinct())
+            exists = suggest(selector.metric, metrics) or " Nothing has been logged."
+        elif not at_scale:
+            scales = sorted({series.identity.scale.value for series in namesakes})
+            exists = f" {selector.metric!r} exists at the scale {' and '.join(scales)}."
+        elif any(selector.with_evaluation()._accepts(series.labels) for series in at_scale):
+            exists = " It exists as evaluation data:"
+            advice = Advice("pass evaluation=True, or add .with_evaluation().", "add --evaluation.", "ask for that.")
+        elif self._scope.evaluation and any(selector._accepts(series.labels) for series in at_scale):
+            exists = " It exists as training data only."
+        else:
+            exists = f" There is {_some_keys(at_scale)}."
+        self._scope.warn(NoMatchingSeriesWarning, f"no series matches {selector._query().render()}.{exists}", advice)
+
+
+def _some_keys(found: list[StoredSeries]) -> str:
+    keys = list(dict.fromkeys(series.identity.key for series in found))
+    return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
+
+
+def _wrong_scale(selector: Selector, scale: Scale) -> QueryValueError:
+    if scale is Scale.ML_STEP:
+        as_text = "write NAME(scale=ENV_STEP) or NAME(scale=EPISODE)."
+        return QueryValueError(
+            f"series {selector.metric!r}: RL series carry the ENVIRONMENT_STEP or EPISODE scale, never the default "
+            "ML_STEP;",
+            advice=Advice('set one with .with_scale("ENVIRONMENT_STEP") or .with_scale("EPISODE")', as_text, as_text),
+        )
+    return QueryValueError(
+        f"series {selector.metric!r}: run-level reads take ML_STEP series, not {scale}.",
+        advice=Advice(
+            "Read it with aggregate_rl_episodes, compare_runs or another fetch_rl_ call.", "Read it with `aggregate`."
+        ),
+    )

@@ -1,0 +1,133 @@
+"""A curve against the step within the episode."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import sqlalchemy as sa
+
+from metrana.model.errors import Advice, QueryValueError
+from metrana.model.limits import MAX_POSITION
+from metrana.model.series import EVALUATION_LABEL, Scale
+from metrana.read.frames import dtypes, line_frames, unpacked
+from metrana.read.grid import Grid
+from metrana.read.scope import Scope, StoredRun
+from metrana.read.sql import predicates
+from metrana.read.sql.across_episodes import surviving_episodes
+from metrana.read.sql.aggregate import Plan, Request
+from metrana.read.sql.lines import Level, Lines, told_apart
+from metrana.read.sql.windows import EPISODE, Window, ids_at
+from metrana.store.segments.reading import count_steps_in
+
+MAX_HELD_VALUES = 30_000_000  # for quantiles, which cannot be pooled from parts
+_POOLED = ["sum", "min", "max", "std"]
+_KEYS = ["group", "x"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodeSteps(Lines):
+    """Its statement reduces whole episodes, which is what `Bins` by quantiles go by."""
+
+    plan: Plan
+    episodes: sa.Subquery
+
+
+def build(scope: Scope, run: StoredRun, request: Request) -> EpisodeSteps:
+    """The request's range says which episodes count."""
+    axis = None if request.x_range is None else replace(request, buckets_count=1).axis(scope, run)
+    plan = Plan(scope, run, request, by_episode=True)
+    if ids_at(plan.series, Scale.EPISODE):
+        raise QueryValueError(f"{plan.summary.metric!r} has one point for each episode, and none for its steps")
+    episodes = surviving_episodes(scope, run, plan, axis).subquery()
+    whole_episodes = replace(
+        plan.finish(episodes, axis, "episodes"), levels=told_apart([*plan.levels, Level("env_step")])
+    )
+    return EpisodeSteps(**{**vars(whole_episodes), "grid": Grid(0, MAX_POSITION)}, plan=plan, episodes=episodes)
+
+
+def read(grid: Grid, scope: Scope, lines: Any) -> pd.DataFrame:
+    groups, episodes = _episodes(scope, lines)
+    by_parts = {"avg", *_POOLED}.issuperset(lines.aggregations)
+    parts, skipped = [], 0
+    for cells, count in _cells(scope, lines.plan, episodes, grid):
+        skipped += count
+        if by_parts:
+            columns = unpacked.reduce(cells["value"], [cells[key] for key in _KEYS], _POOLED)
+            cells = pd.DataFrame(dict(zip([*_KEYS, *_POOLED, "count"], columns, strict=True)))
+        parts.append(cells)
+        if sum(map(len, parts)) > MAX_HELD_VALUES:
+            raise QueryValueError(
+                f"this curve needs more than {MAX_HELD_VALUES:,} values at once:",
+                advice=Advice(
+                    "narrow during or steps, or pass bucket_width.", "narrow the range, or use --bucket-width."
+                ),
+            )
+    held = pd.concat(parts, ignore_index=True)
+    group, x, *values = (
+        _pooled(held, lines.aggregations)
+        if by_parts
+        else unpacked.reduce(held["value"], [held[key] for key in _KEYS], lines.aggregations)
+    )
+    line_frames.check_size(scope, len(x))
+    keys = [[groups[code][place] for code in group.tolist()] for place in range(len(lines.levels) - 1)]
+    if grid.high == MAX_POSITION:
+        grid = replace(grid, high=int(x.max(initial=grid.low) + grid.width - 1))
+    return line_frames.from_columns(scope, replace(lines, grid=grid), [*keys, x, *values], skipped)
+
+
+def _episodes(scope: Scope, lines: EpisodeSteps) -> tuple[list[tuple[Any, ...]], pd.DataFrame]:
+    """The groups' keys in order, and the episodes that count, each with its group's place there and its labels."""
+    c, names = lines.episodes.c, lines.plan.keys(None)
+    order = [term for name in names for term in predicates.missing_last(c[name])]
+    rows = scope.rows(sa.select(c.environment_id, c.episode, *(c[name] for name in names)).order_by(*order))
+    places: dict[tuple[Any, ...], int] = {}
+    group = [places.setdefault(tuple(row[2:]), len(places)) for row in rows]
+    environment, episode = dtypes.transposed(rows, len(names) + 2)[:2]
+    frame = pd.DataFrame({"environment": environment, "episode": episode, "group": group}, dtype=np.int64)
+    labels = [tuple(key[names.index(name)] for name in lines.plan.labels) for key in places]
+    known = list(_labels_by_series(lines.plan).values())
+    frame["labels"] = np.array([known.index(one) for one in labels], dtype=np.int64)[frame["group"]]
+    return list(places), frame
+
+
+def _labels_by_series(plan: Plan) -> dict[int, tuple[str | None, ...]]:
+    """Each series' values of the labels that are grouped by."""
+    keys = [label.key for label in plan.labels.values()]
+    return {one.id: tuple(map({EVALUATION_LABEL: "false", **one.labels}.get, keys)) for one in plan.series}
+
+
+def _cells(scope: Scope, plan: Plan, episodes: pd.DataFrame, grid: Grid) -> Iterator[tuple[pd.DataFrame, int]]:
+    """For a stretch of episodes at a time: each one's `value` at each `x`, with its `group`; and the points skipped."""
+    labels = _labels_by_series(plan)
+    codes = pd.Series([list(labels.values()).index(own) for own in labels.values()], list(labels), dtype=np.int64)
+    numbers = Grid(*(episodes["episode"].agg(["min", "max"]).tolist() if len(episodes) else (0, 0)))
+    environments = episodes["environment"].unique().tolist()
+    size = count_steps_in(scope.connection, list(labels), Window({EPISODE: numbers}, environments))
+    wanted = pd.MultiIndex.from_frame(episodes[["environment", "episode", "labels"]])
+    for low, high in numbers.stretches(size // unpacked.POINTS_AT_A_TIME + 1):
+        points = unpacked.fetch(scope, plan.series, Window({EPISODE: Grid(low, high)}, environments))
+        row = wanted.get_indexer(
+            pd.MultiIndex.from_arrays([points.environment, points.episode, codes[points.series].to_numpy()])
+        )
+        inside = (row >= 0) & (points.episode >= low) & (points.episode <= high)
+        inside &= (points.env_step >= grid.low) & (points.env_step <= grid.high)
+        kept = inside & np.isfinite(points.value)
+        points = points.take(kept)
+        cells = unpacked.summarise(points, [row[kept], grid.labels(points.env_step)], plan.summary.function)
+        row, x = (cells.index.get_level_values(level).to_numpy() for level in (0, 1))
+        found = {"group": episodes["group"].to_numpy()[row], "x": x, "value": cells.to_numpy()}
+        yield pd.DataFrame(found), int(inside.sum() - kept.sum())
+
+
+def _pooled(parts: pd.DataFrame, aggregations: list[str]) -> list[Any]:
+    """As `unpacked.reduce`, from the statistics of parts."""
+    groups = parts.groupby(_KEYS)
+    off_centre = parts["sum"] / parts["count"] - groups["sum"].transform("sum") / groups["count"].transform("sum")
+    squares = parts["std"].fillna(0) ** 2 * (parts["count"] - 1) + off_centre**2 * parts["count"]
+    pooled = parts.assign(squares=squares).groupby(_KEYS)
+    whole = pooled.agg({"sum": "sum", "min": "min", "max": "max", "count": "sum", "squares": "sum"}).reset_index()
+    whole["avg"] = whole["sum"] / whole["count"]
+    whole["std"] = (whole["squares"] / (whole["count"] - 1)).where(whole["count"] > 1) ** 0.5
+    return [whole[name].to_numpy() for name in (*_KEYS, *aggregations, "count")]

@@ -1,0 +1,116 @@
+"""Raw points, from the stored rows that hold them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import sqlalchemy as sa
+
+from metrana.model.series import Scale
+from metrana.read import cautions
+from metrana.read.catalog import RL_SCALES, RUN_SCALES, Catalog, StoredSeries, result_keys
+from metrana.read.frames import dtypes
+from metrana.read.scope import Scope, StoredRun
+from metrana.read.sql import envs, info
+from metrana.read.sql.point_rows import NO_ENVIRONMENT, by_stream, stored_rows
+from metrana.read.sql.windows import EPISODE, Window, axis_of, ends_of, ids_at
+from metrana.read.timeline import At
+from metrana.store.episodes.result_search import by_sheet, has_non_finite
+from metrana.store.records.columns import Ints
+from metrana.store.segments.reading import MAX_ROW_POINTS, Found, decode, in_batches
+from metrana.store.tables import NO_EPISODE
+
+_ROWS_AT_A_TIME = 4096
+
+
+def ranks(ids: Ints, order: Iterable[int]) -> Ints:
+    """The place of each id in `order`, which holds them all."""
+    known = np.fromiter(order, dtype=np.int64)
+    sorter = np.argsort(known)
+    return sorter[np.searchsorted(known, ids, sorter=sorter)]
+
+
+class _Shape:
+    """Turns points into the long frame."""
+
+    def __init__(self, names: dict[int, str], series: Sequence[StoredSeries]) -> None:
+        self.names: dict[int, str | None] = {NO_ENVIRONMENT: None, **dict(sorted(names.items(), key=lambda i: i[1]))}
+        self.keys = dict(sorted(result_keys(series).items(), key=lambda item: item[1]))
+        self._step_series = ids_at(series, Scale.ENVIRONMENT_STEP)
+
+    def frame(self, found: Found) -> pd.DataFrame:
+        def spelt(ids: Ints, names: dict[int, Any]) -> Any:
+            return dtypes.texts(list(names.values())).array.take(ranks(ids, names))
+
+        return pd.DataFrame(
+            {
+                "environment_id": dtypes.texts(spelt(found.environment, self.names)),
+                "series": dtypes.texts(spelt(found.series, self.keys)),
+                "episode": dtypes.optional_ints(found.episode, found.episode == NO_EPISODE),
+                "env_step": dtypes.optional_ints(found.env_step, ~np.isin(found.series, self._step_series)),
+                "rl_step": found.rl_step,
+                "timestamp": dtypes.times(found.timestamp),
+                "value": found.value,
+            }
+        )
+
+
+class PointsQuery:
+    def __init__(self, scope: Scope, run: StoredRun, series: object, selection: object, at: object) -> None:
+        self._scope = scope
+        self._at: At | None = info.checked_at(at)
+        selected = Catalog(scope, [run.id], by_episode=axis_of(self._at) == EPISODE).select(series)
+        # With no selection, every environment is named: a selector may ask for the other kind of data.
+        chosen = envs.select(replace(scope, evaluation=None) if selection is None else scope, run, selection, self._at)
+        self._shape, self.has_environments = _Shape(chosen, selected), bool(chosen)
+        cautions.of_selection(scope, run, selection, selected, self._at)
+        window = Window.at(self._at, None if selection is None else list(chosen))
+        self.statement = by_stream(stored_rows(scope.dialect, selected, window), list(self._shape.keys))
+
+    def _parts(self, rows_at_a_time: int) -> Iterator[Found]:
+        for rows in in_batches(self._scope.connection, self.statement, rows_at_a_time):
+            found = decode(rows, self._scope.dialect.name)
+            if self._at is not None:
+                x, (low, high) = getattr(found, axis_of(self._at)), ends_of(self._at)
+                found = found.take((x >= low) & (x <= high))
+            yield found
+
+    def frame(self) -> pd.DataFrame:
+        return self._shape.frame(Found.joined([decode([], ""), *self._parts(_ROWS_AT_A_TIME)]))
+
+    def frames(self, chunk_points: int) -> Iterator[pd.DataFrame]:
+        held: list[Found] = []
+        count = 0
+        for part in self._parts(min(max(chunk_points // MAX_ROW_POINTS, 64), _ROWS_AT_A_TIME)):
+            held.append(part)
+            count += len(part.value)
+            if count >= chunk_points:
+                ready = Found.joined(held)
+                for start in range(0, count - chunk_points + 1, chunk_points):
+                    yield self._shape.frame(ready.take(slice(start, start + chunk_points)))
+                held = [ready.take(np.arange(count - count % chunk_points, count))]
+                count %= chunk_points
+        if count:
+            yield self._shape.frame(Found.joined(held))
+
+
+def non_finite(scope: Scope, run: StoredRun, series: object, max_rows: int | None) -> pd.DataFrame:
+    catalog = Catalog(scope, [run.id], RL_SCALES + RUN_SCALES)
+    selected = catalog.everything() if series is None else catalog.select(series)
+    sheets = by_sheet({one.id: one.column for one in selected if one.column})
+    clean = {sheet for sheet, slots in sheets.items() if not has_non_finite(scope.connection, sheet, slots)}
+    suspects = [one for one in selected if not (one.column and one.column.sheet_id in clean)]
+    shape = _Shape(envs.select(replace(scope, evaluation=None), run, None, None), selected)
+    stored = stored_rows(scope.dialect, suspects, Window(), non_finite=True)
+    best = decode([], "")
+    for rows in in_batches(scope.connection, sa.select(stored).order_by(stored.c.rl_step), _ROWS_AT_A_TIME):
+        # Rows come by the RL step at which they start, so none from here on can hold an earlier point.
+        if len(best.value) == max_rows and (not max_rows or rows[0].rl_step > best.rl_step[-1]):
+            break
+        found = decode(rows, scope.dialect.name)
+        best = Found.joined([best, found.take(~np.isfinite(found.value))])
+        streams = ranks(best.series, shape.keys), ranks(best.environment, shape.names)
+        best = best.take(np.lexsort((best.env_step, best.episode, *streams, best.rl_step))[:max_rows])
+    return shape.frame(best)

@@ -1,0 +1,81 @@
+"""The tables of environments, episodes and runs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from metrana.model.errors import Advice, IncompleteEpisodeWarning
+from metrana.model.series import Scale
+from metrana.read.catalog import Catalog
+from metrana.read.frames import dtypes, episode_columns, text_columns
+from metrana.read.scope import Scope, StoredRun
+from metrana.read.sql import envs, info
+from metrana.read.sql.attributes import EnvironmentAttributes, untag
+from metrana.read.sql.table import Table, told_apart
+from metrana.read.sql.windows import ids_at
+from metrana.read.timeline import Episode, RLStep
+
+
+def read(scope: Scope, table: Table) -> pd.DataFrame:
+    rows = scope.connection.execute(table.statement).all()
+    fields = iter(dtypes.transposed(rows, len(table.statement.selected_columns)))
+    fixed = [_fixed(name, next(fields)) for name in table.shown]
+    columns: dict[object, Any] = {}
+    for path, kinds in table.paths.items():
+        if path not in table.gathered_paths:
+            columns[path] = dtypes.attribute([untag(text) for text in next(fields)], kinds)
+    columns |= {key: dtypes.floats(next(fields)) for key in table.summaries if key not in table.gathered_summaries}
+    skipped, totals = sum(filter(None, next(fields))), next(fields)
+    place, texts = list(fields), {}
+    if isinstance(attributes := table.attributes, EnvironmentAttributes):
+        gatherer = episode_columns.gatherer(scope, *place)
+        columns |= {path: episode_columns.attribute(gatherer, attributes, path) for path in table.gathered_paths}
+        summaries, non_finite = episode_columns.summaries(gatherer, table.gathered_summaries)
+        columns, skipped = columns | summaries, skipped + non_finite
+        texts = text_columns.texts(scope, table.texts, attributes.search.chosen, *place) if table.texts else {}
+    data = [*fixed, *(columns[key] for key in (*table.paths, *table.summaries)), *texts.values()]
+    frame = dtypes.assemble(data, [*table.names, *told_apart(list(texts), table.names, "text")])
+    scope.report_non_finite(frame, skipped)
+    frame.attrs["total_count"] = totals[0] if rows else scope.values(table.count)[0]
+    return frame
+
+
+def _fixed(name: str, values: Sequence[Any]) -> Any:
+    if name in ("latest_episode", "latest_rl_step", "current_episode", "ended_at", "length"):
+        return pd.array(values, dtype="Int64")
+    if name in ("episode", "first_rl_step", "last_rl_step"):
+        return np.array(values, dtype=np.int64)
+    return dtypes.times(values) if name == "created_at" else dtypes.texts(values)
+
+
+def of_environments(scope: Scope, run: StoredRun, at: object, table: Table, *, completed: bool) -> pd.DataFrame:
+    frame = read(scope, table)
+    if not completed:
+        _warn_of_running_episodes(scope, run, at or info.latest_anchor(scope, run), table, frame)
+    return frame
+
+
+def _warn_of_running_episodes(scope: Scope, run: StoredRun, at: object, table: Table, frame: pd.DataFrame) -> None:
+    """Points to `completed=True` where an EPISODE column is blank in a row whose episode has not ended."""
+    if not isinstance(at, Episode | RLStep):
+        return
+    catalog = Catalog(scope, [run.id])
+    names = [s.render() for s in table.summaries if ids_at(catalog.match(s), Scale.EPISODE)]
+    blank = frame[frame[names].isna().any(axis="columns")] if names else frame[:0]
+    if blank.empty:
+        return
+    ended = {
+        row.environment_id: row.current_episode for row in scope.rows(envs.rows_at(scope, run, at, completed=True))
+    }
+    current = zip(blank.iloc[:, 0], blank.iloc[:, 3], strict=True)
+    if running := sum(episode is not pd.NA and ended[name] != episode for name, episode in current):
+        scope.warn(
+            IncompleteEpisodeWarning,
+            f"{', '.join(names)} is blank for {running} environment(s) whose episode had not ended;",
+            Advice(
+                "pass completed=True for each one's latest completed episode",
+                "leave out --exact to see each one's latest completed episode.",
+            ),
+        )

@@ -1,0 +1,111 @@
+"""The two commonest pages of episodes, found without listing every episode: in order, and the best by a result."""
+
+from typing import NamedTuple
+
+import numpy as np
+import sqlalchemy as sa
+
+from metrana.read import arguments, checks
+from metrana.read.catalog import Catalog, StoredSeries
+from metrana.read.conditions import AttrOrderBy
+from metrana.read.selectors import SummaryFunction
+from metrana.read.sql.episode_rows import EpisodeRows
+from metrana.read.sql.episode_summaries import lone_results
+from metrana.read.sql.table import Request
+from metrana.read.sql.windows import results_of
+from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
+from metrana.store.databases.expressions import among_ids, fenced, is_finite, whole
+from metrana.store.databases.joins import join_in_order
+from metrana.store.episodes.value_lists import listed
+from metrana.store.records.columns import Ints
+
+_MAX_ROWS = 10_000
+_SAMPLE_POINTS = 5000
+
+
+class Page(NamedTuple):
+    listed: sa.FromClause  # rows of (environment's id, episode)
+    total_count: int
+
+
+def find(episodes: EpisodeRows, catalog: Catalog, request: Request) -> Page | None:
+    """None where the request is of another sort."""
+    orderings, limit, skip = arguments.orderings(request.order_by), request.limit, checks.integer(request.skip, "skip")
+    is_plain = request.filter is None and episodes.x_range is None and len(orderings) < 2
+    if not is_plain or limit is None or limit > _MAX_ROWS or episodes.scope.builds_only or not episodes.are_stored:
+        return None
+    total = _total_count(episodes)
+    if not (size := min(limit, max(total - skip, 0))):
+        return Page(listed(np.zeros(1, dtype=np.int64), np.zeros(1, dtype=np.int64)), total)
+    if not orderings:
+        return Page(listed(*_in_order(episodes, skip, size)), total)
+    if isinstance(by := orderings[0], AttrOrderBy) or by.function in (SummaryFunction.COUNT, SummaryFunction.STD):
+        return None
+    for series in lone_results(catalog, [by._summary(by.function)]).values():
+        # Episodes that have no such point would come last, and only the full statement finds those.
+        if (
+            series.is_evaluation in episodes.kinds
+            and len(best := _best(episodes, series, by.descending, skip, size)) == size
+        ):
+            return Page(listed(*best.T), total)
+    return None
+
+
+def _total_count(episodes: EpisodeRows) -> int:
+    if episodes.environment_ids is None:
+        c = tables.episode_counts.c
+        counts = [
+            sa.select(c.completed if episodes.completed else c.episodes).where(
+                c.run_id == episodes.run.id, among_ids(c.evaluation, episodes.kinds)
+            )
+        ]
+    else:
+        counts = [
+            sa.select(sa.func.sum(row.c["count"])).select_from(joined).where(*episodes.chosen())
+            for joined, row in episodes.table_rows(tables.environments)
+        ]
+    return sum(int(count or 0) for statement in counts for count in episodes.scope.values(statement))
+
+
+def _in_order(episodes: EpisodeRows, skip: int, size: int) -> tuple[Ints, Ints]:
+    """Each row of the table holds an episode at least, so the page lies within its first `skip + size`."""
+    owner, most, found = tables.environments, whole(skip + size), []
+    for kind in episodes.kinds:
+        row, other = alias_of(tables.episodes), alias_of(tables.episodes)
+
+        def own(row: sa.FromClause, kind: int = kind) -> list[sa.ColumnElement[bool]]:
+            counts = row.c.first_result_at >= whole(0) if episodes.completed else sa.true()
+            return [row.c.environment_id == owner.c.id, row.c.evaluation == whole(kind), counts]
+
+        # Without this bound, Postgres would sort all of an environment's rows.
+        end = sa.select(other.c.episode).where(*own(other)).order_by(other.c.episode).limit(whole(1)).offset(most)
+        near = row.c.episode < sa.func.coalesce(end.correlate_except(other).scalar_subquery(), whole(tables.FOREVER))
+        rows = sa.select(owner.c.name, row.c.episode, row.c["count"], owner.c.id).where(*episodes.chosen())
+        rows = rows.select_from(join_in_order(owner, row, *own(row), near))
+        found += episodes.scope.rows(rows.order_by(owner.c.name, row.c.episode).limit(most))
+    first, counts, owners = np.array([row[1:] for row in sorted(map(tuple, found))], dtype=np.int64).T
+    ends, wanted = np.cumsum(counts), np.arange(skip, skip + size)
+    at = np.searchsorted(ends, wanted, side="right")
+    return owners[at], first[at] + wanted - (ends - counts)[at]
+
+
+def _best(episodes: EpisodeRows, series: StoredSeries, descending: bool, skip: int, size: int) -> Ints:
+    owner, points = tables.environments, results_of([series])
+    c = points.c
+    # The page is at least as good as that of some of the points. Comparing with it spares sorting most of the rest.
+    sample = sa.select(c.value.label("value")).select_from(points.after(owner, c.environment_id == owner.c.id))
+    some = sample.where(*episodes.chosen(), is_finite(c.value)).limit(whole(_SAMPLE_POINTS)).subquery().c.value
+    last = sa.select(some).order_by(some.desc() if descending else some).limit(whole(1)).offset(whole(skip + size - 1))
+    wanted = [c.value >= bar if descending else c.value <= bar for bar in episodes.scope.values(last)]
+    if episodes.environment_ids is not None:
+        wanted.append(among_ids(c.environment_id, episodes.environment_ids))
+    # In one pass: Postgres takes several times as long to search each environment apart.
+    good = points.select(*wanted, is_finite(c.value)).add_columns(c.environment_id, c.episode, c.value.label("value"))
+    rows = fenced(good).subquery()
+    c = rows.c
+    found = sa.select(c.environment_id, c.episode).select_from(
+        join_in_order(rows, owner, owner.c.id == c.environment_id)
+    )
+    found = found.order_by(c.value.desc() if descending else c.value, owner.c.name, c.episode)
+    return np.array(episodes.scope.rows(found.limit(whole(size)).offset(whole(skip))), dtype=np.int64)

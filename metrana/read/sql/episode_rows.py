@@ -1,0 +1,222 @@
+"""The episodes of a run as rows, from the episodes table or, in format 0001, from the points."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import sqlalchemy as sa
+
+from metrana.model.errors import Advice, MixedEvaluationWarning
+from metrana.model.series import Scale
+from metrana.read.catalog import Catalog, StoredSeries
+from metrana.read.grid import Grid
+from metrana.read.scope import Scope, StoredRun
+from metrana.read.sql import pieces
+from metrana.read.sql.windows import EACH, EPISODE, Window, ends_of, ids_at, results_of
+from metrana.read.timeline import EpisodeRange, RLStepRange
+from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
+from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
+from metrana.store.databases.joins import join_in_order
+from metrana.store.episodes import episode_search as search
+from metrana.store.episodes.first_tables import FIRST_FORMAT
+
+SPAN = ("first_rl_step", "last_rl_step")
+
+_ASK_FOR_ONE = Advice("Pass evaluation=False or evaluation=True.", "Use --training or --evaluation.", "Ask for one.")
+_PRIME = 1_000_003
+
+
+@dataclass(frozen=True)
+class EpisodeRows:
+    """The episodes of the kind that the call asks for. An `RLStepRange` keeps those that overlap it."""
+
+    scope: Scope
+    run: StoredRun
+    environment_ids: Sequence[int] | None = None
+    x_range: EpisodeRange | RLStepRange | None = None
+    completed: bool = False
+
+    @cached_property
+    def series(self) -> list[StoredSeries]:
+        return [one for one in Catalog(self.scope, [self.run.id]).everything() if one.episodic]
+
+    @cached_property
+    def kinds(self) -> list[int]:
+        """0 for training and 1 for evaluation."""
+        return sorted({int(one.is_evaluation) for one in self.series}) or [int(bool(self.scope.evaluation))]
+
+    @cached_property
+    def _shared(self) -> Any:
+        """An environment that has episodes of both kinds, or None."""
+        return self._environment_with(*map(self._of_kind, self.kinds)) if len(self.kinds) > 1 else None
+
+    @property
+    def are_stored(self) -> bool:
+        """Whether each is one episode of the table, and not derived from points or from two of them."""
+        return self.scope.revision != FIRST_FORMAT and self._shared is None
+
+    def chosen(self, environments: sa.FromClause = tables.environments) -> list[Expression]:
+        c = environments.c
+        return [
+            c.run_id == self.run.id,
+            *([] if self.environment_ids is None else [among_ids(c.id, self.environment_ids)]),
+        ]
+
+    def warn_of_mixed_list(self, *, filtered: bool) -> None:
+        if self._shared is None:
+            if (
+                not filtered
+                and len(self.kinds) > 1
+                and all(map(self._environment_with, map(self._of_kind, self.kinds)))
+            ):
+                message = "this list has episodes of both training and evaluation."
+                self.scope.warn(MixedEvaluationWarning, message, _ASK_FOR_ONE)
+            return
+        # Nothing is misread if each episode of evaluation is just like training's. One environment mostly settles it.
+        for environment_ids in ([self._shared.id], self.environment_ids):
+            kinds = (replace(self, scope=replace(self.scope, evaluation=kind)) for kind in (True, False))
+            apart = (replace(one, environment_ids=environment_ids).select((*SPAN, "ended_at")) for one in kinds)
+            if self.scope.rows(sa.except_(*apart).limit(1)):
+                self._warn_of_sharing(self._shared.name)
+                return
+
+    def warn_of_mixed_ends(self, series: Sequence[StoredSeries]) -> None:
+        """Where an EPISODE point of the other kind may complete the episodes of these series."""
+        for kind in {one.is_evaluation for one in series} if self._shared is not None else ():
+            other = ids_at([one for one in self.series if one.is_evaluation != kind], Scale.EPISODE)
+            if found := self._environment_with(other, [one.id for one in series if one.is_evaluation == kind]):
+                self._warn_of_sharing(found.name)
+
+    def _warn_of_sharing(self, name: str) -> None:
+        message = f"training and evaluation share the environment {name!r}, and here their episodes are mixed: "
+        self.scope.warn(MixedEvaluationWarning, message + "two with the same number count as one.", _ASK_FOR_ONE)
+
+    def _of_kind(self, kind: int) -> list[int]:
+        return [one.id for one in self.series if one.is_evaluation == kind]
+
+    def _environment_with(self, *groups: list[int]) -> Any:
+        """The id and name of one that has a series from each of these groups of ids."""
+        c, stream = tables.environments.c, tables.streams.c
+        own = stream.environment_id == c.id
+        has = (sa.exists().where(own, among_ids(unindexed(stream.series_id), ids)) for ids in reversed(groups))
+        found = sa.select(c.id, c.name).where(*self.chosen(), *has).order_by(c.name).limit(1)
+        return self.scope.connection.execute(found).first()
+
+    @cached_property
+    def window(self) -> Window:
+        """It holds every point of these episodes."""
+        grid = Grid(*ends_of(self.x_range)) if isinstance(self.x_range, EpisodeRange) else EACH
+        if isinstance(self.x_range, RLStepRange) and self.are_stored and not self.scope.builds_only:
+            ends = [
+                sa.select(sa.func.min(row.c.episode), sa.func.max(search.last_episode(row))).select_from(joined)
+                for joined, row in self.table_rows(tables.environments)
+            ]
+            found = [row for one in ends for row in self.scope.rows(one.where(*self.chosen())) if row[0] is not None]
+            grid = Grid(min((row[0] for row in found), default=0), max((row[1] for row in found), default=0))
+        return Window({EPISODE: grid}, self.environment_ids)
+
+    def select(self, names: Sequence[str] = SPAN, sample: float | None = None) -> sa.Select[Any]:
+        """`environment_key`, `environment_id`, `episode`, and these `Facts`. Format 0001 knows no `length`.
+
+        `sample` keeps about that share of the episodes, and the same ones each time.
+        """
+        if self.are_stored:
+            return _united([one.where(*_sampled(one, sample)) for one in self._stored(names)])
+        spans = (self._of_points() if self.scope.revision == FIRST_FORMAT else self._of_both_kinds()).subquery()
+        owner, c = tables.environments, spans.c
+        facts = search.Facts(*(c[name] for name in search.Facts._fields))
+        rows = sa.select(*_named(owner, c.episode, facts, names)).where(*self._exactly(c.episode, facts))
+        rows = rows.select_from(join_in_order(spans, owner, owner.c.id == c.environment_key))
+        rows = rows.where(c.ended_at.is_not(None)) if self.completed else rows
+        return rows.where(*_sampled(rows, sample))
+
+    def select_listed(self, listed: sa.FromClause, names: Sequence[str] = SPAN) -> sa.Select[Any]:
+        """As `select`, for the stored episodes named by rows of (environment's id, episode)."""
+        (environment_id, episode), owner, branches = listed.c, tables.environments, []
+        for kind in map(whole, self.kinds):
+            row = alias_of(tables.episodes)
+            own = row.c.environment_id == environment_id, row.c.evaluation == kind
+            holding = row.c.episode == search.row_start(environment_id, kind, episode)
+            joined = join_in_order(join_in_order(listed, owner, owner.c.id == environment_id), row, *own, holding)
+            facts = search.facts_of(self.scope.dialect, row, episode, with_length="length" in names)
+            branches.append(sa.select(*_named(owner, episode, facts, names)).select_from(joined))
+        return _united(branches)
+
+    def table_rows(self, owners: sa.FromClause) -> Iterator[tuple[sa.FromClause, sa.FromClause]]:
+        """For each kind, the environments joined with the table's rows that may hold such episodes, and their alias."""
+        for kind in map(whole, self.kinds):
+            row = alias_of(tables.episodes)
+            c = row.c
+            own = [c.environment_id == owners.c.id, c.evaluation == kind]
+            if self.completed:
+                own.append(c.first_result_at >= whole(0))
+            if self.x_range is not None:
+                low, high = map(whole, ends_of(self.x_range))
+            if isinstance(self.x_range, EpisodeRange):
+                own += [c.episode >= search.row_start(owners.c.id, kind, low), c.episode <= high]
+            elif self.x_range is not None:
+                own.append((c.growing != whole(0)) | (search.last_stored_rl_step(self.scope.dialect, row) >= low))
+                own.append(search.first_rl_step(self.scope.dialect, row) <= high)
+            yield join_in_order(owners, row, *own), row
+
+    def ended_at(self, environment_id: Expression, episode: Expression) -> Expression:
+        """The RL step of an episode's earliest EPISODE point; NULL if it is not completed."""
+        if self.are_stored:
+            ends = [search.ended_at(environment_id, whole(kind), episode) for kind in self.kinds]
+            return sa.func.coalesce(*ends, type_=sa.BigInteger) if len(ends) > 1 else ends[0]
+        points = results_of(self.series)
+        own = points.select(points.c.environment_id == environment_id, points.c.episode == episode)
+        return own.add_columns(sa.func.min(unindexed(points.c.rl_step), type_=sa.BigInteger)).scalar_subquery()
+
+    def _stored(self, names: Sequence[str]) -> Iterator[sa.Select[Any]]:
+        for joined, row in self.table_rows(tables.environments):
+            for statement, episode in search.each_episode(joined, row):
+                facts = search.facts_of(self.scope.dialect, row, episode, with_length="length" in names)
+                statement = statement.add_columns(*_named(tables.environments, episode, facts, names))
+                yield statement.where(*self.chosen(), *self._exactly(episode, facts))
+
+    def _exactly(self, episode: Expression, facts: search.Facts) -> list[Expression]:
+        if self.x_range is None:
+            return []
+        low, high = map(whole, ends_of(self.x_range))
+        if isinstance(self.x_range, EpisodeRange):
+            return [episode.between(low, high)]
+        return [facts.first_rl_step <= high, facts.last_rl_step >= low]
+
+    def _of_points(self) -> sa.Select[Any]:
+        names = ["environment_id", "episode", "rl_step", "last_rl_step"]
+        c = pieces.pieces(self.scope.dialect, self.series, self.window, names).c
+        span = sa.func.min(c.rl_step).label("first_rl_step"), sa.func.max(c.last_rl_step).label("last_rl_step")
+        grouped = sa.select(c.environment_id.label("environment_key"), c.episode, *span)
+        spans = grouped.group_by(c.environment_id, c.episode).subquery()
+        ended = self.ended_at(spans.c.environment_key, spans.c.episode)
+        return sa.select(spans, ended.label("ended_at"), sa.cast(sa.null(), sa.BigInteger).label("length"))
+
+    def _of_both_kinds(self) -> sa.Select[Any]:
+        x_range = self.x_range if isinstance(self.x_range, EpisodeRange) else None
+        apart = EpisodeRows(self.scope, self.run, self.environment_ids, x_range)._stored(search.Facts._fields)
+        c = sa.union_all(*apart).subquery().c
+        ends: list[Any] = [sa.func.min, sa.func.max, sa.func.min, sa.func.max]
+        facts = (end(c[name]).label(name) for end, name in zip(ends, search.Facts._fields, strict=True))
+        merged = sa.select(c.environment_key, c.episode, *facts)
+        return merged.group_by(c.environment_key, c.episode)
+
+
+def _named(owner: sa.FromClause, episode: Expression, facts: search.Facts, names: Sequence[str]) -> list[Expression]:
+    key = owner.c.id.label("environment_key"), owner.c.name.label("environment_id"), episode.label("episode")
+    return [*key, *(getattr(facts, name).label(name) for name in names)]
+
+
+def _united(branches: list[sa.Select[Any]]) -> sa.Select[Any]:
+    return sa.select(sa.union_all(*branches).subquery()) if len(branches) > 1 else branches[0]
+
+
+def _sampled(rows: sa.Select[Any], share: float | None) -> list[Expression]:
+    """By a hash that is not linear, so that it goes with neither the environment nor the episode."""
+    if share is None:
+        return []
+    prime, (key, _, episode, *_) = whole(_PRIME), (column.element for column in rows.selected_columns)
+    mixed = ((key % prime * whole(7919) + episode % prime * whole(104_729)) % prime).self_group()
+    return [(mixed * (mixed + whole(12_345)) % prime * mixed) % prime < whole(round(share * _PRIME))]

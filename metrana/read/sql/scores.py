@@ -1,0 +1,82 @@
+"""Summaries of whole runs, and the scores that rank them.
+
+A series' RL steps, from its first point to its last, are cut into ten equal parts. `final` is the mean of the points in
+the last part, and `best` the highest such mean. One last point, or one lucky episode, would mostly rank noise.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from metrana.model.series import Scale
+from metrana.read.catalog import StoredSeries
+from metrana.read.selectors import SCORES, SummaryFunction
+from metrana.read.sql import pieces
+from metrana.read.sql.windows import Window, ids_at
+from metrana.store import tables
+from metrana.store.databases.aliases import alias_of
+from metrana.store.databases.dialects import Dialect
+from metrana.store.databases.expressions import unindexed, whole
+from metrana.store.databases.joins import join_in_order
+
+PARTS = 10
+
+
+def pieces_of_runs(dialect: Dialect, series: Sequence[StoredSeries], functions: list[SummaryFunction]) -> sa.Subquery:
+    """The points of ML_STEP or of EPISODE series as pieces, with their `run_id` and `step`."""
+    if not ids_at(series, Scale.EPISODE):
+        return pieces.run_pieces(series)
+    found = pieces.pieces(dialect, series, Window(), ["series_id", "rl_step", *pieces.columns_for(functions)])
+    return _with_run(found)
+
+
+def _with_run(found: sa.Subquery) -> sa.Subquery:
+    owner = alias_of(tables.series)
+    joined = join_in_order(found, owner, owner.c.id == found.c.series_id)
+    return sa.select(found, owner.c.run_id, found.c.rl_step.label("step")).select_from(joined).subquery()
+
+
+def _totals(dialect: Dialect, series: Sequence[StoredSeries], run_ids: sa.Select[Any] | None) -> sa.Subquery:
+    """As `pieces_of_runs`, for means. EPISODE points are first pooled by RL step, so that few rows need their run."""
+    if pieces.any_huge(series) or not ids_at(series, Scale.EPISODE):
+        found = pieces_of_runs(dialect, series, [SummaryFunction.AVG])
+        return found if run_ids is None else sa.select(found).where(found.c.run_id.in_(run_ids)).subquery()
+    statistics = pieces.columns_for([SummaryFunction.AVG])
+    c = pieces.pieces(dialect, series, Window(), ["series_id", "rl_step", *statistics]).c
+    keys = c.series_id, unindexed(c.rl_step).label("rl_step")
+    sums = sa.select(*keys, *(sa.func.sum(c[name]).label(name) for name in statistics)).group_by(*keys)
+    if run_ids is not None and len(series) > 1:
+        theirs = sa.select(tables.series.c.id).where(tables.series.c.run_id.in_(run_ids))
+        sums = sums.where(unindexed(c.series_id).in_(theirs))
+    return _with_run(sums.subquery())
+
+
+def build(dialect: Dialect, series: Sequence[StoredSeries], run_ids: sa.Select[Any] | None = None) -> sa.Select[Any]:
+    """Rows of `run_id`, each score under the name of its function, `last_step` and `skipped`.
+
+    Runs that are not among `run_ids` may be left out.
+    """
+    huge, found = pieces.any_huge(series), _totals(dialect, series, run_ids)
+    c = found.c
+    pooled = dialect.total(c.total, huge=huge).label("total"), sa.func.sum(c.points).label("points")
+    first, last = (end(c.step, type_=sa.BigInteger).over(partition_by=c.run_id) for end in (sa.func.min, sa.func.max))
+    from_end = ((last - c.step) * whole(PARTS)) // (last - first + whole(1))
+    steps = sa.select(c.run_id, c.step, *pooled, pieces.skipped(found).label("skipped"), from_end.label("part"))
+    by_step = steps.group_by(c.run_id, c.step).subquery()
+
+    c = by_step.c
+    mean = pieces.summarise(dialect, SummaryFunction.AVG, by_step, huge=huge).label("mean")
+    parts = sa.select(
+        c.run_id, c.part, mean, sa.func.max(c.step).label("step"), pieces.skipped(by_step).label("skipped")
+    )
+    by_part = parts.group_by(c.run_id, c.part).subquery()
+
+    c = by_part.c
+    return sa.select(
+        c.run_id,
+        sa.func.max(sa.case((c.part == whole(0), c.mean))).label(SCORES["final"].value),
+        sa.func.max(c.mean).label(SCORES["best"].value),
+        sa.func.max(c.step).label("last_step"),
+        pieces.skipped(by_part).label("skipped"),
+    ).group_by(c.run_id)

@@ -1,0 +1,169 @@
+"""`fetch_episode`."""
+
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import sqlalchemy as sa
+
+from metrana.model.errors import Advice, MixedEvaluationWarning, NoMatchingSeriesWarning, QueryNotFoundError, suggest
+from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
+from metrana.model.video import Video
+from metrana.read import checks
+from metrana.read.catalog import Catalog
+from metrana.read.scope import Scope
+from metrana.read.sql import definitions, envs
+from metrana.read.sql.point_rows import stored_rows
+from metrana.read.sql.windows import Window
+from metrana.read.within.fetched import FetchedEpisode
+from metrana.store import tables
+from metrana.store.databases.expressions import whole
+from metrana.store.segments.reading import Found, decode
+from metrana.store.traces import trace_reading
+from metrana.store.traces.trace_packing import DamagedTraceError
+from metrana.store.traces.trace_reading import EpisodeKey, StoredTraces, StoredVideo
+
+
+class EpisodeReader:
+    """Finds an episode, and reads its parts. With no `evaluation`, it is of whichever kind there is."""
+
+    def __init__(self, scope: Scope, run: object, environment: object, episode: object, evaluation: object) -> None:
+        if evaluation is not None and not isinstance(evaluation, bool | np.bool_):
+            raise checks.wrong_type("evaluation", "True, False or None", evaluation)
+        scope.evaluation = None if evaluation is None else bool(evaluation)
+        self._scope, self._has_tables = scope, trace_reading.has_tables(scope.revision)
+        self.run = scope.run(run)
+        self.environment = checks.text(environment, "environment")
+        self._episode = checks.integer(episode, "episode")
+        (self._environment_id,) = envs.select(scope, self.run, self.environment, None)
+
+    @cached_property
+    def key(self) -> EpisodeKey:
+        scope, place = self._scope, (self._environment_id, self._episode)
+        kinds = trace_reading.kinds_with_content(scope.connection, *place) if self._has_tables else set()
+        if scope.evaluation not in kinds:
+            kinds |= {evaluation for evaluation, _, _ in self._series}
+        if not kinds or scope.evaluation not in (None, *kinds):
+            raise self._not_found()
+        if scope.evaluation is None and len(kinds) > 1:
+            scope.warn(
+                MixedEvaluationWarning,
+                f"{self.environment!r} has an episode {self._episode} in training, which this is, and in evaluation.",
+                Advice("Pass evaluation=True for the other.", "Use --evaluation for the other."),
+            )
+        scope.evaluation = min(kinds) if scope.evaluation is None else scope.evaluation
+        return EpisodeKey(*place, scope.evaluation)
+
+    def step_points(self) -> dict[str, Found]:
+        return self._points_at(Scale.ENVIRONMENT_STEP)
+
+    def steps(self) -> pd.DataFrame:
+        columns = {name: pd.Series(points.value, index=points.env_step) for name, points in self.step_points().items()}
+        frame = pd.DataFrame(columns, index=None if columns else pd.Index([], dtype=np.int64))
+        return frame.sort_index().rename_axis("env_step")
+
+    def results(self) -> dict[str, float]:
+        return {name: float(points.value[0]) for name, points in self._points_at(Scale.EPISODE).items()}
+
+    def attributes(self) -> dict[str, Any]:
+        return definitions.environment_attributes(self._scope, self.key.environment_id, self.key.episode, None)
+
+    def traces(self, wanted: bool | Iterable[str], **limits: Any) -> StoredTraces:
+        """`wanted` says which have their values read: all, none, or those of some names, with or without labels."""
+        key, names = self.key, set() if isinstance(wanted, bool) else set(checks.texts(wanted, "each of traces"))
+        if not self._has_tables:
+            return StoredTraces()
+
+        def is_wanted(name: str) -> bool:
+            return wanted is True or name in names or name.partition("{")[0] in names
+
+        found = trace_reading.read_traces(self._scope.connection, key, is_wanted, **limits)
+        known = {*found.fields, *(name.partition("{")[0] for name in found.fields)}
+        for name in sorted(names - known) if known else ():
+            self._scope.warn(NoMatchingSeriesWarning, f"the episode has no trace {name!r}.{suggest(name, known)}")
+        return found
+
+    def texts(self) -> list[tuple[str, int | None, str]]:
+        return trace_reading.read_texts(self._scope.connection, self.key) if self._has_tables else []
+
+    def videos(self) -> list[StoredVideo]:
+        return list(trace_reading.list_videos(self._scope.connection, self.key)) if self._has_tables else []
+
+    @cached_property
+    def _series(self) -> list[tuple[bool, SeriesIdentity, Found]]:
+        """Each series with a point in the episode: whether it is of evaluation, its name without that, its points."""
+        scope = self._scope
+        series = {one.id: one for one in Catalog(scope, [self.run.id]).everything() if one.episodic}
+        if not series:
+            return []
+        target = sa.select(whole(self._environment_id).label("environment_key"), whole(self._episode).label("episode"))
+        rows = stored_rows(scope.dialect, list(series.values()), Window(targets=target.subquery()))
+        found = decode(scope.rows(sa.select(rows)), scope.dialect.name)
+        found = found.take(found.episode == self._episode)
+        found = found.take(np.lexsort((found.env_step, found.series)))
+        ids, starts = np.unique(found.series, return_index=True)
+        listed = []
+        for id_, start, end in zip(ids.tolist(), starts, [*starts[1:], None], strict=False):
+            labels, identity = series[id_].labels, series[id_].identity
+            evaluation = labels.pop(EVALUATION_LABEL, None) is not None
+            listed.append((evaluation, SeriesIdentity.of(*identity[:2], labels), found.take(slice(start, end))))
+        return sorted(listed, key=lambda item: item[1].key)
+
+    def _points_at(self, scale: Scale) -> dict[str, Found]:
+        kind = self.key.evaluation
+        return {name.key: points for of, name, points in self._series if of == kind and name.scale is scale}
+
+    def _not_found(self) -> QueryNotFoundError:
+        kind = {None: "", True: "evaluation ", False: "training "}[self._scope.evaluation]
+        c = tables.environments.c
+        (latest,) = self._scope.values(sa.select(c.latest_episode).where(c.id == self._environment_id))
+        hint = "" if latest is None else f" Its latest episode is {latest}."
+        return QueryNotFoundError(
+            f"no {kind}episode {self._episode} in environment {self.environment!r} of run {self.run.name!r}.{hint}"
+        )
+
+
+def fetch_episode(
+    scope: Scope, run: object, environment: object, episode: object, evaluation: object, traces: bool | Iterable[str]
+) -> FetchedEpisode:
+    reader = EpisodeReader(scope, run, environment, episode, evaluation)
+    key = reader.key
+    stored = StoredTraces() if traces is False else reader.traces(traces)
+    traced_steps = {name: stored.env_steps[name] for name in stored.arrays}
+    videos = (
+        (one.name, one.env_step, Video(one.read(scope.connection), one.container, one.fps, one.frames))
+        for one in reader.videos()
+    )
+    return FetchedEpisode(
+        run=reader.run.name,
+        environment=reader.environment,
+        episode=key.episode,
+        evaluation=key.evaluation,
+        steps=reader.steps(),
+        results=reader.results(),
+        attributes=reader.attributes(),
+        traces=stored.arrays,
+        first_traced_step=min((int(steps[0]) for steps in traced_steps.values()), default=None),
+        traced_steps=traced_steps,
+        final=stored.final,
+        texts=_by_name(reader.texts()),
+        videos=_by_name(videos),
+        reset_state=_parsed(stored.reset_state),
+    )
+
+
+def _by_name(items: Iterable[tuple[str, int | None, Any]]) -> dict[str, Any]:
+    by_step: dict[str, dict[int | None, Any]] = {}
+    for name, env_step, item in items:
+        by_step.setdefault(name, {})[env_step] = item
+    return {name: own[None] if own.keys() == {None} else own for name, own in by_step.items()}
+
+
+def _parsed(reset_state: str | None) -> dict[str, Any] | None:
+    try:
+        return None if reset_state is None else dict(json.loads(reset_state))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DamagedTraceError(f"the episode's stored reset is damaged: {error}") from error
