@@ -1,14 +1,16 @@
 """Wrappers that record every step of a Gymnasium environment, or of a vector of them."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from typing_extensions import Unpack
 
 from metrana import Run
 from metrana.model.errors import MetranaValidationError
 from metrana.model.extras import needs_extra
-from metrana.model.keep import Keep
-from metrana.recording import EnvironmentRecorder, InfoKeys, LoopClock, Names, Recorder, RecordingOptions
+from metrana.recording import EnvironmentRecorder, LoopClock, Recorder
+from metrana.recording.options import RecordingKeywords, RecordingOptions
 from metrana.recording.policy_values import PolicyValues
 from metrana.recording.resets import describe_reset
 
@@ -90,17 +92,8 @@ class MetranaWrapper(_Recording, gymnasium.Wrapper):
         env: The environment, whose rewards are stored as this wrapper sees them.
         run: What `metrana.init` returned. Closing the wrapper leaves it open.
         steps_per_rl_step: Advance `rl_step` after this many calls of `step`. By default you set it yourself.
-        metrics: Names to metrics, or to functions of the unwrapped environment.
-        info_keys: The `info` entries to keep: a list, `True` for every number, or a mapping from keys to reductions.
-        env_attributes: A function of the unwrapped environment and its reset `info` that returns a mapping.
-        record: The traces to keep: "observation", "action", or parts such as "observation/position". With "action",
-            episodes can be replayed.
-        terms: The `info` entries that are parts of the reward, or dicts of them.
-        keep: Which episodes keep their traces: "all" or a `metrana.Keep`. By default the run's rule.
-        step_every: Keep the steps of one episode in this many. Episode series are always kept.
-        strict: Raise on a fault instead of warning once.
-        evaluation: Record as evaluation, at the RL step of the run's training unless `rl_step` is set.
-        env_prefix: The start of the id, by default "env", or "eval" for evaluation. Each wrapper needs its own.
+        **options: The recording options, which `RecordingKeywords` lists. With `record="action"`, episodes can be
+            replayed.
 
     Examples:
         >>> import gymnasium
@@ -117,25 +110,13 @@ class MetranaWrapper(_Recording, gymnasium.Wrapper):
         run: Run,
         *,
         steps_per_rl_step: int | None = None,
-        metrics: Mapping[str, Any] | None = None,
-        info_keys: InfoKeys = None,
-        env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
-        record: Names = None,
-        terms: Names = None,
-        keep: Keep | str | None = None,
-        step_every: int = 1,
-        strict: bool = False,
-        evaluation: bool = False,
-        env_prefix: str | None = None,
+        **options: Unpack[RecordingKeywords],
     ) -> None:
         check_kind(env, vector=False)
         if not isinstance(env, gymnasium.Env):
             raise MetranaValidationError(f"env must be a gymnasium.Env, not {type(env).__name__}.")
         super().__init__(env)
-        options = RecordingOptions(
-            metrics, info_keys, env_attributes, step_every, strict, evaluation, env_prefix, record, terms, keep
-        )
-        (env_id,) = self._set_up(run, options, None, steps_per_rl_step)
+        (env_id,) = self._set_up(run, RecordingOptions.of(type(self).__name__, options), None, steps_per_rl_step)
         self._environment = EnvironmentRecorder(self._recorder, env_id)
         self._unwrapped = env.unwrapped
 
@@ -220,25 +201,13 @@ class MetranaVectorWrapper(_Recording, VectorWrapper):
         *,
         steps_per_rl_step: int | None = None,
         autoreset_mode: Any = None,
-        metrics: Mapping[str, Any] | None = None,
-        info_keys: InfoKeys = None,
-        env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
-        record: Names = None,
-        terms: Names = None,
-        keep: Keep | str | None = None,
-        step_every: int = 1,
-        strict: bool = False,
-        evaluation: bool = False,
-        env_prefix: str | None = None,
+        **options: Unpack[RecordingKeywords],
     ) -> None:
         check_kind(env, vector=True)
         if not BEFORE_1_0:  # this constructor only keeps its argument, but refuses a batched `Env`
             super().__init__(env if isinstance(env, gymnasium.vector.VectorEnv) else gymnasium.vector.VectorEnv())
         self.env = env
-        options = RecordingOptions(
-            metrics, info_keys, env_attributes, step_every, strict, evaluation, env_prefix, record, terms, keep
-        )
-        env_ids = self._set_up(run, options, self.num_envs, steps_per_rl_step)
+        env_ids = self._set_up(run, RecordingOptions.of(type(self).__name__, options), self.num_envs, steps_per_rl_step)
         self._recording = VectorRecording(env, self._recorder, self._clock, self._policy, env_ids, autoreset_mode)
 
     @property

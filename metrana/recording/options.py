@@ -1,9 +1,9 @@
-"""The options that every integration takes."""
+"""The recording options, which every adapter takes as keyword arguments."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -12,37 +12,53 @@ from metrana.model.keep import Keep, as_keep
 
 InfoKeys = bool | Iterable[str] | Mapping[str, str | None] | None
 Names = str | Iterable[str] | None
+AttributeFunction = Callable[[Any, Any], Mapping[str, Any] | None]
 
 INFO_REDUCTIONS = ("sum", "mean", "min", "max", "first", "last")
 OWN_SERIES = ("reward", "episode_reward", "episode_length", "episode_truncated")
 
 
-@dataclass(frozen=True)
-class RecordingOptions:
-    """What to record, checked when it is made. It pickles if the metrics and `env_attributes` do.
+class RecordingKeywords(TypedDict, total=False):
+    """The recording options: keyword arguments of every wrapper and callback.
 
     Attributes:
-        metrics: Names to objects with `extract(env)` and `reduce(values, mode)`, or to functions of the environment,
-            whose episode value is their last.
+        metrics: Names to metrics, or to functions of the unwrapped environment, whose episode value is their last.
         info_keys: The `info` entries to keep: a list, `True` for every number, or a mapping from keys to reductions.
-        env_attributes: A function of the environment and its reset `info` that returns a mapping.
-        step_every: Keep the steps of the episodes where `(episode + slot) % step_every == 0`.
-        strict: Raise on a fault instead of warning once.
-        evaluation: Label everything as evaluation, and reduce metrics in their "evaluate" mode.
-        env_prefix: The start of the environments' ids; read it through `prefix`.
-        record: The traces to keep: "observation", "action", or a part of either such as "observation/position".
+        env_attributes: A function of the unwrapped environment and its reset `info` that returns a mapping.
+        record: The traces to keep: "observation", "action", or parts such as "observation/position".
         terms: The `info` entries that are parts of the reward, or dicts of them.
-        keep: Which episodes keep their traces; by default the run's rule.
+        keep: Which episodes keep their traces: "all" or a `metrana.Keep`. By default the run's rule.
+        step_every: Keep the steps of one episode in this many. Episode series are always kept.
+        strict: Raise on a fault instead of warning once.
+        evaluation: Record as evaluation, at the RL step of the run's training unless one is set.
+        env_prefix: The start of the environments' ids: by default "env", or "eval" for evaluation. Each wrapper or
+            rank that shares a run needs its own.
     """
+
+    metrics: Mapping[str, Any] | None
+    info_keys: InfoKeys
+    env_attributes: AttributeFunction | None
+    record: Names
+    terms: Names
+    keep: Keep | str | None
+    step_every: int
+    strict: bool
+    evaluation: bool
+    env_prefix: str | None
+
+
+@dataclass(frozen=True)
+class RecordingOptions:
+    """`RecordingKeywords` once they are checked. RLlib's checkpoints pickle this class by its path."""
 
     metrics: Mapping[str, Any] | None = None
     info_keys: InfoKeys = None
-    env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None
+    env_attributes: AttributeFunction | None = None
     step_every: int = 1
     strict: bool = False
     evaluation: bool = False
     env_prefix: str | None = None
-    # Options pickled by the first release lack these, and so read the defaults.
+    # A checkpoint of version 0.1 lacks these three, and so reads the defaults.
     record: Names = ()
     terms: Names = ()
     keep: Keep | str | None = None
@@ -61,6 +77,18 @@ class RecordingOptions:
             )
         if self.env_prefix is not None and not (isinstance(self.env_prefix, str) and self.env_prefix):
             raise MetranaValidationError(f"env_prefix must be a non-empty string, not {self.env_prefix!r}.")
+
+    @classmethod
+    def of(
+        cls, adapter: str, keywords: Mapping[str, Any], *, refused: Mapping[str, str] | None = None
+    ) -> "RecordingOptions":
+        """Check the keyword arguments that `adapter`, such as "MetranaWrapper", was given.
+
+        Args:
+            refused: The options that make no sense for this adapter, each with a sentence that says why.
+        """
+        refuse_unknown(adapter, keywords, RecordingKeywords.__annotations__, refused)
+        return cls(**keywords)
 
     @classmethod
     def split(cls, arguments: Mapping[str, Any]) -> tuple["RecordingOptions", dict[str, Any]]:
@@ -82,6 +110,18 @@ class RecordingOptions:
     def total_labels(self) -> dict[str, str] | None:
         """Those of `total_env_steps`."""
         return None if self.prefix == "env" else {"env_prefix": self.prefix}
+
+
+def refuse_unknown(
+    adapter: str, names: Iterable[str], known: Iterable[str], refused: Mapping[str, str] | None = None
+) -> None:
+    """Raise for the first of `names` that is misspelt, or that is among the `refused` of `RecordingOptions.of`."""
+    refused = refused or {}
+    known = [name for name in known if name not in refused]
+    for name in names:
+        if name not in known:
+            advice = f" {refused[name]}" if name in refused else suggest(name, known)
+            raise MetranaValidationError(f"{adapter} has no option {name!r}.{advice}")
 
 
 def whole_number(name: str, value: Any, *, least: int) -> int:
