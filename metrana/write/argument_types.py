@@ -1,10 +1,13 @@
 """What the logging calls take."""
 
-from collections.abc import Collection, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Protocol, Union
 
 import numpy as np
+
+from metrana.model.video import Video
 
 
 class Array(Protocol):
@@ -14,9 +17,11 @@ class Array(Protocol):
 
 
 Values = Union[float, Array, Sequence["Values"]]  # noqa: UP007
-NamedValues = Mapping[str, Union[Values, "NamedValues", None]]
+NamedValues = Mapping[str, Union[Values, str, "NamedValues", None]]
+NamedArrays = Mapping[str, Union[Values, "NamedArrays"]]
 MetricName = str | NamedValues
-Positions = Union[int, Array, Sequence["Positions"]]  # noqa: UP007
+Positions = Union[float, Array, Sequence["Positions"]]  # noqa: UP007 (whole numbers)
 Timestamps = Union[float, datetime, Array, Sequence["Timestamps"]]  # noqa: UP007
 EnvironmentIds = str | int | Array | Collection[str | int]
 Labels = Mapping[str, str | int] | None
+VideoSource = str | os.PathLike[str] | Video | Array | Iterable[Values]
