@@ -127,7 +127,7 @@ def watch(
     from metrana.explain.watching import Watcher
 
     with _client_once_begun(run, where, time.monotonic() + wait) as client:
-        watcher = Watcher(client.scoped(evaluation=evaluation), run, series, filter, max_episodes)
+        watcher = Watcher(client.scoped(evaluation=evaluation)._reader, run, series, filter, max_episodes)
         has_warned = False
         while True:
             began, status = time.monotonic(), client.list_run_attributes(run)["sys/status"]

@@ -14,8 +14,8 @@ from metrana.explain.stats import changes
 from metrana.explain.stats.changes import Change
 from metrana.explain.stats.forecasts import FEWEST_TICKS
 from metrana.explain.stats.population import Population
-from metrana.query.client import QueryClient
 from metrana.read import checks
+from metrana.read.reader import Reader
 from metrana.read.scope import Scope
 from metrana.read.within.non_finite_traces import non_finite_with_traces
 
@@ -41,8 +41,8 @@ class _Told(NamedTuple):
 
 
 class Watcher:
-    def __init__(self, client: QueryClient, run: str, series: str, filter: str | None, max_episodes: int) -> None:
-        self._client, self._run, self._series, self._filter = client, run, series, filter
+    def __init__(self, reader: Reader, run: str, series: str, filter: str | None, max_episodes: int) -> None:
+        self._reader, self._run, self._series, self._filter = reader, run, series, filter
         self._most = checks.integer(max_episodes, "max_episodes", FEWEST_EPISODES_READ)
         self._told: list[_Told] = []
         self._has_told_non_finite = False
@@ -51,7 +51,7 @@ class Watcher:
 
     def look(self, *, is_live: bool) -> list[News]:
         """What is new since the last look."""
-        return self._client._answer(None, lambda scope: [*self._non_finite(scope), *self._changes(scope, is_live)])
+        return self._reader.answer(lambda scope: [*self._non_finite(scope), *self._changes(scope, is_live)])
 
     def _non_finite(self, scope: Scope) -> Iterator[News]:
         if not self._has_told_non_finite:

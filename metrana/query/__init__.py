@@ -22,9 +22,9 @@ from metrana.model.video import Video
 from metrana.query.client import QueryClient
 from metrana.read.conditions import ENV_ID, ENV_LATEST_EPISODE, ENV_LATEST_RL_STEP, AttrFilter, AttrOrderBy, Condition
 from metrana.read.groupings import Bins, Label, RLAggregation
+from metrana.read.listings import AttributeDefinition, MetricDefinition, SeriesDefinition
 from metrana.read.selections import AttributeFilter, EnvironmentsSelection, MetricFilter, RunsSelection
 from metrana.read.selectors import SeriesFilter, SeriesOrderBy, SeriesQuery, SeriesSummary, SummaryFunction
-from metrana.read.sql.definitions import AttributeDefinition, MetricDefinition, SeriesDefinition
 from metrana.read.sql.info import RLInfo
 from metrana.read.timeline import Episode, EpisodeRange, RLStep, RLStepRange, StepRange, TotalStepRange, WallTimeRange
 from metrana.read.within.content_filters import Has, TextFilter

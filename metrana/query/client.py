@@ -1,61 +1,39 @@
-"""`QueryClient`. Each call checks its arguments, builds a statement with `sql/`, and shapes the rows with `frames/`."""
+"""`QueryClient`: the signature and the reference text of each call. The work is done in the modules that it calls."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
-import numpy as np
 import pandas as pd
 import sqlalchemy as sa
 
-from metrana.model.errors import MetranaStoreError, QueryTimeoutError, QueryValueError, worded_for
-from metrana.model.limits import MAX_POSITION
+from metrana.explain import Explanation
+from metrana.explain import calls as explain_calls
+from metrana.model.errors import QueryValueError
 from metrana.model.series import Scale
-from metrana.read import cautions, checks, curves, run_groups
+from metrana.query import environment_calls, run_calls
+from metrana.query.statements import Statements
+from metrana.read import checks, listings, run_groups
 from metrana.read.arguments import Aggregations, AttributeColumns, GroupBy, Series, Summaries, SummaryColumns
-from metrana.read.catalog import Catalog
-from metrana.read.frames import (
-    bucket_frames,
-    comparison,
-    episode_steps,
-    line_frames,
-    point_frames,
-    run_series_frames,
-    score_frames,
-    table_frames,
-)
+from metrana.read.frames import comparison, episode_steps, score_frames
 from metrana.read.frames.bootstrap import Estimate
-from metrana.read.grid import Grid
-from metrana.read.scope import Scope
+from metrana.read.listings import AttributeDefinition, MetricDefinition, SeriesDefinition
+from metrana.read.reader import Reader
 from metrana.read.selections import AttributeFilter, Environments, Filter, MetricFilter, OrderBy, Runs
 from metrana.read.selectors import SeriesQuery, SeriesSummary, SummaryFunction
-from metrana.read.sql import aggregate, buckets, definitions, envs, episodes, info, table
-from metrana.read.sql import runs as run_sql
+from metrana.read.sql import aggregate, info, table
 from metrana.read.sql.across_episodes import across_episodes
-from metrana.read.sql.attributes import EnvironmentAttributes
-from metrana.read.sql.definitions import AttributeDefinition, MetricDefinition, SeriesDefinition
 from metrana.read.sql.info import RLInfo
-from metrana.read.sql.run_series import checked_ends, extent
 from metrana.read.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange, StepRange, XRange, as_range
 from metrana.read.within import fetching
 from metrana.read.within.fetched import FetchedEpisode
 from metrana.read.within.non_finite_traces import non_finite_with_traces
 from metrana.store.access import open_for_reading
-from metrana.store.databases.aliases import reusing_aliases
-from metrana.store.databases.engine import database_at
-from metrana.store.formats.revisions import revision_of
 from metrana.store.location import StoreLike, StoreLocation
-from metrana.store.tables import runs as runs_table
-
-if TYPE_CHECKING:
-    from metrana.explain import Explanation
 
 _Self = TypeVar("_Self", bound="QueryClient")
-_Built = TypeVar("_Built")
-_Result = TypeVar("_Result")
-_Arguments = ParamSpec("_Arguments")
 
 
 class QueryClient:
@@ -79,10 +57,6 @@ class QueryClient:
         [3.0]
     """
 
-    _evaluation: bool | None = None
-    _builds_only = False  # set on the copy behind `sql`
-    _reader: Literal["portal"] | None = None  # whom the advice in `attrs["warnings"]` is for, if not Python
-
     def __init__(
         self,
         store: StoreLike = None,
@@ -93,28 +67,28 @@ class QueryClient:
         max_points: int = 1_000_000,
         timeout_secs: float | None = None,
     ) -> None:
-        self._configure(workspace_name, project_name, max_series, max_points)
         if timeout_secs is not None and not 0 < checks.number(timeout_secs, "timeout_secs") < 1e9:
             raise QueryValueError(f"timeout_secs must be a positive number of seconds, not {timeout_secs}")
-        self._timeout_secs = timeout_secs
-        self._location = StoreLocation.of(store)
-        self._engine = open_for_reading(self._location)
-
-    def _configure(self, workspace_name: object, project_name: object, max_series: object, max_points: object) -> None:
-        self._workspace = checks.text(workspace_name, "workspace_name")
-        self._project = checks.text(project_name, "project_name")
-        self._max_series = checks.integer(max_series, "max_series", 1)
-        self._max_points = checks.integer(max_points, "max_points", 1)
+        location = StoreLocation.of(store)
+        self._reader = Reader(
+            workspace=checks.text(workspace_name, "workspace_name"),
+            project=checks.text(project_name, "project_name"),
+            max_series=checks.integer(max_series, "max_series", 1),
+            max_points=checks.integer(max_points, "max_points", 1),
+            timeout_secs=timeout_secs,
+            location=location,
+            engine=open_for_reading(location),
+        )
 
     @property
     def engine(self) -> sa.Engine:
         """The read-only SQLAlchemy engine, on which the statements of `sql` run."""
-        return self._engine
+        return self._reader.engine
 
     @property
-    def sql(self) -> "Statements":
+    def sql(self) -> Statements:
         """The SQLAlchemy statements behind the calls."""
-        return Statements(self)
+        return Statements(self._reader)
 
     def scoped(
         self: _Self,
@@ -142,11 +116,15 @@ class QueryClient:
             >>> QueryClient().scoped(project_name="robots").fetch_runs()["name"].tolist()
             ['ppo']
         """
-        given = (workspace_name, project_name, max_series, max_points)
-        own = (self._workspace, self._project, self._max_series, self._max_points)
-        other = copy.copy(self)
-        other._configure(*(old if new is None else new for new, old in zip(given, own, strict=True)))
-        other._evaluation = self._kind(evaluation)
+        old, other = self._reader, copy.copy(self)
+        other._reader = replace(
+            old,
+            workspace=old.workspace if workspace_name is None else checks.text(workspace_name, "workspace_name"),
+            project=old.project if project_name is None else checks.text(project_name, "project_name"),
+            max_series=old.max_series if max_series is None else checks.integer(max_series, "max_series", 1),
+            max_points=old.max_points if max_points is None else checks.integer(max_points, "max_points", 1),
+            evaluation=old.evaluation_or_default(evaluation),
+        )
         return other
 
     def close(self) -> None:
@@ -157,7 +135,7 @@ class QueryClient:
             >>> client = QueryClient()
             >>> client.close()
         """
-        self._engine.dispose()
+        self._reader.engine.dispose()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -166,7 +144,7 @@ class QueryClient:
         self.close()
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({str(self._location)!r}, project_name={self._project!r})"
+        return f"{type(self).__name__}({str(self._reader.location)!r}, project_name={self._reader.project!r})"
 
     # A run's environments and episodes
 
@@ -187,15 +165,7 @@ class QueryClient:
             >>> QueryClient().get_rl_info("ppo")
             RLInfo(environments_count=2, latest_episode=0, latest_rl_step=0)
         """
-
-        def read(scope: Scope) -> Any:
-            stored = scope.run(run)
-            if scope.builds_only:
-                return info.build(scope, stored)
-            cautions.of_mixed_episodes(scope, stored, Episode(MAX_POSITION))
-            return info.read(scope, stored)
-
-        return self._answer(project_name, read, evaluation)
+        return self._reader.answer(lambda scope: environment_calls.rl_info(scope, run), project_name, evaluation)
 
     def fetch_rl_envs(
         self,
@@ -248,20 +218,15 @@ class QueryClient:
         limit = checks.optional_integer(max_environments, "max_environments")
         request = table.Request(filter, order_by, attributes, series_summaries, limit, skip)
         if per_episode:
-            return self._episodes(
-                run, None, as_range(info.checked_at(at)), request, completed, evaluation, project_name
+            x_range = as_range(info.checked_at(at))
+            return self._reader.answer(
+                lambda scope: environment_calls.episode_table(scope, run, None, x_range, request, completed),
+                project_name,
+                evaluation,
             )
-
-        def read(scope: Scope, built: table.Table) -> pd.DataFrame:
-            stored = scope.run(run)
-            frame = table_frames.of_environments(scope, stored, at, built, completed=completed)
-            cautions.of_environments(scope, stored, at, request, frame, completed=completed)
-            return frame
-
-        return self._build_and_read(
+        return self._reader.answer(
+            lambda scope: environment_calls.environment_table(scope, run, at, request, completed),
             project_name,
-            lambda scope: envs.build(scope, scope.run(run), at, request, completed=completed),
-            read,
             evaluation,
         )
 
@@ -313,7 +278,11 @@ class QueryClient:
         """
         limit = checks.optional_integer(max_episodes, "max_episodes")
         request = table.Request(filter, order_by, attributes, series_summaries, limit, skip, texts)
-        return self._episodes(run, environments, x_range, request, completed, evaluation, project_name)
+        return self._reader.answer(
+            lambda scope: environment_calls.episode_table(scope, run, environments, x_range, request, completed),
+            project_name,
+            evaluation,
+        )
 
     def fetch_rl_env_float_series_buckets(
         self,
@@ -353,22 +322,11 @@ class QueryClient:
             >>> steps["reward", "value"].tolist()
             [1.0, 2.0, 3.0]
         """
-        count = buckets.checked_count(buckets_count)
-
-        def read(scope: Scope, found: buckets.Slice) -> pd.DataFrame:
-            stored, frame = scope.run(run), bucket_frames.of_environments(scope, found, count, include_timestamps)
-            if found.episodes is not None:
-                cautions.of_mixed_episodes(scope, stored, found.at)
-                cautions.of_steps_shown(scope, at, frame)
-            cautions.of_selection(scope, stored, environments, found.series, found.at)
-            if frame.empty:
-                cautions.of_nothing(scope, stored, found.at, filtered=not found.environments)
-            return frame
-
-        return self._build_and_read(
+        return self._reader.answer(
+            lambda scope: environment_calls.step_buckets(
+                scope, run, environments, series, at, buckets_count, include_timestamps, max_environments
+            ),
             project_name,
-            lambda scope: buckets.build(scope, scope.run(run), environments, series, at, max_environments),
-            read,
             evaluation,
         )
 
@@ -411,7 +369,11 @@ class QueryClient:
             {'avg': [4.0], 'environments': [2]}
         """
         request = aggregate.Request(series, x_range, aggregations, filter, group_by, buckets_count, bucket_width)
-        return self._aggregate(run, request, aggregate.across_environments, evaluation, project_name)
+        return self._reader.answer(
+            lambda scope: environment_calls.aggregate_curves(scope, run, request, aggregate.across_environments),
+            project_name,
+            evaluation,
+        )
 
     def aggregate_rl_episodes(
         self,
@@ -458,7 +420,11 @@ class QueryClient:
             [8.5, 1.5]
         """
         request = aggregate.Request(series, x_range, aggregations, filter, group_by, buckets_count, bucket_width)
-        return self._aggregate(run, request, across_episodes, evaluation, project_name)
+        return self._reader.answer(
+            lambda scope: environment_calls.aggregate_curves(scope, run, request, across_episodes),
+            project_name,
+            evaluation,
+        )
 
     def aggregate_rl_episode_steps(
         self,
@@ -499,11 +465,13 @@ class QueryClient:
             >>> QueryClient().aggregate_rl_episode_steps("ppo", "reward:avg")["avg"].tolist()
             [3.0, 4.0, 5.0]
         """
-        (low, high), width = checked_ends(steps, "steps"), checks.integer(bucket_width, "bucket_width", 1)
-        grid = Grid.over(low or 0, MAX_POSITION if high is None else high, bucket_width=width)
+        read_lines = partial(episode_steps.read, episode_steps.checked_grid(steps, bucket_width))
         request = aggregate.Request(series, during, aggregations, filter, group_by)
-        reader = partial(episode_steps.read, grid)
-        return self._aggregate(run, request, episode_steps.build, evaluation, project_name, reader)
+        return self._reader.answer(
+            lambda scope: environment_calls.aggregate_curves(scope, run, request, episode_steps.build, read_lines),
+            project_name,
+            evaluation,
+        )
 
     def fetch_rl_env_points(
         self,
@@ -534,14 +502,9 @@ class QueryClient:
             >>> QueryClient().fetch_rl_env_points("ppo", "reward", environments="b")["value"].tolist()
             [5.0, 6.0, 7.0]
         """
-
-        def read(scope: Scope) -> pd.DataFrame:
-            query = point_frames.PointsQuery(scope, scope.run(run), series, environments, at)
-            if (frame := query.frame()).empty:
-                cautions.of_nothing(scope, scope.run(run), at, filtered=not query.has_environments)
-            return frame
-
-        return self._answer(project_name, read, evaluation)
+        return self._reader.answer(
+            lambda scope: environment_calls.points(scope, run, series, environments, at), project_name, evaluation
+        )
 
     def iter_rl_env_points(
         self,
@@ -575,17 +538,8 @@ class QueryClient:
             [4, 2]
         """
         size = checks.integer(chunk_points, "chunk_points", 1)
-
-        def frames() -> Iterator[Any]:
-            with self._snapshot(project_name, evaluation) as scope:
-                query = point_frames.PointsQuery(scope, scope.run(run), series, environments, at)
-                scope.emit_warnings()
-                yield None
-                yield from query.frames(size)
-
-        started = frames()
-        next(started)  # so that bad arguments raise here, and not in the caller's loop
-        return started
+        reader = self.scoped(project_name=project_name, evaluation=evaluation)._reader
+        return environment_calls.point_chunks(reader, run, series, environments, at, size)
 
     def fetch_episode(
         self,
@@ -617,9 +571,9 @@ class QueryClient:
             >>> episode.steps["reward"].tolist(), episode.traces["action"].tolist()
             ([1.0, 2.0], [7, 8])
         """
-        return self._answer(
-            project_name,
-            lambda scope: fetching.fetch_episode(scope, run, environment, episode, self._kind(evaluation), traces),
+        evaluation = self._reader.evaluation_or_default(evaluation)
+        return self._reader.answer(
+            lambda scope: fetching.fetch_episode(scope, run, environment, episode, evaluation, traces), project_name
         )
 
     def find_non_finite(
@@ -650,8 +604,8 @@ class QueryClient:
             [['a', 1, 3]]
         """
         limit = checks.optional_integer(max_rows, "max_rows")
-        return self._answer(
-            project_name, lambda scope: non_finite_with_traces(scope, scope.run(run), series, limit), evaluation
+        return self._reader.answer(
+            lambda scope: non_finite_with_traces(scope, scope.run(run), series, limit), project_name, evaluation
         )
 
     # Changes and their causes
@@ -668,7 +622,7 @@ class QueryClient:
         max_episodes: int = 200_000,
         evaluation: bool | None = None,
         project_name: str | None = None,
-    ) -> "Explanation":
+    ) -> Explanation:
         """Say why a series changed: which attributes, labels or environments account for it.
 
         Args:
@@ -695,10 +649,11 @@ class QueryClient:
             >>> found.verdict, found.at, found.findings["condition"][0]
             ('explained', RLStepRange(from_rl_step=20, to_rl_step=25), 'attr(environment_id) == "env-3"')
         """
-        from metrana.explain import calls
-
-        given = (at, baseline, filter, max_findings, max_episodes)
-        return self._answer(project_name, lambda scope: calls.explain(scope, run, series, *given), evaluation)
+        return self._reader.answer(
+            lambda scope: explain_calls.explain(scope, run, series, at, baseline, filter, max_findings, max_episodes),
+            project_name,
+            evaluation,
+        )
 
     def find_changes(
         self,
@@ -733,10 +688,8 @@ class QueryClient:
             >>> QueryClient().find_changes("drop")[["kind", "from_rl_step", "verdict"]].values.tolist()
             [['drop', 20, 'everywhere']]
         """
-        from metrana.explain import calls
-
-        return self._answer(
-            project_name, lambda scope: calls.find_changes(scope, run, series, filter, max_episodes), evaluation
+        return self._reader.answer(
+            lambda scope: explain_calls.find_changes(scope, run, series, filter, max_episodes), project_name, evaluation
         )
 
     # Whole runs
@@ -785,17 +738,8 @@ class QueryClient:
         """
         limit = checks.optional_integer(max_runs, "max_runs")
         request = table.Request(filter, order_by, attributes, series_summaries, limit, skip)
-
-        def read(scope: Scope, built: table.Table) -> pd.DataFrame:
-            frame = table_frames.read(scope, built)
-            cautions.of_runs(scope, built, request, experiment, frame)
-            return frame
-
-        return self._build_and_read(
-            project_name,
-            lambda scope: run_sql.build(scope, request, experiment, siblings=include_siblings),
-            read,
-            evaluation,
+        return self._reader.answer(
+            lambda scope: run_calls.run_table(scope, request, experiment, include_siblings), project_name, evaluation
         )
 
     def fetch_float_series(
@@ -829,14 +773,11 @@ class QueryClient:
             >>> QueryClient().fetch_float_series("ppo", "loss", steps=StepRange(0, 1))["loss"].tolist()
             [4.0, 2.0]
         """
-
-        def read(scope: Scope) -> pd.DataFrame:
-            chosen = run_sql.select(scope, runs, max_runs)
-            found = run_series_frames.catalog_of(scope, chosen).select(series)
-            frame = run_series_frames.points(scope, chosen, found, steps, include_timestamps)
-            return cautions.of_run_series(scope, frame, chosen, steps)
-
-        return self._answer(project_name, read, evaluation)
+        return self._reader.answer(
+            lambda scope: run_calls.series_points(scope, runs, series, steps, include_timestamps, max_runs),
+            project_name,
+            evaluation,
+        )
 
     def fetch_float_series_buckets(
         self,
@@ -871,16 +812,13 @@ class QueryClient:
             >>> QueryClient().fetch_float_series_buckets("ppo", "loss", buckets_count=2)["loss", "value"].tolist()
             [3.0, 1.0]
         """
-        count, ends = buckets.checked_count(buckets_count), checked_ends(x_range)
-
-        def read(scope: Scope) -> pd.DataFrame:
-            chosen = run_sql.select(scope, runs, max_runs)
-            found = run_series_frames.catalog_of(scope, chosen).select(series)
-            grid = Grid.over(*extent(scope, found, *ends), count)
-            frame = bucket_frames.of_runs(scope, chosen, found, grid, include_timestamps)
-            return cautions.of_run_series(scope, frame, chosen, x_range)
-
-        return self._answer(project_name, read, evaluation)
+        return self._reader.answer(
+            lambda scope: run_calls.series_buckets(
+                scope, runs, series, x_range, buckets_count, include_timestamps, max_runs
+            ),
+            project_name,
+            evaluation,
+        )
 
     def fetch_series_summaries(
         self,
@@ -909,13 +847,9 @@ class QueryClient:
             >>> QueryClient().fetch_series_summaries("ppo", "loss", functions=["avg", "last"]).values.tolist()
             [[2.0, 1.0]]
         """
-
-        def read(scope: Scope) -> pd.DataFrame:
-            chosen = run_sql.select(scope, runs)
-            found = run_series_frames.catalog_of(scope, chosen).select(series)
-            return run_series_frames.summaries(scope, chosen, found, functions)
-
-        return self._answer(project_name, read, evaluation)
+        return self._reader.answer(
+            lambda scope: run_calls.series_summaries(scope, runs, series, functions), project_name, evaluation
+        )
 
     def aggregate_run_series(
         self,
@@ -950,13 +884,13 @@ class QueryClient:
             >>> QueryClient().aggregate_run_series({"all": ["ppo"]}, "loss", buckets_count=2)["avg"].tolist()
             [3.0, 1.0]
         """
-
-        def read(scope: Scope) -> pd.DataFrame:
-            chosen = run_groups.select(scope, groups, group_by)
-            frame = run_series_frames.across_runs(scope, chosen, series, aggregations, x_range, buckets_count)
-            return cautions.of_run_series(scope, frame, chosen.everyone, x_range)
-
-        return self._answer(project_name, read, evaluation)
+        return self._reader.answer(
+            lambda scope: run_calls.series_across_runs(
+                scope, run_groups.select(scope, groups, group_by), series, aggregations, x_range, buckets_count
+            ),
+            project_name,
+            evaluation,
+        )
 
     def compare_runs(
         self,
@@ -1007,11 +941,13 @@ class QueryClient:
         """
         estimate = Estimate(statistic, confidence, seed)
         request = aggregate.Request(series, x_range, buckets_count=buckets_count, bucket_width=bucket_width)
-
-        def read(scope: Scope) -> pd.DataFrame:
-            return comparison.compare(scope, run_groups.select(scope, groups, group_by), request, estimate, min_runs)
-
-        return self._answer(project_name, read, evaluation)
+        return self._reader.answer(
+            lambda scope: comparison.compare(
+                scope, run_groups.select(scope, groups, group_by), request, estimate, min_runs
+            ),
+            project_name,
+            evaluation,
+        )
 
     def compare_scores(
         self,
@@ -1049,11 +985,11 @@ class QueryClient:
             ['10.5 [10.0, 11.0]', '20.5 [20.0, 21.0]']
         """
         estimate = Estimate(statistic, confidence, seed)
-
-        def read(scope: Scope) -> pd.DataFrame:
-            return score_frames.compare(scope, run_groups.select(scope, groups, group_by), series, estimate)
-
-        return self._answer(project_name, read, evaluation)
+        return self._reader.answer(
+            lambda scope: score_frames.compare(scope, run_groups.select(scope, groups, group_by), series, estimate),
+            project_name,
+            evaluation,
+        )
 
     # What a store holds
 
@@ -1068,7 +1004,7 @@ class QueryClient:
             >>> QueryClient().fetch_workspaces()
             ['lab']
         """
-        return self._answer(None, lambda scope: definitions.distinct_names(scope, runs_table.c.workspace))
+        return self._reader.answer(listings.workspaces)
 
     def fetch_projects(self, *, project_name: str | None = None) -> list[str]:
         """The workspace's projects that have a run.
@@ -1084,10 +1020,7 @@ class QueryClient:
             >>> QueryClient().fetch_projects()
             ['robots']
         """
-        c = runs_table.c
-        return self._answer(
-            project_name, lambda scope: definitions.distinct_names(scope, c.project, c.workspace == scope.workspace)
-        )
+        return self._reader.answer(listings.projects, project_name)
 
     def list_experiments(self, *, project_name: str | None = None) -> list[str]:
         """The project's experiments.
@@ -1103,9 +1036,7 @@ class QueryClient:
             >>> QueryClient().list_experiments()
             ['baseline']
         """
-        return self._answer(
-            project_name, lambda scope: definitions.distinct_names(scope, runs_table.c.experiment, scope.in_project)
-        )
+        return self._reader.answer(listings.experiments, project_name)
 
     def list_run_attributes(
         self, run: str, *, filter: AttributeFilter | None = None, project_name: str | None = None
@@ -1125,7 +1056,7 @@ class QueryClient:
             >>> QueryClient().list_run_attributes("ppo", filter=AttributeFilter("config/"))
             {'config/lr': 0.01}
         """
-        return self._answer(project_name, lambda scope: definitions.run_attributes(scope, scope.run(run), filter))
+        return self._reader.answer(lambda scope: listings.run_attributes(scope, run, filter), project_name)
 
     def list_metric_definitions(
         self,
@@ -1157,10 +1088,8 @@ class QueryClient:
             ['loss']
         """
         wanted = MetricFilter(prefixes, regex, scales or Scale.ML_STEP)
-        return self._answer(
-            project_name,
-            lambda scope: definitions.of_metrics(Catalog(scope, _ids(scope, runs), wanted.scales).everything(), wanted),
-            evaluation,
+        return self._reader.answer(
+            lambda scope: listings.metrics_of_runs(scope, runs, wanted, wanted.scales), project_name, evaluation
         )
 
     def list_rl_env_attributes(
@@ -1192,11 +1121,9 @@ class QueryClient:
             >>> QueryClient().list_rl_env_attributes("ppo", "a")
             {'mass': 9}
         """
-        return self._answer(
+        return self._reader.answer(
+            lambda scope: listings.environment_attributes(scope, run, environment, episode, filter),
             project_name,
-            lambda scope: definitions.environment_attributes(
-                scope, _environment_id(scope, run, environment), episode, filter
-            ),
             evaluation,
         )
 
@@ -1227,12 +1154,9 @@ class QueryClient:
             >>> [(one.path, str(one.kind)) for one in QueryClient().list_rl_env_attribute_definitions("ppo")]
             [('mass', 'int')]
         """
-
-        def read(scope: Scope) -> list[AttributeDefinition]:
-            only = None if environment is None else _environment_id(scope, run, environment)
-            return definitions.of_attributes(EnvironmentAttributes(scope, [scope.run(run).id], only), filter)
-
-        return self._answer(project_name, read, evaluation)
+        return self._reader.answer(
+            lambda scope: listings.attributes_of_environments(scope, run, environment, filter), project_name, evaluation
+        )
 
     def list_rl_env_attribute_definitions_across_runs(
         self,
@@ -1259,10 +1183,8 @@ class QueryClient:
             >>> [one.path for one in QueryClient().list_rl_env_attribute_definitions_across_runs(["ppo"])]
             ['mass']
         """
-        return self._answer(
-            project_name,
-            lambda scope: definitions.of_attributes(EnvironmentAttributes(scope, _ids(scope, runs)), filter),
-            evaluation,
+        return self._reader.answer(
+            lambda scope: listings.attributes_across_runs(scope, runs, filter), project_name, evaluation
         )
 
     def list_rl_env_metric_definitions(
@@ -1297,15 +1219,9 @@ class QueryClient:
             [('episode_reward', 'EPISODE')]
         """
         wanted = MetricFilter(prefixes, regex, scales)
-
-        def read(scope: Scope) -> list[MetricDefinition]:
-            stored = scope.run(run)
-            series = Catalog(scope, [stored.id]).everything()
-            if environments is not None:
-                series = definitions.logged_in(scope, series, list(envs.select(scope, stored, environments, None)))
-            return definitions.of_metrics(series, wanted)
-
-        return self._answer(project_name, read, evaluation)
+        return self._reader.answer(
+            lambda scope: listings.metrics_of_environments(scope, run, environments, wanted), project_name, evaluation
+        )
 
     def list_rl_env_metric_definitions_across_runs(
         self,
@@ -1337,10 +1253,8 @@ class QueryClient:
             ['episode_reward']
         """
         wanted = MetricFilter(prefixes, regex, scales)
-        return self._answer(
-            project_name,
-            lambda scope: definitions.of_metrics(Catalog(scope, _ids(scope, runs)).everything(), wanted),
-            evaluation,
+        return self._reader.answer(
+            lambda scope: listings.metrics_of_runs(scope, runs, wanted), project_name, evaluation
         )
 
     def list_rl_env_series(
@@ -1362,155 +1276,4 @@ class QueryClient:
             >>> [(one.metric_name, one.labels) for one in QueryClient().list_rl_env_series("ppo")]
             [('episode_reward', {'agent': 'red'})]
         """
-        return self._answer(
-            project_name,
-            lambda scope: [
-                SeriesDefinition(one.identity.metric, one.identity.scale, one.labels, one.episodic)
-                for one in Catalog(scope, [scope.run(run).id]).everything()
-            ],
-            evaluation,
-        )
-
-    # The way of every call
-
-    def _kind(self, evaluation: object) -> bool | None:
-        if evaluation is not None and not isinstance(evaluation, bool | np.bool_):
-            raise checks.wrong_type("evaluation", "True, False or None", evaluation)
-        return self._evaluation if evaluation is None else bool(evaluation)
-
-    @contextmanager
-    def _snapshot(self, project_name: str | None, evaluation: bool | None = None) -> Iterator[Scope]:
-        project = self._project if project_name is None else checks.text(project_name, "project_name")
-        settings = (
-            self._workspace,
-            project,
-            self._max_series,
-            self._max_points,
-            self._builds_only,
-            self._kind(evaluation),
-        )
-        database = database_at(self._location)
-        try:
-            with self._engine.connect() as connection, database.time_limit(connection, self._timeout_secs):
-                yield Scope(connection, revision_of(connection), *settings)
-        except RecursionError:
-            raise QueryValueError("the query is nested too deeply") from None
-        except sa.exc.DBAPIError as error:
-            if database.is_timeout(error) and self._timeout_secs is not None:
-                message = f"the query took more than {self._timeout_secs:g} seconds: narrow the range or the selection"
-                raise QueryTimeoutError(message) from None
-            if database.is_too_complex(error):
-                raise QueryValueError(f"the query is too complex for the database: {error.orig}") from None
-            raise MetranaStoreError(f"cannot read the store {self._location}: {error.orig}") from error
-
-    def _answer(
-        self, project_name: str | None, question: Callable[[Scope], _Result], evaluation: bool | None = None
-    ) -> _Result:
-        # The user may combine the statements that are handed out.
-        with (
-            self._snapshot(project_name, evaluation) as scope,
-            nullcontext() if self._builds_only else reusing_aliases(),
-        ):
-            result = question(scope)
-        if isinstance(result, pd.DataFrame):
-            given = scope.warnings.values()
-            result.attrs["warnings"] = [worded_for(self._reader, one) if self._reader else str(one) for one in given]
-        scope.emit_warnings()
-        return result
-
-    def _build_and_read(
-        self,
-        project_name: str | None,
-        build: Callable[[Scope], _Built],
-        read: Callable[[Scope, _Built], pd.DataFrame],
-        evaluation: bool | None,
-    ) -> pd.DataFrame:
-        """For the calls whose statement `sql` hands out."""
-
-        def question(scope: Scope) -> Any:
-            built: Any = build(scope)
-            return built.readable() if scope.builds_only else read(scope, built)
-
-        return self._answer(project_name, question, evaluation)
-
-    def _episodes(
-        self,
-        run: str,
-        environments: Environments,
-        x_range: object,
-        request: table.Request,
-        completed: bool,
-        evaluation: bool | None,
-        project_name: str | None,
-    ) -> pd.DataFrame:
-        def build(scope: Scope) -> table.Table:
-            return episodes.build(scope, scope.run(run), environments, x_range, request, completed=completed)
-
-        def read(scope: Scope, built: table.Table) -> pd.DataFrame:
-            frame = table_frames.read(scope, built)
-            cautions.of_selection(scope, scope.run(run), environments, [], info.checked_at(x_range))
-            if frame.attrs["total_count"] == 0:
-                filtered = request.filter is not None or environments is not None
-                cautions.of_nothing(scope, scope.run(run), x_range, filtered=filtered, completed=completed)
-            return frame
-
-        return self._build_and_read(project_name, build, read, evaluation)
-
-    def _aggregate(
-        self,
-        run: str,
-        request: aggregate.Request,
-        builder: curves.Builder,
-        evaluation: bool | None,
-        project_name: str | None,
-        reader: curves.Reader = line_frames.read,
-    ) -> pd.DataFrame:
-        def read(scope: Scope, built: curves.Curves) -> pd.DataFrame:
-            if (frame := curves.read(scope, built, reader)).empty:
-                asked = {"filtered": request.filter is not None, "completed": "episodes" in frame.columns}
-                cautions.of_nothing(scope, scope.run(run), request.x_range, **asked, series=frame.attrs["series"])
-            return frame
-
-        return self._build_and_read(
-            project_name, lambda scope: curves.build(scope, scope.run(run), request, builder), read, evaluation
-        )
-
-
-def _statement_of(
-    call: Callable[Concatenate[QueryClient, _Arguments], Any],
-) -> Callable[Concatenate["Statements", _Arguments], sa.Select[Any]]:
-    @wraps(call)
-    def statement(self: "Statements", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> sa.Select[Any]:
-        return call(self._client, *args, **kwargs)
-
-    statement.__doc__ = f"The statement of `{call.__name__}`."
-    return statement
-
-
-class Statements:
-    """Each method takes its call's arguments and returns the `Select` that does the job, to run on `client.engine`.
-
-    Names, selections and open ends are resolved when the statement is built. `buckets` gives the stored rows that its
-    call unpacks, whose columns may change.
-    """
-
-    def __init__(self, client: QueryClient) -> None:
-        self._client = copy.copy(client)
-        self._client._builds_only = True
-
-    info = _statement_of(QueryClient.get_rl_info)
-    envs = _statement_of(QueryClient.fetch_rl_envs)
-    buckets = _statement_of(QueryClient.fetch_rl_env_float_series_buckets)
-    aggregate = _statement_of(QueryClient.aggregate_rl_env_series)
-    episodes = _statement_of(QueryClient.fetch_rl_episodes)
-    aggregate_episodes = _statement_of(QueryClient.aggregate_rl_episodes)
-    runs = _statement_of(QueryClient.fetch_runs)
-
-
-def _ids(scope: Scope, runs: Runs) -> list[int]:
-    return [run.id for run in run_sql.select(scope, runs)]
-
-
-def _environment_id(scope: Scope, run: str, environment: str) -> int:
-    (id_,) = envs.select(scope, scope.run(run), checks.text(environment, "environment"), None)
-    return id_
+        return self._reader.answer(lambda scope: listings.series_of_run(scope, run), project_name, evaluation)

@@ -21,8 +21,8 @@ from metrana.read.sql.attributes import NUMBER_KINDS, EnvironmentAttributes
 from metrana.read.sql.lines import Level, Lines, checked_groupings, told_apart
 from metrana.store.databases.expressions import LARGEST, real, whole
 
-Builder = Callable[[Scope, StoredRun, Request], Lines]
-Reader = Callable[[Scope, Lines], pd.DataFrame]
+BuildLines = Callable[[Scope, StoredRun, Request], Lines]
+ReadLines = Callable[[Scope, Lines], pd.DataFrame]
 
 SERIES_LEVEL = "series"
 
@@ -40,32 +40,32 @@ class Curves:
         return sa.select(sa.union_all(*named).subquery())
 
 
-def build(scope: Scope, run: StoredRun, request: Request, builder: Builder) -> Curves:
+def build(scope: Scope, run: StoredRun, request: Request, build_lines: BuildLines) -> Curves:
     catalog, given = Catalog(scope, [run.id]), request.series
     is_one = isinstance(given, str) or not isinstance(given, Iterable | MetricFilter)
     if is_one and not catalog.is_pattern(selector := arguments.selector(given, "series")):
         catalog.match(selector)  # an unclear scale is the more basic fault, so it is named before a missing function
-        return Curves({"": builder(scope, run, _with_edges(scope, run, request, builder))}, None)
+        return Curves({"": build_lines(scope, run, _with_edges(scope, run, request, build_lines))}, None)
     if not (items := checks.listed(given)):
         raise QueryValueError("series is empty: give at least one summary")
     # A filter that matches nothing has been warned of. An empty frame still needs a statement, for its columns.
     summaries = catalog.summaries(items, "series") or [SeriesSummary("*", "avg")]
     line_frames.check_lines(scope, len(summaries))
-    request = _with_edges(scope, run, replace(request, series=summaries[0]), builder)
+    request = _with_edges(scope, run, replace(request, series=summaries[0]), build_lines)
     differ_only_by_metric = len({summary._with(metric="") for summary in summaries}) == 1
     by_series = {}
     for summary in summaries:
-        lines = builder(scope, run, replace(request, series=summary))
+        lines = build_lines(scope, run, replace(request, series=summary))
         levels = told_apart([Level(SERIES_LEVEL), *lines.levels])[1:]
         by_series[summary.metric if differ_only_by_metric else summary.render()] = replace(lines, levels=levels)
     title = arguments.summary(given).render() if is_one else ""
     return Curves(by_series, title)
 
 
-def read(scope: Scope, curves: Curves, reader: Reader = line_frames.read) -> pd.DataFrame:
+def read(scope: Scope, curves: Curves, read_lines: ReadLines = line_frames.read) -> pd.DataFrame:
     frames: list[pd.DataFrame] = []
     for lines in curves.by_series.values():
-        frames.append(reader(scope, lines))
+        frames.append(read_lines(scope, lines))
         line_frames.check_size(scope, sum(map(len, frames)))
     if curves.title is None:
         return frames[0]
@@ -79,7 +79,7 @@ def read(scope: Scope, curves: Curves, reader: Reader = line_frames.read) -> pd.
     return frame
 
 
-def _with_edges(scope: Scope, run: StoredRun, request: Request, builder: Builder) -> Request:
+def _with_edges(scope: Scope, run: StoredRun, request: Request, build_lines: BuildLines) -> Request:
     """The request, with edges for the `Bins` that give only a number."""
     attributes = EnvironmentAttributes(scope, [run.id])
 
@@ -90,7 +90,7 @@ def _with_edges(scope: Scope, run: StoredRun, request: Request, builder: Builder
         if attributes.kinds(grouping.path) <= NUMBER_KINDS:
             whole_range = {"buckets_count": None if request.x_range is None else 1, "bucket_width": None}
             by_value = replace(request, group_by=[grouping.path], aggregations=["min"], **whole_range)
-            edges = _quantiles(scope, builder(scope, run, by_value), grouping._count)
+            edges = _quantiles(scope, build_lines(scope, run, by_value), grouping._count)
         return Bins(grouping.path, [*(edges or [-math.inf]), math.inf])
 
     return replace(request, group_by=[settled(one) for one in checked_groupings(request.group_by, attributes)])

@@ -1,12 +1,8 @@
 """What one call works with: a snapshot of the store, a project, limits, and the warnings so far."""
 
-import os
-import sys
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
@@ -80,15 +76,6 @@ class Scope:
     def warn(self, category: type[MetranaWarning], message: str, advice: Advice | None = None) -> None:
         warning = category(message, advice=advice)
         self.warnings[str(warning)] = warning
-
-    def emit_warnings(self) -> None:
-        """Issue the warnings at the caller's own line."""
-        level = 1
-        frame: FrameType | Any = sys._getframe()
-        while frame.f_back and frame.f_code.co_filename.startswith(os.path.dirname(__file__)):
-            frame, level = frame.f_back, level + 1
-        for warning in self.warnings.values():
-            warnings.warn(warning, stacklevel=level)
 
     def report_non_finite(self, frame: Any, points: int) -> None:
         frame.attrs["non_finite_points"] = int(points)

@@ -4,6 +4,7 @@ import contextlib
 import mimetypes
 import re
 from collections.abc import AsyncIterator, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from fastapi import FastAPI
@@ -69,7 +70,7 @@ def create_app(
 
     def connect() -> QueryClient:
         client = QueryClient(location, max_series=max_series, max_points=max_points, timeout_secs=timeout_secs)
-        client._reader = "portal"
+        client._reader = replace(client._reader, advice_for="portal")
         return client
 
     served = ServedStore(location, max_points, connect)

@@ -39,7 +39,7 @@ class InEpisode(requests.InRun):
     evaluation: bool | None = Field(default=None, description="Needed only if training has the same id and number.")
 
     def read(self, request: Request, question: Callable[[Scope, EpisodeReader], _Result]) -> _Result:
-        with self.client(request)._snapshot(None) as scope:
+        with self.client(request)._reader.snapshot() as scope:
             return question(scope, EpisodeReader(scope, self.run, self.environment, self.episode, self.evaluation))
 
 
@@ -188,7 +188,7 @@ def get_video(
     def pieces() -> Iterator[bytes]:
         # A paused player reads slowly, and must not hold a snapshot open.
         for at in range(start, end, _BYTES_AT_A_TIME):
-            with wanted.client(request)._snapshot(None) as scope:
+            with wanted.client(request)._reader.snapshot() as scope:
                 piece = video.read(scope.connection, at, min(at + _BYTES_AT_A_TIME, end))
             yield piece
 

@@ -53,7 +53,7 @@ def describe_store(body: Visit, request: Request) -> dict[str, Any]:
     """The store's projects and the visited run. Each has a `stamp`, which changes whenever its data may have."""
     location = request.app.state.location
     try:
-        with body.client(request)._snapshot(None) as scope:
+        with body.client(request)._reader.snapshot() as scope:
             return {"location": str(location), "exists": True, **_survey(scope, body.run)}
     except MetranaStoreError:
         try:
@@ -105,7 +105,7 @@ def count_run_attributes(body: OfRuns, request: Request) -> list[dict[str, Any]]
     """Each attribute of these runs, with its number of different `values`. Being unset counts as one."""
     c = tables.run_attributes.c
     value = sa.func.coalesce(c.text_value, sa.cast(c.int_value, sa.Text))
-    with body.client(request)._snapshot(None) as scope:
+    with body.client(request)._reader.snapshot() as scope:
         ids = [run.id for run in run_sql.select(scope, body.runs)]
         counts = sa.select(c.path, sa.func.count(value.distinct()), sa.func.count(c.kind))
         rows = scope.rows(counts.where(among_ids(c.run_id, ids)).group_by(c.path))
@@ -115,7 +115,7 @@ def count_run_attributes(body: OfRuns, request: Request) -> list[dict[str, Any]]
 @router.post("/series")
 def list_series(body: OfRuns, request: Request) -> list[dict[str, Any]]:
     """The different series of these runs, at every scale, with their labels."""
-    with body.client(request)._snapshot(None) as scope:
+    with body.client(request)._reader.snapshot() as scope:
         of_runs = among_ids(tables.series.c.run_id, [run.id for run in run_sql.select(scope, body.runs)])
         c = tables.series.c
         rows = scope.rows(sa.select(c.metric, c.scale, c.labels).where(of_runs).distinct())
@@ -127,7 +127,7 @@ def list_series(body: OfRuns, request: Request) -> list[dict[str, Any]]:
 def read_texts(body: OfEpisodes, request: Request) -> list[list[dict[str, Any]]]:
     """The texts of each of several episodes. With no number, it is the environment's first that has any."""
     c, environments, found = tables.texts.c, tables.environments.c, []
-    with body.client(request)._snapshot(None) as scope:
+    with body.client(request)._reader.snapshot() as scope:
         of_run = sa.select(environments.name, environments.id).where(environments.run_id == scope.run(body.run).id)
         ids = dict(
             scope.rows(of_run.where(scope.dialect.among_texts(environments.name, [n for n, _ in body.episodes])))
@@ -148,7 +148,7 @@ def place_steps(body: OfMetric, request: Request) -> list[tuple[int, int, int]]:
     """For each bucket of a run-level metric's own steps: its label, and the first and last RL step of its points."""
     c, series = tables.run_points.c, tables.series.c
     label = Grid.over(body.first, body.last, bucket_width=body.width).label(c.step).label("x")
-    with body.client(request)._snapshot(None) as scope:
+    with body.client(request)._reader.snapshot() as scope:
         named = series.run_id == scope.run(body.run).id, series.metric == body.metric
         ids = [one.id for one in stored_series(scope, *named, series.scale == Scale.ML_STEP.value)]
         wanted = among_ids(c.series_id, ids), c.step.between(whole(body.first), whole(body.last))

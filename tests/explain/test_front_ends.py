@@ -48,7 +48,7 @@ def test_a_watcher_tells_each_thing_once(store):
 
     told = {}
     with metrana.init("live", store=store) as run, QueryClient(store) as client:
-        watcher = Watcher(client, "live", "episode_reward", None, 200_000)
+        watcher = Watcher(client._reader, "live", "episode_reward", None, 200_000)
         assert watcher.look(is_live=True) == [] and watcher.missing
         for step in range(0, 48, 4):
             runs.returns(run, shift, steps=range(step, step + 4))

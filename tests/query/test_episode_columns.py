@@ -17,7 +17,7 @@ def listed(client, request=table.Request(), **options):  # noqa: B008
     def read(scope):
         return table_frames.read(scope, episodes.build(scope, scope.run("run"), None, None, request, **options))
 
-    return client._answer(None, read)
+    return client._reader.answer(read)
 
 
 def test_texts_stand_beside_their_episodes(store):

@@ -1,5 +1,7 @@
 """`client.sql` gives statements that do the job by themselves."""
 
+import inspect
+
 import pandas as pd
 import pytest
 import sqlalchemy as sa
@@ -8,6 +10,7 @@ from metrana.query import (
     AttrFilter,
     Episode,
     EpisodeRange,
+    QueryClient,
     RLStep,
     RLStepRange,
     SeriesFilter,
@@ -15,6 +18,7 @@ from metrana.query import (
     SeriesQuery,
     SeriesSummary,
 )
+from metrana.query.statements import Statements
 from tests.query.agreement import rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::metrana.model.errors.MetranaWarning")
@@ -36,6 +40,13 @@ def run_every_way(client, statement):
     with client.engine.connect() as connection:
         assert connection.scalar(sa.select(counts[0] + counts[1])) == 2 * len(frame) > 0
     return frame
+
+
+@pytest.mark.parametrize("name", [name for name in vars(Statements) if not name.startswith("_")])
+def test_a_statement_takes_the_arguments_of_its_call(name):
+    statement = getattr(Statements, name)
+    call = getattr(QueryClient, statement.__doc__.split("`")[1])
+    assert list(inspect.signature(statement).parameters.values()) == list(inspect.signature(call).parameters.values())
 
 
 def test_info(world):

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from metrana.model.errors import Advice, QueryValueError
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import EVALUATION_LABEL, Scale
+from metrana.read import checks
 from metrana.read.frames import dtypes, line_frames, unpacked
 from metrana.read.grid import Grid
 from metrana.read.scope import Scope, StoredRun
@@ -18,6 +19,7 @@ from metrana.read.sql import predicates
 from metrana.read.sql.across_episodes import surviving_episodes
 from metrana.read.sql.aggregate import Plan, Request
 from metrana.read.sql.lines import Level, Lines, told_apart
+from metrana.read.sql.run_series import checked_ends
 from metrana.read.sql.windows import EPISODE, Window, ids_at
 from metrana.store.segments.reading import count_steps_in
 
@@ -32,6 +34,11 @@ class EpisodeSteps(Lines):
 
     plan: Plan
     episodes: sa.Subquery
+
+
+def checked_grid(steps: object, bucket_width: object) -> Grid:
+    (low, high), width = checked_ends(steps, "steps"), checks.integer(bucket_width, "bucket_width", 1)
+    return Grid.over(low or 0, MAX_POSITION if high is None else high, bucket_width=width)
 
 
 def build(scope: Scope, run: StoredRun, request: Request) -> EpisodeSteps:

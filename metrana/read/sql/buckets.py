@@ -27,9 +27,6 @@ class Slice:
     series: list[StoredSeries]
     episodes: sa.Select[Any] | None  # under an Episode anchor: rows of (environment, its episode)
 
-    def readable(self) -> sa.Select[Any]:
-        return self.statement
-
 
 def checked_count(buckets_count: object) -> int:
     return checks.integer(buckets_count, "buckets_count", 1, MAX_BUCKETS)

@@ -12,10 +12,10 @@ import sqlalchemy as sa
 from metrana.model.errors import Advice, MixedEvaluationWarning, NoMatchingSeriesWarning, QueryNotFoundError, suggest
 from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
 from metrana.model.video import Video
-from metrana.read import checks
+from metrana.read import checks, listings
 from metrana.read.catalog import Catalog
 from metrana.read.scope import Scope
-from metrana.read.sql import definitions, envs
+from metrana.read.sql import envs
 from metrana.read.sql.point_rows import stored_rows
 from metrana.read.sql.windows import Window
 from metrana.read.within.fetched import FetchedEpisode
@@ -69,7 +69,7 @@ class EpisodeReader:
         return {name: float(points.value[0]) for name, points in self._points_at(Scale.EPISODE).items()}
 
     def attributes(self) -> dict[str, Any]:
-        return definitions.environment_attributes(self._scope, self.key.environment_id, self.key.episode, None)
+        return listings.attributes_at(self._scope, self.key.environment_id, self.key.episode, None)
 
     def traces(self, wanted: bool | Iterable[str], **limits: Any) -> StoredTraces:
         """`wanted` says which have their values read: all, none, or those of some names, with or without labels."""
