@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from metrana.model.arrays import Ints
 from metrana.model.errors import QueryValueError
 from metrana.read import checks
 from metrana.store.databases.expressions import Expression, whole
-from metrana.store.records.columns import Ints
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from metrana.model.arrays import Ints
 from metrana.model.clock import now_micros
 from metrana.model.limits import MAX_POSITION, MAX_SERIES_PER_RUN
 from metrana.model.series import Scale, SeriesIdentity
+from metrana.store.names import SERIES_SHIFT, NamedPoints
+from metrana.store.points import Points
 from metrana.store.records.batch import Batch
-from metrana.store.records.columns import Ints, Points
 from metrana.store.records.episode_points import EpisodePoints
-from metrana.store.records.names import SERIES_SHIFT, NamedPoints
 from metrana.store.records.run_points import RunColumns, RunPoints
 from metrana.store.records.step_points import StepPoints
 from metrana.transfer.problems import Place

@@ -7,10 +7,10 @@ from metrana.model.series import SeriesIdentity
 from metrana.store.access import open_for_writing
 from metrana.store.databases import sqlite_values
 from metrana.store.location import StoreLocation
+from metrana.store.names import NamedPoints
+from metrana.store.points import Points
 from metrana.store.records.batch import Batch
-from metrana.store.records.columns import Points
 from metrana.store.records.episode_points import EpisodePoints
-from metrana.store.records.names import NamedPoints
 from metrana.store.records.step_points import StepPoints
 from metrana.store.runs.importing import RunImport
 from metrana.store.runs.rows import create_run

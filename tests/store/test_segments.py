@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from metrana.store.records.columns import Points
+from metrana.store.points import Points
 from metrana.store.segments.cutting import MAX_SEGMENT_POINTS, cut, statistics
 from metrana.store.segments.packing import pack_positions, pack_values, unpack
 from metrana.store.tables import MAX_POSITIONS

@@ -13,7 +13,7 @@ from metrana.model.series import SeriesIdentity
 from metrana.store import tables
 from metrana.store.access import open_for_reading
 from metrana.store.location import StoreLocation
-from metrana.store.records.columns import join_values
+from metrana.store.points import join_values
 from metrana.store.segments.packing import packed_columns, unpack
 from tests.write.stored_episodes import attribute_versions, check_episodes, result_points
 

@@ -122,7 +122,7 @@ def test_a_refused_init_creates_nothing(file, arguments):
 
 
 def test_too_many_series_are_refused(file, monkeypatch):
-    monkeypatch.setattr("metrana.store.records.run_ids.MAX_SERIES_PER_RUN", 2)
+    monkeypatch.setattr("metrana.store.ids.MAX_SERIES_PER_RUN", 2)
     with metrana.init("run", store=file) as run:
         run.log("a", 1)
         run.log_rl_episode("b", 1, 0)

@@ -75,7 +75,7 @@ def test_series_keep_their_points_as_they_go_together_part_resume_and_rewind(run
     monkeypatch.setattr(rollups, "MIN_SEGMENTS", 2)
     monkeypatch.setattr(rollups, "MIN_SEGMENTS_PER_EPISODE", 0)
     monkeypatch.setattr("metrana.store.segments.rows._VALUES_AT_ONCE", [1, 10**6][seed // 2])
-    monkeypatch.setattr("metrana.store.records.run_ids._MANY_STREAMS", 2)
+    monkeypatch.setattr("metrana.store.ids._MANY_STREAMS", 2)
     loop, names = Loop(run, seed), list(DRAWS)
     for turn in range(120):
         loop.log(names if turn < 40 or loop.rng.random() < 0.9 else loop.rng.permutation(names)[: seed % 3 + 1])

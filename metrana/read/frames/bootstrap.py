@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from metrana.model.arrays import Floats, Ints
 from metrana.model.errors import QueryValueError
 from metrana.read import checks
-from metrana.store.records.columns import Floats, Ints
 
 RESAMPLES = 2000
 _POSITIONS_AT_A_TIME = 2000

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from metrana.model.arrays import Floats, Ints
 from metrana.model.series import Scale
 from metrana.read.catalog import StoredSeries, result_keys
 from metrana.read.frames import dtypes
@@ -15,7 +16,6 @@ from metrana.read.scope import Scope, StoredRun
 from metrana.read.sql import run_series
 from metrana.read.sql.buckets import Slice
 from metrana.read.sql.windows import ids_at
-from metrana.store.records.columns import Floats, Ints
 from metrana.store.segments.reading import Found, decode
 from metrana.store.tables import HUGE, NO_EPISODE
 

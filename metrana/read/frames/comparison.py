@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import sqlalchemy as sa
 
+from metrana.model.arrays import Floats, Ints
 from metrana.model.errors import Advice, QueryValueError, UnevenRunsWarning
 from metrana.model.series import Scale
 from metrana.read import arguments, cautions, checks
@@ -25,7 +26,6 @@ from metrana.read.sql.axes import Axis
 from metrana.read.sql.windows import EPISODE, RL_STEP, ids_at
 from metrana.read.timeline import EpisodeRange, RLStepRange, StepRange
 from metrana.store.databases.expressions import among_ids
-from metrana.store.records.columns import Floats, Ints
 from metrana.store.tables import run_points
 
 _ENOUGH = 0.9  # of a group's positions, for its curve to count as whole

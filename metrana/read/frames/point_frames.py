@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import sqlalchemy as sa
 
+from metrana.model.arrays import Ints
 from metrana.model.series import Scale
 from metrana.read import cautions
 from metrana.read.catalog import RL_SCALES, RUN_SCALES, Catalog, StoredSeries, result_keys
@@ -17,9 +18,9 @@ from metrana.read.sql import envs, info
 from metrana.read.sql.point_rows import NO_ENVIRONMENT, by_stream, stored_rows
 from metrana.read.sql.windows import EPISODE, Window, axis_of, ends_of, ids_at
 from metrana.read.timeline import At
+from metrana.store.databases.bulk import in_batches
 from metrana.store.episodes.result_search import by_sheet, has_non_finite
-from metrana.store.records.columns import Ints
-from metrana.store.segments.reading import MAX_ROW_POINTS, Found, decode, in_batches
+from metrana.store.segments.reading import MAX_ROW_POINTS, Found, decode
 from metrana.store.tables import NO_EPISODE
 
 _ROWS_AT_A_TIME = 4096

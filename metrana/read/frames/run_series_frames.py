@@ -15,7 +15,7 @@ from metrana.read.scope import Scope, StoredRun
 from metrana.read.selectors import SeriesSummary, SummaryFunction
 from metrana.read.sql import run_series
 from metrana.read.sql.lines import Level, Lines, checked_aggregations
-from metrana.store.records.columns import join_values
+from metrana.store.points import join_values
 
 
 def catalog_of(scope: Scope, runs: list[StoredRun]) -> Catalog:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import sqlalchemy as sa
 
+from metrana.model.arrays import Ints
 from metrana.read import arguments, checks
 from metrana.read.catalog import Catalog, StoredSeries
 from metrana.read.conditions import AttrOrderBy
@@ -18,7 +19,6 @@ from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import among_ids, fenced, is_finite, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.value_lists import listed
-from metrana.store.records.columns import Ints
 
 _MAX_ROWS = 10_000
 _SAMPLE_POINTS = 5000

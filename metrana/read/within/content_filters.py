@@ -13,8 +13,8 @@ from metrana.read.rendering import render_list, render_literal, render_name
 from metrana.read.scope import Scope
 from metrana.store import tables
 from metrana.store.databases.aliases import alias_of
+from metrana.store.databases.bulk import in_batches
 from metrana.store.databases.expressions import Expression, whole
-from metrana.store.segments.reading import in_batches
 from metrana.store.traces.trace_reading import has_tables
 
 _TABLES = {"trace": tables.traces, "text": tables.texts, "video": tables.videos}

@@ -36,6 +36,12 @@ def read_rows(connection: sa.Connection, statement: Any) -> list[tuple[Any, ...]
     return database_of(connection).read_rows(connection, statement)
 
 
+def in_batches(connection: sa.Connection, statement: sa.Select[Any], size: int) -> Iterator[Sequence[Any]]:
+    """A statement's rows, `size` at a time, in bounded memory."""
+    with connection.execute(statement, execution_options={"yield_per": size}) as result:
+        yield from result.partitions(size)
+
+
 def in_groups(items: Sequence[_T], size: int = 900) -> Iterator[Sequence[_T]]:
     """Slices that are short enough to be bound in one statement on any SQLite."""
     return (items[start : start + size] for start in range(0, len(items), size))

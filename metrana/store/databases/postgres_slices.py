@@ -1,6 +1,6 @@
 """Statistics of a part of a segment's values, as SQL for Postgres."""
 
-from metrana.store.segments.sparse import MASK_BITS
+from metrana.store.sparse import MASK_BITS
 
 # In these templates {0} and {1} are the two columns of values, {2} and {3} the slice's ends, and {4} the size.
 _SLICE = (

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from metrana.store.segments.sparse import lengthen_one
+from metrana.store.sparse import lengthen_one
 
 
 def register(connection: sqlite3.Connection) -> None:

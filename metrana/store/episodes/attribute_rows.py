@@ -7,12 +7,12 @@ import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
+from metrana.model.arrays import Floats, Ints, group_starts
 from metrana.model.attributes import UNSET
 from metrana.store.databases.bulk import as_columns, copy_rows, delete_rows, in_groups, insert_rows, read_rows
 from metrana.store.databases.expressions import whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.value_lists import in_lists, search_listed
-from metrana.store.records.columns import Floats, Ints, stretch_starts
 from metrana.store.tables import attribute_paths, attribute_versions, environments, replaced_attributes
 
 Path = tuple[str, bool]  # and whether it is for evaluation alone
@@ -93,7 +93,7 @@ class AttributeWriter:
 
     def _widen(self, connection: sa.Connection, run_id: int, paths: Sequence[Path], held: Versions) -> None:
         held = held.take(np.argsort(held.path, kind="stable"))
-        first, by_number = stretch_starts(held.path), {self._paths[path][0]: path for path in paths}
+        first, by_number = group_starts(held.path), {self._paths[path][0]: path for path in paths}
         bounds = np.stack([np.bitwise_or.reduceat(1 << held.kind, first), np.maximum.reduceat(held.episode, first)])
         rows = self._path_rows(run_id, [by_number[number] for number in held.path[first].tolist()], bounds)
         insert_rows(connection, attribute_paths, rows, _WIDEN_PATHS)
@@ -105,7 +105,7 @@ class AttributeWriter:
         with_text = np.flatnonzero(np.not_equal(versions.text, None))  # type: ignore[call-overload]
         state[2, with_text] = list(map(hash, versions.text[with_text]))
         keys = versions.path << _PATH_SHIFT | versions.environment
-        first = stretch_starts(keys)
+        first = group_starts(keys)
         last = np.append(first[1:], len(keys)) - 1
         if len(new := np.setdiff1d(keys[first], self._keys, assume_unique=True)):
             at = np.searchsorted(self._keys, new := np.sort(new))
@@ -169,7 +169,7 @@ def _search_keys(ranges: sa.FromClause) -> sa.Select[Any]:
 
 def _take_rivals(connection: sa.Connection, run_id: int, versions: Versions) -> list[Any]:
     """Delete and give the stored versions that begin at the same episodes as these."""
-    first = stretch_starts(versions.environment)
+    first = group_starts(versions.environment)
     ends = (function.reduceat(versions.episode, first) for function in (np.minimum, np.maximum))
     found = search_listed(connection, _search_keys, np.full(len(first), run_id), versions.environment[first], *ends)
     near = set(map(tuple, found.T.tolist()))

@@ -11,10 +11,10 @@ from metrana.model import attributes as kinds
 from metrana.model.attributes import KIND_NAMES, StoredAttribute, unpack_attribute
 from metrana.store import tables
 from metrana.store.databases.aliases import alias_of
+from metrana.store.databases.bulk import in_batches
 from metrana.store.databases.expressions import Expression, among_ids, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes import first_tables
-from metrana.store.segments.reading import in_batches
 
 _ROWS_PER_FETCH = 20_000
 

@@ -12,6 +12,7 @@ import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
+from metrana.model.arrays import Floats, Ints
 from metrana.model.attributes import UNSET
 from metrana.store import tables
 from metrana.store.databases.aliases import alias_of
@@ -20,7 +21,6 @@ from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.attribute_search import VersionSearch
 from metrana.store.episodes.result_search import ResultColumn, ResultSearch, by_sheet
 from metrana.store.episodes.value_lists import in_lists
-from metrana.store.records.columns import Floats, Ints
 
 _WIDEST_GAP = 8  # episodes that nobody asked for, within a stretch
 _KINDS = UNSET + 1

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
+from metrana.model.arrays import Ints, group_starts
 from metrana.store import tables
 from metrana.store.databases.bulk import copy_rows, delete_rows, insert_rows, replacing
 from metrana.store.databases.expressions import whole
@@ -13,9 +14,9 @@ from metrana.store.episodes import spans as s
 from metrana.store.episodes.episode_search import is_evaluation, row_start, step_streams
 from metrana.store.episodes.result_rows import is_for_evaluation
 from metrana.store.episodes.value_lists import search_listed
-from metrana.store.records.columns import Ints, Points, stretch_starts
-from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT
-from metrana.store.records.run_ids import RunIds
+from metrana.store.ids import RunIds
+from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT
+from metrana.store.points import Points
 from metrana.store.tables import FOREVER, NONE, episode_counts, episodes
 
 # The table's columns, in the order of the rows of an array of spans. The owner stands for the first two of its key.
@@ -162,7 +163,7 @@ def _counts(rows: Ints) -> Ints:
 def _rows_around(connection: sa.Connection, spans: Ints) -> Ints:
     """The rows from each owner's first of these episodes to its last, and those just before that they may continue."""
     owner, episode, count = spans.take(np.argsort(spans[s.OWNER], kind="stable"), axis=1)
-    first = stretch_starts(owner)
+    first = group_starts(owner)
     owner, low, high = (
         owner[first],
         np.minimum.reduceat(episode, first),

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
-from metrana.store.databases.bulk import read_rows
+from metrana.model.arrays import Ints, index_within_groups
+from metrana.store.databases.bulk import in_batches, read_rows
 from metrana.store.databases.engine import database_of
 from metrana.store.databases.expressions import whole
 from metrana.store.databases.joins import join_in_order
@@ -13,9 +14,8 @@ from metrana.store.episodes import spans as s
 from metrana.store.episodes.episode_search import first_rl_step, is_evaluation, last_stored_rl_step, step_streams
 from metrana.store.episodes.ledger import EpisodeLedger, by_episode, replace_rows, select_rows
 from metrana.store.episodes.value_lists import in_lists
-from metrana.store.records.columns import Ints
-from metrana.store.records.run_ids import ids_in_run
-from metrana.store.segments.reading import decode, in_batches, point_rows
+from metrana.store.ids import ids_in_run
+from metrana.store.segments.reading import decode, point_rows
 from metrana.store.segments.searching import Region
 from metrana.store.tables import NONE, environments, episode_counts, episodes
 
@@ -55,7 +55,7 @@ def _read(connection: sa.Connection, statement: sa.Select[Any]) -> Ints:
 
 def _singly(spans: Ints) -> tuple[Ints, Ints]:
     counts = spans[s.COUNT]
-    return np.repeat(spans[s.OWNER], counts), np.repeat(spans[s.EPISODE], counts) + s.counting(counts)
+    return np.repeat(spans[s.OWNER], counts), np.repeat(spans[s.EPISODE], counts) + index_within_groups(counts)
 
 
 def _note_latest_steps(connection: sa.Connection, ledger: EpisodeLedger, run_id: int) -> None:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import sqlalchemy as sa
 
+from metrana.model.arrays import Ints
 from metrana.model.series import EVALUATION_LABEL, SeriesIdentity
 from metrana.store.databases.bulk import as_columns, copy_rows, delete_rows, in_groups, insert_rows, read_rows
 from metrana.store.databases.expressions import whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.result_search import ResultColumn
 from metrana.store.episodes.value_lists import in_lists
-from metrana.store.records.columns import Ints
 from metrana.store.tables import SHEET_SLOTS, result_columns, results
 
 SLOT_BITS = 1 << np.arange(SHEET_SLOTS)[:, None]

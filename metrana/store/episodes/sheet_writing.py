@@ -1,21 +1,18 @@
 """One batch's points for one sheet: which of them replace stored ones, and where they leave their streams."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import sqlalchemy as sa
 
+from metrana.model.arrays import Floats, Ints, group_starts
 from metrana.store.episodes.ledger import EpisodeLedger
 from metrana.store.episodes.result_rows import SLOT_BITS, ResultColumns, SheetRows, insert, resolved, take_out
 from metrana.store.episodes.result_search import ResultSearch
 from metrana.store.episodes.spans import pair_keys
-from metrana.store.records.columns import Floats, Ints, stretch_starts
-from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT
+from metrana.store.ids import RunIds
+from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT
 from metrana.store.tables import SHEET_SLOTS
-
-if TYPE_CHECKING:
-    from metrana.store.records.applying import RunWriter
 
 
 class SheetWriter:
@@ -41,16 +38,18 @@ class SheetWriter:
         rows = SheetRows.joined(self._parts)
         keys = pair_keys(rows.environment_id, rows.episode)
         self._rows = rows = resolved(rows.take(np.lexsort((np.concatenate(self._ages), keys))))
-        self._first = stretch_starts(rows.environment_id)
+        self._first = group_starts(rows.environment_id)
         self._has_stream = np.bitwise_or.reduceat(rows.slots, self._first) & SLOT_BITS != 0
         self._codes = (self._series_ids << SERIES_SHIFT | rows.environment_id[self._first])[self._has_stream]
         return self._codes
 
-    def write(self, connection: sa.Connection, writer: "RunWriter") -> tuple[Ints, Ints]:
+    def write(
+        self, connection: sa.Connection, ids: RunIds, ledger: EpisodeLedger, columns: ResultColumns
+    ) -> tuple[Ints, Ints]:
         """Returns the codes of its streams, and their new positions."""
-        rows, first, ledger = self._rows, self._first, writer.memory(EpisodeLedger)
+        rows, first = self._rows, self._first
         ledger.note_results(self._evaluation, rows.environment_id, rows.episode, rows.rl_step)
-        before = writer.ids.positions(connection, self._codes)
+        before = ids.positions(connection, self._codes)
         last_episodes = np.full(self._has_stream.shape, -1)
         last_episodes[self._has_stream] = before[0]
         reached = np.zeros((3, *self._has_stream.shape), dtype=np.int64)
@@ -75,11 +74,11 @@ class SheetWriter:
         after = np.maximum(reached, before)
         # The point that held a stream's highest RL step may just have been replaced.
         for at in np.flatnonzero(reached[2] < before[2]) if stored else ():
-            search = stored_points_of(connection, writer, int(self._codes[at]) >> SERIES_SHIFT)
+            search = stored_points_of(connection, columns, int(self._codes[at]) >> SERIES_SHIFT)
             own = search.select(search.c.environment_id == int(self._codes[at]) & ENVIRONMENT_MASK)
             after[2, at] = connection.execute(own.add_columns(sa.func.max(search.c.rl_step + 0))).scalar_one()
         return self._codes, after
 
 
-def stored_points_of(connection: sa.Connection, writer: "RunWriter", series_id: int) -> ResultSearch:
-    return ResultSearch.of({series_id: writer.memory(ResultColumns).find(connection, [series_id])[series_id]})
+def stored_points_of(connection: sa.Connection, columns: ResultColumns, series_id: int) -> ResultSearch:
+    return ResultSearch.of({series_id: columns.find(connection, [series_id])[series_id]})

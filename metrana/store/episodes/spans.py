@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from metrana.store.records.columns import Ints
+from metrana.model.arrays import Ints, index_within_groups
 from metrana.store.tables import MAX_POSITIONS, NONE
 
 OWNER, EPISODE, COUNT = range(3)
@@ -57,11 +57,6 @@ def places(owner: Ints, episode: Ints, among_owner: Ints, among_episode: Ints) -
     return at, np.append(others, -1)[at] == own
 
 
-def counting(counts: Ints) -> Ints:
-    """0 to count - 1, for each count in turn."""
-    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-
-
 def merged(spans: Ints) -> Ints:
     """Sorted spans that do not overlap, cut wherever any of these begins or ends."""
     size = spans.shape[1]
@@ -70,7 +65,7 @@ def merged(spans: Ints) -> Ints:
     owners, bounds = np.tile(spans[OWNER], 2), np.concatenate([spans[EPISODE], spans[EPISODE] + spans[COUNT]])
     _, sample, rank = np.unique(pair_keys(owners, bounds), return_index=True, return_inverse=True)
     covered = rank[size:] - rank[:size]
-    piece = np.repeat(rank[:size], covered) + counting(covered)
+    piece = np.repeat(rank[:size], covered) + index_within_groups(covered)
     order = np.argsort(piece, kind="stable")
     piece, parts = piece[order], spans.take(np.repeat(np.arange(size), covered)[order], axis=1)
     first = np.flatnonzero(np.diff(piece, prepend=-1))
@@ -97,7 +92,7 @@ def to_rows(spans: Ints) -> Ints:
     begins = np.append(True, ~linked)
     begins[2:] |= linked[:-1] & (jump[1:] != jump[:-1])
     most = np.minimum(MAX_POSITIONS, MAX_ROW_EPISODES // spans[COUNT])
-    first = np.flatnonzero(counting(np.diff(np.flatnonzero(begins), append=len(begins))) % most == 0)
+    first = np.flatnonzero(index_within_groups(np.diff(np.flatnonzero(begins), append=len(begins))) % most == 0)
     strides = np.diff(first, append=len(begins))
     rows = np.vstack([spans.take(first, axis=1), spans[COUNT, first], np.append(jump, 0)[first] * (strides > 1)])
     rows[COUNT] *= strides
@@ -106,7 +101,7 @@ def to_rows(spans: Ints) -> Ints:
 
 def from_rows(rows: Ints) -> Ints:
     strides = rows[COUNT] // rows[STRIDE]
-    rows, index = np.repeat(rows, strides, axis=1), counting(strides)
+    rows, index = np.repeat(rows, strides, axis=1), index_within_groups(strides)
     rows[EPISODE] += index * rows[STRIDE]
     rows[COUNT] = rows[STRIDE]
     rows[RL_STEPS] += index * rows[JUMP] * (rows[RL_STEPS] != NONE)
@@ -123,7 +118,7 @@ def _joined(spans: Ints) -> Ints:
     first = np.flatnonzero(np.append(True, ~alike))
     counts = np.add.reduceat(spans[COUNT], first)
     pieces = -(-counts // MAX_ROW_EPISODES)
-    result, skipped = spans.take(np.repeat(first, pieces), axis=1), counting(pieces) * MAX_ROW_EPISODES
+    result, skipped = spans.take(np.repeat(first, pieces), axis=1), index_within_groups(pieces) * MAX_ROW_EPISODES
     result[EPISODE] += skipped
     result[COUNT] = np.minimum(np.repeat(counts, pieces) - skipped, MAX_ROW_EPISODES)
     return result

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
-from metrana.store.records.columns import Ints
+from metrana.model.arrays import Ints
 
 # From a table of integers to a statement that selects integers, none NULL. It must depend on nothing else.
 Search = Callable[[sa.FromClause], sa.Select[Any]]

@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar, cast
 
+import sqlalchemy as sa
+
+from metrana.store.names import StreamGroup
+from metrana.store.records.contexts import WriteContext
 from metrana.store.records.environment_attributes import EnvironmentAttributes
 from metrana.store.records.episode_media import Texts, Videos
 from metrana.store.records.episode_points import EpisodePoints
 from metrana.store.records.kind import Records
-from metrana.store.records.names import StreamGroup
 from metrana.store.records.run_attributes import Descriptions, RunAttributes, Tags
 from metrana.store.records.run_points import RunPoints
 from metrana.store.records.step_points import StepPoints
@@ -73,6 +76,12 @@ class Batch:
         """What was logged up to this RL step, and what was logged after it."""
         before, after = (Batch(*(part.side(rl_step, after=after) for part in self)) for after in (False, True))
         return before, after
+
+
+def finish_writing(connection: sa.Connection, context: WriteContext) -> None:
+    """Do what was put off, such as merging small segments, since the writer will bring no more batches."""
+    for kind in KINDS:
+        kind.finish(connection, context)
 
 
 class Envelope(NamedTuple):

@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
 
+from metrana.model.arrays import Ints, index_within_groups
 from metrana.model.attributes import StoredAttribute, pack_attribute
 from metrana.model.series import Scale
-from metrana.store.databases.bulk import read_rows
+from metrana.store.databases.bulk import in_batches, read_rows
 from metrana.store.databases.expressions import among_ids
 from metrana.store.episodes.attribute_rows import (
     AttributeWriter,
@@ -21,14 +22,12 @@ from metrana.store.episodes.attribute_rows import (
     stored_columns,
 )
 from metrana.store.episodes.attribute_search import every_version
-from metrana.store.episodes.spans import counting
 from metrana.store.formats.revisions import revision_of
-from metrana.store.records.columns import Ints
-from metrana.store.records.kind import Arrays, Entry, Records
-from metrana.store.records.names import Names, pick
-from metrana.store.records.run_ids import RunIds, ids_in_run
-from metrana.store.runs.parts import Part, PartRows
-from metrana.store.segments.reading import in_batches
+from metrana.store.ids import RunIds, ids_in_run
+from metrana.store.names import Names, pick
+from metrana.store.records.contexts import RewindContext, WriteContext
+from metrana.store.records.kind import Arrays, Entry, Records, write_records
+from metrana.store.records.parts import Part, PartRows
 from metrana.store.tables import (
     NONE,
     attribute_paths,
@@ -38,10 +37,6 @@ from metrana.store.tables import (
     series,
     streams,
 )
-
-if TYPE_CHECKING:
-    from metrana.store.records.applying import RunWriter
-    from metrana.store.runs.rewinding import Move
 
 OR_CURRENT = 1  # the episode is raised to the environment's current one in the store
 IF_CHANGED = 2  # a value that equals the one before it is not stored
@@ -137,7 +132,7 @@ class EnvironmentAttributes(Records):
     def gather(cls, entries: list[Entry], names: Names) -> Records:
         all_of = Grid._make(zip(*(entry[-1] for entry in entries), strict=True))
         heights, widths = (np.array(list(map(len, lists))) for lists in (all_of.environments, all_of.paths))
-        call, cell = np.repeat(np.arange(len(entries)), heights * widths), counting(heights * widths)
+        call, cell = np.repeat(np.arange(len(entries)), heights * widths), index_within_groups(heights * widths)
         column, row = np.divmod(cell, heights[call])
         column += (np.cumsum(widths) - widths)[call]
         row += (np.cumsum(heights) - heights)[call]
@@ -185,8 +180,8 @@ class EnvironmentAttributes(Records):
         versions = Versions._make([*arrays[:-2], np.array(fields[2], dtype=object)[arrays[-2]]])
         return cls(fields[0], list(map(tuple, fields[1])), versions, arrays[-1])
 
-    def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
-        self.store(connection, writer.ids, writer.memory(AttributeWriter))
+    def write(self, connection: sa.Connection, context: WriteContext) -> None:
+        self.store(connection, context.ids, context.memory(AttributeWriter))
 
     def store(self, connection: sa.Connection, ids: RunIds, writer: AttributeWriter) -> None:
         environment_ids, versions = ids.environment_ids(connection, self.environments, create=True), self.versions
@@ -202,26 +197,26 @@ class EnvironmentAttributes(Records):
         return any(connection.scalar(sa.select(sa.exists().where(_later(table, run_id, rl_step)))) for table in tables)
 
     @classmethod
-    def rewind(cls, move: "Move") -> None:
-        connection, c = move.connection, attribute_paths.c
-        stored = sa.select(c.path, c.evaluation, c.logged_since).filter_by(run_id=move.run_id).order_by(c.number)
+    def rewind(cls, context: RewindContext) -> None:
+        connection, c = context.connection, attribute_paths.c
+        stored = sa.select(c.path, c.evaluation, c.logged_since).filter_by(run_id=context.run_id).order_by(c.number)
         named = connection.execute(stored).all()
         paths, since = [(row.path, bool(row.evaluation)) for row in named], np.array([row[2] for row in named])
         doubtful: set[tuple[int, int]] = set()
         for table in (replaced_attributes, attribute_versions):
-            later = _later(table, move.run_id, move.rl_step)
+            later = _later(table, context.run_id, context.rl_step)
             found = sa.select(*stored_columns(table)).where(later).order_by(table.c.get("id"))
             for rows in in_batches(connection, found, _ROWS_PER_MOVE):
                 versions = Versions.of_rows(rows)
                 doubtful.update(zip(versions.path.tolist(), versions.kind.tolist(), strict=True))
                 ids, index = np.unique(versions.environment, return_inverse=True)
                 versions = versions._replace(environment=index, logged_at=versions.logged_at + since[versions.path])
-                moved = cls([move.environment_names[i] for i in ids.tolist()], paths, versions, np.zeros_like(index))
-                move.sibling.write(connection, [moved._take(slice(None))])
+                moved = cls([context.environment_names[i] for i in ids.tolist()], paths, versions, np.zeros_like(index))
+                write_records(connection, context.sibling, [moved._take(slice(None))])
             connection.execute(sa.delete(table).where(later))
         if doubtful:
-            _bring_back_replaced(move)
-            forget_absent_kinds(connection, move.run_id, doubtful)
+            _bring_back_replaced(context)
+            forget_absent_kinds(connection, context.run_id, doubtful)
 
 
 def _numbered(items: list[Any]) -> tuple[list[Any], Ints]:
@@ -234,11 +229,11 @@ def _later(table: sa.Table, run_id: int, rl_step: int) -> sa.ColumnElement[bool]
     return table.c.environment_id.in_(ids_in_run(environments, run_id)) & (table.c.rl_step > rl_step)
 
 
-def _bring_back_replaced(move: "Move") -> None:
+def _bring_back_replaced(context: RewindContext) -> None:
     """Those whose replacement has left the run."""
-    connection, old, c = move.connection, replaced_attributes, attribute_paths.c
+    connection, old, c = context.connection, replaced_attributes, attribute_paths.c
     key = (attribute_versions.c[column.name] == old.c[column.name] for column in attribute_versions.primary_key)
-    orphaned = old.c.environment_id.in_(move.environment_ids), ~sa.exists().where(*key)
+    orphaned = old.c.environment_id.in_(context.environment_ids), ~sa.exists().where(*key)
     in_order = (
         sa.select(*stored_columns(old))
         .where(*orphaned)
@@ -246,9 +241,9 @@ def _bring_back_replaced(move: "Move") -> None:
     )
     if rows := connection.execute(in_order).all():
         connection.execute(sa.delete(old).where(*orphaned))
-        held = store_versions(connection, move.run_id, Versions.of_rows(rows))
+        held = store_versions(connection, context.run_id, Versions.of_rows(rows))
         for number, kind in set(zip(held.path.tolist(), held.kind.tolist(), strict=True)):
-            path = sa.update(attribute_paths).filter_by(run_id=move.run_id, number=number)
+            path = sa.update(attribute_paths).filter_by(run_id=context.run_id, number=number)
             connection.execute(path.values(kinds=c.kinds.op("|")(1 << kind)))
 
 

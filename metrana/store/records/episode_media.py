@@ -1,19 +1,17 @@
 """Text and video. The same name in the same place replaces."""
 
 import logging
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from metrana.model.video import Video
 from metrana.store import tables
 from metrana.store.databases.bulk import replacing_older
+from metrana.store.names import Names
+from metrana.store.records.contexts import WriteContext
 from metrana.store.records.kind import Entry, Records
-from metrana.store.records.names import Names
 from metrana.store.records.within_episodes import WithinEpisodes, whole_table
-
-if TYPE_CHECKING:
-    from metrana.store.records.applying import RunWriter
 
 _log = logging.getLogger("metrana")
 
@@ -97,16 +95,16 @@ class Videos(WithinEpisodes[VideoChunk]):
                 )
         return cls(chunks)
 
-    def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
+    def write(self, connection: sa.Connection, context: WriteContext) -> None:
         videos: dict[Any, list[VideoChunk]] = {}
         for chunk in self.rows:
             if not chunk.byte_offset:
                 videos[chunk[:5]] = []
             videos[chunk[:5]].append(chunk)
         for (environment, *place), chunks in videos.items():
-            key = [writer.ids.environment_ids(connection, [environment], create=True).item(), *place]
+            key = [context.ids.environment_ids(connection, [environment], create=True).item(), *place]
             same = [column == value for column, value in zip(self.table.primary_key, key, strict=False)]
             stored_at = connection.scalar(sa.select(sa.func.max(self.table.c.logged_at)).where(*same))
             if stored_at is None or stored_at <= chunks[0].logged_at:
                 connection.execute(sa.delete(self.table).where(*same))
-                self.insert(connection, writer, chunks)
+                self.insert(connection, context, chunks)

@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
 
+from metrana.model.arrays import Floats, Ints, group_starts
 from metrana.model.series import Scale, SeriesIdentity
+from metrana.store.databases.bulk import in_batches
 from metrana.store.databases.expressions import among_ids
+from metrana.store.episodes.ledger import EpisodeLedger
 from metrana.store.episodes.result_rows import (
     ResultColumns,
     SheetRows,
@@ -17,9 +20,7 @@ from metrana.store.episodes.result_rows import (
 )
 from metrana.store.episodes.result_search import ResultColumn, ResultSearch, by_sheet
 from metrana.store.episodes.sheet_writing import SheetWriter, stored_points_of
-from metrana.store.records.columns import Floats, Ints, stretch_starts
-from metrana.store.records.kind import Arrays, DoesNotFitError, Entry, Records
-from metrana.store.records.names import (
+from metrana.store.names import (
     ENVIRONMENT_MASK,
     SERIES_SHIFT,
     NamedPoints,
@@ -30,13 +31,10 @@ from metrana.store.records.names import (
     identity_to_json,
     pick,
 )
-from metrana.store.segments.reading import in_batches
+from metrana.store.records.contexts import RewindContext, WriteContext
+from metrana.store.records.kind import Arrays, DoesNotFitError, Entry, Records, write_records
 from metrana.store.segments.rows import note_huge_values
 from metrana.store.tables import result_columns, results, streams
-
-if TYPE_CHECKING:
-    from metrana.store.records.applying import RunWriter
-    from metrana.store.runs.rewinding import Move
 
 _ROWS_PER_MOVE = 50_000
 
@@ -78,7 +76,7 @@ class EpisodePoints(Records):
         series, age = points.environment >> SERIES_SHIFT, np.arange(len(points.value))
         place = points.environment & ENVIRONMENT_MASK, points.episode, points.rl_step, points.timestamp
         whole = Block((), *place, points.env_step, age, points.value[None])
-        parts = np.split(age, stretch_starts(series))[1:]
+        parts = np.split(age, group_starts(series))[1:]
         return cls(named.environments, (whole.take(at)._replace(series=(named.series[series[at[0]]],)) for at in parts))
 
     @classmethod
@@ -121,39 +119,39 @@ class EpisodePoints(Records):
     def stream_groups(self) -> Iterable[StreamGroup]:
         return [(b.series, pick(self.environments, np.flatnonzero(np.bincount(b.environment)))) for b in self.blocks]
 
-    def check(self, connection: sa.Connection, writer: "RunWriter", new: StreamSet, taken: StreamSet) -> None:
+    def check(self, connection: sa.Connection, context: WriteContext, new: StreamSet, taken: StreamSet) -> None:
         for block in self.blocks:
             for identity in block.series:
                 if identity in taken or (identity in new and block.counted.any()):
                     is_new, is_taken = (self._among(own.get(identity, ()))[block.environment] for own in (new, taken))
-                    self._check_series(connection, writer, block._replace(series=(identity,)), is_new, is_taken)
+                    self._check_series(connection, context, block._replace(series=(identity,)), is_new, is_taken)
 
     def _among(self, names: Iterable[str]) -> Any:
         return np.array(list(map(set(names).__contains__, self.environments)))
 
     def _check_series(
-        self, connection: sa.Connection, writer: "RunWriter", block: Block, is_new: Any, is_taken: Any
+        self, connection: sa.Connection, context: WriteContext, block: Block, is_new: Any, is_taken: Any
     ) -> None:
-        series_id = int(writer.ids.series_ids(connection, block.series)[0])
-        environment_ids = writer.ids.environment_ids(connection, self.environments)[block.environment]
-        last = writer.ids.positions(connection, series_id << SERIES_SHIFT | environment_ids)[0]
+        series_id = int(context.ids.series_ids(connection, block.series)[0])
+        environment_ids = context.ids.environment_ids(connection, self.environments)[block.environment]
+        last = context.ids.positions(connection, series_id << SERIES_SHIFT | environment_ids)[0]
         # Episodes that were counted without knowing of the stored ones must not replace them.
         if (is_new & (block.counted != 0) & (block.episode <= last)).any():
             raise DoesNotFitError("another writer has logged the same episodes")
         if (is_taken & (block.episode >= last)).any():
             raise DoesNotFitError("a newer writer may be about to log the same episode")
         for environment_id in np.unique(environment_ids[is_taken]).tolist():
-            search = stored_points_of(connection, writer, series_id)
+            search = stored_points_of(connection, context.memory(ResultColumns), series_id)
             episodes = among_ids(search.c.episode, block.episode[environment_ids == environment_id].tolist())
             stored = search.select(search.c.environment_id == environment_id, episodes).add_columns(search.c.episode)
             if connection.execute(stored.limit(1)).first():
                 raise DoesNotFitError("a newer writer has logged the same episode")
 
-    def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
+    def write(self, connection: sa.Connection, context: WriteContext) -> None:
         identities = list(dict.fromkeys(identity for block in self.blocks for identity in block.series))
-        ids = dict(zip(identities, writer.ids.series_ids(connection, identities, True).tolist(), strict=True))
-        columns = writer.memory(ResultColumns).assign(connection, writer.run_id, {i: key for key, i in ids.items()})
-        environment_ids = writer.ids.environment_ids(connection, self.environments, create=True)
+        ids = dict(zip(identities, context.ids.series_ids(connection, identities, True).tolist(), strict=True))
+        columns = context.memory(ResultColumns).assign(connection, context.run_id, {i: key for key, i in ids.items()})
+        environment_ids = context.ids.environment_ids(connection, self.environments, create=True)
         sheets: dict[int, SheetWriter] = {}
         for block in self.blocks:
             own = np.array([ids[identity] for identity in block.series])
@@ -164,29 +162,32 @@ class EpisodePoints(Records):
                 at = np.flatnonzero(sheet_ids == sheet_id)
                 sheet = sheets.setdefault(sheet_id, SheetWriter(sheet_id, is_for_evaluation(block.series[at[0]])))
                 sheet.add(own[at], slots[at], block.values[at], place, block.age)
-        writer.ids.positions(connection, np.concatenate([sheet.sort() for sheet in sheets.values()]))
-        moved = zip(*(sheet.write(connection, writer) for sheet in sheets.values()), strict=True)
-        writer.ids.move(connection, *(np.concatenate(parts, axis=-1) for parts in moved))
+        context.ids.positions(connection, np.concatenate([sheet.sort() for sheet in sheets.values()]))
+        helpers = context.ids, context.memory(EpisodeLedger), context.memory(ResultColumns)
+        moved = zip(*(sheet.write(connection, *helpers) for sheet in sheets.values()), strict=True)
+        context.ids.move(connection, *(np.concatenate(parts, axis=-1) for parts in moved))
 
     @classmethod
-    def rewind(cls, move: "Move") -> None:
-        connection = move.connection
+    def rewind(cls, context: RewindContext) -> None:
+        connection = context.connection
         series = {
-            row.id: SeriesIdentity.from_row(row.metric, row.scale, row.labels) for row in move.series(Scale.EPISODE)
+            row.id: SeriesIdentity.from_row(row.metric, row.scale, row.labels) for row in context.series(Scale.EPISODE)
         }
         columns = ResultColumns().find(connection, list(series))
         for sheet_id, slots in by_sheet(columns).items():
-            later = results.c.sheet_id == sheet_id, results.c.rl_step > move.rl_step
+            later = results.c.sheet_id == sheet_id, results.c.rl_step > context.rl_step
             moved = 0
             for found in in_batches(connection, sa.select(*stored_columns(results)).where(*later), _ROWS_PER_MOVE):
                 rows = SheetRows.of_stored(found)
                 moved |= int(np.bitwise_or.reduce(rows.slots))
                 ids, index = np.unique(rows.environment_id, return_inverse=True)
                 blocks = _as_blocks(rows._replace(environment_id=index), {slot: series[i] for slot, i in slots.items()})
-                move.sibling.write(connection, [cls([move.environment_names[i] for i in ids.tolist()], blocks)])
+                write_records(
+                    connection, context.sibling, [cls([context.environment_names[i] for i in ids.tolist()], blocks)]
+                )
             connection.execute(sa.delete(results).where(*later))
             for series_id in (series_id for slot, series_id in slots.items() if moved >> slot & 1):
-                _restate_streams(move, series_id, columns[series_id])
+                _restate_streams(context, series_id, columns[series_id])
 
 
 def _as_blocks(rows: SheetRows, series: dict[int, SeriesIdentity]) -> Iterator[Block]:
@@ -196,10 +197,10 @@ def _as_blocks(rows: SheetRows, series: dict[int, SeriesIdentity]) -> Iterator[B
         yield Block(tuple(map(series.__getitem__, slots)), *place, zeros, zeros, own.patterns[slots].view(np.float64))
 
 
-def _restate_streams(move: "Move", series_id: int, column: ResultColumn) -> None:
+def _restate_streams(context: RewindContext, series_id: int, column: ResultColumn) -> None:
     """Of a series that has lost points. One that has none left gives up its column."""
-    connection, search = move.connection, ResultSearch.of({series_id: column})
-    own = streams.c.environment_id.in_(move.environment_ids), streams.c.series_id == series_id
+    connection, search = context.connection, ResultSearch.of({series_id: column})
+    own = streams.c.environment_id.in_(context.environment_ids), streams.c.series_id == series_id
     connection.execute(sa.delete(streams).where(*own))
     c = search.c
     maxima = search.select().add_columns(c.environment_id, c.series_id, sa.func.max(c.episode), sa.literal(0))

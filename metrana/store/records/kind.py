@@ -2,18 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from types import MappingProxyType
+from typing import Any, ClassVar, Generic, TypeVar
 
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
 from metrana.model.errors import MetranaValidationError
-from metrana.store.records.names import Names, StreamGroup, StreamSet
-
-if TYPE_CHECKING:
-    from metrana.store.records.applying import RunWriter
-    from metrana.store.runs.parts import Part
-    from metrana.store.runs.rewinding import Move
+from metrana.store.episodes.ledger import EpisodeLedger
+from metrana.store.names import Names, StreamGroup, StreamSet
+from metrana.store.records.contexts import RewindContext, WriteContext
+from metrana.store.records.parts import Part
 
 # What a logging call leaves in the buffer: (the kind, its weight, *whatever the kind's `gather` expects).
 Entry = tuple[Any, ...]
@@ -22,6 +21,7 @@ Arrays = Sequence[NDArray[Any]]
 WEIGHT_BYTES = 48  # of memory, in one unit of weight
 ENTRY_WEIGHT = 8  # of the Python objects in a small entry
 
+_NO_STREAMS: StreamSet = MappingProxyType({})
 _Row = TypeVar("_Row", bound=tuple[Any, ...])
 
 
@@ -33,7 +33,7 @@ class Records(ABC):
     """The records of one kind in one batch."""
 
     name: ClassVar[str]  # in spools, so it must never change
-    parts: ClassVar[tuple["Part", ...]] = ()  # what copy and export carry of it, other than points
+    parts: ClassVar[tuple[Part, ...]] = ()  # what copy and export carry of it, other than points
     uses: ClassVar[tuple[sa.Column[Any], ...]] = ()  # a rewind keeps the series and environments that these mention
 
     @classmethod
@@ -75,18 +75,18 @@ class Records(ABC):
         """The streams that its writer must own."""
         return ()
 
-    def check(self, connection: sa.Connection, writer: "RunWriter", new: StreamSet, taken: StreamSet) -> None:  # noqa: B027
+    def check(self, connection: sa.Connection, context: WriteContext, new: StreamSet, taken: StreamSet) -> None:  # noqa: B027
         """Raise `DoesNotFitError`, having changed nothing, if it contradicts the store.
 
         Its writer has not written the `new` streams before, and a newer writer has the `taken` ones.
         """
 
     @abstractmethod
-    def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
+    def write(self, connection: sa.Connection, context: WriteContext) -> None:
         """Called once every kind in the batch has passed its check."""
 
     @classmethod  # noqa: B027
-    def finish(cls, connection: sa.Connection, writer: "RunWriter") -> None:
+    def finish(cls, connection: sa.Connection, context: WriteContext) -> None:
         """Do what was put off, since the writer will bring no more."""
 
     @classmethod
@@ -95,8 +95,24 @@ class Records(ABC):
         return False
 
     @classmethod  # noqa: B027
-    def rewind(cls, move: "Move") -> None:
-        """Move what is stored after `move.rl_step` to the sibling run."""
+    def rewind(cls, context: RewindContext) -> None:
+        """RewindContext what is stored after `context.rl_step` to the sibling run."""
+
+
+def write_records(
+    connection: sa.Connection,
+    context: WriteContext,
+    batch: Iterable[Records],
+    new: StreamSet = _NO_STREAMS,
+    taken: StreamSet = _NO_STREAMS,
+) -> None:
+    """Write all of it, or none and raise `DoesNotFitError`. `Records.check` explains `new` and `taken`."""
+    context.ids.begin_batch()
+    for records in batch:
+        records.check(connection, context, new, taken)
+    for records in batch:
+        records.write(connection, context)
+    context.memory(EpisodeLedger).save(connection, context.run_id, context.ids.first_new_environment)
 
 
 class Rows(Records, Generic[_Row]):

@@ -1,19 +1,16 @@
 """What describes a run as a whole: its attributes, its tags and its metrics' descriptions."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from metrana.model.attributes import StoredAttribute, decode_attribute, encode_attribute
 from metrana.store import tables
 from metrana.store.databases.bulk import as_columns, insert_rows, read_rows, replacing, replacing_older
+from metrana.store.records.contexts import RewindContext, WriteContext
 from metrana.store.records.kind import Rows
 from metrana.store.tables import TAGS_PATH, run_attributes, series, tag_changes
 from metrana.store.tables import run_attribute_versions as versions
-
-if TYPE_CHECKING:
-    from metrana.store.records.applying import RunWriter
-    from metrana.store.runs.rewinding import Move
 
 _VALUE_COLUMNS = StoredAttribute._fields
 
@@ -43,8 +40,8 @@ class RunAttributes(Rows[RunAttribute]):
     def row(*fields: Any) -> RunAttribute:
         return RunAttribute(*fields)._replace(value=StoredAttribute(*fields[2]))
 
-    def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
-        run_id, attributes = writer.run_id, self.rows
+    def write(self, connection: sa.Connection, context: WriteContext) -> None:
+        run_id, attributes = context.run_id, self.rows
         current: dict[str, tuple[Any, ...]] = {}
         history: dict[tuple[str, int], tuple[Any, ...]] = {}
         for path, logged_rl_step, value, logged_at in sorted(attributes, key=lambda attribute: attribute.logged_at):
@@ -60,13 +57,13 @@ class RunAttributes(Rows[RunAttribute]):
         return bool(connection.scalar(sa.select(later)))
 
     @classmethod
-    def rewind(cls, move: "Move") -> None:
+    def rewind(cls, context: RewindContext) -> None:
         """Bring back the earlier values. The sibling was made with a copy of the later ones."""
-        connection, current = move.connection, run_attributes
-        of_run, later = versions.c.run_id == move.run_id, versions.c.rl_step > move.rl_step
+        connection, current = context.connection, run_attributes
+        of_run, later = versions.c.run_id == context.run_id, versions.c.rl_step > context.rl_step
         for path in set(connection.scalars(sa.select(versions.c.path).where(of_run, later))):
             connection.execute(sa.delete(versions).where(of_run, later, versions.c.path == path))
-            connection.execute(sa.delete(current).where(current.c.run_id == move.run_id, current.c.path == path))
+            connection.execute(sa.delete(current).where(current.c.run_id == context.run_id, current.c.path == path))
             names = ["run_id", "path", *_VALUE_COLUMNS, "logged_at"]
             last = sa.select(*(versions.c[name] for name in names)).where(of_run, versions.c.path == path)
             last = last.order_by(versions.c.logged_at.desc(), versions.c.rl_step.desc()).limit(1)
@@ -77,8 +74,8 @@ class Tags(Rows[TagChange]):
     name = "tags"
     row = staticmethod(TagChange)
 
-    def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
-        run_id, changes = writer.run_id, self.rows
+    def write(self, connection: sa.Connection, context: WriteContext) -> None:
+        run_id, changes = context.run_id, self.rows
         rows = {tag: (run_id, tag, int(present), logged_at) for tag, present, logged_at in changes}
         insert_rows(
             connection, tag_changes, as_columns(tag_changes.c.keys(), rows.values()), replacing_older(tag_changes)
@@ -101,8 +98,8 @@ class Descriptions(Rows[Description]):
     name = "descriptions"
     row = staticmethod(Description)
 
-    def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
-        run_id, descriptions = writer.run_id, dict(self.rows)
+    def write(self, connection: sa.Connection, context: WriteContext) -> None:
+        run_id, descriptions = context.run_id, dict(self.rows)
         rows = as_columns(tables.descriptions.c.keys(), [(run_id, *item) for item in descriptions.items()])
         insert_rows(connection, tables.descriptions, rows, replacing("description"))
         for metric, description in descriptions.items():

@@ -1,23 +1,21 @@
 """Run-level points, such as a loss. Each is a row, and the one logged last at a step holds."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
 
+from metrana.model.arrays import Floats, Ints, last_of_each
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.databases.bulk import copy_rows, replacing_older
-from metrana.store.records.columns import Floats, Ints, joined_columns, last_of_each, split_values
+from metrana.store.ids import ids_in_run
+from metrana.store.names import Names, identity_from_json, identity_to_json, pick
+from metrana.store.points import joined_columns, split_values
+from metrana.store.records.contexts import RewindContext, WriteContext
 from metrana.store.records.kind import Arrays, Entry, Records
-from metrana.store.records.names import Names, identity_from_json, identity_to_json, pick
-from metrana.store.records.run_ids import ids_in_run
 from metrana.store.segments.rows import note_huge_values
 from metrana.store.tables import run_points, series
-
-if TYPE_CHECKING:
-    from metrana.store.records.applying import RunWriter
-    from metrana.store.runs.rewinding import Move
 
 
 class RunColumns(NamedTuple):
@@ -61,9 +59,9 @@ class RunPoints(Records):
     def decode(cls, fields: Any, arrays: Arrays) -> Records:
         return cls(list(map(identity_from_json, fields)), RunColumns(*arrays))
 
-    def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
+    def write(self, connection: sa.Connection, context: WriteContext) -> None:
         points = self.columns.take(last_of_each(self.columns.series, self.columns.step))
-        series_ids = writer.ids.series_ids(connection, self.series, episodic=False)[points.series]
+        series_ids = context.ids.series_ids(connection, self.series, episodic=False)[points.series]
         value, bits = split_values(points.value)
         rows = {"series_id": series_ids, **points._asdict(), "value": value, "bits": bits}
         del rows["series"]
@@ -76,8 +74,10 @@ class RunPoints(Records):
         return bool(connection.scalar(sa.select(sa.exists().where(*later))))
 
     @classmethod
-    def rewind(cls, move: "Move") -> None:
-        for row in move.series(Scale.ML_STEP):
-            later = (run_points.c.series_id == row.id) & (run_points.c.rl_step > move.rl_step)
-            if move.connection.scalar(sa.select(sa.exists().where(later))):
-                move.connection.execute(sa.update(run_points).where(later).values(series_id=move.twin_series(row)))
+    def rewind(cls, context: RewindContext) -> None:
+        for row in context.series(Scale.ML_STEP):
+            later = (run_points.c.series_id == row.id) & (run_points.c.rl_step > context.rl_step)
+            if context.connection.scalar(sa.select(sa.exists().where(later))):
+                context.connection.execute(
+                    sa.update(run_points).where(later).values(series_id=context.twin_series(row))
+                )

@@ -3,33 +3,23 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
 
+from metrana.model.arrays import Ints, group_sizes, group_starts
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.databases.expressions import among_ids
 from metrana.store.episodes.ledger import EpisodeLedger
-from metrana.store.records.columns import (
-    Ints,
-    Points,
-    concatenate,
-    grouped,
-    no_points,
-    stretch_sizes,
-    stretch_starts,
-)
-from metrana.store.records.kind import WEIGHT_BYTES, Arrays, DoesNotFitError, Entry, Records
-from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT, NamedPoints, Names, StreamGroup, StreamSet
-from metrana.store.records.run_ids import RunIds
+from metrana.store.ids import RunIds
+from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT, NamedPoints, Names, StreamGroup, StreamSet
+from metrana.store.points import Points, concatenate, grouped, no_points
+from metrana.store.records.contexts import RewindContext, WriteContext
+from metrana.store.records.kind import WEIGHT_BYTES, Arrays, DoesNotFitError, Entry, Records, write_records
 from metrana.store.segments.merging import Merger
 from metrana.store.segments.rows import delete_segments, episode_starts, read_edges, read_segments, write_segments
 from metrana.store.tables import NO_EPISODE, segments, streams
-
-if TYPE_CHECKING:
-    from metrana.store.records.applying import RunWriter
-    from metrana.store.runs.rewinding import Move
 
 _PAGE_SEGMENTS = 4000
 _CACHE_LINE = 64  # bytes
@@ -104,9 +94,9 @@ class StepPoints(Records):
     def stream_groups(self) -> Iterable[StreamGroup]:
         return [group for block in self.blocks for group in block.stream_groups()]
 
-    def check(self, connection: sa.Connection, writer: "RunWriter", new: StreamSet, taken: StreamSet) -> None:
+    def check(self, connection: sa.Connection, context: WriteContext, new: StreamSet, taken: StreamSet) -> None:
         for block in self.blocks:
-            first, _, lasts = _locate(connection, writer.ids, block, create=False)
+            first, _, lasts = _locate(connection, context.ids, block, create=False)
             heads = positions_at(block.points, first)
             if not (fits := follows(heads, lasts)).all():
                 member, at = np.argwhere(~fits)[0].tolist()
@@ -116,32 +106,32 @@ class StepPoints(Records):
                     f"{tuple(heads[:, at].tolist())} comes after {tuple(lasts[:, member, at].tolist())}"
                 )
             for identity, episodic in zip(block.series, _episodic(block, first), strict=True):
-                if (stored := writer.ids.series.get(identity)) and stored.episodic != episodic:
+                if (stored := context.ids.series.get(identity)) and stored.episodic != episodic:
                     raise DoesNotFitError(f"{identity.key!r} is stored with{'' if stored.episodic else 'out'} episodes")
 
-    def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
+    def write(self, connection: sa.Connection, context: WriteContext) -> None:
         for block in self.blocks:
-            _write_block(connection, writer, block)
+            _write_block(connection, context, block)
 
     @classmethod
-    def finish(cls, connection: sa.Connection, writer: "RunWriter") -> None:
-        writer.memory(Merger).finish(connection)
+    def finish(cls, connection: sa.Connection, context: WriteContext) -> None:
+        context.memory(Merger).finish(connection)
 
     @classmethod
-    def rewind(cls, move: "Move") -> None:
-        connection = move.connection
-        for row in move.series(Scale.ENVIRONMENT_STEP):
-            if not (further := move.environments_gone_further(row.id)):
+    def rewind(cls, context: RewindContext) -> None:
+        connection = context.connection
+        for row in context.series(Scale.ENVIRONMENT_STEP):
+            if not (further := context.environments_gone_further(row.id)):
                 continue
-            for moved in _take_later(move, row):
-                move.sibling.write(connection, [moved])
+            for moved in _take_later(context, row):
+                write_records(connection, context.sibling, [moved])
             connection.execute(
                 sa.delete(streams).where(among_ids(streams.c.environment_id, further), streams.c.series_id == row.id)
             )
             points = read_edges(connection, row.id, among_ids(segments.c.environment_id, further), last=True).points
             if len(points.value):
-                ends = np.append(stretch_starts(points.environment)[1:], len(points.value)) - 1
-                RunIds(move.run_id).move(connection, points.environment[ends], positions_at(points, ends))
+                ends = np.append(group_starts(points.environment)[1:], len(points.value)) - 1
+                RunIds(context.run_id).move(connection, points.environment[ends], positions_at(points, ends))
 
 
 def block_weight(count: int, width: int) -> int:
@@ -153,7 +143,7 @@ def _joined(entries: list[Entry], width: int) -> Points:
     fields = list(zip(*entries, strict=True))[2:]
     entries.clear()
     sizes, codes = [len(piece) // 8 for piece in fields[0]], np.frombuffer(fields[0][0], np.int64)
-    heads = codes[stretch_starts(codes)]
+    heads = codes[group_starts(codes)]
     each = len(codes) // len(heads)
     is_grid = len(heads) > 1 and (heads[1:] > heads[:-1]).all() and fields[0].count(fields[0][0]) == len(sizes)
     columns = []
@@ -199,7 +189,7 @@ def _episodic(block: NamedPoints, first: Ints) -> list[bool]:
 
 def _locate(connection: sa.Connection, ids: RunIds, block: NamedPoints, *, create: bool) -> tuple[Ints, Ints, Ints]:
     """Where each of the n stretches begins, its streams' codes `[S, n]`, and their stored positions `[3, S, n]`."""
-    first = stretch_starts(block.points.environment)
+    first = group_starts(block.points.environment)
     own = block.points.environment[first]
     series_ids = ids.series_ids(connection, block.series, _episodic(block, first) if create else None)
     environment_ids = ids.environment_ids(connection, block.environments, create=create)
@@ -208,25 +198,25 @@ def _locate(connection: sa.Connection, ids: RunIds, block: NamedPoints, *, creat
     return first, codes, ids.positions(connection, codes.ravel()).reshape(3, *codes.shape)
 
 
-def _write_block(connection: sa.Connection, writer: "RunWriter", block: NamedPoints) -> None:
-    first, codes, lasts = _locate(connection, writer.ids, block, create=True)
+def _write_block(connection: sa.Connection, context: WriteContext, block: NamedPoints) -> None:
+    first, codes, lasts = _locate(connection, context.ids, block, create=True)
     if (lasts != lasts[:, :1]).any():  # another writer has left these series at different places
-        _write_block(connection, writer, _as_block(block.narrowed()).compacted())
+        _write_block(connection, context, _as_block(block.narrowed()).compacted())
         return
-    sizes = stretch_sizes(first, len(block.points.value))
+    sizes = group_sizes(first, len(block.points.value))
     points, before = block.points._replace(environment=np.repeat(codes[0], sizes)), lasts[:, 0]
     same = positions_at(points, first) == before
-    tracks = codes[:, stretch_starts(codes[0] >> SERIES_SHIFT)].T >> SERIES_SHIFT
-    writer.memory(EpisodeLedger).note_steps(writer.ids, points, before, tracks)
-    writer.memory(Merger).write(connection, tracks, points, episode_starts(points, first, ~same[0]), same[0], same[2])
-    writer.ids.move(connection, codes.ravel(), np.tile(positions_at(points, first + sizes - 1), len(codes)))
+    tracks = codes[:, group_starts(codes[0] >> SERIES_SHIFT)].T >> SERIES_SHIFT
+    context.memory(EpisodeLedger).note_steps(context.ids, points, before, tracks)
+    context.memory(Merger).write(connection, tracks, points, episode_starts(points, first, ~same[0]), same[0], same[2])
+    context.ids.move(connection, codes.ravel(), np.tile(positions_at(points, first + sizes - 1), len(codes)))
 
 
-def _take_later(move: "Move", row: sa.Row[Any]) -> Iterator[StepPoints]:
+def _take_later(context: RewindContext, row: sa.Row[Any]) -> Iterator[StepPoints]:
     """Take a series' later points out of the run, a page at a time."""
-    connection, identity = move.connection, SeriesIdentity.from_row(row.metric, row.scale, row.labels)
-    since = move.rl_step - row.rl_span
-    later = segments.c.rl_step + segments.c.rl_span > move.rl_step
+    connection, identity = context.connection, SeriesIdentity.from_row(row.metric, row.scale, row.labels)
+    since = context.rl_step - row.rl_span
+    later = segments.c.rl_step + segments.c.rl_span > context.rl_step
     while True:
         page = read_segments(connection, row.id, segments.c.rl_step >= since, later, limit=_PAGE_SEGMENTS)
         if not len(page.starts_segment):
@@ -234,9 +224,9 @@ def _take_later(move: "Move", row: sa.Row[Any]) -> Iterator[StepPoints]:
         firsts = page.points.take(page.starts_segment)
         since = int(firsts.rl_step.max())
         delete_segments(connection, firsts)
-        stays = page.points.rl_step <= move.rl_step
+        stays = page.points.rl_step <= context.rl_step
         write_segments(connection, page.points.take(stays), page.starts_episode[stays])
         moved = page.points.take(~stays)
         ids, indexes = np.unique(moved.environment & ENVIRONMENT_MASK, return_inverse=True)
-        names = [move.environment_names[i] for i in ids.tolist()]
+        names = [context.environment_names[i] for i in ids.tolist()]
         yield StepPoints(NamedPoints([identity], names, moved._replace(environment=indexes)))

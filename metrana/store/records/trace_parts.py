@@ -2,23 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
 
 from metrana.store import tables
 from metrana.store.databases.bulk import insert_rows
+from metrana.store.ids import ids_in_run
+from metrana.store.names import Names
+from metrana.store.records.contexts import RewindContext, WriteContext
 from metrana.store.records.kind import ENTRY_WEIGHT, WEIGHT_BYTES, Entry, Records
-from metrana.store.records.names import Names
-from metrana.store.records.run_ids import ids_in_run
+from metrana.store.records.parts import PartRows
 from metrana.store.records.within_episodes import WithinEpisodes, whole_table
-from metrana.store.runs.parts import PartRows
 from metrana.store.traces.trace_packing import Layout, Section, pack, split
-
-if TYPE_CHECKING:
-    from metrana.store.records.applying import RunWriter
-    from metrana.store.runs.rewinding import Move
 
 _ROW_BYTES = 64  # what a part takes in the store besides its data
 
@@ -104,31 +101,31 @@ class TraceParts(WithinEpisodes[TracePart]):
     def side(self, rl_step: int, *, after: bool) -> Records:
         return type(self)(own for part in self.rows for own in _side(part, rl_step, after=after))
 
-    def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
+    def write(self, connection: sa.Connection, context: WriteContext) -> None:
         sizes = tables.trace_sizes.c
-        stored = before = connection.scalar(sa.select(sizes.bytes).where(sizes.run_id == writer.run_id)) or 0
+        stored = before = connection.scalar(sa.select(sizes.bytes).where(sizes.run_id == context.run_id)) or 0
         taken: list[TracePart] = []
         for (*_, until), episode in groupby(self.rows, key=lambda part: (*part[:3], part.until)):
             if until is None or stored < until:
                 taken += (parts := list(episode))
                 stored += _stored_size(parts)
-        self.insert(connection, writer, taken)
-        _count(connection, writer.run_id, stored - before)
+        self.insert(connection, context, taken)
+        _count(connection, context.run_id, stored - before)
 
     @classmethod
-    def rewind(cls, move: "Move") -> None:
-        connection, c = move.connection, cls.table.c
-        if not cls.has_gone_further(connection, move.run_id, move.rl_step):
+    def rewind(cls, context: RewindContext) -> None:
+        connection, c = context.connection, cls.table.c
+        if not cls.has_gone_further(connection, context.run_id, context.rl_step):
             return
-        across = sa.select(*cls.table.primary_key).where(cls.later(move.run_id, move.rl_step))
-        for key in connection.execute(across.where(c.first_rl_step <= move.rl_step)).all():
+        across = sa.select(*cls.table.primary_key).where(cls.later(context.run_id, context.rl_step))
+        for key in connection.execute(across.where(c.first_rl_step <= context.rl_step)).all():
             this = [column == value for column, value in zip(cls.table.primary_key, key, strict=True)]
             part = TracePart._make([*connection.execute(sa.select(cls.table).where(*this)).one(), None, True])
-            halves = [*_side(part, move.rl_step, after=False), *_side(part, move.rl_step, after=True)]
+            halves = [*_side(part, context.rl_step, after=False), *_side(part, context.rl_step, after=True)]
             connection.execute(sa.delete(cls.table).where(*this))
             connection.execute(sa.insert(cls.table), [dict(zip(c.keys(), half, strict=False)) for half in halves])
-        super().rewind(move)
-        for run_id in (move.run_id, move.sibling.run_id):
+        super().rewind(context)
+        for run_id in (context.run_id, context.sibling.run_id):
             size = sa.select(sa.func.sum(sa.func.length(c.data) + _ROW_BYTES))
             stored = connection.scalar(size.where(c.environment_id.in_(ids_in_run(tables.environments, run_id))))
             connection.execute(sa.delete(tables.trace_sizes).filter_by(run_id=run_id))

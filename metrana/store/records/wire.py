@@ -11,7 +11,7 @@ import zstandard
 
 from metrana.model.errors import MetranaStoreError
 from metrana.store.records.batch import KINDS, Batch, Envelope
-from metrana.store.records.first_wire import decode_first_release
+from metrana.store.records.wire_0001 import decode_0001
 
 _MAGIC = b"metrana2"
 _FIRST_MAGIC = b"metrana1"
@@ -51,7 +51,7 @@ def decode(data: bytes) -> tuple[Envelope, Batch]:
         raise DamagedBatchError("the batch is damaged") from None
     if len(header["envelope"]) > len(Envelope._fields):
         raise NewerBatchError(_NEWER)
-    batch = (_decode_records if magic == _MAGIC else decode_first_release)(header, memoryview(body)[offset:])
+    batch = (_decode_records if magic == _MAGIC else decode_0001)(header, memoryview(body)[offset:])
     return Envelope(*header["envelope"]), batch
 
 

@@ -1,20 +1,17 @@
 """What the kinds of traces, text and video share: each record is a row of one table, and names its environment."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import sqlalchemy as sa
 
 from metrana.store.databases.bulk import as_columns, copy_rows
+from metrana.store.ids import ids_in_run
+from metrana.store.records.contexts import RewindContext, WriteContext
 from metrana.store.records.kind import ENTRY_WEIGHT, WEIGHT_BYTES, Arrays, Records, Rows
-from metrana.store.records.run_ids import ids_in_run
-from metrana.store.runs.parts import Part, table_part
+from metrana.store.records.parts import Part, table_part
 from metrana.store.tables import environments
-
-if TYPE_CHECKING:
-    from metrana.store.records.applying import RunWriter
-    from metrana.store.runs.rewinding import Move
 
 _Row = TypeVar("_Row", bound=tuple[Any, ...])
 
@@ -53,15 +50,15 @@ class WithinEpisodes(Rows[_Row]):
             ]
         return cls(rows)
 
-    def write(self, connection: sa.Connection, writer: "RunWriter") -> None:
-        self.insert(connection, writer, self.rows)
+    def write(self, connection: sa.Connection, context: WriteContext) -> None:
+        self.insert(connection, context, self.rows)
 
     @classmethod
-    def insert(cls, connection: sa.Connection, writer: "RunWriter", rows: Sequence[_Row]) -> None:
+    def insert(cls, connection: sa.Connection, context: WriteContext, rows: Sequence[_Row]) -> None:
         """Of rows with one key, the last is taken."""
         names, key_length = cls.table.c.keys(), len(cls.table.primary_key)
         columns = as_columns(names, {row[:key_length]: row[: len(names)] for row in rows}.values())
-        columns["environment_id"] = writer.ids.environment_ids(
+        columns["environment_id"] = context.ids.environment_ids(
             connection, columns["environment_id"], create=True
         ).tolist()
         copy_rows(connection, cls.table, columns, cls.on_conflict)
@@ -71,11 +68,11 @@ class WithinEpisodes(Rows[_Row]):
         return bool(connection.scalar(sa.select(sa.exists().where(cls.later(run_id, rl_step)))))
 
     @classmethod
-    def rewind(cls, move: "Move") -> None:
-        later, environment_id = cls.later(move.run_id, move.rl_step), cls.table.c.environment_id
-        if ids := list(move.connection.scalars(sa.select(environment_id).where(later).distinct())):
-            twin = move.twin_environment(environment_id, ids)
-            move.connection.execute(sa.update(cls.table).where(later).values(environment_id=twin))
+    def rewind(cls, context: RewindContext) -> None:
+        later, environment_id = cls.later(context.run_id, context.rl_step), cls.table.c.environment_id
+        if ids := list(context.connection.scalars(sa.select(environment_id).where(later).distinct())):
+            twin = context.twin_environment(environment_id, ids)
+            context.connection.execute(sa.update(cls.table).where(later).values(environment_id=twin))
 
     @classmethod
     def later(cls, run_id: int, rl_step: int) -> sa.ColumnElement[bool]:

@@ -3,13 +3,14 @@
 import numpy as np
 import sqlalchemy as sa
 
+from metrana.model.arrays import group_starts
 from metrana.store.databases.expressions import among_ids
 from metrana.store.episodes.ledger import EpisodeLedger
-from metrana.store.records.applying import RunWriter
+from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT, StreamSet
+from metrana.store.points import Points, concatenate, first_out_of_order
 from metrana.store.records.batch import Batch
-from metrana.store.records.columns import Points, concatenate, first_out_of_order, stretch_starts
-from metrana.store.records.kind import DoesNotFitError
-from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT, StreamSet
+from metrana.store.records.contexts import WriteContext
+from metrana.store.records.kind import DoesNotFitError, write_records
 from metrana.store.records.step_points import StepPoints, follows, positions_at
 from metrana.store.runs.rows import next_generation
 from metrana.store.segments.rows import (
@@ -28,22 +29,22 @@ def backfill(connection: sa.Connection, run_id: int, batch: Batch, new: StreamSe
 
     The `taken` streams have a newer writer, which may be about to append to them, so only a gap will do there.
     """
-    writer, plans = RunWriter(run_id), []
+    context, plans = WriteContext(run_id), []
     if steps := batch.get(StepPoints):
         named = steps.named
-        points, first = writer.ids.coded(connection, named), stretch_starts(named.points.environment)
-        ahead = follows(positions_at(points, first), writer.ids.positions(connection, points.environment[first]))
+        points, first = context.ids.coded(connection, named), group_starts(named.points.environment)
+        ahead = follows(positions_at(points, first), context.ids.positions(connection, points.environment[first]))
         for identity, environment in map(named.name_of, named.points.environment[first[ahead]].tolist()):
             if environment in taken.get(identity, ()):
                 raise DoesNotFitError("a newer writer has the stream")
         ahead = np.repeat(ahead, np.diff(first, append=len(points.value)))
         late = points.take(~ahead)
         series_ids = late.environment >> SERIES_SHIFT
-        writer.memory(EpisodeLedger).note_steps(writer.ids, late, None)
+        context.memory(EpisodeLedger).note_steps(context.ids, late, None)
         plans = [_plan(connection, i, late.take(series_ids == i)) for i in np.unique(series_ids).tolist()]
         batch = Batch(*(records for records in batch if records is not steps), StepPoints(named.take(ahead)))
 
-    writer.write(connection, batch, new, taken)
+    write_records(connection, context, batch, new, taken)
     for old_firsts, points, starts_episode in plans:
         delete_segments(connection, old_firsts)
         write_segments(connection, points, starts_episode)
@@ -64,7 +65,7 @@ def _plan(connection: sa.Connection, series_id: int, late: Points) -> tuple[Poin
     is_late = np.arange(len(starts)) >= len(starts) - len(late.value)
     order = np.lexsort((points.env_step, points.episode, points.environment))
     points, starts, is_late = points.take(order), starts[order], is_late[order]
-    first = stretch_starts(points.environment)
+    first = group_starts(points.environment)
     ends = np.append(first[1:], len(order)) - 1
     stretches = np.count_nonzero(is_late[1:] & ~is_late[:-1]) + is_late[0]
     mixed = 0 < np.count_nonzero(points.episode == NO_EPISODE) < len(order)

@@ -15,7 +15,7 @@ import zstandard
 from metrana.model.series import SeriesIdentity
 from metrana.store.databases.bulk import as_columns, insert_rows
 from metrana.store.databases.expressions import among_ids
-from metrana.store.records.names import StreamGroup, StreamSet
+from metrana.store.names import StreamGroup, StreamSet
 from metrana.store.tables import stream_claims
 
 Times = dict[str, int]  # by environment, when it was claimed

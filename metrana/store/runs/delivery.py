@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from metrana.model.errors import MetranaStoreError
-from metrana.store.records.applying import RunWriter
-from metrana.store.records.batch import Batch, Envelope
-from metrana.store.records.kind import DoesNotFitError
+from metrana.store.records.batch import Batch, Envelope, finish_writing
+from metrana.store.records.contexts import WriteContext
+from metrana.store.records.kind import DoesNotFitError, write_records
 from metrana.store.runs.backfill import backfill
 from metrana.store.runs.claims import Claims
 from metrana.store.runs.enrolment import WriterRow, enrol, update_writer
@@ -61,7 +61,7 @@ class Delivery:
     def forget(self) -> None:
         """Call it when a transaction may not have committed."""
         self._valid_for: tuple[int, int, int] | None = None
-        self._writer = RunWriter(-1)
+        self._context = WriteContext(-1)
         self._claims = Claims(-1, -1)
 
     def deliver(self, connection: sa.Connection, envelope: Envelope, batch: Batch, *, late: bool) -> Receipt:
@@ -83,9 +83,9 @@ class Delivery:
                 changes["diverted_to"] = target.id
                 self._recall(target, writer)
                 for part in (batch, *reversed(strays)):
-                    self._writer.write(connection, part)
+                    write_records(connection, self._context, part)
             if envelope.closing:
-                self._writer.finish(connection)
+                finish_writing(connection, self._context)
             changes.update(sequence=envelope.sequence, closed=int(envelope.closing))
             if self._valid_for is not None:
                 self._valid_for = (*self._valid_for[:2], envelope.sequence)
@@ -103,7 +103,7 @@ class Delivery:
 
     def _recall(self, run: RunRow, writer: WriterRow) -> None:
         if self._valid_for != (run.id, run.generation, writer.sequence):
-            self._writer, self._claims = RunWriter(run.id), Claims(run.id, writer.id)
+            self._context, self._claims = WriteContext(run.id), Claims(run.id, writer.id)
             self._valid_for = (run.id, run.generation, writer.sequence)
 
     def _write_to_run(
@@ -113,7 +113,7 @@ class Delivery:
         self._recall(run, writer)
         claims, alone = self._claims, writer.peers == 1
         if claims.catch_up(connection, alone=alone):
-            self._writer = RunWriter(run.id)  # what it remembers of those streams is no longer true
+            self._context = WriteContext(run.id)  # what it remembers of those streams is no longer true
         new, taken = claims.sort(connection, batch.stream_groups(), envelope.began_at, alone=alone)
         # Only a batch that was logged before the take-over, and then held up, may still go into the run.
         if taken and not (late and all(envelope.began_at < min(times.values()) for times in taken.values())):
@@ -123,7 +123,7 @@ class Delivery:
                 self.forget()
                 backfill(connection, run.id, batch, new, taken)
             else:
-                self._writer.write(connection, batch, new)
+                write_records(connection, self._context, batch, new)
         except DoesNotFitError:
             return False
         claims.add(connection, new, envelope.began_at)

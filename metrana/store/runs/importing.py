@@ -7,12 +7,13 @@ import sqlalchemy as sa
 from metrana.model.attributes import StoredAttribute
 from metrana.model.clock import now_micros
 from metrana.model.errors import MetranaValidationError
-from metrana.store.records.applying import RunWriter
-from metrana.store.records.batch import Batch
-from metrana.store.records.columns import first_out_of_order
+from metrana.store.ids import SeriesLimit, series_digests
+from metrana.store.points import first_out_of_order
+from metrana.store.records.batch import Batch, finish_writing
+from metrana.store.records.contexts import WriteContext
 from metrana.store.records.environment_attributes import EnvironmentAttributes
+from metrana.store.records.kind import write_records
 from metrana.store.records.run_attributes import RunAttribute, RunAttributes
-from metrana.store.records.run_ids import SeriesLimit, series_digests
 from metrana.store.records.run_points import RunPoints
 from metrana.store.records.step_points import StepPoints
 from metrana.store.runs.rewinding import rewind
@@ -28,7 +29,7 @@ class RunImport:
 
     def __init__(self, connection: sa.Connection, run: RunRow) -> None:
         self._connection = connection
-        self._writer = RunWriter(run.id)
+        self._context = WriteContext(run.id)
         self._limit = SeriesLimit()
         self._limit.digests.update(series_digests(connection, run.id))
         next_generation(connection, run.id)
@@ -45,7 +46,7 @@ class RunImport:
                 f"{identity.key!r} in environment {environment!r} goes back in (episode, env_step) or in rl_step, at "
                 f"episode {points.episode[index]}, env_step {points.env_step[index]}"
             )
-        self._writer.write(self._connection, batch)
+        write_records(self._connection, self._context, batch)
 
     def write_env_attributes(self, versions: Iterable[tuple[str, str, int, int | None, StoredAttribute]]) -> None:
         """Each is (environment, path, episode, rl_step, value). Within an episode the later one wins."""
@@ -60,11 +61,11 @@ class RunImport:
     def rewind(self, rl_step: int) -> None:
         """Move what lies after this RL step to a sibling run."""
         self.finish()
-        run = select_run(self._connection, runs.c.id == self._writer.run_id)
+        run = select_run(self._connection, runs.c.id == self._context.run_id)
         assert run is not None
         rewind(self._connection, run, rl_step)
-        self._writer = RunWriter(run.id)
+        self._context = WriteContext(run.id)
 
     def finish(self) -> None:
         """Merge the last small segments."""
-        self._writer.finish(self._connection)
+        finish_writing(self._connection, self._context)

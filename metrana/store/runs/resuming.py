@@ -9,9 +9,9 @@ import sqlalchemy as sa
 from metrana.model.series import SeriesIdentity
 from metrana.store.databases.bulk import in_groups, read_rows
 from metrana.store.databases.engine import database_of
-from metrana.store.records.columns import join_values
-from metrana.store.records.names import identity_from_json
-from metrana.store.records.run_ids import RunIds, series_digests
+from metrana.store.ids import RunIds, series_digests
+from metrana.store.names import identity_from_json
+from metrana.store.points import join_values
 from metrana.store.runs.claims import claimed_environments, write_claims
 from metrana.store.runs.delivery import lock_run
 from metrana.store.runs.enrolment import enrol, store_time, update_writer

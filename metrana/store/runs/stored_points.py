@@ -7,12 +7,13 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.store import tables
+from metrana.store.databases.bulk import in_batches
 from metrana.store.episodes.first_tables import FIRST_FORMAT
 from metrana.store.episodes.result_rows import SLOT_BITS, SheetRows, stored_columns
 from metrana.store.episodes.result_search import ResultSearch, by_sheet, result_places
 from metrana.store.formats.revisions import revision_of
-from metrana.store.records.columns import join_values
-from metrana.store.segments.reading import count_steps, in_batches, iter_steps
+from metrana.store.points import join_values
+from metrana.store.segments.reading import count_steps, iter_steps
 
 # Of `series`, `environment` (both the store's ids), `episode`, `step`, `rl_step`, `timestamp` and `value`, those that
 # the points' scale has.

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from metrana.store.records.columns import Floats, Ints, Points, stretch_sizes, stretch_starts
+from metrana.model.arrays import Floats, Ints, group_sizes, group_starts
+from metrana.store.points import Points
 from metrana.store.tables import HUGE, MAX_POSITIONS
 
 MAX_SEGMENT_POINTS = 256  # a row then stays within its SQLite page
@@ -24,10 +25,10 @@ def cut(points: Points, starts_episode: NDArray[np.bool_]) -> tuple[Ints, Column
     if not -HUGE <= values.min() <= values.max() <= HUGE:
         huge = ((np.abs(values) > HUGE) & np.isfinite(values)).any(axis=1)
     cells = _cell_starts(points, huge)
-    cell_sizes = stretch_sizes(cells, len(values))
+    cell_sizes = group_sizes(cells, len(values))
     kept = np.flatnonzero(~_continues_stride(points, cells, cell_sizes, starts_episode, huge))
     first = cells[kept]
-    size = stretch_sizes(first, len(values))
+    size = group_sizes(first, len(values))
     last = first + size - 1
     rl_span = points.rl_step[last] - points.rl_step[first]
     episode_span = points.episode[last] - points.episode[first]
@@ -49,7 +50,7 @@ def cut(points: Points, starts_episode: NDArray[np.bool_]) -> tuple[Ints, Column
 
 def zones_of(columns: Columns) -> Columns:
     """The rows of the zones table that cover these segments, which must have `series_id` and be in key order."""
-    first = np.union1d(stretch_starts(columns["series_id"]), stretch_starts(columns["rl_step"]))
+    first = np.union1d(group_starts(columns["series_id"]), group_starts(columns["rl_step"]))
 
     def highest(values: Ints) -> Ints:
         return np.maximum.reduceat(values, first)
@@ -77,7 +78,7 @@ def _cell_starts(points: Points, huge: NDArray[np.bool_] | None) -> Ints:
         begins |= huge
         begins[1:] |= huge[:-1]
     cells = np.flatnonzero(begins)
-    sizes = stretch_sizes(cells, len(begins))
+    sizes = group_sizes(cells, len(begins))
     oversized = np.flatnonzero(sizes > MAX_SEGMENT_POINTS)
     for start, size in zip(cells[oversized].tolist(), sizes[oversized].tolist(), strict=True):
         begins[start : start + size : MAX_SEGMENT_POINTS] = True

@@ -3,10 +3,18 @@
 import numpy as np
 import sqlalchemy as sa
 
-from metrana.store.records.columns import Ints, Points, distinct, stretch_sizes, stretch_starts
+from metrana.model.arrays import Ints, distinct, group_sizes, group_starts
+from metrana.store.points import Points
 from metrana.store.segments.cutting import MAX_SEGMENT_POINTS, MAX_STRIDE, Columns, cut
 from metrana.store.segments.rollups import RollupPlanner
-from metrana.store.segments.rows import Flags, Stretch, delete_segments, flags_at, insert_segments, join_stretches
+from metrana.store.segments.rows import (
+    Flags,
+    SegmentedPoints,
+    delete_segments,
+    flags_at,
+    insert_segments,
+    join_segmented,
+)
 
 MAX_HELD_POINTS = 500_000  # counting a further series at the same position as a sixth, which is what it takes in memory
 _MAX_HELD_ROWS = 100_000  # so that no one transaction has much to delete
@@ -42,7 +50,7 @@ class Merger:
 
         first, columns = cut(points, starts_episode)
         self._rollups.note(tracks, columns)
-        new = Stretch(points, starts_episode, flags_at(first, len(points.value)))
+        new = SegmentedPoints(points, starts_episode, flags_at(first, len(points.value)))
         if self._held[width].write(connection, tracks, new, columns, _count_seams(columns, *same)):
             self._rollups.roll_up(connection, finishing=False)
 
@@ -55,7 +63,7 @@ class Merger:
 
 def _count_seams(columns: Columns, same_episode: Flags, same_rl_step: Flags) -> int:
     """How many streams begin with a segment that could have been part of their last one."""
-    may_stride = columns["stride"][stretch_starts(columns["environment_id"])] <= MAX_STRIDE
+    may_stride = columns["stride"][group_starts(columns["environment_id"])] <= MAX_STRIDE
     return int(np.count_nonzero((same_episode & same_rl_step) | (may_stride & (same_episode | same_rl_step))))
 
 
@@ -69,14 +77,16 @@ class _Held:
         self._forget()
 
     def _forget(self) -> None:
-        self._stretches: list[Stretch] = []
+        self._stretches: list[SegmentedPoints] = []
         self._streams = np.empty(0, dtype=np.int64)
         self._points = self._rows = self._seams = 0
 
     def admits(self, tracks: Ints) -> bool:
         return all(self._tracks.get(series_id, track) == track for track in tracks.tolist() for series_id in track)
 
-    def write(self, connection: sa.Connection, tracks: Ints, new: Stretch, columns: Columns, seams: int) -> bool:
+    def write(
+        self, connection: sa.Connection, tracks: Ints, new: SegmentedPoints, columns: Columns, seams: int
+    ) -> bool:
         """Returns whether what had gathered has now been dealt with."""
         self._tracks.update({series_id: track for track in tracks.tolist() for series_id in track})
         self._seams += seams if self._stretches else 0
@@ -109,25 +119,25 @@ class _Held:
     def _is_worthwhile(self) -> bool:
         return self._seams >= max(_WORTHWHILE_SHARE * self._rows, 1)
 
-    def _hold(self, stretch: Stretch, segment_codes: Ints) -> None:
+    def _hold(self, stretch: SegmentedPoints, segment_codes: Ints) -> None:
         self._stretches.append(stretch)
         self._streams = distinct(np.concatenate([self._streams, segment_codes]))
         self._points += len(stretch.starts_segment)
         self._rows += len(segment_codes)
 
-    def _cut_anew(self, connection: sa.Connection, *, unwritten: bool) -> tuple[Stretch, Columns]:
+    def _cut_anew(self, connection: sa.Connection, *, unwritten: bool) -> tuple[SegmentedPoints, Columns]:
         """Rewrite the rows that differ. With `unwritten`, the last stretch has no rows yet."""
         tracks = np.array([track for series_id, track in self._tracks.items() if series_id == track[0]])
         count = self._points
         stored = count - (len(self._stretches[-1].starts_segment) if unwritten else 0)
-        old = join_stretches(self._stretches)
+        old = join_segmented(self._stretches)
         self._stretches.clear()
         order = np.argsort(old.points.environment, kind="stable")
         old = old.take(order)
         first, columns = cut(old.points, old.starts_episode)
         old_first, is_row = np.flatnonzero(old.starts_segment), old.starts_segment & (order < stored)
         old_size, new_size = np.zeros((2, count), dtype=np.int32)
-        old_size[old_first], new_size[first] = stretch_sizes(old_first, count) * is_row[old_first], columns["size"]
+        old_size[old_first], new_size[first] = group_sizes(old_first, count) * is_row[old_first], columns["size"]
         changed = old_size != new_size
         delete_segments(connection, old.points.take(np.flatnonzero(changed & is_row)), tracks)
         insert_segments(connection, tracks, old.points, first, columns, changed[first])

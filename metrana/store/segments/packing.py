@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
-from metrana.store.records.columns import Floats, Ints, Points, no_points
+from metrana.model.arrays import Floats, Ints
+from metrana.store.points import Points, no_points
 from metrana.store.segments.cutting import Columns
-from metrana.store.segments.sparse import lengthen, shorten
+from metrana.store.sparse import lengthen, shorten
 
 Blobs = list[bytearray | None]
 

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import sqlalchemy as sa
 
+from metrana.model.arrays import Floats, Ints
 from metrana.store import tables
+from metrana.store.databases.bulk import in_batches
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, whole
-from metrana.store.records.columns import Floats, Ints, Points, join_values
+from metrana.store.points import Points, join_values
 from metrana.store.segments.cutting import MAX_SEGMENT_POINTS
 from metrana.store.segments.packing import packed_columns, unpack
 from metrana.store.segments.searching import Region
@@ -77,12 +79,6 @@ def decode(rows: Sequence[Any], dialect: str) -> Found:
     single = Found._make([*place, join_values(*fields[-2:]), np.array(fields[-3], dtype=np.int64)])
     origin = np.concatenate([np.repeat(np.flatnonzero(~is_plain), sizes), np.flatnonzero(is_plain)])
     return Found.joined([unpacked, single]).take(np.argsort(origin, kind="stable"))
-
-
-def in_batches(connection: sa.Connection, statement: sa.Select[Any], size: int) -> Iterator[Sequence[Any]]:
-    """A statement's rows, `size` at a time, in bounded memory."""
-    with connection.execute(statement, execution_options={"yield_per": size}) as result:
-        yield from result.partitions(size)
 
 
 def iter_steps(connection: sa.Connection, run_id: int) -> Iterator[tuple[Ints, Points]]:

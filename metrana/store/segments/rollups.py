@@ -8,8 +8,8 @@ from collections import Counter
 import numpy as np
 import sqlalchemy as sa
 
-from metrana.store.records.columns import Ints, distinct, stretch_sizes, stretch_starts
-from metrana.store.records.names import SERIES_SHIFT
+from metrana.model.arrays import Ints, distinct, group_sizes, group_starts
+from metrana.store.names import SERIES_SHIFT
 from metrana.store.segments.cutting import Columns
 from metrana.store.tables import BLOCK_RL_STEPS, rollups, segments, series, zones
 
@@ -36,11 +36,11 @@ class RollupPlanner:
         leads, rl_steps = columns["environment_id"][flat] >> SERIES_SHIFT, columns["rl_step"][flat]
         order = np.lexsort((rl_steps, leads))
         leads, rl_steps = leads[order], rl_steps[order]
-        first = np.union1d(stretch_starts(leads), stretch_starts(rl_steps // BLOCK_RL_STEPS))
+        first = np.union1d(group_starts(leads), group_starts(rl_steps // BLOCK_RL_STEPS))
         if not len(first):
             return
         counts, episodes = (
-            stretch_sizes(first, len(flat)),
+            group_sizes(first, len(flat)),
             np.add.reduceat(columns["starts_episode"][flat[order]], first),
         )
         members = {track[0]: track for track in tracks.tolist()}

@@ -11,10 +11,11 @@ import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
+from metrana.model.arrays import Ints, distinct, group_starts, join_arrays
 from metrana.store.databases.bulk import copy_rows, delete_rows, in_groups, insert_rows, read_rows
 from metrana.store.databases.expressions import among_ids
-from metrana.store.records.columns import Ints, Points, concatenate, distinct, join_arrays, stretch_starts
-from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT
+from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT
+from metrana.store.points import Points, concatenate
 from metrana.store.segments.cutting import Columns, cut, statistics, zones_of
 from metrana.store.segments.packing import pack_positions, pack_values, packed_columns, unpack
 from metrana.store.segments.rollups import withdraw_rollups
@@ -25,20 +26,22 @@ Flags = NDArray[np.bool_]
 _VALUES_AT_ONCE = 200_000  # which bounds the memory that their rows take
 
 
-class Stretch(NamedTuple):
+class SegmentedPoints(NamedTuple):
     """Points as they are stored. For each: whether it begins its stream's episode, and whether it begins a segment."""
 
     points: Points
     starts_episode: Flags
     starts_segment: Flags
 
-    def take(self, selection: Any) -> "Stretch":
-        return Stretch(self.points.take(selection), self.starts_episode[selection], self.starts_segment[selection])
+    def take(self, selection: Any) -> "SegmentedPoints":
+        return SegmentedPoints(
+            self.points.take(selection), self.starts_episode[selection], self.starts_segment[selection]
+        )
 
 
-def join_stretches(parts: Sequence[Stretch]) -> Stretch:
+def join_segmented(parts: Sequence[SegmentedPoints]) -> SegmentedPoints:
     points, starts_episode, starts_segment = zip(*parts, strict=True)
-    return Stretch(concatenate(points), join_arrays(starts_episode), join_arrays(starts_segment))
+    return SegmentedPoints(concatenate(points), join_arrays(starts_episode), join_arrays(starts_segment))
 
 
 def flags_at(indexes: Ints, length: int) -> Flags:
@@ -73,7 +76,7 @@ def insert_segments(
     places = {name: column[order] for name, column in {**columns, "environment_id": codes & ENVIRONMENT_MASK}.items()}
     place_blobs = pack_positions(points, first, columns, order)
     series_ids, values = members_of(tracks, codes[order]), points.value.reshape(count, -1).T
-    at = np.union1d(stretch_starts(series_ids[0]), stretch_starts(places["rl_step"]))
+    at = np.union1d(group_starts(series_ids[0]), group_starts(places["rl_step"]))
     withdraw_rollups(connection, series_ids[:, at].ravel(), np.tile(places["rl_step"][at], len(values)))
     at_once = max(_VALUES_AT_ONCE // count, 1)
     for start in range(0, len(values), at_once):
@@ -131,7 +134,7 @@ def delete_segments(connection: sa.Connection, firsts: Points, tracks: Ints | No
 
 def read_segments(
     connection: sa.Connection, series_id: int, *conditions: sa.ColumnElement[bool], limit: int | None = None
-) -> Stretch:
+) -> SegmentedPoints:
     """Whole segments of one series: the first `limit` in key order, with each stream's points together."""
     statement = (
         sa.select(*packed_columns(segments, connection.dialect.name), segments.c.starts_episode)
@@ -144,10 +147,12 @@ def read_segments(
     points = points._replace(environment=points.environment | series_id << SERIES_SHIFT)
     first = np.cumsum(sizes) - sizes
     starts = episode_starts(points, first, [bool(row.starts_episode) for row in rows])
-    return Stretch(points, starts, flags_at(first, len(starts)))
+    return SegmentedPoints(points, starts, flags_at(first, len(starts)))
 
 
-def read_edges(connection: sa.Connection, series_id: int, *conditions: sa.ColumnElement[bool], last: bool) -> Stretch:
+def read_edges(
+    connection: sa.Connection, series_id: int, *conditions: sa.ColumnElement[bool], last: bool
+) -> SegmentedPoints:
     """Each stream's first or last segment among those that meet the conditions."""
     key = list(segments.primary_key)[1:]
     position = [segments.c.rl_step, segments.c.episode, segments.c.env_step]
@@ -159,7 +164,7 @@ def read_edges(connection: sa.Connection, series_id: int, *conditions: sa.Column
     edges = read_rows(connection, sa.select(*list(ranked.c)[:-1]).where(ranked.c.rank == 1))
     matches = [sa.and_(segments.c.series_id == series_id, *map(operator.eq, key, edge)) for edge in edges]
     groups = in_groups(matches or [sa.false()], 100)
-    return join_stretches([read_segments(connection, series_id, sa.or_(*group)) for group in groups])
+    return join_segmented([read_segments(connection, series_id, sa.or_(*group)) for group in groups])
 
 
 def _widen_zones(connection: sa.Connection, columns: Columns) -> None:
@@ -173,7 +178,7 @@ def _widen_zones(connection: sa.Connection, columns: Columns) -> None:
 
 
 def _widen_series(connection: sa.Connection, columns: Columns) -> None:
-    first = stretch_starts(columns["series_id"])
+    first = group_starts(columns["series_id"])
     ids, spans = columns["series_id"][first], np.maximum.reduceat(columns["rl_span"], first)
     for span in set(spans.tolist()) - {0}:
         wider = sa.update(series).where(among_ids(series.c.id, ids[spans == span].tolist()), series.c.rl_span < span)

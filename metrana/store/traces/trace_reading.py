@@ -12,8 +12,8 @@ from metrana.model.errors import Advice, QueryValueError
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store import tables
+from metrana.store.databases.bulk import in_batches
 from metrana.store.records.episode_media import VIDEO_CHUNK_BYTES
-from metrana.store.segments.reading import in_batches
 from metrana.store.traces.trace_packing import Field, unpack
 
 MAX_FETCHED_BYTES = 4_000_000_000  # of one episode's traces, once decompressed

@@ -13,9 +13,9 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.api.types import is_complex_dtype, is_datetime64_any_dtype, is_numeric_dtype
 
+from metrana.model.arrays import Floats, Ints
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_POSITION
-from metrana.store.records.columns import Floats, Ints
 from metrana.transfer import safe_csv
 from metrana.transfer.chunks import NO_TIME
 from metrana.transfer.problems import Place, column_option, option

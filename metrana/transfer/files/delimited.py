@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from metrana.store.records.columns import Ints
+from metrana.model.arrays import Ints
 from metrana.transfer import safe_csv
 from metrana.transfer.files.cells import Block, decimal_mark, is_number
 from metrana.transfer.files.text_files import LONGEST_LINE, count_lines

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
+from metrana.model.arrays import Floats, Ints
 from metrana.model.errors import MetranaValidationError, suggest
 from metrana.model.series import EVALUATION_LABEL, Scale
-from metrana.store.records.columns import Floats, Ints
 from metrana.transfer.chunks import ABSENT, NO_TIME, Chunk, Codebook, new_chunk
 from metrana.transfer.files.cells import Block, Flags
 from metrana.transfer.files.delimited import normal_name

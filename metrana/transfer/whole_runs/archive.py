@@ -13,7 +13,7 @@ import numpy as np
 
 from metrana.model.errors import MetranaValidationError
 from metrana.model.extras import needs_extra
-from metrana.store.runs.parts import PartRows
+from metrana.store.records.parts import PartRows
 from metrana.transfer import chunks
 from metrana.transfer.chunks import ABSENT, Chunk, Codebook
 from metrana.transfer.files.parquet import arrow_blocks, parquet_file

@@ -15,7 +15,7 @@ from metrana.store import tables
 from metrana.store.access import open_for_reading
 from metrana.store.location import StoreLocation
 from metrana.store.records.batch import KINDS
-from metrana.store.runs.parts import RUN_PARTS, PartRows
+from metrana.store.records.parts import RUN_PARTS, PartRows
 from metrana.store.runs.stored_points import all_points, count_points
 from metrana.transfer import chunks
 from metrana.transfer.chunks import ABSENT, Chunk, Codebook, RunSeries, new_chunk

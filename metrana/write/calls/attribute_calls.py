@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from metrana.model.arrays import Ints
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_ATTRIBUTE_LENGTH
 from metrana.model.passwords import without_passwords
-from metrana.store.records.columns import Ints
+from metrana.store.names import pick
 from metrana.store.records.environment_attributes import (
     CELL_WEIGHT,
     IF_CHANGED,
@@ -16,7 +17,6 @@ from metrana.store.records.environment_attributes import (
     EnvironmentAttributes,
     Grid,
 )
-from metrana.store.records.names import pick
 from metrana.store.records.run_attributes import Description, Descriptions, RunAttribute, RunAttributes, TagChange, Tags
 from metrana.store.tables import NONE
 from metrana.write.calls.attribute_grids import Cells, Spreader

@@ -4,11 +4,11 @@ import struct
 from collections import defaultdict
 from collections.abc import Sequence
 
+from metrana.model.arrays import Ints
 from metrana.model.clock import now_micros
+from metrana.store.names import Names
 from metrana.store.records.batch import Batch
-from metrana.store.records.columns import Ints
 from metrana.store.records.kind import ENTRY_WEIGHT, Entry
-from metrana.store.records.names import Names
 
 WAKE_WEIGHT = 250_000  # at which the flusher starts early
 MAX_WEIGHT = 1_000_000  # at which a call waits for it

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from metrana.model.arrays import Ints
 from metrana.model.errors import MetranaValidationError, MetranaWarning
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import Scale
-from metrana.store.records.columns import Ints
+from metrana.store.names import SERIES_SHIFT
 from metrana.store.records.episode_points import EpisodePoints
 from metrana.store.records.kind import ENTRY_WEIGHT, Entry
-from metrana.store.records.names import SERIES_SHIFT
 from metrana.write.calls.buffer import column_bytes, pack_float, pack_int
 from metrana.write.calls.state import Calls
 from metrana.write.calls.streams import Group, Track

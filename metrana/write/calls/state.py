@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from metrana.store.records.columns import Ints
+from metrana.model.arrays import Ints
+from metrana.store.ids import SeriesLimit
 from metrana.store.records.kind import Entry
-from metrana.store.records.run_ids import SeriesLimit
 from metrana.write.calls.buffer import Buffer
 from metrana.write.calls.streams import Past, Streams
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from metrana.model.arrays import Floats
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import Scale
-from metrana.store.records.columns import Floats
 from metrana.store.records.kind import Entry
 from metrana.store.tables import NO_EPISODE
 from metrana.write.calls.buffer import pack_float

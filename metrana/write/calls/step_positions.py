@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from metrana.model.arrays import Ints, group_sizes
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_POSITION
-from metrana.store.records.columns import Ints, stretch_sizes
 from metrana.store.records.kind import ENTRY_WEIGHT, WEIGHT_BYTES, Entry
 from metrana.store.records.step_points import StepPoints, block_weight
 from metrana.store.tables import NO_EPISODE
@@ -148,7 +148,7 @@ def plan_steps(track: Track, group: Group, steps: Steps, values: bytes) -> Plan:
     slots, streams, count = group.slots, group.streams, len(episode)
     if rows is not None:
         slots, streams = np.arange(len(track.episode))[slots][rows], streams[rows]
-    sizes, before = stretch_sizes(first, count), (track.episode[slots], track.env_step[slots], track.rl_step[slots])
+    sizes, before = group_sizes(first, count), (track.episode[slots], track.env_step[slots], track.rl_step[slots])
     last_episodes = _previous(episode, first, before[0])
     if env_step is None:
         counted = np.where(episode[first] == before[0], before[1] + 1, first_step) if head_step is None else head_step
@@ -204,6 +204,6 @@ def _count_on(begins_episode: Any, first: Ints, head_step: Column, first_step: i
     begins = begins_episode.nonzero()[0]
     starts = np.full(len(begins), first_step)
     starts[begins.searchsorted(first)] = head_step
-    steps = (starts - begins).repeat(stretch_sizes(begins, len(begins_episode)))
+    steps = (starts - begins).repeat(group_sizes(begins, len(begins_episode)))
     steps += np.arange(len(steps))
     return steps

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from metrana.model.arrays import Ints
 from metrana.model.errors import MetranaValidationError
 from metrana.model.series import Scale, SeriesIdentity
-from metrana.store.records.columns import Ints
-from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT, Names
-from metrana.store.records.run_ids import UNSET as UNSET
-from metrana.store.records.run_ids import SeriesLimit
+from metrana.store.ids import UNSET as UNSET
+from metrana.store.ids import SeriesLimit
+from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT, Names
 from metrana.write.calls.validation import check_environments, series_identity
 
 MAX_TRACK_SERIES = 64  # which bounds the work of splitting one

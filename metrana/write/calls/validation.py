@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from metrana.model.arrays import Floats, Ints
 from metrana.model.errors import MetranaValidationError, MetranaWarning
 from metrana.model.limits import MAX_LABELS, MAX_NAME_LENGTH, MAX_POSITION
 from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
 from metrana.model.text import is_storable
-from metrana.store.records.columns import Floats, Ints
 
 DEFAULT_ENVIRONMENT = "default"
 

@@ -11,13 +11,13 @@ from metrana.model.errors import MetranaError, MetranaRunAlreadyExistsError, Met
 from metrana.model.keep import Keep
 from metrana.store.access import open_for_writing
 from metrana.store.databases.database import cause_of
-from metrana.store.databases.writing_connection import WritingConnection
 from metrana.store.location import StoreLocation
 from metrana.store.runs import rows as runs
 from metrana.store.runs.delivery import lock_run
 from metrana.store.runs.enrolment import enrol, update_writer
 from metrana.store.runs.resuming import describe_run
 from metrana.store.runs.rewinding import rewind
+from metrana.store.writing_connection import WritingConnection
 from metrana.write.handle import Handle, identify_file
 from metrana.write.lifecycle import shutdown
 from metrana.write.sending.link import DirectLink

@@ -6,7 +6,7 @@ from typing import Any
 
 from metrana.model.errors import MetranaStoreError
 from metrana.model.series import SeriesIdentity
-from metrana.store.records.names import identity_to_json
+from metrana.store.names import identity_to_json
 from metrana.write.sending.flusher import Flusher
 from metrana.write.sending.link import Link
 from metrana.write.sending.outbox import Outbox, warn

@@ -4,11 +4,11 @@ from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-from metrana.store.databases.writing_connection import WritingConnection
 from metrana.store.location import StoreLocation
 from metrana.store.records.batch import Batch, Envelope
 from metrana.store.runs.delivery import Delivery, Receipt
 from metrana.store.runs.resuming import QUESTIONS, WRITING_QUESTIONS
+from metrana.store.writing_connection import WritingConnection
 from metrana.write.handle import identify_file
 
 PATIENCE_SECS = 10.0  # for a lock, before a batch goes to the spool

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from metrana.store.records.columns import Floats, Ints
+from metrana.model.arrays import Floats, Ints, index_within_groups
 
 MASK_BITS = 24  # the whole numbers that a float32 holds exactly
 
@@ -26,7 +26,7 @@ def shorten(values: Floats, first: Ints, size: Ints) -> tuple[Floats, Ints, Ints
     differs = bits != np.repeat(fill, size)
     others = np.add.reduceat(differs, first, dtype=np.int64)
     at, owner = np.flatnonzero(differs), np.repeat(np.arange(len(first)), others)
-    rank = _count_within(others)
+    rank = index_within_groups(others)
     is_varied = np.bincount(owner[bits[at] != bits[at[np.arange(len(at)) - rank]]], minlength=len(first)) > 0
     words = _mask_words(size) * (others > 0)
     count = np.minimum(1 + words + np.where(is_varied, others, others > 0), size)
@@ -46,7 +46,11 @@ def lengthen(elements: Floats, count: Ints, size: Ints) -> Floats:
     """The inverse of `shorten`."""
     if not (is_short := count < size).any():
         return elements
-    index, start, own_count = _count_within(size), np.repeat(np.cumsum(count) - count, size), np.repeat(count, size)
+    index, start, own_count = (
+        index_within_groups(size),
+        np.repeat(np.cumsum(count) - count, size),
+        np.repeat(count, size),
+    )
     masked = np.flatnonzero(np.repeat(is_short & (count > 1), size))
     word, bit = np.divmod(index[masked], MASK_BITS)
     differs = np.zeros(len(index), dtype=np.int64)
@@ -70,8 +74,3 @@ def lengthen_one(elements: tuple[float, ...], size: int) -> list[float]:
 
 def _mask_words(size: Any) -> Any:
     return (size + MASK_BITS - 1) // MASK_BITS
-
-
-def _count_within(sizes: Ints) -> Ints:
-    """0, 1, 2 and so on, starting again after each of these sizes."""
-    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)

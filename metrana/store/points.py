@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
+from metrana.model.arrays import Floats, Ints, join_arrays
 
 
 class Points(NamedTuple):
@@ -63,37 +61,11 @@ def concatenate(parts: Sequence[Points]) -> Points:
     return Points(*(join_arrays(column) for column in zip(*parts, strict=True)))
 
 
-def join_arrays(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """Like `np.concatenate`, which would give up the GIL once for each array."""
-    joined = np.frombuffer(b"".join([np.ascontiguousarray(array).data for array in arrays]), arrays[0].dtype)
-    return joined.reshape(-1, *arrays[0].shape[1:])
-
-
 def joined_columns(entries: list[tuple[Any, ...]]) -> list[Any]:
     """The columns of buffer entries whose fields are the bytes of int64 columns, then of a float64 one."""
     *integers, values = (b"".join(pieces) for pieces in list(zip(*entries, strict=True))[2:])
     entries.clear()
     return [*(np.frombuffer(column, np.int64) for column in integers), np.frombuffer(values, np.float64)]
-
-
-def stretch_starts(keys: Ints) -> Ints:
-    """The index at which each stretch of equal keys begins."""
-    begins = np.ones(len(keys), dtype=bool)
-    np.not_equal(keys[1:], keys[:-1], out=begins[1:])
-    return np.flatnonzero(begins)
-
-
-def distinct(numbers: Ints) -> Ints:
-    """As `np.unique`, whose hashing in recent versions is many times slower on numbers that are nearly in order."""
-    ordered = np.sort(numbers, kind="stable")
-    return ordered[stretch_starts(ordered)]
-
-
-def stretch_sizes(first: Ints, total: int) -> Ints:
-    sizes = np.empty_like(first)
-    np.subtract(first[1:], first[:-1], out=sizes[:-1])
-    sizes[-1:] = total - first[-1:]
-    return sizes
 
 
 def grouped(points: Points) -> Points:
@@ -104,17 +76,6 @@ def grouped(points: Points) -> Points:
     if (span := keys - keys.min()).max() < 2**16:
         keys = span.astype(np.uint16)  # which NumPy sorts in linear time
     return points.take(np.argsort(keys, kind="stable"))
-
-
-def last_of_each(*keys: Ints) -> Ints:
-    """The index of the last row with each distinct key, in the keys' order."""
-    order = np.lexsort(keys[::-1])
-    is_last = np.zeros(len(order), dtype=bool)
-    is_last[-1:] = True
-    for key in keys:
-        ordered = key[order]
-        is_last[:-1] |= ordered[1:] != ordered[:-1]
-    return order[is_last]
 
 
 def first_out_of_order(points: Points) -> int | None:

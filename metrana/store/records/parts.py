@@ -7,9 +7,8 @@ import sqlalchemy as sa
 
 from metrana.model.series import SeriesIdentity
 from metrana.store import tables
-from metrana.store.databases.bulk import in_groups, insert_rows, read_rows
-from metrana.store.records.run_ids import RunIds
-from metrana.store.segments.reading import in_batches
+from metrana.store.databases.bulk import in_batches, in_groups, insert_rows, read_rows
+from metrana.store.ids import RunIds
 
 PartRows = list[dict[str, Any]]
 

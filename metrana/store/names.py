@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from metrana.model.arrays import Ints, group_sizes, group_starts
 from metrana.model.series import SeriesIdentity
-from metrana.store.records.columns import Ints, Points, grouped, stretch_sizes, stretch_starts
+from metrana.store.points import Points, grouped
 
 # A stream is one series in one environment. Its code is a number for each of the two, in one integer.
 SERIES_SHIFT = 34
@@ -50,14 +51,14 @@ class NamedPoints(NamedTuple):
     def compacted(self) -> "NamedPoints":
         """The same, sorted by stream and without the names that no point uses."""
         points = grouped(self.points)
-        first = stretch_starts(points.environment)
+        first = group_starts(points.environment)
         codes = points.environment[first]
         series, series_index = np.unique(codes >> SERIES_SHIFT, return_inverse=True)
         environments, environment_index = np.unique(codes & ENVIRONMENT_MASK, return_inverse=True)
         series = (series[:, None] + np.arange(points.width)).ravel()
         compact = series_index * points.width << SERIES_SHIFT | environment_index
         if not np.array_equal(compact, codes):
-            points = points._replace(environment=np.repeat(compact, stretch_sizes(first, len(points.value))))
+            points = points._replace(environment=np.repeat(compact, group_sizes(first, len(points.value))))
         return NamedPoints(pick(self.series, series), pick(self.environments, environments), points)
 
     def narrowed(self) -> "NamedPoints":
@@ -74,9 +75,9 @@ class NamedPoints(NamedTuple):
         return self.series[code >> SERIES_SHIFT], self.environments[code & ENVIRONMENT_MASK]
 
     def stream_groups(self) -> list[StreamGroup]:
-        codes = np.sort(self.points.environment[stretch_starts(self.points.environment)])
+        codes = np.sort(self.points.environment[group_starts(self.points.environment)])
         groups = []
-        for part in np.split(codes, stretch_starts(codes >> SERIES_SHIFT))[1:]:
+        for part in np.split(codes, group_starts(codes >> SERIES_SHIFT))[1:]:
             lead, whole = part[0] >> SERIES_SHIFT, len(part) == len(self.environments)
             environments = tuple(self.environments) if whole else pick(self.environments, part & ENVIRONMENT_MASK)
             groups.append((tuple(self.series[lead : lead + self.points.width]), environments))

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import sqlalchemy as sa
 
+from metrana.model.arrays import Ints, distinct
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_SERIES_PER_RUN
 from metrana.model.series import SeriesIdentity
 from metrana.store.databases.bulk import as_columns, in_groups, insert_rows, read_rows, replacing
 from metrana.store.databases.expressions import among_ids
-from metrana.store.records.columns import Ints, Points, distinct
-from metrana.store.records.names import ENVIRONMENT_MASK, SERIES_SHIFT, NamedPoints
+from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT, NamedPoints
+from metrana.store.points import Points
 from metrana.store.tables import NO_EPISODE, descriptions, environments, series, streams
 
 UNSET = -(2**62)  # the episode of a stream that has no point

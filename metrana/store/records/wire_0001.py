@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
+from metrana.store.names import SERIES_SHIFT, NamedPoints, identity_from_json
+from metrana.store.points import Points
 from metrana.store.records.batch import Batch
-from metrana.store.records.columns import Points
 from metrana.store.records.environment_attributes import EnvironmentAttributes
 from metrana.store.records.episode_points import EpisodePoints
-from metrana.store.records.names import SERIES_SHIFT, NamedPoints, identity_from_json
 from metrana.store.records.run_attributes import Descriptions, RunAttributes, Tags
 from metrana.store.records.run_points import RunColumns, RunPoints
 from metrana.store.records.step_points import StepPoints
 
 
-def decode_first_release(header: dict[str, Any], body: memoryview) -> Batch:
+def decode_0001(header: dict[str, Any], body: memoryview) -> Batch:
     """The body is three tables of six columns: steps, episodes and run-level points, each keyed by its first column."""
     numbers = np.frombuffer(body, "<i8").astype(np.int64)
     tables = (table.reshape(6, -1) for table in np.split(numbers, 6 * np.cumsum(header["lengths"][:2])))

@@ -1,0 +1,74 @@
+"""What a kind of record is given while a batch is written, and while a run is rewound."""
+
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from metrana.model.series import Scale, SeriesIdentity
+from metrana.store.databases.bulk import read_rows
+from metrana.store.ids import RunIds, ids_in_run
+from metrana.store.tables import environments, series, streams
+
+_T = TypeVar("_T")
+
+
+class WriteContext:
+    """What one writer remembers of its run from batch to batch, so that it need not read it again.
+
+    Use it only while the run is locked. Discard it after a rollback, or when the run's generation changes.
+    """
+
+    def __init__(self, run_id: int) -> None:
+        self.run_id = run_id
+        self.ids = RunIds(run_id)
+        self._memories: dict[type, Any] = {}
+
+    def memory(self, kind: type[_T]) -> _T:
+        """This writer's one instance of the class, for what a kind of record keeps from batch to batch."""
+        if kind not in self._memories:
+            self._memories[kind] = kind()
+        return self._memories[kind]
+
+
+class RewindContext:
+    """One rewind: what the run logged after `rl_step` is moving to a sibling run.
+
+    A *twin* is the sibling's series or environment of the same name.
+    """
+
+    def __init__(self, connection: sa.Connection, run_id: int, sibling_id: int, rl_step: int) -> None:
+        self.connection = connection
+        self.run_id = run_id
+        self.rl_step = rl_step
+        self.sibling = WriteContext(sibling_id)
+        self.environment_ids = ids_in_run(environments, run_id)
+        named = self.environment_ids.add_columns(environments.c.name)
+        self.environment_names: dict[int, str] = dict(read_rows(connection, named))
+
+    def series(self, scale: Scale) -> list[sa.Row[Any]]:
+        return list(self.connection.execute(sa.select(series).filter_by(run_id=self.run_id, scale=scale.value)))
+
+    def environments_gone_further(self, series_id: int) -> list[int]:
+        statement = sa.select(streams.c.environment_id).where(
+            streams.c.environment_id.in_(self.environment_ids),
+            streams.c.series_id == series_id,
+            streams.c.last_rl_step > self.rl_step,
+        )
+        return [environment_id for (environment_id,) in read_rows(self.connection, statement)]
+
+    def twin_series(self, row: sa.Row[Any]) -> int:
+        identity = SeriesIdentity.from_row(row.metric, row.scale, row.labels)
+        twin = self.sibling.ids.series_ids(self.connection, [identity], bool(row.episodic)).item()
+        self.connection.execute(sa.update(series).where(series.c.id == twin).values(has_huge=row.has_huge))
+        return twin
+
+    def twin_environment_ids(self, ids: list[int]) -> list[int]:
+        names = [self.environment_names[i] for i in ids]
+        return self.sibling.ids.environment_ids(self.connection, names, create=True).tolist()
+
+    def twin_environment(self, environment_id: sa.ColumnElement[int], ids: list[int]) -> sa.ScalarSelect[int]:
+        """SQL for the twin of the environment in a column, which holds only these ids."""
+        self.twin_environment_ids(ids)
+        old, new = environments.alias(), environments.alias()
+        same_name = (old.c.id == environment_id, new.c.run_id == self.sibling.run_id, new.c.name == old.c.name)
+        return sa.select(new.c.id).where(*same_name).scalar_subquery()
