@@ -7,12 +7,12 @@ import sqlalchemy as sa
 
 from metrana.model.errors import MetranaStoreError
 from metrana.model.limits import MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
-from metrana.store.access import open_for_reading, open_for_writing
+from metrana.store.access import open_for_writing, open_in_any_format
 from metrana.store.databases.engine import database_at
 from metrana.store.formats.revisions import REVISIONS, revision_of
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.store.runs import housekeeping
-from metrana.store.runs.rows import RunRow
+from metrana.store.runs.deleting import purge_deleted_runs
 from metrana.write.calls.validation import check_name
 
 __all__ = ["delete_run", "reclaim_space", "rename_run", "upgrade"]
@@ -43,7 +43,9 @@ def rename_run(
         >>> metrana.rename_run("ppo-1", "baseline")
     """
     check_name("new_name", new_name, MAX_RUN_NAME_LENGTH)
-    with _family(run_name, store, project_name, workspace_name) as (connection, family):
+    _check_names(run_name, project_name, workspace_name)
+    with _existing(StoreLocation.of(store)) as engine, engine.begin() as connection:
+        family = housekeeping.lock_family(connection, run_name, project_name, workspace_name)
         housekeeping.rename_family(connection, family, new_name)
 
 
@@ -56,6 +58,9 @@ def delete_run(
     force: bool = False,
 ) -> list[str]:
     """Delete a run and its siblings for good.
+
+    They disappear at once, and their data is then removed a little at a time, so that hardly any free disk space is
+    needed. If that is interrupted, the next `delete_run` or `reclaim_space` finishes it.
 
     Args:
         run_name: The run.
@@ -72,8 +77,12 @@ def delete_run(
         >>> metrana.delete_run("ppo-1")
         ['ppo-1']
     """
-    with _family(run_name, store, project_name, workspace_name) as (connection, family):
-        housekeeping.delete_family(connection, family, force=force)
+    _check_names(run_name, project_name, workspace_name)
+    with _existing(StoreLocation.of(store)) as engine:
+        with engine.begin() as connection:
+            family = housekeeping.lock_family(connection, run_name, project_name, workspace_name)
+            housekeeping.hide_family(connection, family, force=force)
+        purge_deleted_runs(engine)
     return [member.name for member in family]
 
 
@@ -96,13 +105,14 @@ def reclaim_space(store: StoreLike = None) -> int:
     """
     location = StoreLocation.of(store)
     with _existing(location) as engine:
+        purge_deleted_runs(engine)
         return max(database_at(location).vacuum(engine, location), 0)
 
 
 def upgrade(store: StoreLike = None, *, progress: bool = False) -> bool:
     """Bring a store that an earlier version wrote to the current format. Stopped half-way, it changes nothing.
 
-    Reading needs no upgrade, and `init` does it by itself. Afterwards, earlier versions cannot open the store.
+    Logging to a store upgrades it too. Afterwards, earlier versions cannot open the store.
 
     Args:
         store: A SQLite path or a Postgres URL. The default is `$METRANA_URL`, else `./metrana.db`.
@@ -117,7 +127,7 @@ def upgrade(store: StoreLike = None, *, progress: bool = False) -> bool:
         False
     """
     location = StoreLocation.of(store)
-    engine = open_for_reading(location)
+    engine = open_in_any_format(location)
     with engine.connect() as connection:
         is_older = revision_of(connection) != REVISIONS[-1]
     engine.dispose()
@@ -128,7 +138,7 @@ def upgrade(store: StoreLike = None, *, progress: bool = False) -> bool:
 
 @contextmanager
 def _existing(location: StoreLocation) -> Iterator[sa.Engine]:
-    open_for_reading(location).dispose()  # a writer would create a mistyped store
+    open_in_any_format(location).dispose()  # a writer would create a mistyped store
     engine = open_for_writing(location)
     try:
         yield engine
@@ -138,10 +148,7 @@ def _existing(location: StoreLocation) -> Iterator[sa.Engine]:
         engine.dispose()
 
 
-@contextmanager
-def _family(name: str, store: StoreLike, project: str, workspace: str) -> Iterator[tuple[sa.Connection, list[RunRow]]]:
+def _check_names(name: str, project: str, workspace: str) -> None:
     check_name("run_name", name, 2 * MAX_RUN_NAME_LENGTH)  # a sibling's name is longer than its run's
     check_name("project_name", project, MAX_SCOPE_NAME_LENGTH)
     check_name("workspace_name", workspace, MAX_SCOPE_NAME_LENGTH)
-    with _existing(StoreLocation.of(store)) as engine, engine.begin() as connection:
-        yield connection, housekeeping.lock_family(connection, name, project, workspace)

@@ -139,7 +139,7 @@ class Source:
         for rows in _batches(keys, episode) if series else ():
             if series[0].identity.scale is Scale.EPISODE:
                 gatherer = Gatherer(self.scope.connection, keys[rows], episode[rows])
-                found = gatherer.results({one.id: one.column for one in series})
+                found = gatherer.results({one.id: one.column for one in series if one.column})
                 for column, one in enumerate(series):
                     values[rows, column], is_logged[rows, column] = found[one.id]
             else:

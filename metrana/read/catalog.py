@@ -44,21 +44,21 @@ class StoredSeries(NamedTuple):
 
 
 def stored_series(scope: Scope, *conditions: Expression) -> list[StoredSeries]:
-    return _read_series(scope, _all_series(scope.revision).where(*conditions))
+    return _read_series(scope, _all_series().where(*conditions))
 
 
 @cache
-def _all_series(revision: str) -> sa.Select[Any]:
+def _all_series() -> sa.Select[Any]:
     c = tables.series.c
     columns = (c.id, c.run_id, c.metric, c.scale, c.labels, c.episodic, c.has_huge, c.description)
-    return series_with_places(revision, *columns)
+    return series_with_places(*columns)
 
 
 @lru_cache(maxsize=64)
-def _series_among(revision: str, run_ids: tuple[int, ...], column: str, values: tuple[str, ...]) -> sa.Select[Any]:
+def _series_among(run_ids: tuple[int, ...], column: str, values: tuple[str, ...]) -> sa.Select[Any]:
     """Nearly every call begins with this statement, which takes longer to build than to run."""
     c = tables.series.c
-    return _all_series(revision).where(among_ids(c.run_id, run_ids), sa.or_(*(c[column] == one for one in values)))
+    return _all_series().where(among_ids(c.run_id, run_ids), sa.or_(*(c[column] == one for one in values)))
 
 
 def _read_series(scope: Scope, statement: sa.Select[Any]) -> list[StoredSeries]:
@@ -159,7 +159,7 @@ class Catalog:
 
     def _having(self, column: str, *values: str) -> list[StoredSeries]:
         scope = self._scope
-        statement = _series_among(scope.revision, self._run_ids, column, values)
+        statement = _series_among(self._run_ids, column, values)
         return list(scope.once(statement, lambda: _read_series(scope, statement)))
 
     def _accepts(self, selector: Selector, series: StoredSeries) -> bool:

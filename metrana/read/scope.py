@@ -30,7 +30,6 @@ class StoredRun(NamedTuple):
 @dataclass
 class Scope:
     connection: sa.Connection
-    revision: str  # the snapshot's format: an older store is read as it is
     workspace: str
     project: str
     max_series: int

@@ -16,11 +16,11 @@ from metrana.read.sql import runs as run_sql
 from metrana.server import limits
 from metrana.server.requests import InProject, InRun, Int64, Items
 from metrana.store import tables
-from metrana.store.access import open_for_reading
+from metrana.store.access import open_in_any_format
 from metrana.store.databases.expressions import among_ids, whole
 from metrana.store.formats.revisions import NoStoreError
 from metrana.store.traces import trace_reading
-from metrana.store.traces.trace_reading import EpisodeKey, has_tables
+from metrana.store.traces.trace_reading import EpisodeKey
 
 router = APIRouter()
 
@@ -57,7 +57,7 @@ def describe_store(body: Visit, request: Request) -> dict[str, Any]:
             return {"location": str(location), "exists": True, **_survey(scope, body.run)}
     except MetranaStoreError:
         try:
-            open_for_reading(location).dispose()
+            open_in_any_format(location).dispose()
         except NoStoreError:
             return {"location": str(location), "exists": False, "projects": [], "stamp": "", "run": None}
         raise
@@ -93,8 +93,6 @@ def _digest(rows: list[Any]) -> str:
 
 
 def _text_names(scope: Scope, run_id: int) -> list[str]:
-    if not has_tables(scope.revision):
-        return []
     c, environments = tables.texts.c, tables.environments.c
     of_run = c.environment_id.in_(sa.select(environments.id).where(environments.run_id == run_id))
     return sorted(set(scope.values(sa.select(c.metric).where(of_run).limit(_TEXTS_SAMPLED))))
@@ -134,7 +132,7 @@ def read_texts(body: OfEpisodes, request: Request) -> list[list[dict[str, Any]]]
         )
         for name, episode in body.episodes:
             texts = []
-            if name in ids and has_tables(scope.revision):
+            if name in ids:
                 own = c.environment_id == ids[name], c.evaluation == int(body.evaluation)
                 if episode is None:
                     episode = scope.values(sa.select(sa.func.min(c.episode)).where(*own))[0] or 0

@@ -46,11 +46,8 @@ def lengthen(elements: Floats, count: Ints, size: Ints) -> Floats:
     """The inverse of `shorten`."""
     if not (is_short := count < size).any():
         return elements
-    index, start, own_count = (
-        index_within_groups(size),
-        np.repeat(np.cumsum(count) - count, size),
-        np.repeat(count, size),
-    )
+    index, own_count = index_within_groups(size), np.repeat(count, size)
+    start = np.repeat(np.cumsum(count) - count, size)
     masked = np.flatnonzero(np.repeat(is_short & (count > 1), size))
     word, bit = np.divmod(index[masked], MASK_BITS)
     differs = np.zeros(len(index), dtype=np.int64)

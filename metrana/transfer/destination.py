@@ -17,7 +17,7 @@ from metrana.model.errors import MetranaRunAlreadyExistsError, MetranaStoreError
 from metrana.model.limits import MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
 from metrana.model.series import SeriesIdentity
 from metrana.store import tables
-from metrana.store.access import open_for_reading, open_for_writing
+from metrana.store.access import open_for_writing, open_in_any_format
 from metrana.store.formats.revisions import NoStoreError
 from metrana.store.location import StoreLocation
 from metrana.store.records.kind import DoesNotFitError
@@ -287,6 +287,6 @@ def _exists(location: StoreLocation) -> bool:
         # SQLite would apply a log that a deleted store has left behind to the draft.
         return any(os.path.lexists(f"{location.path}{suffix}") for suffix in ("", "-wal", "-journal"))
     with suppress(NoStoreError):
-        open_for_reading(location).dispose()
+        open_in_any_format(location).dispose()
         return True
     return False

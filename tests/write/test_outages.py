@@ -16,7 +16,7 @@ import pytest
 import sqlalchemy as sa
 
 import metrana
-from metrana.store.databases import writing_connection as database
+from metrana.store import writing_connection as database
 from metrana.store.location import StoreLocation
 from metrana.write.control import control_of
 from metrana.write.sending import outbox

@@ -44,7 +44,7 @@ def attribute(of: Gatherer, attributes: EnvironmentAttributes, path: str) -> Any
 
 def summaries(of: Gatherer, series: Mapping[SeriesSummary, StoredSeries]) -> tuple[dict[SeriesSummary, Any], int]:
     """Each of one EPISODE series, and the number of non-finite points that they skip."""
-    found, columns = of.results({one.id: one.column for one in series.values()}), {}
+    found, columns = of.results({one.id: one.column for one in series.values() if one.column}), {}
     for summary, one in series.items():
         values = found[one.id][0]
         shown = {SummaryFunction.COUNT: 1.0, SummaryFunction.STD: np.nan}.get(summary.function, values)

@@ -17,7 +17,6 @@ from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.value_lists import in_lists
-from metrana.store.traces.trace_reading import has_tables
 
 
 def texts(
@@ -29,7 +28,7 @@ def texts(
     """
     found: dict[tuple[str, str], dict[tuple[int, int], list[tuple[int, int, str]]]] = defaultdict(dict)
     pairs = np.array([environment_keys, episodes], dtype=np.int64)
-    for named in in_lists(*pairs) if has_tables(scope.revision) else ():
+    for named in in_lists(*pairs):
         row = alias_of(tables.texts)
         c = row.c
         own = [c.environment_id == named.c[0], c.episode == named.c[1], scope.dialect.among_texts(c.metric, wanted)]
@@ -59,13 +58,9 @@ def _shown(parts: list[tuple[int, int, str]]) -> str:
 
 
 def _warn_if_unknown(scope: Scope, metric: str, environments: Expression) -> None:
-    known: list[str] = []
-    if has_tables(scope.revision):
-        c = tables.texts.c
-        stored = sa.select(c.metric).where(
-            c.environment_id.in_(sa.select(tables.environments.c.id).where(environments))
-        )
-        if scope.rows(stored.where(c.metric == metric).limit(1)):
-            return
-        known = scope.values(stored.distinct())
+    c = tables.texts.c
+    stored = sa.select(c.metric).where(c.environment_id.in_(sa.select(tables.environments.c.id).where(environments)))
+    if scope.rows(stored.where(c.metric == metric).limit(1)):
+        return
+    known = scope.values(stored.distinct())
     scope.warn(NoMatchingSeriesWarning, f"no text {metric!r} was logged.{suggest(metric, known)}")

@@ -20,7 +20,7 @@ from metrana.store import tables
 from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, fenced, whole
 from metrana.store.databases.joins import join_in_order
-from metrana.store.episodes.attribute_search import Reader, version_search
+from metrana.store.episodes.attribute_search import Reader, VersionSearch
 from metrana.store.episodes.attribute_search import Value as Value
 from metrana.store.episodes.episode_search import is_evaluation
 from metrana.store.segments.searching import Changes
@@ -133,7 +133,7 @@ class EnvironmentAttributes(Attributes):
         self, scope: Scope, run_ids: list[int], environment_id: int | None = None, *, evaluation: bool | None = None
     ) -> None:
         kind = scope.evaluation if evaluation is None else evaluation
-        self.search = version_search(scope.connection, scope.revision, run_ids, environment_id, kind)
+        self.search = VersionSearch(scope.connection, run_ids, environment_id, kind)
         self._constants: dict[tuple[Expression, str], Value] = {}
         super().__init__(scope, tables.environments, self.search.chosen, _fields_for(scope.evaluation))
 

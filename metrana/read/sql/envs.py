@@ -69,7 +69,7 @@ def rows_at(scope: Scope, run: StoredRun, at: At, *, completed: bool = False) ->
         return rows.add_columns(active.c.current_episode).select_from(joined)
     low, high = ends_of(at)
     series_ids = None if scope.evaluation is None else [one.id for one in catalog.everything()]
-    current = highest_episode(scope.revision, of_kind, axis_of(at), high, completed=completed, series_ids=series_ids)
+    current = highest_episode(of_kind, axis_of(at), high, completed=completed, series_ids=series_ids)
     rows = rows.add_columns(current.label("current_episode"))
     return rows.where(current >= whole(low)) if isinstance(at, EpisodeRange) else rows
 

@@ -1,4 +1,4 @@
-"""The episodes of a run as rows, from the episodes table or, in format 0001, from the points."""
+"""The episodes of a run as rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,6 @@ from metrana.model.series import Scale
 from metrana.read.catalog import Catalog, StoredSeries
 from metrana.read.grid import Grid
 from metrana.read.scope import Scope, StoredRun
-from metrana.read.sql import pieces
 from metrana.read.sql.windows import EACH, EPISODE, Window, ends_of, ids_at, results_of
 from metrana.read.timeline import EpisodeRange, RLStepRange
 from metrana.store import tables
@@ -20,7 +19,6 @@ from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes import episode_search as search
-from metrana.store.episodes.first_tables import FIRST_FORMAT
 
 SPAN = ("first_rl_step", "last_rl_step")
 
@@ -54,8 +52,8 @@ class EpisodeRows:
 
     @property
     def are_stored(self) -> bool:
-        """Whether each is one episode of the table, and not derived from points or from two of them."""
-        return self.scope.revision != FIRST_FORMAT and self._shared is None
+        """Whether each is one episode of the table, and not a training episode merged with an evaluation episode."""
+        return self._shared is None
 
     def chosen(self, environments: sa.FromClause = tables.environments) -> list[Expression]:
         c = environments.c
@@ -118,13 +116,13 @@ class EpisodeRows:
         return Window({EPISODE: grid}, self.environment_ids)
 
     def select(self, names: Sequence[str] = SPAN, sample: float | None = None) -> sa.Select[Any]:
-        """`environment_key`, `environment_id`, `episode`, and these `Facts`. Format 0001 knows no `length`.
+        """`environment_key`, `environment_id`, `episode`, and these `Facts`.
 
         `sample` keeps about that share of the episodes, and the same ones each time.
         """
         if self.are_stored:
             return _united([one.where(*_sampled(one, sample)) for one in self._stored(names)])
-        spans = (self._of_points() if self.scope.revision == FIRST_FORMAT else self._of_both_kinds()).subquery()
+        spans = self._of_both_kinds().subquery()
         owner, c = tables.environments, spans.c
         facts = search.Facts(*(c[name] for name in search.Facts._fields))
         rows = sa.select(*_named(owner, c.episode, facts, names)).where(*self._exactly(c.episode, facts))
@@ -184,15 +182,6 @@ class EpisodeRows:
         if isinstance(self.x_range, EpisodeRange):
             return [episode.between(low, high)]
         return [facts.first_rl_step <= high, facts.last_rl_step >= low]
-
-    def _of_points(self) -> sa.Select[Any]:
-        names = ["environment_id", "episode", "rl_step", "last_rl_step"]
-        c = pieces.pieces(self.scope.dialect, self.series, self.window, names).c
-        span = sa.func.min(c.rl_step).label("first_rl_step"), sa.func.max(c.last_rl_step).label("last_rl_step")
-        grouped = sa.select(c.environment_id.label("environment_key"), c.episode, *span)
-        spans = grouped.group_by(c.environment_id, c.episode).subquery()
-        ended = self.ended_at(spans.c.environment_key, spans.c.episode)
-        return sa.select(spans, ended.label("ended_at"), sa.cast(sa.null(), sa.BigInteger).label("length"))
 
     def _of_both_kinds(self) -> sa.Select[Any]:
         x_range = self.x_range if isinstance(self.x_range, EpisodeRange) else None

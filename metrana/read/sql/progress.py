@@ -12,7 +12,6 @@ from metrana.store.segments.searching import highest_stepped_episode
 
 
 def highest_episode(
-    revision: str,
     environment: sa.FromClause,
     axis: str,
     limit: int,
@@ -28,7 +27,7 @@ def highest_episode(
     is_episode_scale = series.c.scale == Scale.EPISODE.value
     of_stream = sa.case(
         (stream.c[f"last_{axis}"] <= whole(limit), stream.c.last_episode),
-        (is_episode_scale, highest_ended_episode(revision, stream, axis, limit)),
+        (is_episode_scale, highest_ended_episode(stream, axis, limit)),
         else_=highest_stepped_episode(stream, axis, limit),
     )
     searched = (

@@ -17,10 +17,9 @@ from metrana.read.sql.summaries import pool_by
 from metrana.read.sql.windows import EACH, EPISODE, RL_STEP, Window, ids_at
 from metrana.store import tables
 from metrana.store.databases.aliases import alias_of
-from metrana.store.databases.expressions import Expression, among_ids, fenced, unindexed, whole
+from metrana.store.databases.expressions import Expression, among_ids, fenced, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.episode_search import ended_at, last_episode, shift
-from metrana.store.episodes.first_tables import FIRST_FORMAT
 from metrana.store.episodes.result_search import ResultSearch
 
 
@@ -84,7 +83,7 @@ def _are_plain_results(scope: Scope, series: Sequence[StoredSeries]) -> bool:
 def _of_results(series: Sequence[StoredSeries], function: SummaryFunction, axis: Axis) -> sa.Select[Any]:
     """As `_of_episodes`, but it reads the points straight through, beside the rows of their episodes."""
     owner, environment, row = map(alias_of, (tables.series, tables.environments, tables.episodes))
-    points = ResultSearch.where(lambda series_id: series_id == owner.c.id, first_format=False)
+    points = ResultSearch.where(lambda series_id: series_id == owner.c.id)
     c, own = points.c, (row.c.environment_id == environment.c.id, row.c.evaluation == whole(series[0].is_evaluation))
     joined = join_in_order(owner, environment, environment.c.run_id == owner.c.run_id)
     joined = join_in_order(joined, row, *own, row.c.first_result_at >= whole(0))
@@ -115,19 +114,6 @@ def _ended_at(scope: Scope, series: list[StoredSeries], cells: sa.Subquery) -> E
     """The RL step of each episode's earliest EPISODE point, at a cost that does not depend on the number of runs."""
     results = Catalog(scope, list({one.run_id for one in series}), [Scale.EPISODE]).everything()
     environment_id, episode = cells.c.environment_id, cells.c.episode
-    if scope.revision != FIRST_FORMAT:
-        kinds = sorted({one.is_evaluation for one in results}) or [False]
-        ends = [ended_at(environment_id, whole(kind), episode) for kind in kinds]
-        return (
-            ends[0] if len(ends) == 1 else scope.dialect.least(sa.func.coalesce(*ends), sa.func.coalesce(*ends[::-1]))
-        )
-    stream = alias_of(tables.streams)
-    points = ResultSearch.where(lambda series_id: series_id == stream.c.series_id, first_format=True)
-    return (
-        sa.select(sa.func.min(unindexed(points.c.rl_step), type_=sa.BigInteger))
-        .select_from(points.after(stream, points.c.environment_id == environment_id, points.c.episode == episode))
-        .where(stream.c.environment_id == environment_id)
-        .where(among_ids(unindexed(stream.c.series_id), [one.id for one in results]))
-        .correlate_except(stream, points.row)
-        .scalar_subquery()
-    )
+    kinds = sorted({one.is_evaluation for one in results}) or [False]
+    ends = [ended_at(environment_id, whole(kind), episode) for kind in kinds]
+    return ends[0] if len(ends) == 1 else scope.dialect.least(sa.func.coalesce(*ends), sa.func.coalesce(*ends[::-1]))

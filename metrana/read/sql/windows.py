@@ -34,7 +34,7 @@ def ids_at(series: Sequence[StoredSeries], scale: Scale) -> list[int]:
 
 def results_of(series: Sequence[StoredSeries]) -> ResultSearch:
     """A search for the points of those that are at the scale EPISODE."""
-    return ResultSearch.of({one.id: one.column for one in series if one.identity.scale is Scale.EPISODE})
+    return ResultSearch.of({one.id: one.column for one in series if one.column})
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ from metrana.store import tables
 from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.bulk import in_batches
 from metrana.store.databases.expressions import Expression, whole
-from metrana.store.traces.trace_reading import has_tables
 
 _TABLES = {"trace": tables.traces, "text": tables.texts, "video": tables.videos}
 
@@ -160,8 +159,8 @@ class TextTest(ContentTest):
         row, c = alias_of(tables.texts), tables.texts.c
         stored = sa.select().where(c.environment_id.in_(place.environments))
         named = stored.where(c.metric == self.name)
-        if not (has_tables(scope.revision) and scope.rows(named.add_columns(c.episode).limit(1))):
-            known = scope.values(stored.add_columns(c.metric).distinct()) if has_tables(scope.revision) else []
+        if not scope.rows(named.add_columns(c.episode).limit(1)):
+            known = scope.values(stored.add_columns(c.metric).distinct())
             scope.warn(NoMatchingSeriesWarning, f"no text {self.name!r} was logged.{suggest(self.name, known)}")
             return sa.false()
         return _any_row(scope, row, place, row.c.metric == self.name, self._passes(scope, row, named))
@@ -187,8 +186,6 @@ def _row_key(row: sa.FromClause) -> Expression:
 
 
 def _any_row(scope: Scope, row: sa.FromClause, place: PlacedLookup, *tests: Expression) -> Expression:
-    if not has_tables(scope.revision):
-        return sa.false()
     kind = [] if scope.evaluation is None else [row.c.evaluation == whole(int(scope.evaluation))]
     found = sa.exists().where(
         row.c.environment_id == place.environment_id, row.c.episode == place.episode, *kind, *tests

@@ -34,7 +34,7 @@ class EpisodeReader:
         if evaluation is not None and not isinstance(evaluation, bool | np.bool_):
             raise checks.wrong_type("evaluation", "True, False or None", evaluation)
         scope.evaluation = None if evaluation is None else bool(evaluation)
-        self._scope, self._has_tables = scope, trace_reading.has_tables(scope.revision)
+        self._scope = scope
         self.run = scope.run(run)
         self.environment = checks.text(environment, "environment")
         self._episode = checks.integer(episode, "episode")
@@ -43,7 +43,7 @@ class EpisodeReader:
     @cached_property
     def key(self) -> EpisodeKey:
         scope, place = self._scope, (self._environment_id, self._episode)
-        kinds = trace_reading.kinds_with_content(scope.connection, *place) if self._has_tables else set()
+        kinds = trace_reading.kinds_with_content(scope.connection, *place)
         if scope.evaluation not in kinds:
             kinds |= {evaluation for evaluation, _, _ in self._series}
         if not kinds or scope.evaluation not in (None, *kinds):
@@ -74,8 +74,6 @@ class EpisodeReader:
     def traces(self, wanted: bool | Iterable[str], **limits: Any) -> StoredTraces:
         """`wanted` says which have their values read: all, none, or those of some names, with or without labels."""
         key, names = self.key, set() if isinstance(wanted, bool) else set(checks.texts(wanted, "each of traces"))
-        if not self._has_tables:
-            return StoredTraces()
 
         def is_wanted(name: str) -> bool:
             return wanted is True or name in names or name.partition("{")[0] in names
@@ -87,10 +85,10 @@ class EpisodeReader:
         return found
 
     def texts(self) -> list[tuple[str, int | None, str]]:
-        return trace_reading.read_texts(self._scope.connection, self.key) if self._has_tables else []
+        return trace_reading.read_texts(self._scope.connection, self.key)
 
     def videos(self) -> list[StoredVideo]:
-        return list(trace_reading.list_videos(self._scope.connection, self.key)) if self._has_tables else []
+        return list(trace_reading.list_videos(self._scope.connection, self.key))
 
     @cached_property
     def _series(self) -> list[tuple[bool, SeriesIdentity, Found]]:

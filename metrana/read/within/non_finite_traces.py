@@ -10,7 +10,6 @@ from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
 from metrana.read.frames import dtypes, point_frames
 from metrana.read.scope import Scope, StoredRun
 from metrana.store import tables
-from metrana.store.traces.trace_reading import has_tables
 
 
 def non_finite_with_traces(scope: Scope, run: StoredRun, series: object, max_rows: int | None) -> pd.DataFrame:
@@ -19,7 +18,7 @@ def non_finite_with_traces(scope: Scope, run: StoredRun, series: object, max_row
     Within an RL step the traces come first, since they tend to hold the cause.
     """
     points = point_frames.non_finite(scope, run, series, max_rows)
-    if series is not None or not has_tables(scope.revision):
+    if series is not None:
         return points
     c, environments = tables.trace_faults.c, tables.environments.c
     place = environments.name, c.episode, c.env_step, c.rl_step, c.timestamp

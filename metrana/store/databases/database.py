@@ -10,6 +10,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.store.databases.dialects import Dialect
+from metrana.store.databases.expressions import Expression
 from metrana.store.location import StoreLocation
 
 Mode = Literal["read", "write", "create"]
@@ -68,6 +69,14 @@ class Database(ABC):
     @abstractmethod
     def vacuum(self, engine: sa.Engine, location: StoreLocation) -> int:
         """Rewrite the store without its unused space, and return the bytes freed."""
+
+    @abstractmethod
+    def stored_size(self, column: Expression) -> Expression:
+        """About how many bytes the column's value takes."""
+
+    @abstractmethod
+    def release_log(self, engine: sa.Engine) -> None:
+        """Between transactions: let the next one reuse the log's disk space, unless a reader still needs it."""
 
     # Many rows in few statements; `bulk.py` describes these.
 

@@ -2,6 +2,8 @@
 
 import os
 import weakref
+from collections.abc import Callable
+from pathlib import Path
 
 import sqlalchemy as sa
 
@@ -10,7 +12,9 @@ from metrana.store.databases.postgres_database import Postgres
 from metrana.store.databases.sqlite_database import Sqlite
 from metrana.store.location import StoreLocation
 
-_DATABASES: dict[str, Database] = {"sqlite": Sqlite(), "postgresql": Postgres()}
+_SQLITE = Sqlite()
+_DATABASES: dict[str, Database] = {"sqlite": _SQLITE, "postgresql": Postgres()}
+_READING_POOL = {"pool_size": 5, "max_overflow": 40}
 
 _engines: "weakref.WeakSet[sa.Engine]" = weakref.WeakSet()
 
@@ -25,8 +29,14 @@ def database_at(location: StoreLocation) -> Database:
 
 def new_engine(location: StoreLocation, mode: Mode) -> sa.Engine:
     """It does not connect yet. One that writes has a single connection."""
-    pool = {"pool_size": 5, "max_overflow": 40} if mode == "read" else {"pool_size": 1, "max_overflow": 0}
+    pool = _READING_POOL if mode == "read" else {"pool_size": 1, "max_overflow": 0}
     _engines.add(engine := database_at(location).engine(location, mode, pool))
+    return engine
+
+
+def new_engine_on_stand_in(location: StoreLocation, stand_in: Callable[[], Path]) -> sa.Engine:
+    """It reads another SQLite file in place of the store's, and asks which whenever the store has changed."""
+    _engines.add(engine := _SQLITE.engine(location, "read", _READING_POOL, stand_in))
     return engine
 
 

@@ -15,6 +15,7 @@ from metrana.model.errors import MetranaWarning
 from metrana.model.extras import needs_extra
 from metrana.store import tables
 from metrana.store.databases.database import Database, Mode, Rows, as_list, quoted
+from metrana.store.databases.expressions import Expression
 from metrana.store.databases.postgres_copy import encode_copy
 from metrana.store.databases.postgres_dialect import PostgresDialect
 from metrana.store.location import StoreLocation
@@ -123,6 +124,12 @@ class Postgres(Database):
                 connection.exec_driver_sql(f"SET LOCAL lock_timeout = '30s'; {rewrite}")
                 freed -= connection.execute(size).scalar_one()
         return freed
+
+    def stored_size(self, column: Expression) -> Expression:
+        return sa.func.pg_column_size(column)
+
+    def release_log(self, engine: sa.Engine) -> None:
+        """The server recycles its log by itself."""
 
     def insert_rows(self, connection: sa.Connection, table: sa.Table, rows: Rows, tail: str) -> None:
         head = f"INSERT INTO {table.name} ({quoted(table, rows)}) SELECT * FROM "

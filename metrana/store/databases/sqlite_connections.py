@@ -10,7 +10,8 @@ BUSY_TIMEOUT_SECS = 30.0
 
 
 class Connection(sqlite3.Connection):
-    frozen_at: object = None  # the state of a file that was opened as one that cannot change
+    # Set on a connection that will not see later changes to the store: the `file_state` for which it is true.
+    frozen_at: tuple[int, ...] | None = None
 
 
 def connect_writer(path: Path, on_network: bool, *, create: bool) -> Connection:
@@ -43,9 +44,17 @@ def connect_reader(path: Path, on_network: bool) -> Connection:
 
 
 def file_state(path: Path) -> tuple[int, ...]:
-    """When the file last changed, and the sizes of its log and its journal."""
+    """When the file, its log and its journal last changed; 0 for a log or a journal that holds nothing."""
     logs = [Path(f"{path.resolve()}{suffix}") for suffix in ("-wal", "-journal")]
-    return path.stat().st_mtime_ns, *(log.stat().st_size if log.exists() else 0 for log in logs)
+    return path.stat().st_mtime_ns, *map(_last_written, logs)
+
+
+def _last_written(log: Path) -> int:
+    try:
+        status = log.stat()
+    except FileNotFoundError:
+        return 0
+    return status.st_mtime_ns if status.st_size else 0
 
 
 def file_uri(path: PurePath) -> str:

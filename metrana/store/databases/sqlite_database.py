@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from metrana.model.errors import MetranaStoreError, MetranaWarning
 from metrana.store.databases import network
 from metrana.store.databases.database import ONLY_READS, Database, Mode, Rows, cause_of, quoted
+from metrana.store.databases.expressions import Expression
 from metrana.store.databases.joins import indexed_join
 from metrana.store.databases.sqlite_connections import Connection, connect_reader, connect_writer, file_state
 from metrana.store.databases.sqlite_dialect import SqliteDialect
@@ -32,7 +33,9 @@ class Sqlite(Database):
     dialect = SqliteDialect()
     holds_other_tables = False
 
-    def engine(self, location: StoreLocation, mode: Mode, pool: Mapping[str, int]) -> sa.Engine:
+    def engine(
+        self, location: StoreLocation, mode: Mode, pool: Mapping[str, int], stand_in: Callable[[], Path] | None = None
+    ) -> sa.Engine:
         path = _file(location)
         if sqlite3.sqlite_version_info < OLDEST_SQLITE:
             oldest = ".".join(map(str, OLDEST_SQLITE))
@@ -41,10 +44,18 @@ class Sqlite(Database):
             raise MetranaStoreError(f"{path} is a folder. A SQLite store is a file, such as {path / 'metrana.db'}.")
         if on_network := network.is_on_network(path):
             network.warn_once(path)
-        connect = connect_reader if mode == "read" else functools.partial(connect_writer, create=mode == "create")
-        engine = sa.create_engine(
-            "sqlite://", creator=lambda: connect(path, on_network), poolclass=sa.QueuePool, **pool
-        )
+
+        def connect() -> Connection:
+            if mode != "read":
+                return connect_writer(path, on_network, create=mode == "create")
+            state = file_state(path) if stand_in else None
+            if stand_in is None or (file := stand_in()) == path:
+                return connect_reader(path, on_network)
+            connection = connect_reader(file, on_network)
+            connection.frozen_at = state
+            return connection
+
+        engine = sa.create_engine("sqlite://", creator=connect, poolclass=sa.QueuePool, **pool)
 
         @sa.event.listens_for(engine, "begin")
         def begin(connection: sa.Connection) -> None:
@@ -131,6 +142,13 @@ class Sqlite(Database):
             except sqlite3.Error as error:
                 raise MetranaStoreError(f"cannot reclaim space in {location}, which is unchanged: {error}") from error
         return before - size()
+
+    def stored_size(self, column: Expression) -> Expression:
+        return sa.func.length(column)
+
+    def release_log(self, engine: sa.Engine) -> None:
+        with contextlib.closing(engine.raw_connection()) as connection:
+            connection.cursor().execute("PRAGMA wal_checkpoint(PASSIVE)")
 
     def insert_rows(self, connection: sa.Connection, table: sa.Table, rows: Rows, tail: str) -> None:
         # An error rolls the whole transaction back, so OR FAIL spares SQLite a journal for undoing the one statement.

@@ -1,6 +1,5 @@
-"""The versions of environments' attributes as SQL, from a store of any format."""
+"""The versions of environments' attributes as SQL."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,7 +13,6 @@ from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.bulk import in_batches
 from metrana.store.databases.expressions import Expression, among_ids, whole
 from metrana.store.databases.joins import join_in_order
-from metrana.store.episodes import first_tables
 
 _ROWS_PER_FETCH = 20_000
 
@@ -59,7 +57,15 @@ class Value(NamedTuple):
 Reader = Callable[[Value], Expression]
 
 
-class VersionSearch(ABC):
+class _Path(NamedTuple):
+    run_id: int
+    evaluation: int
+    number: int
+    kinds: int
+    last_episode: int
+
+
+class VersionSearch:
     """Finds the versions that hold in the environments of some runs, or in one of them.
 
     `evaluation` says which episodes are meant. Those of evaluation have the versions logged for evaluation, in an
@@ -73,56 +79,6 @@ class VersionSearch(ABC):
         owners = tables.environments.c
         self.chosen = among_ids(owners.run_id, run_ids) if environment_id is None else owners.id == environment_id
 
-    @abstractmethod
-    def kinds(self, path: str | None = None) -> set[tuple[str, str]]:
-        """Every (path, kind) that some version has, at one path or at all."""
-
-    @abstractmethod
-    def is_constant(self, path: str) -> bool:
-        """True only if, in each environment, all episodes have the same version."""
-
-    @abstractmethod
-    def versions(self, environment_id: Expression, path: str) -> tuple[sa.FromClause, list[Expression]]:
-        """An alias of the table, which has `episode`, and the conditions for one environment's versions at a path."""
-
-    @abstractmethod
-    def value(self, version: sa.FromClause) -> Value: ...
-
-    @abstractmethod
-    def packed(self, version: sa.FromClause) -> tuple[Expression, Expression, Expression]:
-        """The columns of a `PackedAttribute`. A number may have text although it needs none."""
-
-    @abstractmethod
-    def as_of(self, environment_id: Expression, path: str, episode: Expression, read: Reader) -> Expression:
-        """What `read` makes of the version that holds in an episode; NULL if none does."""
-
-    @abstractmethod
-    def begins_within(self, environment_id: Expression, path: str, after: Expression, last: Expression) -> Expression:
-        """Whether a version begins after one episode and by another."""
-
-    @abstractmethod
-    def overlapping(self, ranges: sa.FromClause, path: str) -> tuple[sa.FromClause, sa.FromClause]:
-        """For rows of (environment id, episode, episode), a join with the versions that hold there, and their alias."""
-
-    @abstractmethod
-    def all_at(self, environment_id: int, episode: int) -> dict[str, StoredAttribute]:
-        """What holds at each path in one episode."""
-
-    def strings(self, path: str) -> sa.Select[Any]:
-        version, own = self.versions(tables.environments.c.id, path)
-        value, joined = self.value(version), join_in_order(tables.environments, version, *own)
-        return sa.select(value.text_value).select_from(joined).where(self.chosen, value.kind == "string").distinct()
-
-
-class _Path(NamedTuple):
-    run_id: int
-    evaluation: int
-    number: int
-    kinds: int
-    last_episode: int
-
-
-class _Versions(VersionSearch):
     @cached_property
     def _paths(self) -> dict[str, list[_Path]]:
         c, found = tables.attribute_paths.c, dict[str, list[_Path]]()
@@ -133,6 +89,7 @@ class _Versions(VersionSearch):
         return found
 
     def kinds(self, path: str | None = None) -> set[tuple[str, str]]:
+        """Every (path, kind) that some version has, at one path or at all."""
         found = {
             (name, stored.number, kind)
             for name in (self._paths if path is None else [path])
@@ -148,6 +105,7 @@ class _Versions(VersionSearch):
         return {(name, str(KIND_NAMES[kind])) for name, _, kind in found}
 
     def is_constant(self, path: str) -> bool:
+        """True only if, in each environment, all episodes have the same version."""
         return not any(stored.last_episode for stored in self._paths.get(path, ()))
 
     def _number(self, environment_id: Expression, path: str) -> Expression:
@@ -171,6 +129,7 @@ class _Versions(VersionSearch):
         return sa.func.coalesce(own.limit(whole(1)).correlate_except(row).scalar_subquery(), numbers[1])
 
     def versions(self, environment_id: Expression, path: str) -> tuple[sa.FromClause, list[Expression]]:
+        """An alias of the table, which has `episode`, and the conditions for one environment's versions at a path."""
         row = alias_of(tables.attribute_versions)
         return row, [row.c.environment_id == environment_id, row.c.path_number == self._number(environment_id, path)]
 
@@ -186,6 +145,7 @@ class _Versions(VersionSearch):
         )
 
     def packed(self, version: sa.FromClause) -> tuple[Expression, Expression, Expression]:
+        """The columns of a `PackedAttribute`."""
         return version.c.kind, version.c.number, version.c.text
 
     def _holding(self, environment_id: Expression, path: str, episode: Expression) -> tuple[Any, sa.FromClause]:
@@ -194,14 +154,17 @@ class _Versions(VersionSearch):
         return search.select_from(version).limit(whole(1)).correlate_except(version), version
 
     def as_of(self, environment_id: Expression, path: str, episode: Expression, read: Reader) -> Expression:
+        """What `read` makes of the version that holds in an episode; NULL if none does."""
         search, version = self._holding(environment_id, path, episode)
         return search.add_columns(read(self.value(version))).scalar_subquery()
 
     def begins_within(self, environment_id: Expression, path: str, after: Expression, last: Expression) -> Expression:
+        """Whether a version begins after one episode and by another."""
         version, own = self.versions(environment_id, path)
         return sa.exists().where(*own, version.c.episode > after, version.c.episode <= last).correlate_except(version)
 
     def overlapping(self, ranges: sa.FromClause, path: str) -> tuple[sa.FromClause, sa.FromClause]:
+        """For rows of (environment id, episode, episode), a join with the versions that hold there, and their alias."""
         environment_id, low, high, *_ = ranges.c
         search, earlier = self._holding(environment_id, path, low)
         start = sa.func.coalesce(search.add_columns(earlier.c.episode).scalar_subquery(), low)
@@ -209,6 +172,7 @@ class _Versions(VersionSearch):
         return join_in_order(ranges, version, *own, version.c.episode >= start, version.c.episode <= high), version
 
     def all_at(self, environment_id: int, episode: int) -> dict[str, StoredAttribute]:
+        """What holds at each path in one episode."""
         named, row, other = (
             alias_of(tables.attribute_paths),
             alias_of(tables.attribute_versions),
@@ -229,89 +193,18 @@ class _Versions(VersionSearch):
             for path, since, *value in self._connection.execute(found.order_by(preferred_last))
         }
 
-
-class _FirstFormatVersions(VersionSearch):
-    def kinds(self, path: str | None = None) -> set[tuple[str, str]]:
-        row, owners = alias_of(first_tables.environment_attributes), tables.environments
-        own = row.c.environment_id == owners.c.id, sa.true() if path is None else row.c.path == path
-        found = sa.select(row.c.path, row.c.kind).select_from(join_in_order(owners, row, *own)).distinct()
-        found = found.where(self.chosen, row.c.kind.is_not(None), row.c.until_episode > row.c.episode)
-        return set(map(tuple, self._connection.execute(found)))
-
-    def is_constant(self, path: str) -> bool:
-        return False
-
-    def versions(self, environment_id: Expression, path: str) -> tuple[sa.FromClause, list[Expression]]:
-        row = alias_of(first_tables.environment_attributes)
-        return row, [row.c.environment_id == environment_id, row.c.path == path, row.c.until_episode > row.c.episode]
-
-    def value(self, version: sa.FromClause) -> Value:
-        return Value.of_row(version)
-
-    def packed(self, version: sa.FromClause) -> tuple[Expression, Expression, Expression]:
-        c = version.c
-        names = ((sa.literal(name), whole(kind)) for kind, name in enumerate(KIND_NAMES) if name)
-        number = sa.func.coalesce(c.float_value, sa.cast(c.int_value, sa.Double))
-        text = sa.func.coalesce(c.text_value, sa.cast(c.int_value, sa.Text))
-        return sa.case(*names, value=c.kind, else_=whole(kinds.UNSET)), number, text
-
-    def _ending_after(self, environment_id: Expression, path: str, episode: Expression) -> tuple[Any, sa.FromClause]:
-        """Only the first version that ends later can hold, so the search stops there."""
-        version, own = self.versions(environment_id, path)
-        search = sa.select().where(*own, version.c.until_episode > episode).order_by(version.c.until_episode)
-        return search.select_from(version).limit(whole(1)).correlate_except(version), version
-
-    def as_of(self, environment_id: Expression, path: str, episode: Expression, read: Reader) -> Expression:
-        search, version = self._ending_after(environment_id, path, episode)
-        return search.add_columns(sa.case((version.c.episode <= episode, read(self.value(version))))).scalar_subquery()
-
-    def begins_within(self, environment_id: Expression, path: str, after: Expression, last: Expression) -> Expression:
-        search, version = self._ending_after(environment_id, path, after)
-        following = sa.case((version.c.episode > after, version.c.episode), else_=version.c.until_episode)
-        return sa.func.coalesce(search.add_columns(following).scalar_subquery(), whole(tables.FOREVER)) <= last
-
-    def overlapping(self, ranges: sa.FromClause, path: str) -> tuple[sa.FromClause, sa.FromClause]:
-        environment_id, low, high, *_ = ranges.c
-        search, later = self._ending_after(environment_id, path, high)
-        version, own = self.versions(environment_id, path)
-        end = search.add_columns(later.c.until_episode).scalar_subquery()
-        ends = version.c.until_episode > low, version.c.until_episode <= end, version.c.episode <= high
-        return join_in_order(ranges, version, *own, *ends), version
-
-    def all_at(self, environment_id: int, episode: int) -> dict[str, StoredAttribute]:
-        row = first_tables.environment_attributes
-        holding = row.c.environment_id == environment_id, row.c.episode <= episode, row.c.until_episode > episode
-        found = self._connection.execute(sa.select(row.c.path, *Value.of_row(row)).where(*holding))
-        return {path: StoredAttribute(*value) for path, *value in found}
+    def strings(self, path: str) -> sa.Select[Any]:
+        version, own = self.versions(tables.environments.c.id, path)
+        value, joined = self.value(version), join_in_order(tables.environments, version, *own)
+        return sa.select(value.text_value).select_from(joined).where(self.chosen, value.kind == "string").distinct()
 
 
-def version_search(
-    connection: sa.Connection,
-    revision: str,
-    run_ids: Sequence[int],
-    environment_id: int | None = None,
-    evaluation: bool | None = None,
-) -> VersionSearch:
-    kind = _FirstFormatVersions if revision == first_tables.FIRST_FORMAT else _Versions
-    return kind(connection, run_ids, environment_id, evaluation)
-
-
-def every_version(
-    connection: sa.Connection, revision: str, run_id: int, evaluation: bool
-) -> Iterator[list[tuple[Any, ...]]]:
+def every_version(connection: sa.Connection, run_id: int, evaluation: bool) -> Iterator[list[tuple[Any, ...]]]:
     """A run's (environment, path, episode, until_episode, rl_step, logged_at, value), in batches.
 
     A version that was replaced ends where it begins, and comes before the one that replaced it.
     """
     owners = tables.environments
-    if revision == first_tables.FIRST_FORMAT:
-        c: Any = first_tables.environment_attributes.c
-        found = sa.select(owners.c.name, c.path, c.episode, c.until_episode, c.rl_step, c.logged_at)
-        found = found.add_columns(*(c[name] for name in Value._fields)).order_by(c.id)
-        found = found.where(c.environment_id == owners.c.id, owners.c.run_id == run_id, sa.literal(not evaluation))
-        for rows in in_batches(connection, found, _ROWS_PER_FETCH):
-            yield [(*row[:6], StoredAttribute(*row[6:])) for row in rows]
-        return
     named = tables.attribute_paths.c
     stored = sa.select(named.number, named.path, named.logged_since).filter_by(
         run_id=run_id, evaluation=int(evaluation)

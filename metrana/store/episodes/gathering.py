@@ -19,7 +19,7 @@ from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.attribute_search import VersionSearch
-from metrana.store.episodes.result_search import ResultColumn, ResultSearch, by_sheet
+from metrana.store.episodes.result_search import ResultColumn, by_sheet
 from metrana.store.episodes.value_lists import in_lists
 
 _WIDEST_GAP = 8  # episodes that nobody asked for, within a stretch
@@ -69,13 +69,10 @@ class Gatherer:
         columns = np.append(kinds, UNSET), np.array([*numbers, None], np.float64), np.array([*texts, None], object)
         return Packed(*(column[index] for column in columns))
 
-    def results(self, series: Mapping[int, ResultColumn | None]) -> dict[int, tuple[Floats, NDArray[np.bool_]]]:
+    def results(self, series: Mapping[int, ResultColumn]) -> dict[int, tuple[Floats, NDArray[np.bool_]]]:
         """For each series by id, its values, with NaN where it has none, and where it has one."""
         found = {}
-        for series_id in (series_id for series_id, column in series.items() if column is None):
-            places, values = self._fetch((_of_series(series_id, stretches) for stretches in self._stretches), 2)
-            found[series_id] = self._lined_up(np.array(places, dtype=np.int64), np.array(values, dtype=np.float64))
-        for sheet_id, slots in by_sheet({key: column for key, column in series.items() if column}).items():
+        for sheet_id, slots in by_sheet(series).items():
             statements = (_of_sheet(sheet_id, list(slots), stretches) for stretches in self._stretches)
             coded, *columns = self._fetch(statements, 1 + len(slots))
             at, masks = np.divmod(np.array(coded, dtype=np.int64), 1 << tables.SHEET_SLOTS)
@@ -112,12 +109,6 @@ def _place(stretches: sa.FromClause, episode: Expression) -> Expression:
 
 def _within(stretches: sa.FromClause, columns: Any) -> list[Expression]:
     return [columns.environment_id == stretches.c[0], columns.episode.between(stretches.c[1], stretches.c[2])]
-
-
-def _of_series(series_id: int, stretches: sa.FromClause) -> sa.Select[Any]:
-    search = ResultSearch.of({series_id: None})
-    found = sa.select(_place(stretches, search.c.episode), search.c.value)
-    return found.select_from(search.after(stretches, *_within(stretches, search.c)))
 
 
 def _of_sheet(sheet_id: int, slots: list[int], stretches: sa.FromClause) -> sa.Select[Any]:

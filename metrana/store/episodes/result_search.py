@@ -1,4 +1,4 @@
-"""EPISODE points as SQL, a row for each, from a store of any format."""
+"""EPISODE points as SQL, a row for each."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,11 +10,10 @@ from metrana.store import tables
 from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, is_finite, unindexed, whole
 from metrana.store.databases.joins import join_in_order
-from metrana.store.episodes import first_tables
 
 
 class ResultColumn(NamedTuple):
-    """Where a series has its values. In format 0001 none has such a place."""
+    """Where a series has its values."""
 
     sheet_id: int
     slot: int
@@ -37,25 +36,17 @@ class ResultSearch:
     place: tuple[sa.FromClause, Expression] | None = None  # the series' columns, where the statement looks them up
 
     @classmethod
-    def of(cls, series: Mapping[int, ResultColumn | None]) -> "ResultSearch":
+    def of(cls, series: Mapping[int, ResultColumn]) -> "ResultSearch":
         """For these series, by id."""
-        columns = [column for column in series.values() if column is not None]
-        if not series:
-            # Any table will do, and this one is in every format.
-            row = alias_of(tables.run_points)
-            return cls._over(row, (sa.false(),), row.c.series_id, row.c.value, row.c.step)
-        if len(columns) != 1:
-            return cls.where(lambda series_id: among_ids(series_id, series), first_format=not columns)
-        row, ((sheet_id, slot),) = alias_of(tables.results), columns
+        if len(series) != 1:
+            return cls.where(lambda series_id: among_ids(series_id, series))
+        row, ((sheet_id, slot),) = alias_of(tables.results), series.values()
         own = row.c.sheet_id == whole(sheet_id), _has_slot(row, whole(slot))
         return cls._over(row, own, unindexed(whole(*series)), row.c[f"value{slot}"])
 
     @classmethod
-    def where(cls, chosen: Callable[[Expression], Expression], *, first_format: bool) -> "ResultSearch":
+    def where(cls, chosen: Callable[[Expression], Expression]) -> "ResultSearch":
         """For the series whose id passes a test."""
-        if first_format:
-            row = alias_of(first_tables.episode_points)
-            return cls._over(row, (chosen(row.c.series_id),), row.c.series_id, row.c.value)
         row, place = alias_of(tables.results), alias_of(tables.result_columns)
         slots = ((whole(slot), row.c[f"value{slot}"]) for slot in range(tables.SHEET_SLOTS))
         value = sa.case(*slots, value=place.c.slot)
@@ -71,10 +62,9 @@ class ResultSearch:
         conditions: tuple[Expression, ...],
         series_id: Expression,
         value: Expression,
-        missing: Expression | None = None,
     ) -> "ResultSearch":
         names = ("environment_id", "episode", "rl_step", "timestamp", "bits")
-        plain = {name: row.c[name] if missing is None else row.c.get(name, missing) for name in names}
+        plain = {name: row.c[name] for name in names}
         return cls(_Columns(plain, series_id=series_id, value=value), row, conditions)
 
     def beside(self, column: ResultColumn) -> tuple[Expression, Expression]:
@@ -96,18 +86,14 @@ class ResultSearch:
         return sa.select().select_from(joined).where(chosen).correlate_except(self.row, place)
 
 
-def highest_ended_episode(revision: str, stream: sa.FromClause, axis: str, limit: int) -> Expression:
+def highest_ended_episode(stream: sa.FromClause, axis: str, limit: int) -> Expression:
     """The highest episode in which a stream has an EPISODE point at or before `limit` on the axis; else NULL."""
-    if revision == first_tables.FIRST_FORMAT:
-        row = alias_of(first_tables.episode_points)
-        own = [row.c.series_id == stream.c.series_id]
-    else:
-        row, place = alias_of(tables.results), alias_of(tables.result_columns)
-        sheet_id, slot = (
-            sa.select(column).where(place.c.series_id == stream.c.series_id).correlate_except(place).scalar_subquery()
-            for column in (place.c.sheet_id, place.c.slot)
-        )
-        own = [row.c.sheet_id == sheet_id, _has_slot(row, slot)]
+    row, place = alias_of(tables.results), alias_of(tables.result_columns)
+    sheet_id, slot = (
+        sa.select(column).where(place.c.series_id == stream.c.series_id).correlate_except(place).scalar_subquery()
+        for column in (place.c.sheet_id, place.c.slot)
+    )
+    own = [row.c.sheet_id == sheet_id, _has_slot(row, slot)]
     # The index by RL step would visit every environment's points.
     position = row.c.episode if axis == "episode" else unindexed(row.c.rl_step)
     search = sa.select(row.c.episode).where(*own, row.c.environment_id == stream.c.environment_id)
@@ -115,20 +101,16 @@ def highest_ended_episode(revision: str, stream: sa.FromClause, axis: str, limit
     return search.correlate_except(row).scalar_subquery()
 
 
-def result_places(connection: sa.Connection, revision: str, *conditions: Expression) -> dict[int, ResultColumn]:
+def result_places(connection: sa.Connection, *conditions: Expression) -> dict[int, ResultColumn]:
     """The columns of the series that pass these conditions."""
-    if revision == first_tables.FIRST_FORMAT:
-        return {}
     place = alias_of(tables.result_columns)
     joined = join_in_order(tables.series, place, place.c.series_id == tables.series.c.id)
     found = sa.select(place.c.series_id, place.c.sheet_id, place.c.slot).select_from(joined).where(*conditions)
     return {series_id: ResultColumn(*column) for series_id, *column in connection.execute(found)}
 
 
-def series_with_places(revision: str, *columns: Expression) -> sa.Select[Any]:
+def series_with_places(*columns: Expression) -> sa.Select[Any]:
     """These columns of series, then the two of a `ResultColumn`, which are NULL where a series has none."""
-    if revision == first_tables.FIRST_FORMAT:
-        return sa.select(*columns, sa.null().label("sheet_id"), sa.null().label("slot"))
     place = tables.result_columns.c
     own = place.series_id == tables.series.c.id
     return sa.select(*columns, *(sa.select(one).where(own).scalar_subquery() for one in (place.sheet_id, place.slot)))

@@ -7,7 +7,9 @@ from metrana.store.databases.engine import database_of
 from metrana.store.location import StoreLocation
 
 VERSION_TABLE = "mt_version"
-REVISIONS = ("0001", "0002")  # oldest first; kept here so that opening a current store need not import Alembic
+# Oldest first. They are listed here so that opening a current store need not import Alembic.
+REVISIONS = ("0001", "0002", "0003")
+FIRST_FORMAT = REVISIONS[0]
 
 
 class NoStoreError(MetranaStoreError):

@@ -22,7 +22,6 @@ from metrana.store.episodes.attribute_rows import (
     stored_columns,
 )
 from metrana.store.episodes.attribute_search import every_version
-from metrana.store.formats.revisions import revision_of
 from metrana.store.ids import RunIds, ids_in_run
 from metrana.store.names import Names, pick
 from metrana.store.records.contexts import RewindContext, WriteContext
@@ -75,7 +74,7 @@ class Grid(NamedTuple):
 
 
 class EnvironmentAttribute(NamedTuple):
-    """One version, as the first release spooled it."""
+    """One version on its own, as an import or a spooled batch of format 0001 gives it."""
 
     environment: str
     path: str
@@ -87,7 +86,7 @@ class EnvironmentAttribute(NamedTuple):
 
 
 def _read_part(evaluation: bool, connection: sa.Connection, run_id: int) -> Iterator[PartRows]:
-    for rows in every_version(connection, revision_of(connection), run_id, evaluation):
+    for rows in every_version(connection, run_id, evaluation):
         yield [dict(zip(_PART_COLUMNS, (*row[:5], *row[6], row[5]), strict=True)) for row in rows]
 
 

@@ -21,7 +21,7 @@ class Part(NamedTuple):
 
     name: str
     columns: Mapping[str, type]  # str, int, float, bool or bytes; any cell may be None
-    read: Callable[[sa.Connection, int], Iterator[PartRows]]  # a run's rows, from a store of any format
+    read: Callable[[sa.Connection, int], Iterator[PartRows]]  # a run's rows
     restore: Callable[[sa.Connection, int, PartRows], None]  # into a new run, before its points
 
 
@@ -35,9 +35,8 @@ def table_part(name: str, table: sa.Table, names: str, *, rows_per_batch: int = 
     owner = (table if "run_id" in table.c else environments).c.run_id
 
     def read(connection: sa.Connection, run_id: int) -> Iterator[PartRows]:
-        if sa.inspect(connection).has_table(table.name):  # an older format may lack it
-            for batch in in_batches(connection, statement.where(owner == run_id), rows_per_batch):
-                yield [row._asdict() for row in batch]
+        for batch in in_batches(connection, statement.where(owner == run_id), rows_per_batch):
+            yield [row._asdict() for row in batch]
 
     def restore(connection: sa.Connection, run_id: int, rows: PartRows) -> None:
         columns = {column: [row[column] for row in rows] for column in names.split()}

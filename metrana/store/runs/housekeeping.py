@@ -9,8 +9,9 @@ from metrana.model.errors import (
     suggest,
 )
 from metrana.store import tables
+from metrana.store.runs.deleting import hide_run
 from metrana.store.runs.enrolment import database_millis
-from metrana.store.runs.rows import RunRow, delete_run, find_run, select_run, update_run
+from metrana.store.runs.rows import RunRow, find_run, select_run, update_run
 from metrana.store.tables import runs
 
 
@@ -46,7 +47,7 @@ def rename_family(connection: sa.Connection, family: list[RunRow], new_name: str
             ) from None
 
 
-def delete_family(connection: sa.Connection, family: list[RunRow], *, force: bool) -> None:
+def hide_family(connection: sa.Connection, family: list[RunRow], *, force: bool) -> None:
     heard_since = database_millis(connection) - tables.CRASHED_AFTER_MILLIS
     for member in family:
         if not force and member.status == "running" and member.heartbeat_at >= heard_since:
@@ -54,4 +55,4 @@ def delete_family(connection: sa.Connection, family: list[RunRow], *, force: boo
                 f"the run {member.name!r} is still running. Stop it first, or pass force=True (--force)."
             )
     for member in family:
-        delete_run(connection, member.id)
+        hide_run(connection, member.id)

@@ -117,22 +117,3 @@ def latest_rl_step(connection: sa.Connection, run_id: int) -> int | None:
     return connection.scalar(
         sa.select(sa.func.max(environments.c.latest_rl_step)).where(environments.c.run_id == run_id)
     )
-
-
-def delete_run(connection: sa.Connection, run_id: int) -> None:
-    """Delete every row of a run. Its siblings stay. A writer that is still alive gets an error."""
-    select_run(connection, runs.c.id == run_id)
-    owners = {
-        "environment_id": sa.select(tables.environments.c.id).where(tables.environments.c.run_id == run_id),
-        "series_id": sa.select(tables.series.c.id).where(tables.series.c.run_id == run_id),
-        "sheet_id": sa.select(tables.result_columns.c.sheet_id).where(tables.result_columns.c.run_id == run_id),
-    }
-    for table in tables.metadata.tables.values():
-        # The first such column leads the table's key or index.
-        owner = next((column for column in table.c if column.name in owners), None)
-        if owner is not None and "run_id" not in table.c:
-            connection.execute(sa.delete(table).where(owner.in_(owners[owner.name])))
-    for table in tables.metadata.tables.values():
-        if "run_id" in table.c:
-            connection.execute(sa.delete(table).where(table.c.run_id == run_id))
-    connection.execute(sa.delete(runs).where(runs.c.id == run_id))

@@ -1,4 +1,4 @@
-"""A run's points of every scale, read back in bounded batches from a store of any format."""
+"""A run's points of every scale, read back in bounded batches."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,10 +8,8 @@ import sqlalchemy as sa
 
 from metrana.store import tables
 from metrana.store.databases.bulk import in_batches
-from metrana.store.episodes.first_tables import FIRST_FORMAT
 from metrana.store.episodes.result_rows import SLOT_BITS, SheetRows, stored_columns
 from metrana.store.episodes.result_search import ResultSearch, by_sheet, result_places
-from metrana.store.formats.revisions import revision_of
 from metrana.store.points import join_values
 from metrana.store.segments.reading import count_steps, iter_steps
 
@@ -24,7 +22,7 @@ _NAMES = {"series_id": "series", "environment_id": "environment", "env_step": "s
 
 
 def count_points(connection: sa.Connection, run_id: int) -> int:
-    search = _results_of(connection, tables.series.c.run_id == run_id)
+    search = _results_of(tables.series.c.run_id == run_id)
     plain = (
         sa.select().select_from(tables.run_points).where(_of_run(tables.run_points.c.series_id, run_id)),
         search.select(),
@@ -36,10 +34,7 @@ def count_points(connection: sa.Connection, run_id: int) -> int:
 def all_points(connection: sa.Connection, run_id: int) -> Iterator[PointColumns]:
     """Those of one series and environment come in order."""
     yield from _run_points(connection, _of_run(tables.run_points.c.series_id, run_id))
-    if revision_of(connection) == FIRST_FORMAT:
-        yield from _results(connection, _results_of(connection, tables.series.c.run_id == run_id))
-    else:
-        yield from _sheets(connection, run_id)
+    yield from _sheets(connection, run_id)
     for series_ids, points in iter_steps(connection, run_id):
         yield {"series": series_ids, **{_NAMES.get(name, name): column for name, column in points._asdict().items()}}
 
@@ -53,7 +48,7 @@ def stream_points(
         c = tables.run_points.c
         series_id = sa.select(tables.series.c.id).where(named).scalar_subquery()
         return _run_points(connection, c.series_id == series_id, c.step.between(first, last))
-    search = _results_of(connection, named)
+    search = _results_of(named)
     owner = sa.select(tables.environments.c.id).filter_by(run_id=run_id, name=environment).scalar_subquery()
     return _results(connection, search, search.c.environment_id == owner, search.c.episode.between(first, last))
 
@@ -62,11 +57,9 @@ def _of_run(series_id: sa.ColumnElement[int], run_id: int) -> sa.ColumnElement[b
     return series_id.in_(sa.select(tables.series.c.id).filter_by(run_id=run_id))
 
 
-def _results_of(connection: sa.Connection, which_series: sa.ColumnElement[bool]) -> ResultSearch:
+def _results_of(which_series: sa.ColumnElement[bool]) -> ResultSearch:
     ids = sa.select(tables.series.c.id).where(which_series)
-    return ResultSearch.where(
-        lambda series_id: series_id.in_(ids), first_format=revision_of(connection) == FIRST_FORMAT
-    )
+    return ResultSearch.where(lambda series_id: series_id.in_(ids))
 
 
 def _run_points(connection: sa.Connection, *where: sa.ColumnElement[bool]) -> Iterator[PointColumns]:
@@ -88,7 +81,7 @@ def _plain_points(connection: sa.Connection, rows: sa.Select[Any], c: Any, key: 
 
 def _sheets(connection: sa.Connection, run_id: int) -> Iterator[PointColumns]:
     """Series that share rows come together, so that a copy lets them share again."""
-    places = result_places(connection, revision_of(connection), tables.series.c.run_id == run_id)
+    places = result_places(connection, tables.series.c.run_id == run_id)
     for sheet_id, slots in by_sheet(places).items():
         statement = sa.select(*stored_columns(tables.results)).filter_by(sheet_id=sheet_id)
         for batch in in_batches(connection, statement.order_by(*tables.results.primary_key), _ROWS_PER_FETCH):

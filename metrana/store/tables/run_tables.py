@@ -27,6 +27,9 @@ runs = sa.Table(
     sqlite_autoincrement=True,
 )
 
+# Runs whose row has gone, and whose other rows are still to be removed.
+deleted_runs = sa.Table("mt_deleted_runs", metadata, column("run_id", Id, key=True))
+
 # When each tag was last added or removed, so that changes from many writers can arrive in any order.
 tag_changes = sa.Table(
     "mt_tag_changes",

@@ -1,4 +1,4 @@
-"""Traces, text and video. A store of format 0001 has none of these tables."""
+"""Traces, text and video."""
 
 from typing import Any
 

@@ -32,10 +32,6 @@ class EpisodeKey(NamedTuple):
         return of_episode & (c.evaluation == int(self.evaluation))
 
 
-def has_tables(revision: str) -> bool:
-    return revision != "0001"
-
-
 def kinds_with_content(connection: sa.Connection, environment_id: int, episode: int) -> set[bool]:
     """Whether training (False) or evaluation (True) has a trace, a text or a video there."""
     found = [

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from metrana.model.attributes import AttributeValue, decode_attribute
-from metrana.store.access import open_for_reading
+from metrana.store.access import open_in_any_format
 from metrana.store.formats.revisions import NoStoreError
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.store.runs import rows as runs
@@ -34,7 +34,7 @@ def find_run(
 ) -> RunState | None:
     """The run of this uid, or else of this name. None means that the name is free. Nothing is created or changed."""
     try:
-        engine = open_for_reading(StoreLocation.of(store))
+        engine = open_in_any_format(StoreLocation.of(store))
     except NoStoreError:
         return None
     try:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from metrana.model.errors import MetranaStoreError
-from metrana.store.access import open_for_reading
+from metrana.store.access import open_in_any_format
 from metrana.store.databases.database import cause_of
 from metrana.store.databases.sqlite_connections import BUSY_TIMEOUT_SECS
 from metrana.store.location import StoreLike, StoreLocation
@@ -39,7 +39,7 @@ class _CautiousLink(DirectLink):
     """Looks before it writes, since writing upgrades an older store."""
 
     def __init__(self, location: StoreLocation) -> None:
-        self._reader = open_for_reading(location)
+        self._reader = open_in_any_format(location)
         super().__init__(location)
 
     def deliver(self, envelope: Envelope, batch: Batch, *, late: bool, patience: float) -> Receipt:

@@ -1,0 +1,5 @@
+"""Traces."""
+
+
+def upgrade() -> None:
+    pass
