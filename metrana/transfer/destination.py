@@ -21,7 +21,8 @@ from metrana.store.access import open_for_writing, open_in_any_format
 from metrana.store.formats.revisions import NoStoreError
 from metrana.store.location import StoreLocation
 from metrana.store.records.kind import DoesNotFitError
-from metrana.store.runs.housekeeping import delete_family, lock_family
+from metrana.store.runs.deleting import purge_deleted_runs
+from metrana.store.runs.housekeeping import hide_family, lock_family
 from metrana.store.runs.importing import RunImport
 from metrana.store.runs.rows import RunRow, create_run, find_run, update_run
 from metrana.store.runs.stored_points import count_points, stream_points
@@ -129,7 +130,7 @@ class Destination:
             return run
         # A copy of a run that is still going looks alive, but nothing has ever logged to it.
         has_writers = self._connection.scalar(sa.select(sa.exists().where(tables.writers.c.run_id == run.id)))
-        delete_family(self._connection, lock_family(self._connection, name, **self._scope), force=not has_writers)
+        hide_family(self._connection, lock_family(self._connection, name, **self._scope), force=not has_writers)
         return None
 
     def _taken(self, name: str, fact: str, way_out: str) -> MetranaRunAlreadyExistsError:
@@ -248,10 +249,13 @@ def open_destination(location: StoreLocation, workspace: str, project: str, repl
     """Commits everything at the end, or nothing."""
     check_name("workspace_name", workspace, MAX_SCOPE_NAME_LENGTH)
     check_name("project_name", project, MAX_SCOPE_NAME_LENGTH)
-    with transaction(open_for_writing(location), location) as connection:
+    with transaction(engine := open_for_writing(location), location) as connection:
         destination = Destination(connection, workspace, project, replace)
         yield destination
         destination.finish_targets()
+    if replace:
+        purge_deleted_runs(engine)
+        engine.dispose()
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from metrana.store.formats.revisions import REVISIONS
 from tests.support.postgres import PostgresServer, find_programs
 
 FOLDER = Path(__file__).with_name("formats")
+RELEASED = sorted(path.name.partition(".")[0] for path in FOLDER.glob("????.sqlite.gz"))
 REWARDS = [0.1, -0.0, math.inf, math.nan, 1e308, *range(95)]
 OBSERVATIONS = np.array([[1, 2, 3], [4, 5, 6]], dtype=np.float16)
 

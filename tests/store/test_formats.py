@@ -10,7 +10,7 @@ import metrana
 from metrana.query import EpisodeRange, QueryClient, RLStepRange
 from metrana.store import tables
 from metrana.store.formats import revisions as schema
-from tests.store.released_formats import OBSERVATIONS, REWARDS, restore
+from tests.store.released_formats import OBSERVATIONS, RELEASED, REWARDS, restore
 
 REWARD = "reward(scale=ENVIRONMENT_STEP)"
 
@@ -27,7 +27,7 @@ def test_the_listed_revisions_are_the_migrations():
     assert [script.revision for script in scripts.walk_revisions()][::-1] == list(schema.REVISIONS)
 
 
-@pytest.mark.parametrize("revision", schema.REVISIONS)
+@pytest.mark.parametrize("revision", RELEASED)
 def test_a_released_store_opens_whole_and_takes_more(revision, store):
     restore(revision, store)
 
@@ -55,7 +55,7 @@ def test_a_released_store_opens_whole_and_takes_more(revision, store):
         ]
 
 
-@pytest.mark.parametrize("revision", schema.REVISIONS[1:])
+@pytest.mark.parametrize("revision", RELEASED[1:])
 def test_a_released_stores_traces_and_text_open(revision, store):
     restore(revision, store)
     with QueryClient(store) as client:
