@@ -17,7 +17,7 @@ from metrana.read.sql import runs as run_sql
 from metrana.read.sql.attributes import LATEST, EnvironmentAttributes, Value
 from metrana.store import tables
 from metrana.store.databases.expressions import among_ids
-from metrana.store.episodes.attribute_search import version_search
+from metrana.store.episodes.attribute_search import VersionSearch
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ def _logged_in(scope: Scope, series: list[StoredSeries], environment_ids: list[i
 def attributes_at(scope: Scope, environment_id: int, episode: object, wanted: object) -> dict[str, AttributeValue]:
     moment = LATEST if episode is None else checks.integer(episode, "episode")
     run_id = scope.values(sa.select(tables.environments.c.run_id).where(tables.environments.c.id == environment_id))
-    search = version_search(scope.connection, scope.revision, run_id, environment_id, scope.evaluation)
+    search = VersionSearch(scope.connection, run_id, environment_id, scope.evaluation)
     return _decoded([(path, *value) for path, value in search.all_at(environment_id, moment).items()], wanted)
 
 

@@ -53,9 +53,9 @@ class Reader:
         evaluation, database = self.evaluation_or_default(evaluation), database_at(self.location)
         try:
             with self.engine.connect() as connection, database.time_limit(connection, self.timeout_secs):
+                revision_of(connection)  # refuses a newer format, and keeps an upgrade waiting
                 yield Scope(
                     connection=connection,
-                    revision=revision_of(connection),
                     workspace=self.workspace,
                     project=project,
                     max_series=self.max_series,

@@ -11,7 +11,6 @@ from metrana.store import tables
 from metrana.store.access import open_for_writing
 from metrana.store.location import StoreLocation
 from metrana.store.runs import rows as runs
-from metrana.store.runs.deleting import hide_run
 from metrana.write.calls.attribute_calls import log_environment_attributes
 from metrana.write.control import control_of
 from metrana.write.sending.relay import RelayServer
@@ -202,7 +201,7 @@ def test_deleting_a_run_leaves_no_row_and_stops_its_writer(store):
     control_of(run).describe("loss", "text")
     run.flush()
 
-    change_run(store, hide_run)
+    metrana.delete_run("run", store=store, force=True)
 
     with reading(store) as connection:
         kept = [table for table in tables.metadata.tables.values() if connection.execute(sa.select(table)).first()]
