@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 import metrana
+from metrana.query import QueryClient
 from tests.write.processes import run_script
 from tests.write.stored import Stored
 
@@ -71,38 +72,75 @@ def test_every_way_to_give_the_same_ids_means_the_same_environments(run, file):
 
 
 def test_an_odd_entry_is_named_and_costs_nothing_else(run, file):
-    with pytest.warns(metrana.MetranaWarning, match=r"left out 'phase' \(str\), 'lr' \(NoneType\)") as caught:
-        run.log({"loss": 0.5, "phase": "train", "lr": None})
+    with pytest.warns(metrana.MetranaWarning, match=r"left out 'lr' \(NoneType\)") as caught:
+        run.log({"loss": 0.5, "lr": None})
     assert caught[0].filename == __file__
-    with pytest.warns(metrana.MetranaWarning, match="left out 'weights'"):
-        run.log({"loss": 0.25, "weights": np.ones((2, 2))})
+    with pytest.warns(metrana.MetranaWarning, match="left out 'weights'") as caught:
+        metrana.log({"loss": 0.25, "weights": np.ones((101, 100))})
+    assert caught[0].filename == __file__
+    with pytest.warns(metrana.MetranaWarning, match="left out 'matrix'"):
+        run.log({"loss": [0.125], "matrix": np.ones((2, 2))})
     with pytest.warns(metrana.MetranaWarning, match="left out 'bad'"):
         run.log_rl_environment_step({"r": 1, "bad": "x"}, None, 0, episode=0)
     found = stored(run, file)
-    assert (found.points, found.values(), len(found.series)) == ({"loss": {0: 0.5, 1: 0.25}}, [1], 2)
+    assert (found.points, found.values(), len(found.series)) == ({"loss": {0: 0.5, 1: 0.25, 2: 0.125}}, [1], 2)
 
 
-def test_a_vector_that_spills_over_later_steps_is_stored_with_a_warning(run, file):
-    with pytest.warns(metrana.MetranaWarning, match="'std' is an array"):
-        run.log({"loss": 0.5, "std": [1, 2, 3]}, step=0)
-    run.log("alone", [1, 2], step=0)
-    with pytest.warns(metrana.MetranaWarning, match="'alone' is an array"):
-        run.log("alone", [3, 4], step=1)
-    with pytest.warns(metrana.MetranaWarning, match="'action' is an array"):
-        run.log_rl_environment_step({"r": 1, "action": [0.1, 0.2]}, None, 0, episode=0)
-    for step in (0, 2):
-        run.log({"a": [1, 2], "b": [3, 4]}, step=step)
-    found = stored(run, file)
-    assert (found.points["std"], found.points["alone"]) == ({0: 1, 1: 2, 2: 3}, {0: 1, 1: 3, 2: 4})
+def test_text_in_a_mapping_becomes_a_run_attribute(run, file):
+    run.log({"loss": 0.5, "phase": "warm-up", "db": {"password": "hunter2", "url": "postgresql://u:hunter2@h/d"}})
+    run.log({"phase": "main"})
+    run.log("policy", {"mode": "greedy"}, labels={"agent": "red"}, evaluation=True)
+    with pytest.warns(metrana.MetranaWarning, match="left out 'sys/status'"):
+        run.log({"sys": {"status": "failed"}})
+    with pytest.raises(metrana.MetranaValidationError):
+        run.log({"phase": "refused", "loss": [1, 2]}, step=[0, 1, 2])
+    assert stored(run, file).points == {"loss": {0: 0.5}}
+    attributes = QueryClient(file).list_run_attributes("run")
+    assert {path: text for path, text in attributes.items() if not path.startswith("sys/")} == {
+        "phase": "main",
+        "db/password": "***",
+        "db/url": "postgresql://u:***@h/d",
+        "policy/mode{agent=red,evaluation=true}": "greedy",
+    }
 
 
-def test_a_timestamp_in_seconds_is_stored_with_a_warning(run, file):
-    for timestamp in (1_800_000_000.5, 1_800_000_000, [1_800_000_000], 12.5):
-        with pytest.warns(metrana.MetranaWarning, match="looks like seconds"):
-            run.log_rl_environment_step("r", [1], 0, episode=0, timestamp=timestamp)
+def test_an_array_beside_a_scalar_is_a_vector_at_one_step(run, file):
+    run.log({"loss": 0.5, "std": [1, 2], "kl": np.array([7]), "none": []}, step=0)
+    run.log({"loss": np.float32(0.25), "std": np.array([3, 4]), "w": [[5], [6]]})
+    with pytest.raises(metrana.MetranaValidationError, match="two values for 'std/1'"):
+        run.log({"std/1": 0, "std": [1, 2]})
+    assert stored(run, file).points == {
+        "loss": {0: 0.5, 1: 0.25},
+        "std/0": {0: 1, 1: 3},
+        "std/1": {0: 2, 1: 4},
+        "kl": {0: 7},
+        "w/0/0": {0: 5},
+        "w/1/0": {0: 6},
+    }
+
+
+def test_an_array_that_partly_overlaps_the_last_is_refused(run, file):
+    run.log("x", [1, 2, 3], step=4)
+    for values, step in (([0, 0, 0], 5), ([0, 0, 0], 3), ([0, 0], 5), ([0, 0], 4)):
+        with pytest.raises(metrana.MetranaValidationError, match="partly overlap the previous call's steps 4 to 6"):
+            run.log({"other": [0, 0], "x": values}, step=step)
+    run.log("x", [4, 5, 6], step=4)
+    assert stored(run, file).points == {"x": {4: 4, 5: 5, 6: 6}}
+    run.log("x", [4, 5, 6, 7], step=4)  # a history that has grown
+    run.log("x", [8, 9], step=8)
+    run.log("x", [-9, -10], step=[9, 10])
+    assert stored(run, file).points == {"x": {4: 4, 5: 5, 6: 6, 7: 7, 8: 8, 9: -9, 10: -10}}
+
+
+def test_a_timestamp_may_count_seconds(run, file):
+    for timestamp in (1_800_000_000.5, 1_800_000_001, [1_800_000_002], np.int32(1_800_000_003), 1_800_000_004_000):
+        run.log_rl_environment_step("r", [1], 0, episode=0, timestamp=timestamp)
+    with pytest.warns(metrana.MetranaWarning, match="time.monotonic"):
+        run.log("fine", 1, timestamp=12.5)
     for timestamp in (time.time() * 1000, datetime(1970, 1, 20), pd.Timestamp.now(), 5):
         run.log("fine", 1, timestamp=timestamp)
-    assert stored(run, file).timestamps["r", "default"] == [1_800_000_000] * 3 + [12]
+    millis = [1_800_000_000_000 + offset for offset in (500, 1000, 2000, 3000, 4000)]
+    assert stored(run, file).timestamps["r", "default"] == millis
 
 
 def test_running_an_init_cell_again_says_how_to_go_on_and_the_advice_works(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""`log`: run-level points."""
+"""`log`: the points of a run as a whole, such as a loss."""
 
 from array import array
 from collections import defaultdict
@@ -7,167 +7,224 @@ from typing import Any
 
 import numpy as np
 
+from metrana.model.arrays import Ints
+from metrana.model.attributes import StoredAttribute
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_POSITION
+from metrana.model.passwords import HIDDEN, names_a_password
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.records.kind import ENTRY_WEIGHT
 from metrana.store.records.run_points import RunPoints
-from metrana.write.calls.buffer import column_bytes, pack_float, pack_int
+from metrana.write.calls.attribute_calls import log_run_attributes
+from metrana.write.calls.buffer import column_bytes, pack_int
+from metrana.write.calls.flattening import flatten_attributes
 from metrana.write.calls.state import Calls
 from metrana.write.calls.validation import (
+    CheckedLabels,
     as_positions,
     as_timestamps,
     as_values,
+    check_labels,
+    check_name,
     check_shape,
     named_values,
-    series_identity,
-    warn_caller,
+    split_vectors,
+    warn_left_out,
 )
+
+_NO_STEPS = range(0)
 
 
 class RunSeries:
-    """A run-level series, with its highest point."""
+    """A run-level series, with its highest point so far."""
 
     def __init__(self, identity: SeriesIdentity, number: int) -> None:
         self.identity = identity
         self.number_bytes = pack_int(number)
         self.step = -1
         self.value: float | None = None
-        self.resumed = False
-        self.spilt_over = range(0)  # the later steps of the last array that was given only its first
+        self.has_read_store = False  # whether `step` takes in what earlier writers stored
+        self.last_array_steps = _NO_STEPS  # if the last call gave an array without a step for each value
 
-    def reach(self, step: int, value: float) -> None:
+    def note_call(self, step: int, value: float, array_steps: range = _NO_STEPS) -> None:
+        """Take in a call's highest point."""
+        self.last_array_steps = array_steps
         if step >= self.step:
             self.step, self.value = step, value
 
 
-_Named = list[tuple[RunSeries, Any]]
-
-
-class _Known:
+class _SeriesByName:
     def __init__(self) -> None:
-        self.by_identity: dict[SeriesIdentity, RunSeries] = {}
-        self.by_arguments: dict[Any, dict[str, RunSeries]] = defaultdict(dict)  # by the labels, then by the name
+        self.by_labels: dict[CheckedLabels, dict[str, RunSeries]] = defaultdict(dict)
 
 
 def log_run_points(
-    calls: Calls, metric_name: Any, value: Any, step: Any, labels: Any, evaluation: Any, timestamp: Any, own_step: bool
+    calls: Calls,
+    metric_name: object,
+    value: object,
+    step: object,
+    labels: object,
+    evaluation: object,
+    timestamp: object,
+    step_is_rl_step: bool,
 ) -> None:
-    given_step = None if step is None else as_positions("step", step)
+    """A rewind judges the points by their own step if `step_is_rl_step`, and else by the highest RL step so far."""
+    steps = None if step is None else as_positions("step", step)
     logged_at = calls.now()
-    now = (logged_at - calls.clock_offset) // 1000 if timestamp is None else as_timestamps(timestamp)
-    given = named_values(metric_name, value)
-    series_named = _run_series(calls, [name for name, _ in given], labels, evaluation)
-    named: _Named = [
-        (series, one if type(one) is float else as_values(name, one))
-        for series, (name, one) in zip(series_named, given, strict=True)
-    ]
-    if step is None:
-        _resume(calls, series_named)
-    if isinstance(now, int) and not isinstance(given_step, np.ndarray):
-        if all(type(one) is float or not one.ndim for _, one in named):
-            _log_scalars(calls, named, given_step, now, logged_at, own_step)
-            return
-        if isinstance(metric_name, Mapping) or isinstance(value, Mapping):
-            named = _without_tables(named)
-        _warn_of_spills(named, given_step)
-    entries, reached = [], []
-    for series, values in named:
-        shape = () if type(values) is float else values.shape
-        if len(shape) > 1:
-            name = series.identity.metric
+    times = (logged_at - calls.clock_offset) // 1000 if timestamp is None else as_timestamps(timestamp)
+    checked_labels = () if labels is None and evaluation is None else check_labels(labels, evaluation)
+    rl_step = None if step_is_rl_step else calls.highest_rl_step
+    texts: dict[str, str] = {}
+    named = named_values(metric_name, value, texts)
+    values = [given if type(given) is float else as_values(name, given) for name, given in named]
+    is_scalars = _are_scalars(values)
+    has_one_step = isinstance(times, int) and not isinstance(steps, np.ndarray)
+    if not is_scalars and has_one_step and (isinstance(metric_name, Mapping) or isinstance(value, Mapping)):
+        named = _without_matrices(split_vectors(named))
+        is_scalars = _are_scalars(values := [given for _, given in named])
+    attributes = _text_attributes(texts, checked_labels) if texts else None
+    series = _series_named(calls, [name for name, _ in named], checked_labels)
+    if steps is None:
+        _read_highest_points(calls, series)
+    if is_scalars and isinstance(times, int) and not isinstance(steps, np.ndarray):
+        _log_scalars(calls, series, values, steps, rl_step, times, logged_at)
+    else:
+        _log_arrays(calls, series, values, steps, rl_step, times, logged_at)
+    if attributes:
+        log_run_attributes(calls, attributes)
+
+
+def _are_scalars(values: list[Any]) -> bool:
+    return all(type(value) is float or not value.ndim for value in values)
+
+
+def _log_scalars(
+    calls: Calls,
+    series: list[RunSeries],
+    values: list[Any],
+    step: int | None,
+    rl_step: int | None,
+    time: int,
+    logged_at: int,
+) -> None:
+    """The usual call, which takes one entry of the buffer however many series it names."""
+    if not (count := len(series)):
+        return
+    steps = [one.step + 1 for one in series] if step is None else [step] * count
+    if (highest := max(steps)) > MAX_POSITION:
+        raise _past_last_step(series[steps.index(highest)])
+    floats = list(map(float, values))
+    for one, its_step, value in zip(series, steps, floats, strict=True):
+        one.note_call(its_step, value)
+    numbers, step_bytes = b"".join([one.number_bytes for one in series]), array("q", steps).tobytes()
+    rl_steps = step_bytes if rl_step is None else pack_int(rl_step) * count
+    times = pack_int(time) * count, pack_int(logged_at) * count
+    calls.add([(RunPoints, ENTRY_WEIGHT + count, numbers, step_bytes, rl_steps, *times, array("d", floats).tobytes())])
+
+
+def _log_arrays(
+    calls: Calls,
+    series: list[RunSeries],
+    values: list[Any],
+    step: int | Ints | None,
+    rl_step: int | None,
+    time: int | Ints,
+    logged_at: int,
+) -> None:
+    """Each array holds the values of several steps."""
+    entries, highest_points = [], []
+    for one, given in zip(series, values, strict=True):
+        if len(shape := np.shape(given)) > 1:
+            name = one.identity.metric
             raise MetranaValidationError(f"the value of {name!r} has shape {list(shape)}; it must be a scalar or 1-D")
-        check_shape("step", given_step, shape, "one for each value")
-        check_shape("timestamp", now, shape, "one for each value")
-        steps: Any = series.step + 1 if given_step is None else given_step
-        if not shape:
-            count, highest, data = 1, (steps, float(values)), pack_float(values)
-        elif count := shape[0]:
-            steps = np.arange(steps, steps + count) if isinstance(steps, int) else steps
-            at = count - 1 - int(steps[::-1].argmax())
-            highest, data = (int(steps[at]), float(values[at])), values.tobytes()
-        else:
+        check_shape("step", step, shape, "one for each value")
+        check_shape("timestamp", time, shape, "one for each value")
+        if not (count := len(points := np.atleast_1d(given))):
             continue
-        if highest[0] > MAX_POSITION:
-            raise MetranaValidationError(f"step of {series.identity.key!r} would pass 2**53")
-        step_bytes = column_bytes(steps, count)
-        by = step_bytes if own_step or calls.highest_rl_step is None else pack_int(calls.highest_rl_step) * count
-        times = column_bytes(now, count), pack_int(logged_at) * count
-        entries.append((RunPoints, ENTRY_WEIGHT + count, series.number_bytes * count, step_bytes, by, *times, data))
-        reached.append((series, highest))
-    for series, highest in reached:
-        series.reach(*highest)
+        if isinstance(step, np.ndarray):
+            steps, consecutive = step, _NO_STEPS
+        else:
+            first = one.step + 1 if step is None else step
+            steps, consecutive = np.arange(first, first + count), range(first, first + count)
+            _refuse_partial_overlap(one, consecutive)
+        last = count - 1 - int(steps[::-1].argmax())  # of two values at the highest step, the later is kept
+        if steps[last] > MAX_POSITION:
+            raise _past_last_step(one)
+        step_bytes = steps.tobytes()
+        rl_steps = step_bytes if rl_step is None else pack_int(rl_step) * count
+        columns = step_bytes, rl_steps, column_bytes(time, count), pack_int(logged_at) * count, points.tobytes()
+        entries.append((RunPoints, ENTRY_WEIGHT + count, one.number_bytes * count, *columns))
+        highest_points.append((one, int(steps[last]), float(points[last]), consecutive))
+    for one, highest_step, value, consecutive in highest_points:
+        one.note_call(highest_step, value, consecutive)
     calls.add(entries)
 
 
-def _log_scalars(calls: Calls, named: _Named, step: int | None, now: int, logged_at: int, own_step: bool) -> None:
-    """The usual call, in one entry however many series it names."""
-    if not (count := len(named)):
-        return
-    steps = [series.step + 1 for series, _ in named] if step is None else [step] * count
-    if (highest := max(steps)) > MAX_POSITION:
-        raise MetranaValidationError(f"step of {named[steps.index(highest)][0].identity.key!r} would pass 2**53")
-    values = [float(value) for _, value in named]
-    for (series, _), own, value in zip(named, steps, values, strict=True):
-        series.reach(own, value)
-    numbers, step_bytes = b"".join([series.number_bytes for series, _ in named]), array("q", steps).tobytes()
-    by = step_bytes if own_step or calls.highest_rl_step is None else pack_int(calls.highest_rl_step) * count
-    times = pack_int(now) * count, pack_int(logged_at) * count
-    calls.add([(RunPoints, ENTRY_WEIGHT + count, numbers, step_bytes, by, *times, array("d", values).tobytes())])
+def _refuse_partial_overlap(series: RunSeries, steps: range) -> None:
+    """A vector that is logged at each step would overwrite most of its own last values, and give a wrong curve.
 
-
-def _without_tables(named: _Named) -> _Named:
-    if tables := [series.identity.metric for series, values in named if np.ndim(values) > 1]:
-        warn_caller(
-            f"left out {', '.join(map(repr, tables[:3]))}: a run-level value is a scalar or 1-D. "
-            "The call's other entries are stored.",
-            depth=1,
+    An array that covers all the last one's steps is a correction or a growing history, and replaces them.
+    """
+    last = series.last_array_steps
+    overlaps = len(steps) > 1 and len(last) > 1 and steps.start < last.stop and last.start < steps.stop
+    if overlaps and not (steps.start <= last.start and last.stop <= steps.stop):
+        raise MetranaValidationError(
+            f"the value of {series.identity.key!r} is an array, so it would go to steps {steps[0]} to {steps[-1]}, "
+            f"which partly overlap the previous call's steps {last[0]} to {last[-1]}. If it is a vector at one step, "
+            "log it in a mapping beside a scalar, or as dict(enumerate(vector)). To replace those points, pass a "
+            "step for each value."
         )
-    return [(series, values) for series, values in named if np.ndim(values) <= 1]
 
 
-def _warn_of_spills(named: _Named, step: int | None) -> None:
-    """An array is several steps' values. One beside a scalar, or over the last one's steps, was meant as a vector."""
-    has_scalars = not all(np.ndim(values) for _, values in named)
-    for series, values in named:
-        if np.ndim(values) != 1 or len(values) < 2:
-            continue
-        if has_scalars or (step is not None and step in series.spilt_over):
-            warn_caller(
-                f"{series.identity.metric!r} is an array, so its values go to consecutive steps, where later calls "
-                "replace them. If it is a vector at one step, log its mean, or give each part a name.",
-                depth=1,
-            )
-        series.spilt_over = range(0) if step is None else range(step + 1, step + len(values))
+def _past_last_step(series: RunSeries) -> MetranaValidationError:
+    return MetranaValidationError(f"step of {series.identity.key!r} would pass 2**53")
 
 
-def last_point(calls: Calls, metric_name: Any, labels: Any) -> tuple[int | None, float | None]:
+def _without_matrices(named: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    if matrices := [repr(name) for name, values in named if type(values) is not float and values.ndim > 1]:
+        warn_left_out(matrices, "with no scalar beside it, an array holds the values of several steps and is 1-D.")
+        return [(name, values) for name, values in named if np.ndim(values) <= 1]
+    return named
+
+
+def _text_attributes(texts: dict[str, str], labels: CheckedLabels) -> dict[str, StoredAttribute]:
+    """A mapping's text as run attributes. They are named as series are, so that two policies' texts stay apart."""
+    if reserved := [name for name in texts if name.startswith("sys/")]:
+        warn_left_out(list(map(repr, reserved)), "the package keeps the attributes under sys/ itself.")
+    by_path = {
+        SeriesIdentity(name, Scale.ML_STEP, labels).key: HIDDEN if text and names_a_password(name) else text
+        for name, text in texts.items()
+        if name not in reserved
+    }
+    return flatten_attributes(by_path, lenient=True)
+
+
+def last_point(calls: Calls, metric_name: object, labels: object) -> tuple[int | None, float | None]:
     """A series' highest step and its value, stored or not yet."""
-    (series,) = _run_series(calls, [metric_name], labels, None)
-    series.resumed = False
-    _resume(calls, [series])
+    (series,) = _series_named(calls, [metric_name], check_labels(labels))
+    series.has_read_store = False  # another writer may have gone further since
+    _read_highest_points(calls, [series])
     return None if series.step < 0 else series.step, series.value
 
 
-def _resume(calls: Calls, wanted: list[RunSeries]) -> None:
-    if unread := [series for series in wanted if not series.resumed]:
-        for series, point in zip(unread, calls.past.last_points([series.identity for series in unread]), strict=True):
-            series.resumed = True
-            if point and point[0] > series.step:
-                series.reach(*point)
+def _read_highest_points(calls: Calls, series: list[RunSeries]) -> None:
+    if unread := [one for one in series if not one.has_read_store]:
+        for one, point in zip(unread, calls.past.last_points([one.identity for one in unread]), strict=True):
+            one.has_read_store = True
+            if point and point[0] > one.step:
+                one.step, one.value = point
 
 
-def _run_series(calls: Calls, names: list[Any], labels: Any, evaluation: Any) -> list[RunSeries]:
-    known = calls.memory(_Known)
+def _series_named(calls: Calls, names: list[Any], labels: CheckedLabels) -> list[RunSeries]:
+    by_name = calls.memory(_SeriesByName).by_labels[labels]
     try:
-        by_name = known.by_arguments[evaluation, labels if labels is None else (*labels.items(),)]
-        return list(map(by_name.__getitem__, names))
-    except (KeyError, TypeError, AttributeError):
-        identities = [series_identity(name, Scale.ML_STEP, labels, evaluation) for name in names]
-    for identity in identities:
-        if identity not in known.by_identity:
+        return [by_name[name] for name in names]
+    except (KeyError, TypeError):
+        checked = [check_name("metric_name", name) for name in names]
+    for name in checked:
+        if name not in by_name:
+            identity = SeriesIdentity(name, Scale.ML_STEP, labels)
             calls.limit.admit(identity)
             calls.buffer.names.run_series.append(identity)
-            known.by_identity[identity] = RunSeries(identity, len(calls.buffer.names.run_series) - 1)
-        by_name[identity.metric] = known.by_identity[identity]
-    return [known.by_identity[identity] for identity in identities]
+            by_name[name] = RunSeries(identity, len(calls.buffer.names.run_series) - 1)
+    return [by_name[name] for name in checked]
