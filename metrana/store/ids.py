@@ -12,6 +12,7 @@ from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_SERIES_PER_RUN
 from metrana.model.series import SeriesIdentity
 from metrana.store.databases.bulk import as_columns, in_groups, insert_rows, read_rows, replacing
+from metrana.store.databases.engine import database_of
 from metrana.store.databases.expressions import among_ids
 from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT, NamedPoints
 from metrana.store.points import Points
@@ -21,9 +22,12 @@ UNSET = -(2**62)  # the episode of a stream that has no point
 
 _NOWHERE = np.array([[UNSET], [0], [0]])
 _NO_ID = 2**62
-_FEW_VALUES = 32
+# From this many streams in a batch, looking for a pattern in how they moved is quicker than writing each one's row.
 _MANY_STREAMS = 1000
-_FEW_ENVIRONMENTS = 900
+_FEW_VALUES = 32  # each distinct value costs a statement, so beyond this one statement that recomputes all is quicker
+_FEW_ENVIRONMENTS = 900  # that one statement can name on any SQLite
+# Remembering more environments that came after the start costs memory; remembering fewer costs look-ups by name.
+_MAX_LATE_ENVIRONMENTS = 10_000
 _POSITION_COLUMNS = ("last_episode", "last_env_step", "last_rl_step")
 
 Episodic = bool | Sequence[bool] | None
@@ -45,7 +49,23 @@ class RunIds:
         self.series: dict[SeriesIdentity, SeriesRow] = {}
         self._environments: dict[str, int] = {}
         self.first_new_environment = _NO_ID  # the lowest id that it has created in this batch
-        self._read_up_to = 0  # every environment with an id up to this is known
+        # Every environment with an id up to this is known. None once some have been forgotten.
+        self._read_up_to: int | None = 0
+        self._first_rl_step: int | None = None  # the highest of the first points that it wrote
+        self._late_environments = 0  # created after that RL step, and still remembered
+        self._forget_streams()
+
+    @property
+    def remembers_too_much(self) -> bool:
+        """Whether new environments keep coming, as a language model's prompts do, so that memory would only grow."""
+        return self._late_environments > _MAX_LATE_ENVIRONMENTS
+
+    def forget_environments(self) -> None:
+        """Those that come again are then read from the store."""
+        self._environments, self._read_up_to, self._late_environments = {}, None, 0
+        self._forget_streams()
+
+    def _forget_streams(self) -> None:
         self._codes = np.array([np.iinfo(np.int64).max])  # sorted; the last stands for none, so a search never misses
         self._positions = np.zeros((3, 1), dtype=np.int64)
 
@@ -72,6 +92,7 @@ class RunIds:
         if create and new:
             insert_rows(connection, environments, {"run_id": [self.run_id] * len(new), "name": new})
             self._learn_new_environments(connection, new)
+            self._late_environments += len(new)
         return np.fromiter(map(known.get, names, repeat(0)), np.int64, len(names))
 
     def coded(self, connection: sa.Connection, named: NamedPoints, episodic: Episodic = None) -> Points:
@@ -92,6 +113,8 @@ class RunIds:
     def move(self, connection: sa.Connection, codes: Ints, positions: Ints) -> None:
         """Store these distinct streams' new highest positions, and their environments'."""
         before = self._remember(codes, positions)
+        if self._late_environments and len(codes):
+            self._count_as_early(int(positions[2].max()))
         environment_ids = codes & ENVIRONMENT_MASK
         order = np.flatnonzero(~_advance_together(connection, codes, before, positions))
         order = order[environment_ids[order].argsort(kind="stable")]  # the table's own, so each page is visited once
@@ -104,6 +127,13 @@ class RunIds:
         for column, row in (("latest_episode", 0), ("latest_rl_step", 2)):
             changed = ((positions[row] != before[row]) | (before[0] == UNSET)) & (positions[row] != NO_EPISODE)
             _raise_latest(connection, column, environment_ids[changed], positions[row, changed])
+
+    def _count_as_early(self, rl_step: int) -> None:
+        """A large vector of environments takes several batches to create, all within its first RL step."""
+        if self._first_rl_step is None:
+            self._first_rl_step = rl_step
+        if rl_step <= self._first_rl_step:
+            self._late_environments = 0
 
     def _find_series(self, connection: sa.Connection, identities: Sequence[SeriesIdentity]) -> None:
         wanted = {identity.digest: identity for identity in identities if identity not in self.series}
@@ -129,6 +159,9 @@ class RunIds:
         columns = sa.select(environments.c.name, environments.c.id).where(environments.c.run_id == self.run_id)
         if len(names) <= _FEW_ENVIRONMENTS:
             self._environments.update(read_rows(connection, columns.where(environments.c.name.in_(names))))
+        elif self._read_up_to is None:
+            listed = database_of(connection).dialect.texts(names)
+            self._environments.update(read_rows(connection, columns.where(environments.c.name.in_(listed))))
         else:  # reading all the new ones is quicker than naming these
             rows = dict(read_rows(connection, columns.where(environments.c.id > self._read_up_to)))
             self._environments.update(rows)

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.databases.bulk import read_rows
+from metrana.store.episodes.attribute_rows import AttributeWriter
 from metrana.store.ids import RunIds, ids_in_run
 from metrana.store.tables import environments, series, streams
 
@@ -28,6 +29,10 @@ class WriteContext:
         if kind not in self._memories:
             self._memories[kind] = kind()
         return self._memories[kind]
+
+    def forget_environments(self) -> None:
+        self.ids.forget_environments()
+        self._memories.pop(AttributeWriter, None)
 
 
 class RewindContext:

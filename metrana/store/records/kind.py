@@ -107,6 +107,8 @@ def write_records(
     taken: StreamSet = _NO_STREAMS,
 ) -> None:
     """Write all of it, or none and raise `DoesNotFitError`. `Records.check` explains `new` and `taken`."""
+    if context.ids.remembers_too_much:
+        context.forget_environments()
     context.ids.begin_batch()
     for records in batch:
         records.check(connection, context, new, taken)

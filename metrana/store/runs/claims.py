@@ -1,6 +1,7 @@
 """Which writer a stream belongs to: the one that claimed it last, by the store's clock.
 
-One row claims a series in many environments. Nothing here loops over streams in Python unless two writers meet in one.
+A *rival* is another writer that has made a claim since this one's first. One row claims a series in many environments.
+Nothing here loops over streams in Python unless two writers meet in one.
 """
 
 import functools
@@ -29,10 +30,17 @@ class Claims:
 
     def __init__(self, run_id: int, writer_id: int) -> None:
         self._run_id, self._writer_id = run_id, writer_id
-        self._own: dict[str, Times] = defaultdict(dict)  # by the series' digest
+        self._claimed: dict[str, Times] = defaultdict(dict)  # by the series' digest
         self._lost: dict[str, Times] = defaultdict(dict)
         self._earliest: int | None = None
         self._read_up_to: int | None = None  # a row's id
+        self._has_forgotten = self._has_rivals = False
+
+    def forget_claimed(self) -> None:
+        """Free the memory of this writer's claims, unless it has met a rival. A stream that recurs is claimed again."""
+        if not self._has_rivals:
+            self._claimed.clear()
+            self._has_forgotten = True
 
     def catch_up(self, connection: sa.Connection, *, alone: bool) -> bool:
         """Read the claims made since the last call. True if any took a stream from this writer."""
@@ -42,19 +50,25 @@ class Claims:
         if self._read_up_to == since:
             return False
         unread = (_claim.run_id == self._run_id) & (_claim.id > since)
-        for digest, names, at in _read(connection, unread, _claim.writer_id == self._writer_id):
-            self._note_own(digest, dict.fromkeys(names, at))
+        self._read_claimed(connection, unread)
         if self._earliest is None:
             return False
-        found = False
-        for digest, names, at in self._read_rivals(connection, unread, after=self._earliest, digests=self._own):
-            own, lost = self._own[digest], self._lost[digest]
-            for name in own.keys() & names:
-                if at > own[name]:
-                    lost[name], found = at, True
-        return found
+        if not self._has_rivals:
+            newer = _claim.writer_id != self._writer_id, _claim.claimed_at > self._earliest
+            if not connection.scalar(sa.select(sa.exists().where(unread, *newer))):
+                return False
+            self._has_rivals = True
+            if self._has_forgotten:
+                self._read_claimed(connection, _claim.run_id == self._run_id)
+        has_lost = False
+        for digest, names, at in self._read_rivals(connection, unread, after=self._earliest, digests=self._claimed):
+            claimed, lost = self._claimed[digest], self._lost[digest]
+            for name in claimed.keys() & names:
+                if at > claimed[name]:
+                    lost[name], has_lost = at, True
+        return has_lost
 
-    def sort(
+    def new_and_taken(
         self, connection: sa.Connection, groups: Iterable[StreamGroup], began_at: int, *, alone: bool
     ) -> tuple[dict[SeriesIdentity, Times], dict[SeriesIdentity, Times]]:
         """The streams of a batch that are new to this writer, and those that a later writer has taken, with when."""
@@ -62,7 +76,7 @@ class Claims:
         taken: dict[SeriesIdentity, Times] = defaultdict(dict)
         for identities, names in groups:
             for identity in identities:
-                if unowned := dict.fromkeys(filterfalse(self._own[identity.digest].__contains__, names), began_at):
+                if unowned := dict.fromkeys(filterfalse(self._claimed[identity.digest].__contains__, names), began_at):
                     new[identity].update(unowned)
                 if (lost := self._lost.get(identity.digest)) and (both := lost.keys() & names):
                     taken[identity].update({name: lost[name] for name in both})
@@ -79,12 +93,16 @@ class Claims:
     def add(self, connection: sa.Connection, new: Mapping[SeriesIdentity, Times], claimed_at: int) -> None:
         write_claims(connection, self._run_id, self._writer_id, new, claimed_at)
         for identity, times in new.items():
-            self._note_own(identity.digest, times)
+            self._note_claimed(identity.digest, times)
 
-    def _note_own(self, digest: str, times: Times) -> None:
+    def _read_claimed(self, connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
+        for digest, names, at in _read(connection, which, _claim.writer_id == self._writer_id):
+            self._note_claimed(digest, dict.fromkeys(names, at))
+
+    def _note_claimed(self, digest: str, times: Times) -> None:
         """All of `times` are the same."""
         if (at := next(iter(times.values()), None)) is not None:
-            self._own[digest].update(times)
+            self._claimed[digest].update(times)
             self._earliest = at if self._earliest is None else min(at, self._earliest)
 
     def _read_rivals(

@@ -44,7 +44,7 @@ def lock_run(connection: sa.Connection, uid: str, *, lock: bool = True) -> RunRo
 
 
 def receipt_if_stored(connection: sa.Connection, envelope: Envelope) -> Receipt | None:
-    """None if the batch is new to the store. It only reads, and reads every released format."""
+    """None if the batch is new to the store. It only reads, and only what every format has."""
     name = connection.scalar(sa.select(runs.c.name).where(runs.c.uid == envelope.run))
     if name is None:
         raise RunGoneError
@@ -114,7 +114,9 @@ class Delivery:
         claims, alone = self._claims, writer.peers == 1
         if claims.catch_up(connection, alone=alone):
             self._context = WriteContext(run.id)  # what it remembers of those streams is no longer true
-        new, taken = claims.sort(connection, batch.stream_groups(), envelope.began_at, alone=alone)
+        if self._context.ids.remembers_too_much:
+            claims.forget_claimed()
+        new, taken = claims.new_and_taken(connection, batch.stream_groups(), envelope.began_at, alone=alone)
         # Only a batch that was logged before the take-over, and then held up, may still go into the run.
         if taken and not (late and all(envelope.began_at < min(times.values()) for times in taken.values())):
             return False

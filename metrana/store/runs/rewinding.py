@@ -1,7 +1,10 @@
 """Moving what a run logged after an RL step to a sibling run. Each kind of record moves its own."""
 
+from collections.abc import Collection
+
 import sqlalchemy as sa
 
+from metrana.store.databases.engine import database_of
 from metrana.store.episodes.ledger_rewinding import rewind_episodes
 from metrana.store.ids import refresh_environments
 from metrana.store.records.batch import KINDS, finish_writing
@@ -20,6 +23,20 @@ def rewind(connection: sa.Connection, run: RunRow, rl_step: int) -> RunRow:
     ):
         _move_to_sibling(RewindContext(connection, run.id, rewound_sibling(connection, run, number).id, rl_step))
     return run._replace(rewinds=number, generation=run.generation + 1)
+
+
+def latest_rewind(connection: sa.Connection, run: RunRow) -> int | None:
+    """The RL step to which the run was last rewound."""
+    return connection.scalar(sa.select(rewinds.c.rl_step).filter_by(run_id=run.id, number=run.rewinds))
+
+
+def any_has_gone_further(
+    connection: sa.Connection, run: RunRow, environment_names: Collection[str], rl_step: int
+) -> bool:
+    """Whether one of these environments has a point after this RL step."""
+    named = database_of(connection).dialect.among_texts(environments.c.name, environment_names)
+    further = sa.exists().where(environments.c.run_id == run.id, named, environments.c.latest_rl_step > rl_step)
+    return bool(connection.scalar(sa.select(further)))
 
 
 def rewound_sibling(connection: sa.Connection, run: RunRow, number: int) -> RunRow:
