@@ -8,8 +8,8 @@ from metrana.store.databases.database import cause_of
 from metrana.store.records.batch import Batch, Envelope
 from metrana.write.calls.state import Calls
 from metrana.write.handle import Handle
-from metrana.write.lifecycle.resumption import Resumption
 from metrana.write.sending.outbox import Outbox, warn
+from metrana.write.sending.resumption import Resumption
 from metrana.write.sending.store_clock import StoreClock
 
 HEARTBEAT_SECS = 10.0

@@ -11,7 +11,7 @@ from metrana.model.errors import MetranaNotInitializedError, MetranaStoreError
 from metrana.write.calls.buffer import MAX_WEIGHT, WAKE_WEIGHT, Buffer
 from metrana.write.calls.state import Calls
 from metrana.write.handle import Handle
-from metrana.write.lifecycle import resumption
+from metrana.write.sending import resumption
 from metrana.write.sending.backlogs import Backlog
 from metrana.write.sending.flusher import RESPITE_SECS, Flusher
 from metrana.write.sending.link import DirectLink, Link
