@@ -6,8 +6,9 @@ import pytest
 
 import metrana
 from metrana.query import QueryClient
+from metrana.read.frames import unpacked
 from tests.query.agreement import assert_agree, indexed_rows_of, rows_of
-from tests.query.naive import aggregates, series, tables
+from tests.query.naive import aggregates, next_reads, series, tables
 from tests.query.naive.data import EPISODE, STEP, NaiveRun, Point, Series
 from tests.query.naive.selectors import Anchor, Attribute, Range, Selector, real_options
 from tests.query.questions import AGGREGATIONS, FUNCTIONS
@@ -28,6 +29,7 @@ VALUES = {
     "squares underflow": [1e-170, 2e-170, 4e-170],
     "small": [1e-140, 2e-140, 4e-140],
     "offset": [1e9 - 1, 1e9 + 0.1, 1e9 + 1],
+    "std overflows": [1e200, 2e200, 3e200],
     "constant": [0.1] * 3,
 }
 POSITIONS = [0, 1, 33, 66, 2**31, 2**32 + 1, LAST // 3, LAST - 3, LAST - 2, LAST - 1, LAST]
@@ -92,6 +94,34 @@ def test_extreme_values_across_episodes(extremes):
     }
     frame = client.aggregate_rl_episodes("values", **real_options(options))
     assert_agree(indexed_rows_of(frame), aggregates.across_episodes(runs["values"], **options).rows)
+
+
+@pytest.mark.parametrize("aggregations", [["avg", "min", "max", "sum", "std"], [*AGGREGATIONS, "p05"]], ids=len)
+@pytest.mark.parametrize("function", ["avg", "sum", "std"])
+def test_extreme_values_within_episodes(extremes, function, aggregations):
+    client, runs = extremes
+    options = {"series": Selector("x", STEP, function=function), "aggregations": aggregations}
+    options["bucket_width"] = 3 if function == "std" else 2
+    for group_by in ([], [Attribute("environment_id")]):
+        frame = client.aggregate_rl_episode_steps("values", **real_options({**options, "group_by": group_by}))
+        expected = next_reads.within_episodes(runs["values"], **options, group_by=group_by)
+        assert_agree(indexed_rows_of(frame), expected.rows)
+
+
+@pytest.mark.parametrize("points_at_a_time", [1, 1000])
+def test_every_way_to_a_deviation_agrees_where_squares_overflow(store, monkeypatch, points_at_a_time):
+    monkeypatch.setattr(unpacked, "POINTS_AT_A_TIME", points_at_a_time)
+    with metrana.init("run", store=store) as run:
+        for episode, value in enumerate([0.0, 1e200, 2e200]):
+            run.log_rl_environment_step("x", value, episode, episode=episode, env_id="a")
+            run.log_rl_episode("result", value, episode, episode=episode, env_id="a")
+    with QueryClient(store) as client:
+        frames = [
+            client.aggregate_rl_episodes("run", "x:sum", aggregations=["std"]),
+            client.aggregate_rl_episode_steps("run", "x:sum", aggregations=["std"]),
+            client.aggregate_rl_episode_steps("run", "x:sum", aggregations=["std", "median"]),
+        ]
+    assert [frame["std"].item() for frame in frames] == pytest.approx([1e200] * 3)
 
 
 @pytest.mark.parametrize(("name", "at"), [("values", Anchor("episode", 0)), ("positions", Anchor("episode", LAST))])

@@ -57,7 +57,13 @@ class Estimate:
         for part in np.array_split(values, -(-len(values) // _POSITIONS_AT_A_TIME)):
             resampled = part @ weights.T
             for row in np.flatnonzero(np.isinf(part).any(axis=1)):  # zero times infinity is no weight, but NaN
-                resampled[row] = part[row][picks].mean(axis=1)
+                resampled[row] = _means(part[row][picks])
             bounds.append(np.quantile(resampled, tails, axis=1).T)
-        estimates = np.column_stack([values[:, kept].mean(axis=1), np.concatenate(bounds)])
+        estimates = np.column_stack([_means(values[:, kept]), np.concatenate(bounds)])
         return np.clip(estimates, values[:, :1], values[:, -1:])  # or rounding would give equal runs an interval
+
+
+def _means(rows: Floats) -> Floats:
+    """Where a row's sum overflows, its values are divided first."""
+    means = rows.mean(axis=1)
+    return np.where(np.isfinite(means), means, (rows / rows.shape[1]).sum(axis=1))

@@ -12,7 +12,7 @@ from metrana.model.errors import Advice, QueryValueError
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import EVALUATION_LABEL, Scale
 from metrana.read import checks
-from metrana.read.frames import dtypes, line_frames, unpacked
+from metrana.read.frames import dtypes, line_frames, moments, unpacked
 from metrana.read.grid import Grid
 from metrana.read.scope import Scope, StoredRun
 from metrana.read.sql import predicates
@@ -24,7 +24,6 @@ from metrana.read.sql.windows import EPISODE, Window, ids_at
 from metrana.store.segments.reading import count_steps_in
 
 MAX_HELD_VALUES = 30_000_000  # for quantiles, which cannot be pooled from parts
-_POOLED = ["sum", "min", "max", "std"]
 _KEYS = ["group", "x"]
 
 
@@ -54,15 +53,15 @@ def build(scope: Scope, run: StoredRun, request: Request) -> EpisodeSteps:
     return EpisodeSteps(**{**vars(whole_episodes), "grid": Grid(0, MAX_POSITION)}, plan=plan, episodes=episodes)
 
 
-def read(grid: Grid, scope: Scope, lines: Any) -> pd.DataFrame:
+def read(grid: Grid, scope: Scope, lines: Lines) -> pd.DataFrame:
+    assert isinstance(lines, EpisodeSteps)
     groups, episodes = _episodes(scope, lines)
-    by_parts = {"avg", *_POOLED}.issuperset(lines.aggregations)
+    by_parts = moments.NAMES.issuperset(lines.aggregations)
     parts, skipped = [], 0
     for cells, count in _cells(scope, lines.plan, episodes, grid):
         skipped += count
         if by_parts:
-            columns = unpacked.reduce(cells["value"], [cells[key] for key in _KEYS], _POOLED)
-            cells = pd.DataFrame(dict(zip([*_KEYS, *_POOLED, "count"], columns, strict=True)))
+            cells = _pooled(cells[_KEYS], moments.Moments.of_each(cells["value"].to_numpy()))
         parts.append(cells)
         if sum(map(len, parts)) > MAX_HELD_VALUES:
             raise QueryValueError(
@@ -73,9 +72,9 @@ def read(grid: Grid, scope: Scope, lines: Any) -> pd.DataFrame:
             )
     held = pd.concat(parts, ignore_index=True)
     group, x, *values = (
-        _pooled(held, lines.aggregations)
+        _from_moments(held, lines.aggregations)
         if by_parts
-        else unpacked.reduce(held["value"], [held[key] for key in _KEYS], lines.aggregations)
+        else unpacked.reduce(held["value"], [held[key].to_numpy() for key in _KEYS], lines.aggregations)
     )
     line_frames.check_size(scope, len(x))
     keys = [[groups[code][place] for code in group.tolist()] for place in range(len(lines.levels) - 1)]
@@ -106,7 +105,7 @@ def _labels_by_series(plan: Plan) -> dict[int, tuple[str | None, ...]]:
 
 
 def _cells(scope: Scope, plan: Plan, episodes: pd.DataFrame, grid: Grid) -> Iterator[tuple[pd.DataFrame, int]]:
-    """For a stretch of episodes at a time: each one's `value` at each `x`, with its `group`; and the points skipped."""
+    """For some episodes at a time: each one's `value` at each `x`, with its `group`; and the points skipped."""
     labels = _labels_by_series(plan)
     codes = pd.Series([list(labels.values()).index(own) for own in labels.values()], list(labels), dtype=np.int64)
     numbers = Grid(*(episodes["episode"].agg(["min", "max"]).tolist() if len(episodes) else (0, 0)))
@@ -128,13 +127,18 @@ def _cells(scope: Scope, plan: Plan, episodes: pd.DataFrame, grid: Grid) -> Iter
         yield pd.DataFrame(found), int(inside.sum() - kept.sum())
 
 
-def _pooled(parts: pd.DataFrame, aggregations: list[str]) -> list[Any]:
-    """As `unpacked.reduce`, from the statistics of parts."""
-    groups = parts.groupby(_KEYS)
-    off_centre = parts["sum"] / parts["count"] - groups["sum"].transform("sum") / groups["count"].transform("sum")
-    squares = parts["std"].fillna(0) ** 2 * (parts["count"] - 1) + off_centre**2 * parts["count"]
-    pooled = parts.assign(squares=squares).groupby(_KEYS)
-    whole = pooled.agg({"sum": "sum", "min": "min", "max": "max", "count": "sum", "squares": "sum"}).reset_index()
-    whole["avg"] = whole["sum"] / whole["count"]
-    whole["std"] = (whole["squares"] / (whole["count"] - 1)).where(whole["count"] > 1) ** 0.5
-    return [whole[name].to_numpy() for name in (*_KEYS, *aggregations, "count")]
+def _pooled(keys: pd.DataFrame, rows: moments.Moments) -> pd.DataFrame:
+    """One row for each distinct key, in order: the key, and the moments of the rows that have it."""
+    groups = keys.groupby(_KEYS)
+    return pd.DataFrame(rows.pooled(groups.ngroup().to_numpy())._asdict(), groups.size().index).reset_index()
+
+
+def _from_moments(parts: pd.DataFrame, aggregations: list[str]) -> list[np.ndarray]:
+    """The columns of `unpacked.reduce`, from several results of `_pooled`."""
+
+    def moments_in(frame: pd.DataFrame) -> moments.Moments:
+        return moments.Moments(*(frame[name].to_numpy() for name in moments.Moments._fields))
+
+    pooled = _pooled(parts[_KEYS], moments_in(parts))
+    statistics = map(moments_in(pooled).statistic, [*aggregations, "count"])
+    return [*(pooled[key].to_numpy() for key in _KEYS), *statistics]
