@@ -65,7 +65,12 @@ class Lines:
     def readable(self) -> sa.Select[Any]:
         *columns, count, _ = self.statement.selected_columns
         names = [*(level.name for level in self.levels), *self.aggregations, self.counted]
-        return self.statement.with_only_columns(*named([*columns, count], names)).having(count > whole(0))
+        statement = self.statement.with_only_columns(*named([*columns, count], names))
+        if self.levels:
+            return statement.having(count > whole(0))
+        # SQLite before 3.39 refuses HAVING without GROUP BY.
+        row = statement.subquery()
+        return sa.select(row).where(row.c[len(columns)] > whole(0))
 
 
 def checked_aggregations(aggregations: object) -> list[str]:
