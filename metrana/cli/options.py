@@ -7,13 +7,15 @@ import click
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
+Ends = tuple[int | None, int | None]
+
 
 class _Range(click.ParamType):
     """`FROM:TO` with either end left out, as a pair."""
 
     name = "FROM:TO"
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Ends:
         try:
             low, high = (int(end) if end.strip() else None for end in value.split(":"))
         except ValueError:
@@ -66,6 +68,7 @@ ranges = together(
     click.option("--episodes", type=RANGE, help="Over these episodes. Both ends count, and either may be left out."),
     click.option("--rl-steps", type=RANGE, help="Over these RL steps."),
 )
+ended_in = click.option("--ended-in", type=RANGE, help="Only the episodes that ended in these RL steps.")
 other_axes = together(
     click.option("--total-steps", type=RANGE, help="Over these total environment steps."),
     click.option("--wall-time", type=RANGE, help="Over these seconds since the run began."),

@@ -96,6 +96,7 @@ def info(client: QueryClient, run: str, metrics: bool, attributes: bool) -> Data
 @options.ranges
 @click.option("--exact", is_flag=True, help="Stay at the episode or RL step, even if its episode has not ended.")
 @click.option("--per-episode", is_flag=True, help="A row for each episode there, with its own attributes.")
+@options.ended_in
 @options.table
 @_prints_a_frame
 def envs(
@@ -103,6 +104,7 @@ def envs(
     run: str,
     exact: bool,
     per_episode: bool,
+    ended_in: options.Ends | None,
     attributes: tuple[str, ...],
     summaries: tuple[str, ...],
     limit: int | None,
@@ -131,6 +133,7 @@ def envs(
         skip=skip,
         completed=completed,
         per_episode=per_episode,
+        ended_in=options.timeline(rl_steps=ended_in),
         **_columns(client, run, attributes, summaries),
     )
 
@@ -139,6 +142,7 @@ def envs(
 @click.argument("run")
 @click.option("-e", "--env", "environments", metavar="ID", multiple=True, help="Only this environment. Repeatable.")
 @options.ranges
+@options.ended_in
 @click.option("--running", is_flag=True, help="Include the episodes that have not ended.")
 @options.table
 @_prints_a_frame
@@ -150,8 +154,9 @@ def episodes(
     attributes: tuple[str, ...],
     summaries: tuple[str, ...],
     limit: int | None,
-    episodes: object,
-    rl_steps: object,
+    episodes: options.Ends | None,
+    rl_steps: options.Ends | None,
+    ended_in: options.Ends | None,
     **given: Any,
 ) -> DataFrame:
     """List a run's completed episodes.
@@ -165,6 +170,7 @@ def episodes(
         run,
         environments=list(environments) or None,
         x_range=options.timeline(episodes=episodes, rl_steps=rl_steps),
+        ended_in=options.timeline(rl_steps=ended_in),
         max_episodes=limit,
         completed=not running,
         **_columns(client, run, attributes, summaries),

@@ -23,7 +23,7 @@ from metrana.read.listings import AttributeDefinition, MetricDefinition, SeriesD
 from metrana.read.reader import Reader
 from metrana.read.selections import AttributeFilter, Environments, Filter, MetricFilter, OrderBy, Runs
 from metrana.read.selectors import SeriesQuery, SeriesSummary, SummaryFunction
-from metrana.read.sql import aggregate, info, table
+from metrana.read.sql import aggregate, envs, info, table
 from metrana.read.sql.across_episodes import across_episodes
 from metrana.read.sql.info import RLInfo
 from metrana.read.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange, StepRange, XRange, as_range
@@ -180,6 +180,7 @@ class QueryClient:
         skip: int = 0,
         completed: bool = False,
         per_episode: bool = False,
+        ended_in: RLStepRange | None = None,
         evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
@@ -200,6 +201,7 @@ class QueryClient:
             completed: Take each environment's last completed episode. The latest is usually still running.
             per_episode: Give a row for each episode at `at` (by default, in the whole run), as `fetch_rl_episodes`
                 does. Each is then judged and shown with its own attributes.
+            ended_in: With `per_episode`, only the episodes that ended in these RL steps.
             evaluation: `True` for evaluation data only, `False` for training data only.
             project_name: Another project than the client's.
 
@@ -220,10 +222,11 @@ class QueryClient:
         if per_episode:
             x_range = as_range(info.checked_at(at))
             return self._reader.answer(
-                lambda scope: environment_calls.episode_table(scope, run, None, x_range, request, completed),
+                lambda scope: environment_calls.episode_table(scope, run, None, x_range, ended_in, request, completed),
                 project_name,
                 evaluation,
             )
+        envs.refuse_ended_in(ended_in)
         return self._reader.answer(
             lambda scope: environment_calls.environment_table(scope, run, at, request, completed),
             project_name,
@@ -236,6 +239,7 @@ class QueryClient:
         *,
         environments: Environments = None,
         x_range: EpisodeRange | RLStepRange | None = None,
+        ended_in: RLStepRange | None = None,
         filter: Filter = None,
         order_by: OrderBy = None,
         attributes: AttributeColumns = None,
@@ -253,6 +257,8 @@ class QueryClient:
             run: The run's name.
             environments: An id, a list of ids, a condition or an `EnvironmentsSelection`; `None` is all.
             x_range: Only these episodes, or those that overlap these RL steps.
+            ended_in: Only the episodes that ended in these RL steps, which are the ones that `aggregate_rl_episodes`
+                and `explain` count there.
             filter: A condition, such as `AttrFilter("map") == "maze"` or its text.
             order_by: One ordering or a list, such as `"episode_reward:avg DESC"`.
             attributes: Paths, or an `AttributeFilter`, to show as columns.
@@ -279,7 +285,9 @@ class QueryClient:
         limit = checks.optional_integer(max_episodes, "max_episodes")
         request = table.Request(filter, order_by, attributes, series_summaries, limit, skip, texts)
         return self._reader.answer(
-            lambda scope: environment_calls.episode_table(scope, run, environments, x_range, request, completed),
+            lambda scope: environment_calls.episode_table(
+                scope, run, environments, x_range, ended_in, request, completed
+            ),
             project_name,
             evaluation,
         )

@@ -35,16 +35,17 @@ def episode_table(
     run: str,
     environments: Environments,
     x_range: EpisodeRange | RLStepRange | None,
+    ended_in: RLStepRange | None,
     request: table.Request,
     completed: bool,
 ) -> pd.DataFrame:
     stored = scope.run(run)
-    built = episodes.build(scope, stored, environments, x_range, request, completed=completed)
+    built = episodes.build(scope, stored, environments, x_range, request, completed=completed, ended_in=ended_in)
     frame = table_frames.read(scope, built)
-    cautions.of_selection(scope, stored, environments, [], x_range)
+    cautions.of_selection(scope, stored, environments, [], x_range or ended_in)
     if frame.attrs["total_count"] == 0:
         filtered = request.filter is not None or environments is not None
-        cautions.of_nothing(scope, stored, x_range, filtered=filtered, completed=completed)
+        cautions.of_no_episodes(scope, stored, x_range, ended_in, filtered=filtered, completed=completed)
     return frame
 
 

@@ -42,6 +42,7 @@ class Statements:
         skip: int = 0,
         completed: bool = False,
         per_episode: bool = False,
+        ended_in: RLStepRange | None = None,
         evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> sa.Select[Any]:
@@ -52,11 +53,12 @@ class Statements:
             x_range = as_range(info.checked_at(at))
             return self._reader.statement(
                 lambda scope: episodes.build(
-                    scope, scope.run(run), None, x_range, request, completed=completed
+                    scope, scope.run(run), None, x_range, request, completed=completed, ended_in=ended_in
                 ).readable(),
                 project_name,
                 evaluation,
             )
+        envs.refuse_ended_in(ended_in)
         return self._reader.statement(
             lambda scope: envs.build(scope, scope.run(run), at, request, completed=completed).readable(),
             project_name,
@@ -69,6 +71,7 @@ class Statements:
         *,
         environments: Environments = None,
         x_range: EpisodeRange | RLStepRange | None = None,
+        ended_in: RLStepRange | None = None,
         filter: Filter = None,
         order_by: OrderBy = None,
         attributes: AttributeColumns = None,
@@ -85,7 +88,7 @@ class Statements:
         request = table.Request(filter, order_by, attributes, series_summaries, limit, skip, texts)
         return self._reader.statement(
             lambda scope: episodes.build(
-                scope, scope.run(run), environments, x_range, request, completed=completed
+                scope, scope.run(run), environments, x_range, request, completed=completed, ended_in=ended_in
             ).readable(),
             project_name,
             evaluation,

@@ -266,6 +266,25 @@ def of_nothing(
     scope.warn(EmptyResultWarning, f"run {run.name!r} {cause}", advice)
 
 
+def of_no_episodes(
+    scope: Scope,
+    run: StoredRun,
+    x_range: EpisodeRange | RLStepRange | None,
+    ended_in: RLStepRange | None,
+    *,
+    filtered: bool,
+    completed: bool,
+) -> None:
+    """Says why a list of episodes is empty."""
+    # With `ended_in`, the run may well have points in the range, so only the plainer causes are taken from there.
+    of_nothing(
+        scope, run, ended_in or x_range, filtered=filtered or bool(ended_in), completed=completed or bool(ended_in)
+    )
+    if ended_in and not filtered and not scope.warnings:
+        within = "" if x_range is None else f" in {x_range!r}"
+        scope.warn(EmptyResultWarning, f"run {run.name!r} has no episode{within} that ended in {ended_in!r}.")
+
+
 def of_run_series(scope: Scope, frame: pd.DataFrame, runs: Sequence[StoredRun], steps: object) -> pd.DataFrame:
     """Says why a result about run-level series is empty, and returns it."""
     if frame.empty and runs and steps is not None and not scope.warnings:

@@ -49,6 +49,7 @@ class Arguments(Message):
     series: str | Items[str] | None = None
     at: Place | None = None
     x_range: Place | None = None
+    ended_in: Place | None = None
     episode: Int64 | None = None
     filter: str | None = None
     order_by: str | None = None
@@ -119,7 +120,7 @@ class Call(InProject):
         return result
 
     def _without_python(self, message: str) -> str:
-        for place in filter(None, (self.arguments.at, self.arguments.x_range)):
+        for place in filter(None, (self.arguments.at, self.arguments.x_range, self.arguments.ended_in)):
             message = message.replace(repr(place.build()), place.in_words())
         return message.replace("max_series=", "").replace("max_points=", "")
 

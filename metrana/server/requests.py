@@ -141,6 +141,9 @@ class ListEnvironments(InRun):
     series_summaries: Items[str] = []
     attribute_paths: Items[str] = []
     per_episode: bool = Field(default=False, description="A row for each episode there, with its own attributes.")
+    ended_in: Bounds | None = Field(
+        default=None, description="With perEpisode, only those that ended in these RL steps."
+    )
 
 
 class ListAttributes(InRun):

@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Request
 
+from metrana.query import RLStepRange
 from metrana.read.arguments import summary
 from metrana.read.rendering import render_name
 from metrana.server import requests, responses
@@ -40,6 +41,7 @@ def list_environments(body: requests.ListEnvironments, request: Request) -> resp
         max_environments=body.limit,
         skip=body.offset,
         per_episode=body.per_episode,
+        ended_in=RLStepRange(body.ended_in.from_step, body.ended_in.to_step) if body.ended_in else None,
     )
     check_size(request, len(frame) * max(1, len(frame.columns) - _FIXED_COLUMNS))
     named = [(str(name), cells(column)) for name, column in frame.items()]

@@ -28,6 +28,17 @@ def test_a_changing_attribute_warns_with_a_flag_that_works(sweep):
     assert values(f"{command} --per-episode", sweep, "mass", "episode_reward:avg") == [(9, 0), (1, 100)]
 
 
+def test_episodes_by_where_they_ended(store):
+    with metrana.init("long", store=store) as run:
+        run.log_rl_environment_step("reward", [[1], [1]], 0, episode=0, env_id=["a", "b"])
+        run.log_rl_episode("episode_reward", 1, 0, episode=0, env_id="a")
+        run.log_rl_episode("episode_reward", 1, 1, episode=0, env_id="b")
+    for command in ("episodes long", "envs long --per-episode"):
+        assert values(f"{command} --rl-steps 0:0", store, "environment_id") == [("a",), ("b",)]
+        assert values(f"{command} --ended-in 0:0", store, "environment_id") == [("a",)]
+    assert "use --per-episode" in invoke("envs long --ended-in 0:0", store).stderr
+
+
 def test_training_or_evaluation(sweep):
     assert values("episodes ppo-1-0 --training", sweep, "environment_id") == [("a",), ("a",)]
     assert values("aggregate ppo-1-0 episode_reward:avg --overall --evaluation", sweep, "avg") == [(-5,)]

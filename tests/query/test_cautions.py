@@ -238,3 +238,14 @@ WORDS = [f"word-{number}" for number in range(5, 1005)]
 )
 def test_a_long_list_is_one_test(client, condition, expected):
     assert client.fetch_rl_envs("named", filter=condition)["environment_id"].tolist() == expected
+
+
+def test_a_list_by_where_episodes_ended_says_why_it_is_empty_or_refused(client):
+    with pytest.warns(EmptyResultWarning, match="no episode that ended in RLStepRange"):
+        client.fetch_rl_episodes("shared", ended_in=RLStepRange(2, 4), evaluation=True)
+    with pytest.warns(EmptyResultWarning, match="no completed episode"):
+        client.fetch_rl_episodes("unended", ended_in=RLStepRange())
+    with pytest.raises(QueryValueError, match="pass per_episode=True"):
+        client.fetch_rl_envs("redrawn", ended_in=RLStepRange())
+    with pytest.raises(QueryTypeError, match="ended_in must be an RLStepRange"):
+        client.fetch_rl_episodes("redrawn", ended_in=EpisodeRange())

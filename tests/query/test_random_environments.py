@@ -126,7 +126,7 @@ def test_environments_table(world, interview):
 def test_episodes_table(world, interview):
     def arguments(ask):
         scope = ask.some(environments=(0.3, ask.environments), x_range=(0.7, ask.range), completed=(0.3, lambda: True))
-        return ask.table_options("max_episodes") | scope
+        return ask.table_options("max_episodes") | scope | ask.some(ended_in=(0.3, lambda: ask.range("rl_step")))
 
     interview(12).hold(arguments, tables.episodes_table, world.client.fetch_rl_episodes, same_table)
 

@@ -71,9 +71,28 @@ def interview(world, count):
 def test_episodes_table(world):
     def arguments(ask):
         scope = ask.some(environments=(0.3, ask.environments), x_range=(0.7, ask.range), completed=(0.3, lambda: True))
-        return ask.table_options("max_episodes") | scope
+        return ask.table_options("max_episodes") | scope | ask.some(ended_in=(0.3, lambda: ask.range("rl_step")))
 
     interview(world, 6).hold(arguments, tables.episodes_table, world.client.fetch_rl_episodes, same_table)
+
+
+def test_a_list_by_where_episodes_ended_holds_those_that_a_curve_counts_there(world):
+    run, narrower = world.runs[0], 0
+    ends = sorted(run.ended.values())
+    begun = max(step for key, end in run.ended.items() if (step := min(p.rl_step for p in run.episodes[key])) < end)
+    for first, last in [(0, begun), (ends[len(ends) // 4], ends[len(ends) // 2]), (ends[-1], None)]:
+        arguments = {
+            "ended_in": Range("rl_step", first, last),
+            "series_summaries": [Selector("ret", EPISODE, function="sum")],
+        }
+        frame = world.client.fetch_rl_episodes(run.name, **real_options(arguments))
+        same_table(frame, tables.episodes_table(run, **arguments), arguments)
+        assert frame.equals(world.client.fetch_rl_envs(run.name, per_episode=True, **real_options(arguments)))
+        steps = arguments["ended_in"].real()
+        curve = world.client.aggregate_rl_episodes(run.name, "ret(scale=EPISODE):sum", steps)
+        assert curve["episodes"].sum() == frame.iloc[:, -1].count()
+        narrower += 0 < len(frame) < len(world.client.fetch_rl_episodes(run.name, x_range=steps, completed=True))
+    assert narrower
 
 
 def test_aggregate_across_episodes(world):

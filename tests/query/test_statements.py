@@ -92,3 +92,20 @@ def test_the_database_reduces_the_aggregate(world, run, x_range):
     expected = world.client.aggregate_rl_env_series(run, TOTAL, x_range, **arguments).reset_index()
     frame = run_every_way(world.client, world.client.sql.aggregate(run, TOTAL, x_range, **arguments))
     assert rows_of(frame[expected.columns]) == rows_of(expected)
+
+
+def test_an_aggregate_of_a_whole_run_is_one_row_or_none(world):
+    arguments = {"run": "bandit", "series": "ret(scale=EPISODE):sum", "aggregations": ["min", "median"]}
+    statement = world.client.sql.aggregate_episodes(**arguments)
+    assert rows_of(run_every_way(world.client, statement)) == rows_of(world.client.aggregate_rl_episodes(**arguments))
+    # SQLite before 3.39 refuses HAVING without GROUP BY.
+    assert "HAVING" not in str(statement)
+    statement = world.client.sql.aggregate_episodes(**arguments, filter=AttrFilter("environment_id") == "nobody")
+    assert pd.read_sql(statement, world.client.engine).empty
+
+
+def test_the_database_lists_the_episodes_that_ended_in_a_range(world):
+    arguments = {"run": "ragged", "ended_in": RLStepRange(3, 40), "series_summaries": [TOTAL]}
+    expected = rows_of(world.client.fetch_rl_episodes(**arguments))
+    for statement in (world.client.sql.episodes(**arguments), world.client.sql.envs(**arguments, per_episode=True)):
+        assert rows_of(run_every_way(world.client, statement)) == expected

@@ -50,6 +50,15 @@ def test_a_changing_attribute_warns_and_can_be_judged_for_each_episode(ask):
     }
 
 
+def test_episodes_by_where_they_ended(ask):
+    def listed(**body):
+        return [row["currentEpisode"] for row in ask("rl-environments:list", **body)["environments"]]
+
+    assert listed(perEpisode=True, evaluation=False, scaleSelector={"rlStep": 0}) == ["0", "1", "2"]
+    assert listed(perEpisode=True, evaluation=False, endedIn={"toStep": 0}) == ["0", "1"]
+    assert listed(perEpisode=True, evaluation=False, endedIn={"fromStep": 1}) == []
+
+
 def test_evaluation_and_patterns(ask):
     assert ask("rl-info:get", evaluation=True) == {
         "numberOfEnvironments": "1",

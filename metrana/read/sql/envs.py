@@ -4,7 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from metrana.model.errors import QueryNotFoundError, QueryValueError, suggest
+from metrana.model.errors import Advice, QueryNotFoundError, QueryValueError, suggest
 from metrana.model.limits import MAX_POSITION
 from metrana.read import checks
 from metrana.read.catalog import Catalog, StoredSeries
@@ -25,6 +25,17 @@ from metrana.store.databases.joins import join_by_keys
 from metrana.store.tables import NO_EPISODE, environments
 
 _SHOWN = ("environment_id", "latest_episode", "latest_rl_step", "current_episode")
+
+
+def refuse_ended_in(ended_in: object) -> None:
+    """A row of this table is an environment, which ends many episodes."""
+    if ended_in is not None:
+        raise QueryValueError(
+            "only a list of episodes can go by where they ended:",
+            advice=Advice(
+                "pass per_episode=True with ended_in.", "use --per-episode with --ended-in.", "set perEpisode."
+            ),
+        )
 
 
 def build(scope: Scope, run: StoredRun, at: object, request: table.Request, *, completed: bool = False) -> table.Table:

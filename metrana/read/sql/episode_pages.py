@@ -32,7 +32,7 @@ class Page(NamedTuple):
 def find(episodes: EpisodeRows, catalog: Catalog, request: Request) -> Page | None:
     """None where the request is of another sort."""
     orderings, limit, skip = arguments.orderings(request.order_by), request.limit, checks.integer(request.skip, "skip")
-    is_plain = request.filter is None and episodes.x_range is None and len(orderings) < 2
+    is_plain = request.filter is None and episodes.x_range is None and episodes.ended_in is None and len(orderings) < 2
     if not is_plain or limit is None or limit > _MAX_ROWS or episodes.scope.builds_only or not episodes.are_stored:
         return None
     total = _total_count(episodes)

@@ -28,13 +28,14 @@ _PRIME = 1_000_003
 
 @dataclass(frozen=True)
 class EpisodeRows:
-    """The episodes of the kind that the call asks for. An `RLStepRange` keeps those that overlap it."""
+    """The episodes of the kind that the call asks for. An `RLStepRange` as `x_range` keeps those that overlap it."""
 
     scope: Scope
     run: StoredRun
     environment_ids: Sequence[int] | None = None
     x_range: EpisodeRange | RLStepRange | None = None
     completed: bool = False
+    ended_in: RLStepRange | None = None
 
     @cached_property
     def series(self) -> list[StoredSeries]:
@@ -106,7 +107,8 @@ class EpisodeRows:
     def window(self) -> Window:
         """It holds every point of these episodes."""
         grid = Grid(*ends_of(self.x_range)) if isinstance(self.x_range, EpisodeRange) else EACH
-        if isinstance(self.x_range, RLStepRange) and self.are_stored and not self.scope.builds_only:
+        by_rl_step = isinstance(self.x_range, RLStepRange) or self.ended_in is not None
+        if by_rl_step and self.are_stored and not self.scope.builds_only:
             ends = [
                 sa.select(sa.func.min(row.c.episode), sa.func.max(search.last_episode(row))).select_from(joined)
                 for joined, row in self.table_rows(tables.environments)
@@ -148,8 +150,12 @@ class EpisodeRows:
             row = alias_of(tables.episodes)
             c = row.c
             own = [c.environment_id == owners.c.id, c.evaluation == kind]
-            if self.completed:
+            if self.completed or self.ended_in is not None:
                 own.append(c.first_result_at >= whole(0))
+            if self.ended_in is not None:
+                earliest, latest = map(whole, ends_of(self.ended_in))
+                last_end = c.first_result_at + search.shift(row, search.last_episode(row))
+                own += [c.first_result_at <= latest, last_end >= earliest]
             if self.x_range is not None:
                 low, high = map(whole, ends_of(self.x_range))
             if isinstance(self.x_range, EpisodeRange):
@@ -176,12 +182,16 @@ class EpisodeRows:
                 yield statement.where(*self.chosen(), *self._exactly(episode, facts))
 
     def _exactly(self, episode: Expression, facts: search.Facts) -> list[Expression]:
-        if self.x_range is None:
-            return []
-        low, high = map(whole, ends_of(self.x_range))
+        """The conditions on one episode. Those of `table_rows` only keep the rows that may hold such an episode."""
+        conditions: list[Expression] = []
         if isinstance(self.x_range, EpisodeRange):
-            return [episode.between(low, high)]
-        return [facts.first_rl_step <= high, facts.last_rl_step >= low]
+            conditions.append(episode.between(*map(whole, ends_of(self.x_range))))
+        elif self.x_range is not None:
+            low, high = map(whole, ends_of(self.x_range))
+            conditions += [facts.first_rl_step <= high, facts.last_rl_step >= low]
+        if self.ended_in is not None:
+            conditions.append(facts.ended_at.between(*map(whole, ends_of(self.ended_in))))
+        return conditions
 
     def _of_both_kinds(self) -> sa.Select[Any]:
         x_range = self.x_range if isinstance(self.x_range, EpisodeRange) else None

@@ -29,14 +29,17 @@ def build(
     request: table.Request,
     *,
     completed: bool = False,
+    ended_in: object = None,
     sample: float | None = None,
     extra: Sequence[str] = (),
 ) -> table.Table:
     """`sample` keeps about that share of the episodes. `extra` may add the columns `ended_at` and `length`."""
     if x_range is not None and not isinstance(x_range, EpisodeRange | RLStepRange):
         raise checks.wrong_type("x_range", "an EpisodeRange or an RLStepRange", x_range)
-    chosen = None if selection is None else list(envs.select(scope, run, selection, x_range))
-    episodes, names = EpisodeRows(scope, run, chosen, x_range, completed), (*SPAN, *extra)
+    if ended_in is not None and not isinstance(ended_in, RLStepRange):
+        raise checks.wrong_type("ended_in", "an RLStepRange", ended_in)
+    chosen = None if selection is None else list(envs.select(scope, run, selection, x_range or ended_in))
+    episodes, names = EpisodeRows(scope, run, chosen, x_range, completed, ended_in), (*SPAN, *extra)
     catalog, attributes = Catalog(scope, [run.id], by_episode=True), EnvironmentAttributes(scope, [run.id])
     page = episode_pages.find(episodes, catalog, request) if sample is None else None
 

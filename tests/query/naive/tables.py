@@ -101,15 +101,19 @@ def select_environments(run, environments, at):
     return [row["environment_id"] for row in table.rows]
 
 
-def episodes_table(run, *, environments=None, x_range=None, completed=False, max_episodes=None, **options):
+def episodes_table(
+    run, *, environments=None, x_range=None, ended_in=None, completed=False, max_episodes=None, **options
+):
     run.check(_selectors(options), by_episode=True)
-    names = select_environments(run, environments, x_range)
+    names = select_environments(run, environments, x_range or ended_in)
 
     def span(key):
         steps = [point.rl_step for point in run.episodes[key]]
         return min(steps), max(steps)
 
     def in_range(key):
+        if ended_in is not None and not (key in run.ended and ended_in.holds(run.ended[key])):
+            return False
         if x_range is None or x_range.axis == "episode":
             return x_range is None or x_range.holds(key[1])
         first, last = span(key)
