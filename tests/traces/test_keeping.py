@@ -88,10 +88,10 @@ def test_long_episodes_keep_their_last_steps_unless_all_is_kept(file, keep):
                 run.log_rollout(np.ones((50, 2)), done, rl_step=row, time_axis=0, **options)
 
     episode = fetch(file)
-    first = episode.first_traced_step
+    first = episode.traced_steps["seen{agent=red}"][0]
     assert first == 0 if keep.share == 1 else 700 < first < 900
     assert same_bits(episode.traces["seen{agent=red}"], seen[first:, 0])
-    assert same_bits(episode.traces["seen{agent=blue}"], seen[first:, 0, 0])
+    assert same_bits(episode.traces["seen{agent=blue}"], seen[:, 0, 0])
     assert len(episode.steps) == 1000 and fetch(file, "env-1", 1).first_traced_step == 0
 
 

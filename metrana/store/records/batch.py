@@ -15,7 +15,7 @@ from metrana.store.records.run_attributes import Descriptions, RunAttributes, Ta
 from metrana.store.records.run_points import RunPoints
 from metrana.store.records.step_points import StepPoints
 from metrana.store.records.trace_faults import TraceFaults
-from metrana.store.records.trace_parts import TraceParts
+from metrana.store.records.trace_parts import ReplacedTraces, TraceParts
 
 # In the order in which they are written. Attributes come before points, which may belong to later episodes.
 KINDS: tuple[type[Records], ...] = (
@@ -26,6 +26,7 @@ KINDS: tuple[type[Records], ...] = (
     RunPoints,
     EpisodePoints,
     StepPoints,
+    ReplacedTraces,
     TraceParts,
     TraceFaults,
     Texts,

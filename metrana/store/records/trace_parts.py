@@ -1,10 +1,9 @@
 """Traces, in compressed parts."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import sqlalchemy as sa
 
 from metrana.store import tables
@@ -12,31 +11,63 @@ from metrana.store.databases.bulk import insert_rows
 from metrana.store.ids import ids_in_run
 from metrana.store.names import Names
 from metrana.store.records.contexts import RewindContext, WriteContext
-from metrana.store.records.kind import ENTRY_WEIGHT, WEIGHT_BYTES, Entry, Records
+from metrana.store.records.kind import ENTRY_WEIGHT, WEIGHT_BYTES, Entry, Records, Rows
 from metrana.store.records.parts import PartRows
 from metrana.store.records.within_episodes import WithinEpisodes, whole_table
-from metrana.store.traces.trace_packing import Layout, Section, pack, split
+from metrana.store.traces.trace_packing import Layout, Section, pack_chunks, split
 
 _ROW_BYTES = 64  # what a part takes in the store besides its data
 
 
-class HeldTraces(NamedTuple):
-    """Rows of one episode that a writer has finished with. Those before `first_step` are not complete."""
+class EpisodeTraces(NamedTuple):
+    """Rows of one episode, which no longer change. `cut` names the traces that lost steps for lack of memory."""
 
     environment: str
     episode: int
     evaluation: int
-    rows: Mapping[Layout, list[bytearray]]
+    rows: Sequence[tuple[Layout, Sequence[bytearray]]]
     finals: tuple[Section, ...]
     reset_state: str | None
-    first_step: int
+    cut: tuple[str, ...]
     size: int
 
 
-class Allowance:
-    """How many bytes one writer has sent. The store also counts those of the run's other writers."""
+class BytesSent:
+    """The compressed traces that one writer has sent. The store also counts those of the run's other writers."""
 
-    used = 0
+    total = 0
+
+
+class Submission:
+    """An episode's traces in the buffer. They are stored if they are chosen, or while the run has under `until` bytes.
+
+    The flusher takes no lock. Each side sets its flag before it reads the other's, so a withdrawal is never missed.
+    """
+
+    __slots__ = ("_bytes_sent", "_chosen", "_traces", "_until")
+
+    def __init__(self, traces: EpisodeTraces, bytes_sent: BytesSent, until: float | None, chosen: bool) -> None:
+        self._traces: EpisodeTraces | None = traces
+        self._bytes_sent, self._until, self._chosen = bytes_sent, until, chosen
+
+    def entry(self) -> Entry:
+        return TraceParts, 4 * ENTRY_WEIGHT + (self._traces.size if self._traces else 0) // WEIGHT_BYTES, self
+
+    def withdraw(self) -> bool:
+        """They are no longer chosen. False if that comes too late, and they must be removed with `ReplacedTraces`."""
+        self._chosen = False
+        return self._traces is not None
+
+    def take_parts(self) -> list["TracePart"]:
+        """Compress them, and let the rows go."""
+        traces, self._traces = self._traces, None
+        chosen, until = self._chosen, self._until
+        if traces is None or not (chosen or until is None or self._bytes_sent.total < until):
+            return []
+        packed = pack_chunks(traces.rows, traces.finals, traces.reset_state, traces.cut)
+        parts = [TracePart._make([*traces[:3], *part, until, not chosen]) for part in packed]
+        self._bytes_sent.total += _stored_size(parts)
+        return parts
 
 
 class TracePart(NamedTuple):
@@ -48,12 +79,12 @@ class TracePart(NamedTuple):
     first_rl_step: int
     rl_step: int
     data: bytes
-    until: float | None = None  # it is left out if the run has this many bytes of traces already
-    counted: bool = True  # False for a chosen episode, which may have been stored before, while there was room
+    until: float | None = None  # the run has room for it while it has fewer bytes of traces than this
+    needs_room: bool = True  # False for a chosen episode
 
 
 def _stored_size(parts: Iterable[TracePart]) -> int:
-    return sum(len(part.data) + _ROW_BYTES for part in parts if part.counted)
+    return sum(len(part.data) + _ROW_BYTES for part in parts)
 
 
 def _count(connection: sa.Connection, run_id: int, added: int) -> None:
@@ -77,38 +108,23 @@ class TraceParts(WithinEpisodes[TracePart]):
     row = TracePart
 
     @classmethod
-    def entry(cls, held: HeldTraces, allowance: Allowance, until: float | None, *, counted: bool = True) -> Entry:
-        return cls, 4 * ENTRY_WEIGHT + held.size // WEIGHT_BYTES, held, allowance, until, counted
-
-    @classmethod
     def gather(cls, entries: list[Entry], names: Names) -> Records:
-        """Compress them here, off the training thread."""
-        parts: list[TracePart] = []
-        for _, _, held, allowance, until, counted in _emptying(entries):
-            if until is not None and allowance.used >= until:
-                continue
-            sections = [
-                Section(layout, np.frombuffer(b"".join(own), layout.dtype)) for layout, own in held.rows.items()
-            ]
-            if held.first_step:
-                sections = [section.where(section.rows["env_step"] >= held.first_step) for section in sections]
-            packed = pack([*sections, *held.finals], held.reset_state)
-            own = [TracePart._make([*held[:3], *part, until, counted]) for part in packed]
-            allowance.used += _stored_size(own)
-            parts += own
-        return cls(parts)
+        return cls(part for _, _, submission in entries for part in submission.take_parts())
 
     def side(self, rl_step: int, *, after: bool) -> Records:
-        return type(self)(own for part in self.rows for own in _side(part, rl_step, after=after))
+        return type(self)(half for part in self.rows for half in _side(part, rl_step, after=after))
 
     def write(self, connection: sa.Connection, context: WriteContext) -> None:
         sizes = tables.trace_sizes.c
         stored = before = connection.scalar(sa.select(sizes.bytes).where(sizes.run_id == context.run_id)) or 0
         taken: list[TracePart] = []
-        for (*_, until), episode in groupby(self.rows, key=lambda part: (*part[:3], part.until)):
+        episodes = groupby(self.rows, key=lambda part: (*part[:3], part.until, part.needs_room))
+        for (*_, until, needs_room), episode in episodes:
             if until is None or stored < until:
                 taken += (parts := list(episode))
                 stored += _stored_size(parts)
+            elif not needs_room:
+                taken += [part._replace(names=~part.names) for part in episode]
         self.insert(connection, context, taken)
         _count(connection, context.run_id, stored - before)
 
@@ -132,15 +148,37 @@ class TraceParts(WithinEpisodes[TracePart]):
             _count(connection, run_id, int(stored or 0))
 
 
-def _emptying(entries: list[Any]) -> Iterator[Any]:
-    """The entries in order, each let go once it has been used."""
-    entries.reverse()
-    while entries:
-        yield entries.pop()
+class ReplacedEpisode(NamedTuple):
+    environment: str
+    episode: int
+    evaluation: int
+    rl_step: int  # at which it lost its place: a rewind to before that leaves it in the run
+
+
+class ReplacedTraces(Rows[ReplacedEpisode]):
+    """Removes the traces of candidates that have lost their place, unless the run had room for them when they came."""
+
+    name = "replaced_traces"
+    row = ReplacedEpisode
+
+    def write(self, connection: sa.Connection, context: WriteContext) -> None:
+        replaced = [{"run_id": context.run_id, "name": row[0], "number": row[1], "kind": row[2]} for row in self.rows]
+        connection.execute(_REMOVE_REPLACED, replaced)
+
+
+_REMOVE_REPLACED = sa.delete(tables.traces).where(
+    tables.traces.c.environment_id
+    == sa.select(tables.environments.c.id)
+    .filter_by(run_id=sa.bindparam("run_id"), name=sa.bindparam("name"))
+    .scalar_subquery(),
+    tables.traces.c.episode == sa.bindparam("number"),
+    tables.traces.c.evaluation == sa.bindparam("kind"),
+    tables.traces.c.names < 0,
+)
 
 
 def _side(part: TracePart, rl_step: int, *, after: bool) -> list[TracePart]:
     if not part.first_rl_step <= rl_step < part.rl_step:
         return [part] if (part.rl_step > rl_step) == after else []
-    halves = split(part.data, rl_step, after=after)
-    return [TracePart._make([*part[:3], *half, part.until, part.counted]) for half in halves]
+    halves = [part._replace(**half._asdict()) for half in split(part.data, rl_step, after=after)]
+    return [half._replace(names=~half.names) for half in halves] if part.names < 0 else halves

@@ -23,7 +23,9 @@ traces = sa.Table(
     metadata,
     *_episode_key(),
     column("env_step", sa.BigInteger, key=True),  # the first
-    column("names", sa.BigInteger, key=True),  # a checksum of them: an agent's traces may come apart from the others'
+    # A checksum of the traces' names, since an agent's traces may come apart from the others'. Its bits are inverted,
+    # which makes it negative, in an episode that was chosen when the run had no room. Only those are ever replaced.
+    column("names", sa.BigInteger, key=True),
     column("first_rl_step", sa.BigInteger),
     column("rl_step", sa.BigInteger),  # the last
     column("data", sa.LargeBinary),

@@ -9,7 +9,7 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -23,12 +23,13 @@ MAX_STEP_BYTES = 64_000_000  # of all the traces of one environment at one step
 MAX_RESET_STATE_BYTES = 1_000_000
 MAX_TRACES = 10_000  # logged together
 MAX_LAYOUT_BYTES = 4_000_000  # of their names, labels and shapes
+POSITION_BYTES = 16  # of the env step and the RL step, with which a row begins
 
-_PART_BYTES = 4_000_000  # before compression; a part passes it by at most one step
+# Before compression; a part passes it by at most one step. Larger parts compress better, and cost a reader more memory.
+_PART_BYTES = 4_000_000
 _MAX_HEADER_BYTES = 16_000_000  # these two are above anything that those limits let a writer make
 _MAX_PART_BYTES = 100_000_000
-_POSITION_BYTES = 16
-_WORTH_A_BLOCK = 2048
+_WORTH_A_BLOCK = 2048  # bytes of one plane: for fewer, a zstd block's table would cost more than it saves
 _NUMERIC_TYPE = re.compile(r"[<>|][biufc]\d{1,2}")
 
 
@@ -40,6 +41,10 @@ class Field(NamedTuple):
     name: str  # with its labels
     dtype: str
     shape: tuple[int, ...]  # at one step
+
+    @property
+    def step_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize * math.prod(self.shape)
 
 
 class Layout:
@@ -60,7 +65,7 @@ class Layout:
     @cached_property
     def planes(self) -> list[slice]:
         """The places of a row's bytes: the positions, then among numbers of one size each first byte, and so on."""
-        planes, start = [slice(0, _POSITION_BYTES)], _POSITION_BYTES
+        planes, start = [slice(0, POSITION_BYTES)], POSITION_BYTES
         for size, alike in groupby(self.fields, key=lambda field: np.dtype(field.dtype).itemsize):
             end = start + size * sum(math.prod(field.shape) for field in alike)
             planes += [slice(start + byte, end, size) for byte in range(size)]
@@ -78,7 +83,7 @@ class Section(NamedTuple):
     rows: np.ndarray
     final: bool = False  # the values after the episode's last step
 
-    def where(self, chosen: Any) -> "Section":
+    def where(self, chosen: slice | np.ndarray) -> "Section":
         return self._replace(rows=self.rows[chosen])
 
 
@@ -90,18 +95,51 @@ class Packed(NamedTuple):
     data: bytes
 
 
-def pack(sections: Sequence[Section], reset_state: str | None) -> Iterator[Packed]:
-    """An episode's rows as parts, in the order of their steps. The first has the reset state, a JSON text."""
+class Unpacked(NamedTuple):
+    sections: list[Section]
+    reset_state: str | None  # JSON
+    cut: list[str]  # the traces that lost earlier steps for lack of memory
+
+
+def pack_chunks(
+    rows: Sequence[tuple[Layout, Sequence[bytearray]]],
+    finals: Sequence[Section],
+    reset_state: str | None,
+    cut: Collection[str],
+) -> Iterator[Packed]:
+    """An episode's rows as parts. A long episode is taken a few chunks at a time, so that it is never copied whole."""
+    if sum(len(chunk) for _, chunks in rows for chunk in chunks) <= _PART_BYTES:
+        yield from pack([*(_joined(layout, chunks) for layout, chunks in rows), *finals], reset_state, cut)
+        return
+    for layout, chunks in rows:
+        start = size = 0
+        for end, chunk in enumerate(chunks, 1):
+            size += len(chunk)
+            if end == len(chunks) or size + len(chunks[end]) > _PART_BYTES:
+                yield from pack([_joined(layout, chunks[start:end])], reset_state, cut)
+                start, size, reset_state = end, 0, None
+    yield from pack(finals, None, ())
+
+
+def _joined(layout: Layout, chunks: Sequence[bytearray]) -> Section:
+    return Section(layout, np.frombuffer(chunks[0] if len(chunks) == 1 else b"".join(chunks), layout.dtype))
+
+
+def pack(sections: Sequence[Section], reset_state: str | None, cut: Collection[str]) -> Iterator[Packed]:
+    """Rows as parts, in the order of their steps. The first part has the reset state."""
     for part in _parts([section for section in sections if len(section.rows)]):
         described = [[section.layout.fields, len(section.rows), section.final] for section in part]
-        header = json.dumps({"sections": described, "reset": reset_state}, separators=(",", ":")).encode() + b"\n"
+        about: dict[str, object] = {"sections": described, "reset": reset_state}
+        if cut:
+            about["cut"] = sorted({field.name for section in part for field in section.layout.fields}.intersection(cut))
+        header = json.dumps(about, separators=(",", ":")).encode() + b"\n"
         size = len(header) + sum(section.rows.nbytes for section in part)
         compressor = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj(size)
         pieces = [compressor.compress(header)]
         for layout, rows, _ in part:
             sideways = rows.view(np.uint8).reshape(len(rows), -1).T
             for plane in layout.planes:
-                if sideways[plane].size > _WORTH_A_BLOCK:  # a block has its own table of frequencies
+                if sideways[plane].size > _WORTH_A_BLOCK:  # each block has a table of frequencies
                     pieces.append(compressor.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
                 pieces.append(compressor.compress(sideways[plane].copy().ravel().data))
         yield Packed(
@@ -114,8 +152,8 @@ def pack(sections: Sequence[Section], reset_state: str | None) -> Iterator[Packe
         reset_state = None
 
 
-def unpack(data: bytes) -> tuple[list[Section], str | None]:
-    """A part's sections and its reset state. It takes bounded memory, whatever the bytes claim."""
+def unpack(data: bytes) -> Unpacked:
+    """It takes bounded memory, whatever the bytes claim."""
     try:
         if not 0 < zstandard.frame_content_size(data) <= _MAX_PART_BYTES:
             raise ValueError(f"it does not declare a size of at most {_MAX_PART_BYTES:,} bytes")
@@ -131,16 +169,17 @@ def unpack(data: bytes) -> tuple[list[Section], str | None]:
                 plane[:] = np.frombuffer(raw, np.uint8, plane.size, offset).reshape(plane.shape)
                 offset += plane.size
             sections.append(Section(layout, sideways.T.copy().view(layout.dtype)[:, 0], bool(final)))
-        return sections, None if header["reset"] is None else str(header["reset"])
+        reset_state = None if header["reset"] is None else str(header["reset"])
+        return Unpacked(sections, reset_state, [str(name) for name in header.get("cut", ())])
     except (zstandard.ZstdError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise DamagedTraceError(f"a stored trace is damaged: {error}") from error
 
 
 def split(data: bytes, rl_step: int, *, after: bool) -> list[Packed]:
     """What a part holds up to an RL step, or after it."""
-    sections, reset_state = unpack(data)
+    sections, reset_state, cut = unpack(data)
     sides = [section.where((section.rows["rl_step"] > rl_step) == after) for section in sections]
-    return list(pack(sides, None if after else reset_state))
+    return list(pack(sides, None if after else reset_state, cut))
 
 
 def _checked_layout(fields: Any) -> Layout:
@@ -171,5 +210,5 @@ def _cut_by_steps(sections: list[Section]) -> Iterator[list[Section]]:
     edges = np.unique([*steps[order[firsts]], steps.max() + 1])
     bounds = [np.searchsorted(section.rows["env_step"], edges) for section in sections]
     for at in range(len(edges) - 1):
-        part = (section.where(slice(*own[at : at + 2])) for section, own in zip(sections, bounds, strict=True))
+        part = (section.where(slice(*rows[at : at + 2])) for section, rows in zip(sections, bounds, strict=True))
         yield [section for section in part if len(section.rows)]

@@ -66,7 +66,7 @@ def read_traces(
     pieces: dict[str, list[np.ndarray]] = defaultdict(list)
     parts = sa.select(c.data).where(key.picks(tables.traces), c.env_step <= between[1]).order_by(c.env_step, c.names)
     for (data,) in (row for rows in in_batches(connection, parts, _PARTS_AT_A_TIME) for row in rows):
-        sections, reset_state = unpack(data)
+        sections, reset_state, _ = unpack(data)
         found.reset_state = found.reset_state or reset_state
         for layout, all_rows, is_final in sections:
             rows = all_rows[slice(*np.searchsorted(all_rows["env_step"], [between[0], between[1] + 1]))]

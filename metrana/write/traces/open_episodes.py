@@ -1,212 +1,187 @@
-"""The traces of open episodes, held in memory until it is known whether to keep them."""
+"""The traces of episodes that are still running, and how they are cut to fit their memory."""
 
-import logging
-import math
 import struct
-from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
-from metrana.model.keep import Keep
 from metrana.model.series import SeriesIdentity
-from metrana.store.records.trace_parts import Allowance, HeldTraces, TraceParts
-from metrana.store.traces.trace_packing import Layout, Section
-from metrana.write.calls.state import Calls
-from metrana.write.traces.choosing import Chooser
+from metrana.store.records.trace_parts import EpisodeTraces
+from metrana.store.traces.trace_packing import POSITION_BYTES, Layout, Section, layout_of
+from metrana.write.traces.choosing import Cause, Moment
 
-_log = logging.getLogger("metrana")
+# Beyond this size, rows go in a new chunk. Larger chunks are copied more as they grow; smaller ones waste more memory.
+_CHUNK_BYTES = 2048
+# The most that the traces which stay whole may take of a cut episode's memory. The others' last steps get the rest.
+_WHOLE_TRACES_PART = 0.75
+_POSITION = struct.Struct("<qq")  # with which a row begins: its env step and its RL step
 
-_CHUNK_BYTES = 2048  # beyond which rows go in a new chunk: one that grew for ever would be copied over and over
-_SLACK = 1.125  # chunks take up to about this much more than they hold
-_POSITION = struct.Struct("<qq")  # with which a row begins
-_SURE_BYTES = 128_000_000  # held back for longer parts, of traces that are sure to be kept
-_AFTER_SHRINKING = 0.9  # of the limit, so that it is not met again at the next call
+Chunks = list[bytearray]
 
 
 class OpenEpisode:
-    """An episode's rows so far, for each set of traces that is logged together."""
+    """An episode's rows so far, for each set of traces that is logged together.
+
+    Attributes:
+        size: The bytes of its rows.
+        return_so_far: NaN once a reward has been.
+        non_finite_since: When anything logged for it was first NaN or infinite.
+        causes: All that has been.
+        faulty_traces: The traces whose first non-finite value has been reported to the store.
+        is_evidence: Whether it is kept whatever its rank, because it may explain a non-finite value.
+    """
 
     __slots__ = (
-        "environment",
-        "faulty",
+        "_cut_traces",
+        "_early_rows",
+        "_rows",
+        "_sent_up_to",
+        "causes",
+        "faulty_traces",
         "finals",
-        "first_step",
-        "non_finite",
+        "id",
+        "is_evidence",
+        "non_finite_since",
         "number",
         "reset_state",
-        "rows",
+        "return_so_far",
         "size",
-        "so_far",
-        "spilt",
     )
 
     def __init__(self, environment: str, number: int) -> None:
-        self.environment, self.number = environment, number
-        self.rows: dict[Layout, list[bytearray]] = {}
+        self.id, self.number = (environment, number), number
         self.size = 0
         self.finals: tuple[Section, ...] = ()
         self.reset_state: str | None = None
-        self.first_step = 0  # before which some rows have been dropped
-        self.so_far = math.nan  # its return
-        self.non_finite = False
-        self.faulty: tuple[SeriesIdentity, ...] = ()  # the traces whose first non-finite value has been noted
-        self.spilt = (0, 0)  # the position of the last rows that were stored early
+        self.return_so_far = 0.0
+        self.non_finite_since: Moment | None = None
+        self.causes: tuple[Cause, ...] = ()
+        self.faulty_traces: tuple[SeriesIdentity, ...] = ()
+        self.is_evidence = False
+        self._rows: dict[Layout, Chunks] = {}
+        # For each layout that was cut: the layout of its traces that are still whole, and their rows before the cut.
+        self._early_rows: dict[Layout, tuple[Layout | None, Chunks]] | None = None
+        self._cut_traces: tuple[str, ...] = ()
+        self._sent_up_to = (0, 0)
 
-    def last_step(self) -> tuple[int, int]:
-        """The env step and the RL step of its latest row, even if that has been stored already."""
-        lasts = (
-            _POSITION.unpack(chunks[-1][-layout.row_bytes :][: _POSITION.size]) for layout, chunks in self.rows.items()
-        )
-        return max([self.spilt, *lasts])
-
-    def keep_last(self, part: float) -> None:
-        """Drop all but about this part of the rows."""
-        for layout, chunks in self.rows.items():
-            count = sum(map(len, chunks)) // layout.row_bytes
-            if surplus := (count - max(int(count * part), 1)) * layout.row_bytes:
-                self.size -= surplus
-                ends = list(accumulate(map(len, chunks)))
-                whole = bisect_right(ends, surplus)
-                chunks[: whole + 1] = [chunks[whole][surplus - ends[whole] :]]
-                self.first_step = max(self.first_step, _POSITION.unpack_from(chunks[0])[0])
-
-
-class OpenEpisodes:
-    """The open episodes that one `Keep` judges together.
-
-    Attributes:
-        latest: Each environment's open episode.
-    """
-
-    def __init__(self, keep: Keep, evaluation: bool, allowance: Allowance) -> None:
-        self.latest: dict[str, OpenEpisode] = {}
-        self._keep, self._evaluation, self._allowance = keep, evaluation, allowance
-        self._keeps_all = keep.share == 1 or math.isinf(keep.all_until_mb)
-        self._chooser: Chooser[HeldTraces] = Chooser(keep.share)
-        self._earlier: dict[tuple[str, int], OpenEpisode] = {}  # those that the block under way has left behind
-        self._bytes = 0
-        self._ranking_checked = self._keeps_all
-
-    def find(self, environment: str, number: int) -> OpenEpisode | None:
-        episode = self.latest.get(environment)
-        return episode if episode and episode.number == number else self._earlier.get((environment, number))
-
-    def append(self, environment: str, number: int, layout: Layout, rows: memoryview) -> None:
-        episode = self.latest.get(environment)
-        if episode is None or episode.number != number:
-            episode = self._earlier.get((environment, number)) or self._begin(environment, number)
-        if (chunks := episode.rows.get(layout)) is None:
-            episode.rows[layout] = [bytearray(rows)]
+    def append(self, layout: Layout, rows: memoryview) -> None:
+        if (chunks := self._rows.get(layout)) is None:
+            self._rows[layout] = [bytearray(rows)]
         elif len(chunks[-1]) < _CHUNK_BYTES:
             chunks[-1] += rows
         else:
             chunks.append(bytearray(rows))
-        episode.size += len(rows)
-        self._bytes += len(rows)
+        self.size += len(rows)
 
-    def finish(self, calls: Calls, ended: Sequence[tuple[str, int]], low: list[float], high: list[float]) -> None:
-        """End a block: judge the episodes that ended or were abandoned, and keep the rest within their memory."""
-        over = []
-        for (environment, number), *ranks in zip(ended, low, high, strict=True):
-            if episode := self.find(environment, number):
-                over.append((episode, ranks))
-                if self._earlier.pop((environment, number), None) is None:
-                    del self.latest[environment]
-        over += [(episode, [math.nan, math.nan]) for episode in self._earlier.values()]
-        self._earlier = {}
-        at_once: list[HeldTraces] = []
-        chosen: list[HeldTraces] = []
-        for episode, (worst, best) in over:
-            at_once.append(held := self._release(episode))
-            if not self._keeps_all:
-                chosen += self._chooser.offer(held, worst, best, episode.non_finite)
-        self._store(calls, at_once, chosen)
-        self._shrink(calls)
+    def last_step(self) -> tuple[int, int]:
+        """The env step and the RL step of its latest row, even if that has been sent already."""
+        lasts = (
+            _POSITION.unpack_from(chunks[-1], len(chunks[-1]) - layout.row_bytes)
+            for layout, chunks in self._rows.items()
+        )
+        return max([self._sent_up_to, *lasts])
 
-    def end(self, calls: Calls) -> None:
-        """The writer closes, so the episodes that are still open are judged as they stand."""
-        sign, offered = 1 if self._keep.worst == "lowest" or self._keep.rank_by != "episode_reward" else -1, []
-        for episode in sorted(self.latest.values(), key=lambda episode: not episode.non_finite):
-            pace = sign * episode.so_far / (episode.last_step()[0] + 1)
-            offered.append((self._release(episode), pace, episode.non_finite))
-        self.latest = {}
-        chosen = [] if self._keeps_all else [*self._chooser.close_cohort(), *self._chooser.among_open(offered)]
-        self._store(calls, [held for held, _, _ in offered], chosen)
+    def reward_rate(self) -> float:
+        """Its reward per step so far."""
+        return self.return_so_far / (self.last_step()[0] + 1)
 
-    def check_ranking(self, results: set[str]) -> None:
-        if not self._ranking_checked and len(results) > 2:
-            self._ranking_checked = True
-            if self._keep.rank_by not in results:
-                _log.warning(
-                    "keep ranks episodes by %r, which the first to end do not have. They have: %s.",
-                    self._keep.rank_by,
-                    ", ".join(sorted(results)),
-                )
+    def traces(self, evaluation: bool) -> EpisodeTraces:
+        """All that it holds, without a copy. If more rows may follow, call `forget_rows`."""
+        early = [(layout, chunks) for layout, chunks in (self._early_rows or {}).values() if layout and chunks]
+        rows = [*early, *self._rows.items()]
+        return EpisodeTraces(
+            *self.id, int(evaluation), rows, self.finals, self.reset_state, self._cut_traces, self.size
+        )
 
-    def _begin(self, environment: str, number: int) -> OpenEpisode:
-        episode = OpenEpisode(environment, number)
-        older, newer = self.latest.get(environment), episode
-        if older is not None and older.number > number:  # another agent has got further in this block
-            older, newer = episode, older
-        if older is not None:
-            self._earlier[environment, older.number] = older
-        self.latest[environment] = newer
-        return episode
+    def forget_rows(self) -> None:
+        """They have been sent. Rows that are added later are stored beside them."""
+        self._sent_up_to = self.last_step()
+        self._rows, self._early_rows, self._cut_traces = {}, None, ()
+        self.finals, self.reset_state, self.size = (), None, 0
 
-    def _release(self, episode: OpenEpisode) -> HeldTraces:
-        """Take an episode's rows out of it. Nothing changes them afterwards."""
-        self._bytes -= episode.size
-        place = episode.environment, episode.number, int(self._evaluation)
-        held = HeldTraces(*place, episode.rows, episode.finals, episode.reset_state, episode.first_step, episode.size)
-        episode.rows, episode.finals, episode.reset_state, episode.size = {}, (), None, 0
-        return held
+    def cut_to(self, most_bytes: float) -> tuple[str, ...]:
+        """Keep the small traces whole, and the last steps of the others. Returns the names of all that were cut."""
+        early_rows = self._early_rows = self._early_rows or {}
+        bytes_for_each = most_bytes * _WHOLE_TRACES_PART / len(self._rows)
+        bytes_left, to_cut = most_bytes, []
+        for layout, chunks in self._rows.items():
+            was_whole, early = early_rows.get(layout, (layout, []))
+            steps = _row_count(layout, chunks) + (_row_count(was_whole, early) if was_whole else 0)
+            whole = was_whole and _smallest_traces(was_whole, int(bytes_for_each / steps))
+            bytes_left -= steps * whole.row_bytes if whole else 0
+            if whole is not layout:
+                if was_whole and whole is not was_whole:
+                    early = [_project(chunk, was_whole, whole) for chunk in early] if whole else []
+                early_rows[layout] = whole, early
+                to_cut.append(layout)
+        if to_cut:
+            part = bytes_left / sum(sum(map(len, self._rows[layout])) for layout in to_cut)
+            for layout in to_cut:
+                self._keep_last(layout, part, *early_rows[layout])
+        every_chunks = [*self._rows.values(), *(chunks for _, chunks in early_rows.values())]
+        self.size = sum(sum(map(len, chunks)) for chunks in every_chunks)
+        return self._cut_traces
 
-    def _store(self, calls: Calls, at_once: list[HeldTraces], chosen: list[HeldTraces]) -> None:
-        """`at_once` are stored while there is room for every episode; `chosen` in any case."""
-        until = None if self._keeps_all else self._keep.all_until_mb * 1e6
-        entries = [TraceParts.entry(held, self._allowance, None, counted=False) for held in chosen]
-        if until is None or self._allowance.used < until:
-            entries = [*(TraceParts.entry(held, self._allowance, until) for held in at_once), *entries]
-        if entries:
-            calls.add(entries)
-
-    def _shrink(self, calls: Calls) -> None:
-        limit = self._keep.open_mb * 1e6 / _SLACK
-        if self._bytes <= (limit := min(limit, _SURE_BYTES) if self._keeps_all else limit):
-            return
-        episodes = list(self.latest.values())
-        sizes = np.array([episode.size for episode in episodes])
-        ascending = np.sort(sizes)
-        if self._keeps_all:  # the largest are stored as far as they have got
-            stay = np.searchsorted(np.cumsum(ascending), limit * _AFTER_SHRINKING, side="right")
-            largest = [episodes[index] for index in np.argsort(sizes, kind="stable")[stay:].tolist()]
-            for episode in largest:
-                episode.spilt = episode.last_step()
-            self._store(calls, [self._release(episode) for episode in largest], [])
-            return
-        # The short episodes stay whole, and the others share what is left evenly.
-        left = limit * _AFTER_SHRINKING - (np.cumsum(ascending) - ascending)
-        most = float(np.max(left / np.arange(len(sizes), 0, -1)))
-        for episode, size in zip(episodes, sizes.tolist(), strict=True):
-            if size > most:
-                episode.keep_last(most / size)
-        self._bytes = sum(episode.size for episode in episodes)
+    def _keep_last(self, layout: Layout, part: float, whole: Layout | None, early: Chunks) -> None:
+        chunks = self._rows[layout]
+        count = _row_count(layout, chunks)
+        surplus = max(count - max(int(count * part), 1), 0)
+        for chunk in _take_first(chunks, surplus * layout.row_bytes):
+            if whole and early and len(early[-1]) < _CHUNK_BYTES:
+                early[-1] += _project(chunk, layout, whole)
+            elif whole:
+                early.append(_project(chunk, layout, whole))
+        if surplus or self._cut_traces:
+            self._cut_traces = _with_names_left_out(self._cut_traces, layout, whole)
 
 
-class Shelves:
-    """All of a writer's open episodes. Training and evaluation are judged apart."""
+def _row_count(layout: Layout, chunks: Chunks) -> int:
+    return sum(map(len, chunks)) // layout.row_bytes
 
-    def __init__(self) -> None:
-        self._allowance = Allowance()
-        self._shelves: dict[tuple[Keep, bool], OpenEpisodes] = {}
 
-    def shelf(self, keep: Keep, evaluation: bool) -> OpenEpisodes:
-        if (keep, evaluation) not in self._shelves:
-            self._shelves[keep, evaluation] = OpenEpisodes(keep, evaluation, self._allowance)
-        return self._shelves[keep, evaluation]
+def _take_first(chunks: Chunks, size: int) -> Iterator[bytearray]:
+    """Remove this many bytes from the front."""
+    while size:
+        if len(chunks[0]) <= size:
+            taken = chunks.pop(0)
+        else:
+            taken, chunks[0] = chunks[0][:size], chunks[0][size:]
+        size -= len(taken)
+        yield taken
 
-    def end(self, calls: Calls) -> None:
-        for shelf in self._shelves.values():
-            shelf.end(calls)
+
+@lru_cache(maxsize=4096)
+def _smallest_traces(layout: Layout, row_bytes: int) -> Layout | None:
+    """As many of the traces as fit in a row of this size. Actions come first, since a replay needs them."""
+    if layout.row_bytes <= row_bytes:
+        return layout
+    room, fitting = row_bytes - POSITION_BYTES, set()
+    for field in sorted(layout.fields, key=lambda field: (not field.name.startswith("action"), field.step_bytes)):
+        if field.step_bytes <= room:
+            room -= field.step_bytes
+            fitting.add(field)
+    return layout_of(tuple(field for field in layout.fields if field in fitting)) if fitting else None
+
+
+@lru_cache(maxsize=256)
+def _with_names_left_out(names: tuple[str, ...], layout: Layout, whole: Layout | None) -> tuple[str, ...]:
+    left_out = {field.name for field in layout.fields} - {field.name for field in (whole.fields if whole else ())}
+    return tuple(sorted({*names, *left_out}))
+
+
+def _project(chunk: bytearray, source: Layout, target: Layout) -> bytearray:
+    """The rows with only the traces of `target`."""
+    rows = np.frombuffer(chunk, np.uint8).reshape(-1, source.row_bytes)
+    return bytearray(rows.take(_byte_offsets(source, target), axis=1).data)
+
+
+@lru_cache(maxsize=256)
+def _byte_offsets(source: Layout, target: Layout) -> np.ndarray:
+    """Where each byte of a row of `target` is in a row of `source`."""
+    wanted, start, offsets = set(target.fields), POSITION_BYTES, [np.arange(POSITION_BYTES)]
+    for field in source.fields:
+        if field in wanted:
+            offsets.append(np.arange(start, start + field.step_bytes))
+        start += field.step_bytes
+    return np.concatenate(offsets)
