@@ -147,3 +147,31 @@ def test_a_missing_store_is_not_created(store):
     ):
         with pytest.raises(metrana.MetranaStoreError, match="there is no store"):
             call()
+
+
+@pytest.mark.parametrize("finish", [metrana.reclaim_space, lambda store: metrana.delete_run("other", store=store)])
+def test_a_delete_that_is_stopped_has_hidden_the_run_and_the_next_one_finishes_it(store, monkeypatch, finish):
+    fill(store, "kept")
+    alone = contents(store)
+    fill(store, "gone", steps=2000)
+    monkeypatch.setattr("metrana.store.runs.deleting._ROWS_AT_ONCE", 2)
+    commits = []
+
+    def stop_part_way(connection):
+        commits.append(connection)
+        if len(commits) == 12:
+            raise KeyboardInterrupt
+
+    sa.event.listen(sa.Engine, "commit", stop_part_way)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            metrana.delete_run("gone", store=store)
+    finally:
+        sa.event.remove(sa.Engine, "commit", stop_part_way)
+    assert names(store) == {"kept", "kept.rewound-1"}
+    assert contents(store)[tables.segments] != alone[tables.segments]
+
+    if finish is not metrana.reclaim_space:
+        metrana.init("other", store=store).close()
+    finish(store)
+    assert contents(store) == alone

@@ -1,7 +1,4 @@
-"""Random runs for the tests of episodes. The first release can run this too: `python -m THIS STORE SEED`."""
-
-import pickle
-import sys
+"""Random runs for the tests of episodes."""
 
 from tests.query.histories import History
 
@@ -27,7 +24,3 @@ def write_runs(store, seed):
         apart.rewind().short_episodes(2, 70).short_episodes(2, 5, jump=2).ragged(4).close(),
         History(store, "shared", f"{seed}/shared", 3).ragged(8).short_episodes(2, 9).rewind().ragged(3).close(),
     ]
-
-
-if __name__ == "__main__":
-    pickle.dump(write_runs(*sys.argv[1:]), sys.stdout.buffer)

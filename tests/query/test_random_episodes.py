@@ -1,19 +1,12 @@
-"""The episodes table and attributes against the naive model: as written today, by the first release, and upgraded."""
+"""The episodes table and attributes against the naive model."""
 
-import os
-import pickle
-import subprocess
-import sys
 from itertools import product
-from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
 
-import metrana
 from metrana.query import QueryClient
 from metrana.store import tables as store_tables
-from metrana.store.formats.revisions import revision_of
 from tests.query import episode_worlds
 from tests.query.agreement import Interview
 from tests.query.conftest import SEEDS, THOROUGHNESS, World
@@ -22,46 +15,22 @@ from tests.query.naive import aggregates, tables
 from tests.query.naive.data import EPISODE, NaiveRun
 from tests.query.naive.selectors import Range, Selector, real_options
 from tests.query.test_random_environments import same_aggregate, same_table
-from tests.support.first_release import first_release_environment
 from tests.write.stored import Stored
 
 pytestmark = pytest.mark.filterwarnings("ignore::metrana.MetranaWarning")
 
 
-def written_by_the_first_release(store, seed, folder):
-    environment = first_release_environment()
-    environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[2])
-    command = [sys.executable, "-m", episode_worlds.__name__, store, str(seed)]
-    return pickle.loads(subprocess.check_output(command, cwd=folder, env=environment))
-
-
-# By database and seed: stores of the first release that have been read, and can now be upgraded.
-_read_as_first = {}
-
-
-@pytest.fixture(scope="module", params=list(product(SEEDS, ["new", "first", "upgraded"])), ids="{0[1]}{0[0]}".format)
-def world(request, new_store, tmp_path_factory):
-    (seed, origin), store = request.param, new_store()
-    key = "://" in store, seed
-    if origin == "new":
-        runs = episode_worlds.write_runs(store, seed)
-    elif key in _read_as_first:
-        store, runs = _read_as_first.pop(key)
-    else:
-        runs = written_by_the_first_release(store, seed, tmp_path_factory.mktemp("first"))
-    if origin == "upgraded":
-        assert metrana.upgrade(store)
+@pytest.fixture(scope="module", params=SEEDS, ids="seed{}".format)
+def world(request, new_store):
+    runs = episode_worlds.write_runs(store := new_store(), request.param)
     with QueryClient(store) as client:
         with client.engine.connect() as connection:
-            assert (revision_of(connection) == "0001") == (origin == "first")
             began = dict(connection.execute(sa.select(store_tables.runs.c.name, store_tables.runs.c.created_at)).all())
         for run in runs:
             run.began = began[run.name]
-        for name in began if origin != "first" else ():
+        for name in began:
             Stored(store, name)
-        yield World(f"{seed}/{origin}", client, runs, [])
-    if origin == "first":
-        _read_as_first[key] = store, runs
+        yield World(f"{request.param}/new", client, runs, [])
 
 
 def interview(world, count):
@@ -132,8 +101,7 @@ def test_a_page_is_that_part_of_the_whole_list(world, order):
     for narrowed in ({}, {"completed": True, "environments": run.environments[1:]}):
         whole = world.client.fetch_rl_episodes(run.name, **options, **narrowed)
         skips = (0, len(whole) // 3, len(whole) - 2, len(whole))
-        # The first format has no shortcut to a page, so one that lies within the list shows as much as all four.
-        for skip in skips[1:2] if world.seed.endswith("first") else skips:
+        for skip in skips:
             page = world.client.fetch_rl_episodes(run.name, max_episodes=7, skip=skip, **options, **narrowed)
             assert page.equals(whole[skip : skip + 7].reset_index(drop=True))
             assert page.attrs["total_count"] == len(whole) > 20

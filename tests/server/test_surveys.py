@@ -30,12 +30,12 @@ def test_a_runs_stamp_changes_with_its_own_data_only(ask, store):
     assert ask("store", run="watched")["run"]["stamp"] != first["run"]["stamp"]
 
 
-def test_a_store_of_the_first_release_is_surveyed(ask, store):
-    restore("0001", store)
+def test_a_store_of_an_older_format_is_surveyed(ask, store):
+    restore("0002", store)
     ((workspace, project), *_) = ask("store")["projects"]
     scope = {"workspace": workspace, "project": project}
     names = ask("call", **scope, method="fetch_runs", arguments={})["columns"][0]["values"]
-    assert ask("store", **scope, run=names[0])["run"]["texts"] == []
+    assert ask("store", **scope, run="traced")["run"]["texts"] == ["note"]
     assert "reward" in {one["metric_name"] for one in ask("series", **scope, runs=names)}
     assert any(one["path"].startswith("config/") for one in ask("run-attributes", **scope, runs=names))
-    assert ask("texts", **scope, run=names[0], episodes=[["env-0", None]]) == [[]]
+    assert ask("texts", **scope, run="traced", episodes=[["env-0", None]]) == [[{"name": "note", "text": "kept"}]]

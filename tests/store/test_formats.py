@@ -1,3 +1,4 @@
+import ast
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from alembic.script import ScriptDirectory
 import metrana
 from metrana.query import EpisodeRange, QueryClient, RLStepRange
 from metrana.store import tables
+from metrana.store.formats import migrations
 from metrana.store.formats import revisions as schema
 from tests.store.released_formats import OBSERVATIONS, RELEASED, REWARDS, restore
 
@@ -62,3 +64,18 @@ def test_a_released_stores_traces_and_text_open(revision, store):
         episode = client.fetch_episode("traced", "env-0", 0)
     assert episode.traces["observation"].tobytes() == OBSERVATIONS.tobytes()
     assert (episode.texts["note"], episode.attributes, episode.results["episode_reward"]) == ("kept", {"mass": 9.5}, 3)
+
+
+def test_no_migration_imports_live_code():
+    folder = Path(migrations.__file__).parent
+    imported = {
+        name
+        for path in folder.rglob("*.py")
+        if path.name != "env.py"
+        for node in ast.walk(ast.parse(path.read_text()))
+        for name in ([node.module] if isinstance(node, ast.ImportFrom) else [])
+        + ([alias.name for alias in node.names] if isinstance(node, ast.Import) else [])
+        if name.startswith("metrana")
+    }
+    assert imported
+    assert [name for name in imported if not name.startswith(migrations.__name__)] == []

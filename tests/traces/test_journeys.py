@@ -3,8 +3,6 @@
 import json
 import pickle
 import sqlite3
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -19,8 +17,7 @@ from metrana.store import tables
 from metrana.store.traces import trace_packing
 from metrana.write.control import control_of
 from metrana.write.sending.relay import RelayServer
-from tests.support.first_release import first_release_environment
-from tests.traces.buffers import fetch, listed, same_bits
+from tests.traces.buffers import fetch, same_bits
 from tests.write.test_outages import locked
 
 SEEN = np.random.default_rng(0).normal(size=(6, 1, 3)).astype(np.float32)
@@ -109,21 +106,6 @@ def test_copy_export_and_delete(store, file, tmp_path):
         assert not any(connection.scalar(sa.select(sa.func.count()).select_from(table)) for table in own)
     transfer.import_path(tmp_path / "export", store=store)
     assert_whole(store)
-
-
-def test_a_store_of_the_first_release_has_episodes_without_traces(store, tmp_path):
-    program = """if True:
-        import sys, metrana
-        with metrana.init("run", store=sys.argv[1]) as run:
-            run.log_env_attributes("env-0", {"map": "maze"}, 0)
-            run.log_rl_environment_step("reward", [1, 2], 0, episode=0, env_id="env-0")
-            run.log_rl_episode("episode_reward", 3, 0, episode=0, env_id="env-0")
-    """
-    subprocess.run([sys.executable, "-c", program, store], cwd=tmp_path, env=first_release_environment(), check=True)
-    episode = fetch(store)
-    assert (episode.steps["reward"].tolist(), episode.results) == ([1, 2], {"episode_reward": 3})
-    assert (episode.attributes, episode.traces, episode.texts, episode.videos) == ({"map": "maze"}, {}, {}, {})
-    assert (listed(store, "has(trace)"), listed(store, "NOT has(video)"), faults(store)) == (set(), {("env-0", 0)}, [])
 
 
 def test_a_long_episode_is_stored_in_parts_and_read_by_name(file, monkeypatch):

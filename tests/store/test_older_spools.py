@@ -1,4 +1,4 @@
-"""Spools and pickled runs that the first release left behind."""
+"""Spools and pickled runs that releases left behind."""
 
 import math
 import pickle
@@ -8,17 +8,12 @@ import pytest
 import sqlalchemy as sa
 
 import metrana
+from metrana.query import QueryClient
 from metrana.store.databases.engine import new_engine
-from metrana.store.formats.revisions import REVISIONS, revision_of
+from metrana.store.formats.revisions import REVISIONS
 from metrana.store.location import StoreLocation
-from tests.store.released_formats import restore
-from tests.write.first_release_spool import FOLDER, run_first_release
-from tests.write.stored import Stored, reading, run_names
-
-
-def format_of(store):
-    with reading(store) as connection:
-        return revision_of(connection)
+from tests.store.released_formats import FOLDER, OBSERVATIONS, PICKLED_PATH, RELEASED, format_of, restore
+from tests.write.stored import Stored
 
 
 def change(store, statement, **parameters):
@@ -29,27 +24,38 @@ def change(store, statement, **parameters):
 
 
 @pytest.fixture
-def spool(store, tmp_path, monkeypatch):
-    """The sample spool's one folder, with its store in the first format."""
+def revision():
+    return "0001"
+
+
+@pytest.fixture
+def spool(revision, store, tmp_path, monkeypatch):
+    """The saved spool's one folder, with its store in the same format."""
     monkeypatch.setenv("METRANA_SPOOL", str(tmp_path / "spool"))
-    (folder,) = shutil.copytree(FOLDER, tmp_path / "spool").iterdir()
-    restore("0001", store)
+    (folder,) = shutil.copytree(FOLDER / f"{revision}.spool", tmp_path / "spool").iterdir()
+    restore(revision, store)
     change(store, "UPDATE mt_runs SET uid = :uid WHERE name = 'sample'", uid=folder.stem)
     return folder
 
 
-def test_sync_stores_a_first_release_spool(store, spool):
-    assert metrana.sync(store) == metrana.SyncReport(2, 8, ("sample",), ())
+@pytest.mark.parametrize("revision", RELEASED)
+def test_sync_stores_a_releases_spool(revision, store, spool):
+    report = metrana.sync(store)
+    assert (report.runs, report.left) == (("sample",), ())
 
     stored = Stored(store, "sample")
     assert (format_of(store), stored.run.status) == (REVISIONS[-1], "failed")
     assert stored.steps["speed", "long"][2:] == [(-1, 10, 100, 3), (-1, 12, 100, 4)]
-    assert stored.timestamps["speed", "long"][2:] == [5, 5]
+    assert stored.timestamps["speed", "long"][2:] == [5 if revision == "0001" else 10**12] * 2
     assert repr([stored.values("a", "new"), stored.values("b", "new")]) == repr([[0.1, -0.0], [math.inf, 2.0]])
     assert stored.episodes["return", "new"] == {0: (101, 7.5)}
     assert stored.points["loss"] == {0: 3, 1: 2, 2: 1}
     assert stored.environment_attributes("new", 0) == {"mass": 9.5}
     assert stored.attributes == {"config/seed": 7, "best": "so far", "sys/tags": {"kept", "late"}}
+    if revision != "0001":
+        with QueryClient(store) as client:
+            episode = client.fetch_episode("sample", "traced", 0)
+        assert (episode.traces["observation"].tobytes(), episode.texts["note"]) == (OBSERVATIONS.tobytes(), "kept")
 
 
 @pytest.mark.parametrize("spooled", ["nothing", "what is stored", "another run's", "damage", "a newer release's"])
@@ -82,17 +88,14 @@ def test_an_upgrade_keeps_who_took_which_stream(store, spool):
     assert Stored(store, "sample.displaced-1").values("speed", "long") == [3, 4]
 
 
-def test_a_run_that_the_first_release_pickled_carries_on(store):
-    script = """
-        import pickle
-        with metrana.init("run", store=store) as run:
-            run.log_rl_environment_step("r", 0, 0, episode=0)
-            sys.stdout.buffer.write(pickle.dumps((run, metrana.init("off", disabled=True))))
-    """
-    handle, disabled = pickle.loads(run_first_release(script, store).stdout)
-    assert (handle.name, disabled.disabled, format_of(store)) == ("run", True, "0001")
+@pytest.mark.parametrize("revision", RELEASED)
+def test_a_run_that_a_release_pickled_carries_on(revision, tmp_path):
+    restore(revision, store := str(tmp_path / "store.db"))
+    pickled = (FOLDER / f"{revision}.run.pickle").read_bytes().replace(PICKLED_PATH.encode(), store.encode())
+    run, disabled = pickle.loads(pickled)
+    assert (run.name, disabled.disabled, format_of(store)) == ("sample", True, revision)
 
-    handle.log_rl_environment_step("r", 1, 0, episode=0)
-    handle.close()
+    run.log("loss", 1.0)
+    run.close()
 
-    assert (Stored(store).values(), run_names(store)) == ([0, 1], ["run"])
+    assert Stored(store, "sample").points["loss"] == {0: 3, 1: 2, 2: 1}

@@ -1,19 +1,24 @@
-"""Programs that use only what the first release had, so that either version can run them: `programs.py NAME STORE`."""
+"""A history that each release wrote, and the questions whose answers it saved. Both use only the calls of 0.1."""
 
 import json
-import sys
 import warnings
 
 import numpy as np
 
 import metrana
+from tests.query import episode_worlds
+from tests.query.histories import ATTRIBUTES
 
 ENVIRONMENTS = [f"env-{slot}" for slot in range(6)]
+RANDOM_RUNS = ["apart", "apart.rewound-1", "shared", "shared.rewound-1"]
 REWARD, RETURN = "reward(scale=ENV_STEP)", "episode_reward(scale=EPISODE)"
 
 
-def write(store):
-    """Two seeds with episodes of many lengths, changing attributes, two agents, evaluation, a NaN and a rewind."""
+def write_history(store):
+    """Two seeds with episodes of many lengths, changing attributes, two agents, evaluation, a NaN and a rewind.
+
+    Then random runs, with every kind of attribute and with replaced results.
+    """
     for seed in range(2):
         rng = np.random.default_rng(seed)
         with metrana.init(f"seed-{seed}", store=store, experiment_name="ppo", config={"seed": seed}) as run:
@@ -34,6 +39,7 @@ def write(store):
                 run.log("total_env_steps", (step + 1) * len(episodes), step=step // 8)
             run.log_rl_episode("episode_reward", 3.0, 5, evaluation=True, env_id="eval-0")
     metrana.init("seed-1", store=store, rewind_to_rl_step=11).close()
+    episode_worlds.write_runs(store, seed=0)
 
 
 def answers(store):
@@ -63,23 +69,15 @@ def answers(store):
                 client.fetch_float_series(run, "total_env_steps"),
             ]
             found[run] = [frame.reset_index().to_dict("list") for frame in frames]
-    return json.loads(json.dumps(found, default=str).replace("NaN", '"NaN"'))
-
-
-def keep_logging(store):
-    """For each line of input, logs an episode, waits up to that many seconds, and says whether the store has it."""
-    with metrana.init("live", store=store) as run:
-        for episode, patience in enumerate(sys.stdin):
-            run.log_env_attributes("a", {"mass": episode}, episode)
-            run.log_rl_environment_step("reward", [1.0, episode], episode, episode=episode, env_id="a")
-            run.log_rl_episode("episode_reward", 1.0 + episode, episode, episode=episode, env_id="a")
-            try:
-                run.flush(float(patience))
-            except metrana.MetranaStoreError:
-                print("not stored", flush=True)
-            else:
-                print("stored", flush=True)
-
-
-if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](sys.argv[2])))
+        for run in RANDOM_RUNS:
+            frames = [
+                client.fetch_rl_episodes(run, attributes=list(ATTRIBUTES)),
+                client.fetch_rl_episodes(run, x_range=RLStepRange(3, 12), completed=True),
+                client.fetch_rl_envs(run, at=RLStep(9), attributes=list(ATTRIBUTES)),
+            ]
+            found[run] = [frame.reset_index().to_dict("list") for frame in frames]
+    return json.loads(
+        json.dumps(
+            found, default=lambda value: sorted(value) if isinstance(value, set | frozenset) else str(value)
+        ).replace("NaN", '"NaN"')
+    )
