@@ -113,6 +113,11 @@ def log_traces(calls: Calls, block: TraceBlock) -> None:
     keeper.end_block(calls, outcomes, keepers.open_bytes_besides(keeper))
 
 
+def end_open_episodes(calls: Calls, env_ids: Sequence[str], evaluation: bool) -> None:
+    """These environments are closed, and the process may end without closing the run."""
+    calls.memory(Keepers).end_running(calls, env_ids, evaluation)
+
+
 def has_traces(calls: Calls) -> bool:
     """Whether the writer has been given any, so that `note_values` is worth calling."""
     return bool(calls.memory(Keepers))

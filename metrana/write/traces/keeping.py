@@ -30,9 +30,9 @@ _KEEP_ALL_BYTES = 128_000_000  # held when nothing is left out. More would give 
 _RECENT_BYTES = 8_000_000
 _EPISODE_BYTES = 600  # of the Python objects of one episode
 _WORST_OPEN = 3  # running episodes that are kept when an outbreak begins, as many as the ended ones of a cohort
-# Of the episodes that are running at the close. After a crash they matter most, and there are never many of them.
-_LEAST_LEFT_OPEN = 16
-_MOST_NON_FINITE_LEFT_OPEN = 100
+# Places for the episodes that are running at the close. After a crash they matter most, so they get more than a share.
+_LEAST_UNFINISHED = 16
+_MOST_UNFINISHED_NON_FINITE = 100
 # Non-finite values wait for their episode's traces. These two bound the memory of those whose episode never has any.
 _MOST_WAITING_ENVIRONMENTS = 16_384
 _MOST_WAITING_EACH = 16
@@ -78,6 +78,8 @@ class Keeper:
         self._candidates: dict[EpisodeId, Submission] = {}
         self._recent: OrderedDict[EpisodeId, OpenEpisode] = OrderedDict()
         self._recent_bytes = 0
+        self._unfinished: dict[OpenEpisode, Submission] = {}  # the candidates among those whose environment was closed
+        self._unfinished_count = 0
         # These three are empty between blocks.
         self._overtaken: dict[EpisodeId, OpenEpisode] = {}  # their environment has gone on to a later episode
         self._ended: dict[EpisodeId, OpenEpisode] = {}
@@ -152,24 +154,33 @@ class Keeper:
         """Bring the store up to date with the choice. One call goes in one batch, so a place is never left empty."""
         entries = [self._submit(episode, chosen=True).entry() for episode in self._new_evidence]
         if self._ended or self._candidates:
-            entries += self._settle_places(calls.highest_rl_step or 0)
+            entries += self._settle_places(calls)
         self._new_evidence = []
         if entries:
             calls.add(entries)
 
+    def end_running(self, calls: Calls, env_ids: Iterable[str]) -> None:
+        """These environments are closed, so their episodes are judged as they stand, among all that never ended."""
+        closed = [episode for name in env_ids if (episode := self.running.pop(name, None))]
+        self.open_bytes -= sum(episode.size for episode in closed)
+        self._unfinished_count += len(closed)
+        places = max(math.ceil(self._keep.share * self._unfinished_count), _LEAST_UNFINISHED) if self._keep.share else 0
+        chosen = self._choose_unfinished([*self._unfinished, *closed], places)
+        entries: list[Entry] = []
+        for former in [episode for episode in self._unfinished if episode not in chosen]:
+            entries += self._withdraw(calls, former.id, self._unfinished.pop(former))
+        for episode in closed:
+            if (is_chosen := episode.is_evidence or episode in chosen) or self._has_room():
+                entries.append((submission := self._submit(episode, chosen=is_chosen)).entry())
+                if is_chosen and not episode.is_evidence:
+                    self._unfinished[episode] = submission
+        if entries:
+            calls.add(entries)
+
     def end(self, calls: Calls) -> None:
-        """The writer closes, so the running episodes are judged as they stand."""
-        left_open = sorted(self.running.values(), key=lambda episode: self._rank_of(episode.reward_rate()))
-        places = max(math.ceil(self._keep.share * len(left_open)), _LEAST_LEFT_OPEN)
-        since = {episode: episode.non_finite_since for episode in left_open if episode.non_finite_since}
-        non_finite = sorted(since, key=since.__getitem__)[: max(places, _MOST_NON_FINITE_LEFT_OPEN)]
-        finite = sorted((one for one in left_open if not one.non_finite_since), key=lambda one: not one.is_evidence)
-        for episode in (*non_finite, *finite[: max(places - len(non_finite), _WORST_OPEN)]):
-            self._keep_as_evidence(episode)
-        self._ended, self.running = {episode.id: episode for episode in left_open}, {}
-        self.open_bytes = 0
         self._chooser.close_cohort()
         self.send(calls)
+        self.end_running(calls, list(self.running))
         self._forget_recent(0)
 
     def check_ranking(self, results: set[str]) -> None:
@@ -192,6 +203,16 @@ class Keeper:
             self._overtaken[older.id] = older
         self.running[environment] = newer
         return episode
+
+    def _choose_unfinished(self, episodes: list[OpenEpisode], places: int) -> set[OpenEpisode]:
+        """The first to have been non-finite, and then the worst."""
+        if not places:
+            return set()
+        since = {episode: episode.non_finite_since for episode in episodes if episode.non_finite_since}
+        non_finite = sorted(since, key=since.__getitem__)[: max(places, _MOST_UNFINISHED_NON_FINITE)]
+        finite = [episode for episode in episodes if episode not in since]
+        finite.sort(key=lambda episode: (not episode.is_evidence, self._rank_of(episode.reward_rate())))
+        return {*non_finite, *finite[: max(places - len(non_finite), _WORST_OPEN)]}
 
     def _rank_of(self, reward_rate: float) -> float:
         """Of a running episode, which has no result yet. Lower is worse."""
@@ -218,14 +239,14 @@ class Keeper:
             elif not self._keeps_all:
                 self._chooser.offer(episode.id, low, high, episode.non_finite_since)
 
-    def _settle_places(self, rl_step: int) -> list[Entry]:
+    def _settle_places(self, calls: Calls) -> list[Entry]:
         chosen, candidates = set(self._chooser.take_chosen()), set(self._chooser.candidates())
         entries: list[Entry] = []
         for former in [episode for episode in self._candidates if episode not in candidates]:
             submission = self._candidates.pop(former)
-            if former not in chosen and not submission.withdraw():
-                entries.append((ReplacedTraces, ENTRY_WEIGHT, ReplacedEpisode(*former, int(self._evaluation), rl_step)))
-        has_room = self._until is None or self._bytes_sent.total < self._until
+            if former not in chosen:
+                entries += self._withdraw(calls, former, submission)
+        has_room = self._has_room()
         ended, self._ended = self._ended, {}
         for key, episode in ended.items():
             is_chosen = episode.is_evidence or key in chosen or key in candidates
@@ -238,6 +259,14 @@ class Keeper:
                 self._recent[key] = episode
                 self._recent_bytes += episode.size + _EPISODE_BYTES
         return entries
+
+    def _has_room(self) -> bool:
+        """Whether every episode may still be stored. The store decides, since it also knows of other writers."""
+        return self._until is None or self._bytes_sent.total < self._until
+
+    def _withdraw(self, calls: Calls, episode: EpisodeId, submission: Submission) -> list[Entry]:
+        replaced = ReplacedEpisode(*episode, int(self._evaluation), calls.highest_rl_step or 0)
+        return [] if submission.withdraw() else [(ReplacedTraces, ENTRY_WEIGHT, replaced)]
 
     def _submit(self, episode: OpenEpisode, *, chosen: bool, may_send_again: bool = False) -> Submission:
         submission = Submission(episode.traces(self._evaluation), self._bytes_sent, self._until, chosen)
@@ -329,6 +358,11 @@ class Keepers:
                 elif (latest := keeper.running.get(environment)) and latest.number < number:
                     self._waiting.setdefault((environment, evaluation), {})[number, cause] = moment
         return onsets
+
+    def end_running(self, calls: Calls, env_ids: Sequence[str], evaluation: bool) -> None:
+        for (_, kind), keeper in self._keepers.items():
+            if kind == evaluation:
+                keeper.end_running(calls, env_ids)
 
     def end(self, calls: Calls) -> None:
         for keeper in self._keepers.values():

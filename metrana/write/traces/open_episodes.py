@@ -8,7 +8,7 @@ import numpy as np
 
 from metrana.model.series import SeriesIdentity
 from metrana.store.records.trace_parts import EpisodeTraces
-from metrana.store.traces.trace_packing import POSITION_BYTES, Layout, Section, layout_of
+from metrana.store.traces.trace_packing import POSITION_BYTES, Field, Layout, Section, layout_of
 from metrana.write.traces.choosing import Cause, Moment
 
 # Beyond this size, rows go in a new chunk. Larger chunks are copied more as they grow; smaller ones waste more memory.
@@ -103,13 +103,15 @@ class OpenEpisode:
     def cut_to(self, most_bytes: float) -> tuple[str, ...]:
         """Keep the small traces whole, and the last steps of the others. Returns the names of all that were cut."""
         early_rows = self._early_rows = self._early_rows or {}
-        bytes_for_each = most_bytes * _WHOLE_TRACES_PART / len(self._rows)
-        bytes_left, to_cut = most_bytes, []
-        for layout, chunks in self._rows.items():
-            was_whole, early = early_rows.get(layout, (layout, []))
-            steps = _row_count(layout, chunks) + (_row_count(was_whole, early) if was_whole else 0)
-            whole = was_whole and _smallest_traces(was_whole, int(bytes_for_each / steps))
-            bytes_left -= steps * whole.row_bytes if whole else 0
+        before = [early_rows.get(layout, (layout, [])) for layout in self._rows]
+        steps = max(
+            _row_count(layout, chunks) + (_row_count(was_whole, early) if was_whole else 0)
+            for (layout, chunks), (was_whole, early) in zip(self._rows.items(), before, strict=True)
+        )
+        step_bytes = int(most_bytes * _WHOLE_TRACES_PART / steps)
+        after = _smallest_traces(tuple(was_whole for was_whole, _ in before), step_bytes)
+        bytes_left, to_cut = most_bytes - steps * sum(whole.row_bytes for whole in after if whole), []
+        for layout, (was_whole, early), whole in zip(self._rows, before, after, strict=True):
             if whole is not layout:
                 if was_whole and whole is not was_whole:
                     early = [_project(chunk, was_whole, whole) for chunk in early] if whole else []
@@ -152,16 +154,21 @@ def _take_first(chunks: Chunks, size: int) -> Iterator[bytearray]:
 
 
 @lru_cache(maxsize=4096)
-def _smallest_traces(layout: Layout, row_bytes: int) -> Layout | None:
-    """As many of the traces as fit in a row of this size. Actions come first, since a replay needs them."""
-    if layout.row_bytes <= row_bytes:
+def _smallest_traces(layouts: tuple[Layout | None, ...], step_bytes: int) -> tuple[Layout | None, ...]:
+    """Of each layout, the traces that fit in so many bytes a step in all. Actions come first, for a replay."""
+    traces = [(index, field) for index, layout in enumerate(layouts) if layout for field in layout.fields]
+    fitting: list[set[Field]] = [set() for _ in layouts]
+    for index, field in sorted(traces, key=lambda one: (not one[1].name.startswith("action"), one[1].step_bytes)):
+        if (size := field.step_bytes + (0 if fitting[index] else POSITION_BYTES)) <= step_bytes:
+            step_bytes -= size
+            fitting[index].add(field)
+    return tuple(_only(layout, fields) if layout else None for layout, fields in zip(layouts, fitting, strict=True))
+
+
+def _only(layout: Layout, fields: set[Field]) -> Layout | None:
+    if len(fields) == len(layout.fields):
         return layout
-    room, fitting = row_bytes - POSITION_BYTES, set()
-    for field in sorted(layout.fields, key=lambda field: (not field.name.startswith("action"), field.step_bytes)):
-        if field.step_bytes <= room:
-            room -= field.step_bytes
-            fitting.add(field)
-    return layout_of(tuple(field for field in layout.fields if field in fitting)) if fitting else None
+    return layout_of(tuple(field for field in layout.fields if field in fields)) if fields else None
 
 
 @lru_cache(maxsize=256)
