@@ -11,8 +11,8 @@ from metrana.store.access import open_for_writing, open_in_any_format
 from metrana.store.databases.engine import database_at
 from metrana.store.formats.revisions import REVISIONS, revision_of
 from metrana.store.location import StoreLike, StoreLocation
-from metrana.store.runs import housekeeping
-from metrana.store.runs.deleting import purge_deleted_runs
+from metrana.store.runs.deleting import hide_family, purge_deleted_runs
+from metrana.store.runs.siblings import lock_family, rename_family
 from metrana.write.calls.validation import check_name
 
 __all__ = ["delete_run", "reclaim_space", "rename_run", "upgrade"]
@@ -45,8 +45,8 @@ def rename_run(
     check_name("new_name", new_name, MAX_RUN_NAME_LENGTH)
     _check_names(run_name, project_name, workspace_name)
     with _existing(StoreLocation.of(store)) as engine, engine.begin() as connection:
-        family = housekeeping.lock_family(connection, run_name, project_name, workspace_name)
-        housekeeping.rename_family(connection, family, new_name)
+        family = lock_family(connection, run_name, project_name, workspace_name)
+        rename_family(connection, family, new_name)
 
 
 def delete_run(
@@ -80,8 +80,8 @@ def delete_run(
     _check_names(run_name, project_name, workspace_name)
     with _existing(StoreLocation.of(store)) as engine:
         with engine.begin() as connection:
-            family = housekeeping.lock_family(connection, run_name, project_name, workspace_name)
-            housekeeping.hide_family(connection, family, force=force)
+            family = lock_family(connection, run_name, project_name, workspace_name)
+            hide_family(connection, family, force=force)
         purge_deleted_runs(engine)
     return [member.name for member in family]
 

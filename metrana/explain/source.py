@@ -27,7 +27,7 @@ from metrana.read.sql.summaries import pool_by
 from metrana.read.sql.windows import Window
 from metrana.read.timeline import RLStepRange
 from metrana.store.databases.expressions import Expression, whole
-from metrana.store.episodes.gathering import Gatherer
+from metrana.store.episodes.episode_values import EpisodeValues
 from metrana.store.episodes.value_lists import in_lists
 
 Span = tuple[int, int]  # RL steps, both included
@@ -124,7 +124,7 @@ class Source:
 
     def _attributes(self, keys: Ints, episode: Ints) -> Iterator[tuple[str, pd.Series]]:
         attributes, batches = EnvironmentAttributes(self.scope, [self.run.id]), list(_batches(keys, episode))
-        gatherers = [Gatherer(self.scope.connection, keys[rows], episode[rows]) for rows in batches]
+        gatherers = [EpisodeValues(self.scope.connection, keys[rows], episode[rows]) for rows in batches]
         for path in attributes.paths(AttributeFilter()) if batches else ():
             if path not in attributes.fields:
                 parts = [pd.Series(episode_columns.attribute(one, attributes, path)) for one in gatherers]
@@ -138,7 +138,7 @@ class Source:
         is_logged = np.zeros(values.shape, dtype=bool)
         for rows in _batches(keys, episode) if series else ():
             if series[0].identity.scale is Scale.EPISODE:
-                gatherer = Gatherer(self.scope.connection, keys[rows], episode[rows])
+                gatherer = EpisodeValues(self.scope.connection, keys[rows], episode[rows])
                 found = gatherer.results({one.id: one.column for one in series if one.column})
                 for column, one in enumerate(series):
                     values[rows, column], is_logged[rows, column] = found[one.id]

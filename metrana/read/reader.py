@@ -16,8 +16,8 @@ import sqlalchemy as sa
 from metrana.model.errors import MetranaStoreError, QueryTimeoutError, QueryValueError, worded_for
 from metrana.read import checks
 from metrana.read.scope import Scope
-from metrana.store.databases.aliases import reusing_aliases
 from metrana.store.databases.engine import database_at
+from metrana.store.databases.joins import reusing_aliases
 from metrana.store.formats.revisions import revision_of
 from metrana.store.location import StoreLocation
 

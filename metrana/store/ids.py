@@ -139,8 +139,8 @@ class RunIds:
         wanted = {identity.digest: identity for identity in identities if identity not in self.series}
         for group in in_groups(list(wanted)):
             columns = sa.select(series.c.digest, series.c.id, sa.cast(series.c.episodic, sa.Integer))
-            found = columns.where(series.c.run_id == self.run_id, series.c.digest.in_(group))
-            for digest, series_id, episodic in read_rows(connection, found):
+            statement = columns.where(series.c.run_id == self.run_id, series.c.digest.in_(group))
+            for digest, series_id, episodic in read_rows(connection, statement):
                 self.series[wanted[digest]] = SeriesRow(series_id, bool(episodic))
 
     def _add_series(self, connection: sa.Connection, new: dict[SeriesIdentity, bool]) -> None:
@@ -191,8 +191,8 @@ class RunIds:
             among_ids(streams.c.series_id, distinct(stored >> SERIES_SHIFT).tolist()),
         )
         rows = np.array(read_rows(connection, statement), dtype=np.int64).reshape(-1, 5).T
-        _, wanted, found = np.intersect1d(codes, rows[1] << SERIES_SHIFT | rows[0], True, return_indices=True)
-        positions[:, wanted] = rows[2:, found]
+        _, wanted, stored_at = np.intersect1d(codes, rows[1] << SERIES_SHIFT | rows[0], True, return_indices=True)
+        positions[:, wanted] = rows[2:, stored_at]
         self._remember(codes, positions)
 
     def _remember(self, codes: Ints, positions: Ints) -> Ints:

@@ -21,10 +21,10 @@ from metrana.store.access import open_for_writing, open_in_any_format
 from metrana.store.formats.revisions import NoStoreError
 from metrana.store.location import StoreLocation
 from metrana.store.records.kind import DoesNotFitError
-from metrana.store.runs.deleting import purge_deleted_runs
-from metrana.store.runs.housekeeping import hide_family, lock_family
+from metrana.store.runs.deleting import hide_family, purge_deleted_runs
 from metrana.store.runs.importing import RunImport
 from metrana.store.runs.rows import RunRow, create_run, find_run, update_run
+from metrana.store.runs.siblings import lock_family
 from metrana.store.runs.stored_points import count_points, stream_points
 from metrana.transfer import chunks
 from metrana.transfer.chunks import ABSENT, NO_TIME, Chunk, Codebook, as_batch, is_stepwise, join, starts_of_groups

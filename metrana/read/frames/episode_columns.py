@@ -12,16 +12,18 @@ from metrana.read.frames import dtypes
 from metrana.read.scope import Scope
 from metrana.read.selectors import SeriesSummary, SummaryFunction
 from metrana.read.sql.attributes import LATEST, EnvironmentAttributes
-from metrana.store.episodes.gathering import Gatherer
+from metrana.store.episodes.episode_values import EpisodeValues
 
 
-def gatherer(scope: Scope, environment_keys: Sequence[int], episodes: Sequence[int | None]) -> Gatherer:
+def gatherer(scope: Scope, environment_keys: Sequence[int], episodes: Sequence[int | None]) -> EpisodeValues:
     """Where there is no episode, the latest version of an attribute applies."""
     moments = [LATEST if episode is None else episode for episode in episodes]
-    return Gatherer(scope.connection, np.array(environment_keys, dtype=np.int64), np.array(moments, dtype=np.int64))
+    return EpisodeValues(
+        scope.connection, np.array(environment_keys, dtype=np.int64), np.array(moments, dtype=np.int64)
+    )
 
 
-def attribute(of: Gatherer, attributes: EnvironmentAttributes, path: str) -> Any:
+def attribute(of: EpisodeValues, attributes: EnvironmentAttributes, path: str) -> Any:
     kinds, (kind, number, text) = attributes.kinds(path), of.attribute(attributes.search, path)
     missing = kind == UNSET
     if kinds == {"string"}:
@@ -42,7 +44,7 @@ def attribute(of: Gatherer, attributes: EnvironmentAttributes, path: str) -> Any
     return dtypes.attribute([decode_attribute(one.kind, one.int_value, one.text_value) for one in stored], kinds)
 
 
-def summaries(of: Gatherer, series: Mapping[SeriesSummary, StoredSeries]) -> tuple[dict[SeriesSummary, Any], int]:
+def summaries(of: EpisodeValues, series: Mapping[SeriesSummary, StoredSeries]) -> tuple[dict[SeriesSummary, Any], int]:
     """Each of one EPISODE series, and the number of non-finite points that they skip."""
     found, columns = of.results({one.id: one.column for one in series.values() if one.column}), {}
     for summary, one in series.items():

@@ -13,9 +13,8 @@ from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
 from metrana.read.frames import dtypes
 from metrana.read.scope import Scope
 from metrana.store import tables
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression
-from metrana.store.databases.joins import join_in_order
+from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.episodes.value_lists import in_lists
 
 

@@ -17,9 +17,8 @@ from metrana.read.scope import Scope
 from metrana.read.selections import AttributeFilter
 from metrana.read.within.content_filters import PlacedLookup
 from metrana.store import tables
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, fenced, whole
-from metrana.store.databases.joins import join_in_order
+from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.episodes.attribute_search import Reader, VersionSearch
 from metrana.store.episodes.attribute_search import Value as Value
 from metrana.store.episodes.episode_search import is_evaluation

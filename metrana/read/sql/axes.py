@@ -18,9 +18,8 @@ from metrana.read.sql import info
 from metrana.read.sql.windows import RL_STEP
 from metrana.read.timeline import EpisodeRange, RLStepRange, TotalStepRange, WallTimeRange, XRange
 from metrana.store import tables
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, real, unindexed, whole
-from metrana.store.databases.joins import join_by_keys, join_in_order
+from metrana.store.databases.joins import alias_of, join_by_keys, join_in_order
 
 _NAMES = {EpisodeRange: "episode", RLStepRange: "rl_step", TotalStepRange: TOTAL_ENV_STEPS, WallTimeRange: "wall_time"}
 

@@ -15,9 +15,8 @@ from metrana.read.sql.episode_summaries import lone_results
 from metrana.read.sql.table import Request
 from metrana.read.sql.windows import results_of
 from metrana.store import tables
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import among_ids, fenced, is_finite, whole
-from metrana.store.databases.joins import join_in_order
+from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.episodes.value_lists import listed
 
 _MAX_ROWS = 10_000

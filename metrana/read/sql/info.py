@@ -11,9 +11,8 @@ from metrana.read import checks
 from metrana.read.catalog import Catalog
 from metrana.read.scope import Scope, StoredRun
 from metrana.read.timeline import At, Episode, RLStep
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
-from metrana.store.databases.joins import join_in_order
+from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.tables import NO_EPISODE, environments, streams
 
 

@@ -4,9 +4,8 @@ import sqlalchemy as sa
 
 from metrana.model.series import Scale
 from metrana.store import tables
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
-from metrana.store.databases.joins import join_in_order
+from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.episodes.result_search import highest_ended_episode
 from metrana.store.segments.searching import highest_stepped_episode
 

@@ -16,9 +16,8 @@ from metrana.read.sql.episode_summaries import of_one_point, skipped_point
 from metrana.read.sql.summaries import pool_by
 from metrana.read.sql.windows import EACH, EPISODE, RL_STEP, Window, ids_at
 from metrana.store import tables
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, fenced, whole
-from metrana.store.databases.joins import join_in_order
+from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.episodes.episode_search import ended_at, last_episode, shift
 from metrana.store.episodes.result_search import ResultSearch
 

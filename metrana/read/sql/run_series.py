@@ -13,10 +13,9 @@ from metrana.read.selectors import SummaryFunction
 from metrana.read.sql import lines, pieces
 from metrana.read.sql.summaries import pool_by
 from metrana.read.timeline import StepRange
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, among_ids, whole
-from metrana.store.databases.joins import join_in_order
+from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.tables import run_points
 
 BUCKET_FUNCTIONS = [SummaryFunction.AVG, SummaryFunction.MIN, SummaryFunction.MAX, SummaryFunction.COUNT]

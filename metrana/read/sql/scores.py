@@ -15,10 +15,9 @@ from metrana.read.selectors import SCORES, SummaryFunction
 from metrana.read.sql import pieces
 from metrana.read.sql.windows import Window, ids_at
 from metrana.store import tables
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import unindexed, whole
-from metrana.store.databases.joins import join_in_order
+from metrana.store.databases.joins import alias_of, join_in_order
 
 PARTS = 10
 

@@ -12,9 +12,9 @@ from metrana.read.conditions import LIST_OPERATORS, Condition
 from metrana.read.rendering import render_list, render_literal, render_name
 from metrana.read.scope import Scope
 from metrana.store import tables
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.bulk import in_batches
 from metrana.store.databases.expressions import Expression, whole
+from metrana.store.databases.joins import alias_of
 
 _TABLES = {"trace": tables.traces, "text": tables.texts, "video": tables.videos}
 

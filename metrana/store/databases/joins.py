@@ -1,6 +1,10 @@
-"""Joins whose plan we choose. A store has no statistics that planners could trust, so they guess badly."""
+"""Joins whose plan we choose, and aliases for them. A store has no statistics that planners could trust."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -68,3 +72,31 @@ def indexed_join(left: str, right: str, on: str, *, width: int, outer: bool) -> 
 
     inner = f"{padded(f'SELECT * FROM {right}', width)} AS {right.split()[-1]}"
     return f"{left} CROSS JOIN {padded('SELECT 1', 1)} {'LEFT' if outer else 'CROSS'} JOIN {inner} ON {on}"
+
+
+_taken: ContextVar[Counter[sa.Table] | None] = ContextVar("aliases_taken", default=None)
+
+
+@contextmanager
+def reusing_aliases() -> Iterator[None]:
+    """The aliases of one block all differ, but another block gets the same ones: do not combine their statements."""
+    token = _taken.set(Counter())
+    try:
+        yield
+    finally:
+        _taken.reset(token)
+
+
+def alias_of(table: sa.Table) -> sa.FromClause:
+    """As `table.alias()`, but reused from call to call: copying its columns is much of a small query's time."""
+    if (taken := _taken.get()) is None:
+        return table.alias()
+    taken[table] += 1
+    return _numbered(table, taken[table])
+
+
+@lru_cache(maxsize=1024)
+def _numbered(table: sa.Table, _number: int) -> sa.FromClause:
+    alias = table.alias()
+    alias.c.keys()  # makes the columns now, before other threads share it
+    return alias

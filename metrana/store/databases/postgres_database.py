@@ -67,11 +67,11 @@ class Postgres(Database):
 
     def check_setup(self, connection: sa.Connection, location: StoreLocation) -> None:
         question = f"current_setting('server_encoding'), quote_ident(current_schema()), {_SCHEMA_OF_STORE}"
-        encoding, first, found = connection.exec_driver_sql(f"SELECT {question}").one()
-        if found not in (None, first):
+        encoding, first, actual = connection.exec_driver_sql(f"SELECT {question}").one()
+        if actual not in (None, first):
             _warn(
-                f"the store {location} is in the schema {found}, although the search path begins with {first}. To "
-                f"choose, add schema={found} or schema={first} to the URL's parameters."
+                f"the store {location} is in the schema {actual}, although the search path begins with {first}. To "
+                f"choose, add schema={actual} or schema={first} to the URL's parameters."
             )
         if encoding not in ("UTF8", "SQL_ASCII"):
             _warn(

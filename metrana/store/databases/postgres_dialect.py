@@ -6,8 +6,8 @@ import sqlalchemy as sa
 
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import LARGEST, Expression, Template, real, whole
-from metrana.store.databases.postgres_slices import slice_template
 from metrana.store.databases.sqlite_functions import SHRINK
+from metrana.store.sparse import MASK_BITS
 from metrana.store.tables import HUGE
 
 
@@ -80,8 +80,39 @@ class PostgresDialect(Dialect):
 
     def slice_statistic(self, name: str, segment: sa.FromClause, start: Expression, stop: Expression) -> Expression:
         c, ends = segment.c, (sa.cast(end, sa.Integer) for end in (start, stop))
-        return Template(slice_template(name), c.values32, c.values64, *ends, c.size)
+        return Template(_slice_template(name), c.values32, c.values64, *ends, c.size)
 
     def _quotient(self, value: Expression, divisor: Expression) -> Expression:
         underflows = sa.func.abs(value) < divisor * real(5e-324)
         return sa.case((underflows, real(0)), else_=super()._quotient(value, divisor))
+
+
+# Statistics of a part of a segment's values.
+# In these templates {0} and {1} are the two columns of values, {2} and {3} the slice's ends, and {4} the size.
+_SLICE = (
+    "(SELECT {statistic} FROM (SELECT v, place, min(v) OVER () AS low FROM {points} AS points(v, place) "
+    "WHERE abs(v) < 'Infinity') AS finite)"
+)
+_FULL = "unnest(coalesce({0}[{2} + 1:{3}]::float8[], {1}[{2} + 1:{3}])) WITH ORDINALITY"
+_BIT = f"(a[2 + i / {MASK_BITS}]::int >> mod(i, {MASK_BITS})) & 1 = 1"
+_SHORT = (  # `store/sparse.py` describes the form
+    f"(SELECT a[CASE WHEN {_BIT} THEN CASE WHEN cardinality(a) = words + 2 THEN words + 2 ELSE 1 + words + "
+    f"(SELECT count(*) FROM generate_series(0, at.i) AS earlier(i) WHERE {_BIT}) END ELSE 1 END], i "
+    f"FROM (SELECT coalesce({{0}}::float8[], {{1}}) AS a, ({{4}} - 1) / {MASK_BITS} + 1 AS words OFFSET 0) AS short, "
+    "generate_series({2}, {3} - 1) AS at(i))"
+)
+_STATISTICS = {
+    "count": "count(v)",
+    "total": "sum(v)",
+    "low": "min(v)",
+    "high": "max(v)",
+    "excess": "sum(v - low)",
+    "m2": "var_pop(v - low) * count(v)",
+    "first": "(array_agg(v ORDER BY place))[1]",
+    "last": "(array_agg(v ORDER BY place DESC))[1]",
+}
+
+
+def _slice_template(statistic: str) -> str:
+    short, full = (_SLICE.format(statistic=_STATISTICS[statistic], points=points) for points in (_SHORT, _FULL))
+    return f"CASE WHEN coalesce(cardinality({{0}}), cardinality({{1}})) < {{4}} THEN {short} ELSE {full} END"

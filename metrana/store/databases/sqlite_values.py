@@ -20,9 +20,9 @@ def execute_values(connection: sa.Connection, head: str, columns: list[Any], tai
     varies = [count <= _FEW_ROWS or not _is_constant(column) for column in columns]
     varies[0] |= not any(varies)
     bound = list(compress(columns, varies))
-    constants = [as_list(column[:1])[0] for column, own in zip(columns, varies, strict=True) if not own]
+    constants = [as_list(column[:1])[0] for column, is_varying in zip(columns, varies, strict=True) if not is_varying]
     names = (f"column{number}" for number in range(1, len(bound) + 1))
-    head += f"SELECT {','.join(next(names) if own else '?' for own in varies)} FROM (VALUES "
+    head += f"SELECT {','.join(next(names) if is_varying else '?' for is_varying in varies)} FROM (VALUES "
     row = f"({','.join('?' * len(bound))})"
     most = (_variable_limit(connection) - len(constants)) // len(bound)
     sizes = [min(size, most) for size in _STATEMENT_ROWS]

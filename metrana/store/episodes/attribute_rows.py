@@ -120,8 +120,8 @@ class AttributeWriter:
 
 def store_versions(connection: sa.Connection, run_id: int, versions: Versions) -> Versions:
     """Add sorted versions that have their stored numbers and times. Returns those that hold."""
-    if rivals := _take_rivals(connection, run_id, versions):
-        old = Versions.of_rows(rivals)
+    if stored := _pop_versions_at_same_episodes(connection, run_id, versions):
+        old = Versions.of_rows(stored)
         versions = Versions._make(map(np.concatenate, zip(old, versions, strict=True)))
         versions = versions.take(_in_order(versions))
     holds = np.append(np.any([key[1:] != key[:-1] for key in versions[:3]], axis=0), True)
@@ -129,7 +129,7 @@ def store_versions(connection: sa.Connection, run_id: int, versions: Versions) -
         insert_rows(connection, replaced_attributes, _as_columns(versions.take(~holds)))
         versions = versions.take(holds)
     copy_rows(connection, attribute_versions, _as_columns(versions))
-    if rivals:
+    if stored:
         gone = set(zip(old.path.tolist(), old.kind.tolist(), strict=True))
         forget_absent_kinds(
             connection, run_id, gone - set(zip(versions.path.tolist(), versions.kind.tolist(), strict=True))
@@ -142,9 +142,9 @@ def forget_absent_kinds(connection: sa.Connection, run_id: int, doubtful: set[tu
     c = attribute_paths.c
     for number, kind in doubtful:
         row = attribute_versions.alias()
-        own = row.c.environment_id == environments.c.id, row.c.path_number == number, row.c.kind == kind
-        found = sa.select(row.c.kind).select_from(join_in_order(environments, row, *own))
-        if kind != UNSET and not connection.execute(found.where(environments.c.run_id == run_id).limit(1)).first():
+        matching = row.c.environment_id == environments.c.id, row.c.path_number == number, row.c.kind == kind
+        statement = sa.select(row.c.kind).select_from(join_in_order(environments, row, *matching))
+        if kind != UNSET and not connection.execute(statement.where(environments.c.run_id == run_id).limit(1)).first():
             path = sa.update(attribute_paths).where(c.run_id == run_id, c.number == number)
             connection.execute(path.values(kinds=c.kinds.op("&")(whole(~(1 << kind)))))
 
@@ -162,24 +162,30 @@ def _as_columns(versions: Versions) -> dict[str, Any]:
 def _search_keys(ranges: sa.FromClause) -> sa.Select[Any]:
     run_id, environment_id, low, high = ranges.c
     path, row = attribute_paths.alias(), attribute_versions.alias()
-    own = row.c.environment_id == environment_id, row.c.path_number == path.c.number, row.c.episode.between(low, high)
+    matching = (
+        row.c.environment_id == environment_id,
+        row.c.path_number == path.c.number,
+        row.c.episode.between(low, high),
+    )
     joined = join_in_order(ranges, path, path.c.run_id == run_id, path.c.last_episode >= low)
-    return sa.select(*(row.c[name] for name in _KEY)).select_from(join_in_order(joined, row, *own))
+    return sa.select(*(row.c[name] for name in _KEY)).select_from(join_in_order(joined, row, *matching))
 
 
-def _take_rivals(connection: sa.Connection, run_id: int, versions: Versions) -> list[Any]:
+def _pop_versions_at_same_episodes(connection: sa.Connection, run_id: int, versions: Versions) -> list[Any]:
     """Delete and give the stored versions that begin at the same episodes as these."""
     first = group_starts(versions.environment)
     ends = (function.reduceat(versions.episode, first) for function in (np.minimum, np.maximum))
-    found = search_listed(connection, _search_keys, np.full(len(first), run_id), versions.environment[first], *ends)
-    near = set(map(tuple, found.T.tolist()))
+    stored_keys = search_listed(
+        connection, _search_keys, np.full(len(first), run_id), versions.environment[first], *ends
+    )
+    near = set(map(tuple, stored_keys.T.tolist()))
     if not near or not (same := near.intersection(zip(*(key.tolist() for key in versions[:3]), strict=True))):
         return []
-    rivals: list[Any] = []
+    stored: list[Any] = []
     keys = np.array(list(same), dtype=np.int64).T
     for named in in_lists(*keys):
         row = attribute_versions.alias()
         joined = join_in_order(named, row, *(row.c[name] == key for name, key in zip(_KEY, named.c, strict=True)))
-        rivals += connection.execute(sa.select(*stored_columns(row)).select_from(joined)).all()
+        stored += connection.execute(sa.select(*stored_columns(row)).select_from(joined)).all()
     delete_rows(connection, attribute_versions, dict(zip(_KEY, keys, strict=True)))
-    return rivals
+    return stored

@@ -9,10 +9,9 @@ import sqlalchemy as sa
 from metrana.model import attributes as kinds
 from metrana.model.attributes import KIND_NAMES, StoredAttribute, unpack_attribute
 from metrana.store import tables
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.bulk import in_batches
 from metrana.store.databases.expressions import Expression, among_ids, whole
-from metrana.store.databases.joins import join_in_order
+from metrana.store.databases.joins import alias_of, join_in_order
 
 _ROWS_PER_FETCH = 20_000
 
@@ -81,16 +80,16 @@ class VersionSearch:
 
     @cached_property
     def _paths(self) -> dict[str, list[_Path]]:
-        c, found = tables.attribute_paths.c, dict[str, list[_Path]]()
+        c, by_path = tables.attribute_paths.c, dict[str, list[_Path]]()
         statement = sa.select(c.path, *(c[name] for name in _Path._fields)).where(among_ids(c.run_id, self._run_ids))
         for path, *fields in self._connection.execute(statement):
             if (stored := _Path(*fields)).kinds and not (stored.evaluation and self._evaluation is False):
-                found.setdefault(path, []).append(stored)
-        return found
+                by_path.setdefault(path, []).append(stored)
+        return by_path
 
     def kinds(self, path: str | None = None) -> set[tuple[str, str]]:
         """Every (path, kind) that some version has, at one path or at all."""
-        found = {
+        held = {
             (name, stored.number, kind)
             for name in (self._paths if path is None else [path])
             for stored in self._paths.get(name, ())
@@ -99,10 +98,10 @@ class VersionSearch:
         }
         if self._only is not None:
             c = tables.attribute_versions.c
-            own = sa.select(c.path_number, c.kind).where(c.environment_id == self._only).distinct()
-            present = set(map(tuple, self._connection.execute(own)))
-            found = {item for item in found if item[1:] in present}
-        return {(name, str(KIND_NAMES[kind])) for name, _, kind in found}
+            in_environment = sa.select(c.path_number, c.kind).where(c.environment_id == self._only).distinct()
+            present = set(map(tuple, self._connection.execute(in_environment)))
+            held = {item for item in held if item[1:] in present}
+        return {(name, str(KIND_NAMES[kind])) for name, _, kind in held}
 
     def is_constant(self, path: str) -> bool:
         """True only if, in each environment, all episodes have the same version."""
@@ -115,18 +114,18 @@ class VersionSearch:
             if len(self._run_ids) == 1:
                 return whole(stored[0].number)
             owner, named = alias_of(tables.environments), alias_of(tables.attribute_paths)
-            own = named.c.run_id == owner.c.run_id, named.c.path == path, named.c.evaluation == whole(evaluation)
-            search = sa.select(named.c.number).select_from(join_in_order(owner, named, *own))
+            matching = named.c.run_id == owner.c.run_id, named.c.path == path, named.c.evaluation == whole(evaluation)
+            search = sa.select(named.c.number).select_from(join_in_order(owner, named, *matching))
             return search.where(owner.c.id == environment_id).correlate_except(owner, named).scalar_subquery()
 
-        numbers = [found for found in map(number, (1, 0) if self._evaluation else (0, 1)) if found is not None]
+        numbers = [known for known in map(number, (1, 0) if self._evaluation else (0, 1)) if known is not None]
         if len(numbers) < 2:
             return numbers[0] if numbers else whole(-1)
         row = alias_of(tables.attribute_versions)
-        own = sa.select(row.c.path_number).where(
+        matching = sa.select(row.c.path_number).where(
             row.c.environment_id == environment_id, row.c.path_number == numbers[0]
         )
-        return sa.func.coalesce(own.limit(whole(1)).correlate_except(row).scalar_subquery(), numbers[1])
+        return sa.func.coalesce(matching.limit(whole(1)).correlate_except(row).scalar_subquery(), numbers[1])
 
     def versions(self, environment_id: Expression, path: str) -> tuple[sa.FromClause, list[Expression]]:
         """An alias of the table, which has `episode`, and the conditions for one environment's versions at a path."""
@@ -149,8 +148,8 @@ class VersionSearch:
         return version.c.kind, version.c.number, version.c.text
 
     def _holding(self, environment_id: Expression, path: str, episode: Expression) -> tuple[Any, sa.FromClause]:
-        version, own = self.versions(environment_id, path)
-        search = sa.select().where(*own, version.c.episode <= episode).order_by(version.c.episode.desc())
+        version, at_path = self.versions(environment_id, path)
+        search = sa.select().where(*at_path, version.c.episode <= episode).order_by(version.c.episode.desc())
         return search.select_from(version).limit(whole(1)).correlate_except(version), version
 
     def as_of(self, environment_id: Expression, path: str, episode: Expression, read: Reader) -> Expression:
@@ -160,16 +159,18 @@ class VersionSearch:
 
     def begins_within(self, environment_id: Expression, path: str, after: Expression, last: Expression) -> Expression:
         """Whether a version begins after one episode and by another."""
-        version, own = self.versions(environment_id, path)
-        return sa.exists().where(*own, version.c.episode > after, version.c.episode <= last).correlate_except(version)
+        version, at_path = self.versions(environment_id, path)
+        return (
+            sa.exists().where(*at_path, version.c.episode > after, version.c.episode <= last).correlate_except(version)
+        )
 
     def overlapping(self, ranges: sa.FromClause, path: str) -> tuple[sa.FromClause, sa.FromClause]:
         """For rows of (environment id, episode, episode), a join with the versions that hold there, and their alias."""
         environment_id, low, high, *_ = ranges.c
         search, earlier = self._holding(environment_id, path, low)
         start = sa.func.coalesce(search.add_columns(earlier.c.episode).scalar_subquery(), low)
-        version, own = self.versions(environment_id, path)
-        return join_in_order(ranges, version, *own, version.c.episode >= start, version.c.episode <= high), version
+        version, at_path = self.versions(environment_id, path)
+        return join_in_order(ranges, version, *at_path, version.c.episode >= start, version.c.episode <= high), version
 
     def all_at(self, environment_id: int, episode: int) -> dict[str, StoredAttribute]:
         """What holds at each path in one episode."""
@@ -178,24 +179,26 @@ class VersionSearch:
             alias_of(tables.attribute_versions),
             alias_of(tables.attribute_versions),
         )
-        own = [[one.c.environment_id == environment_id, one.c.path_number == named.c.number] for one in (row, other)]
-        latest = sa.select(sa.func.max(other.c.episode)).where(*own[1]).correlate_except(other)
+        at_path = [
+            [one.c.environment_id == environment_id, one.c.path_number == named.c.number] for one in (row, other)
+        ]
+        latest = sa.select(sa.func.max(other.c.episode)).where(*at_path[1]).correlate_except(other)
         # With no version by this episode it takes a later one, which shows that the environment has the path.
         holding = sa.func.coalesce(latest.where(other.c.episode <= episode).scalar_subquery(), latest.scalar_subquery())
-        found = sa.select(named.c.path, row.c.episode, *self.packed(row)).where(
+        statement = sa.select(named.c.path, row.c.episode, *self.packed(row)).where(
             among_ids(named.c.run_id, self._run_ids)
         )
-        found = found.select_from(join_in_order(named, row, *own[0], row.c.episode == holding))
-        found = found.where(named.c.evaluation == 0) if self._evaluation is False else found
+        statement = statement.select_from(join_in_order(named, row, *at_path[0], row.c.episode == holding))
+        statement = statement.where(named.c.evaluation == 0) if self._evaluation is False else statement
         preferred_last = named.c.evaluation if self._evaluation else named.c.evaluation.desc()
         return {
             path: unpack_attribute(*value) if since <= episode else StoredAttribute()
-            for path, since, *value in self._connection.execute(found.order_by(preferred_last))
+            for path, since, *value in self._connection.execute(statement.order_by(preferred_last))
         }
 
     def strings(self, path: str) -> sa.Select[Any]:
-        version, own = self.versions(tables.environments.c.id, path)
-        value, joined = self.value(version), join_in_order(tables.environments, version, *own)
+        version, at_path = self.versions(tables.environments.c.id, path)
+        value, joined = self.value(version), join_in_order(tables.environments, version, *at_path)
         return sa.select(value.text_value).select_from(joined).where(self.chosen, value.kind == "string").distinct()
 
 
@@ -216,11 +219,13 @@ def every_version(connection: sa.Connection, run_id: int, evaluation: bool) -> I
         following = sa.select(sa.func.min(later.c.episode)).correlate_except(later)
         following = following.where(later.c.environment_id == c.environment_id, later.c.path_number == c.path_number)
         until = sa.func.coalesce(following.where(later.c.episode > c.episode).scalar_subquery(), whole(tables.FOREVER))
-        found = sa.select(owners.c.name, c.path_number, c.episode, c.episode.label("until") if "id" in c else until)
-        found = found.add_columns(sa.func.nullif(c.rl_step, tables.NONE), c.logged_after, c.kind, c.number, c.text)
-        found = found.select_from(join_in_order(owners, row, c.environment_id == owners.c.id))
-        found = found.where(owners.c.run_id == run_id, among_ids(c.path_number, paths)).order_by(c.get("id"))
-        for rows in in_batches(connection, found, _ROWS_PER_FETCH):
+        statement = sa.select(owners.c.name, c.path_number, c.episode, c.episode.label("until") if "id" in c else until)
+        statement = statement.add_columns(
+            sa.func.nullif(c.rl_step, tables.NONE), c.logged_after, c.kind, c.number, c.text
+        )
+        statement = statement.select_from(join_in_order(owners, row, c.environment_id == owners.c.id))
+        statement = statement.where(owners.c.run_id == run_id, among_ids(c.path_number, paths)).order_by(c.get("id"))
+        for rows in in_batches(connection, statement, _ROWS_PER_FETCH):
             yield [
                 (name, paths[number][0], episode, until, rl_step, paths[number][1] + after, unpack_attribute(*value))
                 for name, number, episode, until, rl_step, after, *value in rows

@@ -7,10 +7,9 @@ import sqlalchemy as sa
 
 from metrana.model.series import EVALUATION_LABEL, Scale
 from metrana.store import tables
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, whole
-from metrana.store.databases.joins import join_in_order
+from metrana.store.databases.joins import alias_of, join_in_order
 
 
 class Facts(NamedTuple):
@@ -53,9 +52,9 @@ def facts_of(dialect: Dialect, row: sa.FromClause, episode: Expression, *, with_
 
     def grown(stored: Expression, name: str) -> Expression:
         joined, stream, series = step_streams(None, c.environment_id)
-        own = stream.c.environment_id == c.environment_id, stream.c.last_episode == episode
+        in_episode = stream.c.environment_id == c.environment_id, stream.c.last_episode == episode
         latest = sa.select(sa.func.max(stream.c[name])).select_from(joined).correlate_except(stream, series)
-        latest = latest.where(*own, is_evaluation(series) == c.evaluation)
+        latest = latest.where(*in_episode, is_evaluation(series) == c.evaluation)
         end = dialect.greatest(stored, sa.func.coalesce(latest.scalar_subquery(), stored))
         return sa.case((c.growing == whole(0), stored), else_=end)
 
@@ -107,6 +106,6 @@ def ended_at(environment_id: Expression, evaluation: Expression, episode: Expres
 
 def _last_row(environment_id: Expression, evaluation: Expression, episode: Expression) -> tuple[Any, sa.FromClause]:
     row = alias_of(tables.episodes)
-    own = row.c.environment_id == environment_id, row.c.evaluation == evaluation, row.c.episode <= episode
-    search = sa.select().select_from(row).where(*own).order_by(row.c.episode.desc()).limit(whole(1))
+    begun = row.c.environment_id == environment_id, row.c.evaluation == evaluation, row.c.episode <= episode
+    search = sa.select().select_from(row).where(*begun).order_by(row.c.episode.desc()).limit(whole(1))
     return search.correlate_except(row), row

@@ -66,8 +66,8 @@ class ResultColumns:
     def find(self, connection: sa.Connection, series_ids: Sequence[int]) -> dict[int, ResultColumn]:
         c = result_columns.c
         for group in in_groups([series_id for series_id in series_ids if series_id not in self._known]):
-            found = read_rows(connection, sa.select(c.series_id, c.sheet_id, c.slot).where(c.series_id.in_(group)))
-            self._known.update((series_id, ResultColumn(*place)) for series_id, *place in found)
+            rows = read_rows(connection, sa.select(c.series_id, c.sheet_id, c.slot).where(c.series_id.in_(group)))
+            self._known.update((series_id, ResultColumn(*place)) for series_id, *place in rows)
         return self._known
 
     def assign(
@@ -87,28 +87,28 @@ class ResultColumns:
         return known
 
 
-def take_out(connection: sa.Connection, sheet_id: int, environment_id: Ints, episode: Ints) -> Iterator[SheetRows]:
+def pop_rows(connection: sa.Connection, sheet_id: int, environment_id: Ints, episode: Ints) -> Iterator[SheetRows]:
     """Delete and give the rows of these distinct episodes."""
     for named in in_lists(environment_id, episode):
         row = results.alias()
-        own = row.c.sheet_id == whole(sheet_id), row.c.environment_id == named.c[0], row.c.episode == named.c[1]
-        statement = sa.select(*stored_columns(row)).select_from(join_in_order(named, row, *own))
-        if found := connection.execute(statement).all():
-            rows = SheetRows.of_stored(found)
+        matching = row.c.sheet_id == whole(sheet_id), row.c.environment_id == named.c[0], row.c.episode == named.c[1]
+        statement = sa.select(*stored_columns(row)).select_from(join_in_order(named, row, *matching))
+        if stored := connection.execute(statement).all():
+            rows = SheetRows.of_stored(stored)
             key = dict(zip(SheetRows._fields[:3], rows, strict=False))
-            delete_rows(connection, results, {"sheet_id": np.full(len(found), sheet_id), **key})
+            delete_rows(connection, results, {"sheet_id": np.full(len(stored), sheet_id), **key})
             yield rows
 
 
-def resolved(rows: SheetRows) -> SheetRows:
+def without_replaced(rows: SheetRows) -> SheetRows:
     """From rows sorted by environment, episode and age: only each slot's latest point, and in fewer rows."""
     same = (rows.environment_id[1:] == rows.environment_id[:-1]) & (rows.episode[1:] == rows.episode[:-1])
     if not same.any():
         return rows
     cell, has = np.cumsum(np.append(True, ~same)), rows.slots & SLOT_BITS != 0
-    for own in has:
-        holders = np.flatnonzero(own)
-        own[holders[:-1][cell[holders[:-1]] == cell[holders[1:]]]] = False
+    for in_slot in has:
+        holders = np.flatnonzero(in_slot)
+        in_slot[holders[:-1][cell[holders[:-1]] == cell[holders[1:]]]] = False
     same &= (rows.rl_step[1:] == rows.rl_step[:-1]) & (rows.timestamp[1:] == rows.timestamp[:-1])
     first = np.flatnonzero(np.append(True, ~same))
     slots = np.add.reduceat((has * SLOT_BITS).sum(axis=0), first)

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from metrana.store import tables
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, is_finite, unindexed, whole
-from metrana.store.databases.joins import join_in_order
+from metrana.store.databases.joins import alias_of, join_in_order
 
 
 class ResultColumn(NamedTuple):
@@ -41,8 +40,8 @@ class ResultSearch:
         if len(series) != 1:
             return cls.where(lambda series_id: among_ids(series_id, series))
         row, ((sheet_id, slot),) = alias_of(tables.results), series.values()
-        own = row.c.sheet_id == whole(sheet_id), _has_slot(row, whole(slot))
-        return cls._over(row, own, unindexed(whole(*series)), row.c[f"value{slot}"])
+        of_series = row.c.sheet_id == whole(sheet_id), _has_slot(row, whole(slot))
+        return cls._over(row, of_series, unindexed(whole(*series)), row.c[f"value{slot}"])
 
     @classmethod
     def where(cls, chosen: Callable[[Expression], Expression]) -> "ResultSearch":
@@ -93,10 +92,10 @@ def highest_ended_episode(stream: sa.FromClause, axis: str, limit: int) -> Expre
         sa.select(column).where(place.c.series_id == stream.c.series_id).correlate_except(place).scalar_subquery()
         for column in (place.c.sheet_id, place.c.slot)
     )
-    own = [row.c.sheet_id == sheet_id, _has_slot(row, slot)]
+    of_series = [row.c.sheet_id == sheet_id, _has_slot(row, slot)]
     # The index by RL step would visit every environment's points.
     position = row.c.episode if axis == "episode" else unindexed(row.c.rl_step)
-    search = sa.select(row.c.episode).where(*own, row.c.environment_id == stream.c.environment_id)
+    search = sa.select(row.c.episode).where(*of_series, row.c.environment_id == stream.c.environment_id)
     search = search.where(position <= whole(limit)).order_by(row.c.episode.desc()).limit(whole(1))
     return search.correlate_except(row).scalar_subquery()
 
@@ -105,15 +104,17 @@ def result_places(connection: sa.Connection, *conditions: Expression) -> dict[in
     """The columns of the series that pass these conditions."""
     place = alias_of(tables.result_columns)
     joined = join_in_order(tables.series, place, place.c.series_id == tables.series.c.id)
-    found = sa.select(place.c.series_id, place.c.sheet_id, place.c.slot).select_from(joined).where(*conditions)
-    return {series_id: ResultColumn(*column) for series_id, *column in connection.execute(found)}
+    statement = sa.select(place.c.series_id, place.c.sheet_id, place.c.slot).select_from(joined).where(*conditions)
+    return {series_id: ResultColumn(*column) for series_id, *column in connection.execute(statement)}
 
 
 def series_with_places(*columns: Expression) -> sa.Select[Any]:
     """These columns of series, then the two of a `ResultColumn`, which are NULL where a series has none."""
     place = tables.result_columns.c
-    own = place.series_id == tables.series.c.id
-    return sa.select(*columns, *(sa.select(one).where(own).scalar_subquery() for one in (place.sheet_id, place.slot)))
+    of_series = place.series_id == tables.series.c.id
+    return sa.select(
+        *columns, *(sa.select(one).where(of_series).scalar_subquery() for one in (place.sheet_id, place.slot))
+    )
 
 
 def has_non_finite(connection: sa.Connection, sheet_id: int, slots: Iterable[int]) -> bool:

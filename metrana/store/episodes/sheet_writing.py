@@ -6,8 +6,8 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.model.arrays import Floats, Ints, group_starts
-from metrana.store.episodes.ledger import EpisodeLedger
-from metrana.store.episodes.result_rows import SLOT_BITS, ResultColumns, SheetRows, insert, resolved, take_out
+from metrana.store.episodes.episode_rows import EpisodeRowWriter
+from metrana.store.episodes.result_rows import SLOT_BITS, ResultColumns, SheetRows, insert, pop_rows, without_replaced
 from metrana.store.episodes.result_search import ResultSearch
 from metrana.store.episodes.spans import pair_keys
 from metrana.store.ids import RunIds
@@ -37,18 +37,18 @@ class SheetWriter:
         """Put its rows in order, and give the codes of their streams."""
         rows = SheetRows.joined(self._parts)
         keys = pair_keys(rows.environment_id, rows.episode)
-        self._rows = rows = resolved(rows.take(np.lexsort((np.concatenate(self._ages), keys))))
+        self._rows = rows = without_replaced(rows.take(np.lexsort((np.concatenate(self._ages), keys))))
         self._first = group_starts(rows.environment_id)
         self._has_stream = np.bitwise_or.reduceat(rows.slots, self._first) & SLOT_BITS != 0
         self._codes = (self._series_ids << SERIES_SHIFT | rows.environment_id[self._first])[self._has_stream]
         return self._codes
 
     def write(
-        self, connection: sa.Connection, ids: RunIds, ledger: EpisodeLedger, columns: ResultColumns
+        self, connection: sa.Connection, ids: RunIds, episode_rows: EpisodeRowWriter, columns: ResultColumns
     ) -> tuple[Ints, Ints]:
         """Returns the codes of its streams, and their new positions."""
         rows, first = self._rows, self._first
-        ledger.note_results(self._evaluation, rows.environment_id, rows.episode, rows.rl_step)
+        episode_rows.note_results(self._evaluation, rows.environment_id, rows.episode, rows.rl_step)
         before = ids.positions(connection, self._codes)
         last_episodes = np.full(self._has_stream.shape, -1)
         last_episodes[self._has_stream] = before[0]
@@ -63,20 +63,20 @@ class SheetWriter:
         stored = []
         if may_replace.any():
             wanted = np.unique([rows.environment_id[may_replace], rows.episode[may_replace]], axis=1)
-            stored = list(take_out(connection, self._id, *wanted))
+            stored = list(pop_rows(connection, self._id, *wanted))
         for old in stored:
-            ledger.note_replaced(old.environment_id * 2 + self._evaluation, old.episode)
+            episode_rows.note_replaced(old.environment_id * 2 + self._evaluation, old.episode)
         if stored:
             rows = SheetRows.joined([*stored, rows])
-            rows = resolved(rows.take(np.lexsort((rows.episode, rows.environment_id))))
+            rows = without_replaced(rows.take(np.lexsort((rows.episode, rows.environment_id))))
         insert(connection, self._id, rows)
 
         after = np.maximum(reached, before)
         # The point that held a stream's highest RL step may just have been replaced.
         for at in np.flatnonzero(reached[2] < before[2]) if stored else ():
             search = stored_points_of(connection, columns, int(self._codes[at]) >> SERIES_SHIFT)
-            own = search.select(search.c.environment_id == int(self._codes[at]) & ENVIRONMENT_MASK)
-            after[2, at] = connection.execute(own.add_columns(sa.func.max(search.c.rl_step + 0))).scalar_one()
+            of_stream = search.select(search.c.environment_id == int(self._codes[at]) & ENVIRONMENT_MASK)
+            after[2, at] = connection.execute(of_stream.add_columns(sa.func.max(search.c.rl_step + 0))).scalar_one()
         return self._codes, after
 
 

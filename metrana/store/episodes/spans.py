@@ -1,7 +1,7 @@
-"""Spans: what is known of consecutive episodes that are all alike. These functions touch no database.
+"""Run-length encoding of episodes. A *span* is consecutive episodes with the same first and last steps and RL steps.
 
-Spans are the columns of an integer array whose rows are named below. An owner is an environment's id times two, plus
-one for evaluation. A fact that is absent is `NONE`.
+These functions touch no database. Spans are the columns of an integer array whose rows are named below.
+An *owner* is an environment's id times two, plus one for evaluation. A fact that is absent is `NONE`.
 """
 
 from collections.abc import Mapping
@@ -35,8 +35,8 @@ def spans_of(owner: Ints, episode: Ints, facts: Mapping[int, Ints]) -> Ints:
     return spans
 
 
-def singles(owner: Ints, episode: Ints) -> Ints:
-    """Spans that say nothing. Merging with them cuts these episodes out, so that each can be changed alone."""
+def blank_spans(owner: Ints, episode: Ints) -> Ints:
+    """An empty span for each of these episodes. `merged` cuts longer spans there, so each can be changed alone."""
     spans = np.full((STRIDE, len(owner)), NONE)
     spans[OWNER], spans[EPISODE], spans[COUNT] = owner, episode, 1
     return spans
@@ -49,12 +49,12 @@ def pair_keys(major: Ints, minor: Ints) -> Ints:
     return major * (minor.max(initial=0) + 1) + minor
 
 
-def places(owner: Ints, episode: Ints, among_owner: Ints, among_episode: Ints) -> tuple[Ints, Ints]:
+def find_among(owner: Ints, episode: Ints, among_owner: Ints, among_episode: Ints) -> tuple[Ints, Ints]:
     """For each pair, the index of the last of the sorted others that is not after it, and whether the two are equal."""
     keys = pair_keys(np.concatenate([owner, among_owner]), np.concatenate([episode, among_episode]))
-    own, others = keys[: len(owner)], keys[len(owner) :]
-    at = np.searchsorted(others, own, side="right") - 1
-    return at, np.append(others, -1)[at] == own
+    wanted, others = keys[: len(owner)], keys[len(owner) :]
+    at = np.searchsorted(others, wanted, side="right") - 1
+    return at, np.append(others, -1)[at] == wanted
 
 
 def merged(spans: Ints) -> Ints:

@@ -37,22 +37,22 @@ def search_listed(connection: sa.Connection, search: Search, *columns: Ints) -> 
     """
     dialect: Any = type(connection.dialect)
     before, after, width = _compiled(search, len(columns), dialect)
-    found = (connection.exec_driver_sql(before + _values(part) + after).scalar() for part in _in_parts(columns))
-    return np.fromstring(",".join(filter(None, found)), np.int64, sep=",").reshape(-1, width).T
+    texts = (connection.exec_driver_sql(before + _values(part) + after).scalar() for part in _in_parts(columns))
+    return np.fromstring(",".join(filter(None, texts)), np.int64, sep=",").reshape(-1, width).T
 
 
 @functools.lru_cache(maxsize=64)
 def _compiled(search: Search, width: int, dialect: type[sa.Dialect]) -> tuple[str, str, int]:
-    found = search(_rows_of(_PLACEHOLDER, width).subquery()).subquery().c
+    selected = search(_rows_of(_PLACEHOLDER, width).subquery()).subquery().c
     # All in one text, since `sqlite3` gives up the GIL for every row that it fetches.
-    texts: list[Any] = [sa.cast(column, sa.Text) for column in found]
+    texts: list[Any] = [sa.cast(column, sa.Text) for column in selected]
     comma: Any = sa.literal_column("','", sa.Text)  # SQLAlchemy 2.0 would leave a parameter here, even if asked not to
     row = functools.reduce(lambda left, right: left + comma + right, texts)
     text = sa.select(sa.func.aggregate_strings(row, comma)).compile(
         dialect=dialect(), compile_kwargs={"literal_binds": True}
     )
     before, after = str(text).split(_PLACEHOLDER)
-    return before, after, len(found)
+    return before, after, len(selected)
 
 
 def _rows_of(text: str, width: int) -> sa.TextualSelect:

@@ -204,8 +204,8 @@ class EnvironmentAttributes(Records):
         doubtful: set[tuple[int, int]] = set()
         for table in (replaced_attributes, attribute_versions):
             later = _later(table, context.run_id, context.rl_step)
-            found = sa.select(*stored_columns(table)).where(later).order_by(table.c.get("id"))
-            for rows in in_batches(connection, found, _ROWS_PER_MOVE):
+            statement = sa.select(*stored_columns(table)).where(later).order_by(table.c.get("id"))
+            for rows in in_batches(connection, statement, _ROWS_PER_MOVE):
                 versions = Versions.of_rows(rows)
                 doubtful.update(zip(versions.path.tolist(), versions.kind.tolist(), strict=True))
                 ids, index = np.unique(versions.environment, return_inverse=True)
@@ -255,5 +255,5 @@ def _current_episodes(connection: sa.Connection, environment_ids: list[int]) -> 
         .where(among_ids(streams.c.environment_id, environment_ids))
         .group_by(streams.c.environment_id)
     )
-    found = dict(read_rows(connection, statement))
-    return np.array([found.get(environment_id, 0) for environment_id in environment_ids], dtype=np.int64)
+    by_id = dict(read_rows(connection, statement))
+    return np.array([by_id.get(environment_id, 0) for environment_id in environment_ids], dtype=np.int64)

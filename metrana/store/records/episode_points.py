@@ -11,7 +11,7 @@ from metrana.model.arrays import Floats, Ints, group_starts
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.databases.bulk import in_batches
 from metrana.store.databases.expressions import among_ids
-from metrana.store.episodes.ledger import EpisodeLedger
+from metrana.store.episodes.episode_rows import EpisodeRowWriter
 from metrana.store.episodes.result_rows import (
     ResultColumns,
     SheetRows,
@@ -39,7 +39,7 @@ from metrana.store.tables import result_columns, results, streams
 _ROWS_PER_MOVE = 50_000
 
 
-class Block(NamedTuple):
+class ResultBlock(NamedTuple):
     """Points of some series that share their positions. `values` has a row for each series."""
 
     series: tuple[SeriesIdentity, ...]
@@ -51,8 +51,8 @@ class Block(NamedTuple):
     age: Ints  # of two points for one episode, the higher was logged later
     values: Floats
 
-    def take(self, indexes: Ints) -> "Block":
-        return Block._make((self.series, *(column.take(indexes, axis=-1) for column in self[1:])))
+    def take(self, indexes: Ints) -> "ResultBlock":
+        return ResultBlock._make((self.series, *(column.take(indexes, axis=-1) for column in self[1:])))
 
 
 class EpisodePoints(Records):
@@ -61,7 +61,7 @@ class EpisodePoints(Records):
     name = "episodes"
     uses = (result_columns.c.series_id,)
 
-    def __init__(self, environments: Sequence[str], blocks: Iterable[Block]) -> None:
+    def __init__(self, environments: Sequence[str], blocks: Iterable[ResultBlock]) -> None:
         self.blocks = [block for block in blocks if len(block.episode)]
         used = np.zeros(len(environments), dtype=bool)
         for block in self.blocks:
@@ -75,7 +75,7 @@ class EpisodePoints(Records):
         points = named.points.take(np.argsort(named.points.environment >> SERIES_SHIFT, kind="stable"))
         series, age = points.environment >> SERIES_SHIFT, np.arange(len(points.value))
         place = points.environment & ENVIRONMENT_MASK, points.episode, points.rl_step, points.timestamp
-        whole = Block((), *place, points.env_step, age, points.value[None])
+        whole = ResultBlock((), *place, points.env_step, age, points.value[None])
         parts = np.split(age, group_starts(series))[1:]
         return cls(named.environments, (whole.take(at)._replace(series=(named.series[series[at[0]]],)) for at in parts))
 
@@ -85,14 +85,14 @@ class EpisodePoints(Records):
         for age, entry in enumerate(entries):
             alike[entry[2]].append((age, *entry[3:]))
         blocks = []
-        for numbers, own in alike.items():
-            ages, counted, *pieces = zip(*own, strict=True)
+        for numbers, calls in alike.items():
+            ages, counted, *pieces = zip(*calls, strict=True)
             sizes = np.array(list(map(len, pieces[0]))) // 8
             codes, *place, patterns = (np.frombuffer(b"".join(column), np.int64) for column in pieces)
             notes = np.repeat(np.array([counted, ages], dtype=np.int64), sizes, axis=1)
             series = tuple(map(names.series.__getitem__, numbers))
             values = patterns.view(np.float64).reshape(-1, len(series)).T
-            blocks.append(Block._make((series, codes & ENVIRONMENT_MASK, *place, *notes, values)))
+            blocks.append(ResultBlock._make((series, codes & ENVIRONMENT_MASK, *place, *notes, values)))
         return cls(names.environments, blocks)
 
     @property
@@ -109,9 +109,9 @@ class EpisodePoints(Records):
 
     @classmethod
     def decode(cls, fields: Any, arrays: Arrays) -> Records:
-        width = len(Block._fields) - 1
+        width = len(ResultBlock._fields) - 1
         blocks = (
-            Block(tuple(map(identity_from_json, series)), *arrays[index * width : (index + 1) * width])
+            ResultBlock(tuple(map(identity_from_json, series)), *arrays[index * width : (index + 1) * width])
             for index, series in enumerate(fields[1])
         )
         return cls(fields[0], blocks)
@@ -123,14 +123,16 @@ class EpisodePoints(Records):
         for block in self.blocks:
             for identity in block.series:
                 if identity in taken or (identity in new and block.counted.any()):
-                    is_new, is_taken = (self._among(own.get(identity, ()))[block.environment] for own in (new, taken))
+                    is_new, is_taken = (
+                        self._among(names.get(identity, ()))[block.environment] for names in (new, taken)
+                    )
                     self._check_series(connection, context, block._replace(series=(identity,)), is_new, is_taken)
 
     def _among(self, names: Iterable[str]) -> Any:
         return np.array(list(map(set(names).__contains__, self.environments)))
 
     def _check_series(
-        self, connection: sa.Connection, context: WriteContext, block: Block, is_new: Any, is_taken: Any
+        self, connection: sa.Connection, context: WriteContext, block: ResultBlock, is_new: Any, is_taken: Any
     ) -> None:
         series_id = int(context.ids.series_ids(connection, block.series)[0])
         environment_ids = context.ids.environment_ids(connection, self.environments)[block.environment]
@@ -154,16 +156,16 @@ class EpisodePoints(Records):
         environment_ids = context.ids.environment_ids(connection, self.environments, create=True)
         sheets: dict[int, SheetWriter] = {}
         for block in self.blocks:
-            own = np.array([ids[identity] for identity in block.series])
-            note_huge_values(connection, np.broadcast_to(own[:, None], block.values.shape), block.values)
-            sheet_ids, slots = np.array([columns[series_id] for series_id in own.tolist()]).T
+            block_ids = np.array([ids[identity] for identity in block.series])
+            note_huge_values(connection, np.broadcast_to(block_ids[:, None], block.values.shape), block.values)
+            sheet_ids, slots = np.array([columns[series_id] for series_id in block_ids.tolist()]).T
             place = environment_ids[block.environment], block.episode, block.rl_step, block.timestamp
             for sheet_id in dict.fromkeys(sheet_ids.tolist()):
                 at = np.flatnonzero(sheet_ids == sheet_id)
                 sheet = sheets.setdefault(sheet_id, SheetWriter(sheet_id, is_for_evaluation(block.series[at[0]])))
-                sheet.add(own[at], slots[at], block.values[at], place, block.age)
+                sheet.add(block_ids[at], slots[at], block.values[at], place, block.age)
         context.ids.positions(connection, np.concatenate([sheet.sort() for sheet in sheets.values()]))
-        helpers = context.ids, context.memory(EpisodeLedger), context.memory(ResultColumns)
+        helpers = context.ids, context.memory(EpisodeRowWriter), context.memory(ResultColumns)
         moved = zip(*(sheet.write(connection, *helpers) for sheet in sheets.values()), strict=True)
         context.ids.move(connection, *(np.concatenate(parts, axis=-1) for parts in moved))
 
@@ -177,8 +179,8 @@ class EpisodePoints(Records):
         for sheet_id, slots in by_sheet(columns).items():
             later = results.c.sheet_id == sheet_id, results.c.rl_step > context.rl_step
             moved = 0
-            for found in in_batches(connection, sa.select(*stored_columns(results)).where(*later), _ROWS_PER_MOVE):
-                rows = SheetRows.of_stored(found)
+            for stored in in_batches(connection, sa.select(*stored_columns(results)).where(*later), _ROWS_PER_MOVE):
+                rows = SheetRows.of_stored(stored)
                 moved |= int(np.bitwise_or.reduce(rows.slots))
                 ids, index = np.unique(rows.environment_id, return_inverse=True)
                 blocks = _as_blocks(rows._replace(environment_id=index), {slot: series[i] for slot, i in slots.items()})
@@ -187,25 +189,30 @@ class EpisodePoints(Records):
                 )
             connection.execute(sa.delete(results).where(*later))
             for series_id in (series_id for slot, series_id in slots.items() if moved >> slot & 1):
-                _restate_streams(context, series_id, columns[series_id])
+                _recompute_streams(context, series_id, columns[series_id])
 
 
-def _as_blocks(rows: SheetRows, series: dict[int, SeriesIdentity]) -> Iterator[Block]:
+def _as_blocks(rows: SheetRows, series: dict[int, SeriesIdentity]) -> Iterator[ResultBlock]:
     for mask in np.unique(rows.slots).tolist():
-        own, slots = rows.take(np.flatnonzero(rows.slots == mask)), [slot for slot in series if mask >> slot & 1]
-        place, zeros = (own.environment_id, own.episode, own.rl_step, own.timestamp), np.zeros_like(own.episode)
-        yield Block(tuple(map(series.__getitem__, slots)), *place, zeros, zeros, own.patterns[slots].view(np.float64))
+        alike, slots = rows.take(np.flatnonzero(rows.slots == mask)), [slot for slot in series if mask >> slot & 1]
+        place, zeros = (
+            (alike.environment_id, alike.episode, alike.rl_step, alike.timestamp),
+            np.zeros_like(alike.episode),
+        )
+        yield ResultBlock(
+            tuple(map(series.__getitem__, slots)), *place, zeros, zeros, alike.patterns[slots].view(np.float64)
+        )
 
 
-def _restate_streams(context: RewindContext, series_id: int, column: ResultColumn) -> None:
+def _recompute_streams(context: RewindContext, series_id: int, column: ResultColumn) -> None:
     """Of a series that has lost points. One that has none left gives up its column."""
     connection, search = context.connection, ResultSearch.of({series_id: column})
-    own = streams.c.environment_id.in_(context.environment_ids), streams.c.series_id == series_id
-    connection.execute(sa.delete(streams).where(*own))
+    of_series = streams.c.environment_id.in_(context.environment_ids), streams.c.series_id == series_id
+    connection.execute(sa.delete(streams).where(*of_series))
     c = search.c
     maxima = search.select().add_columns(c.environment_id, c.series_id, sa.func.max(c.episode), sa.literal(0))
     maxima = maxima.add_columns(sa.func.max(c.rl_step)).group_by(c.environment_id)
     connection.execute(sa.insert(streams).from_select(list(streams.c), maxima))
     connection.execute(
-        sa.delete(result_columns).where(result_columns.c.series_id == series_id, ~sa.exists().where(*own))
+        sa.delete(result_columns).where(result_columns.c.series_id == series_id, ~sa.exists().where(*of_series))
     )

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from numpy.typing import NDArray
 
 from metrana.model.errors import MetranaValidationError
-from metrana.store.episodes.ledger import EpisodeLedger
+from metrana.store.episodes.episode_rows import EpisodeRowWriter
 from metrana.store.names import Names, StreamGroup, StreamSet
 from metrana.store.records.contexts import RewindContext, WriteContext
 from metrana.store.records.parts import Part
@@ -18,7 +18,8 @@ from metrana.store.records.parts import Part
 Entry = tuple[Any, ...]
 Arrays = Sequence[NDArray[Any]]
 
-WEIGHT_BYTES = 48  # of memory, in one unit of weight
+# *Weight* is the memory that records take, counted in points. The buffer's limit is in this unit.
+WEIGHT_BYTES = 48
 ENTRY_WEIGHT = 8  # of the Python objects in a small entry
 
 _NO_STREAMS: StreamSet = MappingProxyType({})
@@ -114,7 +115,7 @@ def write_records(
         records.check(connection, context, new, taken)
     for records in batch:
         records.write(connection, context)
-    context.memory(EpisodeLedger).save(connection, context.run_id, context.ids.first_new_environment)
+    context.memory(EpisodeRowWriter).save(connection, context.run_id, context.ids.first_new_environment)
 
 
 class Rows(Records, Generic[_Row]):

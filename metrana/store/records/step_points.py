@@ -11,17 +11,17 @@ import sqlalchemy as sa
 from metrana.model.arrays import Ints, group_sizes, group_starts
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.databases.expressions import among_ids
-from metrana.store.episodes.ledger import EpisodeLedger
+from metrana.store.episodes.episode_rows import EpisodeRowWriter
 from metrana.store.ids import RunIds
 from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT, NamedPoints, Names, StreamGroup, StreamSet
 from metrana.store.points import Points, concatenate, grouped, no_points
 from metrana.store.records.contexts import RewindContext, WriteContext
 from metrana.store.records.kind import WEIGHT_BYTES, Arrays, DoesNotFitError, Entry, Records, write_records
-from metrana.store.segments.merging import Merger
+from metrana.store.segments.merging import SegmentMerger
 from metrana.store.segments.rows import delete_segments, episode_starts, read_edges, read_segments, write_segments
 from metrana.store.tables import NO_EPISODE, segments, streams
 
-_PAGE_SEGMENTS = 4000
+_PAGE_SEGMENTS = 4000  # that a rewind moves at a time, which bounds its memory
 _CACHE_LINE = 64  # bytes
 
 
@@ -39,7 +39,7 @@ class StepPoints(Records):
     """Each stream's points must be in order.
 
     Series that were logged together share their positions, in a block whose values are `[N, S]`. There is one block
-    for each S, the widest first: series only ever part company, so that is also the order of each one's points.
+    for each S, the widest first: a group of series may split but never grow, so each series' points are then in order.
     An entry holds the bytes of a block's six columns. One number may stand for a whole column of positions.
     """
 
@@ -67,7 +67,9 @@ class StepPoints(Records):
         numbers = [dict(zip(names, count())) for names in (series, environments)]
         parts = [no_points()]
         for *names, points in map(NamedPoints.narrowed, self.blocks):
-            new_series, new_environments = (np.array([*map(n.get, own)]) for n, own in zip(numbers, names, strict=True))
+            new_series, new_environments = (
+                np.array([*map(n.get, listed)]) for n, listed in zip(numbers, names, strict=True)
+            )
             codes = new_series[points.environment >> SERIES_SHIFT] << SERIES_SHIFT
             parts.append(points._replace(environment=codes | new_environments[points.environment & ENVIRONMENT_MASK]))
         return NamedPoints(list(series), list(environments), grouped(concatenate(parts)))
@@ -89,7 +91,7 @@ class StepPoints(Records):
 
     @classmethod
     def decode(cls, fields: Any, arrays: Arrays) -> Records:
-        return cls(*(NamedPoints.decode(own, arrays[6 * at : 6 * at + 6]) for at, own in enumerate(fields)))
+        return cls(*(NamedPoints.decode(names, arrays[6 * at : 6 * at + 6]) for at, names in enumerate(fields)))
 
     def stream_groups(self) -> Iterable[StreamGroup]:
         return [group for block in self.blocks for group in block.stream_groups()]
@@ -115,7 +117,7 @@ class StepPoints(Records):
 
     @classmethod
     def finish(cls, connection: sa.Connection, context: WriteContext) -> None:
-        context.memory(Merger).finish(connection)
+        context.memory(SegmentMerger).finish(connection)
 
     @classmethod
     def rewind(cls, context: RewindContext) -> None:
@@ -188,13 +190,13 @@ def _episodic(block: NamedPoints, first: Ints) -> list[bool]:
 
 
 def _locate(connection: sa.Connection, ids: RunIds, block: NamedPoints, *, create: bool) -> tuple[Ints, Ints, Ints]:
-    """Where each of the n stretches begins, its streams' codes `[S, n]`, and their stored positions `[3, S, n]`."""
+    """Where each of n codes' points begin, its streams' codes `[S, n]`, and their stored positions `[3, S, n]`."""
     first = group_starts(block.points.environment)
-    own = block.points.environment[first]
+    named_codes = block.points.environment[first]
     series_ids = ids.series_ids(connection, block.series, _episodic(block, first) if create else None)
     environment_ids = ids.environment_ids(connection, block.environments, create=create)
-    codes = series_ids[(own >> SERIES_SHIFT) + np.arange(block.points.width)[:, None]] << SERIES_SHIFT
-    codes |= environment_ids[own & ENVIRONMENT_MASK]
+    codes = series_ids[(named_codes >> SERIES_SHIFT) + np.arange(block.points.width)[:, None]] << SERIES_SHIFT
+    codes |= environment_ids[named_codes & ENVIRONMENT_MASK]
     return first, codes, ids.positions(connection, codes.ravel()).reshape(3, *codes.shape)
 
 
@@ -206,9 +208,11 @@ def _write_block(connection: sa.Connection, context: WriteContext, block: NamedP
     sizes = group_sizes(first, len(block.points.value))
     points, before = block.points._replace(environment=np.repeat(codes[0], sizes)), lasts[:, 0]
     same = positions_at(points, first) == before
-    tracks = codes[:, group_starts(codes[0] >> SERIES_SHIFT)].T >> SERIES_SHIFT
-    context.memory(EpisodeLedger).note_steps(context.ids, points, before, tracks)
-    context.memory(Merger).write(connection, tracks, points, episode_starts(points, first, ~same[0]), same[0], same[2])
+    series_groups = codes[:, group_starts(codes[0] >> SERIES_SHIFT)].T >> SERIES_SHIFT
+    context.memory(EpisodeRowWriter).note_steps(context.ids, points, before, series_groups)
+    context.memory(SegmentMerger).write(
+        connection, series_groups, points, episode_starts(points, first, ~same[0]), same[0], same[2]
+    )
     context.ids.move(connection, codes.ravel(), np.tile(positions_at(points, first + sizes - 1), len(codes)))
 
 

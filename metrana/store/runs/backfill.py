@@ -1,11 +1,11 @@
-"""Fitting a late replay into the gap that it left, before points that a newer writer has stored since."""
+"""Storing a spooled batch in front of the points that a newer writer has stored since, where it fills a gap."""
 
 import numpy as np
 import sqlalchemy as sa
 
 from metrana.model.arrays import group_starts
 from metrana.store.databases.expressions import among_ids
-from metrana.store.episodes.ledger import EpisodeLedger
+from metrana.store.episodes.episode_rows import EpisodeRowWriter
 from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT, StreamSet
 from metrana.store.points import Points, concatenate, first_out_of_order
 from metrana.store.records.batch import Batch
@@ -40,7 +40,7 @@ def backfill(connection: sa.Connection, run_id: int, batch: Batch, new: StreamSe
         ahead = np.repeat(ahead, np.diff(first, append=len(points.value)))
         late = points.take(~ahead)
         series_ids = late.environment >> SERIES_SHIFT
-        context.memory(EpisodeLedger).note_steps(context.ids, late, None)
+        context.memory(EpisodeRowWriter).note_steps(context.ids, late, None)
         plans = [_plan(connection, i, late.take(series_ids == i)) for i in np.unique(series_ids).tolist()]
         batch = Batch(*(records for records in batch if records is not steps), StepPoints(named.take(ahead)))
 
@@ -54,11 +54,11 @@ def backfill(connection: sa.Connection, run_id: int, batch: Batch, new: StreamSe
 def _plan(connection: sa.Connection, series_id: int, late: Points) -> tuple[Points, Points, Flags]:
     """The first points of the segments around the gap, and the points and episode starts that replace them."""
     low, high = int(late.rl_step.min()), int(late.rl_step.max())
-    own = among_ids(segments.c.environment_id, np.unique(late.environment & ENVIRONMENT_MASK).tolist())
+    of_environments = among_ids(segments.c.environment_id, np.unique(late.environment & ENVIRONMENT_MASK).tolist())
     parts = [
-        read_edges(connection, series_id, own, segments.c.rl_step < low, last=True),
-        read_segments(connection, series_id, own, segments.c.rl_step.between(low, high)),
-        read_edges(connection, series_id, own, segments.c.rl_step > high, last=False),
+        read_edges(connection, series_id, of_environments, segments.c.rl_step < low, last=True),
+        read_segments(connection, series_id, of_environments, segments.c.rl_step.between(low, high)),
+        read_edges(connection, series_id, of_environments, segments.c.rl_step > high, last=False),
     ]
     points = concatenate([*(part.points for part in parts), late])
     starts = np.concatenate([*(part.starts_episode for part in parts), np.ones(len(late.value), dtype=bool)])
@@ -67,9 +67,9 @@ def _plan(connection: sa.Connection, series_id: int, late: Points) -> tuple[Poin
     points, starts, is_late = points.take(order), starts[order], is_late[order]
     first = group_starts(points.environment)
     ends = np.append(first[1:], len(order)) - 1
-    stretches = np.count_nonzero(is_late[1:] & ~is_late[:-1]) + is_late[0]
+    gaps_filled = np.count_nonzero(is_late[1:] & ~is_late[:-1]) + is_late[0]
     mixed = 0 < np.count_nonzero(points.episode == NO_EPISODE) < len(order)
-    if first_out_of_order(points) or mixed or is_late[ends].any() or stretches != len(first):
+    if first_out_of_order(points) or mixed or is_late[ends].any() or gaps_filled != len(first):
         raise DoesNotFitError("a newer writer has logged the same positions")
     old_firsts = concatenate([part.points.take(part.starts_segment) for part in parts])
     return old_firsts, points, episode_starts(points, first, starts[first])

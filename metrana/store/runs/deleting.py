@@ -10,9 +10,12 @@ from itertools import accumulate
 
 import sqlalchemy as sa
 
+from metrana.model.errors import MetranaValidationError
 from metrana.store import tables
 from metrana.store.databases.engine import database_of
 from metrana.store.databases.expressions import among_ids
+from metrana.store.runs.enrolment import database_millis
+from metrana.store.runs.rows import RunRow
 from metrana.store.tables import deleted_runs, runs
 
 # Larger transactions are quicker, but need more free disk space, and keep the store's writers waiting for longer.
@@ -29,10 +32,17 @@ _OWNERS = {
 _LARGE_COLUMNS = ("data", "text", "text_value", "values32", "values64")
 
 
-def hide_run(connection: sa.Connection, run_id: int) -> None:
-    """The run must be locked. Its name is free at once, and a writer that is still alive gets an error."""
-    connection.execute(sa.insert(deleted_runs).values(run_id=run_id))
-    connection.execute(sa.delete(runs).where(runs.c.id == run_id))
+def hide_family(connection: sa.Connection, family: list[RunRow], *, force: bool) -> None:
+    """The runs must be locked. Their names are free at once, and a writer that is still alive gets an error."""
+    heard_since = database_millis(connection) - tables.CRASHED_AFTER_MILLIS
+    for member in family:
+        if not force and member.status == "running" and member.heartbeat_at >= heard_since:
+            raise MetranaValidationError(
+                f"the run {member.name!r} is still running. Stop it first, or pass force=True (--force)."
+            )
+    for member in family:
+        connection.execute(sa.insert(deleted_runs).values(run_id=member.id))
+        connection.execute(sa.delete(runs).where(runs.c.id == member.id))
 
 
 def purge_deleted_runs(engine: sa.Engine) -> None:

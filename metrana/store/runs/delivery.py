@@ -12,7 +12,8 @@ from metrana.store.runs.backfill import backfill
 from metrana.store.runs.claims import Claims
 from metrana.store.runs.enrolment import WriterRow, enrol, update_writer
 from metrana.store.runs.rewinding import rewound_sibling
-from metrana.store.runs.rows import RunRow, create_sibling, select_run
+from metrana.store.runs.rows import RunRow, select_run
+from metrana.store.runs.siblings import create_sibling
 from metrana.store.tables import rewinds, runs, writers
 
 # Every batch runs these, and building a statement takes longer than running it.
@@ -74,15 +75,15 @@ class Delivery:
         changes: dict[str, Any] = {}
         if fresh:
             batch = batch.replayed() if late else batch
-            strays: list[Batch] = []
+            unplaced: list[Batch] = []
             if rewound:
-                batch, strays = _send_to_rewound_siblings(connection, run, envelope, batch)
-            if target is not run or strays or not self._write_to_run(connection, run, writer, envelope, batch, late):
+                batch, unplaced = _send_to_rewound_siblings(connection, run, envelope, batch)
+            if target is not run or unplaced or not self._write_to_run(connection, run, writer, envelope, batch, late):
                 if target is None or target is run:
                     target = create_sibling(connection, run, "displaced")
                 changes["diverted_to"] = target.id
-                self._recall(target, writer)
-                for part in (batch, *reversed(strays)):
+                self._check_memory(target, writer)
+                for part in (batch, *reversed(unplaced)):
                     write_records(connection, self._context, part)
             if envelope.closing:
                 finish_writing(connection, self._context)
@@ -92,7 +93,7 @@ class Delivery:
         if fresh or not envelope.sequence:
             update_writer(connection, writer, envelope.sealed_at, **changes)
             if target is not None and not (rewound and target is run):
-                _note_life(connection, target, envelope, late, writer.clock)
+                _record_heartbeat(connection, target, envelope, late, writer.clock)
         displaced = None
         if target is not None and target is not run:
             displaced = f"a newer writer has taken over its series, so what it logs now goes to {target.name!r}"
@@ -101,7 +102,7 @@ class Delivery:
         skipped = max(envelope.sequence - writer.sequence - 1, 0)
         return Receipt(fresh, run.name, writer.peers > 1, displaced, writer.store_time, skipped)
 
-    def _recall(self, run: RunRow, writer: WriterRow) -> None:
+    def _check_memory(self, run: RunRow, writer: WriterRow) -> None:
         if self._valid_for != (run.id, run.generation, writer.sequence):
             self._context, self._claims = WriteContext(run.id), Claims(run.id, writer.id)
             self._valid_for = (run.id, run.generation, writer.sequence)
@@ -110,7 +111,7 @@ class Delivery:
         self, connection: sa.Connection, run: RunRow, writer: WriterRow, envelope: Envelope, batch: Batch, late: bool
     ) -> bool:
         """False, with nothing written, if the batch would mix with a newer writer's data."""
-        self._recall(run, writer)
+        self._check_memory(run, writer)
         claims, alone = self._claims, writer.peers == 1
         if claims.catch_up(connection, alone=alone):
             self._context = WriteContext(run.id)  # what it remembers of those streams is no longer true
@@ -136,7 +137,7 @@ def _send_to_rewound_siblings(
     connection: sa.Connection, run: RunRow, envelope: Envelope, batch: Batch
 ) -> tuple[Batch, list[Batch]]:
     """Returns what the rewinds since the writer joined leave in the run, and the parts that fitted no sibling."""
-    strays = []
+    unplaced = []
     since = sa.select(rewinds.c.number, rewinds.c.rl_step).where(
         rewinds.c.run_id == run.id, rewinds.c.number > envelope.rewinds
     )
@@ -147,11 +148,11 @@ def _send_to_rewound_siblings(
             try:
                 backfill(connection, sibling.id, later, {}, {})
             except DoesNotFitError:
-                strays.append(later)
-    return batch, strays
+                unplaced.append(later)
+    return batch, unplaced
 
 
-def _note_life(connection: sa.Connection, run: RunRow, envelope: Envelope, late: bool, clock: int) -> None:
+def _record_heartbeat(connection: sa.Connection, run: RunRow, envelope: Envelope, late: bool, clock: int) -> None:
     heard_at = max(run.heartbeat_at, min(envelope.sealed_at, clock) // 1000) if late else clock // 1000
     changes: dict[str, Any] = {"run_id": run.id, "heartbeat_at": heard_at}
     if envelope.status is not None and not (late and envelope.sealed_at < run.status_at):

@@ -56,6 +56,6 @@ def _statements(dialect: Dialect) -> tuple[sa.Select[Any], sa.Select[Any]]:
     of_run = peers.c.run_id == sa.bindparam("run_id")
     time = sa.select(dialect.greatest(dialect.now_micros(), latest + 1)).where(of_run)
     count = sa.select(sa.func.count()).where(of_run)
-    own = (writers.c[name] for name in WriterRow._fields[:4])
-    writer = sa.select(*own, count.scalar_subquery(), dialect.now_micros(), time.scalar_subquery())
+    stored = (writers.c[name] for name in WriterRow._fields[:4])
+    writer = sa.select(*stored, count.scalar_subquery(), dialect.now_micros(), time.scalar_subquery())
     return time, writer.where(writers.c.run_id == sa.bindparam("run_id"), writers.c.uid == sa.bindparam("uid"))

@@ -49,9 +49,9 @@ def take_streams(
     The answer says where it stands, unless nothing has changed since `read_positions` gave this `version`.
     """
     row, identity = lock_run(connection, run), identity_from_json(series)
-    own = enrol(connection, row.id, writer)
-    write_claims(connection, row.id, own.id, {identity: names}, own.store_time)
-    update_writer(connection, own, own.store_time)
+    enrolled = enrol(connection, row.id, writer)
+    write_claims(connection, row.id, enrolled.id, {identity: names}, enrolled.store_time)
+    update_writer(connection, enrolled, enrolled.store_time)
     others = _others(connection, row, writer)
     positions = {} if others.version == version else _positions(connection, row.id, identity, names)
     return {**positions, "rivals": bool(others.alive)}
@@ -94,8 +94,8 @@ def read_last_points(connection: sa.Connection, run: str, series: list[Any]) -> 
 
 def _last_points(connection: sa.Connection, which_series: sa.ColumnElement[bool]) -> dict[str, list[Any]]:
     def last(column: sa.ColumnElement[Any]) -> sa.ScalarSelect[Any]:
-        own = sa.select(column).where(run_points.c.series_id == series_table.c.id)
-        return own.order_by(run_points.c.step.desc()).limit(1).scalar_subquery()
+        of_series = sa.select(column).where(run_points.c.series_id == series_table.c.id)
+        return of_series.order_by(run_points.c.step.desc()).limit(1).scalar_subquery()
 
     columns = map(last, (run_points.c.step, run_points.c.value, run_points.c.bits))
     statement = sa.select(series_table.c.digest, *columns).where(which_series, series_table.c.scale == "ML_STEP")

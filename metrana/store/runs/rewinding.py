@@ -5,11 +5,12 @@ from collections.abc import Collection
 import sqlalchemy as sa
 
 from metrana.store.databases.engine import database_of
-from metrana.store.episodes.ledger_rewinding import rewind_episodes
+from metrana.store.episodes.episode_rewinding import rewind_episodes
 from metrana.store.ids import refresh_environments
 from metrana.store.records.batch import KINDS, finish_writing
 from metrana.store.records.contexts import RewindContext
-from metrana.store.runs.rows import RunRow, create_sibling, latest_rl_step, select_run, update_run
+from metrana.store.runs.rows import RunRow, latest_rl_step, select_run, update_run
+from metrana.store.runs.siblings import create_sibling
 from metrana.store.tables import environments, rewinds, runs, series, streams
 
 
@@ -18,7 +19,8 @@ def rewind(connection: sa.Connection, run: RunRow, rl_step: int) -> RunRow:
     number = run.rewinds + 1
     connection.execute(sa.insert(rewinds).values(run_id=run.id, number=number, rl_step=rl_step))
     update_run(connection, run.id, rewinds=number, generation=run.generation + 1)
-    if (latest_rl_step(connection, run.id) or 0) > rl_step or any(
+    latest = latest_rl_step(connection, run.id)
+    if (latest is not None and latest > rl_step) or any(
         kind.has_gone_further(connection, run.id, rl_step) for kind in KINDS
     ):
         _move_to_sibling(RewindContext(connection, run.id, rewound_sibling(connection, run, number).id, rl_step))

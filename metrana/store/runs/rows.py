@@ -1,6 +1,5 @@
 """The rows that stand for whole runs."""
 
-import itertools
 import uuid
 from typing import Any, NamedTuple
 
@@ -83,32 +82,6 @@ def update_run(connection: sa.Connection, run_id: int, **columns: Any) -> None:
 def next_generation(connection: sa.Connection, run_id: int) -> None:
     """Make every writer of the run forget what it remembers of it."""
     update_run(connection, run_id, generation=runs.c.generation + 1)
-
-
-def create_sibling(connection: sa.Connection, run: RunRow, kind: str) -> RunRow:
-    """A new run `<name>.<kind>-<n>` with the run's attributes and descriptions, for data that must leave it."""
-    for number in itertools.count(1):
-        try:
-            sibling = create_run(
-                connection,
-                f"{run.name}.{kind}-{number}",
-                project=run.project,
-                workspace=run.workspace,
-                experiment=run.experiment,
-                description=run.description,
-                status="interrupted",
-                created_at=run.created_at,
-                sibling_of=run.id,
-            )
-            break
-        except MetranaRunAlreadyExistsError:
-            continue
-    for table in (tables.run_attributes, tables.run_attribute_versions, tables.tag_changes, tables.descriptions):
-        # Whatever the sibling is given later wins over a copy, however long ago it was logged.
-        fresh = {"run_id": sa.literal(sibling.id), "logged_at": sa.literal(0)}
-        copied = sa.select(*(fresh.get(column.name, column) for column in table.c)).where(table.c.run_id == run.id)
-        connection.execute(sa.insert(table).from_select(list(table.c), copied))
-    return sibling
 
 
 def latest_rl_step(connection: sa.Connection, run_id: int) -> int | None:

@@ -10,7 +10,7 @@ from metrana.store.points import Points
 from metrana.store.tables import HUGE, MAX_POSITIONS
 
 MAX_SEGMENT_POINTS = 256  # a row then stays within its SQLite page
-MAX_STRIDE = 16  # a larger position pays for a row of its own, which no query has to open
+MAX_STRIDE = 16  # points in a cell; a larger cell is worth a row of its own, whose values no query has to open
 
 Columns = dict[str, NDArray[Any]]
 
@@ -68,7 +68,7 @@ def zones_of(columns: Columns) -> Columns:
 
 
 def _cell_starts(points: Points, huge: NDArray[np.bool_] | None) -> Ints:
-    """A cell is a stretch of one environment, episode and RL step."""
+    """A cell is the consecutive points that share an environment, an episode and an RL step."""
     begins = np.ones(len(points.value), dtype=bool)
     np.not_equal(points.environment[1:], points.environment[:-1], out=begins[1:])
     begins[1:] |= points.episode[1:] != points.episode[:-1]

@@ -172,9 +172,9 @@ def _sum_deltas(blobs: Sequence[Any], first: Ints, size: Ints) -> Ints:
             deltas[targets(chosen)] = np.frombuffer(b"".join(compress(blobs, chosen.tolist())), f"<i{width}")
     if (chosen := extra_bytes > 0).any():
         counts, extras = size[chosen] - 1, extra_bytes[chosen] // 4
-        own = list(zip(compress(blobs, chosen.tolist()), counts.tolist(), strict=True))
-        excess = np.frombuffer(b"".join(blob[:count] for blob, count in own), np.uint8).astype(np.int64)
-        tails, at = np.frombuffer(b"".join(blob[count:] for blob, count in own), "<i4"), extras.cumsum() - extras
+        escaped = list(zip(compress(blobs, chosen.tolist()), counts.tolist(), strict=True))
+        excess = np.frombuffer(b"".join(blob[:count] for blob, count in escaped), np.uint8).astype(np.int64)
+        tails, at = np.frombuffer(b"".join(blob[count:] for blob, count in escaped), "<i4"), extras.cumsum() - extras
         excess[excess == _ESCAPE] = np.delete(tails, at)
         deltas[targets(chosen)] = excess + np.repeat(tails[at], counts)
     running = np.cumsum(deltas)

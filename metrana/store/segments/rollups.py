@@ -28,10 +28,10 @@ class RollupPlanner:
         self._segments: Counter[_Block] = Counter()
         self._episodes: Counter[_Block] = Counter()
         self._newest_rl_steps: dict[int, int] = {}
-        self._allowance = 0  # segments noted since the last roll-up
+        self._allowance = 0  # segments noted since the last roll-up, which is about how many the next may read
 
-    def note(self, tracks: Ints, columns: Columns) -> None:
-        """Count segments that `cut` made, for each series of their tracks."""
+    def note(self, series_groups: Ints, columns: Columns) -> None:
+        """Count segments that `cut` made, for each series of their groups."""
         flat = np.flatnonzero((columns["rl_span"] | columns["episode_span"]) == 0)
         leads, rl_steps = columns["environment_id"][flat] >> SERIES_SHIFT, columns["rl_step"][flat]
         order = np.lexsort((rl_steps, leads))
@@ -43,9 +43,9 @@ class RollupPlanner:
             group_sizes(first, len(flat)),
             np.add.reduceat(columns["starts_episode"][flat[order]], first),
         )
-        members = {track[0]: track for track in tracks.tolist()}
-        found = leads[first], rl_steps[first + counts - 1], counts, episodes
-        for lead, rl_step, count, begun in zip(*(column.tolist() for column in found), strict=True):
+        members = {group[0]: group for group in series_groups.tolist()}
+        blocks = leads[first], rl_steps[first + counts - 1], counts, episodes
+        for lead, rl_step, count, begun in zip(*(column.tolist() for column in blocks), strict=True):
             for series_id in members[lead]:
                 block = series_id, _block_of(rl_step)
                 self._segments[block] += count

@@ -1,6 +1,7 @@
 """Reading and writing segment rows. Here `Points.environment` holds stream codes, so one call covers many series.
 
-Series that share their positions are a track. A code then names only the first of them, and the values are `[N, S]`.
+S series that are logged in the same calls share their positions, and form a *series group*. A code then names only the
+first of them, and the values are `[N, S]`. `series_groups` has a row of S series ids for each group.
 """
 
 import operator
@@ -60,12 +61,17 @@ def episode_starts(points: Points, first: Ints, first_starts: Any) -> Flags:
 
 def write_segments(connection: sa.Connection, points: Points, starts_episode: Flags) -> None:
     if len(points.value):
-        tracks = distinct(points.environment >> SERIES_SHIFT)[:, None]
-        insert_segments(connection, tracks, points, *cut(points, starts_episode))
+        series_groups = distinct(points.environment >> SERIES_SHIFT)[:, None]
+        insert_segments(connection, series_groups, points, *cut(points, starts_episode))
 
 
 def insert_segments(
-    connection: sa.Connection, tracks: Ints, points: Points, first: Ints, columns: Columns, chosen: Flags | None = None
+    connection: sa.Connection,
+    series_groups: Ints,
+    points: Points,
+    first: Ints,
+    columns: Columns,
+    chosen: Flags | None = None,
 ) -> None:
     """Store the segments that `cut` made, or the chosen ones, for every series that shares their positions."""
     codes, count = columns["environment_id"], len(points.value)
@@ -75,7 +81,7 @@ def insert_segments(
         return
     places = {name: column[order] for name, column in {**columns, "environment_id": codes & ENVIRONMENT_MASK}.items()}
     place_blobs = pack_positions(points, first, columns, order)
-    series_ids, values = members_of(tracks, codes[order]), points.value.reshape(count, -1).T
+    series_ids, values = members_of(series_groups, codes[order]), points.value.reshape(count, -1).T
     at = np.union1d(group_starts(series_ids[0]), group_starts(places["rl_step"]))
     withdraw_rollups(connection, series_ids[:, at].ravel(), np.tile(places["rl_step"][at], len(values)))
     at_once = max(_VALUES_AT_ONCE // count, 1)
@@ -93,10 +99,10 @@ def insert_segments(
         _insert(connection, rows, {**blobs, **pack_values(flat, firsts, sizes, wanted, connection.dialect.name)})
 
 
-def members_of(tracks: Ints, codes: Ints) -> Ints:
-    """The series' ids `[S, n]` for codes that name only the first of each track. `tracks` has a row of ids for each."""
-    order = np.argsort(tracks[:, 0])
-    return tracks[order[np.searchsorted(tracks[:, 0], codes >> SERIES_SHIFT, sorter=order)]].T
+def members_of(series_groups: Ints, codes: Ints) -> Ints:
+    """The series' ids `[S, n]` for codes that name only the first series of each group."""
+    order = np.argsort(series_groups[:, 0])
+    return series_groups[order[np.searchsorted(series_groups[:, 0], codes >> SERIES_SHIFT, sorter=order)]].T
 
 
 def _insert(connection: sa.Connection, columns: Columns, blobs: dict[str, Any]) -> None:
@@ -108,11 +114,15 @@ def _insert(connection: sa.Connection, columns: Columns, blobs: dict[str, Any]) 
     _widen_series(connection, columns)
 
 
-def delete_segments(connection: sa.Connection, firsts: Points, tracks: Ints | None = None) -> None:
+def delete_segments(connection: sa.Connection, firsts: Points, series_groups: Ints | None = None) -> None:
     """Delete the segments that begin with these points, and the zones that this leaves empty."""
     if not len(firsts.value):
         return
-    members = firsts.environment[None] >> SERIES_SHIFT if tracks is None else members_of(tracks, firsts.environment)
+    members = (
+        firsts.environment[None] >> SERIES_SHIFT
+        if series_groups is None
+        else members_of(series_groups, firsts.environment)
+    )
     series_ids, environment_ids = members.ravel(), firsts.environment & ENVIRONMENT_MASK
     places = {
         "rl_step": firsts.rl_step,

@@ -8,9 +8,8 @@ from typing import Any, Protocol, TypeVar
 import sqlalchemy as sa
 
 from metrana.store import tables
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
-from metrana.store.databases.joins import join_in_order
+from metrana.store.databases.joins import alias_of, join_in_order
 
 EPISODE, RL_STEP = "episode", "rl_step"
 SPANS = {EPISODE: "episode_span", RL_STEP: "rl_span"}
@@ -59,8 +58,8 @@ class Region:
         if connection.scalar(sa.select(sa.func.max(c.rl_span)).where(among_ids(c.id, series_ids))):
             return self
         odd = sa.select(zone.c.rl_step).select_from(self._zones_in_range(series_ids, zone))
-        found = connection.execute(odd.where(zone.c.has_non_finite > whole(0)).limit(1)).all()
-        return replace(self, within_rl_steps=True, all_finite=not found)
+        non_finite = connection.execute(odd.where(zone.c.has_non_finite > whole(0)).limit(1)).all()
+        return replace(self, within_rl_steps=True, all_finite=not non_finite)
 
     @property
     def spans(self) -> dict[str, str]:
@@ -143,7 +142,7 @@ def _zones_of_episodes(targets: sa.FromClause, series_ids: Sequence[int], zone: 
     stream = alias_of(tables.streams)
     search, start = _episode_starts(stream)
     search = search.add_columns(start.c.rl_step)
-    own = search.where(start.c.episode <= targets.c.episode).order_by(start.c.episode.desc()).scalar_subquery()
+    beginning = search.where(start.c.episode <= targets.c.episode).order_by(start.c.episode.desc()).scalar_subquery()
     following = search.where(start.c.episode > targets.c.episode).order_by(start.c.episode).scalar_subquery()
     streams = join_in_order(
         targets,
@@ -154,5 +153,5 @@ def _zones_of_episodes(targets: sa.FromClause, series_ids: Sequence[int], zone: 
     )
     until = sa.func.coalesce(following, stream.c.last_rl_step)
     return join_in_order(
-        streams, zone, zone.c.series_id == stream.c.series_id, zone.c.rl_step >= own, zone.c.rl_step <= until
+        streams, zone, zone.c.series_id == stream.c.series_id, zone.c.rl_step >= beginning, zone.c.rl_step <= until
     )

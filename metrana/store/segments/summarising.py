@@ -11,16 +11,15 @@ from typing import Any
 import sqlalchemy as sa
 
 from metrana.store import tables
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, among_ids, whole
-from metrana.store.databases.joins import join_in_order
+from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.segments.searching import EPISODE, RL_STEP, SPANS, Buckets, Region, block_of
 
 PLACE = ("series_id", "environment_id", "episode", "rl_step")
 _IN_ROLLUPS = {*PLACE, "last_episode", "last_rl_step", "points", "skipped", "total", "low", "high"}
 
-_SAMPLE = 200  # segments
+_SAMPLE = 200  # segments from which `is_better_unpacked` judges; more would be surer and slower
 
 _OPENED = ("total", "low", "high", "excess", "m2", "first", "last")
 
@@ -40,7 +39,7 @@ def step_pieces(dialect: Dialect, series_ids: list[int], region: Region, names: 
         _whole_segments(dialect, series_ids, region, names, with_rollups),
         *_split_segments(dialect, series_ids, region, names),
     ]
-    return [statement.add_columns(*(found[name].label(name) for name in names)) for statement, found in branches]
+    return [statement.add_columns(*(columns[name].label(name) for name in names)) for statement, columns in branches]
 
 
 def is_better_unpacked(connection: sa.Connection, series_ids: list[int], axis: str, width: float) -> bool:

@@ -11,8 +11,8 @@ from metrana.store.databases.engine import database_of
 from metrana.store.databases.expressions import whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes import spans as s
+from metrana.store.episodes.episode_rows import EpisodeRowWriter, by_episode, replace_rows, select_rows
 from metrana.store.episodes.episode_search import first_rl_step, is_evaluation, last_stored_rl_step, step_streams
-from metrana.store.episodes.ledger import EpisodeLedger, by_episode, replace_rows, select_rows
 from metrana.store.episodes.value_lists import in_lists
 from metrana.store.ids import ids_in_run
 from metrana.store.segments.reading import decode, point_rows
@@ -24,7 +24,7 @@ _SEGMENTS_PER_FETCH = 1000
 
 def rewind_episodes(connection: sa.Connection, run_id: int, rl_step: int) -> None:
     """The sibling's episodes need nothing: its points were written as any others are."""
-    dialect, ledger = database_of(connection).dialect, EpisodeLedger()
+    dialect, episode_rows = database_of(connection).dialect, EpisodeRowWriter()
     of_run = episodes.c.environment_id.in_(ids_in_run(environments, run_id))
     connection.execute(sa.delete(episodes).where(of_run, first_rl_step(dialect, episodes) > whole(rl_step)))
     reaching = select_rows(episodes).where(
@@ -36,15 +36,15 @@ def rewind_episodes(connection: sa.Connection, run_id: int, rl_step: int) -> Non
     spans[s.RESULTS, spans[s.FIRST_RESULT_AT] > rl_step] = NONE
     for row in (s.LAST_ENV_STEP, s.FIRST_ENV_STEP, s.LAST_STEP_AT, s.FIRST_STEP_AT):
         spans[row, spans[s.FIRST_STEP_AT] > rl_step] = NONE
-    ledger.note_replaced(*_singly(spans[:, spans[s.LAST_RESULT_AT] > rl_step]))
+    episode_rows.note_replaced(*_singly(spans[:, spans[s.LAST_RESULT_AT] > rl_step]))
     # These lose their ends, which the steps that are left then give back.
     cut = spans[s.LAST_STEP_AT] > rl_step
     spans[s.LAST_STEP_AT, cut], spans[s.LAST_ENV_STEP, cut] = spans[s.FIRST_STEP_AT, cut], spans[s.FIRST_ENV_STEP, cut]
-    _note_steps_left_behind(connection, ledger, *_singly(spans[:, cut]))
+    _note_steps_left_behind(connection, episode_rows, *_singly(spans[:, cut]))
     spans[s.GROWING] = 0
     replace_rows(connection, run_id, old, s.to_rows(spans[:, (spans[s.RL_STEPS] != NONE).any(axis=0)]))
-    _note_latest_steps(connection, ledger, run_id)
-    ledger.save(connection, run_id)
+    _note_latest_steps(connection, episode_rows, run_id)
+    episode_rows.save(connection, run_id)
     _count_again(connection, run_id)
 
 
@@ -58,18 +58,20 @@ def _singly(spans: Ints) -> tuple[Ints, Ints]:
     return np.repeat(spans[s.OWNER], counts), np.repeat(spans[s.EPISODE], counts) + index_within_groups(counts)
 
 
-def _note_latest_steps(connection: sa.Connection, ledger: EpisodeLedger, run_id: int) -> None:
+def _note_latest_steps(connection: sa.Connection, episode_rows: EpisodeRowWriter, run_id: int) -> None:
     joined, stream, series = step_streams(environments, environments.c.id)
     c = stream.c
     owner = (c.environment_id * whole(2) + is_evaluation(series)).label("owner")
     latest = sa.select(owner, c.last_episode, c.last_env_step, c.last_rl_step).distinct().select_from(joined)
     latest = latest.where(environments.c.run_id == run_id, c.last_episode >= whole(0))
-    found = _read(connection, latest)
-    facts = {s.LAST_ENV_STEP: found[2], s.LAST_STEP_AT: found[3], s.GROWING: np.ones_like(found[0])}
-    ledger.note(s.spans_of(found[0], found[1], facts))
+    positions = _read(connection, latest)
+    facts = {s.LAST_ENV_STEP: positions[2], s.LAST_STEP_AT: positions[3], s.GROWING: np.ones_like(positions[0])}
+    episode_rows.note(s.spans_of(positions[0], positions[1], facts))
 
 
-def _note_steps_left_behind(connection: sa.Connection, ledger: EpisodeLedger, owner: Ints, episode: Ints) -> None:
+def _note_steps_left_behind(
+    connection: sa.Connection, episode_rows: EpisodeRowWriter, owner: Ints, episode: Ints
+) -> None:
     """Of the series that had gone on to later episodes while another was still in these. Most runs have none."""
     dialect = database_of(connection).dialect
     for named in in_lists(owner // 2, owner % 2, episode):
@@ -82,9 +84,9 @@ def _note_steps_left_behind(connection: sa.Connection, ledger: EpisodeLedger, ow
             region = Region(targets=targets.where(evaluation == whole(kind)).subquery())
             statement = sa.select(point_rows(dialect, [series_id], region, ()))
             for rows in in_batches(connection, statement, _SEGMENTS_PER_FETCH):
-                found = decode(rows, dialect.name)
-                facts = {s.LAST_ENV_STEP: found.env_step, s.LAST_STEP_AT: found.rl_step}
-                ledger.note(s.merged(s.spans_of(found.environment * 2 + kind, found.episode, facts)))
+                points = decode(rows, dialect.name)
+                facts = {s.LAST_ENV_STEP: points.env_step, s.LAST_STEP_AT: points.rl_step}
+                episode_rows.note(s.merged(s.spans_of(points.environment * 2 + kind, points.episode, facts)))
 
 
 def _count_again(connection: sa.Connection, run_id: int) -> None:

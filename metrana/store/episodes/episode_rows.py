@@ -1,4 +1,4 @@
-"""Keeping the episodes table true to the points."""
+"""Writing the episodes table, whose rows are derived from the points. `spans.py` has the arithmetic."""
 
 from typing import Any
 
@@ -24,25 +24,26 @@ _COLUMNS = (
     "episode", "count", "first_env_step", "first_step_at", "first_result_at", "last_result_at", "last_step_at",
     "last_env_step", "growing", "stride", "jump",
 )  # fmt: skip
-_ENOUGH_STRIDES = 16  # a row with as many is not opened merely to be made longer
+# A row with this many spans is not rewritten merely to append to it. More would save rows, and cost rewrites.
+_ENOUGH_STRIDES = 16
 _ADD_COUNTS = "DO UPDATE SET " + ", ".join(
     f"{name} = {episode_counts.name}.{name} + excluded.{name}" for name in ("episodes", "completed")
 )
 
 
-class EpisodeLedger:
-    """Is told of a batch's points, and then brings the table up to date. It keeps nothing from batch to batch."""
+class EpisodeRowWriter:
+    """Is given a batch's points by `note_*`, and updates the table in `save`. It keeps nothing between batches."""
 
     def __init__(self) -> None:
         self._spans: list[Ints] = []
         self._replaced: list[Ints] = []
         self._left: list[Ints] = []  # episodes that a stream has left, and that may therefore have stopped growing
 
-    def note_steps(self, ids: RunIds, points: Points, before: Ints | None, tracks: Ints | None = None) -> None:
+    def note_steps(self, ids: RunIds, points: Points, before: Ints | None, series_groups: Ints | None = None) -> None:
         """`points.environment` has the codes of streams, each one's points together and in order.
 
         `before` has each stream's episode, env step and RL step before them; it is None if they fill a gap. Each row of
-        `tracks` has the id of a series in the points, and then those of the series that share its positions.
+        `series_groups` has the id of a series in the points, and then those of the series that share its positions.
         """
         codes, episode, env_step, rl_step = points[:4]
         begins = np.ones(len(episode), dtype=bool)
@@ -56,7 +57,9 @@ class EpisodeLedger:
                 return
             left, kept = moves & (before[0] >= 0), None if moves.all() else moves
             reached = {s.LAST_ENV_STEP: before[1, left], s.LAST_STEP_AT: before[2, left]}
-            self._left += self._note_by_stream(ids, s.spans_of(codes[heads[left]], before[0, left], reached), tracks)
+            self._left += self._note_by_stream(
+                ids, s.spans_of(codes[heads[left]], before[0, left], reached), series_groups
+            )
         if kept is not None or not begins.all():
             first = np.flatnonzero(begins)
             last = np.append(first[1:], len(episode)) - 1
@@ -71,9 +74,9 @@ class EpisodeLedger:
         if before is not None:
             facts[s.GROWING] = np.append(codes[1:] != codes[:-1], True)
         spans = s.spans_of(codes, episode, facts)
-        self._note_by_stream(ids, spans.compress(spans[s.EPISODE] >= 0, axis=1), tracks)
+        self._note_by_stream(ids, spans.compress(spans[s.EPISODE] >= 0, axis=1), series_groups)
 
-    def _note_by_stream(self, ids: RunIds, spans: Ints, tracks: Ints | None) -> list[Ints]:
+    def _note_by_stream(self, ids: RunIds, spans: Ints, series_groups: Ints | None) -> list[Ints]:
         """Their owners are the codes of streams. Returns them as they were noted."""
         if not spans.size:
             return []
@@ -81,9 +84,9 @@ class EpisodeLedger:
         spans[s.OWNER] = (spans[s.OWNER] & ENVIRONMENT_MASK) * 2
         noted = [spans]
         if evaluation_ids := [row.id for key, row in ids.series.items() if key.labels and is_for_evaluation(key)]:
-            tracks = np.unique(series_ids)[:, None] if tracks is None else tracks
-            has_kind = ((np.isin(tracks, evaluation_ids) == kind).any(axis=1) for kind in (False, True))
-            noted = [spans.compress(np.isin(series_ids, tracks[own, 0]), axis=1) for own in has_kind]
+            series_groups = np.unique(series_ids)[:, None] if series_groups is None else series_groups
+            has_kind = ((np.isin(series_groups, evaluation_ids) == kind).any(axis=1) for kind in (False, True))
+            noted = [spans.compress(np.isin(series_ids, series_groups[chosen, 0]), axis=1) for chosen in has_kind]
             noted[1][s.OWNER] += 1
         self._spans += noted
         return noted
@@ -94,7 +97,7 @@ class EpisodeLedger:
 
     def note_replaced(self, owner: Ints, episode: Ints) -> None:
         """These completed episodes have lost an EPISODE point, so their results are read again."""
-        self.note(spans := s.singles(owner, episode))
+        self.note(spans := s.blank_spans(owner, episode))
         self._replaced.append(spans)
 
     def note(self, spans: Ints) -> None:
@@ -112,12 +115,12 @@ class EpisodeLedger:
         spans = s.merged(np.hstack([s.from_rows(old), new]))
         if left:
             owner, episode = np.hstack(left)[:2]
-            spans[s.GROWING, s.places(owner, episode, *spans[:2])[0]] = 0
+            spans[s.GROWING, s.find_among(owner, episode, *spans[:2])[0]] = 0
             still = search_listed(connection, _search_growing, owner // 2, owner % 2, episode)
-            spans[s.GROWING, s.places(*still, *spans[:2])[0]] = 1
+            spans[s.GROWING, s.find_among(*still, *spans[:2])[0]] = 1
         if replaced:
             results = _read_results(connection, run_id, *np.unique(np.hstack(replaced)[:2], axis=1))
-            spans[s.RESULTS, s.places(*results[:2], *spans[:2])[0]] = results[2:]
+            spans[s.RESULTS, s.find_among(*results[:2], *spans[:2])[0]] = results[2:]
         replace_rows(connection, run_id, old, s.to_rows(spans))
 
 
@@ -133,7 +136,7 @@ def by_episode(table: Ints) -> Ints:
 
 def replace_rows(connection: sa.Connection, run_id: int, old: Ints, new: Ints) -> None:
     """Write what differs between these sorted rows, and keep the run's counts."""
-    at, is_stored = s.places(*new[:2], *old[:2])
+    at, is_stored = s.find_among(*new[:2], *old[:2])
     gone = np.delete(old, at[is_stored], axis=1)
     delete_rows(connection, episodes, {**_key(gone), "episode": gone[s.EPISODE]})
     stored = new[:, is_stored]
@@ -177,17 +180,17 @@ def _rows_around(connection: sa.Connection, spans: Ints) -> Ints:
 def _search_rows(ranges: sa.FromClause) -> sa.Select[Any]:
     environment_id, evaluation, first, last = ranges.c
     row = episodes.alias()
-    own = row.c.environment_id == environment_id, row.c.evaluation == evaluation
+    of_owner = row.c.environment_id == environment_id, row.c.evaluation == evaluation
     near = row.c.episode >= row_start(environment_id, evaluation, first, back=2), row.c.episode <= last
-    return select_rows(row).select_from(join_in_order(ranges, row, *own, *near))
+    return select_rows(row).select_from(join_in_order(ranges, row, *of_owner, *near))
 
 
 def _search_growing(named: sa.FromClause) -> sa.Select[Any]:
     """The episodes in which a stream has its latest step."""
     environment_id, evaluation, episode = named.c
     joined, stream, series = step_streams(named, environment_id)
-    found = sa.select(environment_id * whole(2) + evaluation, episode).select_from(joined)
-    return found.where(stream.c.last_episode == episode, is_evaluation(series) == evaluation)
+    statement = sa.select(environment_id * whole(2) + evaluation, episode).select_from(joined)
+    return statement.where(stream.c.last_episode == episode, is_evaluation(series) == evaluation)
 
 
 def _read_results(connection: sa.Connection, run_id: int, owner: Ints, episode: Ints) -> Ints:
@@ -199,9 +202,9 @@ def _read_results(connection: sa.Connection, run_id: int, owner: Ints, episode: 
 def _search_results(named: sa.FromClause) -> sa.Select[Any]:
     run_id, environment_id, evaluation, episode = named.c
     place, row = tables.result_columns.alias(), tables.results.alias()
-    own = row.c.sheet_id == place.c.sheet_id, row.c.environment_id == environment_id, row.c.episode == episode
+    of_episode = row.c.sheet_id == place.c.sheet_id, row.c.environment_id == environment_id, row.c.episode == episode
     joined = join_in_order(named, place, place.c.run_id == run_id, place.c.evaluation == evaluation)
-    found = sa.select(
+    statement = sa.select(
         environment_id * whole(2) + evaluation, episode, sa.func.min(row.c.rl_step), sa.func.max(row.c.rl_step)
     )
-    return found.select_from(join_in_order(joined, row, *own)).group_by(environment_id, evaluation, episode)
+    return statement.select_from(join_in_order(joined, row, *of_episode)).group_by(environment_id, evaluation, episode)

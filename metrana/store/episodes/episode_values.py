@@ -1,7 +1,7 @@
 """The results and attributes of many given episodes, as arrays.
 
-SQL would search for each value, and hand it over in a row as wide as the table. Reading the stretches that hold them
-and lining them up here is several times quicker.
+SQL would search for each value, and hand it over in a row as wide as the table. Reading the ranges of episodes
+that hold them and lining them up here is several times quicker.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 from metrana.model.arrays import Floats, Ints
 from metrana.model.attributes import UNSET
 from metrana.store import tables
-from metrana.store.databases.aliases import alias_of
 from metrana.store.databases.expressions import Expression, whole
-from metrana.store.databases.joins import join_in_order
+from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.episodes.attribute_search import VersionSearch
 from metrana.store.episodes.result_search import ResultColumn, by_sheet
 from metrana.store.episodes.value_lists import in_lists
 
-_WIDEST_GAP = 8  # episodes that nobody asked for, within a stretch
+# Wanted episodes this close are read as one range. A wider gap saves searches, and reads more unwanted episodes.
+_WIDEST_GAP = 8
 _KINDS = UNSET + 1
 
 
@@ -34,7 +34,7 @@ class Packed(NamedTuple):
     text: NDArray[np.object_]
 
 
-class Gatherer:
+class EpisodeValues:
     """For pairs of an environment's id and an episode, in any order. Each result has an item for each pair."""
 
     def __init__(self, connection: sa.Connection, environment_ids: Ints, episodes: Ints) -> None:
@@ -42,26 +42,26 @@ class Gatherer:
         order = np.lexsort((episodes, environment_ids))
         environment_ids, episodes = environment_ids[order], episodes[order]
         begins = (np.diff(environment_ids, prepend=-1) != 0) | (np.diff(episodes, prepend=0) > _WIDEST_GAP)
-        first, stretch = np.flatnonzero(begins), np.cumsum(begins) - 1
+        first, range_index = np.flatnonzero(begins), np.cumsum(begins) - 1
         low, high = episodes[first], episodes[np.append(first, len(order))[1:] - 1]
-        # The stretches are laid end to end, so that one number places an episode.
+        # The ranges are laid end to end, so that one number places an episode.
         self._starts, self._size = np.cumsum(high - low + 1) - (high - low + 1), int((high - low + 1).sum())
         self._wanted = np.empty_like(order)
-        self._wanted[order] = self._starts[stretch] + episodes - low[stretch]
+        self._wanted[order] = self._starts[range_index] + episodes - low[range_index]
         self._bounds = environment_ids[first], low, high, self._starts
 
     @cached_property
-    def _stretches(self) -> list[sa.Subquery]:
+    def _ranges(self) -> list[sa.Subquery]:
         return list(in_lists(*self._bounds))
 
     def attribute(self, search: VersionSearch, path: str) -> Packed:
-        def statement(stretches: sa.FromClause) -> sa.Select[Any]:
-            joined, version = search.overlapping(stretches, path)
+        def statement(ranges: sa.FromClause) -> sa.Select[Any]:
+            joined, version = search.overlapping(ranges, path)
             kind, number, text = search.packed(version)
-            episode = sa.case((version.c.episode < stretches.c[1], stretches.c[1]), else_=version.c.episode)
-            return sa.select(_place(stretches, episode) * whole(_KINDS) + kind, number, text).select_from(joined)
+            episode = sa.case((version.c.episode < ranges.c[1], ranges.c[1]), else_=version.c.episode)
+            return sa.select(_place(ranges, episode) * whole(_KINDS) + kind, number, text).select_from(joined)
 
-        coded, numbers, texts = self._fetch(map(statement, self._stretches), 3)
+        coded, numbers, texts = self._fetch(map(statement, self._ranges), 3)
         places, kinds = np.divmod(np.array(coded, dtype=np.int64), _KINDS)
         index, begun = np.full(self._size, -1), np.zeros(self._size, dtype=np.int64)
         index[places], begun[places], begun[self._starts] = np.arange(len(places)), places, self._starts
@@ -71,15 +71,15 @@ class Gatherer:
 
     def results(self, series: Mapping[int, ResultColumn]) -> dict[int, tuple[Floats, NDArray[np.bool_]]]:
         """For each series by id, its values, with NaN where it has none, and where it has one."""
-        found = {}
+        by_series = {}
         for sheet_id, slots in by_sheet(series).items():
-            statements = (_of_sheet(sheet_id, list(slots), stretches) for stretches in self._stretches)
+            statements = (_of_sheet(sheet_id, list(slots), ranges) for ranges in self._ranges)
             coded, *columns = self._fetch(statements, 1 + len(slots))
             at, masks = np.divmod(np.array(coded, dtype=np.int64), 1 << tables.SHEET_SLOTS)
             for (slot, series_id), values in zip(slots.items(), columns, strict=True):
                 has = masks >> slot & 1 != 0
-                found[series_id] = self._lined_up(at[has], np.array(values, dtype=np.float64)[has])
-        return found
+                by_series[series_id] = self._lined_up(at[has], np.array(values, dtype=np.float64)[has])
+        return by_series
 
     def _lined_up(self, places: Ints, values: Floats) -> tuple[Floats, NDArray[np.bool_]]:
         index = np.full(self._size, -1)
@@ -103,16 +103,16 @@ def _plain_rows(result: sa.CursorResult[Any]) -> Sequence[Any]:
         raise sa.exc.DBAPIError.instance(None, None, error, driver_error) from error
 
 
-def _place(stretches: sa.FromClause, episode: Expression) -> Expression:
-    return stretches.c[3] + (episode - stretches.c[1]).self_group()
+def _place(ranges: sa.FromClause, episode: Expression) -> Expression:
+    return ranges.c[3] + (episode - ranges.c[1]).self_group()
 
 
-def _within(stretches: sa.FromClause, columns: Any) -> list[Expression]:
-    return [columns.environment_id == stretches.c[0], columns.episode.between(stretches.c[1], stretches.c[2])]
+def _within(ranges: sa.FromClause, columns: Any) -> list[Expression]:
+    return [columns.environment_id == ranges.c[0], columns.episode.between(ranges.c[1], ranges.c[2])]
 
 
-def _of_sheet(sheet_id: int, slots: list[int], stretches: sa.FromClause) -> sa.Select[Any]:
+def _of_sheet(sheet_id: int, slots: list[int], ranges: sa.FromClause) -> sa.Select[Any]:
     row = alias_of(tables.results)
-    joined = join_in_order(stretches, row, row.c.sheet_id == whole(sheet_id), *_within(stretches, row.c))
-    coded = _place(stretches, row.c.episode) * whole(1 << tables.SHEET_SLOTS) + row.c.slots
+    joined = join_in_order(ranges, row, row.c.sheet_id == whole(sheet_id), *_within(ranges, row.c))
+    coded = _place(ranges, row.c.episode) * whole(1 << tables.SHEET_SLOTS) + row.c.slots
     return sa.select(coded, *(row.c[f"value{slot}"] for slot in slots)).select_from(joined)

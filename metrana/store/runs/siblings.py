@@ -1,18 +1,43 @@
-"""Renaming and deleting runs with their siblings."""
+"""A *sibling* is a run that holds data set aside from another. A run and its siblings are a *family*."""
+
+import itertools
 
 import sqlalchemy as sa
 
 from metrana.model.errors import (
     MetranaRunAlreadyExistsError,
-    MetranaValidationError,
     QueryNotFoundError,
     suggest,
 )
 from metrana.store import tables
-from metrana.store.runs.deleting import hide_run
-from metrana.store.runs.enrolment import database_millis
-from metrana.store.runs.rows import RunRow, find_run, select_run, update_run
+from metrana.store.runs.rows import RunRow, create_run, find_run, select_run, update_run
 from metrana.store.tables import runs
+
+
+def create_sibling(connection: sa.Connection, run: RunRow, kind: str) -> RunRow:
+    """A new run `<name>.<kind>-<n>` with the run's attributes and descriptions, for data that must leave it."""
+    for number in itertools.count(1):
+        try:
+            sibling = create_run(
+                connection,
+                f"{run.name}.{kind}-{number}",
+                project=run.project,
+                workspace=run.workspace,
+                experiment=run.experiment,
+                description=run.description,
+                status="interrupted",
+                created_at=run.created_at,
+                sibling_of=run.id,
+            )
+            break
+        except MetranaRunAlreadyExistsError:
+            continue
+    for table in (tables.run_attributes, tables.run_attribute_versions, tables.tag_changes, tables.descriptions):
+        # Whatever the sibling is given later wins over a copy, however long ago it was logged.
+        fresh = {"run_id": sa.literal(sibling.id), "logged_at": sa.literal(0)}
+        copied = sa.select(*(fresh.get(column.name, column) for column in table.c)).where(table.c.run_id == run.id)
+        connection.execute(sa.insert(table).from_select(list(table.c), copied))
+    return sibling
 
 
 def lock_family(connection: sa.Connection, name: str, project: str, workspace: str) -> list[RunRow]:
@@ -45,14 +70,3 @@ def rename_family(connection: sa.Connection, family: list[RunRow], new_name: str
             raise MetranaRunAlreadyExistsError(
                 f"cannot rename {member.name!r}: the run {name!r} already exists in project {member.project!r}"
             ) from None
-
-
-def hide_family(connection: sa.Connection, family: list[RunRow], *, force: bool) -> None:
-    heard_since = database_millis(connection) - tables.CRASHED_AFTER_MILLIS
-    for member in family:
-        if not force and member.status == "running" and member.heartbeat_at >= heard_since:
-            raise MetranaValidationError(
-                f"the run {member.name!r} is still running. Stop it first, or pass force=True (--force)."
-            )
-    for member in family:
-        hide_run(connection, member.id)
