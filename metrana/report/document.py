@@ -8,13 +8,13 @@ import pandas as pd
 
 from metrana.model.errors import MetranaWarning, QueryValueError, suggest
 from metrana.model.series import EVALUATION_LABEL, Scale
-from metrana.query import Label, QueryClient, RLStepRange, SeriesQuery, SeriesSummary
-from metrana.report.markup import Markup, table, tag
-from metrana.report.svg_charts import Line, chart
+from metrana.query import QueryClient, RLStepRange, SeriesQuery, SeriesSummary
+from metrana.read.display.charts import chart
+from metrana.read.display.markup import Markup, frame_table, table, tag
+from metrana.report.curves import environment_lines, run_level_lines
 
 _Metric = tuple[bool, Scale, str]  # whether it is of evaluation, its scale and its name
 
-_BUCKETS = 200
 _MOST_CHARTS = 24
 _MOST_AGENTS = 8
 _MOST_CHANGES = 5
@@ -26,14 +26,8 @@ _STYLE = """
 body { max-width: 1040px; margin: 24px auto; padding: 0 16px; background: var(--page); color: var(--text);
   font: 14px/1.5 system-ui, sans-serif; overflow-wrap: anywhere; }
 h1 { margin: 0; } h2 { margin: 32px 0 8px; border-bottom: 1px solid var(--border); } h3 { font-size: 14px; }
-p { margin: 4px 0; } .muted, figcaption span, th { color: var(--muted); font-weight: 400; }
+p { margin: 4px 0; } .muted, th { color: var(--muted); font-weight: 400; }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)); gap: 16px; }
-figure { margin: 8px 0; } figure svg { width: 100%; } text { fill: var(--muted); font-size: 11px; }
-.grid { stroke: var(--border); } .change { fill: #e8590c; opacity: 0.14; } .band { fill: currentcolor; opacity: 0.16; }
-.line, .dot { fill: none; stroke: currentcolor; stroke-width: 1.6; stroke-linecap: round; } .dot { stroke-width: 6; }
-.line-0 { color: #4c7be8; } .line-1 { color: #e07b16; } .line-2 { color: #1aa57e; } .line-3 { color: #d2549a; }
-.line-4 { color: #8f6bdc; } .line-5 { color: #1a9cbd; } .line-6 { color: #a8961c; } .line-7 { color: #b56c4c; }
-.legend span { margin-right: 12px; font-size: 12px; } .scroller { overflow-x: auto; }
 table { border-collapse: collapse; overflow-wrap: normal; }
 th, td { padding: 3px 16px 3px 0; border-bottom: 1px solid var(--border); text-align: left; }
 details { margin: 8px 0; } summary { cursor: pointer; } video { max-width: 100%; }
@@ -116,30 +110,9 @@ class _Report:
         labels = self._metrics[key]
         apart = sorted({label for own in labels for label in own}) if 1 < len(labels) <= _MOST_AGENTS else []
         is_result = scale is Scale.EPISODE
-        aggregate = self._client.aggregate_rl_episodes if is_result else self._client.aggregate_rl_env_series
-        frame = aggregate(
-            self._run,
-            SeriesSummary(name, "avg").with_scale(scale),
-            RLStepRange(),
-            aggregations=["avg", "p05", "p95"] if drawing else ["avg"],
-            group_by=list(map(Label, apart)),
-            buckets_count=_BUCKETS,
-            evaluation=evaluation,
+        lines = environment_lines(
+            self._client, self._run, name, scale, apart, evaluation=evaluation, band=bool(drawing)
         )
-        groups = (
-            [(label, frame[frame.index.droplevel(-1).isin([label])]) for label in frame.index.droplevel(-1).unique()]
-            if apart
-            else [(name, frame)]
-        )
-        lines = [
-            Line(
-                " ".join(map(str, label)) if isinstance(label, tuple) else str(label),
-                own.index.get_level_values(-1).to_numpy(),
-                own["avg"].to_numpy(),
-                (own["p05"].to_numpy(), own["p95"].to_numpy()) if drawing else None,
-            )
-            for label, own in groups
-        ]
         note = f"mean across {'evaluation ' * evaluation}{'episodes' if is_result else 'environments'}"
         note += ", with 5% to 95%" * bool(drawing) + f", pooling {len(labels)} sets of labels" * (
             len(labels) > _MOST_AGENTS
@@ -147,10 +120,7 @@ class _Report:
         return chart(name, f"{note}, by RL step", lines, **drawing)
 
     def _metric(self, name: str) -> Markup:
-        both_kinds = SeriesQuery(name).with_scale(Scale.ML_STEP).with_label_in(EVALUATION_LABEL, ["false", "true"])
-        frame = self._client.fetch_float_series_buckets(self._run, both_kinds, buckets_count=_BUCKETS)
-        columns = {key: frame[key, "value"].dropna() for key in frame.attrs["series"]}
-        lines = [Line(key, own.index.get_level_values(-1).to_numpy(), own.to_numpy()) for key, own in columns.items()]
+        lines = run_level_lines(self._client, self._run, name)
         return chart(lines[0].label if len(lines) == 1 else name, "by step", lines)
 
     def _story(self, key: _Metric, episodes: int) -> Iterator[object]:
@@ -166,7 +136,7 @@ class _Report:
             yield tag("h3", found.sentences[0]), [tag("p", sentence) for sentence in found.sentences[1:]]
             if len(rows := found.findings):
                 slices = rows["condition"].where(rows["condition"] != "", rows["series"])
-                yield _frame(rows.assign(slice=slices)[["slice", "before", "after", "episodes"]])
+                yield frame_table(rows.assign(slice=slices)[["slice", "before", "after", "episodes"]])
             for row in rows[:episodes].itertuples():
                 yield self._episode(row.environment_id, row.episode, evaluation, "The example: ")
         yield _left_out(len(changes) - len(marked), "changes")
@@ -187,7 +157,7 @@ class _Report:
             yield (
                 tag("h2", "NaN and infinities"),
                 tag("p", "The curves leave these out. The first are:"),
-                _frame(first.astype({"value": str}).fillna({"value": "nan"})),
+                frame_table(first.astype({"value": str}).fillna({"value": "nan"})),
             )
 
     def _worst(self, key: _Metric, most: int, steps: tuple[int, int]) -> Iterator[object]:
@@ -207,17 +177,13 @@ class _Report:
             evaluation=evaluation,
         )
         yield tag("h2", "The worst episodes"), tag("p", f"In RL steps {steps[0]:,} to {steps[1]:,}.", class_="muted")
-        yield _frame(worst.rename(columns={value.render(): f"{name}, of the worst agent" if has_agents else name}))
+        yield frame_table(worst.rename(columns={value.render(): f"{name}, of the worst agent" if has_agents else name}))
         for environment, number in worst.iloc[:, :2].itertuples(index=False):
             yield self._episode(environment, number, evaluation)
 
 
 def _ranges(changes: pd.DataFrame) -> list[tuple[int, int]]:
     return list(zip(changes["from_rl_step"].tolist(), changes["to_rl_step"].tolist(), strict=True))
-
-
-def _frame(frame: pd.DataFrame) -> Markup:
-    return table(list(frame.columns), frame.astype(object).where(frame.notna(), "").itertuples(index=False))
 
 
 def _left_out(count: int, what: str) -> str:

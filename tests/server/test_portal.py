@@ -653,7 +653,7 @@ def test_a_report_opens_alone_and_keeps_text_as_text(portal, shown_store, tmp_pa
     body = opened("dip", "real")
     expect(body.locator("table").first).to_contain_text('attr(firmware) == "beta"')
     expect(body.locator("details")).to_contain_text(["beta"] * 6)
-    assert (body.locator("rect.change").count(), body.locator("path.line").count()) == (1, 3)
+    assert (body.locator("rect.change").count(), body.locator("path.line:not(details *)").count()) == (1, 3)
     expect(opened("duel", "real").locator(".legend").first).to_have_text("■ blue■ red")
     expect(opened("filmed", "real").locator("pre")).to_have_text(["start", HOSTILE[0]])
     expect(portal.page.locator("video")).to_have_js_property("videoWidth", 32)

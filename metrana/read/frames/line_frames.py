@@ -24,11 +24,17 @@ def read(scope: Scope, lines: Lines) -> pd.DataFrame:
     return from_columns(scope, lines, [np.concatenate(column) for column in zip(*parts, strict=True)], skipped)
 
 
-def _fetch(scope: Scope, lines: Lines) -> tuple[list[Any], int]:
+def read_with_gaps(scope: Scope, lines: Lines) -> pd.DataFrame:
+    """As `read`, with a row of NaN wherever all points were NaN or infinite, so that a chart can break there."""
+    frame = read(scope, lines)
+    return from_columns(scope, lines, *_fetch(scope, lines, gaps=True)) if frame.attrs["non_finite_points"] else frame
+
+
+def _fetch(scope: Scope, lines: Lines, *, gaps: bool = False) -> tuple[list[Any], int]:
     # Rows in which every point was skipped come too, for their count.
     most = 2 * scope.max_points + 1000
     rows = scope.rows(lines.statement.limit(most))
-    kept = [row for row in rows if row[-2]]
+    kept = [row for row in rows if row[-2] or (gaps and row[-1])]
     check_size(scope, most if len(rows) == most else len(kept))
     return dtypes.transposed(kept, len(lines.statement.selected_columns))[:-1], sum(row[-1] or 0 for row in rows)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from metrana.model.video import Video
-from metrana.read.within.notebook import as_html
+from metrana.read.display.episode_page import episode_page
 from metrana.read.within.replaying import replay
 
 
@@ -91,4 +91,12 @@ class FetchedEpisode:
         return f"{kind} {self.episode} of {self.environment!r} in {self.run!r}"
 
     def _repr_html_(self) -> str:
-        return as_html(self)
+        return episode_page(
+            title=self._title(),
+            facts={**self.results, **self.attributes},
+            steps=self.steps,
+            traces=self.traces,
+            traced_steps=self.traced_steps,
+            texts=self.texts,
+            videos=self.videos,
+        )
