@@ -1,7 +1,9 @@
-"""What a saved model remembers of its run, and what follows when the run has gone further."""
+"""What a saved model remembers of its run, and what follows when the run has gone further than the model."""
 
 import warnings
-from typing import Any
+import weakref
+
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from metrana import Run
 from metrana.model.errors import MetranaWarning
@@ -13,34 +15,53 @@ from metrana.write.control import control_of
 RUN_NAME = "metrana_run_name"
 _RL_STEP = "metrana_rl_step"
 
+_trained_here: "weakref.WeakSet[Run]" = weakref.WeakSet()
 
-def note_rl_step(model: Any, rl_step: int) -> None:
-    """That of the model's latest update."""
+
+def note_rl_step(model: BaseAlgorithm, rl_step: int) -> None:
+    """Note the RL step of the model's latest update."""
     setattr(model, _RL_STEP, rl_step)
 
 
-def line_up_with_model(run: Run, model: Any, options: RecordingOptions, *, rewind: bool) -> bool:
-    """Rewind the run if it has gone further than a loaded model and that is wanted, or else warn. True if rewound."""
-    if run.disabled or getattr(model, RUN_NAME, None) != run.name:
+def line_up_with_model(run: Run, model: BaseAlgorithm, options: RecordingOptions, *, rewind: bool | None) -> bool:
+    """Rewind a run that has gone further than the model, so that no curve doubles back. True if it was rewound.
+
+    A rewind moves the later steps of every model in the run. So where `env_prefix` says that the run is shared,
+    `rewind=None` only warns.
+    """
+    follows_another_model = run in _trained_here
+    _trained_here.add(run)
+    if run.disabled or rewind is False:
         return False
-    control, own = control_of(run), getattr(model, _RL_STEP, None)
+    control, updates = control_of(run), model._n_updates
     last = control.last_point(TOTAL_ENV_STEPS, options.total_labels)[0] or 0
-    if rewind and own is not None and last > own:
-        control.reopen(own)
+    if getattr(model, RUN_NAME, None) == run.name:
+        saved_at = getattr(model, _RL_STEP, None)  # a model that version 0.1 saved lacks it
+        missed_updates = options.total_labels is None and (control.last_value("train/n_updates") or 0) > updates
+        # A model that was saved in mid-rollout is one RL step behind, and has missed nothing unless an update followed.
+        is_behind = missed_updates or (saved_at is not None and last > saved_at + (not rewind))
+    else:  # a job that starts again, having died before its first checkpoint
+        saved_at, is_behind = 0, last > 0 and _is_untrained(model) and (rewind or not follows_another_model)
+    if not is_behind:
+        return False
+    if saved_at is not None and (rewind or options.env_prefix is None):
+        control.reopen(saved_at)
         return True
-    # A model that was saved in mid-rollout is one RL step behind, and has missed nothing unless the update followed.
-    updates = getattr(model, "_n_updates", 0)
-    missed_updates = options.total_labels is None and (control.last_value("train/n_updates") or 0) > updates
-    if missed_updates or (own is not None and last > own + 1):
-        saved = "earlier" if own is None else f"after RL step {own}"
-        remedy = (
-            f"rewind_to_rl_step= the step where train/n_updates is {updates}" if own is None else "rewind_to_model=True"
-        )
-        warnings.warn(
-            f"The run {run.name!r} goes up to RL step {last}, but this model was saved {saved}. Its training is "
-            f"recorded from RL step {last + 1}, so the curves will double back there. To move the steps in between "
-            f"to a sibling run instead, give MetranaSB3Callback {remedy}.",
-            MetranaWarning,
-            stacklevel=2,
-        )
+    remedy = "rewind_to_model=True"
+    if saved_at is None:
+        remedy = f"rewind_to_rl_step= the step where train/n_updates is {updates}"
+    warnings.warn(
+        f"The run {run.name!r} goes up to RL step {last}, further than this model has trained. Its training is "
+        f"recorded from RL step {last + 1}, so the curves will double back there. To move the later steps of all the "
+        f"run's models to a sibling run instead, give MetranaSB3Callback {remedy}.",
+        MetranaWarning,
+        stacklevel=2,
+    )
     return False
+
+
+def _is_untrained(model: BaseAlgorithm) -> bool:
+    """`set_parameters` restores no counter, but it does restore the optimizers' state."""
+    parameters = model.get_parameters()
+    has_optimized = any(state.get("state") for name, state in parameters.items() if name.endswith("optimizer"))
+    return model.num_timesteps == model._n_updates == 0 and not has_optimized

@@ -1,6 +1,5 @@
 """Watching a Stable-Baselines3 `VecEnv` from beneath its `VecNormalize`."""
 
-import copy
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from time import time
@@ -14,13 +13,17 @@ from metrana.recording import Recorder
 from metrana.recording.attribute_reading import read_batched_attributes
 from metrana.recording.batches import as_batched_info, shares, split
 from metrana.recording.metric_reading import Failed
-from metrana.recording.probe import LocalProbes, Orders, Probe, Report, Reports, probe_workers
-from metrana.recording.values import as_array, as_float
+from metrana.recording.probe import LocalProbes, Probe, ProbeReading, ProbeRequest, ReadProbes, probe_workers
+from metrana.recording.values import as_array, as_float, snapshot
 from metrana.write.gathering.stretch import NO_STRETCH, Stretch
 
 _TAP = "_metrana_tap"
 _ARRAY = np.ndarray
 _NOTHING: Mapping[str, Any] = {}
+# Not in the tap itself, which is pickled with its environment.
+_CLOSE_LISTENERS: "weakref.WeakKeyDictionary[Tap, Callable[[], Callable[[], None] | None]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Episode:
@@ -46,7 +49,8 @@ class Tap:
     `VecEnvWrapper` would miss those too, since others hold the `VecEnv` itself. So this replaces its methods.
 
     Attributes:
-        stretch: While this has room, a step that ends no episode is only put in `held`, for training to append to it.
+        steps: The steps that led to the model's last two values of `num_timesteps`, by that value. Training takes them.
+        stretch: While this has room, a step that ends no episode is only put in `held`, and training appends it.
     """
 
     def __init__(self, venv: Any, fresh: Sequence[bool]) -> None:
@@ -56,16 +60,19 @@ class Tap:
         self._actions: Any = None
         self._size = len(fresh)
         self._episodes = [Episode() if is_fresh else None for is_fresh in fresh]
-        self._reports: Callable[[Sequence[bool]], Sequence[Report]] | None = None  # given who has just been reset
+        # It is told which environments have just been reset.
+        self._read_probes: Callable[[Sequence[bool]], Sequence[ProbeReading]] | None = None
         self._model: Any = None  # a weak reference, while a model learns
         self._probes: Sequence[tuple[int, Probe]] = ()  # of a `DummyVecEnv`, which rounds rewards to float32
         self._reads_each_step = False
-        self.steps: dict[int, list[Step]] = {}  # the latest that led to each of the model's last two `num_timesteps`
+        self.steps: dict[int, list[Step]] = {}
         self.fault: Exception | None = None
         self.stretch = NO_STRETCH
         self.held: list[float] | None = None  # the time, then the rewards
         self._stretch_began_at = 0  # in the model's timesteps
         venv.step_wait, venv.reset = self.step_wait, self.reset
+        base = venv.unwrapped  # the user may hold any layer, and each passes `close` down to this one
+        self._close, base.close = base.close, self.close
         setattr(venv, _TAP, self)
 
     @classmethod
@@ -86,25 +93,25 @@ class Tap:
         if options.record:
             model = self._model()
             normalize = model.get_vec_normalize_env()
-            self._observations = copy.deepcopy(model._last_obs if normalize is None else normalize.get_original_obs())
+            self._observations = snapshot(model._last_obs if normalize is None else normalize.get_original_obs())
             if self._step_async is None:
                 self._step_async, self._venv.step_async = self._venv.step_async, self.step_async
         self._reads_each_step = bool(recorder.metrics)
         if isinstance(base, DummyVecEnv) or ((wanted or options.replays) and isinstance(base, SubprocVecEnv)):
-            collect = _probe(base, Orders(recorder.metrics, options.env_attributes, options.replays))
-            self._reports = lambda _: collect()
+            collect = _probe(base, ProbeRequest(recorder.metrics, options.env_attributes, options.replays))
+            self._read_probes = lambda _: collect()
             self._probes = tuple(enumerate(collect)) if isinstance(collect, LocalProbes) else ()
         elif wanted:
-            self._reports = _WholeVector(base, recorder).reports
+            self._read_probes = _WholeVector(base, recorder).read
         self._read_attributes()
 
     def stop_reading(self) -> None:
         """Only count steps from now on, and run none of the user's code."""
         self.leave_stretch()
-        base, reports = self._venv.unwrapped, self._reports
-        self._reports = self._model = self._observations = None
-        if reports and isinstance(base, DummyVecEnv | SubprocVecEnv) and not getattr(base, "closed", False):
-            _probe(base, Orders())
+        base, had_probes = self._venv.unwrapped, self._read_probes is not None
+        self._read_probes = self._model = self._observations = None
+        if had_probes and isinstance(base, DummyVecEnv | SubprocVecEnv) and not getattr(base, "closed", False):
+            _probe(base, ProbeRequest())
 
     def is_at(self, slot: int, episode: Episode | None, env_step: int) -> bool:
         return episode is not None and episode is self._episodes[slot] and episode.steps == env_step
@@ -113,7 +120,7 @@ class Tap:
         self.stretch, self._stretch_began_at = stretch, num_timesteps
 
     def leave_stretch(self) -> None:
-        """Add its steps to the episodes. One that is still held may be training's, so it joins `steps`."""
+        """Count the stretch's steps in their episodes. A step still in `held` is moved to `steps`."""
         stretch, held, self.stretch, self.held = self.stretch, self.held, NO_STRETCH, None
         stretch.room = 0
         calls, size = stretch.calls, self._size
@@ -129,15 +136,25 @@ class Tap:
         result = self._reset(*args, **kwargs)
         self._episodes[:] = [Episode() for _ in self._episodes]
         if self._observations is not None:
-            self._observations = copy.deepcopy(result)
+            self._observations = snapshot(result)
         try:
             self._read_attributes()
         except Exception as error:
             self.fault = error
         return result
 
+    def close(self, *args: Any, **kwargs: Any) -> Any:
+        listener = _CLOSE_LISTENERS.pop(self, lambda: None)()
+        if listener is not None:
+            listener()
+        return self._close(*args, **kwargs)
+
+    def before_close(self, method: Callable[[], None]) -> None:
+        """Have this bound method called when the environment is closed, in place of any earlier one."""
+        _CLOSE_LISTENERS[self] = weakref.WeakMethod(method)
+
     def step_async(self, actions: Any) -> None:
-        self._actions = np.array(actions)
+        self._actions = snapshot(actions)
         self._step_async(actions)
 
     def step_wait(self) -> Any:
@@ -166,40 +183,42 @@ class Tap:
     def _note_step(self, observations: Any, rewards: list[float], ended: list[bool], infos: Any) -> None:
         if self.stretch is not NO_STRETCH:
             self.leave_stretch()
-        reports = self._reports(ended) if self._reports and (self._reads_each_step or True in ended) else None
+        probed = self._read_probes(ended) if self._read_probes and (self._reads_each_step or True in ended) else None
         traced = None if self._observations is None else self._trace(observations, ended, infos)
-        steps = self._advance(rewards, ended, infos, reports, traced)
+        steps = self._advance(rewards, ended, infos, probed, traced)
         if self._model and (model := self._model()) is not None:
             self.steps[model.num_timesteps + len(steps)] = steps
             while len(self.steps) > 2:
                 del self.steps[next(iter(self.steps))]
 
     def _advance(
-        self, rewards: list[float], ended: list[bool], infos: Any, reports: Sequence[Report] | None, traced: Any
+        self, rewards: list[float], ended: list[bool], infos: Any, probed: Sequence[ProbeReading] | None, traced: Any
     ) -> list[Step]:
         episodes, steps = self._episodes, []
         for slot, reward in enumerate(rewards):
-            episode, readings = episodes[slot], reports[slot].readings if reports else _NOTHING
+            episode, readings = episodes[slot], probed[slot].readings if probed else _NOTHING
             env_step = episode.steps if episode else 0
             steps.append((episode, env_step, reward, ended[slot], infos[slot], readings, traced and traced[slot]))
             if episode:
                 episode.steps, episode.reward = env_step + 1, episode.reward + reward
             if ended[slot]:
-                episodes[slot] = Episode(reports[slot].attributes, reports[slot].start) if reports else Episode()
+                episodes[slot] = Episode(probed[slot].attributes, probed[slot].start) if probed else Episode()
         return steps
 
     def _read_attributes(self) -> None:
-        """Those of the episodes that have yet to take a step."""
+        """Read the attributes of the episodes that have yet to take a step."""
         fresh = {slot: episode for slot, episode in enumerate(self._episodes) if episode and not episode.steps}
-        if self._reports:
-            reports = self._reports([slot in fresh for slot in range(len(self._episodes))])
+        if self._read_probes:
+            probed = self._read_probes([slot in fresh for slot in range(len(self._episodes))])
             for slot, episode in fresh.items():
-                episode.attributes, episode.start = reports[slot].attributes, reports[slot].start
+                episode.attributes, episode.start = probed[slot].attributes, probed[slot].start
 
     def _trace(self, observations: Any, ended: list[bool], infos: Sequence[Mapping[str, Any]]) -> Any:
-        before, self._observations = self._observations, copy.deepcopy(observations)
+        before, self._observations = self._observations, snapshot(observations)
         finals = [info.get("terminal_observation") if done else None for done, info in zip(ended, infos, strict=True)]
-        return list(zip(shares(before, list(range(len(ended)))), self._actions, copy.deepcopy(finals), strict=True))
+        slots = list(range(len(ended)))
+        observed = shares(before, slots, self._venv.observation_space)
+        return list(zip(observed, shares(self._actions, slots), snapshot(finals), strict=True))
 
 
 class _WholeVector:
@@ -209,7 +228,7 @@ class _WholeVector:
         self._venv, self._recorder = venv, recorder
         self._stepping = False
 
-    def reports(self, was_reset: Sequence[bool]) -> list[Report]:
+    def read(self, was_reset: Sequence[bool]) -> list[ProbeReading]:
         size, recorder = self._venv.num_envs, self._recorder
         fresh = np.flatnonzero(was_reset).tolist()
         attributes: dict[int, Any] = {}
@@ -218,28 +237,28 @@ class _WholeVector:
             read = read_batched_attributes(function, self._venv, info, fresh, size)
             for index, slot in enumerate(fresh):
                 attributes[slot] = (
-                    read if isinstance(read, Failed) else {path: own[index] for path, own in read.items()}
+                    read if isinstance(read, Failed) else {path: column[index] for path, column in read.items()}
                 )
         readings: list[dict[str, Any]] = [{} for _ in range(size)]
         for metric in recorder.metrics:
             value = metric.read(self._venv)
             values = [value] * size if isinstance(value, Failed) else split(value, range(size), size)
-            for own, share in zip(readings, values, strict=True):
-                own[metric.name] = share
+            for by_metric, share in zip(readings, values, strict=True):
+                by_metric[metric.name] = share
             if fresh and self._stepping:
                 recorder.warn_of_unseen_last_step(metric)
         self._stepping = True
         for slot in fresh:
             readings[slot] = {}
-        return [Report(True, None, readings[slot], attributes.get(slot)) for slot in range(size)]
+        return [ProbeReading(True, None, readings[slot], attributes.get(slot)) for slot in range(size)]
 
 
-def _probe(base: Any, orders: Orders) -> Reports:
+def _probe(base: Any, request: ProbeRequest) -> ReadProbes:
     def set_each(name: str, values: list[Any]) -> None:
         for slot, value in enumerate(values):
             base.set_attr(name, value, indices=slot)
 
-    each = [orders._replace(reset_info=info) for info in base.reset_infos]
+    each = [request._replace(reset_info=info) for info in base.reset_infos]
     if isinstance(base, DummyVecEnv):
         return LocalProbes("stable_baselines3", base.envs, each)
     return probe_workers("stable_baselines3", set_each, base.env_method, each)

@@ -9,6 +9,7 @@ from typing import Any
 
 from metrana import Run
 from metrana.recording import EnvironmentRecorder, LoopClock, Recorder, RecordingOptions
+from metrana.write.control import control_of
 from metrana.write.gathering.events import Ending
 from metrana.write.gathering.stretch import NO_STRETCH
 
@@ -17,7 +18,7 @@ from ._sb3_logger import LoggerWatch
 from ._sb3_tap import Episode, Tap
 
 _MONITOR_REWARD = "monitor_reward"
-_MAX_MATCHING_SCORES = 10_000
+_MAX_MATCHING_SCORES = 10_000  # more would reach further back once a score differs, at about 400 bytes each
 _NOT_SETTINGS = {"self", "env", "policy", "verbose", "tensorboard_log"}
 
 
@@ -46,7 +47,7 @@ class Training:
 
     def adopt(self, options: RecordingOptions) -> bool:
         """Carry on under options that differ at most in their functions, as those of a callback made in a loop do."""
-        if _outline(options) != _outline(self._recorder.options):
+        if _without_functions(options) != _without_functions(self._recorder.options):
             return False
         self._recorder.options = options
         for reader, metric in zip(self._recorder.metrics, (options.metrics or {}).values(), strict=True):
@@ -69,6 +70,7 @@ class Training:
             self._logger.start(model, self._clock.total)
         with self.guard.watch("the environments"):
             self._tap = Tap.of(model, was_reset)
+            self._tap.before_close(self._store_everything)
             # Episodes carry on only if nothing else has written these environments, or rewound them, meanwhile.
             if self._tap is not earlier_tap or recorder.rl_step != self._next_rl_step:
                 recorder.forget_environments()
@@ -111,6 +113,14 @@ class Training:
             with self.guard.watch("the environments"):
                 self._tap.stop_reading()
         self._recorder.warn_of_unseen_names()
+
+    def _store_everything(self) -> None:
+        """The environment is being closed, after which Isaac Sim ends the process without running `atexit`."""
+        if self.active:  # an exception left `learn`, as Ctrl-C does
+            self.stop()
+        if not self.run.closed:
+            with self.guard.watch("to the run"):
+                control_of(self.run).secure()
 
     def _record_in_full(self, tap: Tap, num_timesteps: int) -> None:
         if tap.stretch is not NO_STRETCH:
@@ -169,12 +179,12 @@ class Training:
             return
         self._matching_scores = None
         self._recorder.collect()  # which numbers the episodes
-        for value, own_id, own in (*(matching or ()), (score, env_id, ending)):
-            if own.episode is not None:
-                self.run.log_rl_episode(_MONITOR_REWARD, value, own.rl_step, episode=own.episode, env_id=own_id)
+        for value, env_name, ended in (*(matching or ()), (score, env_id, ending)):
+            if ended.episode is not None:
+                self.run.log_rl_episode(_MONITOR_REWARD, value, ended.rl_step, episode=ended.episode, env_id=env_name)
 
 
-def _outline(options: RecordingOptions) -> Any:
+def _without_functions(options: RecordingOptions) -> tuple[list[tuple[str, type]], RecordingOptions]:
     kinds = [(name, type(metric)) for name, metric in (options.metrics or {}).items()]
     return kinds, dataclasses.replace(options, metrics=None, env_attributes=None)
 

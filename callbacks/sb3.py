@@ -1,16 +1,13 @@
 """The callback that records a Stable-Baselines3 training."""
 
-import inspect
 import weakref
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import metrana
 from metrana.model.errors import MetranaValidationError
 from metrana.model.extras import needs_extra
-from metrana.model.keep import Keep
-from metrana.recording import InfoKeys, Names, RecordingOptions
 from metrana.recording.known_versions import require_known_version
+from metrana.recording.options import RecordingOptions, checked_run
 
 with needs_extra("sb3"):
     from stable_baselines3.common.callbacks import BaseCallback
@@ -20,6 +17,8 @@ from ._sb3_training import Training
 
 __all__ = ["MetranaSB3Callback"]
 
+_REFUSED = {"evaluation": "Wrap the evaluation environment in MetranaWrapper(env, run, evaluation=True)."}
+# By model: where it was last recorded to, and that recording, for a `learn` that is given a new callback.
 _TRAININGS: "weakref.WeakKeyDictionary[Any, tuple[Any, Training]]" = weakref.WeakKeyDictionary()
 
 
@@ -29,18 +28,10 @@ class MetranaSB3Callback(BaseCallback):
     Args:
         run: An open run to log to, which stays open. Without one, the callback opens a run when `learn` starts and
             closes it when `learn` ends.
-        metrics: Names to metrics, or to functions of one unwrapped environment.
-        info_keys: The `info` entries to keep: a list, `True` for every number, or a mapping from keys to reductions.
-        env_attributes: A function of one unwrapped environment and its reset `info` that returns a mapping.
-        record: The traces to keep: "observation", "action", or parts such as "observation/position".
-        terms: The `info` entries that are parts of the reward, or dicts of them.
-        keep: Which episodes keep their traces: "all" or a `metrana.Keep`. By default the run's rule.
-        step_every: Keep the steps of one episode in this many. Episode series are always kept.
-        strict: Raise on a fault instead of warning once.
-        env_prefix: The start of the environments' ids, for models that share a run. By default "env".
-        rewind_to_model: If the model was saved before its run's last RL step, move what came after to a sibling run.
-            By default that gives a warning, and training is recorded after the last RL step.
-        **init_arguments: Those of `metrana.init`, such as `run_name` and `store`, if no `run` is given.
+        rewind_to_model: Whether to move the RL steps that the run has beyond the model's to a sibling run, when
+            training resumes from an earlier checkpoint or starts again. By default it does, unless `env_prefix` is set.
+        **arguments: The recording options, which `RecordingKeywords` lists, except `evaluation`. If no `run` is
+            given, also those of `metrana.init`, such as `run_name` and `store`.
 
     Attributes:
         run: The run given, or the one opened by the latest `learn`.
@@ -56,31 +47,16 @@ class MetranaSB3Callback(BaseCallback):
         self,
         run: metrana.Run | None = None,
         *,
-        metrics: Mapping[str, Any] | None = None,
-        info_keys: InfoKeys = None,
-        env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
-        record: Names = None,
-        terms: Names = None,
-        keep: Keep | str | None = None,
-        step_every: int = 1,
-        strict: bool = False,
-        env_prefix: str | None = None,
-        rewind_to_model: bool = False,
-        **init_arguments: Any,
+        rewind_to_model: bool | None = None,
+        **arguments: Any,
     ) -> None:
         super().__init__()
         require_known_version("stable_baselines3", "MetranaSB3Callback")
-        if run is not None and not isinstance(run, metrana.Run):
-            raise MetranaValidationError(f"run must be what metrana.init returned, not {run!r}. A name is run_name=.")
+        self._options, init_arguments = RecordingOptions.split(arguments, adapter=type(self).__name__, refused=_REFUSED)
+        self.run = self._given_run = None if run is None else checked_run(run)
         if run is not None and init_arguments:
             raise MetranaValidationError(f"Give either run or {', '.join(init_arguments)}, not both.")
-        inspect.signature(metrana.init).bind(**init_arguments)  # a misspelt argument fails here, not in `learn`
-        self.run = run
-        self._given_run = run
         self._init_arguments = init_arguments
-        self._options = RecordingOptions(
-            metrics, info_keys, env_attributes, step_every, strict, False, env_prefix, record, terms, keep
-        )
         self._rewind_to_model = rewind_to_model
         self._training: Training | None = None
 
@@ -95,7 +71,9 @@ class MetranaSB3Callback(BaseCallback):
         if earlier is not None and earlier.active:  # an exception left its `learn`
             earlier.stop()
         self.run = run = self._given_run or self._open(earlier)
-        if known is None and line_up_with_model(run, self.model, self._options, rewind=self._rewind_to_model):
+        # A rewind that the user has placed stands, wherever the model is.
+        rewind = self._rewind_to_model if self._init_arguments.get("rewind_to_rl_step") is None else False
+        if known is None and line_up_with_model(run, self.model, self._options, rewind=rewind):
             earlier = None
         self._training = earlier if earlier and earlier.adopt(self._options) else Training(run, self._options)
         self._training.start(self.model, run, was_reset=bool(self.locals.get("reset_num_timesteps")))

@@ -1,11 +1,12 @@
-"""What the wrappers for PettingZoo and rsl_rl share."""
+"""What the wrappers for Gymnasium, PettingZoo and rsl_rl share."""
 
 from typing import Any
 
 from metrana import Run
-from metrana.recording import LoopClock, Recorder, RecordingOptions
-
-from ._rollout_logging import check_run
+from metrana.model.errors import MetranaValidationError
+from metrana.recording import LoopClock, Recorder
+from metrana.recording.options import RecordingOptions, checked_run
+from metrana.write.control import control_of
 
 
 class Clocked:
@@ -16,14 +17,15 @@ class Clocked:
     _recorder_type: type[Any] = Recorder
 
     def _set_up(self, run: Run, options: RecordingOptions, size: int, steps_per_rl_step: int | None) -> list[str]:
+        """Returns the environments' ids."""
         env_ids = [f"{options.prefix}-{slot}" for slot in range(size)]
-        self._recorder = self._recorder_type(check_run(run), options)
+        self._recorder = self._recorder_type(checked_run(run), options)
         self._clock = LoopClock(self._recorder, env_ids, steps_per_rl_step=steps_per_rl_step)
         return env_ids
 
     @property
     def rl_step(self) -> int:
-        """The RL step of the steps to come. It cannot go back."""
+        """The RL step of the steps to come. Set it as training advances; it cannot go back."""
         return self._clock.rl_step
 
     @rl_step.setter
@@ -31,10 +33,18 @@ class Clocked:
         self._clock.rl_step = rl_step
 
     def _hand_over(self) -> None:
-        """Record the steps that are held back."""
+        """Record the steps that the wrapper still holds back."""
 
     def _stop(self) -> None:
+        """Store everything before the environment closes: Isaac Sim then ends the process without running `atexit`."""
+        recorder = self._recorder
         if self._clock.started:
             self._hand_over()
             self._clock.close()
-            self._recorder.warn_of_unseen_names()
+            recorder.warn_of_unseen_names()
+        with recorder.guard.watch("to the run"):
+            control_of(recorder.run).secure()
+
+    def _report_step_after_end(self) -> None:
+        problem = MetranaValidationError("its episode had ended. Call reset() on this wrapper or outside it.")
+        self._recorder.guard.report("a step", problem)

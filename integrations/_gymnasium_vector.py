@@ -1,6 +1,7 @@
 """What a Gymnasium vector's results mean, in each autoreset mode and version."""
 
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import gymnasium
@@ -9,16 +10,26 @@ import numpy as np
 from metrana.model.tracker import NEXT_STEP, SAME_STEP, autoreset_mode
 from metrana.recording import LoopClock, Recorder, VectorRecorder
 from metrana.recording.attribute_reading import SUBJECT, as_columns, read_batched_attributes
-from metrana.recording.batches import as_batched_info, shares
+from metrana.recording.batches import as_batched_info, by_part, shares
 from metrana.recording.metric_reading import Failed, MetricReader
 from metrana.recording.policy_values import PolicyValues
-from metrana.recording.probe import LocalProbes, Orders, Report, Reports, probe_workers
+from metrana.recording.probe import LocalProbes, ProbeReading, ProbeRequest, ReadProbes, probe_workers
 from metrana.recording.values import as_array
-
-from ._environment_kinds import is_batched
 
 BEFORE_1_0 = not hasattr(gymnasium.vector, "VectorWrapper")
 VectorWrapper: Any = gymnasium.vector.VectorEnvWrapper if BEFORE_1_0 else gymnasium.vector.VectorWrapper
+
+
+def is_batched(env: Any) -> bool:
+    """Whether it is one `Env` that steps `num_envs` environments at once, as GPU simulators are."""
+    base = _base(env)
+    size = getattr(base, "num_envs", None)
+    if isinstance(base, gymnasium.vector.VectorEnv) or not isinstance(size, Integral):
+        return False
+    if getattr(base, "is_vector_env", False) or hasattr(base, "single_action_space"):
+        return True
+    shape = getattr(getattr(base, "action_space", None), "shape", None)
+    return int(size) > 1 and (shape is None or shape[:1] == (size,))
 
 
 def _stated_mode(env: Any, given: Any) -> str:
@@ -49,29 +60,30 @@ class VectorRecording:
         self._size = len(env_ids)
         self._is_sync = isinstance(vector, gymnasium.vector.SyncVectorEnv)
         self._is_async = isinstance(vector, gymnasium.vector.AsyncVectorEnv)
-        # Such a worker may answer the step after a reset with another reset, and only a probe can tell.
+        # Without shared memory, a worker that is reset by hand after its episode's end resets again at the next step.
+        # Only a probe can tell that call from a step.
         self._resets_twice = self._is_async and self._mode == NEXT_STEP and not vector.shared_memory
-        self._reports: Reports | None = None
-        self._probed: list[str] | None = None
+        self._read_probes: ReadProbes | None = None
+        self._probed_metrics: list[str] | None = None
         self._restarting = np.zeros(self._size, dtype=bool)  # under next-step autoreset, at the next call
 
     def prepare(self) -> None:
         """Put probes in the sub-environments, if any are needed, before the first reset."""
         recorder, vector, options = self._recorder, self._vector, self._recorder.options
-        if self._probed is not None or recorder.disabled:
+        if self._probed_metrics is not None or recorder.disabled:
             return
-        self._probed = []
+        self._probed_metrics = []
         if not (self._is_sync or self._is_async):
             return
         metrics = [metric for metric in recorder.metrics if _needs_sub_environment(metric, vector)]
-        self._probed = [metric.name for metric in metrics]
+        self._probed_metrics = [metric.name for metric in metrics]
         if metrics or options.env_attributes or options.replays or self._resets_twice:
-            orders = [Orders(metrics, options.env_attributes, options.replays)] * self._size
+            requests = [ProbeRequest(metrics, options.env_attributes, options.replays)] * self._size
             with recorder.guard.watch("the metrics and env_attributes of the sub-environments"):
                 if self._is_sync:
-                    self._reports = LocalProbes("gymnasium", vector.envs, orders)
+                    self._read_probes = LocalProbes("gymnasium", vector.envs, requests)
                 else:
-                    self._reports = probe_workers("gymnasium", vector.set_attr, vector.call, orders)
+                    self._read_probes = probe_workers("gymnasium", vector.set_attr, vector.call, requests)
 
     def reset(self, reset: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         recorder = self._recorder
@@ -84,7 +96,7 @@ class VectorRecording:
             if self._clock.start():
                 recorder.forget_environments()
                 self._policy.begin()
-                self._environments = VectorRecorder(recorder, self._env_ids, self._probed or ())
+                self._environments = VectorRecorder(recorder, self._env_ids, self._probed_metrics or ())
                 self._environments.spaces = self._spaces
             mask = np.ones(self._size, dtype=bool) if chosen is None else self._as_mask(chosen)
             if (indices := arguments.get("env_ids")) is not None:  # a batched `Env`'s way to reset some
@@ -92,12 +104,17 @@ class VectorRecording:
             self._restarting = self._restarting & ~mask
             self._begin(mask, result[1], None)
             if recorder.options.record:
-                self._environments.observe(result[0])
+                self._observe(result[0])
         return result
 
     def copy_of(self, actions: Any) -> Any:
         """Call before the step: simulators clip and scale actions in place."""
-        return self._environments.copy_actions(actions) if self._recorder.options.record and self._clock.started else {}
+        if self._recorder.options.record and self._clock.started:
+            try:
+                return self._environments.copy_actions(by_part(actions, self._spaces[1]))
+            except Exception as error:
+                self._recorder.guard.report("the actions", error)
+        return {}
 
     def step(self, actions: Any, result: Any) -> Any:
         """`actions` is what `copy_of` gave."""
@@ -114,14 +131,16 @@ class VectorRecording:
             self._recorder.guard.report("a step", error)
         return result
 
-    def _record(self, actions: Any, observations: Any, rewards: Any, ends: Any, cuts: Any, info: Any) -> None:
+    def _record(
+        self, actions: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any, info: Any
+    ) -> None:
         environments, options = self._environments, self._recorder.options
-        reports = self._reports() if self._reports and (self._probed or self._resets_twice) else None
+        probed = self._read_probes() if self._read_probes and (self._probed_metrics or self._resets_twice) else None
         restarting = self._restarting
-        if reports and self._mode == NEXT_STEP:
-            restarting = np.array([not report.stepped for report in reports])
+        if probed and self._mode == NEXT_STEP:
+            restarting = np.array([not reading.stepped for reading in probed])
         stepped = environments.running & ~restarting
-        terminated, truncated = self._as_mask(ends), self._as_mask(cuts)
+        terminated, truncated = self._as_mask(terminations), self._as_mask(truncations)
         done = terminated | truncated
         any_done = np.count_nonzero(done) > 0
         if self._mode == NEXT_STEP:
@@ -132,15 +151,22 @@ class VectorRecording:
         if options.info_keys or options.terms:
             self._record_info(stepped, replaced, info)
         if options.metrics:
-            self._record_metrics(stepped, replaced, reports)
+            self._record_metrics(stepped, replaced, probed)
         finals = self._finals(done & stepped, observations, info) if any_done and options.record else None
         environments.finish(terminated, truncated, finals)
         begun = restarting if replaced is None else replaced
         if np.count_nonzero(begun):
-            self._begin(begun, info, reports)
+            self._begin(begun, info, probed)
         if options.record:
-            environments.observe(observations)
+            self._observe(observations)
         self._clock.tock()
+
+    def _observe(self, observations: Any) -> None:
+        try:
+            self._environments.observe(by_part(observations, self._spaces[0]))
+        except Exception as error:
+            self._environments.observe(None)  # or the previous observations would stand for these
+            self._recorder.guard.report("the observations", error)
 
     def _record_info(self, stepped: np.ndarray, replaced: np.ndarray | None, info: Any) -> None:
         final = None if replaced is None else _final_info(info)
@@ -151,49 +177,51 @@ class VectorRecording:
             self._environments.add_info(stepped & replaced, final)
 
     def _record_metrics(
-        self, stepped: np.ndarray, replaced: np.ndarray | None, reports: Sequence[Report] | None
+        self, stepped: np.ndarray, replaced: np.ndarray | None, probed: Sequence[ProbeReading] | None
     ) -> None:
-        if reports:
-            self._environments.add_readings(stepped, [report.readings for report in reports])
+        if probed:
+            self._environments.add_readings(stepped, [reading.readings for reading in probed])
         if replaced is not None:
             stepped = stepped & ~replaced
             for metric in self._recorder.metrics:
-                if metric.name not in (self._probed or ()):
+                if metric.name not in (self._probed_metrics or ()):
                     self._recorder.warn_of_unseen_last_step(metric)
         self._environments.add_metrics(stepped, self._vector)
 
     def _finals(self, done: np.ndarray, observations: Any, info: Any) -> dict[int, Any]:
         """The observations that ended episodes. A vector that resets within the step has them in `info`, if at all."""
-        if self._mode == SAME_STEP:
-            info = as_batched_info(info, self._size)
-            observations = info.get("final_obs", info.get("final_observation"))
         slots = np.flatnonzero(done).tolist()
-        return dict(zip(slots, shares(observations, slots), strict=True))
+        with self._recorder.guard.watch("the final observations"):
+            if self._mode != SAME_STEP:
+                return dict(zip(slots, shares(observations, slots, self._spaces[0]), strict=True))
+            info = as_batched_info(info, self._size)
+            return dict(zip(slots, shares(info.get("final_obs", info.get("final_observation")), slots), strict=True))
+        return {}
 
-    def _begin(self, mask: np.ndarray, info: Any, reports: Sequence[Report] | None) -> None:
+    def _begin(self, mask: np.ndarray, info: Any, probed: Sequence[ProbeReading] | None) -> None:
         function, slots = self._recorder.options.env_attributes, np.flatnonzero(mask)
         attributes: Any = None
         starts = None
-        if self._reports:
-            reports = reports or self._reports()
-            own = [reports[slot] for slot in slots.tolist()]
-            starts = [report.start for report in own] if self._recorder.options.replays else None
-            attributes = None if function is None else as_columns([self._attributes_in(report) for report in own])
+        if self._read_probes:
+            probed = probed or self._read_probes()
+            begun = [probed[slot] for slot in slots.tolist()]
+            starts = [reading.start for reading in begun] if self._recorder.options.replays else None
+            attributes = None if function is None else as_columns([self._attributes_in(reading) for reading in begun])
         elif function is not None and not (self._is_sync or self._is_async):
             attributes = read_batched_attributes(function, self._vector, info, slots, self._size)
         self._environments.reset(mask, attributes, starts)
 
-    def _attributes_in(self, report: Report) -> Mapping[str, Any]:
-        if isinstance(report.attributes, Failed):
-            self._recorder.guard.report(SUBJECT, report.attributes.error)
+    def _attributes_in(self, reading: ProbeReading) -> Mapping[str, Any]:
+        if isinstance(reading.attributes, Failed):
+            self._recorder.guard.report(SUBJECT, reading.attributes.error)
             return {}
-        return report.attributes or {}
+        return reading.attributes or {}
 
     def _as_mask(self, flags: Any) -> np.ndarray:
         return as_array(flags).astype(bool).reshape(self._size)
 
 
-class _Trial:
+class _VectorSpy:
     """Stands in for a vector, to see what a metric asks of it. It reaches no worker, which a bad call would end."""
 
     def __init__(self, vector: Any) -> None:
@@ -209,13 +237,13 @@ class _Trial:
 
 
 def _needs_sub_environment(metric: MetricReader, vector: Any) -> bool:
-    trial = _Trial(vector)
-    metric.read(trial)
-    return trial._lacked and not trial._asked_for_each
+    spy = _VectorSpy(vector)
+    metric.read(spy)
+    return spy._lacked and not spy._asked_for_each
 
 
 def _final_info(info: Any) -> Any:
     """The infos of the steps that a same-step reset replaced, or None if the vector has none apart."""
     if isinstance(info, Mapping):
         return info.get("final_info")
-    return [own.get("final_info") for own in info]
+    return [single.get("final_info") for single in info]

@@ -1,6 +1,5 @@
 """The moves of a turn-based environment. A move waits here until its agent's next turn shows what it earned."""
 
-import copy
 from collections import deque
 from dataclasses import dataclass, field
 from time import time
@@ -8,12 +7,14 @@ from typing import Any
 
 from metrana.recording import EnvironmentRecorder, Recorder
 from metrana.recording.environment import Policies
-from metrana.recording.values import USUAL_NUMBERS, as_float
+from metrana.recording.values import USUAL_NUMBERS, as_float, snapshot
 from metrana.write.gathering.stretch import Stretch
 
 
 @dataclass(slots=True)
-class Move:
+class Turn:
+    """One agent's move, with its metrics' `readings`, and the `rewards` and `infos` by agent to store with it."""
+
     agent: Any
     rl_step: int
     observation: Any
@@ -23,26 +24,38 @@ class Move:
     infos: dict[Any, Any] = field(default_factory=dict)
 
 
-class Turns:
+class PendingTurns:
     """Hands one episode's moves to an `EnvironmentRecorder`, in order.
 
     Attributes:
         up_next: After `begin_round`, the agent whose move has waited longest.
     """
 
-    __slots__ = ("_earned", "_environment", "_open", "_policies", "_recorder", "_waiting", "reads_info", "up_next")
+    __slots__ = (
+        "_earned",
+        "_environment",
+        "_moved",
+        "_open",
+        "_policies",
+        "_recorder",
+        "_waiting",
+        "reads_info",
+        "up_next",
+    )
 
     def __init__(self, recorder: Recorder, environment: EnvironmentRecorder, policies: Policies) -> None:
         self._recorder, self._environment, self._policies = recorder, environment, policies
         self.reads_info = bool(recorder.options.info_keys or recorder.options.terms)
         self.up_next: Any = None
-        self._waiting: deque[Move] = deque()
-        self._open: dict[Any, Move] = {}  # each agent's latest move, until its next turn
-        self._earned: dict[Any, Any] = {}  # since that move; a fault's own value, if a reward was not a number
+        self._waiting: deque[Turn] = deque()
+        self._open: dict[Any, Turn] = {}  # each agent's latest move, until its next turn
+        self._earned: dict[Any, Any] = {}  # since that move; text, if one of the rewards was not a number
+        self._moved: set[Any] = set()
 
-    def add(self, move: Move) -> None:
+    def add(self, move: Turn) -> None:
         self._waiting.append(move)
         self._open[move.agent] = move
+        self._moved.add(move.agent)
 
     def earn(self, rewards: Any) -> None:
         earned = self._earned
@@ -57,7 +70,7 @@ class Turns:
         if (move := self._open.pop(agent, None)) is not None:
             move.rewards[agent] = self._earned.pop(agent, 0.0)
             if self.reads_info:
-                move.infos[agent] = copy.deepcopy(info)
+                move.infos[agent] = snapshot(info)
 
     def release(self) -> None:
         """Record the moves that are settled, up to the first that is not."""
@@ -100,5 +113,7 @@ class Turns:
             self.settle(agent, infos.get(agent))
         if ended and self._waiting:
             last = self._waiting[-1]
-            last.rewards = {**self._earned, **last.rewards}
+            # An agent that is done but still listed is padded with zeros, which are no rewards.
+            unpaid = {agent: reward for agent, reward in self._earned.items() if reward or agent not in self._moved}
+            last.rewards = unpaid | last.rewards
         self.release()

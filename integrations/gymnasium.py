@@ -1,7 +1,7 @@
 """Wrappers that record every step of a Gymnasium environment, or of a vector of them."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from typing_extensions import Unpack
@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 from metrana import Run
 from metrana.model.errors import MetranaValidationError
 from metrana.model.extras import needs_extra
-from metrana.recording import EnvironmentRecorder, LoopClock, Recorder
+from metrana.recording import EnvironmentRecorder
 from metrana.recording.options import RecordingKeywords, RecordingOptions
 from metrana.recording.policy_values import PolicyValues
 from metrana.recording.resets import describe_reset
@@ -17,40 +17,27 @@ from metrana.recording.resets import describe_reset
 with needs_extra("gymnasium"):
     import gymnasium
 
-from ._environment_kinds import check_kind
-from ._gymnasium_vector import BEFORE_1_0, VectorRecording, VectorWrapper
+from ._clocked import Clocked
+from ._gymnasium_vector import BEFORE_1_0, VectorRecording, VectorWrapper, is_batched
 
 __all__ = ["MetranaVectorWrapper", "MetranaWrapper"]
 
 
-class _Recording:
+# By module, so that these libraries need not be imported in order to name the right adapter.
+_BY_LIBRARY = {
+    "pettingzoo": "a PettingZoo environment: use metrana.integrations.pettingzoo",
+    "rsl_rl": "an rsl_rl VecEnv: use metrana.integrations.rsl_rl",
+    "stable_baselines3.common.vec_env": "a Stable-Baselines3 VecEnv: give learn() a "
+    "metrana.callbacks.sb3.MetranaSB3Callback",
+    "ray.rllib.env.multi_agent_env": "an RLlib MultiAgentEnv: use metrana.callbacks.MetranaCallback",
+}
+
+
+class _Recording(Clocked):
     """What the two wrappers share."""
 
     env: Any
-    _recorder: Recorder
-    _clock: LoopClock
     _policy: PolicyValues
-
-    def _set_up(
-        self, run: Run, options: RecordingOptions, size: int | None, steps_per_rl_step: int | None
-    ) -> Sequence[str]:
-        """`size` is None for a single environment."""
-        if not isinstance(run, Run):
-            raise MetranaValidationError(f"run must be what metrana.init returned, not {run!r}.")
-        env_ids = [f"{options.prefix}-{slot}" for slot in range(size or 1)]
-        self._recorder = Recorder(run, options)
-        self._clock = LoopClock(self._recorder, env_ids, steps_per_rl_step=steps_per_rl_step)
-        self._policy = PolicyValues(self._recorder, () if size is None else (size,))
-        return env_ids
-
-    @property
-    def rl_step(self) -> int:
-        """The RL step of the steps to come. Set it as training advances; it cannot go back."""
-        return self._clock.rl_step
-
-    @rl_step.setter
-    def rl_step(self, rl_step: int) -> None:
-        self._clock.rl_step = rl_step
 
     def log_policy(self, values: Mapping[str, Any], *, time_axis: int | None = None) -> None:
         """Store what only the policy knows, such as values or advantages, beside the steps that were just taken.
@@ -78,11 +65,6 @@ class _Recording:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy, such as a planner's, has no wrapper: its steps would be taken for the original's."""
         return copy.deepcopy(self.env, memo)
-
-    def _stop(self) -> None:
-        if self._clock.started:
-            self._clock.close()
-            self._recorder.warn_of_unseen_names()
 
 
 class MetranaWrapper(_Recording, gymnasium.Wrapper):
@@ -112,17 +94,18 @@ class MetranaWrapper(_Recording, gymnasium.Wrapper):
         steps_per_rl_step: int | None = None,
         **options: Unpack[RecordingKeywords],
     ) -> None:
-        check_kind(env, vector=False)
+        _check_kind(env, vector=False)
         if not isinstance(env, gymnasium.Env):
             raise MetranaValidationError(f"env must be a gymnasium.Env, not {type(env).__name__}.")
         super().__init__(env)
-        (env_id,) = self._set_up(run, RecordingOptions.of(type(self).__name__, options), None, steps_per_rl_step)
+        (env_id,) = self._set_up(run, RecordingOptions.of(type(self).__name__, options), 1, steps_per_rl_step)
+        self._policy = PolicyValues(self._recorder, ())
         self._environment = EnvironmentRecorder(self._recorder, env_id)
         self._unwrapped = env.unwrapped
 
     @property
     def spec(self) -> Any:
-        """The inner environment's, so that one made from it is not recorded, like a copy."""
+        """The inner environment's spec, so that an environment made from it is not recorded."""
         return self.env.spec
 
     def reset(self, **kwargs: Any) -> Any:
@@ -156,8 +139,7 @@ class MetranaWrapper(_Recording, gymnasium.Wrapper):
         observation, reward, terminated, truncated, info = result
         if not environment.running:
             self._policy.miss()
-            problem = MetranaValidationError("its episode had ended. Call reset() on this wrapper or outside it.")
-            self._recorder.guard.report("a step", problem)
+            self._report_step_after_end()
         environment.step(self._unwrapped, reward, info)
         if record:
             environment.observe(observation)
@@ -167,7 +149,7 @@ class MetranaWrapper(_Recording, gymnasium.Wrapper):
         return result
 
     def close(self) -> Any:
-        """Close the environment."""
+        """Store all that was recorded, then close the environment."""
         self._stop()
         return self.env.close()
 
@@ -203,11 +185,12 @@ class MetranaVectorWrapper(_Recording, VectorWrapper):
         autoreset_mode: Any = None,
         **options: Unpack[RecordingKeywords],
     ) -> None:
-        check_kind(env, vector=True)
+        _check_kind(env, vector=True)
         if not BEFORE_1_0:  # this constructor only keeps its argument, but refuses a batched `Env`
             super().__init__(env if isinstance(env, gymnasium.vector.VectorEnv) else gymnasium.vector.VectorEnv())
         self.env = env
         env_ids = self._set_up(run, RecordingOptions.of(type(self).__name__, options), self.num_envs, steps_per_rl_step)
+        self._policy = PolicyValues(self._recorder, (self.num_envs,))
         self._recording = VectorRecording(env, self._recorder, self._clock, self._policy, env_ids, autoreset_mode)
 
     @property
@@ -224,12 +207,12 @@ class MetranaVectorWrapper(_Recording, VectorWrapper):
         return self._recording.step(self._recording.copy_of(actions), self.env.step(actions))
 
     def close(self, **kwargs: Any) -> Any:
-        """Close the environments."""
+        """Store all that was recorded, then close the environments."""
         self._stop()
         return self.env.close(**kwargs)
 
     def __del__(self) -> None:
-        """The inherited one closes the environment, which its owner may still be using."""
+        """Do nothing. The inherited method would close the environment, which its owner may still be using."""
 
     if BEFORE_1_0:
         _actions: Any = None
@@ -251,3 +234,22 @@ class MetranaVectorWrapper(_Recording, VectorWrapper):
         def step_wait(self, **kwargs: Any) -> Any:
             """Finish a step, and record it."""
             return self._recording.step(self._actions, self.env.step_wait(**kwargs))
+
+
+def _check_kind(env: Any, *, vector: bool) -> None:
+    """Refuse what the wrapper for a vector, or the one for a single environment, would misread."""
+    base = getattr(env, "unwrapped", env)
+    for cls in (*type(env).__mro__, *type(base).__mro__):
+        for library, advice in _BY_LIBRARY.items():
+            if f"{cls.__module__}.".startswith(f"{library}."):
+                raise MetranaValidationError(f"env is {advice}.")
+    if not isinstance(env, gymnasium.Env) and hasattr(type(env), "get_observations"):  # many only copy its interface
+        raise MetranaValidationError(f"env is {_BY_LIBRARY['rsl_rl']}.")
+    many = isinstance(base, gymnasium.vector.VectorEnv) or is_batched(env)
+    if vector and not many:
+        raise MetranaValidationError(
+            f"env must be a gymnasium.vector.VectorEnv or a batched Env with num_envs, not {type(env).__name__}. "
+            "Wrap a single environment in MetranaWrapper."
+        )
+    if many and not vector:
+        raise MetranaValidationError("env is a vector environment: wrap it in MetranaVectorWrapper.")

@@ -2,17 +2,20 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from time import time
 from typing import Any, NoReturn
+
+import numpy as np
+from typing_extensions import Unpack
 
 from metrana import Run
 from metrana.model.errors import MetranaValidationError
 from metrana.model.extras import needs_extra
-from metrana.model.keep import Keep
-from metrana.recording import EnvironmentRecorder, InfoKeys, Names, RecordingOptions
+from metrana.recording import EnvironmentRecorder
 from metrana.recording.environment import Policies
-from metrana.recording.values import USUAL_NUMBERS
+from metrana.recording.options import RecordingKeywords, RecordingOptions
+from metrana.recording.values import USUAL_NUMBERS, snapshot
 from metrana.write.control import control_of
 from metrana.write.gathering.stretch import NO_STRETCH
 
@@ -22,7 +25,7 @@ with needs_extra("pettingzoo"):
     from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 
 from ._clocked import Clocked
-from ._turns import Move, Turns
+from ._turns import PendingTurns, Turn
 
 __all__ = ["MetranaAECWrapper", "MetranaParallelWrapper"]
 
@@ -49,33 +52,21 @@ class _Recording(Clocked):
         *,
         steps_per_rl_step: int | None = None,
         policies: Policies = None,
-        metrics: Mapping[str, Any] | None = None,
-        info_keys: InfoKeys = None,
-        env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
-        record: Names = None,
-        terms: Names = None,
-        keep: Keep | str | None = None,
-        step_every: int = 1,
-        strict: bool = False,
-        evaluation: bool = False,
-        env_prefix: str | None = None,
+        **options: Unpack[RecordingKeywords],
     ) -> None:
         if not isinstance(env, self._takes):
             raise MetranaValidationError(f"env is {_kind_of(env)}.")
         if not (policies is None or callable(policies) or isinstance(policies, Mapping)):
             raise MetranaValidationError(f"policies must be a mapping or a function of the agent, not {policies!r}.")
         super().__init__(env)  # type: ignore[call-arg]
-        options = RecordingOptions(
-            metrics, info_keys, env_attributes, step_every, strict, evaluation, env_prefix, record, terms, keep
-        )
-        (self._env_id,) = self._set_up(run, options, 1, steps_per_rl_step)
+        (self._env_id,) = self._set_up(run, RecordingOptions.of(type(self).__name__, options), 1, steps_per_rl_step)
         self._policies, self._unwrapped, self._state = policies, env.unwrapped, _holder_of_state(env)
-        self._traced, self._stretch = bool(options.record), NO_STRETCH
+        self._traced, self._stretch = bool(self._recorder.options.record), NO_STRETCH
         hand_over = weakref.WeakMethod(self._hand_over)  # the run must not keep every environment alive
         control_of(run).before_close(lambda: (method := hand_over()) and method())
 
     def close(self) -> Any:
-        """Close the environment."""
+        """Store all that was recorded, then close the environment."""
         self._stop()
         return self.env.close()
 
@@ -99,9 +90,11 @@ class _Recording(Clocked):
         return self._clock.started
 
     def _counts(self) -> bool:
-        """Count a step, if it is one of an episode."""
+        """Count a step, and say whether it belongs to an episode."""
         running = self._clock.started and self._environment.running
-        return self._clock.tick(int(running)) and running
+        if self._clock.tick(int(running)) and not running:
+            self._report_step_after_end()
+        return running
 
     def _open_stretch(self, agents: list[Any], per_step: int) -> None:
         channels = self._environment.reward_channels(agents, self._policies)
@@ -116,23 +109,15 @@ class _Recording(Clocked):
 class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
     """Records a `ParallelEnv` as `env-0`, with the label `agent`, and changes nothing that it returns.
 
-    An episode ends when no agent is left. Agents may join and leave on the way.
+    An episode ends when every agent is done. Agents may join and leave on the way.
 
     Args:
         env: The environment, whose rewards are stored as this wrapper sees them.
         run: What `metrana.init` returned. Closing the wrapper leaves it open.
         steps_per_rl_step: Advance `rl_step` after this many steps. By default you set it yourself.
         policies: A mapping, or a function, from an agent to its `policy` label.
-        metrics: Names to metrics, or to functions of the unwrapped environment.
-        info_keys: The entries of each agent's `info` to keep: a list, `True`, or a mapping from keys to reductions.
-        env_attributes: A function of the unwrapped environment and its `infos` after a reset that returns a mapping.
-        record: The traces to keep: "observation", "action", or parts such as "observation/position".
-        terms: The entries of each agent's `info` that are parts of its reward, or dicts of them.
-        keep: Which episodes keep their traces: "all" or a `metrana.Keep`. By default the run's rule.
-        step_every: Keep the steps of one episode in this many. Episode series are always kept.
-        strict: Raise on a fault instead of warning once.
-        evaluation: Record as evaluation, at the RL step of the run's training unless `rl_step` is set.
-        env_prefix: The start of the id, by default "env", or "eval" for evaluation. Each wrapper needs its own.
+        **options: The recording options, which `RecordingKeywords` lists. `info_keys` and `terms` are read from each
+            agent's `info`, and `env_attributes` is given all the agents' `infos`.
 
     Examples:
         >>> from mpe2 import simple_spread_v4
@@ -146,10 +131,11 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
 
     _takes = ParallelEnv
     _agents: list[Any]  # those of the stretch, in the order of their rewards
+    _done: frozenset[Any] = frozenset()  # agents that are done, though the environment still lists them
 
     def reset(self, *arguments: Any, **keywords: Any) -> Any:
         """Reset the environment. An episode that had not ended keeps its steps, and gets no episode series."""
-        result = self.env.reset(*arguments, **keywords)
+        result, self._done = self.env.reset(*arguments, **keywords), frozenset()
         with self._recorder.guard.watch("a reset"):
             if self._begin(result[1]) and self._traced:
                 self._observe(result[0])
@@ -160,15 +146,15 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
         if self._traced and self._clock.started:
             with self._recorder.guard.watch("the actions"):
                 for agent in self.env.agents:
-                    self._environment.act(actions.get(agent), agent, self._policies)
+                    if agent not in self._done:
+                        self._environment.act(actions.get(agent), agent, self._policies)
         result, stretch = self.env.step(actions), self._stretch
         if len(stretch) < stretch.room:
             try:
                 row = [time(), *result[1].values()]
-                if [*result[1]] == self._agents and USUAL_NUMBERS.issuperset(map(type, row)):
+                all_go_on = self._state.agents and not (any(result[2].values()) or any(result[3].values()))
+                if all_go_on and [*result[1]] == self._agents and USUAL_NUMBERS.issuperset(map(type, row)):
                     stretch += row
-                    if not self._state.agents:
-                        self._environment.end(truncated=_cut_short(result[2], result[3]))
                     return result
             except Exception as error:
                 self._drop_episode(error)
@@ -178,21 +164,32 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
             except Exception as error:
                 self._drop_episode(error)
             self._clock.tock()
-            if self._environment.only_rewards and self._environment.running:
+            if self._environment.only_rewards and self._environment.running and not self._done:
                 self._agents = list(result[1])
                 self._open_stretch(self._agents, len(self._agents))
         return result
 
     def _record(self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> None:
+        flagged = {agent for flags in (terminations, truncations) for agent, flag in flags.items() if flag}
+        # Many environments never take an agent out of `agents`, and pad its steps with zeros once it is done. One that
+        # is no longer flagged has come back to life.
+        padded = {agent for agent in self._done if agent in flagged or agent not in terminations}
+        if padded:  # a real reward, such as a team's for winning, still counts
+            rewards = {agent: reward for agent, reward in rewards.items() if agent not in padded or np.any(reward)}
+            infos = {agent: info for agent, info in infos.items() if agent not in padded or agent in rewards}
         self._environment.step_agents(self._unwrapped, rewards, infos, self._policies)
         if self._traced:
-            self._observe(observations)
-        if not self._state.agents:
-            self._environment.end(truncated=_cut_short(terminations, truncations))
+            self._observe(observations, padded)
+        agents = frozenset(self._state.agents)
+        self._done = agents & (flagged | padded)
+        if self._done == agents or "__all__" in flagged:
+            self._environment.end(truncated=_cut_short(flagged - padded, terminations, truncations))
 
-    def _observe(self, observations: Any) -> None:
-        for agent in observations:
-            self._environment.observe(observations[agent], agent, self._policies)
+    def _observe(self, observations: Any, padded: Collection[Any] = ()) -> None:
+        with self._recorder.guard.watch("the observations"):
+            for agent in observations:
+                if agent not in padded:
+                    self._environment.observe(observations[agent], agent, self._policies)
 
 
 class MetranaAECWrapper(_Recording, BaseWrapper):
@@ -214,7 +211,8 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
     """
 
     _takes = AECEnv
-    _turns: Turns | None = None
+    _turns: PendingTurns | None = None
+    _owed: dict[Any, Any]  # what `last()` would have given each agent before a `step(None)`
 
     def reset(self, *arguments: Any, **keywords: Any) -> Any:
         """Reset the environment. An episode that had not ended keeps its steps, and gets no episode series."""
@@ -222,7 +220,7 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
         result = self.env.reset(*arguments, **keywords)
         with self._recorder.guard.watch("a reset"):
             if self._begin(self._state.infos):
-                self._turns, self._observed = Turns(self._recorder, self._environment, self._policies), None
+                self._turns, self._observed = PendingTurns(self._recorder, self._environment, self._policies), None
         return result
 
     def observe(self, agent: Any) -> Any:
@@ -230,7 +228,7 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
         observation = self.env.observe(agent)
         if self._traced and self._turns is not None and agent == self._state.agent_selection:
             with self._recorder.guard.watch("an observation"):
-                self._observed = copy.deepcopy(observation)
+                self._observed = snapshot(observation)
         return observation
 
     def step(self, action: Any) -> Any:
@@ -239,6 +237,8 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
         if turns is None:
             if not self._clock.started:
                 self._clock.tick(0)  # reports it
+            elif action is not None:
+                self._report_step_after_end()
             return self.env.step(action)
         stretch, state = self._stretch, self._state
         if len(stretch) < stretch.room and action is not None and (agent := turns.up_next) == state.agent_selection:
@@ -262,18 +262,23 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
             self._drop_episode(error)
         return result
 
-    def _begin_turn(self, turns: Turns, action: Any) -> Move | None:
+    def _begin_turn(self, turns: PendingTurns, action: Any) -> Turn | None:
         """None for an agent that is done, and only leaves."""
         env, observed = self._state, self._observed
         agent, self._observed = env.agent_selection, None
         turns.settle(agent, env.infos.get(agent) if turns.reads_info else None)
         if action is None and (env.terminations[agent] or env.truncations[agent]):
+            self._owed = dict(env._cumulative_rewards)
             return None
-        return Move(agent, 0, observed, copy.deepcopy(action) if self._traced else None)
+        return Turn(agent, 0, observed, snapshot(action) if self._traced else None)
 
-    def _end_turn(self, turns: Turns, move: Move | None) -> None:
+    def _end_turn(self, turns: PendingTurns, move: Turn | None) -> None:
         env, recorder = self._state, self._recorder
-        turns.earn(env.rewards)
+        if move is None:  # some environments leave the previous move's `rewards` standing at such a step
+            owed = env._cumulative_rewards
+            turns.earn({agent: env.rewards[agent] for agent in env.rewards if owed.get(agent) != self._owed.get(agent)})
+        else:
+            turns.earn(env.rewards)
         if move is not None and self._counts():
             move.rl_step = recorder.rl_step
             for metric in recorder.metrics:
@@ -287,14 +292,14 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
             if environment.only_rewards and environment.running and (agents := turns.begin_round(env.agent_selection)):
                 self._open_stretch(agents, 1)
 
-    def _end_if_over(self, turns: Turns) -> bool:
+    def _end_if_over(self, turns: PendingTurns) -> bool:
         terminations, truncations = self._state.terminations, self._state.truncations
-        for agent in terminations:
-            if not (terminations[agent] or truncations[agent]):
+        for agent in self._state.agents:
+            if not (terminations.get(agent) or truncations.get(agent)):
                 return False
         self._turns = None
         turns.finish(self._state.infos, ended=True)
-        self._environment.end(truncated=_cut_short(terminations, truncations))
+        self._environment.end(truncated=_cut_short(truncations, terminations, truncations))
         return True
 
     def _hand_over(self) -> None:
@@ -311,8 +316,8 @@ def _holder_of_state(env: Any) -> Any:
     return env
 
 
-def _cut_short(terminations: Any, truncations: Any) -> bool:
-    return any(cut and not terminations.get(agent) for agent, cut in truncations.items())
+def _cut_short(last_agents: Iterable[Any], terminations: Mapping[Any, Any], truncations: Mapping[Any, Any]) -> bool:
+    return any(truncations.get(agent) and not terminations.get(agent) for agent in last_agents)
 
 
 def _kind_of(env: Any) -> str:

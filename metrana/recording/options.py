@@ -1,7 +1,8 @@
 """The recording options, which every adapter takes as keyword arguments."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypedDict
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from metrana.model.errors import MetranaValidationError, suggest
 from metrana.model.keep import Keep, as_keep
+from metrana.write.api import init
+from metrana.write.run import Run
 
 InfoKeys = bool | Iterable[str] | Mapping[str, str | None] | None
 Names = str | Iterable[str] | None
@@ -91,11 +94,14 @@ class RecordingOptions:
         return cls(**keywords)
 
     @classmethod
-    def split(cls, arguments: Mapping[str, Any]) -> tuple["RecordingOptions", dict[str, Any]]:
-        """The options among keyword arguments, and the rest, which are usually for `metrana.init`."""
-        names = {field.name for field in fields(cls)}
-        options = cls(**{name: value for name, value in arguments.items() if name in names})
-        return options, {name: value for name, value in arguments.items() if name not in names}
+    def split(
+        cls, keywords: Mapping[str, Any], *, adapter: str = "The callback", refused: Mapping[str, str] | None = None
+    ) -> tuple["RecordingOptions", dict[str, Any]]:
+        """Like `of`, for a callback that opens its own run. The second result is the arguments for `metrana.init`."""
+        names = RecordingKeywords.__annotations__
+        refuse_unknown(adapter, keywords, [*names, *inspect.signature(init).parameters], refused)
+        options = cls(**{name: value for name, value in keywords.items() if name in names})
+        return options, {name: value for name, value in keywords.items() if name not in names}
 
     @property
     def replays(self) -> bool:
@@ -108,7 +114,7 @@ class RecordingOptions:
 
     @property
     def total_labels(self) -> dict[str, str] | None:
-        """Those of `total_env_steps`."""
+        """The labels of `total_env_steps`."""
         return None if self.prefix == "env" else {"env_prefix": self.prefix}
 
 
@@ -122,6 +128,13 @@ def refuse_unknown(
         if name not in known:
             advice = f" {refused[name]}" if name in refused else suggest(name, known)
             raise MetranaValidationError(f"{adapter} has no option {name!r}.{advice}")
+
+
+def checked_run(run: object) -> Run:
+    if not isinstance(run, Run):
+        advice = " A callback takes a name as run_name=." if isinstance(run, str) else ""
+        raise MetranaValidationError(f"run must be what metrana.init returned, not {run!r}.{advice}")
+    return run
 
 
 def whole_number(name: str, value: Any, *, least: int) -> int:

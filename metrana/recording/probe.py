@@ -19,7 +19,7 @@ _INSTALLER = "metrana_probe_installer"
 _PURPOSE = "Reading a vector's sub-environments"
 
 
-class Orders(NamedTuple):
+class ProbeRequest(NamedTuple):
     """What a probe is to read."""
 
     metrics: Sequence[MetricReader] = ()
@@ -28,8 +28,8 @@ class Orders(NamedTuple):
     reset_info: Mapping[str, Any] | None = None  # of a reset that has already happened
 
 
-class Report(NamedTuple):
-    """What a sub-environment did since the last report."""
+class ProbeReading(NamedTuple):
+    """What a sub-environment did since the last reading."""
 
     stepped: bool
     reward: Any  # of its latest step, before any vector rounded it
@@ -43,7 +43,7 @@ class Probe:
 
     def __init__(self, env: Any) -> None:
         self._env, self._step, self._reset = env, env.step, env.reset
-        self._orders = Orders()
+        self._request = ProbeRequest()
         self._metrics: Sequence[MetricReader] = ()
         self._stepped = False
         self.reward: Any = None
@@ -55,10 +55,10 @@ class Probe:
         setattr(env, _PROBE, self)
 
     @classmethod
-    def on(cls, env: Any, orders: Orders) -> "Probe":
+    def on(cls, env: Any, request: ProbeRequest) -> "Probe":
         probe = vars(env).get(_PROBE) or cls(env)
-        probe._orders, probe._metrics, probe._start = orders, orders.metrics, None
-        probe._attributes = None if orders.reset_info is None else probe._read_attributes(orders.reset_info)
+        probe._request, probe._metrics, probe._start = request, request.metrics, None
+        probe._attributes = None if request.reset_info is None else probe._read_attributes(request.reset_info)
         return probe
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
@@ -70,23 +70,23 @@ class Probe:
         return result
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
-        self._start = describe_reset(self._env, kwargs) if self._orders.describes_resets else None
+        self._start = describe_reset(self._env, kwargs) if self._request.describes_resets else None
         result = self._reset(*args, **kwargs)
         self._attributes = self._read_attributes(result[1])
         return result
 
-    def report(self) -> Report:
+    def read(self) -> ProbeReading:
         stepped, self._stepped = self._stepped, False
-        return Report(stepped, self.reward, self._readings, self._attributes, self._start)
+        return ProbeReading(stepped, self.reward, self._readings, self._attributes, self._start)
 
-    def __call__(self) -> Report:
-        """The report for another process. A value that cannot travel would end the worker, so it becomes a fault."""
-        stepped, _, readings, attributes, start = self.report()
+    def __call__(self) -> ProbeReading:
+        """The reading for another process. A value that cannot travel would end the worker, so it becomes a fault."""
+        stepped, _, readings, attributes, start = self.read()
         readings = {name: _portable(value) for name, value in readings.items()}
-        return Report(stepped, None, readings, _portable(attributes), start)
+        return ProbeReading(stepped, None, readings, _portable(attributes), start)
 
     def _read_attributes(self, info: Any) -> Reading:
-        function = self._orders.env_attributes
+        function = self._request.env_attributes
         return None if function is None else read_attributes(function, self._env.unwrapped, info)
 
 
@@ -101,8 +101,8 @@ def _portable(value: Any) -> Any:
 class _Installer:
     """Is set on a sub-environment in a worker process, and called there."""
 
-    def __init__(self, pickled_orders: bytes) -> None:
-        self._pickled_orders = pickled_orders
+    def __init__(self, pickled_request: bytes) -> None:
+        self._pickled_request = pickled_request
 
     def __call__(self) -> str | None:
         # A worker can only be told to call an attribute, and does not pass its environment. It has it in this local.
@@ -110,37 +110,37 @@ class _Installer:
         if not hasattr(env, "unwrapped"):
             return "its worker is not the library's own. Put the values in info, and name them in info_keys."
         try:
-            Probe.on(env, pickle.loads(self._pickled_orders))
+            Probe.on(env, pickle.loads(self._pickled_request))
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         return None
 
 
-Reports = Callable[[], Sequence[Report]]
+ReadProbes = Callable[[], Sequence[ProbeReading]]
 
 
 class LocalProbes(list[Probe]):
-    """A probe on each environment of that library's vector. Call it to collect their reports."""
+    """A probe on each environment of that library's vector. Call it to read them all."""
 
-    def __init__(self, library: str, envs: Sequence[Any], orders: Sequence[Orders]) -> None:
+    def __init__(self, library: str, envs: Sequence[Any], requests: Sequence[ProbeRequest]) -> None:
         require_known_version(library, _PURPOSE)
-        super().__init__(Probe.on(env, own) for env, own in zip(envs, orders, strict=True))
+        super().__init__(Probe.on(env, request) for env, request in zip(envs, requests, strict=True))
 
-    def __call__(self) -> list[Report]:
-        return [probe.report() for probe in self]
+    def __call__(self) -> list[ProbeReading]:
+        return [probe.read() for probe in self]
 
 
 def probe_workers(
     library: str,
     set_each: Callable[[str, list[Any]], None],
     call_each: Callable[[str], Sequence[Any]],
-    orders: Sequence[Orders],
-) -> Reports:
+    requests: Sequence[ProbeRequest],
+) -> ReadProbes:
     """The same for environments in worker processes, through their vector's ways to set and to call an attribute."""
     import cloudpickle  # comes with Gymnasium
 
     require_known_version(library, _PURPOSE)
-    set_each(_INSTALLER, [_Installer(cloudpickle.dumps(own)) for own in orders])
+    set_each(_INSTALLER, [_Installer(cloudpickle.dumps(request)) for request in requests])
     for failure in call_each(_INSTALLER):
         if failure:
             raise RuntimeError(f"they could not be set up in an environment's process: {failure}")

@@ -1,7 +1,8 @@
 """From what environments and frameworks hand over to named numbers."""
 
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from metrana.model.limits import MAX_ATTRIBUTE_NESTING
 from metrana.write.traces.rollout_arguments import as_numbers
 
 MAX_ENTRIES = 1024  # of one array: each becomes a series, so an image must not get through
+_MAX_MAPPINGS = 100_000  # in one value: far above any real one, and low enough to give up within a second
 
 SCALARS = (float, int, np.floating, np.integer, np.bool_)
 USUAL_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})  # types, for the quickest check
@@ -56,28 +58,63 @@ def entry_names(name: str, shape: tuple[int, ...]) -> list[str]:
     return ["/".join((name, *map(str, index))) for index in np.ndindex(shape)]
 
 
-def leaves(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """What nested mappings hold, under names joined by "/"."""
-    if isinstance(value, Mapping):
-        if depth < MAX_ATTRIBUTE_NESTING:  # a mapping may hold itself
-            for key, item in value.items():
-                yield from leaves(f"{name}/{key}" if name else str(key), item, depth + 1)
-    elif not is_absent(value):
-        yield name, value
+def leaves(name: str, value: Any) -> list[tuple[str, Any]]:
+    """What nested mappings hold, under names joined by "/". A mapping inside itself is left out."""
+    found: list[tuple[str, Any]] = []
+    waiting: list[tuple[str, Any, tuple[int, ...]]] = [(name, value, ())]
+    mappings = []  # kept alive, so that their ids stay theirs
+    while waiting:
+        path, item, parents = waiting.pop()
+        if not isinstance(item, Mapping):
+            if not is_absent(item):
+                found.append((path, item))
+        elif len(parents) < MAX_ATTRIBUTE_NESTING and id(item) not in parents:
+            mappings.append(item)
+            if len(mappings) > _MAX_MAPPINGS:
+                raise ValueError(f"it holds more than {_MAX_MAPPINGS:,} nested mappings")
+            prefix, parents = f"{path}/" if path else "", (*parents, id(item))
+            waiting += reversed([(f"{prefix}{key}", inner, parents) for key, inner in item.items()])
+    return found
 
 
 def entries(name: str, value: Any, faults: list[Exception]) -> dict[str, float]:
     """One number for each entry of a number, array or mapping. What is wrong with the others is added to `faults`."""
     if isinstance(value, SCALARS):
         return {name: float(value)}
-    found: dict[str, float] = {}
-    for path, leaf in leaves(name, value):
+    numbers: dict[str, float] = {}
+    try:
+        parts = leaves(name, value)
+    except ValueError as error:
+        faults.append(error)
+        return numbers
+    for path, leaf in parts:
         try:
             array = as_floats(leaf)
-            found.update(zip(entry_names(path, array.shape), array.ravel().tolist(), strict=True))
+            numbers.update(zip(entry_names(path, array.shape), array.ravel().tolist(), strict=True))
         except Exception as error:
             faults.append(error)
-    return found
+    return numbers
+
+
+def snapshot(value: Any, copies: dict[int, tuple[Any, Any]] | None = None) -> Any:
+    """A copy of the containers and arrays in an observation, an action or an `info`, which simulators reuse.
+
+    Anything else stays as it is. `copy.deepcopy` would copy a whole simulator that an `info` refers to, and would fail
+    for all of the value over one lock, or one tensor with a gradient.
+    """
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if not isinstance(value, Mapping | list | tuple | deque):
+        return value.detach().clone() if hasattr(value, "detach") and hasattr(value, "clone") else value
+    copies = {} if copies is None else copies
+    if id(value) not in copies:
+        copies[id(value)] = value, None  # None is what a container that holds itself gets in that place
+        if isinstance(value, Mapping):
+            copies[id(value)] = value, {key: snapshot(item, copies) for key, item in value.items()}
+        else:
+            items = [snapshot(item, copies) for item in value]
+            copies[id(value)] = value, tuple(items) if isinstance(value, tuple) else items
+    return copies[id(value)][1]
 
 
 def flatten_results(results: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:

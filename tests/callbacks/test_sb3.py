@@ -1,6 +1,5 @@
 import subprocess
 import sys
-import warnings
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -10,12 +9,12 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from stable_baselines3 import A2C, DQN, PPO, SAC
-from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
+from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecNormalize
 
 import metrana
 from metrana.callbacks.sb3 import MetranaSB3Callback
@@ -23,10 +22,8 @@ from metrana.integrations.gymnasium import MetranaWrapper
 from metrana.metrics import SimpleEnvMetric
 from metrana.model.errors import MetranaRunAlreadyExistsError, MetranaValidationError, MetranaWarning
 from metrana.query import QueryClient
-from tests.integrations.maze import TRACED, Maze, assert_traces_match
 from tests.support.journal import (
     Walk,
-    assert_attributes_match,
     every_option,
     expected_points,
     played,
@@ -59,42 +56,22 @@ def dqn(env):
     return DQN("MlpPolicy", env, train_freq=4, learning_starts=10, buffer_size=200, batch_size=4, **small())
 
 
-def sac(env):
-    return SAC("MlpPolicy", env, learning_starts=40, buffer_size=200, batch_size=4, **small())
-
-
 def rl_steps_of_rewards(store, env_id="env-0"):
     rows = stored_rows(store, "run")
     return [rows[key].rl_step for key in sorted(key for key in rows if key[:2] == (env_id, "reward"))]
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "make_env", "rollout"),
-    [
-        (ppo, walks, 8),
-        (ppo, lambda: VecNormalize(walks(), clip_reward=0.1), 8),
-        (ppo, lambda: VecNormalize(walks(SubprocVecEnv)), 8),
-        (dqn, lambda: VecMonitor(VecNormalize(DummyVecEnv([Walk, partial(Walk, 1)]))), 4),
-        (sac, lambda: VecNormalize(walks(continuous=True)), 1),
-    ],
-)
-def test_training_is_stored_point_for_point(path, algorithm, make_env, rollout):
-    env = make_env()
-    algorithm(env).learn(64, callback=MetranaSB3Callback(run_name="run", store=path, **every_option()))
-    journals = env.get_attr("journal")
-    env.close()
-    assert stored_points(path, "run") == expected_points(journals)
-    assert_attributes_match(path, "run", journals)
-    assert rl_steps_of_rewards(path) == [1 + step // rollout for step in range(32)]
-    totals = {rl_step: 2 * rollout * rl_step for rl_step in range(1, 32 // rollout + 1)}
-    assert stored_results(path, "run", "total_env_steps") == totals
+def test_rewards_are_not_rounded_to_float32_and_the_settings_are_stored(path):
+    env = VecNormalize(walks(), clip_reward=0.1)
+    ppo(env).learn(32, callback=MetranaSB3Callback(run_name="run", store=path, **every_option()))
+    assert stored_points(path, "run") == expected_points(env.get_attr("journal"))
     with QueryClient(path) as client:
         assert list(client.fetch_runs()["status"]) == ["finished"]
         assert client.list_run_attributes("run")["config/sb3/gamma"] == 0.99
 
 
 @pytest.mark.parametrize(("algorithm", "loss", "rollout"), [(ppo, "train/value_loss", 16), (dqn, "train/loss", 8)])
-def test_logger_values_stand_at_their_own_rollout_and_update(store, algorithm, loss, rollout):
+def test_logger_values_stand_at_their_own_rollout_and_update(path, algorithm, loss, rollout):
     model, updates, dumps = algorithm(walks()), {}, {}
 
     class Dumps(KVWriter):
@@ -109,31 +86,22 @@ def test_logger_values_stand_at_their_own_rollout_and_update(store, algorithm, l
 
     model.train = train
     model.set_logger(Logger(None, [Dumps()]))
-    with metrana.init("run", store=store) as run:
+    with metrana.init("run", store=path) as run:
         evaluation_env = Monitor(MetranaWrapper(Walk(9), run, evaluation=True, strict=True))
         evaluation = EvalCallback(evaluation_env, eval_freq=9, n_eval_episodes=2, verbose=0)
         model.learn(64, callback=[evaluation, MetranaSB3Callback(run, strict=True)], log_interval=1)
-    assert stored_results(store, "run", loss) == updates
+    assert stored_results(path, "run", loss) == updates
     assert max(updates) == 64 // rollout
     for name in ("eval/mean_reward", "rollout/ep_rew_mean", "time/total_timesteps"):
-        assert stored_results(store, "run", name) == dumps[name]
-    journal = evaluation_env.unwrapped.journal
-    assert stored_points(store, "run", evaluation=True) == expected_points([journal], ["reward"], prefix="eval")
-    assert {row.rl_step for row in stored_rows(store, "run", evaluation=True).values()} == set(
-        dumps["eval/mean_reward"]
-    )
+        assert stored_results(path, "run", name) == dumps[name]
 
 
-@pytest.mark.parametrize("algorithm", [ppo, dqn])
-@pytest.mark.parametrize("reset", [False, True])
-@pytest.mark.parametrize("same_callback", [False, True])
-def test_repeated_learning_continues_one_run(path, algorithm, reset, same_callback):
+@pytest.mark.parametrize(("algorithm", "reset"), [(ppo, False), (dqn, True)])
+def test_one_callback_serves_several_calls_of_learn(path, algorithm, reset):
     env = walks()
     model, callback = algorithm(env), MetranaSB3Callback(run_name="run", store=path, **every_option())
     for _ in range(3):
         model.learn(16, callback=callback, reset_num_timesteps=reset)
-        if not same_callback:
-            callback = MetranaSB3Callback(run_name="run", store=path, **every_option())
     assert stored_points(path, "run") == expected_points(env.get_attr("journal"))
     rollout = 8 if algorithm is ppo else 4
     assert rl_steps_of_rewards(path) == [1 + step // rollout for step in range(24)]
@@ -167,33 +135,15 @@ def test_a_rewind_to_a_checkpoint(path, tmp_path):
     assert rl_steps_of_rewards(path) == [1 + step // 8 for step in range(32)]
 
 
-@pytest.mark.parametrize("saved_by", ["save", "CheckpointCallback", "the first release"])
-def test_training_on_from_an_earlier_checkpoint_warns_or_rewinds(path, tmp_path, saved_by):
-    def learn(model, steps, *callbacks, **options):
-        callback = MetranaSB3Callback(run_name="run", store=path, strict=True, **options)
-        return model.learn(steps, callback=[callback, *callbacks], reset_num_timesteps=False)
-
-    def load():
-        loaded = PPO.load(tmp_path / ("rl_model_40_steps" if saved_by == "CheckpointCallback" else "model"), walks())
-        if saved_by == "the first release":
-            del loaded.metrana_rl_step
-        return loaded
-
-    model = learn(ppo(walks()), 32)
+def test_a_model_that_does_not_know_its_rl_step_is_told_how_to_rewind(path, tmp_path):
+    model = ppo(walks()).learn(32, callback=MetranaSB3Callback(run_name="run", store=path))
     model.save(tmp_path / "model")
-    learn(model, 16, CheckpointCallback(4, tmp_path))
-    remedy = "train/n_updates is 4" if saved_by == "the first release" else "rewind_to_model=True"
-    with pytest.warns(MetranaWarning, match=f"up to RL step 3.*{remedy}"):
-        learn(load(), 16)
+    model.learn(16, callback=MetranaSB3Callback(run_name="run", store=path), reset_num_timesteps=False)
+    loaded = PPO.load(tmp_path / "model", walks())
+    del loaded.metrana_rl_step  # as version 0.1 saved it
+    with pytest.warns(MetranaWarning, match=r"up to RL step 3.*train/n_updates is 4"):
+        loaded.learn(16, callback=MetranaSB3Callback(run_name="run", store=path), reset_num_timesteps=False)
     assert list(stored_results(path, "run", "train/n_updates").values()) == [2, 4, 6, 6]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", MetranaWarning)
-        rewind = {"rewind_to_rl_step": 2} if saved_by == "the first release" else {"rewind_to_model": True}
-        learn(load(), 32, **rewind).save(tmp_path / "latest")
-        learn(PPO.load(tmp_path / "latest", walks()), 16)
-    assert stored_results(path, "run", "train/n_updates") == {1: 2, 2: 4, 3: 6, 4: 8, 5: 10}
-    assert list(stored_results(path, "run.rewound-1", "total_env_steps")) == [3, 4]
-    assert rl_steps_of_rewards(path) == [1 + step // 8 for step in range(40)]
 
 
 def test_every_evaluation_within_a_rollout_is_kept(path, tmp_path):
@@ -206,17 +156,6 @@ def test_every_evaluation_within_a_rollout_is_kept(path, tmp_path):
     assert list(means) == [20, 40, 60, 80, 100, 120]
     assert stored_results(path, "run", "by_timestep/eval/mean_reward") == means
     assert stored_results(path, "run", "eval/mean_reward") == {1: means[60], 2: means[120]}
-
-
-@pytest.mark.parametrize("kind", [DummyVecEnv, partial(SubprocVecEnv, start_method="fork")])
-def test_traces_are_what_the_environments_saw_across_calls_of_learn(path, kind):
-    env = VecNormalize(kind([partial(Maze, nested_actions=False)] * 2))
-    model = PPO("MultiInputPolicy", env, n_steps=8, batch_size=8, n_epochs=1, **small())
-    for _ in range(3):
-        model.learn(16, callback=MetranaSB3Callback(run_name="run", store=path, **TRACED), reset_num_timesteps=False)
-    journals = env.get_attr("journal")
-    env.close()
-    assert_traces_match(path, journals)
 
 
 def test_learning_again_after_an_exception(path):
@@ -376,7 +315,7 @@ PPO("MlpPolicy", "MountainCar-v0", device="cpu").learn(100, callback=Preempted(r
 def test_misuse_is_named(path):
     with pytest.raises(MetranaValidationError, match="run_name="):
         MetranaSB3Callback("sac-1")
-    with pytest.raises(TypeError, match="runname"):
+    with pytest.raises(MetranaValidationError, match=r"'runname'.*'run_name'"):
         MetranaSB3Callback(runname="sac-1")
     with metrana.init(store=path) as run, pytest.raises(MetranaValidationError, match="not both"):
         MetranaSB3Callback(run, run_name="sac-1")

@@ -193,11 +193,24 @@ def played(slot, actions, rl_steps=None, first_episode=0):
     return env.history
 
 
+def resumed(first, checkpoint, second):
+    """The histories of a run that was rewound to the RL step `checkpoint` of `first`, and then played `second`."""
+    joined = {}
+    for env_id, history in first.items():
+        sizes = [sum(rl_step <= checkpoint for rl_step in play.rl_steps) for play in history]
+        kept = [
+            Played(play.slot, play.episode, play.rl_steps[:size], play.actions[:size])
+            for play, size in zip(history, sizes, strict=True)
+        ]
+        joined[env_id] = kept + second[env_id]
+    return joined
+
+
 def expected(histories, given, *, structure=np.array, policies=None, finals=True):
     """The episodes that a store must hold, by environment id and number.
 
     Args:
-        histories: By environment id, its `history`. For a resumed run, join those of its processes.
+        histories: By environment id, its `history`. For a resumed run, what `resumed` gives.
         given: What `options` returned. Of most options, only whether it is there counts.
         policies: By agent, its `policy` label.
         finals: Whether the framework shows the observation that ended an episode.

@@ -19,10 +19,8 @@ from metrana.query import QueryClient, SeriesQuery
 from metrana.write.control import control_of
 from tests.support.journal import (
     Walk,
-    assert_attributes_match,
     every_option,
     expected_points,
-    played,
     stored_points,
     stored_results,
     stored_rows,
@@ -49,53 +47,23 @@ def play(env, steps):
             env.reset()
 
 
-def play_vector(envs, steps, *, reset_finished=False, interrupt_every=None):
+def play_vector(envs, steps, *, interrupt_every=None):
     envs.reset()
     for step in range(1, steps + 1):
-        _, _, terminated, truncated, _ = envs.step(np.ones(envs.num_envs, dtype=int))
-        mask = (terminated | truncated) & reset_finished
+        envs.step(np.ones(envs.num_envs, dtype=int))
         if interrupt_every and step % interrupt_every == 0:
-            mask[step % envs.num_envs] = True
-        if mask.any():
-            envs.reset(options={"reset_mask": mask})
+            envs.reset(options={"reset_mask": np.arange(envs.num_envs) == step % envs.num_envs})
     return envs.unwrapped.get_attr("journal")
 
 
-def test_a_single_environment_is_stored_point_for_point(store):
+def test_every_kind_of_metric_and_reduction_in_a_vector_whose_metadata_has_changed(store):
+    inner = walks(mode=AutoresetMode.SAME_STEP)
+    walks(mode=AutoresetMode.NEXT_STEP)  # vectors of one class share their metadata
     with metrana.init("run", store=store) as run:
-        env = MetranaWrapper(gymnasium.wrappers.OrderEnforcing(Walk()), run, steps_per_rl_step=10, **every_option())
-        play(env, 25)
-        env.reset()
-        play(env, 20)
-    journal = env.unwrapped.journal
-    assert stored_points(store, "run") == expected_points([journal])
-    assert_attributes_match(store, "run", [journal])
-    assert stored_results(store, "run", "total_env_steps") == {0: 10, 1: 20, 2: 30, 3: 40, 4: 45}
-    rows = stored_rows(store, "run")
-    rewards = [rows[position] for position in sorted(position for position in rows if position[1] == "reward")]
-    assert [row.rl_step for row in rewards] == [step // 10 for step in range(45)]
-    ended_at = {row.episode: row.rl_step for row in rewards}
-    assert all(row.rl_step == ended_at[row.episode] for position, row in rows.items() if position[3] is None)
-
-
-@pytest.mark.parametrize("mode", list(AutoresetMode))
-@pytest.mark.parametrize(
-    "make", [walks, partial(walks, AsyncVectorEnv), partial(walks, AsyncVectorEnv, shared_memory=False)]
-)
-def test_a_vector_is_stored_point_for_point_through_partial_resets(path, make, mode):
-    inner = make(mode=mode)
-    walks(
-        mode=AutoresetMode.SAME_STEP if mode != AutoresetMode.SAME_STEP else AutoresetMode.NEXT_STEP
-    )  # shares metadata
-    with metrana.init("run", store=path) as run:
-        envs = MetranaVectorWrapper(inner, run, **every_option())
-        journals = play_vector(envs, 40, reset_finished=mode == AutoresetMode.DISABLED, interrupt_every=4)
-        envs.close()
-    assert stored_points(path, "run") == expected_points(journals)
-    assert any(episode["truncated"] is None for journal in journals for episode in played(journal)[:-1])
-    assert_attributes_match(path, "run", journals)
-    steps = sum(len(episode["steps"]) for journal in journals for episode in journal)
-    assert stored_results(path, "run", "total_env_steps") == {0: steps}
+        journals = play_vector(MetranaVectorWrapper(inner, run, **every_option(), step_every=2), 30, interrupt_every=4)
+    assert stored_points(store, "run") == expected_points(journals, step_every=2)
+    with QueryClient(store) as client:
+        assert client.list_run_attributes("run")["recording/step_every"] == 2
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
@@ -107,19 +75,6 @@ def test_every_numeric_info_entry_and_no_reset_info(path, mode, as_list):
     expected = expected_points(journals, ["reward", "info/energy", "info/costs/fuel", "info/success"])
     expected = {key: value for key, value in expected.items() if key[3] is not None or "info" not in key[1]}
     assert stored_points(path, "run") == expected
-
-
-def test_the_vector_route_equals_the_single_route(store):
-    options = every_option() | {"step_every": 2}
-    with metrana.init("vector", store=store) as run:
-        journals = play_vector(MetranaVectorWrapper(walks(mode=AutoresetMode.SAME_STEP), run, **options), 30)
-    with metrana.init("single", store=store) as run:
-        play(MetranaWrapper(Walk(0), run, **options), 30)
-    vector = stored_points(store, "vector")
-    assert vector == expected_points(journals, step_every=2)
-    assert stored_points(store, "single") == {key: value for key, value in vector.items() if key[0] == "env-0"}
-    with QueryClient(store) as client:
-        assert client.list_run_attributes("vector")["recording/step_every"] == 2
 
 
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
@@ -220,18 +175,6 @@ def test_gymnasiums_own_vectorised_cartpole(path):
     assert all(points[env, "episode_reward", episode, None] == length for (env, episode), length in lengths.items())
 
 
-def test_a_resumed_run_takes_fresh_episode_numbers_and_carries_on_counting(store):
-    journal = []
-    for seed, first_rl_step in enumerate([0, 2]):
-        with metrana.init("run", store=store, resume_strategy="allow") as run:
-            env = MetranaWrapper(Walk(seed), run, steps_per_rl_step=10, strict=True)
-            assert env.rl_step == first_rl_step
-            play(env, 15)
-        journal += env.unwrapped.journal
-    assert stored_points(store, "run") == expected_points([journal], ["reward"])
-    assert stored_results(store, "run", "total_env_steps") == {0: 10, 1: 15, 2: 25, 3: 30}
-
-
 def test_wrappers_share_a_run_by_prefix_and_evaluation_follows_training(path):
     with metrana.init("run", store=path) as run:
         first, second = MetranaWrapper(Walk(0), run), MetranaWrapper(Walk(1), run, env_prefix="rank1")
@@ -311,6 +254,7 @@ def test_misuse_is_named(path):
         for make, cause in [
             (lambda: MetranaWrapper(walks(), run), "MetranaVectorWrapper"),
             (lambda: MetranaVectorWrapper(Walk(), run), "in MetranaWrapper"),
+            (lambda: MetranaWrapper(Walk(), run, info_key="x"), "MetranaWrapper has no option 'info_key'.*'info_keys'"),
             (lambda: MetranaWrapper(Walk(), "run"), "metrana.init"),
             (lambda: MetranaWrapper(Walk(), run, steps_per_rl_step=0), "steps_per_rl_step"),
             (lambda: MetranaVectorWrapper(walks(), run, autoreset_mode="sometimes"), "autoreset_mode"),

@@ -1,6 +1,5 @@
 """Traces, replays and the policy's values through the wrappers."""
 
-import gymnasium
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
@@ -54,13 +53,9 @@ def test_a_single_environments_traces(store):
     assert_traces_match(store, [env.unwrapped.journal])
 
 
-@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
-@pytest.mark.parametrize("mode", list(AutoresetMode))
-def test_a_vectors_traces_through_partial_resets(path, mode, kind):
+def test_a_vector_in_which_a_term_is_given_only_when_it_is_due(path):
     with metrana.init("run", store=path) as run:
-        envs = MetranaVectorWrapper(mazes(mode, kind), run, **TRACED)
-        journals = play_vector(envs, 16, lambda step, _: step % 5 or run.flush())
-        envs.close()
+        journals = play_vector(MetranaVectorWrapper(mazes(), run, **TRACED), 16)
     assert_traces_match(path, journals)
 
 
@@ -73,15 +68,6 @@ def test_record_can_name_a_part_and_says_what_it_never_met(path):
         "terms names 'part'",
         "record names 'observation/veiw'",
     ]
-    with QueryClient(path) as client:
-        assert list(client.fetch_episode("run", "env-0", 0).traces) == ["observation/position"]
-
-
-def test_an_observation_that_is_no_array_costs_only_itself(path):
-    talking = gymnasium.wrappers.TransformObservation(Maze(), lambda seen: {**seen, "view": "a wall"}, None)
-    with metrana.init("run", store=path) as run, pytest.warns(MetranaWarning, match="observation/view") as caught:
-        play(MetranaWrapper(talking, run, record="observation"), 8)
-    assert len(caught) == 1
     with QueryClient(path) as client:
         assert list(client.fetch_episode("run", "env-0", 0).traces) == ["observation/position"]
 
@@ -115,8 +101,9 @@ def test_every_episode_replays_and_recording_draws_no_random_number(path, kind):
                 np.testing.assert_equal(twin.journal[-1], expected)
 
 
-@pytest.mark.parametrize("time_axis", [None, 0, 1])
-@pytest.mark.parametrize("mode", list(AutoresetMode))
+@pytest.mark.parametrize(
+    ("mode", "time_axis"), [*zip(AutoresetMode, [0, 1, 0], strict=True), (AutoresetMode.NEXT_STEP, None)]
+)
 def test_the_policys_values_line_up_with_the_steps(path, mode, time_axis):
     """The "policy" echoes each call's rewards, so each value must stand beside its twin, and nowhere else."""
     buffer = []

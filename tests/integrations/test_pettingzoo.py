@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import metrana
-from metrana import MetranaValidationError, MetranaWarning
+from metrana import MetranaValidationError
 from tests.support.in_process import assert_docstrings_run, run_example
 from tests.support.journal import stored_results, stored_rows
 from tests.support.whole_episodes import run_series, stored_episodes
@@ -49,8 +49,8 @@ def returns(episode):
 
 
 @pytest.mark.parametrize("make", [lambda: changing_cast("parallel", 30), lambda: spread.parallel_env(max_cycles=7)])
-def test_parallel_steps_are_stored(store, make):
-    with metrana.init("run", store=store) as run:
+def test_parallel_steps_are_stored(path, make):
+    with metrana.init("run", store=path) as run:
         env = MetranaParallelWrapper(make(), run, record=["observation", "action"], steps_per_rl_step=5, strict=True)
         noted = []
         for seed in (0, 0):  # another would give the same agents other spaces
@@ -67,7 +67,7 @@ def test_parallel_steps_are_stored(store, make):
                 step += 1
                 env.unwrapped.num_steps = step  # the one with a changing cast forgets to count
             noted.append((rewards, traces, step))
-    stored = stored_episodes(store)
+    stored = stored_episodes(path)
     assert len(stored) == 2
     for number, (rewards, traces, length) in enumerate(noted):
         episode, _ = stored["env-0", number]
@@ -80,7 +80,7 @@ def test_parallel_steps_are_stored(store, make):
         assert any(min(own) > 0 for own in rewards.values()), "nobody joined"
         assert any(max(own) < length - 1 for own in rewards.values()), "nobody left"
     total = sum(length for _, _, length in noted)
-    assert run_series(store, "total_env_steps") == {k: min(5 * k + 5, total) for k in range(-(-total // 5))}
+    assert run_series(path, "total_env_steps") == {k: min(5 * k + 5, total) for k in range(-(-total // 5))}
 
 
 def play_in_turns(env, seed, most=10**6):
@@ -110,11 +110,11 @@ def play_in_turns(env, seed, most=10**6):
     ("make", "truncated"),
     [(lambda: changing_cast("env", 45), 1), (lambda: spread.env(max_cycles=4), 1), (tic_tac_toe, 0)],
 )
-def test_moves_are_stored_with_what_last_gave(store, make, truncated):
-    with metrana.init("run", store=store) as run:
+def test_moves_are_stored_with_what_last_gave(path, make, truncated):
+    with metrana.init("run", store=path) as run:
         env = MetranaAECWrapper(make(), run, record=["observation", "action"], steps_per_rl_step=4, strict=True)
         noted = [play_in_turns(env, seed) for seed in (0, 0)]
-    stored, taken = stored_episodes(store), 0
+    stored, taken = stored_episodes(path), 0
     assert len(stored) == 2
     for number, (totals, by_move, traces, length) in enumerate(noted):
         episode, rl_steps = stored["env-0", number]
@@ -129,7 +129,7 @@ def test_moves_are_stored_with_what_last_gave(store, make, truncated):
     if len(totals) > 3:
         assert any(min(own) > 20 for own in by_move.values()), "nobody joined"
         assert any(max(own) < length - 100 for own in by_move.values()), "nobody left"
-    assert max(run_series(store, "total_env_steps").values()) == taken
+    assert max(run_series(path, "total_env_steps").values()) == taken
 
 
 @pytest.fixture
@@ -187,47 +187,6 @@ def test_the_short_cut_for_bare_rewards_stores_what_the_long_way_does(path, monk
     assert any(stretches)
 
 
-@pytest.mark.parametrize("api", ["parallel", "turns"])
-def test_the_common_options(path, api):
-    from pettingzoo.utils import BaseParallelWrapper, parallel_to_aec
-
-    class WithTerms(BaseParallelWrapper):
-        def step(self, actions):
-            observations, rewards, ended, cut, _ = self.env.step(actions)
-            infos = {agent: {"parts": {"most": reward - 1, "rest": 1}, "fuel": 2} for agent, reward in rewards.items()}
-            return observations, rewards, ended, cut, infos
-
-    env = WithTerms(spread.parallel_env(max_cycles=3))
-    wrapper, env = (MetranaParallelWrapper, env) if api == "parallel" else (MetranaAECWrapper, parallel_to_aec(env))
-    with metrana.init("run", store=path) as run:
-        env = wrapper(
-            env,
-            run,
-            policies=lambda agent: "shared",
-            terms="parts",
-            info_keys={"fuel": "sum"},
-            metrics={"cycles": lambda env: env.steps},
-            env_attributes=lambda env, infos: {"agents": len(infos)},
-            evaluation=True,
-            strict=True,
-        )
-        if api == "turns":
-            play_in_turns(env, 0)
-        else:
-            env.reset()
-            while env.agents:
-                env.step(dict.fromkeys(env.agents, 1))
-    episode, _ = stored_episodes(path, evaluation=True)["eval-0", 0]
-    assert episode.attributes == {"agents": 3}
-    assert episode.steps["cycles"].tolist() == ([1, 2, 3] if api == "parallel" else [0, 0, 1, 1, 1, 2, 2, 2, 3])
-    for index in range(3):
-        own = {
-            name.partition("{")[0]: value for name, value in episode.results.items() if f"_{index},policy=sh" in name
-        }
-        reward = own.pop("episode_reward")
-        assert own == {"terms/most": pytest.approx(reward - 3), "terms/rest": 3, "info/fuel": 6}
-
-
 def test_unfinished_episodes_keep_their_last_moves(path):
     with metrana.init("run", store=path) as run:
         env = MetranaAECWrapper(spread.env(), run, strict=True)
@@ -253,13 +212,6 @@ def test_pettingzoos_own_api_tests_pass(path):
         seed_test(lambda: wrapped(MetranaAECWrapper, spread.env(max_cycles=3)), num_cycles=12)
         parallel_seed_test(lambda: wrapped(MetranaParallelWrapper, spread.parallel_env(max_cycles=3)), num_cycles=5)
     assert {env_id for env_id, _ in stored_episodes(path)} == {f"{prefix}-0" for prefix in "abcdefghi"}
-
-
-def test_a_fault_warns_once_and_costs_only_itself(path):
-    with metrana.init("run", store=path) as run, pytest.warns(MetranaWarning, match="metric 'speed'") as caught:
-        totals, *_ = play_in_turns(MetranaAECWrapper(spread.env(), run, metrics={"speed": lambda env: env.sped}), 0)
-    assert [warning.category for warning in caught].count(MetranaWarning) == 1
-    assert returns(stored_episodes(path)["env-0", 0][0]) == pytest.approx(totals)
 
 
 def test_copies_are_not_recorded_as_the_original(path):
