@@ -680,3 +680,16 @@ def test_the_openapi_page_works_offline(portal):
     operation.get_by_label("Request body").fill('{"run": "walk"}')
     operation.get_by_role("button", name="Send").click()
     expect(operation.locator("pre")).to_contain_text('"numberOfEnvironments": "31"')
+
+
+def test_a_key_works_at_once_after_a_dialog_closes(portal):
+    portal.open(project="real", run="duel")
+    portal.press("?")
+    # In one script, so that the key always comes before the dialog's `close` event, as it can on a busy machine.
+    portal.page.evaluate(
+        """() => {
+          document.querySelector("dialog").close();
+          document.body.dispatchEvent(new KeyboardEvent("keydown", { key: "3", bubbles: true }));
+        }"""
+    )
+    portal.arrive("episodes")

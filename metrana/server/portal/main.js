@@ -116,14 +116,15 @@ addEventListener("keydown", (event) => {
     event.preventDefault(); // a search box would empty itself
     event.target.blur();
   }
-  if (isTyping || event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog")) return;
+  // A dialog that was just closed stays in the page until its `close` event comes.
+  if (isTyping || event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
   const search = () => main.querySelector(".toolbar input[type=search]")?.focus();
   const action = { "/": search, "?": showHelp, ...bar.keys, ...mounted.keys }[event.key];
   if (!action) return;
   event.preventDefault();
   action(event);
 });
-addEventListener("hashchange", () => document.querySelector("dialog")?.close());
+addEventListener("hashchange", () => document.querySelector("dialog[open]")?.close());
 // Whoever comes back to the page should not be shown old numbers.
 addEventListener("focus", () => {
   if (nextPoll == null) return;
