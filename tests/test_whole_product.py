@@ -1,12 +1,17 @@
 """A short way through every dependency. It also runs on their oldest admitted versions, and on the newest Python."""
 
 import json
+import os
 import re
+import sqlite3
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 import gymnasium
+import pandas as pd
+import psycopg
 import pytest
 
 import metrana
@@ -38,13 +43,23 @@ def episodes(store):
         return client.fetch_rl_episodes("run", completed=True, filter="attr(g) > 9", series_summaries=summaries)
 
 
+def test_the_databases_are_ones_that_the_readme_admits(postgres_server):
+    readme = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
+    claim = re.search(r"SQLite\D+3\.(\d+)\s+or\s+later.*?Postgres\D+(\d+)\s+or\s+later", readme, re.DOTALL)
+    with psycopg.connect(postgres_server.url()) as connection:
+        used = [sqlite3.sqlite_version_info[1], connection.info.server_version // 10_000]
+    for version, oldest in zip(used, map(int, claim.groups()), strict=True):
+        assert version == oldest if os.environ.get("METRANA_TEST_OLDEST") else version >= oldest
+
+
 def test_logging_and_reading(trained, tmp_path):
     found = episodes(trained)
     assert len(found) > 10
     assert found.iloc[:, -2].tolist() == found.iloc[:, -1].tolist()  # CartPole pays 1 a step
     with QueryClient(trained) as client:
         curve = client.aggregate_rl_episodes("run", LENGTH, RLStepRange(), aggregations=["avg", "std", "p90"])
-    assert curve["episodes"].sum() == len(found)
+        whole = pd.read_sql(client.sql.aggregate_episodes("run", LENGTH), client.engine)
+    assert curve["episodes"].sum() == whole["episodes"].item() == len(found)
     assert plot.aggregate(curve).lines
 
 
