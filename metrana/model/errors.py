@@ -105,6 +105,10 @@ class EmptyResultWarning(MetranaWarning):
     """A result is empty, for the reason that the message gives."""
 
 
+class MissingTracesWarning(MetranaWarning):
+    """An episode's traces were not kept, or some of them were cut short."""
+
+
 class MixedEvaluationWarning(MetranaWarning):
     """Training and evaluation share an environment, and the result mixes their episodes."""
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal
+from typing import Literal
 
 from metrana.model.errors import MetranaValidationError
 
@@ -13,12 +13,14 @@ class Keep:
     """Which episodes keep their traces, for the `keep` option. Series, text and video are always kept.
 
     A run keeps every episode's traces until it has stored `all_until_mb` of them, and from then on about a `share` of
-    the episodes: first those with a non-finite value, then the worst of their time, the best, and a random few.
+    the episodes: the worst of their time, the best, and a random few. The episode in which a NaN or an infinity began,
+    and the worst before it, are kept besides.
 
     Args:
         all_until_mb: Megabytes of stored traces up to which every episode is kept.
         share: The part of the later episodes that is kept, from 0 to 1. With 1, nothing is ever left out.
-        open_mb: Megabytes of memory that the open episodes may take. Beyond that, each keeps its last steps.
+        open_mb: Megabytes of memory that the open episodes may take. Beyond that, the longest keep only the last steps
+            of their largest traces.
         rank_by: The episode result that says how good an episode was, such as "episode_length" or "terms/collision".
         worst: Whether its "lowest" or its "highest" values are the worst.
 
@@ -49,7 +51,7 @@ class Keep:
             raise MetranaValidationError(f"Keep's worst must be 'lowest' or 'highest', not {self.worst!r}.")
 
 
-def as_keep(given: Any) -> Keep:
+def as_keep(given: object) -> Keep:
     """What the `keep` option means: None is the default, and "all" leaves nothing out."""
     if given is None:
         return Keep()

@@ -22,9 +22,10 @@ MAX_VIDEO_BYTES = 200_000_000
 MAX_FRAME_SIDE = 4096
 MAX_FPS = 1000
 
-_WAITING_BYTES = 32_000_000  # of frames, beyond which `add` waits for the encoder
+_WAITING_BYTES = 32_000_000  # of frames; beyond it `add` waits for the encoder, so memory is traded against pauses
 _PIXEL_FORMATS = {1: "gray", 3: "rgb24", 4: "rgba"}
 _PLAYABLE = {"mp4": ("h264",), "webm": ("vp8", "vp9")}  # by every browser
+_MP4_BRANDS = ("iso", "mp4", "avc1", "M4V", "dash")
 _FILE_FORMATS = "mov,mp4,matroska,webm,avi,gif"  # none of them can make the decoder open another file or an address
 
 
@@ -80,7 +81,7 @@ def media_type_of(container: str) -> str:
 class Encoder:
     """Turns frames into H.264 in MP4. Only a few frames wait in memory, and the video grows in a temporary file."""
 
-    def __init__(self, fps: Any) -> None:
+    def __init__(self, fps: object) -> None:
         with needs_extra("video"):
             import av
         if isinstance(fps, bool) or not isinstance(fps, Real) or not 0.01 <= float(fps) <= MAX_FPS:
@@ -166,7 +167,7 @@ class Encoder:
         return count
 
 
-def encode(frames: Iterable[np.ndarray], fps: Any) -> Encoder:
+def encode(frames: Iterable[np.ndarray], fps: object) -> Encoder:
     """Hand all these frames to an encoder, whose `result` is the video."""
     encoder = Encoder(fps)
     try:
@@ -190,7 +191,9 @@ def read_video(path: str | os.PathLike[str]) -> Video | Encoder:
         with av.open(io.BytesIO(data), "r", options={"format_whitelist": _FILE_FORMATS}) as source:
             stream = source.streams.video[0]
             fps, codec = float(stream.average_rate or stream.guessed_rate or 30), stream.codec_context
-            container = "mp4" if "mp4" in source.format.name else "webm" if b"webm" in data[:64] else ""
+            # FFmpeg has one name for MP4 and QuickTime, and another for WebM and Matroska.
+            is_mp4 = source.metadata.get("major_brand", "").startswith(_MP4_BRANDS)
+            container = "mp4" if is_mp4 else "webm" if b"webm" in data[:64] else ""
             if codec.name in _PLAYABLE.get(container, ()) and codec.pix_fmt == "yuv420p":
                 return Video(data, container, fps, sum(packet.size > 0 for packet in source.demux(stream)))
             return encode((frame.to_ndarray(format="rgb24") for frame in source.decode(stream)), fps)
@@ -208,9 +211,12 @@ def check_video_size(size: int) -> None:
 def _as_pixels(frame: np.ndarray) -> np.ndarray:
     """A copy, as bytes of shape `[height, width, channels]`."""
     pixels = frame[..., None] if frame.ndim == 2 else frame
+    if pixels.ndim == 3 and pixels.shape[0] in _PIXEL_FORMATS and pixels.shape[2] not in _PIXEL_FORMATS:
+        pixels = np.moveaxis(pixels, 0, 2)  # channels first, as in torch
     if pixels.ndim != 3 or pixels.shape[2] not in _PIXEL_FORMATS or not pixels.size:
         raise MetranaValidationError(
-            f"a frame has shape {list(frame.shape)}, but must be [height, width] or [height, width, 1, 3 or 4]"
+            f"a frame has shape {list(frame.shape)}, but must be [height, width], "
+            "or have 1, 3 or 4 channels before or after those"
         )
     if max(pixels.shape) > MAX_FRAME_SIDE:
         raise MetranaValidationError(f"a frame has shape {list(frame.shape)}; the limit is {MAX_FRAME_SIDE:,} a side")

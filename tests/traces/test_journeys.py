@@ -108,6 +108,48 @@ def test_copy_export_and_delete(store, file, tmp_path):
     assert_whole(store)
 
 
+def get_worse(run, rl_steps):
+    """Each episode is worse than the one before, and is sent before the next replaces it."""
+    for rl_step in rl_steps:
+        run.log_rollout([-rl_step], [True], rl_step=rl_step, time_axis=None, traces={"seen": [rl_step]})
+        control_of(run).secure()
+
+
+def with_traces(store, run="run"):
+    return sorted(episode for _, episode in listed(store, "has(trace)", run))
+
+
+def test_candidates_are_replaced_through_the_spool(store, impatient, tmp_path, monkeypatch):
+    monkeypatch.setenv("METRANA_SPOOL", str(tmp_path))
+    run = metrana.init("run", store=store, keep=metrana.Keep(all_until_mb=0))
+    get_worse(run, range(6))
+    with locked(store):
+        get_worse(run, range(6, 8))
+        run.close()
+    assert metrana.sync(store).batches and with_traces(store) == [7]
+
+
+def test_candidates_are_replaced_through_a_relay_and_travel_with_a_copy(file, store):
+    with metrana.init("run", store=file, keep=metrana.Keep(all_until_mb=0)) as run:
+        with pickle.loads(pickle.dumps(run)) as handle:
+            control_of(handle).relay_through((server := RelayServer(file)).serve)
+            get_worse(handle, range(8))
+            assert with_traces(file) == [0, 4, 5, 6, 7]
+            transfer.copy_runs("run", file, store)
+        server.close()
+    assert (with_traces(file), with_traces(store)) == ([7], [0, 4, 5, 6, 7])
+
+
+@pytest.mark.filterwarnings("ignore:this process is no longer the writer")
+def test_what_follows_a_rewind_replaces_nothing_before_it(store, only_explicit_flushes):
+    with metrana.init("run", store=store, keep=metrana.Keep(all_until_mb=0)) as run:
+        get_worse(run, range(5))
+        for rl_step in range(5, 12):
+            run.log_rollout([-rl_step], [True], rl_step=rl_step, time_axis=None, traces={"seen": [rl_step]})
+        metrana.init("run", store=store, rewind_to_rl_step=2).close()
+    assert (with_traces(store), with_traces(store, "run.rewound-1")) == ([0, 1, 2], [11])
+
+
 def test_a_long_episode_is_stored_in_parts_and_read_by_name(file, monkeypatch):
     monkeypatch.setattr(trace_packing, "_PART_BYTES", 100)
     traces = {

@@ -10,9 +10,13 @@ import pytest
 import metrana
 from metrana import Keep
 from metrana.query import QueryClient
+from metrana.write.control import control_of
+from metrana.write.traces.blocks import end_open_episodes
 from tests.traces.buffers import fetch, listed, same_bits
 
 FEW = Keep(all_until_mb=0)
+
+pytestmark = pytest.mark.filterwarnings("ignore::metrana.MissingTracesWarning")
 
 
 def one_step_episodes(run, returns, first_rl_step=0, **options):
@@ -41,7 +45,7 @@ def test_one_in_a_hundred_is_kept_from_all_of_training(file):
 
     chosen = kept(file)
     assert (random.getstate(), np.random.get_state()[1].tolist()) == states
-    assert {(7, 5), (22, 9)} <= chosen and len(chosen) == 32
+    assert {(7, 5), (22, 9)} <= chosen and 32 <= len(chosen) <= 38  # with the worst before each NaN, if they fell back
     for start in range(0, 30, 5):
         cohort = returns[start : start + 5]
         for row, column in (place_of(cohort, np.argmin), place_of(cohort, np.argmax)):
@@ -92,7 +96,88 @@ def test_long_episodes_keep_their_last_steps_unless_all_is_kept(file, keep):
     assert first == 0 if keep.share == 1 else 700 < first < 900
     assert same_bits(episode.traces["seen{agent=red}"], seen[first:, 0])
     assert same_bits(episode.traces["seen{agent=blue}"], seen[:, 0, 0])
+    assert ("'seen{agent=red}'" in (episode.missing_traces or "")) == (keep.share < 1)
     assert len(episode.steps) == 1000 and fetch(file, "env-1", 1).first_traced_step == 0
+
+
+def test_actions_and_small_traces_outlive_images(file, caplog):
+    rng = np.random.default_rng(0)
+    sizes = {"image": 3000, "action": 40, "speed": 1, "joints": 30}
+    traces = {name: rng.integers(0, 256, (2000, 1, size), dtype=np.uint8) for name, size in sizes.items()}
+    with metrana.init("run", store=file, keep=Keep(open_mb=0.2)) as run:
+        for row in range(0, 2000, 25):
+            some = {name: values[row : row + 25] for name, values in traces.items()}
+            run.log_rollout(np.ones((25, 1)), np.zeros((25, 1)), rl_step=row, time_axis=0, traces=some)
+    assert caplog.text.count("keep only the last steps") == 1
+
+    with pytest.warns(metrana.MissingTracesWarning, match=r"were cut: 'image' \(.* and 1999\), 'joints'"):
+        episode = fetch(file)
+    assert all(same_bits(episode.traces[name], traces[name][episode.traced_steps[name], 0]) for name in sizes)
+    assert [len(episode.traces[name]) == 2000 for name in sizes] == [False, True, True, False]
+    assert "were cut" in repr(episode) and fetch(file, traces=["action"]).missing_traces is None
+
+
+def test_a_reader_is_told_that_traces_were_not_kept(store):
+    with metrana.init("run", store=store, keep=FEW) as run:
+        run.log_rollout([1], [True], rl_step=0, time_axis=None, env_id=["test"], evaluation=True)
+        one_step_episodes(run, np.arange(100.0)[None])
+    with pytest.warns(metrana.MissingTracesWarning, match="were not kept"):
+        assert "were not kept" in fetch(store, "env-50").missing_traces
+    untold = fetch(store), fetch(store, "env-50", traces=False), fetch(store, "test")
+    assert [episode.missing_traces for episode in untold] == [None] * 3
+
+
+def test_a_candidate_that_was_stored_while_there_was_room_is_never_replaced(file):
+    noise = np.random.default_rng(0).integers(0, 256, (30, 1, 10_000), dtype=np.uint8)
+    with metrana.init("run", store=file, keep=Keep(all_until_mb=0.05)) as run:
+        for row in range(30):
+            one_step_episodes(run, [[-row]], row, traces={"noise": noise[row : row + 1]})
+            run.flush()
+    assert kept(file) == {(episode, 0) for episode in (0, 1, 2, 3, 4, 29)}
+
+
+def test_a_series_that_is_always_nan_and_an_earlier_storm_hide_no_origin(file):
+    seen = np.zeros((12, 100))
+    seen[2], seen[9, 83], seen[10:] = np.nan, np.nan, np.nan
+    with metrana.init("run", store=file, keep=FEW) as run:
+        one_step_episodes(run, np.ones((12, 100)), traces={"seen": seen}, series={"unset": np.full((12, 100), np.nan)})
+    assert (9, 83) in kept(file) and len(kept(file)) < 50
+
+
+def test_a_running_episode_that_blew_up_is_kept_though_the_nan_came_elsewhere(file):
+    rewards, seen = np.ones((2, 10, 200)), np.zeros((2, 10, 200))
+    rewards[0, 3, 150], seen[0, 6, 180] = -1e9, np.nan
+    rewards[0, 7:] = rewards[1] = np.nan
+    with metrana.init("run", store=file, keep=FEW) as run:
+        for rl_step in range(2):
+            options = {"rl_step": rl_step, "time_axis": 0, "traces": {"seen": seen[rl_step]}}
+            run.log_rollout(rewards[rl_step], np.zeros((10, 200)), **options)
+    assert {(0, 150), (0, 180)} <= kept(file) and len(fetch(file, "env-150").traces["seen"]) == 20
+
+
+@pytest.mark.parametrize("scale", ["step", "episode"])
+def test_a_nan_that_is_logged_after_the_rollout_keeps_the_traces(file, scale):
+    ids, scores = [f"env-{slot}" for slot in range(100)], np.ones((3, 100))
+    scores[1, 61] = scores[2] = np.nan
+    with metrana.init("run", store=file, keep=FEW) as run:
+        log = run.log_rl_episode if scale == "episode" else run.log_rl_environment_step
+        for row in range(3):
+            one_step_episodes(run, np.arange(100.0)[None], row)
+            log("score", scores[row], row, episode=row, env_id=ids)
+    assert (1, 61) in kept(file) and fetch(file, "env-61", 1).traces["action"].tolist() == [61]
+
+
+def test_ended_episodes_take_no_memory_while_their_cohort_fills(file):
+    seen = np.ones((100, 1, 25_000), np.float32)
+    with metrana.init("run", store=file, keep=Keep(all_until_mb=0, open_mb=12)) as run:
+        tracemalloc.start()
+        for rl_step in range(6):
+            done = np.arange(100)[:, None] == 99
+            run.log_rollout(done * rl_step, done, rl_step=rl_step, time_axis=0, traces={"seen": seen})
+        run.flush()
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        assert held < 15e6 and len(kept(file)) == 5  # of 60 MB
 
 
 def test_open_episodes_stay_within_their_memory(file):
@@ -125,6 +210,17 @@ def test_episodes_open_at_a_crash_are_kept(file, ending, code):
     chosen = kept(file)
     assert {(0, 77), (0, 50)} <= chosen and len(chosen) == 16
     assert np.isnan(fetch(file, "env-77").traces["observation"][4, 17])
+
+
+def test_closed_environments_share_the_places_for_unfinished_episodes(file):
+    rewards = np.random.default_rng(0).permutation(40)
+    with metrana.init("run", store=file, keep=FEW) as run:
+        run.log_rollout(rewards, np.zeros(40), rl_step=0, time_axis=None, traces={"seen": rewards})
+        for slot in range(40):
+            control_of(run).log(end_open_episodes, [f"env-{slot}"], False)
+            if slot % 10 == 9:
+                run.flush()
+        assert kept(file) == {(0, slot) for slot in np.flatnonzero(rewards < 16)}
 
 
 def test_find_non_finite_names_the_component_even_if_no_trace_is_kept(store):

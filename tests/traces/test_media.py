@@ -123,6 +123,28 @@ def test_a_file_is_kept_as_it_is_or_made_playable(file, tmp_path):
     assert (found["old"].fps, brightness(found["old"])) == (5, list(range(6))) and b"avc1" in found["old"].data
 
 
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_frames_may_have_their_channels_first(file, channels):
+    frames = np.zeros((3, channels, 32, 48), np.uint8)
+    frames[:, :, :, 24:] = 200
+    with metrana.init("run", store=file) as run:
+        run.log_video("camera", frames, episode=0, env_id="env-0")
+    with av.open(io.BytesIO(fetch(file).videos["camera"].data)) as container:
+        shown = np.array([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    assert shown.shape == (3, 32, 48, 3) and shown[:, :, :20].max() < 10 and shown[:, :, 28:].min() > 190
+
+
+def test_a_quicktime_file_becomes_an_mp4_though_its_codec_is_playable(file, tmp_path):
+    with av.open(str(tmp_path / "screen.mov"), "w") as container:
+        stream = container.add_stream("libx264", 5, width=32, height=32, pix_fmt="yuv420p")
+        for frame in [*(av.VideoFrame.from_ndarray(shade) for shade in shades(6, (32, 32, 3))), None]:
+            container.mux(stream.encode(frame))
+    with metrana.init("run", store=file) as run:
+        run.log_video("screen", tmp_path / "screen.mov", episode=0, env_id="env-0")
+    video = fetch(file).videos["screen"]
+    assert (video.data[4:12], video.media_type, brightness(video)) == (b"ftypisom", "video/mp4", list(range(6)))
+
+
 def test_only_a_few_frames_wait_in_memory(file, monkeypatch):
     monkeypatch.setattr(videos, "_WAITING_BYTES", 1_000_000)
     with metrana.init("run", store=file) as run:
@@ -143,7 +165,7 @@ def test_bad_text_and_video_store_nothing(file, tmp_path):
         for video, options, message in [
             (frame, {}, r"video has shape \[8, 8, 3\].*open_video"),
             ([frame, frame[:4]], {}, r"frame 1 has shape \[4, 8, 3\], but the first has \[8, 8, 3\]"),
-            ([np.zeros((3, 8, 8))], {}, r"a frame has shape \[3, 8, 8\]"),
+            ([np.zeros((2, 8, 8))], {}, r"a frame has shape \[2, 8, 8\]"),
             ([frame + 2.0], {}, "floats from 0 to 1"),
             ([np.broadcast_to(frame[:1, :1], (10**5, 10**5, 3))], {}, "4,096 a side"),
             ([], {}, "no frames"),

@@ -9,7 +9,7 @@ import pandas as pd
 
 from metrana.model.video import Video
 from metrana.read.display.episode_page import episode_page
-from metrana.read.within.replaying import replay
+from metrana.read.within.replaying import Recording, replay
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,8 +24,10 @@ class FetchedEpisode:
         results: Its `EPISODE` points, by name. Empty while it is running.
         attributes: Its environment's attributes in this episode, by path.
         traces: Names to arrays whose first axis is the step, as they were logged. Empty if none was kept.
-        first_traced_step: The `env_step` at which the traces begin; None if there are none.
-        traced_steps: The `env_step` of each row of each trace. An agent that did not act at every step has gaps.
+        first_traced_step: The lowest `env_step` of any trace; None if there are none.
+        traced_steps: The `env_step` of each row of each trace. An agent that did not act at every step has gaps,
+            and a trace that was cut begins late.
+        missing_traces: A sentence that says why, if its traces were cut or not kept; otherwise None.
         final: What some traces were after the last step, such as the final observation.
         texts, videos: By name. One that was logged for steps is a dict by `env_step`.
         reset_state: What a wrapper kept in order to repeat the episode's reset, or None.
@@ -41,6 +43,7 @@ class FetchedEpisode:
     traces: dict[str, np.ndarray]
     first_traced_step: int | None
     traced_steps: dict[str, np.ndarray]
+    missing_traces: str | None
     final: dict[str, np.ndarray]
     texts: dict[str, Any]
     videos: dict[str, Any]
@@ -76,7 +79,11 @@ class FetchedEpisode:
             >>> video.frames == len(episode.steps) + 1
             True
         """
-        video = replay(self, env, fps)
+        name = f"episode {self.episode} of {self.environment!r}"
+        recording = Recording(
+            name, self.steps, self.results, self.traces, self.traced_steps, self.missing_traces, self.reset_state
+        )
+        video = replay(recording, env, fps)
         if path is not None:
             video.save(path)
         return video
@@ -84,7 +91,8 @@ class FetchedEpisode:
     def __repr__(self) -> str:
         held = {"series": self.steps.columns, "traces": self.traces, "texts": self.texts, "videos": self.videos}
         listed = "".join(f", {kind}={list(names)}" for kind, names in held.items() if len(names))
-        return f"<{self._title()}: {len(self.steps)} steps{listed}>"
+        missing = f". {self.missing_traces}" if self.missing_traces else ""
+        return f"<{self._title()}: {len(self.steps)} steps{listed}{missing}>"
 
     def _title(self) -> str:
         kind = "Evaluation episode" if self.evaluation else "Episode"
@@ -99,4 +107,5 @@ class FetchedEpisode:
             traced_steps=self.traced_steps,
             texts=self.texts,
             videos=self.videos,
+            notes=[self.missing_traces] if self.missing_traces else [],
         )

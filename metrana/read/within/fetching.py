@@ -3,13 +3,20 @@
 import json
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 import sqlalchemy as sa
 
-from metrana.model.errors import Advice, MixedEvaluationWarning, NoMatchingSeriesWarning, QueryNotFoundError, suggest
+from metrana.model.errors import (
+    Advice,
+    MissingTracesWarning,
+    MixedEvaluationWarning,
+    NoMatchingSeriesWarning,
+    QueryNotFoundError,
+    suggest,
+)
 from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
 from metrana.model.video import Video
 from metrana.read import checks, listings
@@ -26,6 +33,9 @@ from metrana.store.traces import trace_reading
 from metrana.store.traces.trace_packing import DamagedTraceError
 from metrana.store.traces.trace_reading import EpisodeKey, StoredTraces, StoredVideo
 
+_Item = TypeVar("_Item")
+_MOST_NAMED = 3  # cut traces in one message
+
 
 class EpisodeReader:
     """Finds an episode, and reads its parts. With no `evaluation`, it is of whichever kind there is."""
@@ -36,6 +46,7 @@ class EpisodeReader:
         scope.evaluation = None if evaluation is None else bool(evaluation)
         self._scope = scope
         self.run = scope.run(run)
+        self.missing_traces: str | None = None  # set by `traces`
         self.environment = checks.text(environment, "environment")
         self._episode = checks.integer(episode, "episode")
         (self._environment_id,) = envs.select(scope, self.run, self.environment, None)
@@ -78,11 +89,27 @@ class EpisodeReader:
         def is_wanted(name: str) -> bool:
             return wanted is True or name in names or name.partition("{")[0] in names
 
-        found = trace_reading.read_traces(self._scope.connection, key, is_wanted, **limits)
-        known = {*found.fields, *(name.partition("{")[0] for name in found.fields)}
+        stored = trace_reading.read_traces(self._scope.connection, key, is_wanted, **limits)
+        known = {*stored.fields, *(name.partition("{")[0] for name in stored.fields)}
         for name in sorted(names - known) if known else ():
             self._scope.warn(NoMatchingSeriesWarning, f"the episode has no trace {name!r}.{suggest(name, known)}")
-        return found
+        if cut := sorted(name for name in stored.cut & stored.fields.keys() if not names or is_wanted(name)):
+            self._tell_of_missing_traces(
+                _cut_message(cut, stored), 'Keep(open_mb=) gives them more; keep="all" cuts none.'
+            )
+        elif not stored.fields and trace_reading.run_has_traces(self._scope.connection, self.run.id, key.evaluation):
+            if self.results():
+                cause = "were not kept, or none was recorded for it. A large run keeps those of only a few episodes."
+            else:
+                cause = "are not in the store. It has no results, and traces are as a rule stored when an episode ends."
+            self._tell_of_missing_traces(
+                f"The episode's traces {cause}", "has(trace) finds the episodes that have them."
+            )
+        return stored
+
+    def _tell_of_missing_traces(self, message: str, advice: str) -> None:
+        self.missing_traces = message
+        self._scope.warn(MissingTracesWarning, f"{message} {advice}")
 
     def texts(self) -> list[tuple[str, int | None, str]]:
         return trace_reading.read_texts(self._scope.connection, self.key)
@@ -99,15 +126,15 @@ class EpisodeReader:
             return []
         target = sa.select(whole(self._environment_id).label("environment_key"), whole(self._episode).label("episode"))
         rows = stored_rows(scope.dialect, list(series.values()), Window(targets=target.subquery()))
-        found = decode(scope.rows(sa.select(rows)), scope.dialect.name)
-        found = found.take(found.episode == self._episode)
-        found = found.take(np.lexsort((found.env_step, found.series)))
-        ids, starts = np.unique(found.series, return_index=True)
+        points = decode(scope.rows(sa.select(rows)), scope.dialect.name)
+        points = points.take(points.episode == self._episode)
+        points = points.take(np.lexsort((points.env_step, points.series)))
+        ids, starts = np.unique(points.series, return_index=True)
         listed = []
         for id_, start, end in zip(ids.tolist(), starts, [*starts[1:], None], strict=False):
             labels, identity = series[id_].labels, series[id_].identity
             evaluation = labels.pop(EVALUATION_LABEL, None) is not None
-            listed.append((evaluation, SeriesIdentity.of(*identity[:2], labels), found.take(slice(start, end))))
+            listed.append((evaluation, SeriesIdentity.of(*identity[:2], labels), points.take(slice(start, end))))
         return sorted(listed, key=lambda item: item[1].key)
 
     def _points_at(self, scale: Scale) -> dict[str, Found]:
@@ -146,6 +173,7 @@ def fetch_episode(
         traces=stored.arrays,
         first_traced_step=min((int(steps[0]) for steps in traced_steps.values()), default=None),
         traced_steps=traced_steps,
+        missing_traces=reader.missing_traces,
         final=stored.final,
         texts=_by_name(reader.texts()),
         videos=_by_name(videos),
@@ -153,11 +181,21 @@ def fetch_episode(
     )
 
 
-def _by_name(items: Iterable[tuple[str, int | None, Any]]) -> dict[str, Any]:
-    by_step: dict[str, dict[int | None, Any]] = {}
+def _cut_message(names: list[str], stored: StoredTraces) -> str:
+    def described(name: str) -> str:
+        steps = stored.env_steps[name]
+        return f"{name!r} ({len(steps):,} steps are left, between {steps[0]} and {steps[-1]})"
+
+    listed = ", ".join(map(described, names[:_MOST_NAMED]))
+    others = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return f"Running episodes were short of memory, so this one's traces were cut: {listed}{others}."
+
+
+def _by_name(items: Iterable[tuple[str, int | None, _Item]]) -> dict[str, _Item | dict[int | None, _Item]]:
+    by_step: dict[str, dict[int | None, _Item]] = {}
     for name, env_step, item in items:
         by_step.setdefault(name, {})[env_step] = item
-    return {name: own[None] if own.keys() == {None} else own for name, own in by_step.items()}
+    return {name: steps[None] if steps.keys() == {None} else steps for name, steps in by_step.items()}
 
 
 def _parsed(reset_state: str | None) -> dict[str, Any] | None:

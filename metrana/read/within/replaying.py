@@ -5,15 +5,13 @@ The store gives numbers and plain JSON only. It never names a class, a module or
 
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from metrana.model.errors import MetranaQueryError, MetranaWarning
 from metrana.model.video import Video, encode
-
-if TYPE_CHECKING:
-    from metrana.read.within.fetched import FetchedEpisode
 
 _GENERATORS = {
     kind.__name__: kind
@@ -30,7 +28,19 @@ class ReplayError(MetranaQueryError):
         self.env_step = env_step
 
 
-def replay(episode: "FetchedEpisode", env: Any, fps: float | None) -> Video:
+class Recording(NamedTuple):
+    """What a replay needs of a `FetchedEpisode`. `name` is for messages."""
+
+    name: str
+    steps: pd.DataFrame
+    results: Mapping[str, float]
+    traces: Mapping[str, np.ndarray]
+    traced_steps: Mapping[str, np.ndarray]
+    missing_traces: str | None
+    reset_state: Mapping[str, Any] | None
+
+
+def replay(episode: Recording, env: Any, fps: float | None) -> Video:
     if hasattr(env, "num_envs") or not (hasattr(env, "step") and hasattr(env, "action_space")):
         raise ReplayError(f"a replay needs one Gymnasium environment, not {type(env).__name__}")
     if getattr(env, "render_mode", None) != "rgb_array":
@@ -40,17 +50,18 @@ def replay(episode: "FetchedEpisode", env: Any, fps: float | None) -> Video:
     return encode(_frames(episode, env, count), rate).result()
 
 
-def _replayable_steps(episode: "FetchedEpisode") -> int:
+def _replayable_steps(episode: Recording) -> int:
     def refuse(cause: str) -> ReplayError:
-        return ReplayError(f"episode {episode.episode} of {episode.environment!r} cannot be replayed: {cause}")
+        return ReplayError(f"{episode.name} cannot be replayed: {cause}")
 
     acted = [steps for name, steps in episode.traced_steps.items() if name.partition("/")[0] == "action"]
     if not episode.traces:
-        raise refuse('it has no traces. Record with record=["action"]; keep="all" keeps those of every episode.')
+        cause = episode.missing_traces or "it has no traces."
+        raise refuse(f'{cause} Record with record=["action"]; keep="all" keeps those of every episode.')
     if not acted:
         raise refuse('its actions were not recorded. Pass record=["action"] to the wrapper.')
     if acted[0][0]:
-        raise refuse(f"its traces begin at step {acted[0][0]}. Give open episodes more memory, with Keep(open_mb=).")
+        raise refuse(f"its actions begin at step {acted[0][0]}. Give open episodes more memory, with Keep(open_mb=).")
     if episode.reset_state is None:
         raise refuse("what its reset depended on was not kept. Only the Gymnasium wrappers keep it.")
     count = max(len(episode.steps), len(acted[0]))
@@ -61,12 +72,12 @@ def _replayable_steps(episode: "FetchedEpisode") -> int:
     return count
 
 
-def _frames(episode: "FetchedEpisode", env: Any, count: int) -> Iterator[np.ndarray]:
+def _frames(episode: Recording, env: Any, count: int) -> Iterator[np.ndarray]:
     rewards, agrees = episode.steps["reward"].to_numpy(), True
     observation = _reset(env, episode.reset_state or {})
     yield np.asarray(env.render())
     for step in range(count):
-        if agrees and not (agrees := _is_recorded(observation, "observation", episode.traces, step)):
+        if agrees and not (agrees := _is_recorded(observation, "observation", episode, step)):
             warnings.warn(
                 f"the replay's observation differs from the recorded one at step {step}. Unless a wrapper changed the "
                 "observations in training, the video does not show this episode.",
@@ -102,7 +113,7 @@ def _reset(env: Any, state: Mapping[str, Any]) -> Any:
     return env.reset(seed=state.get("seed"), options=state.get("options"))[0]
 
 
-def _action(space: Any, name: str, episode: "FetchedEpisode", step: int) -> Any:
+def _action(space: Any, name: str, episode: Recording, step: int) -> Any:
     parts = getattr(space, "spaces", None)
     if isinstance(parts, Mapping):
         return {key: _action(part, f"{name}/{key}", episode, step) for key, part in parts.items()}
@@ -113,12 +124,14 @@ def _action(space: Any, name: str, episode: "FetchedEpisode", step: int) -> Any:
     return episode.traces[name][step].copy()
 
 
-def _is_recorded(value: Any, name: str, traces: Mapping[str, np.ndarray], step: int) -> bool:
-    """True as well for what was not recorded."""
-    if name in traces:
-        return step >= len(traces[name]) or _is_close(value, traces[name][step])
+def _is_recorded(value: Any, name: str, episode: Recording, step: int) -> bool:
+    """True as well for what was not recorded, or was cut."""
+    if name in episode.traces:
+        steps = episode.traced_steps[name]
+        row = int(steps.searchsorted(step))
+        return row == len(steps) or steps[row] != step or _is_close(value, episode.traces[name][row])
     parts = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, tuple) else ()
-    return all(_is_recorded(part, f"{name}/{key}", traces, step) for key, part in parts)
+    return all(_is_recorded(part, f"{name}/{key}", episode, step) for key, part in parts)
 
 
 def _is_close(given: Any, stored: Any) -> bool:

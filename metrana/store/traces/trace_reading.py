@@ -1,9 +1,9 @@
-"""Reading an episode's traces, text and video, from a store that has those tables."""
+"""Reading an episode's traces, text and video."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
@@ -18,7 +18,7 @@ from metrana.store.traces.trace_packing import Field, unpack
 
 MAX_FETCHED_BYTES = 4_000_000_000  # of one episode's traces, once decompressed
 
-_PARTS_AT_A_TIME = 8
+_PARTS_AT_A_TIME = 8  # fetched together: more would save round trips, and hold more memory
 
 
 class EpisodeKey(NamedTuple):
@@ -34,22 +34,32 @@ class EpisodeKey(NamedTuple):
 
 def kinds_with_content(connection: sa.Connection, environment_id: int, episode: int) -> set[bool]:
     """Whether training (False) or evaluation (True) has a trace, a text or a video there."""
-    found = [
+    kinds = [
         sa.select(table.c.evaluation).filter_by(environment_id=environment_id, episode=episode)
         for table in (tables.traces, tables.texts, tables.videos)
     ]
-    return {bool(kind) for kind in connection.scalars(sa.union(*found))}
+    return {bool(kind) for kind in connection.scalars(sa.union(*kinds))}
+
+
+def run_has_traces(connection: sa.Connection, run_id: int, evaluation: bool) -> bool:
+    """Whether any episode of the run's training, or of its evaluation, has stored traces."""
+    if connection.scalar(sa.select(tables.trace_sizes.c.bytes).filter_by(run_id=run_id)) is None:
+        return False  # without a search through its environments
+    c, environments = tables.traces.c, tables.environments.c
+    of_run = environments.run_id == run_id, c.environment_id == environments.id, c.evaluation == int(evaluation)
+    return connection.scalar(sa.select(c.episode).where(*of_run).limit(1)) is not None
 
 
 @dataclass
 class StoredTraces:
-    """`fields` and `env_steps` cover every trace; `arrays` and `final` only those that were asked for."""
+    """`fields`, `env_steps` and `cut` cover every trace; `arrays` and `final` only those that were asked for."""
 
     fields: dict[str, Field] = field(default_factory=dict)
     env_steps: dict[str, np.ndarray] = field(default_factory=dict)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     final: dict[str, np.ndarray] = field(default_factory=dict)
     reset_state: str | None = None
+    cut: set[str] = field(default_factory=set)  # those that lost steps for lack of memory
 
 
 def read_traces(
@@ -61,17 +71,18 @@ def read_traces(
     most_bytes: int = MAX_FETCHED_BYTES,
 ) -> StoredTraces:
     """The traces at the env steps `between` two, both included."""
-    c, found, size = tables.traces.c, StoredTraces(), 0
+    c, stored, size = tables.traces.c, StoredTraces(), 0
     steps: dict[str, list[np.ndarray]] = defaultdict(list)
     pieces: dict[str, list[np.ndarray]] = defaultdict(list)
     parts = sa.select(c.data).where(key.picks(tables.traces), c.env_step <= between[1]).order_by(c.env_step, c.names)
     for (data,) in (row for rows in in_batches(connection, parts, _PARTS_AT_A_TIME) for row in rows):
-        sections, reset_state, _ = unpack(data)
-        found.reset_state = found.reset_state or reset_state
+        sections, reset_state, cut = unpack(data)
+        stored.cut.update(cut)
+        stored.reset_state = stored.reset_state or reset_state
         for layout, all_rows, is_final in sections:
             rows = all_rows[slice(*np.searchsorted(all_rows["env_step"], [between[0], between[1] + 1]))]
-            own_steps = rows["env_step"].copy()
-            size += own_steps.nbytes
+            row_steps = rows["env_step"].copy()
+            size += row_steps.nbytes
             for trace, values in layout.columns(rows) if len(rows) else ():
                 size += values.nbytes if wanted(trace.name) else 0
                 if size > most_bytes:
@@ -80,23 +91,24 @@ def read_traces(
                         advice=Advice("name fewer with traces=[...].", portal="ask for fewer steps."),
                     )
                 if not is_final:
-                    found.fields.setdefault(trace.name, trace)
-                    steps[trace.name].append(own_steps)
+                    stored.fields.setdefault(trace.name, trace)
+                    steps[trace.name].append(row_steps)
                 if wanted(trace.name) and is_final:
-                    found.final[trace.name] = np.array(values[0], dtype=values.dtype)
+                    stored.final[trace.name] = np.array(values[0], dtype=values.dtype)
                 elif wanted(trace.name):
                     pieces[trace.name].append(values.copy())
-    ordered: dict[tuple[int, ...], tuple[np.ndarray, Any]] = {}  # traces that were logged together share their steps
-    for name, own in steps.items():
-        if (same := tuple(map(id, own))) not in ordered:
-            ordered[same] = _in_order(np.concatenate(own))
-        found.env_steps[name], order = ordered[same]
+    # Traces that were logged together share their steps, which are put in order once.
+    ordered: dict[tuple[int, ...], tuple[np.ndarray, slice | np.ndarray]] = {}
+    for name, step_pieces in steps.items():
+        if (same := tuple(map(id, step_pieces))) not in ordered:
+            ordered[same] = _in_order(np.concatenate(step_pieces))
+        stored.env_steps[name], order = ordered[same]
         if name in pieces:
-            found.arrays[name] = _joined(pieces.pop(name))[order]
-    return found
+            stored.arrays[name] = _joined(pieces.pop(name))[order]
+    return stored
 
 
-def _in_order(steps: np.ndarray) -> tuple[np.ndarray, Any]:
+def _in_order(steps: np.ndarray) -> tuple[np.ndarray, slice | np.ndarray]:
     """The distinct steps and their places. Parts interleave if the set of traces changed within an episode."""
     return (steps, slice(None)) if (steps[1:] > steps[:-1]).all() else np.unique(steps, return_index=True)
 
@@ -143,7 +155,7 @@ class StoredVideo(NamedTuple):
 
 def list_videos(connection: sa.Connection, key: EpisodeKey) -> Iterator[StoredVideo]:
     c, of_episode = tables.videos.c, key.picks(tables.videos)
-    columns: list[Any] = [c.name, c.metric, c.labels, c.env_step, c.container, c.fps, c.frames, c.size]
+    columns = [c.name, c.metric, c.labels, c.env_step, c.container, c.fps, c.frames, c.size]
     firsts = sa.select(*columns).where(of_episode, c.byte_offset == 0).order_by(c.metric, c.labels, c.env_step)
     for digest, metric, labels, env_step, *details in connection.execute(firsts).all():
         rows = of_episode & (c.name == digest) & (c.env_step == env_step)
