@@ -17,7 +17,7 @@ from metrana.store import tables
 from metrana.store.traces import trace_packing
 from metrana.write.control import control_of
 from metrana.write.sending.relay import RelayServer
-from tests.traces.buffers import fetch, same_bits
+from tests.traces.buffers import fetch, listed, same_bits
 from tests.write.test_outages import locked
 
 SEEN = np.random.default_rng(0).normal(size=(6, 1, 3)).astype(np.float32)
@@ -144,10 +144,10 @@ def test_candidates_are_replaced_through_a_relay_and_travel_with_a_copy(file, st
 def test_what_follows_a_rewind_replaces_nothing_before_it(store, only_explicit_flushes):
     with metrana.init("run", store=store, keep=metrana.Keep(all_until_mb=0)) as run:
         get_worse(run, range(5))
+        metrana.init("run", store=store, rewind_to_rl_step=2).close()
         for rl_step in range(5, 12):
             run.log_rollout([-rl_step], [True], rl_step=rl_step, time_axis=None, traces={"seen": [rl_step]})
-        metrana.init("run", store=store, rewind_to_rl_step=2).close()
-    assert (with_traces(store), with_traces(store, "run.rewound-1")) == ([0, 1, 2], [11])
+    assert (with_traces(store), with_traces(store, "run.rewound-1")) == ([0, 1, 2], [11])  # 3 and 4 moved, and lost
 
 
 def test_a_long_episode_is_stored_in_parts_and_read_by_name(file, monkeypatch):

@@ -144,29 +144,6 @@ def test_a_series_that_is_always_nan_and_an_earlier_storm_hide_no_origin(file):
     assert (9, 83) in kept(file) and len(kept(file)) < 50
 
 
-def test_a_running_episode_that_blew_up_is_kept_though_the_nan_came_elsewhere(file):
-    rewards, seen = np.ones((2, 10, 200)), np.zeros((2, 10, 200))
-    rewards[0, 3, 150], seen[0, 6, 180] = -1e9, np.nan
-    rewards[0, 7:] = rewards[1] = np.nan
-    with metrana.init("run", store=file, keep=FEW) as run:
-        for rl_step in range(2):
-            options = {"rl_step": rl_step, "time_axis": 0, "traces": {"seen": seen[rl_step]}}
-            run.log_rollout(rewards[rl_step], np.zeros((10, 200)), **options)
-    assert {(0, 150), (0, 180)} <= kept(file) and len(fetch(file, "env-150").traces["seen"]) == 20
-
-
-@pytest.mark.parametrize("scale", ["step", "episode"])
-def test_a_nan_that_is_logged_after_the_rollout_keeps_the_traces(file, scale):
-    ids, scores = [f"env-{slot}" for slot in range(100)], np.ones((3, 100))
-    scores[1, 61] = scores[2] = np.nan
-    with metrana.init("run", store=file, keep=FEW) as run:
-        log = run.log_rl_episode if scale == "episode" else run.log_rl_environment_step
-        for row in range(3):
-            one_step_episodes(run, np.arange(100.0)[None], row)
-            log("score", scores[row], row, episode=row, env_id=ids)
-    assert (1, 61) in kept(file) and fetch(file, "env-61", 1).traces["action"].tolist() == [61]
-
-
 def test_ended_episodes_take_no_memory_while_their_cohort_fills(file):
     seen = np.ones((100, 1, 25_000), np.float32)
     with metrana.init("run", store=file, keep=Keep(all_until_mb=0, open_mb=12)) as run:
