@@ -22,18 +22,20 @@ def count_values(argument: str, value: Any) -> int:
 
     NumPy would visit every item to find out, which never ends for a list that holds itself twice.
     """
-    if type(value) in _SCALAR_TYPES:
-        return 1
+    return 1 if type(value) in _SCALAR_TYPES else _count_and_first(argument, value)[0]
+
+
+def _count_and_first(argument: str, value: Any) -> tuple[int, object]:
     count, depth = 1, 0
     while not hasattr(value, "shape") and isinstance(value, Sequence) and not isinstance(value, str | bytes):
         if (depth := depth + 1) > MAX_LIST_NESTING:
             raise MetranaValidationError(f"{argument} holds itself, or is nested more than {MAX_LIST_NESTING} deep")
         if not (count := count * length_of(value)):
-            return 0
+            return 0, None
         check_count(argument, count)
         value = value[0]
     shape = getattr(value, "shape", ())
-    return count * math.prod(shape) if isinstance(shape, tuple) else count
+    return count * math.prod(shape) if isinstance(shape, tuple) else count, value
 
 
 def length_of(items: Any) -> int:
@@ -54,13 +56,16 @@ def check_size(argument: str, value: object, limit: int = MAX_POINTS) -> None:
 
 
 def to_numpy(argument: str, value: Any, limit: int = MAX_POINTS) -> np.ndarray:
-    """An array in the value's own type, which may share the caller's memory.
+    """An array of numbers in the value's own type, which may share the caller's memory.
 
     Floats that NumPy lacks, such as bfloat16, become float32, which holds them exactly. What cannot be a rectangular
     array becomes one object, the exception that says why, for the caller to refuse.
     """
-    check_size(argument, value, limit)
+    count, first = (1, None) if type(value) in _SCALAR_TYPES else _count_and_first(argument, value)
+    check_count(argument, count, limit)
     try:
+        if isinstance(first, str | bytes):  # NumPy would copy each repeat of it
+            raise ValueError("it holds text")
         array = _on_host(argument, value, limit)
     except MetranaValidationError:
         raise

@@ -1,36 +1,42 @@
-"""From any config to attributes."""
+"""Flattening a config, or any nested value, into attributes with paths such as `config/net/width`."""
 
+import contextlib
+import dataclasses
 import json
 import math
 import numbers
 import re
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from argparse import Namespace
+from collections import UserDict, deque
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime
 from decimal import Decimal
 from enum import Enum
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
 
 from metrana.model.attributes import AttributeValue, StoredAttribute, encode_attribute
-from metrana.model.errors import MetranaValidationError, MetranaWarning
+from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_ATTRIBUTE_LENGTH, MAX_ATTRIBUTE_NESTING, MAX_NAME_LENGTH
 from metrana.model.passwords import HIDDEN, names_a_password, without_passwords
+from metrana.model.text import made_storable
 from metrana.write.calls.config_objects import Entries, entries_of, is_plain_mapping
-from metrana.write.calls.validation import check_name, check_text, refuse
+from metrana.write.calls.validation import MAX_CALL_TEXT, check_name, check_text, refuse, warn_caller
 
-MAX_ITEMS = 1_000_000  # in one call; a config that refers to itself many times has no end of them
+MAX_ITEMS = 1_000_000  # in one call: more than any real config, and a few seconds' work
+MAX_TAGS = 10_000  # in one call
 MAX_OBJECT_ITEMS = 10_000  # an object within a config that holds more is not a section of it, but a model or data
 
 _MAX_LIST_ITEMS = MAX_ATTRIBUTE_LENGTH // 3  # as JSON, each takes three characters at least
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _SCALARS = (type(None), int, float, str, datetime)
-_AS_TEXT = object()
-_MAX_LARGE_OBJECTS = 10  # after so many, the rest of a call's objects are not tried
+_NUMBER_TYPES = frozenset({type(None), bool, int, float})
+_CHARACTERS_PER_NUMBER = 20  # of a float in JSON
+_MAX_LARGE_OBJECTS = 10  # each costs MAX_OBJECT_ITEMS to find out, so after so many a call's objects all become text
 
 
 class _TooLargeError(MetranaValidationError):
@@ -44,6 +50,7 @@ def flatten_attributes(value: object, prefix: str = "", *, lenient: bool = False
     """
     flattener = Flattener(lenient=lenient)
     if prefix:
+        _check_expanded_size("value", value)
         flattener.add(prefix, value)
     else:
         flattener.add_entries("", whole_entries("value", value))
@@ -56,14 +63,23 @@ def flatten_config(config: object) -> dict[str, StoredAttribute]:
     return flattener.finish()
 
 
-def whole_entries(argument: str, value: object) -> Entries:
-    """The entries of an argument that must have some."""
+def whole_entries(argument: str, value: object, environments: int | None = None) -> Entries:
+    """The entries of an argument that must have some. A number for each of `environments` counts as one item."""
+    is_container = _parts_of(value) is not None
+    if is_container:
+        _check_expanded_size(argument, value, environments)
     try:
         entries = None if isinstance(value, _SCALARS) else entries_of(value, is_config=True)
     except Exception as error:
         raise MetranaValidationError(f"{argument} cannot be read: {_short(error)}") from error
     if entries is None:
         raise refuse(argument, "a mapping, or an object with named fields such as a dataclass", value)
+    if not is_container:
+        readable = {}
+        for place, (_, fetch) in enumerate(entries):
+            with contextlib.suppress(Exception):  # `Flattener` warns of it
+                readable[place] = fetch()
+        _check_expanded_size(argument, readable, environments)
     return entries
 
 
@@ -72,7 +88,66 @@ def check_tags(tags: object) -> list[str]:
         tags = [tags]
     if not isinstance(tags, Iterable):
         raise refuse("tags", "a string or a list of strings", tags)
-    return [without_passwords(check_name("each of tags", tag))[:MAX_NAME_LENGTH] for tag in tags]
+    if len(given := list(islice(tags, MAX_TAGS + 1))) > MAX_TAGS:
+        raise MetranaValidationError(f"tags has more than {MAX_TAGS:,} tags, which is the limit for one call")
+    return [without_passwords(check_name("each of tags", tag))[:MAX_NAME_LENGTH] for tag in given]
+
+
+def _check_expanded_size(argument: str, value: object, environments: int | None = None) -> None:
+    """Refuse at once what would be too large when flattened.
+
+    A value that repeats a container or a string is small in memory, but flattening would visit every repeat. This
+    visits each container once. It knows Python's own containers; `Flattener` counts the rest as it goes.
+    """
+    sizes: dict[int, tuple[int, int] | None] = {}  # by id; None while a container is being measured
+
+    def measure(item: Any, depth: int) -> tuple[int, int]:
+        """How many items and characters this gives. What is too long by itself is not stored, and gives none."""
+        if isinstance(item, str | bytes):
+            return 1, len(item) if len(item) <= MAX_ATTRIBUTE_LENGTH else 0
+        if is_array(item):
+            size = math.prod(shape := tuple(item.shape))
+            return 1, 0 if shape == (environments,) or size > _MAX_LIST_ITEMS else size * _CHARACTERS_PER_NUMBER
+        if (parts := _parts_of(item)) is None:
+            return 1, 0
+        if depth > MAX_ATTRIBUTE_NESTING or (known := sizes.get(id(item), ())) is None:
+            raise _TooLargeError(f"{argument} holds itself, or is nested more than {MAX_ATTRIBUTE_NESTING} deep")
+        if known:
+            return known
+        sizes[id(item)] = None
+        items, characters = 1 + len(parts), 0
+        if items <= MAX_ITEMS and _NUMBER_TYPES.issuperset(map(type, parts)):
+            items = 1 if is_list(item) and len(parts) == environments else items
+        else:
+            for part in parts:
+                if items > MAX_ITEMS or characters > MAX_CALL_TEXT:
+                    break
+                part_items, part_characters = (1, 0) if type(part) in _NUMBER_TYPES else measure(part, depth + 1)
+                items, characters = items + part_items - 1, characters + part_characters
+        _check_totals(argument, items, characters)
+        sizes[id(item)] = items, characters
+        return items, characters
+
+    measure(value, 0)
+
+
+def _parts_of(value: object) -> Collection[object] | None:
+    if isinstance(value, dict | UserDict):
+        return value.values()
+    if isinstance(value, list | tuple | set | frozenset | deque) and not hasattr(value, "_asdict"):
+        return value if len(value) <= _MAX_LIST_ITEMS else None
+    if isinstance(value, Namespace):
+        return vars(value).values()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return None
+
+
+def _check_totals(what: str, items: int, characters: int) -> None:
+    if items > MAX_ITEMS:
+        raise _TooLargeError(f"{what} holds more than {MAX_ITEMS:,} items, counting each repeat")
+    if characters > MAX_CALL_TEXT:
+        raise _TooLargeError(f"{what} holds more than {MAX_CALL_TEXT:,} characters, counting each repeat")
 
 
 def is_array(value: Any) -> bool:
@@ -88,12 +163,12 @@ def is_list(value: object) -> bool:
 
 
 class Flattener:
-    """Gathers the attributes of one call."""
+    """Gathers the attributes of one call. If `lenient`, an entry that is refused is only left out, with a warning."""
 
     def __init__(self, *, lenient: bool = False) -> None:
         self.found: dict[str, Any] = {}
         self._lenient = lenient
-        self._items, self._most_items = 0, MAX_ITEMS
+        self._items, self._characters, self._most_items = 0, 0, MAX_ITEMS
         self._open_objects: set[int] = set()
         self._objects_left = _MAX_LARGE_OBJECTS
         self._left_out: dict[str, str] = {}
@@ -101,28 +176,30 @@ class Flattener:
     def finish(self) -> dict[str, Any]:
         if self._left_out:
             more = f" (and {len(self._left_out) - 3} more)" if len(self._left_out) > 3 else ""
-            message = f"left out {'; '.join(list(self._left_out.values())[:3])}{more}. The other attributes are stored."
-            warnings.warn(message, MetranaWarning, stacklevel=4)
+            warn_caller(
+                f"left out {'; '.join(list(self._left_out.values())[:3])}{more}. The other attributes are stored."
+            )
         return self.found
 
     def add_entries(self, path: str, entries: Entries, depth: int = 0) -> None:
         for key, fetch in entries:
             name = _text(key)
-            own = f"{path}/{name}" if path else name
+            self._characters += len(name)
+            entry_path = f"{path}/{name}" if path else name
             try:
-                self.add(own, fetch(), depth + 1)
+                self.add(entry_path, fetch(), depth + 1)
             except Exception as error:
-                self._leave_out(own, error)
+                self._leave_out(entry_path, error)
 
     def flattened(self, path: str, value: object, depth: int) -> dict[str, StoredAttribute]:
         """The attributes of one value, apart from the call's."""
-        own = Flattener(lenient=self._lenient)
-        own._left_out = self._left_out
+        apart = Flattener(lenient=self._lenient)
+        apart._left_out = self._left_out
         try:
-            own.add(path, value, depth)
+            apart.add(path, value, depth)
         except Exception as error:
-            own._leave_out(path, error)
-        return own.found
+            apart._leave_out(path, error)
+        return apart.found
 
     def _leave_out(self, path: str, error: Exception) -> None:
         if isinstance(error, _TooLargeError) or (isinstance(error, MetranaValidationError) and not self._lenient):
@@ -130,51 +207,67 @@ class Flattener:
         self._left_out.setdefault(path, f"the attribute {path[:80]!r} ({_short(error)})")
 
     def add(self, path: str, value: object, depth: int = 0) -> None:
-        self._count(path, depth)
+        self._count(path, value, depth)
         if type(value) is StoredAttribute:
             self.found[check_path(path)] = value
             return
         value = _plain(value)
         if not isinstance(value, _SCALARS):
             before = len(self.found)
-            if self._expand(value, partial(self.add_entries, path, depth=depth)) is not _AS_TEXT:
+            is_expanded, value = self._expand(value, partial(self.add_entries, path, depth=depth))
+            if is_expanded:
                 return
             while len(self.found) > before:  # what an object gave before it proved too large
                 self.found.popitem()
         self.found[check_path(path)] = self._leaf(path, _unless_password(path, value), depth)
 
-    def _expand(self, value: object, use: Callable[[Entries], object]) -> object:
-        """Use a value's entries. `_AS_TEXT` where its text must do: it has none, or too many, or holds itself."""
+    def _expand(self, value: object, use: Callable[[Entries], object]) -> tuple[bool, object]:
+        """Use a value's entries, and return True with the result. Or else False, with what to store as one leaf.
+
+        That is the value itself if it has no entries. If it has too many, or holds itself, it is the name of its
+        class, since its own text would spell them all out.
+        """
         if is_plain_mapping(value):
-            return use(entries_of(value) or [])
+            return True, use(entries_of(value) or [])
+        try:
+            entries = entries_of(value)
+        except Exception:
+            entries = None
+        if not entries:
+            return False, value
+        outline = _ADDRESS.sub("", object.__repr__(value))
         if id(value) in self._open_objects or not self._objects_left:
-            return _AS_TEXT
+            return False, outline
         is_outermost = not self._open_objects
         if is_outermost:
             self._most_items = min(self._items + MAX_OBJECT_ITEMS, MAX_ITEMS)
         self._open_objects.add(id(value))
         lenient, self._lenient = self._lenient, True
         try:
-            return use(entries) if (entries := entries_of(value)) else _AS_TEXT
+            return True, use(entries)
         except _TooLargeError:
-            if not is_outermost:
+            if not is_outermost or self._characters > MAX_CALL_TEXT:
                 raise
             self._objects_left -= 1
-            return _AS_TEXT
+            return False, outline
         except Exception:
-            return _AS_TEXT
+            return False, value
         finally:
             self._open_objects.remove(id(value))
             self._lenient = lenient
             if is_outermost:
                 self._most_items = MAX_ITEMS
 
-    def _count(self, path: str, depth: int) -> None:
+    def _count(self, path: str, value: object, depth: int) -> None:
         self._items += 1
+        if isinstance(value, str | bytes) and len(value) <= MAX_ATTRIBUTE_LENGTH:
+            self._characters += len(value)
         if depth > MAX_ATTRIBUTE_NESTING:
             raise _TooLargeError(f"the attribute {path[:80]!r} is nested more than {MAX_ATTRIBUTE_NESTING} deep")
         if self._items > self._most_items:
             raise _TooLargeError(f"the attributes hold more than {MAX_ITEMS:,} items, at {path[:80]!r}")
+        if self._characters > MAX_CALL_TEXT:
+            raise _TooLargeError(f"the attributes hold more than {MAX_CALL_TEXT:,} characters, at {path[:80]!r}")
 
     def _leaf(self, path: str, value: Any, depth: int) -> StoredAttribute:
         leaf: AttributeValue | None
@@ -199,7 +292,7 @@ class Flattener:
         return stored
 
     def _json(self, path: str, value: Any, depth: int) -> Any:
-        self._count(path, depth)
+        self._count(path, value, depth)
         value = _plain(value)
         if value is None or isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1000):
             return value
@@ -211,8 +304,8 @@ class Flattener:
             named = ((_text(key), fetch()) for key, fetch in entries)
             return {name: self._json(path, _unless_password(name, item), depth + 1) for name, item in named}
 
-        expanded = _AS_TEXT if isinstance(value, _SCALARS) else self._expand(value, as_object)
-        return _text(value) if expanded is _AS_TEXT else expanded
+        is_expanded, result = (False, value) if isinstance(value, _SCALARS) else self._expand(value, as_object)
+        return result if is_expanded else _text(result)
 
 
 def check_path(path: str) -> str:
@@ -264,7 +357,7 @@ def _text(value: object) -> str:
             text = _ADDRESS.sub("", str(value))
         except Exception:
             text = f"<{type(value).__qualname__}>"
-    return _UNSTORABLE.sub("\ufffd", without_passwords(text[:MAX_ATTRIBUTE_LENGTH]))[:MAX_ATTRIBUTE_LENGTH]
+    return made_storable(without_passwords(text[:MAX_ATTRIBUTE_LENGTH]))[:MAX_ATTRIBUTE_LENGTH]
 
 
 def _short(error: Exception) -> str:
