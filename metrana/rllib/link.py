@@ -12,6 +12,7 @@ from metrana.rllib.relay import call, relayed, start_relay
 from metrana.rllib.resuming import RunRequest
 from metrana.store.location import StoreLocation
 from metrana.write.control import control_of
+from metrana.write.handle import pickle_with_password
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class OpenRun:
 
     def _take(self, run: metrana.Run | bytes) -> None:
         self._token = uuid.uuid4().hex
-        self._handle = run if isinstance(run, bytes) else pickle.dumps(run)
+        self._handle = run if isinstance(run, bytes) else pickle_with_password(run)
         self.run = relayed(run, self._relay) if isinstance(run, bytes) else run
 
     def _start_relay(self) -> Any:

@@ -8,8 +8,8 @@ import metrana
 from metrana.model.errors import MetranaRunAlreadyExistsError, MetranaValidationError
 from metrana.rllib.trials import Trial
 from metrana.store.location import StoreLocation
+from metrana.store.lookup import RunState, find_run
 from metrana.write.control import control_of
-from metrana.write.lifecycle.lookup import RunState, find_run
 
 
 @dataclass(frozen=True)

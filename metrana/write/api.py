@@ -17,7 +17,7 @@ from metrana.write.calls import validation
 from metrana.write.calls.attribute_calls import change_tags, log_run_attributes
 from metrana.write.calls.flattening import check_tags, flatten_config
 from metrana.write.calls.validation import check_name
-from metrana.write.lifecycle.opening import RunRequest, open_run
+from metrana.write.lifecycle.opening import Rewind, RunRequest, check_rewind_step, open_run
 from metrana.write.run import Run
 
 _P = ParamSpec("_P")
@@ -54,7 +54,8 @@ def init(
         description: Any text about the run.
         config: Stored as run attributes under `config/`.
         rewind_to_rl_step: Resume from a checkpoint. What was logged after this RL step moves to the sibling run
-            `<name>.rewound-<n>`. It implies `resume_strategy="allow"`.
+            `<name>.rewound-<n>`. -1 keeps no point. The ranks of one job may each pass it, and share one rewind. It
+            implies `resume_strategy="allow"`.
         disabled: Make every call do nothing, as `$METRANA_DISABLED` does.
         keep: Which episodes keep their traces: `"all"`, or a `Keep`. By default all of the first 100 MB, and then about
             one episode in a hundred.
@@ -76,7 +77,7 @@ def init(
         run_name = f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
     if disabled or os.environ.get("METRANA_DISABLED", "").strip().lower() not in ("", "0", "false", "no"):
         return _remember(Run(run_name))
-    if resume_strategy not in ("never", "allow"):
+    if not isinstance(resume_strategy, str) or resume_strategy not in ("never", "allow"):
         raise validation.refuse("resume_strategy", "'never' or 'allow'", resume_strategy)
     request = RunRequest(
         check_name("run_name", run_name, MAX_RUN_NAME_LENGTH),
@@ -87,7 +88,7 @@ def init(
         if description is None
         else without_passwords(validation.check_text("description", description, MAX_ATTRIBUTE_LENGTH)),
         resume_strategy == "allow" or rewind_to_rl_step is not None,
-        None if rewind_to_rl_step is None else validation.as_position("rewind_to_rl_step", rewind_to_rl_step),
+        None if rewind_to_rl_step is None else Rewind(check_rewind_step(rewind_to_rl_step), may_share=True),
         as_keep(keep),
     )
     attributes = {} if config is None else flatten_config(config)

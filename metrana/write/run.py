@@ -39,8 +39,8 @@ class Run:
     """An open run, from `metrana.init`. It is a context manager, safe across threads, and pickles to a handle.
 
     Values may be numbers, bools, or NumPy, torch or JAX arrays, and are copied. Bad input raises
-    `MetranaValidationError`, and none of that call is stored. In a mapping of values, though, an entry that is no
-    number is only left out, with a warning.
+    `MetranaValidationError`, and none of that call is stored. In a mapping of values, though, an entry that
+    cannot be stored is only left out, with a warning.
 
     Examples:
         >>> with metrana.init("ppo-1") as run:
@@ -92,12 +92,14 @@ class Run:
 
         Args:
             metric_name: A name, or a mapping of names to values. A nested mapping gives names such as `train/loss`.
+                In a mapping, an array beside a scalar gives the series `std/0`, `std/1` and so on, and text becomes a
+                run attribute.
             value: A number, or a 1-D array that holds the values of several steps.
             scale: Only `ML_STEP`, the default.
             step: The step of each value, or of the first of consecutive ones. By default the series' highest + 1.
             labels: What sets this series apart from others of its name, such as `{"policy": "red"}`.
             evaluation: True for evaluation, which queries leave out unless asked.
-            timestamp: A datetime, or milliseconds since 1970. The default is now.
+            timestamp: A datetime, or seconds or milliseconds since 1970. The default is now.
 
         Examples:
             >>> with metrana.init("ppo-1") as run:
@@ -105,7 +107,7 @@ class Run:
             ...     run.get_last_step("train/loss")
             7
         """
-        if writer := self._control.writer or self._control.active():
+        if writer := self._control.points_writer or self._control.for_points():
             if scale is not None and (call := _CALL_FOR_SCALE.get(check_scale(scale))):
                 raise MetranaValidationError(f"log takes only scale ML_STEP; use {call} for {check_scale(scale)}")
             writer.log(log_run_points, metric_name, value, step, labels, evaluation, timestamp, False)
@@ -131,7 +133,7 @@ class Run:
             episode: One for all, or one for each id. By default this series' highest in that environment + 1.
             env_id: An id, or a list of M ids. The integer 3 is the id `"3"`. The default is `"default"`.
             labels: What sets this series apart from others of its name, such as `{"agent": "red"}`.
-            timestamp: A datetime, or milliseconds since 1970. The default is now.
+            timestamp: A datetime, or seconds or milliseconds since 1970. The default is now.
 
         Examples:
             >>> with metrana.init("ppo-1") as run:
@@ -139,7 +141,7 @@ class Run:
             ...     run.get_env_last_rl_step_and_episode("b")
             (0, 6)
         """
-        if writer := self._control.writer or self._control.active():
+        if writer := self._control.points_writer or self._control.for_points():
             writer.log(log_episodes, metric_name, value, rl_step, evaluation, episode, env_id, labels, timestamp)
 
     def log_rl_environment_step(
@@ -170,7 +172,7 @@ class Run:
             auto_start_from_one: Count each episode's steps from 1.
             env_id: An id, or a list of M ids. The integer 3 is the id `"3"`. The default is `"default"`.
             labels: What sets this series apart from others of its name, such as `{"agent": "red"}`.
-            timestamp: A datetime, or milliseconds since 1970. The default is now.
+            timestamp: A datetime, or seconds or milliseconds since 1970. The default is now.
 
         Examples:
             >>> with metrana.init("ppo-1") as run:
@@ -179,7 +181,7 @@ class Run:
             ...     run.get_last_step("speed", "ENVIRONMENT_STEP")
             127
         """
-        if writer := self._control.writer or self._control.active():
+        if writer := self._control.points_writer or self._control.for_points():
             first = 1 if auto_start_from_one else 0
             writer.log(
                 log_steps,
@@ -248,7 +250,7 @@ class Run:
             >>> episode.results["episode_reward"], episode.traces["action"].shape
             (3.0, (3, 3))
         """
-        if self._control.active():
+        if self._control.for_points():
             rollout = checked_rollout(
                 rewards,
                 terminated,
@@ -564,6 +566,7 @@ class Run:
         self._control.end(error=error)
 
     def _placing(self, *arguments: object) -> Placing:
+        self._control.for_points()
         placing = Placing(*arguments)
         if placing.episode is None:  # the latest step may still wait in an integration's backlog
             self._control.collect()

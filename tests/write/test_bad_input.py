@@ -115,7 +115,7 @@ def test_a_refused_call_names_its_cause_and_stores_nothing(file):
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"run_name": ""}, {"resume_strategy": "must"}, {"rewind_to_rl_step": -1}, {"config": 3}, {"tags": [None]}],
+    [{"run_name": ""}, {"resume_strategy": "must"}, {"rewind_to_rl_step": -2}, {"config": 3}, {"tags": [None]}],
     ids=lambda arguments: next(iter(arguments)),
 )
 def test_a_refused_init_creates_nothing(file, arguments):

@@ -8,7 +8,7 @@ import pytest
 
 import metrana
 from metrana.store.location import StoreLocation
-from metrana.write.lifecycle.lookup import find_run
+from metrana.store.lookup import find_run
 from tests.write.stored import Stored, run_names
 
 SKEWS = pytest.mark.parametrize("seconds", [-3600, 3600], ids=["behind", "ahead"])

@@ -8,8 +8,8 @@ import pytest
 
 import metrana
 from metrana.store.location import StoreLocation
+from metrana.store.lookup import find_run
 from metrana.write.control import control_of
-from metrana.write.lifecycle.lookup import find_run
 from tests.support.parts import missing_part
 from tests.write.processes import run_script
 from tests.write.stored import Stored, run_names

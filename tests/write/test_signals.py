@@ -100,6 +100,25 @@ def test_ignored_signals_and_handlers_in_c_are_left_alone(file):
     assert finish(started(fresh, survive, file)) == 0
 
 
+def take_a_free_signal(store, after_points):
+    saved = []
+    with metrana.init("run", store=store, config={"lr": 0.1}) as run:
+        run.log_env_attributes("a", {"mass": 1})
+        assert signal.getsignal(signal.SIGUSR1) is signal.getsignal(signal.SIGUSR2) is signal.SIG_DFL
+        if after_points:
+            run.log("loss", 1)
+        if signal.getsignal(signal.SIGUSR1) in (None, signal.SIG_DFL):  # as Lightning asks
+            signal.signal(signal.SIGUSR1, lambda *_: saved.append("checkpoint"))
+        run.log("loss", 2)
+        signal.raise_signal(signal.SIGUSR1)
+    assert saved == ["checkpoint"] and signal.getsignal(signal.SIGUSR2) is signal.SIG_DFL
+
+
+@pytest.mark.parametrize("after_points", [False, True])
+def test_a_library_that_takes_only_a_free_signal_gets_it(file, after_points):
+    assert finish(started(fresh, take_a_free_signal, file, after_points)) == 0
+
+
 def catch_only_sigterm(store):
     os.environ["METRANA_SIGNALS"] = "term"
     begin(store)

@@ -1,6 +1,7 @@
 """Moving what a run logged after an RL step to a sibling run. Each kind of record moves its own."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -11,7 +12,7 @@ from metrana.store.records.batch import KINDS, finish_writing
 from metrana.store.records.contexts import RewindContext
 from metrana.store.runs.rows import RunRow, latest_rl_step, select_run, update_run
 from metrana.store.runs.siblings import create_sibling
-from metrana.store.tables import environments, rewinds, runs, series, streams
+from metrana.store.tables import environments, rewinds, run_points, runs, series, streams
 
 
 def rewind(connection: sa.Connection, run: RunRow, rl_step: int) -> RunRow:
@@ -39,6 +40,22 @@ def any_has_gone_further(
     named = database_of(connection).dialect.among_texts(environments.c.name, environment_names)
     further = sa.exists().where(environments.c.run_id == run.id, named, environments.c.latest_rl_step > rl_step)
     return bool(connection.scalar(sa.select(further)))
+
+
+class LaterData(NamedTuple):
+    environments: frozenset[str]
+    run_series: frozenset[str]  # their digests
+
+
+def find_later_data(connection: sa.Connection, run_id: int, rl_step: int) -> LaterData | None:
+    """Where the run has points after this RL step. None if a rewind to it would move nothing at all."""
+    later = environments.c.run_id == run_id, environments.c.latest_rl_step > rl_step
+    names = frozenset(connection.scalars(sa.select(environments.c.name).where(*later)))
+    if not names and not any(kind.has_gone_further(connection, run_id, rl_step) for kind in KINDS):
+        return None
+    has_later_point = sa.exists().where(run_points.c.series_id == series.c.id, run_points.c.rl_step > rl_step)
+    digests = connection.scalars(sa.select(series.c.digest).where(series.c.run_id == run_id, has_later_point))
+    return LaterData(names, frozenset(digests))
 
 
 def rewound_sibling(connection: sa.Connection, run: RunRow, number: int) -> RunRow:

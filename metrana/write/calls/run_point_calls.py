@@ -83,7 +83,7 @@ def log_run_points(
         named = _without_matrices(split_vectors(named))
         is_scalars = _are_scalars(values := [given for _, given in named])
     attributes = _text_attributes(texts, checked_labels) if texts else None
-    series = _series_named(calls, [name for name, _ in named], checked_labels)
+    series = _series_named(calls, [name for name, _ in named], checked_labels, to_write=True)
     if steps is None:
         _read_highest_points(calls, series)
     if is_scalars and isinstance(times, int) and not isinstance(steps, np.ndarray):
@@ -201,7 +201,7 @@ def _text_attributes(texts: dict[str, str], labels: CheckedLabels) -> dict[str, 
 
 def last_point(calls: Calls, metric_name: object, labels: object) -> tuple[int | None, float | None]:
     """A series' highest step and its value, stored or not yet."""
-    (series,) = _series_named(calls, [metric_name], check_labels(labels))
+    (series,) = _series_named(calls, [metric_name], check_labels(labels), to_write=False)
     series.has_read_store = False  # another writer may have gone further since
     _read_highest_points(calls, [series])
     return None if series.step < 0 else series.step, series.value
@@ -215,12 +215,14 @@ def _read_highest_points(calls: Calls, series: list[RunSeries]) -> None:
                 one.step, one.value = point
 
 
-def _series_named(calls: Calls, names: list[Any], labels: CheckedLabels) -> list[RunSeries]:
+def _series_named(calls: Calls, names: list[Any], labels: CheckedLabels, *, to_write: bool) -> list[RunSeries]:
     by_name = calls.memory(_SeriesByName).by_labels[labels]
     try:
         return [by_name[name] for name in names]
     except (KeyError, TypeError):
         checked = [check_name("metric_name", name) for name in names]
+    if to_write:
+        calls.past.before_run_points([SeriesIdentity(name, Scale.ML_STEP, labels) for name in checked])
     for name in checked:
         if name not in by_name:
             identity = SeriesIdentity(name, Scale.ML_STEP, labels)

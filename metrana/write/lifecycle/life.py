@@ -3,16 +3,16 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from metrana.model.errors import MetranaNotInitializedError, MetranaStoreError
 from metrana.model.keep import Keep
 from metrana.store.databases.network import is_on_network
 from metrana.store.location import StoreLocation
-from metrana.write.calls.validation import as_position, refuse
+from metrana.write.calls.validation import check_environments, refuse
 from metrana.write.handle import Handle, identify_file
 from metrana.write.lifecycle import shutdown
-from metrana.write.lifecycle.opening import resume_run
+from metrana.write.lifecycle.opening import Rewind, check_rewind_step, resume_run
 from metrana.write.sending.backlogs import Backlog
 from metrana.write.sending.relay import Transport
 from metrana.write.sending.store_clock import StoreClock
@@ -26,6 +26,7 @@ class RunLife:
 
     def __init__(self, handle: Handle | None, writer: Writer | None) -> None:
         self.writer = writer
+        self.points_writer: Writer | None = None  # the writer, once `for_points` has nothing left to do
         self.disabled = handle is None
         self._opened_as = handle
         self._transport: Transport | None = None
@@ -68,6 +69,14 @@ class RunLife:
                 self.writer = self._join(self.handle)
         return self.writer
 
+    def for_points(self) -> Writer | None:
+        """`active`, for a call that logs points. From here on there is something to lose, so all signals are caught."""
+        if self.points_writer is not None:
+            return self.points_writer
+        if (writer := self.active()) is not None and not writer.closed and shutdown.expect_points():
+            self.points_writer = writer
+        return writer
+
     def secure(self) -> None:
         """Return once everything logged is committed or spooled. An outage neither raises nor is waited out."""
         if self.writer is not None and not self.writer.closed:
@@ -108,14 +117,24 @@ class RunLife:
     def reopen(self, rewind_to_rl_step: int | None = None) -> None:
         """Continue the run, closed or not, as a new writer that has a say in its status.
 
-        A rewind fences off every other writer that has begun, so give other processes a new handle.
+        After a rewind, what the run's other writers log past that step goes to the sibling, so give other processes a
+        new handle. A rewind to -1 keeps no point.
         """
-        if self.disabled:
-            return
-        rewind = None if rewind_to_rl_step is None else as_position("rewind_to_rl_step", rewind_to_rl_step)
+        if not self.disabled:
+            self._reopen(None if rewind_to_rl_step is None else Rewind(check_rewind_step(rewind_to_rl_step)))
+
+    def rewind_with_other_ranks(self, rl_step: int, env_ids: Collection[str]) -> None:
+        """As `reopen`, for each rank of a job to call with its own environments, before it logs their steps.
+
+        The run is rewound once for all of them.
+        """
+        if not self.disabled:
+            self._reopen(Rewind(check_rewind_step(rl_step), may_share=True, environments=check_environments(env_ids)))
+
+    def _reopen(self, rewind: Rewind | None) -> None:
         with self._starting:
             self.close()
-            self.writer = resume_run(self.location, self.uid, rewind, self.keep)
+            self.writer, self.points_writer = resume_run(self.location, self.uid, rewind, self.keep), None
             self.writer.backlogs, self._closed = self._backlogs, False
 
     def relay_through(self, transport: Transport) -> None:
@@ -146,7 +165,7 @@ class RunLife:
 
 
 def check_final_status(status: object) -> None:
-    if status not in ("finished", "failed", "interrupted"):
+    if not isinstance(status, str) or status not in ("finished", "failed", "interrupted"):
         raise refuse("status", "'finished', 'failed' or 'interrupted'", status)
 
 
@@ -159,7 +178,7 @@ def _leave_writers_to_parent() -> None:
     for life in list(_lives):
         if life.writer is not None:
             life._opened_as, life._closed, life.writer = life.writer.handle, life.closed, None
-        life._backlogs, life._starting = [], threading.RLock()
+        life.points_writer, life._backlogs, life._starting = None, [], threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -48,7 +48,7 @@ def watch(writer: Writer) -> None:
         _writers.pop(ended, None)
         _last_calls.pop(ended, None)
     _writers[writer] = getattr(sys, "last_value", None)
-    signals.catch(_on_signal)
+    signals.catch(_on_signal, user_signals=False)
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is not None and multiprocessing.parent_process() is not None:
         # Such a child ends without running `atexit`.
@@ -57,10 +57,16 @@ def watch(writer: Writer) -> None:
         Finalize(None, _close_all, exitpriority=-100)
 
 
+def expect_points() -> bool:
+    """Catch SIGUSR1 and SIGUSR2 too, which until now were left free for the trainer. False if this thread cannot."""
+    signals.catch(_on_signal, user_signals=True)
+    return signals.can_catch()
+
+
 def unwatch(writer: Writer) -> None:
     _writers.pop(writer, None)
     if not _writers:
-        signals.release(_on_signal)
+        signals.release()
 
 
 def before_close(writer: Writer, callback: Callable[[], object]) -> None:
@@ -83,7 +89,7 @@ def open_writers() -> list[Writer]:
 def _on_signal(number: int, frame: FrameType | None) -> None:
     global _in_handler
     # If another handler called this one, whether the process ends is for it to say.
-    ours, previous = signal.getsignal(number) is _on_signal, signals.previous_handler(number)
+    ours, previous = signals.is_ours(number), signals.previous_handler(number)
     if ours and _postponed(number):
         return
     dying, deadline, writers = ours and previous is None, time.monotonic() + _SIGNAL_SECS, list(_writers)

@@ -118,6 +118,8 @@ class Outbox:
         if self.failure is None:
             self.failing_since = began or now
         self.failure = cause_of(error)
+        if "no password supplied" in self.failure:
+            self.failure += ". A pickled run holds no password: set METRANA_URL or PGPASSWORD for this process"
         self._retry_at = now + min((now - self.failing_since) / 4, _LONGEST_PAUSE_SECS)
         if not self._has_moved():
             self.gone |= isinstance(error, RunGoneError)

@@ -1,19 +1,44 @@
 """Reading where a run stands, for a writer that is not its first."""
 
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from metrana.model.errors import MetranaStoreError
-from metrana.model.series import SeriesIdentity
+from metrana.model.series import TOTAL_ENV_STEPS, SeriesIdentity
 from metrana.store.names import identity_to_json
 from metrana.write.sending.flusher import Flusher
 from metrana.write.sending.link import Link
 from metrana.write.sending.outbox import Outbox, warn
 
-OUTAGE_PATIENCE_SECS = 30.0  # how long into an outage a caller that needs the store keeps waiting
+OUTAGE_PATIENCE_SECS = 30.0  # how long into an outage a call waits: a server's restart is ridden out, but no more
+_RETRY_SECS = 0.25
 
-Positions = dict[str, Sequence[int]]  # by environment: the episode, env step and RL step of a stream's last point
+Positions = dict[str, Sequence[int]]  # by environment: the episode, env step and RL step of a series' last point
+
+
+class PendingRewind(NamedTuple):
+    """A rewind that was left undone, because a live writer had made the same one and was taken for another rank.
+
+    That writer has points after the RL step in these environments and run-level series. If this writer begins with
+    one of them, the other is an earlier attempt at the same work, and the rewind is needed after all.
+    """
+
+    environments: frozenset[str]
+    run_series: frozenset[str]  # their digests
+    settle: Callable[[bool], None]  # to be called once, with whether the rewind is needed
+
+
+@dataclass
+class _StoredSeries:
+    """An RL series as the store had it when this writer first asked."""
+
+    episodic: bool | None
+    positions: Positions  # each is removed once it has been handed over
+    contested: set[str]  # the environments in which another live writer has logged it
+    has_rivals: bool  # whether any other writer had yet to close
+    version: int  # by which the store tells whether the positions may have changed since
 
 
 class Resumption:
@@ -21,15 +46,16 @@ class Resumption:
 
     def __init__(self, run: str, writer: str, link: Link, outbox: Outbox, flusher: Flusher) -> None:
         self.shared = False  # the run has, or has had, another writer
-        self.handed_out = False  # it may have: this writer's run was pickled, or its process forked
+        self.handed_out = False  # it may have one: this writer's run was pickled, or its process forked
         # By digest, the run's series when this writer began, with each run-level one's last point. None if unknown.
         self.series_at_start: dict[str, list[Any] | None] | None = {}
+        self.pending_rewind: PendingRewind | None = None
         self._run = run
         self._writer = writer
         self._link = link
         self._outbox = outbox
         self._flusher = flusher
-        self._series: dict[SeriesIdentity, dict[str, Any]] = {}  # what `read_positions` answered
+        self._series: dict[SeriesIdentity, _StoredSeries] = {}
         self._environments: dict[str, list[int]] | None = None
         self._asked_about: set[str] = set()
         self._warned = False
@@ -41,27 +67,26 @@ class Resumption:
         """
         if not (self.shared or self.handed_out):
             return None, {}
-        if (stored := self._series.get(identity)) is None:
-            existed = self.series_at_start is None or identity.digest in self.series_at_start
-            if (stored := self._read_positions(identity, needed=numbering and existed)) is None:
-                return None, {}
-            stored["contested"] = set(stored["contested"])
-            self._series[identity], contested = stored, stored["rivals"]
+        self._decide_rewind(names, (), is_writing=True)
+        if (stored := self._series.get(identity)) is not None:
+            is_contested = not stored.contested.isdisjoint(names)
         else:
-            contested = not stored["contested"].isdisjoint(names)
-        positions = stored["positions"]
-        if contested:
-            about = {"writer": self._writer, "series": identity_to_json(identity), "names": names}
-            if taken := self._ask("take_streams", needed=False, version=stored["version"], **about):
-                stored["episodic"] = taken.get("episodic", stored["episodic"])
-                positions.update(taken.get("positions", ()))
-                if not taken["rivals"]:
-                    stored["contested"].clear()
-        found = list(filter(positions.__contains__, names))
-        return stored["episodic"], dict(zip(found, map(positions.pop, found), strict=True))
+            existed = self.series_at_start is None or identity.digest in self.series_at_start
+            if (stored := self._read_series(identity, needed=numbering and existed)) is None:
+                return None, {}
+            self._series[identity], is_contested = stored, stored.has_rivals
+        if is_contested:
+            self._take_over(identity, stored, names)
+        known = list(filter(stored.positions.__contains__, names))
+        return stored.episodic, dict(zip(known, map(stored.positions.pop, known), strict=True))
+
+    def before_run_points(self, identities: list[SeriesIdentity]) -> None:
+        """Call this before the writer's first point in these run-level series."""
+        self._decide_rewind((), identities, is_writing=True)
 
     def last_points(self, identities: list[SeriesIdentity]) -> list[tuple[int, float] | None]:
         """Each run-level series' highest stored step, with its value."""
+        self._decide_rewind((), identities, is_writing=False)
         known = self.series_at_start
         points = self._ask("read_last_points", needed=known is None, series=list(map(identity_to_json, identities)))
         if points is None:
@@ -74,32 +99,66 @@ class Resumption:
         return [None if point is None else (point[0], point[1]) for point in points]
 
     def positions(self, identity: SeriesIdentity) -> list[list[int]]:
-        answer = self._require(self._read_positions(identity, needed=True))
-        return list(map(list, answer["positions"].values())) if answer else []
+        """Where an RL series stands in each of the run's environments."""
+        if self.pending_rewind is not None:
+            self._decide_rewind(self.pending_rewind.environments, (), is_writing=False)
+        stored = self._read_series(identity, needed=True)
+        self._refuse_if_unanswered(stored)
+        return [] if stored is None else list(map(list, stored.positions.values()))
 
     def environment(self, name: str) -> list[int]:
         """Its stored RL step and episode, -1 for none. One reading serves until some environment is asked for again."""
+        self._decide_rewind((name,), (), is_writing=False)
         if self._environments is None or name in self._asked_about:
-            self._environments = self._require(self._ask("read_environments", needed=True))
+            self._environments = self._ask("read_environments", needed=True)
+            self._refuse_if_unanswered(self._environments)
             self._asked_about.clear()
+        if self._environments is None:
+            return [-1, -1]
         self._asked_about.add(name)
-        return (self._environments or {}).get(name, [-1, -1])
+        return self._environments.get(name, [-1, -1])
 
-    def _require(self, answer: Any) -> Any:
+    def _decide_rewind(self, names: Iterable[str], series: Iterable[SeriesIdentity], *, is_writing: bool) -> None:
+        """The first points that this writer logs decide for good, since a later rewind would take real progress."""
+        if (pending := self.pending_rewind) is None:
+            return
+        # Every rank reads the count of steps, so it does not tell whose the later points are.
+        digests = [identity.digest for identity in series if identity.metric != TOTAL_ENV_STEPS]
+        is_needed = not (pending.environments.isdisjoint(names) and pending.run_series.isdisjoint(digests))
+        if is_needed or (is_writing and (names or digests)):
+            pending.settle(is_needed)
+            self.pending_rewind = self._environments = None
+
+    def _read_series(self, identity: SeriesIdentity, *, needed: bool) -> _StoredSeries | None:
+        answer = self._ask("read_positions", needed=needed, writer=self._writer, series=identity_to_json(identity))
+        if answer is None:
+            return None
+        contested = set(answer["contested"])
+        return _StoredSeries(answer["episodic"], answer["positions"], contested, answer["rivals"], answer["version"])
+
+    def _take_over(self, identity: SeriesIdentity, stored: _StoredSeries, names: list[str]) -> None:
+        """Stop other writers from adding to the series in these environments, and learn where they left it."""
+        about = {"writer": self._writer, "series": identity_to_json(identity), "names": names}
+        if answer := self._ask("take_streams", needed=False, version=stored.version, **about):
+            stored.episodic = answer.get("episodic", stored.episodic)
+            stored.positions.update(answer.get("positions", ()))
+            if not answer["rivals"]:
+                stored.contested.clear()
+
+    def _refuse_if_unanswered(self, answer: object) -> None:
         if answer is None and self.shared:
             raise MetranaStoreError(f"cannot read where the run stands: {self._outbox.failure}")
-        return answer
 
-    def _read_positions(self, identity: SeriesIdentity, *, needed: bool) -> Any:
-        return self._ask("read_positions", needed=needed, writer=self._writer, series=identity_to_json(identity))
+    def _ask(self, question: str, *, needed: bool, **arguments: object) -> Any:
+        """The store's answer, as JSON values. None if there is no need to ask, or if the store does not answer.
 
-    def _ask(self, question: str, *, needed: bool, **arguments: Any) -> Any:
-        """None if there is no need to ask, or the store does not answer."""
+        An answer that is `needed` is waited for during an outage.
+        """
         outbox, needed = self._outbox, needed and self.shared
         if not (self.shared or self.handed_out) or (outbox.failure is not None and not needed):
             return None
 
-        def ask() -> Any:
+        def ask() -> object:
             try:
                 return self._link.ask(question, run=self._run, **arguments)
             except Exception as error:
@@ -115,5 +174,5 @@ class Resumption:
                         "follow the stored ones will go to a sibling run."
                     )
                 break
-            time.sleep(0.25)
+            time.sleep(_RETRY_SECS)
         return answer

@@ -19,7 +19,7 @@ class RunState(NamedTuple):
     uid: str
     name: str
     status: str  # "crashed" too
-    latest_rl_step: int | None  # of its environments, and of what a rewind judges its run-level points by
+    latest_rl_step: int | None  # the highest of any point, in an environment or of the run as a whole
     attributes: dict[str, AttributeValue | None]  # those that were asked for
 
 
@@ -57,9 +57,9 @@ def _state(connection: sa.Connection, run: runs.RunRow, paths: list[str]) -> Run
     rows = connection.execute(
         sa.select(run_attributes).where(run_attributes.c.run_id == run.id, run_attributes.c.path.in_(paths))
     )
-    found = {row.path: decode_attribute(row.kind, row.int_value, row.text_value) for row in rows}
+    stored = {row.path: decode_attribute(row.kind, row.int_value, row.text_value) for row in rows}
     silent = run.status == "running" and database_millis(connection) - run.heartbeat_at > CRASHED_AFTER_MILLIS
     latest = max((step for step in steps if step is not None), default=None)
     return RunState(
-        run.uid, run.name, "crashed" if silent else run.status, latest, {path: found.get(path) for path in paths}
+        run.uid, run.name, "crashed" if silent else run.status, latest, {path: stored.get(path) for path in paths}
     )
