@@ -144,6 +144,16 @@ def test_a_series_that_is_always_nan_and_an_earlier_storm_hide_no_origin(file):
     assert (9, 83) in kept(file) and len(kept(file)) < 50
 
 
+def test_the_steps_up_to_a_nan_are_stored_while_its_episode_runs(file):
+    seen = np.array([0, np.nan, 2, 3])
+    with metrana.init("run", store=file, keep=FEW) as run:
+        for rl_step, value in enumerate(seen):
+            run.log_rollout([1], [False], rl_step=rl_step, time_axis=None, traces={"seen": [value]})
+        run.flush()
+        assert same_bits(fetch(file).traces["seen"], seen[:2]) and "stop at step 1" in fetch(file).missing_traces
+    assert same_bits(fetch(file).traces["seen"], seen) and fetch(file).missing_traces is None
+
+
 def test_ended_episodes_take_no_memory_while_their_cohort_fills(file):
     seen = np.ones((100, 1, 25_000), np.float32)
     with metrana.init("run", store=file, keep=Keep(all_until_mb=0, open_mb=12)) as run:

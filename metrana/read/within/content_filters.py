@@ -26,7 +26,7 @@ class PlacedLookup:
     lookup: Callable[..., Expression]
     environment_id: Expression
     episode: Expression
-    environments: sa.Select[Any]  # the ids of all those that the query may ask about
+    environments: sa.Select[tuple[int]]  # the ids of all those that the query may ask about
 
     def __call__(self, *arguments: Any) -> Expression:
         return self.lookup(*arguments)
@@ -187,7 +187,7 @@ def _row_key(row: sa.FromClause) -> Expression:
 
 def _any_row(scope: Scope, row: sa.FromClause, place: PlacedLookup, *tests: Expression) -> Expression:
     kind = [] if scope.evaluation is None else [row.c.evaluation == whole(int(scope.evaluation))]
-    found = sa.exists().where(
+    exists = sa.exists().where(
         row.c.environment_id == place.environment_id, row.c.episode == place.episode, *kind, *tests
     )
-    return found.correlate_except(row)
+    return exists.correlate_except(row)

@@ -1,7 +1,7 @@
 """`fetch_episode`."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from metrana.model.errors import (
     QueryNotFoundError,
     suggest,
 )
+from metrana.model.limits import MAX_POSITION
 from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
 from metrana.model.video import Video
 from metrana.read import checks, listings
@@ -31,7 +32,7 @@ from metrana.store.databases.expressions import whole
 from metrana.store.segments.reading import Found, decode
 from metrana.store.traces import trace_reading
 from metrana.store.traces.trace_packing import DamagedTraceError
-from metrana.store.traces.trace_reading import EpisodeKey, StoredTraces, StoredVideo
+from metrana.store.traces.trace_reading import MAX_FETCHED_BYTES, EpisodeKey, StoredTraces, StoredVideo
 
 _Item = TypeVar("_Item")
 _MOST_NAMED = 3  # cut traces in one message
@@ -82,34 +83,25 @@ class EpisodeReader:
     def attributes(self) -> dict[str, Any]:
         return listings.attributes_at(self._scope, self.key.environment_id, self.key.episode, None)
 
-    def traces(self, wanted: bool | Iterable[str], **limits: Any) -> StoredTraces:
+    def traces(
+        self, wanted: bool | Iterable[str], between: tuple[int, int] | None = None, most_bytes: int = MAX_FETCHED_BYTES
+    ) -> StoredTraces:
         """`wanted` says which have their values read: all, none, or those of some names, with or without labels."""
         key, names = self.key, set() if isinstance(wanted, bool) else set(checks.texts(wanted, "each of traces"))
 
         def is_wanted(name: str) -> bool:
             return wanted is True or name in names or name.partition("{")[0] in names
 
-        stored = trace_reading.read_traces(self._scope.connection, key, is_wanted, **limits)
+        stored = trace_reading.read_traces(
+            self._scope.connection, key, is_wanted, between or (0, MAX_POSITION), most_bytes
+        )
         known = {*stored.fields, *(name.partition("{")[0] for name in stored.fields)}
         for name in sorted(names - known) if known else ():
             self._scope.warn(NoMatchingSeriesWarning, f"the episode has no trace {name!r}.{suggest(name, known)}")
-        if cut := sorted(name for name in stored.cut & stored.fields.keys() if not names or is_wanted(name)):
-            self._tell_of_missing_traces(
-                _cut_message(cut, stored), 'Keep(open_mb=) gives them more; keep="all" cuts none.'
-            )
-        elif not stored.fields and trace_reading.run_has_traces(self._scope.connection, self.run.id, key.evaluation):
-            if self.results():
-                cause = "were not kept, or none was recorded for it. A large run keeps those of only a few episodes."
-            else:
-                cause = "are not in the store. It has no results, and traces are as a rule stored when an episode ends."
-            self._tell_of_missing_traces(
-                f"The episode's traces {cause}", "has(trace) finds the episodes that have them."
-            )
+        if between is None and (missing := self._missing_traces(stored, is_wanted if names else None)):
+            self.missing_traces, advice = missing
+            self._scope.warn(MissingTracesWarning, f"{self.missing_traces} {advice}".rstrip())
         return stored
-
-    def _tell_of_missing_traces(self, message: str, advice: str) -> None:
-        self.missing_traces = message
-        self._scope.warn(MissingTracesWarning, f"{message} {advice}")
 
     def texts(self) -> list[tuple[str, int | None, str]]:
         return trace_reading.read_texts(self._scope.connection, self.key)
@@ -136,6 +128,27 @@ class EpisodeReader:
             evaluation = labels.pop(EVALUATION_LABEL, None) is not None
             listed.append((evaluation, SeriesIdentity.of(*identity[:2], labels), points.take(slice(start, end))))
         return sorted(listed, key=lambda item: item[1].key)
+
+    def _missing_traces(self, stored: StoredTraces, is_wanted: Callable[[str], bool] | None) -> tuple[str, str] | None:
+        """What the reader should know, and what to do about it."""
+        if cut := sorted(filter(is_wanted, stored.cut & stored.fields.keys())):
+            return _cut_message(cut, stored), 'Keep(open_mb=) gives them more; keep="all" cuts none.'
+        if not stored.fields:
+            if not trace_reading.run_has_traces(self._scope.connection, self.run.id, self.key.evaluation):
+                return None
+            if self.results():
+                cause = "were not kept, or none was recorded for it. A large run keeps those of only a few episodes."
+            else:
+                cause = "are not in the store. It has no results, and traces are as a rule stored when an episode ends."
+            return f"The episode's traces {cause}", "has(trace) finds the episodes that have them."
+        first = min(int(steps[0]) for steps in stored.env_steps.values())
+        last = max(int(steps[-1]) for steps in stored.env_steps.values())
+        logged = [points.env_step for points in self.step_points().values()]
+        if not stored.cut and any(steps[0] < first for steps in logged):
+            return f"The episode's traces begin only at step {first}.", ""
+        if not self.results() and any(steps[-1] > last for steps in logged):
+            return f"The episode's traces stop at step {last}. The rest are stored when it ends or its run closes.", ""
+        return None
 
     def _points_at(self, scale: Scale) -> dict[str, Found]:
         kind = self.key.evaluation

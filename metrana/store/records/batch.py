@@ -14,8 +14,7 @@ from metrana.store.records.kind import Records
 from metrana.store.records.run_attributes import Descriptions, RunAttributes, Tags
 from metrana.store.records.run_points import RunPoints
 from metrana.store.records.step_points import StepPoints
-from metrana.store.records.trace_faults import TraceFaults
-from metrana.store.records.trace_parts import ReplacedTraces, TraceParts
+from metrana.store.records.trace_parts import ReplacedTraces, TraceFaults, TraceParts
 
 # In the order in which they are written. Attributes come before points, which may belong to later episodes.
 KINDS: tuple[type[Records], ...] = (

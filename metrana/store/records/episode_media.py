@@ -1,7 +1,7 @@
 """Text and video. The same name in the same place replaces."""
 
 import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -15,7 +15,7 @@ from metrana.store.records.within_episodes import WithinEpisodes, whole_table
 
 _log = logging.getLogger("metrana")
 
-VIDEO_CHUNK_BYTES = 1 << 20
+VIDEO_CHUNK_BYTES = 1 << 20  # in one row: smaller rows make a seek cheaper, and a whole video slower to read
 
 
 class MediaPlace(NamedTuple):
@@ -96,7 +96,7 @@ class Videos(WithinEpisodes[VideoChunk]):
         return cls(chunks)
 
     def write(self, connection: sa.Connection, context: WriteContext) -> None:
-        videos: dict[Any, list[VideoChunk]] = {}
+        videos: dict[tuple[str, int, int, str, int], list[VideoChunk]] = {}
         for chunk in self.rows:
             if not chunk.byte_offset:
                 videos[chunk[:5]] = []

@@ -1,4 +1,4 @@
-"""Traces, in compressed parts."""
+"""The records of traces: their compressed parts, the removal of replaced ones, and their first non-finite values."""
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -182,3 +182,26 @@ def _side(part: TracePart, rl_step: int, *, after: bool) -> list[TracePart]:
         return [part] if (part.rl_step > rl_step) == after else []
     halves = [part._replace(**half._asdict()) for half in split(part.data, rl_step, after=after)]
     return [half._replace(names=~half.names) for half in halves] if part.names < 0 else halves
+
+
+class TraceFault(NamedTuple):
+    """Where a trace of an episode was first NaN or infinite."""
+
+    environment: str
+    episode: int
+    evaluation: int
+    name: str
+    metric: str
+    labels: str
+    env_step: int
+    rl_step: int
+    timestamp: int
+    components: str
+
+
+class TraceFaults(WithinEpisodes[TraceFault]):
+    name = "trace_faults"
+    table = tables.trace_faults
+    parts = (whole_table(name, table, 20_000),)
+    uses = (table.c.environment_id,)
+    row = TraceFault

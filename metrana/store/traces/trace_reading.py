@@ -9,7 +9,6 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.model.errors import Advice, QueryValueError
-from metrana.model.limits import MAX_POSITION
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store import tables
 from metrana.store.databases.bulk import in_batches
@@ -66,9 +65,8 @@ def read_traces(
     connection: sa.Connection,
     key: EpisodeKey,
     wanted: Callable[[str], bool],
-    *,
-    between: tuple[int, int] = (0, MAX_POSITION),
-    most_bytes: int = MAX_FETCHED_BYTES,
+    between: tuple[int, int],
+    most_bytes: int,
 ) -> StoredTraces:
     """The traces at the env steps `between` two, both included."""
     c, stored, size = tables.traces.c, StoredTraces(), 0

@@ -15,7 +15,7 @@ from metrana.model.keep import Keep
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.model.tracker import Steps
 from metrana.store.records.kind import ENTRY_WEIGHT
-from metrana.store.records.trace_faults import TraceFault, TraceFaults
+from metrana.store.records.trace_parts import TraceFault, TraceFaults
 from metrana.store.traces.trace_packing import (
     MAX_LAYOUT_BYTES,
     MAX_RESET_STATE_BYTES,

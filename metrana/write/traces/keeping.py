@@ -26,8 +26,8 @@ _log = logging.getLogger("metrana")
 _CHUNK_OVERHEAD = 1.125  # chunks take up to about this much more memory than they hold
 _AFTER_CUTTING = 0.9  # of the limit: nearer to it, nearly every call would cut again
 _KEEP_ALL_BYTES = 128_000_000  # held when nothing is left out. More would give longer parts, which compress better.
-# Ended episodes that were not chosen wait in this much memory, in case a NaN is logged for one of them afterwards.
-_RECENT_BYTES = 8_000_000
+# A NaN may be logged for an episode after its end. So those of the latest block wait, and this much of earlier ones.
+_RECENT_BYTES = 2_000_000
 _EPISODE_BYTES = 600  # of the Python objects of one episode
 _WORST_OPEN = 3  # running episodes that are kept when an outbreak begins, as many as the ended ones of a cohort
 # Places for the episodes that are running at the close. After a crash they matter most, so they get more than a share.
@@ -83,7 +83,7 @@ class Keeper:
         # These three are empty between blocks.
         self._overtaken: dict[EpisodeId, OpenEpisode] = {}  # their environment has gone on to a later episode
         self._ended: dict[EpisodeId, OpenEpisode] = {}
-        self._new_evidence: list[OpenEpisode] = []
+        self._new_evidence: dict[EpisodeId, OpenEpisode] = {}
         self._ranking_checked, self._warned_of_cut = self._keeps_all, False
 
     def find(self, environment: str, number: int) -> OpenEpisode | None:
@@ -114,7 +114,7 @@ class Keeper:
             is_origin, was_finite = self._outbreaks.begins(cause, moment), episode.non_finite_since is None
             if was_finite:
                 episode.non_finite_since = moment
-            if is_origin and not episode.is_evidence:
+            if is_origin:
                 began_at = began_at or moment
             if (was_finite and self._outbreaks.take_from_reserve()) or is_origin:
                 self._keep_as_evidence(episode)
@@ -152,10 +152,10 @@ class Keeper:
 
     def send(self, calls: Calls) -> None:
         """Bring the store up to date with the choice. One call goes in one batch, so a place is never left empty."""
-        entries = [self._submit(episode, chosen=True).entry() for episode in self._new_evidence]
+        entries = [self._submit(episode, chosen=True).entry() for episode in self._new_evidence.values()]
         if self._ended or self._candidates:
             entries += self._settle_places(calls)
-        self._new_evidence = []
+        self._new_evidence = {}
         if entries:
             calls.add(entries)
 
@@ -222,10 +222,10 @@ class Keeper:
 
     def _keep_as_evidence(self, episode: OpenEpisode) -> None:
         """It is stored as far as it has got, so that neither a kill nor a cut can lose those steps."""
-        if not episode.is_evidence and (self._keep.share or self._keeps_all):
+        if self._keep.share or self._keeps_all:
             episode.is_evidence = True
             if self._candidates.pop(episode.id, None) is None:
-                self._new_evidence.append(episode)
+                self._new_evidence[episode.id] = episode
 
     def _rank(self, outcomes: Sequence[Outcome]) -> None:
         for _, episode, low, high in outcomes:
