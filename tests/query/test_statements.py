@@ -11,6 +11,7 @@ from metrana.query import (
     Episode,
     EpisodeRange,
     QueryClient,
+    QueryValueError,
     RLStep,
     RLStepRange,
     SeriesFilter,
@@ -20,6 +21,9 @@ from metrana.query import (
 )
 from metrana.query.statements import Statements
 from tests.query.agreement import rows_of
+from tests.query.conftest import THOROUGHNESS
+from tests.query.naive.selectors import real_options
+from tests.query.questions import Questions
 
 pytestmark = pytest.mark.filterwarnings("ignore::metrana.model.errors.MetranaWarning")
 
@@ -109,3 +113,42 @@ def test_the_database_lists_the_episodes_that_ended_in_a_range(world):
     expected = rows_of(world.client.fetch_rl_episodes(**arguments))
     for statement in (world.client.sql.episodes(**arguments), world.client.sql.envs(**arguments, per_episode=True)):
         assert rows_of(run_every_way(world.client, statement)) == expected
+
+
+def aggregate_across_episodes(ask):
+    x = {"x_range": ask.any_range(), **ask.bucket_options()} if ask.chance(0.5) else {}
+    return {"series": ask.several(ask.summary, 2), **x, **ask.aggregate_options()}
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("envs", lambda ask: {"at": ask.anchor_or_range(), **ask.table_options("max_environments")}),
+        ("episodes", lambda ask: {"ended_in": ask.range("rl_step"), **ask.table_options("max_episodes")}),
+        ("aggregate", lambda ask: {"series": ask.summary(), "x_range": ask.any_range(), **ask.aggregate_options()}),
+        ("aggregate_episodes", aggregate_across_episodes),
+        ("runs", lambda ask: ask.table_options("max_runs")),
+    ],
+    ids=["envs", "episodes", "aggregate", "aggregate_episodes", "runs"],
+)
+def test_statements_of_random_questions_run_and_give_their_calls_rows(world, name, arguments):
+    """Their last step differs from the calls', so the calls' own tests do not show that a database accepts it."""
+    build = getattr(world.client.sql, name)
+    call, compared = getattr(world.client, build.__doc__.split("`")[1]), 0
+    for number in range(6 * THOROUGHNESS):
+        run = None if name == "runs" else world.runs[number % len(world.runs)]
+        given = real_options(arguments(Questions(f"{world.seed}/{name}/{number}").about(run)))
+        given |= {"run": run.name} if run else {}
+        try:
+            expected = call(**given)
+        except QueryValueError:
+            continue
+        frame = pd.read_sql(build(**given), world.client.engine)
+        assert len(frame) == len(expected), given
+        # Attributes are left out: SQL has no sets, and gives times and booleans as integers.
+        for column in (column for column in expected if column in frame and column not in given.get("attributes", ())):
+            if expected[column].dtype.kind in "if":
+                values = [frame[column].astype(float).tolist(), expected[column].astype(float).tolist()]
+                assert values[0] == pytest.approx(values[1], nan_ok=True), (column, given)
+                compared += len(frame)
+    assert compared
