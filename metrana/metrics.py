@@ -43,14 +43,14 @@ class Metric(ABC):
     """
 
     # For subclasses whose constructor does not call this one.
-    fsm_stages: Sequence[Any] | None = None
+    fsm_stages: Sequence[Hashable] | None = None
     description: str | None = None
 
-    def __class_getitem__(cls, value_type: Any) -> GenericAlias:
+    def __class_getitem__(cls, value_type: object) -> GenericAlias:
         """`Metric[float]` names the type of the values, as in Phantom."""
         return GenericAlias(cls, value_type)
 
-    def __init__(self, fsm_stages: Iterable[Any] | None = None, description: str | None = None) -> None:
+    def __init__(self, fsm_stages: Iterable[Hashable] | None = None, description: str | None = None) -> None:
         if description is not None and not isinstance(description, str):
             raise MetranaValidationError(f"description must be text, not {type(description).__name__}.")
         self.fsm_stages = None if fsm_stages is None else _listed("fsm_stages", fsm_stages)
@@ -84,7 +84,7 @@ class LambdaMetric(Metric):
         extract_fn: Callable[[Any], Any],
         train_reduce_fn: Callable[[Sequence[Any]], Any] | None = None,
         eval_reduce_fn: Callable[[Sequence[Any]], Any] | None = None,
-        fsm_stages: Iterable[Any] | None = None,
+        fsm_stages: Iterable[Hashable] | None = None,
         description: str | None = None,
     ) -> None:
         super().__init__(fsm_stages, description)
@@ -110,7 +110,7 @@ class _ActionMetric(Metric):
         self,
         train_reduce_action: _TrainAction,
         eval_reduce_action: _EvalAction,
-        fsm_stages: Iterable[Any] | None,
+        fsm_stages: Iterable[Hashable] | None,
         description: str | None,
     ) -> None:
         super().__init__(fsm_stages, description)
@@ -151,7 +151,7 @@ class SimpleEnvMetric(_ActionMetric):
         env_property: str,
         train_reduce_action: _TrainAction = "mean",
         eval_reduce_action: _EvalAction = "none",
-        fsm_stages: Iterable[Any] | None = None,
+        fsm_stages: Iterable[Hashable] | None = None,
         description: str | None = None,
     ) -> None:
         super().__init__(train_reduce_action, eval_reduce_action, fsm_stages, description)
@@ -183,7 +183,7 @@ class SimpleAgentMetric(_ActionMetric):
         agent_property: str,
         train_reduce_action: _TrainAction = "mean",
         eval_reduce_action: _EvalAction = "none",
-        fsm_stages: Iterable[Any] | None = None,
+        fsm_stages: Iterable[Hashable] | None = None,
         description: str | None = None,
     ) -> None:
         super().__init__(train_reduce_action, eval_reduce_action, fsm_stages, description)
@@ -217,7 +217,7 @@ class AggregatedAgentMetric(_ActionMetric):
         group_reduce_action: _GroupAction = "mean",
         train_reduce_action: _TrainAction = "mean",
         eval_reduce_action: _EvalAction = "none",
-        fsm_stages: Iterable[Any] | None = None,
+        fsm_stages: Iterable[Hashable] | None = None,
         description: str | None = None,
     ) -> None:
         super().__init__(train_reduce_action, eval_reduce_action, fsm_stages, description)
@@ -250,7 +250,7 @@ def _reduce(action: str, values: Sequence[Any]) -> Any:
         return getattr(np, action)(numbers.astype(np.float64), axis=0)
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def _layers(env: object) -> Iterator[object]:
     """The environment's wrappers from the outside in, then the environment itself."""
     seen = set()
     while env is not None and id(env) not in seen:
@@ -260,7 +260,7 @@ def _layers(env: Any) -> Iterator[Any]:
         env = getattr(env, "unwrapped", None) if inner is None else inner
 
 
-def _env_attribute(env: Any, name: str) -> Any:
+def _env_attribute(env: object, name: str) -> Any:
     # A wrapper's own forwarding comes last: by Gymnasium's version it works, warns or refuses.
     for read in (object.__getattribute__, getattr):
         for layer in _layers(env):
@@ -273,7 +273,7 @@ def _env_attribute(env: Any, name: str) -> Any:
     raise _missing(layers[-1], name, [known for layer in layers for known in dir(layer)])
 
 
-def _agent_values(env: Any, agent_ids: Iterable[Hashable], path: str) -> list[Any]:
+def _agent_values(env: object, agent_ids: Iterable[Hashable], path: str) -> list[Any]:
     agents = _env_attribute(env, "agents")
     return [_follow(_agent(agents, agent_id), path.split(".")) for agent_id in agent_ids]
 
@@ -289,7 +289,7 @@ def _agent(agents: Any, agent_id: Hashable) -> Any:
         raise LookupError(f"There is no agent {agent_id!r} in env.agents, a {type(agents).__name__}.") from None
 
 
-def _follow(value: Any, names: Iterable[str]) -> Any:
+def _follow(value: object, names: Iterable[str]) -> Any:
     for name in names:
         value = _child(value, name)
     return value
@@ -310,7 +310,7 @@ def _child(owner: Any, name: str) -> Any:
     raise _missing(owner, name, map(str, owner) if isinstance(owner, Mapping) else dir(owner))
 
 
-def _missing(owner: Any, name: str, known: Iterable[str]) -> AttributeError:
+def _missing(owner: object, name: str, known: Iterable[str]) -> AttributeError:
     near = _suggest(name, tuple(each for each in known if not each.startswith("_")))
     return AttributeError(f"{type(owner).__name__} has no property {name!r}.{near}")
 

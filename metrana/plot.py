@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from metrana.model.errors import QueryTypeError, QueryValueError
 from metrana.model.extras import needs_extra
@@ -24,6 +25,7 @@ with needs_extra("plot"):
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
+    from matplotlib.typing import ColorType, LineStyleType
 
 __all__ = ["aggregate", "buckets", "comparison", "heatmap", "stacked"]
 
@@ -40,7 +42,7 @@ _WORDS = {"avg": "mean", "iqm": "interquartile mean", "std": "standard deviation
 _COUNT_COLUMNS = ("environments", "episodes", "runs")
 # Legend text, marker, and height as a fraction of the axes.
 _NON_FINITE_MARKS = {"nan": ("NaN", "x", 0.03), "inf": ("+inf", "^", 0.97), "neg_inf": ("-inf", "v", 0.03)}
-_LINE_STYLES = ("--", ":", "-.")
+_LINE_STYLES: tuple[LineStyleType, ...] = ("--", ":", "-.")
 _MAX_LEGEND_LINES = 10  # then the default colours repeat
 _MAX_ROW_LABELS = 32
 _NEUTRAL = "0.35"
@@ -258,16 +260,16 @@ class _Chart:
         self._lines: list[tuple[str, Artist]] = []
         self._symbols: dict[str, Artist] = {}
 
-    def middles(self, labels: Any) -> np.ndarray:
+    def middles(self, labels: ArrayLike) -> np.ndarray:
         """A bucket is labelled by its first position, and drawn half-way to its last."""
         first, grid = np.asarray(labels, dtype=float), self._frame.attrs.get("grid") or {"width": 1, "last": np.inf}
         return (first + np.minimum(first + grid["width"] - 1, grid["last"])) / 2
 
-    def area(self, x: np.ndarray, low: np.ndarray, high: np.ndarray, name: str, color: Any) -> None:
+    def area(self, x: np.ndarray, low: np.ndarray, high: np.ndarray, name: str, color: ColorType) -> None:
         self.ax.fill_between(self.middles(x), low, high, color=color, alpha=0.85, linewidth=0)
         self._symbols[name] = Patch(color=color, alpha=0.85, linewidth=0)
 
-    def line(self, rows: pd.DataFrame, column: str, name: str, color: Any = None) -> Any:
+    def line(self, rows: pd.DataFrame, column: str, name: str, color: ColorType | None = None) -> ColorType:
         """Draw a line, by default in the next colour, and return its colour."""
         values = _floats(rows[column])
         finite = np.pad(np.isfinite(values), 1)
@@ -279,18 +281,24 @@ class _Chart:
         self.mark("neg_inf", rows.index[values == -np.inf], line.get_color())
         return line.get_color()
 
-    def side_line(self, rows: pd.DataFrame, column: str, color: Any, style: Any) -> None:
+    def side_line(self, rows: pd.DataFrame, column: str, color: ColorType, style: LineStyleType) -> None:
         self.ax.plot(self.middles(rows.index), _floats(rows[column]), color=color, linestyle=style, linewidth=1)
         self._symbols[column] = Line2D([], [], color=_NEUTRAL, linestyle=style, linewidth=1)
 
-    def band(self, low: pd.Series, high: pd.Series, color: Any, meaning: str) -> None:
+    def band(self, low: pd.Series, high: pd.Series, color: ColorType, meaning: str) -> None:
         alpha = 0.12 if meaning == "min to max" else 0.22
         self.ax.fill_between(
             self.middles(low.index), _floats(low), _floats(high), color=color, alpha=alpha, linewidth=0
         )
         self._symbols[meaning] = Patch(color=_NEUTRAL, alpha=alpha, linewidth=0)
 
-    def mark(self, kind: str, positions: Any, color: Any, heights: Any = None) -> None:
+    def mark(
+        self,
+        kind: str,
+        positions: np.ndarray | pd.Index | list[int],
+        color: ColorType,
+        heights: np.ndarray | None = None,
+    ) -> None:
         if not len(positions):
             return
         text, marker, height = _NON_FINITE_MARKS[kind]
@@ -357,11 +365,11 @@ def _with_opposite(column: str) -> tuple[str, str | None]:
     return column, "max" if column == "min" else None
 
 
-def _groups(frame: pd.DataFrame) -> Iterator[tuple[tuple[Any, ...], pd.DataFrame]]:
+def _groups(frame: pd.DataFrame) -> Iterator[tuple[tuple[Hashable, ...], pd.DataFrame]]:
     """Each group's key, and its rows indexed by x alone. Environments come in natural order: env-2 before env-10."""
     index = frame.index
     rows = pd.DataFrame(frame.to_numpy(), index=index.get_level_values(-1), columns=frame.columns)
-    members: dict[tuple[Any, ...], list[int]] = {}
+    members: dict[tuple[Hashable, ...], list[int]] = {}
     levels = [index.get_level_values(level) for level in range(index.nlevels - 1)]
     if not levels:
         yield from [((), rows)] if len(rows) else []
@@ -376,7 +384,7 @@ def _groups(frame: pd.DataFrame) -> Iterator[tuple[tuple[Any, ...], pd.DataFrame
         yield key, rows.iloc[numbers]
 
 
-def _group_name(frame: pd.DataFrame, key: tuple[Any, ...], *, bare: bool = False) -> str:
+def _group_name(frame: pd.DataFrame, key: tuple[Hashable, ...], *, bare: bool = False) -> str:
     parts = []
     for level, value in zip(frame.index.names, key, strict=False):
         if isinstance(value, pd.Interval):

@@ -1,7 +1,6 @@
 """The `metrana` command. Commands import what they need when they run, so that `--help` answers at once."""
 
 import warnings
-from typing import Any
 
 import click
 import sqlalchemy as sa
@@ -9,7 +8,6 @@ import sqlalchemy as sa
 import metrana
 from metrana.cli import explaining, managing, moving, reading
 from metrana.cli.replay_command import replay
-from metrana.cli.report_command import report
 from metrana.cli.terminal import harmless_lines
 from metrana.model.errors import MetranaError, MetranaWarning, worded_for
 
@@ -19,7 +17,7 @@ __all__ = ["main"]
 class _Metrana(click.Group):
     """Reports expected failures and warnings as plain messages."""
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         with warnings.catch_warnings():
             warnings.simplefilter("default", MetranaWarning)
             warnings.showwarning = _show_warning
@@ -44,7 +42,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 @click.group(
     "metrana",
     cls=_Metrana,
-    commands=[*reading.COMMANDS, replay, *explaining.COMMANDS, report, *managing.COMMANDS, *moving.COMMANDS],
+    commands=[*reading.COMMANDS, replay, *explaining.COMMANDS, reading.report, *managing.COMMANDS, *moving.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(metrana.__version__, message="metrana %(version)s")

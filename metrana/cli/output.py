@@ -4,7 +4,6 @@ import json
 import math
 import sys
 from datetime import datetime
-from typing import Any
 
 import click
 import numpy as np
@@ -33,7 +32,7 @@ def print_frame(frame: pd.DataFrame, output_format: str) -> None:
         click.echo(f"{len(rows):,} of {total:,} rows. --limit and --skip give the others.", err=True)
 
 
-def _distinct(names: list[Any]) -> list[str]:
+def _distinct(names: list[object]) -> list[str]:
     """An attribute can be named like another column, and a JSON object has room for only one of them."""
     distinct: list[str] = []
     for name in map(str, names):
@@ -43,7 +42,7 @@ def _distinct(names: list[Any]) -> list[str]:
     return distinct
 
 
-def _plain(cell: Any) -> Any:
+def _plain(cell: object) -> object:
     if isinstance(cell, set | frozenset | list | tuple):
         return sorted(cell)
     if pd.isna(cell):
@@ -53,8 +52,8 @@ def _plain(cell: Any) -> Any:
     return cell.item() if isinstance(cell, np.generic) else cell
 
 
-def _print_json(header: list[str], rows: list[tuple[Any, ...]]) -> None:
-    def encodable(cell: Any) -> Any:
+def _print_json(header: list[str], rows: list[tuple[object, ...]]) -> None:
+    def encodable(cell: object) -> object:
         if isinstance(cell, float) and math.isinf(cell):
             return json.dumps(cell)  # as text, since JSON has no such number
         return cell.isoformat() if isinstance(cell, datetime) else cell
@@ -63,10 +62,10 @@ def _print_json(header: list[str], rows: list[tuple[Any, ...]]) -> None:
     click.echo("[" + ",\n ".join(records) + "]")
 
 
-def _print_csv(header: list[str], rows: list[tuple[Any, ...]]) -> None:
+def _print_csv(header: list[str], rows: list[tuple[object, ...]]) -> None:
     on_terminal = sys.stdout.isatty()
 
-    def written(cell: Any) -> Any:
+    def written(cell: object) -> object:
         if isinstance(cell, list):
             cell = json.dumps(cell, ensure_ascii=False)
         if isinstance(cell, datetime):
@@ -78,14 +77,14 @@ def _print_csv(header: list[str], rows: list[tuple[Any, ...]]) -> None:
     sys.stdout.flush()
 
 
-def _print_table(header: list[str], rows: list[tuple[Any, ...]]) -> None:
+def _print_table(header: list[str], rows: list[tuple[object, ...]]) -> None:
     is_numeric = [any(type(cell) in (int, float) for cell in column) for column in zip(header, *rows, strict=True)]
     texts = [[harmless(_shown(cell)) for cell in row] for row in [header, *rows]]
     alignments = ["right" if numeric else "left" for numeric in is_numeric]
     click.echo(tabulate(texts, tablefmt="plain", colalign=alignments, disable_numparse=True))
 
 
-def _shown(cell: Any) -> str:
+def _shown(cell: object) -> str:
     if cell is None:
         return "-"
     if isinstance(cell, float):

@@ -9,10 +9,11 @@ from metrana.read import cautions, curves
 from metrana.read.arguments import Series
 from metrana.read.frames import bucket_frames, line_frames, table_frames
 from metrana.read.frames.point_frames import PointsQuery
+from metrana.read.grid import checked_chart_buckets
 from metrana.read.reader import Reader, issue_warnings
 from metrana.read.scope import Scope
 from metrana.read.selections import Environments
-from metrana.read.sql import aggregate, buckets, envs, episodes, info, table
+from metrana.read.sql import aggregate, envs, episodes, info, point_rows, table
 from metrana.read.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange
 
 
@@ -59,8 +60,8 @@ def step_buckets(
     include_timestamps: bool,
     max_environments: int | None,
 ) -> pd.DataFrame:
-    count, stored = buckets.checked_count(buckets_count), scope.run(run)
-    built = buckets.build(scope, stored, environments, series, at, max_environments)
+    count, stored = checked_chart_buckets(buckets_count), scope.run(run)
+    built = point_rows.episode_or_rl_step(scope, stored, environments, series, at, max_environments)
     frame = bucket_frames.of_environments(scope, built, count, include_timestamps)
     if built.episodes is not None:
         cautions.of_mixed_episodes(scope, stored, built.at)

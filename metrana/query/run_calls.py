@@ -7,12 +7,12 @@ import pandas as pd
 from metrana.read import cautions, run_groups
 from metrana.read.arguments import Aggregations, Series
 from metrana.read.frames import bucket_frames, run_series_frames, table_frames
-from metrana.read.grid import Grid
+from metrana.read.grid import Grid, checked_chart_buckets
 from metrana.read.scope import Scope
 from metrana.read.selections import Runs
 from metrana.read.selectors import SeriesQuery, SeriesSummary, SummaryFunction
-from metrana.read.sql import buckets, table
 from metrana.read.sql import runs as run_sql
+from metrana.read.sql import table
 from metrana.read.sql.run_series import checked_ends, extent
 from metrana.read.timeline import StepRange
 
@@ -47,7 +47,7 @@ def series_buckets(
     include_timestamps: bool,
     max_runs: int | None,
 ) -> pd.DataFrame:
-    count, ends = buckets.checked_count(buckets_count), checked_ends(x_range)
+    count, ends = checked_chart_buckets(buckets_count), checked_ends(x_range)
     chosen = run_sql.select(scope, runs, max_runs)
     matched = run_series_frames.catalog_of(scope, chosen).select(series)
     grid = Grid.over(*extent(scope, matched, *ends), count)

@@ -7,9 +7,10 @@ import sqlalchemy as sa
 
 from metrana.read import checks, curves
 from metrana.read.arguments import Aggregations, AttributeColumns, GroupBy, Series, Summaries, SummaryColumns
+from metrana.read.grid import checked_chart_buckets
 from metrana.read.reader import Reader
 from metrana.read.selections import Environments, Filter, OrderBy
-from metrana.read.sql import aggregate, buckets, envs, episodes, info, table
+from metrana.read.sql import aggregate, envs, episodes, info, point_rows, table
 from metrana.read.sql import runs as run_sql
 from metrana.read.sql.across_episodes import across_episodes
 from metrana.read.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange, XRange, as_range
@@ -108,9 +109,13 @@ class Statements:
         project_name: str | None = None,
     ) -> sa.Select[Any]:
         """The statement of `fetch_rl_env_float_series_buckets`."""
-        buckets.checked_count(buckets_count)
+        checked_chart_buckets(buckets_count)
         return self._reader.statement(
-            lambda scope: buckets.build(scope, scope.run(run), environments, series, at, max_environments).statement,
+            lambda scope: (
+                point_rows.episode_or_rl_step(
+                    scope, scope.run(run), environments, series, at, max_environments
+                ).statement
+            ),
             project_name,
             evaluation,
         )

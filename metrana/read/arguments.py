@@ -62,15 +62,15 @@ def condition(value: object) -> Condition | None:
 
 
 def orderings(value: object) -> list[Ordering]:
-    found: list[Ordering] = []
+    parsed: list[Ordering] = []
     for item in checks.listed(value):
         if isinstance(item, str):
-            found += _parser().parse_ordering(item)
+            parsed += _parser().parse_ordering(item)
         elif isinstance(item, AttrOrderBy | SeriesOrderBy):
-            found.append(item)
+            parsed.append(item)
         else:
             raise checks.wrong_type("order_by", "an AttrOrderBy, a SeriesOrderBy or the text of one", item)
-    return found
+    return parsed
 
 
 def grouping(value: object, is_attribute: Callable[[str], bool]) -> Grouping:

@@ -62,11 +62,11 @@ def _series_among(run_ids: tuple[int, ...], column: str, values: tuple[str, ...]
 
 
 def _read_series(scope: Scope, statement: sa.Select[Any]) -> list[StoredSeries]:
-    found = []
+    stored = []
     for id_, run_id, metric, scale, labels, *rest, sheet_id, slot in scope.rows(statement):
         column = None if sheet_id is None else ResultColumn(sheet_id, slot)
-        found.append(StoredSeries._make((id_, run_id, SeriesIdentity.from_row(metric, scale, labels), *rest, column)))
-    return sorted(found, key=lambda series: (series.identity, series.run_id))
+        stored.append(StoredSeries._make((id_, run_id, SeriesIdentity.from_row(metric, scale, labels), *rest, column)))
+    return sorted(stored, key=lambda series: (series.identity, series.run_id))
 
 
 def result_keys(selected: Iterable[StoredSeries]) -> dict[int, str]:
@@ -99,20 +99,20 @@ class Catalog:
         self._run_ids = tuple(run_ids)
 
     def everything(self) -> list[StoredSeries]:
-        found, kind = self._at(self._scales), self._scope.evaluation
-        return found if kind is None else [series for series in found if series.is_evaluation == kind]
+        stored, kind = self._at(self._scales), self._scope.evaluation
+        return stored if kind is None else [series for series in stored if series.is_evaluation == kind]
 
     def match(self, selector: Selector) -> list[StoredSeries]:
         namesakes = self._named(selector.metric)
         scale = selector.scale or self._scale_among(selector, namesakes)
         if scale not in self._readable:
             raise _wrong_scale(selector, scale)
-        found = [series for series in namesakes if series.identity.scale is scale and self._accepts(selector, series)]
-        if not found:
+        matched = [series for series in namesakes if series.identity.scale is scale and self._accepts(selector, series)]
+        if not matched:
             self._warn_of_no_match(selector, scale, namesakes)
         elif self._scope.evaluation is None:
-            self._scope.kinds_read.update(series.is_evaluation for series in found)
-        if self._by_episode and not all(series.episodic for series in found):
+            self._scope.kinds_read.update(series.is_evaluation for series in matched)
+        if self._by_episode and not all(series.episodic for series in matched):
             raise QueryValueError(
                 f"series {selector.metric!r} is non-episodic (it was logged with episode=None), so it cannot be "
                 "read by episode:",
@@ -123,29 +123,29 @@ class Catalog:
                 ),
             )
         if isinstance(selector, SeriesSummary):
-            self._check_function(selector, scale, found)
-        return found
+            self._check_function(selector, scale, matched)
+        return matched
 
     def select(self, series: object) -> list[StoredSeries]:
         """The distinct series that an argument of one or several selectors, patterns and metric filters means."""
-        found: dict[int, StoredSeries] = {}
+        by_id: dict[int, StoredSeries] = {}
         if not (items := checks.listed(series)):
             raise QueryValueError("series is empty: give at least one selector")
         for item in items:
             is_filter = isinstance(item, MetricFilter)
             for query in self._expand(item) if is_filter else self._spell_out(arguments.series_query(item)):
-                found.update((match.id, match) for match in self.match(query))
-        return list(found.values())
+                by_id.update((match.id, match) for match in self.match(query))
+        return list(by_id.values())
 
     def summaries(self, series_summaries: object, what: str = "series_summaries") -> list[SeriesSummary]:
         """The distinct summaries that an argument of summaries, patterns and metric filters means."""
-        found: list[SeriesSummary] = []
+        summaries: list[SeriesSummary] = []
         for item in checks.listed(series_summaries):
             if isinstance(item, MetricFilter):
-                found += [query._summary(function) for query in self._expand(item) for function in item.functions]
+                summaries += [query._summary(function) for query in self._expand(item) for function in item.functions]
             else:
-                found += self._spell_out(arguments.summary(item, what))
-        return list(dict.fromkeys(found))
+                summaries += self._spell_out(arguments.summary(item, what))
+        return list(dict.fromkeys(summaries))
 
     def is_pattern(self, selector: Selector) -> bool:
         """A metric that really has a `*` in its name means itself."""
@@ -189,13 +189,13 @@ class Catalog:
     def _expand(self, wanted: MetricFilter) -> list[SeriesQuery]:
         stored = self.everything()
         of_kind = (series.identity[:2] for series in stored if series.is_evaluation == bool(self._scope.evaluation))
-        found = [SeriesQuery(name).with_scale(at) for name, at in dict.fromkeys(of_kind) if wanted._accepts(name, at)]
-        if not found:
+        queries = [SeriesQuery(name).with_scale(at) for name, at in dict.fromkeys(of_kind) if wanted._accepts(name, at)]
+        if not queries:
             hint = suggest("".join(wanted.prefixes[:1]), (series.identity.metric for series in stored))
             self._scope.warn(NoMatchingSeriesWarning, f"no series matches {wanted!r}.{hint}")
-        return found
+        return queries
 
-    def _check_function(self, summary: SeriesSummary, scale: Scale, found: list[StoredSeries]) -> None:
+    def _check_function(self, summary: SeriesSummary, scale: Scale, matched: list[StoredSeries]) -> None:
         if summary._score and not self._ranks_runs:
             raise QueryValueError(
                 f"{summary.render()}: {summary._score} is a number for a whole run; here use a function such as avg.",
@@ -208,25 +208,25 @@ class Catalog:
                 f"{summary.render()}: each environment has its own {summary.function} episode. "
                 f"For the mean at the end of a run, write {summary._query().render()}:final"
             )
-        if self._is_ambiguous(found):
+        if self._is_ambiguous(matched):
             raise QueryValueError(
                 f"{summary.render()}: {summary.function} needs one series, but this matches several in one "
-                f"{'run' if scale is Scale.ML_STEP else 'environment'} ({_some_keys(found)}). "
+                f"{'run' if scale is Scale.ML_STEP else 'environment'} ({_some_keys(matched)}). "
                 "Use a function that pools, such as avg or sum, or pin the labels",
                 advice=Advice("with with_label.", *['as in NAME(filter=(agent="red")).'] * 2),
             )
 
-    def _is_ambiguous(self, found: list[StoredSeries]) -> bool:
-        if max(Counter(series.run_id for series in found).values(), default=0) < 2:
+    def _is_ambiguous(self, matched: list[StoredSeries]) -> bool:
+        if max(Counter(series.run_id for series in matched).values(), default=0) < 2:
             return False
-        if found[0].identity.scale is Scale.ML_STEP:
+        if matched[0].identity.scale is Scale.ML_STEP:
             return True
         environments, streams = tables.environments, tables.streams
-        of_selector = among_ids(streams.c.series_id, [series.id for series in found])
+        of_selector = among_ids(streams.c.series_id, [series.id for series in matched])
         shared = (
             sa.select(environments.c.id)
             .select_from(join_in_order(environments, streams, streams.c.environment_id == environments.c.id))
-            .where(among_ids(environments.c.run_id, {series.run_id for series in found}), of_selector)
+            .where(among_ids(environments.c.run_id, {series.run_id for series in matched}), of_selector)
             .group_by(environments.c.id)
             .having(sa.func.count() > whole(1))
         )
@@ -251,8 +251,8 @@ class Catalog:
         self._scope.warn(NoMatchingSeriesWarning, f"no series matches {selector._query().render()}.{exists}", advice)
 
 
-def _some_keys(found: list[StoredSeries]) -> str:
-    keys = list(dict.fromkeys(series.identity.key for series in found))
+def _some_keys(matched: list[StoredSeries]) -> str:
+    keys = list(dict.fromkeys(series.identity.key for series in matched))
     return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
 
 

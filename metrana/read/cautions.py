@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import pandas as pd
 import sqlalchemy as sa
@@ -25,6 +24,7 @@ from metrana.read.selections import EnvironmentsSelection
 from metrana.read.selectors import SummaryFunction
 from metrana.read.sql import envs, info, pieces, predicates, table
 from metrana.read.sql.attributes import ENVIRONMENT_FIELDS, EnvironmentAttributes
+from metrana.read.sql.episode_rows import ASK_FOR_ONE
 from metrana.read.sql.summaries import pool_window
 from metrana.read.sql.windows import EACH, EPISODE, Window, axis_of, ids_at
 from metrana.read.timeline import At, Episode, EpisodeRange, Range, RLStep, RLStepRange, as_range
@@ -32,7 +32,6 @@ from metrana.store import tables
 from metrana.store.databases.expressions import fenced, whole
 from metrana.store.databases.joins import join_by_keys, join_in_order
 
-ASK_FOR_ONE = Advice("Pass evaluation=False or evaluation=True.", "Use --training or --evaluation.", "Ask for one.")
 _JUDGE_EACH_EPISODE = Advice(
     "Pass per_episode=True to fetch_rl_envs, or use fetch_rl_episodes, to see each episode beside its own attributes.",
     "Use --per-episode to see each episode beside its own attributes.",
@@ -50,7 +49,7 @@ def of_environments(
     of_mixed_episodes(scope, run, place, completed=completed)
     varying = []
     if not completed and not isinstance(place, Episode):
-        catalog, tested = Catalog(scope, [run.id]), _Tested(request.filter, request.order_by)
+        catalog, tested = Catalog(scope, [run.id]), _FilterAndOrder(request.filter, request.order_by)
         summaries = [*catalog.summaries(request.series_summaries), *tested.summaries]
         shown = EnvironmentAttributes(scope, [run.id]).paths(request.attributes)
         pooled = list(dict.fromkeys(tuple(catalog.match(summary)) for summary in summaries))
@@ -63,11 +62,11 @@ def of_selection(scope: Scope, run: StoredRun, selection: object, series: list[S
     if isinstance(selection, Condition):
         selection = EnvironmentsSelection(selection)
     if isinstance(selection, EnvironmentsSelection) and not isinstance(at, Episode):
-        paths = _Tested(selection.filter, selection.order_by).paths
+        paths = _FilterAndOrder(selection.filter, selection.order_by).paths
         _warn_of_varying(scope, run, as_range(at) or RLStepRange(), [series], paths, [], [])
 
 
-class _Tested:
+class _FilterAndOrder:
     """The attributes and summaries that decide which rows come, and in what order."""
 
     def __init__(self, filter: object, order_by: object) -> None:
@@ -122,20 +121,19 @@ def _warn_of_varying(
         )
         for path in paths
     ]
-    found = {
+    example_by_path = {
         path: name for path, name in zip(paths, scope.rows(sa.select(*examples))[0], strict=True) if name is not None
     }
-    if found:
+    if example_by_path:
+        names, example = list(example_by_path), next(iter(example_by_path.values()))
         scope.warn(
             VaryingAttributeWarning,
-            f"{some_names(list(found))} {'changes' if len(found) == 1 else 'change'} among the episodes that this "
-            f"result "
-            f"draws on, in {next(iter(found.values()))!r} for one. An attribute is read at an environment's last "
-            f"episode "
-            "there, so it may not be the value under which the numbers arose.",
+            f"{some_names(names)} {'changes' if len(names) == 1 else 'change'} among the "
+            f"episodes that this result draws on, in {example!r} for one. An attribute is read at an environment's "
+            "last episode there, so it may not be the value under which the numbers arose.",
             _JUDGE_EACH_EPISODE,
         )
-    return list(found)
+    return list(example_by_path)
 
 
 def _first_episodes(scope: Scope, run: StoredRun, at: At, pooled: Sequence[Sequence[StoredSeries]]) -> sa.Subquery:
@@ -150,14 +148,14 @@ def _first_episodes(scope: Scope, run: StoredRun, at: At, pooled: Sequence[Seque
             .group_by(c.environment_id)
             for c in cells
         ]
-        found = (sa.union_all(*highest) if len(highest) > 1 else highest[0]).subquery()
+        pooled_rows = (sa.union_all(*highest) if len(highest) > 1 else highest[0]).subquery()
     else:
         series = list(dict.fromkeys(one for group in pooled for one in group))
         if not series or not all(one.episodic for one in series):
             series = [one for one in Catalog(scope, [run.id]).everything() if one.episodic]
-        found = pieces.pieces(scope.dialect, series, Window.at(at), keys)
-    lowest = sa.func.min(found.c.episode).label("episode")
-    return sa.select(found.c.environment_id, lowest).group_by(found.c.environment_id).subquery()
+        pooled_rows = pieces.pieces(scope.dialect, series, Window.at(at), keys)
+    lowest = sa.func.min(pooled_rows.c.episode).label("episode")
+    return sa.select(pooled_rows.c.environment_id, lowest).group_by(pooled_rows.c.environment_id).subquery()
 
 
 def of_mixed_episodes(scope: Scope, run: StoredRun, at: At, *, completed: bool = False) -> None:
@@ -173,12 +171,12 @@ def of_mixed_episodes(scope: Scope, run: StoredRun, at: At, *, completed: bool =
             both
         )
         differing = differing.where(mixed.c.current_episode != apart.c.current_episode).order_by(mixed.c.environment_id)
-        for name, shown, own in scope.rows(differing.limit(1)):
+        for name, shown, latest_of_kind in scope.rows(differing.limit(1)):
             kinds = ("evaluation", "training") if kind else ("training", "evaluation")
             scope.warn(
                 MixedEvaluationWarning,
                 f"training and evaluation share the environment {name!r}, each with episode numbers of its own: here "
-                f"{kinds[0]} is at episode {own}, but the result goes by {kinds[1]}'s {shown}.",
+                f"{kinds[0]} is at episode {latest_of_kind}, but the result goes by {kinds[1]}'s {shown}.",
                 ASK_FOR_ONE,
             )
 
@@ -229,7 +227,7 @@ def of_steps_shown(scope: Scope, at: object, frame: pd.DataFrame) -> None:
 
 
 def of_nothing(
-    scope: Scope, run: StoredRun, place: Any, *, filtered: bool, completed: bool = False, series: str | None = None
+    scope: Scope, run: StoredRun, place: object, *, filtered: bool, completed: bool = False, series: str | None = None
 ) -> None:
     """Says why a result about a run's environments holds nothing, unless a warning or the caller's filter already does.
 
@@ -239,7 +237,7 @@ def of_nothing(
         return
     reached, advice = info.read(scope, run), None
     kind = {None: "", False: "training ", True: "evaluation "}[scope.evaluation]
-    on_timeline = isinstance(place, Episode | RLStep | EpisodeRange | RLStepRange)
+    on_timeline = isinstance(place, At)
     unit = "episode" if axis_of(place) == EPISODE else "RL step"
     latest = reached.latest_episode if unit == "episode" else reached.latest_rl_step
     if reached.latest_rl_step is None:
@@ -255,7 +253,7 @@ def of_nothing(
         )
     elif latest is None and (on_timeline or place is None):
         cause = f"has no {kind}episodes: its series were logged with episode=None."
-    elif on_timeline and (place._ends[0] or 0) > (latest or 0):
+    elif isinstance(place, At) and (place._ends[0] or 0) > (latest or 0):
         cause = f"has no {kind}points after {unit} {latest}, so there are none at {place!r}."
     elif filtered:
         return
@@ -297,7 +295,7 @@ def of_runs(
     scope: Scope, built: table.Table, request: table.Request, experiment: str | None, frame: pd.DataFrame
 ) -> None:
     """For the result of `fetch_runs`."""
-    tested = _Tested(request.filter, request.order_by)
+    tested = _FilterAndOrder(request.filter, request.order_by)
     if frame.empty:
         _of_no_runs(scope, experiment)
     elif built.summaries or tested.summaries:

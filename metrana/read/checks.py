@@ -68,7 +68,7 @@ def literal(value: object, what: str) -> Literal:
     raise wrong_type(what, "a bool, a number, a string or a datetime", value)
 
 
-def listed(value: Any) -> list[Any]:
+def listed(value: object) -> list[Any]:
     """An argument that takes None, one item or several, as a list."""
     if value is None:
         return []

@@ -18,7 +18,7 @@ from metrana.read.selections import MetricFilter
 from metrana.read.selectors import SeriesSummary
 from metrana.read.sql.aggregate import Request
 from metrana.read.sql.attributes import NUMBER_KINDS, EnvironmentAttributes
-from metrana.read.sql.lines import Level, Lines, checked_groupings, told_apart
+from metrana.read.sql.lines import Level, Lines, checked_groupings, with_distinct_names
 from metrana.store.databases.expressions import LARGEST, real, whole
 
 BuildLines = Callable[[Scope, StoredRun, Request], Lines]
@@ -56,7 +56,7 @@ def build(scope: Scope, run: StoredRun, request: Request, build_lines: BuildLine
     by_series = {}
     for summary in summaries:
         lines = build_lines(scope, run, replace(request, series=summary))
-        levels = told_apart([Level(SERIES_LEVEL), *lines.levels])[1:]
+        levels = with_distinct_names([Level(SERIES_LEVEL), *lines.levels])[1:]
         by_series[summary.metric if differ_only_by_metric else summary.render()] = replace(lines, levels=levels)
     title = arguments.summary(given).render() if is_one else ""
     return Curves(by_series, title)

@@ -4,12 +4,17 @@ import itertools
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 from metrana.model.arrays import Ints
 from metrana.model.errors import QueryValueError
 from metrana.read import checks
 from metrana.store.databases.expressions import Expression, whole
+
+MAX_CHART_BUCKETS = 5000  # more than a screen has pixels; the raw points have calls of their own
+
+
+def checked_chart_buckets(buckets_count: object) -> int:
+    return checks.integer(buckets_count, "buckets_count", 1, MAX_CHART_BUCKETS)
 
 
 @dataclass(frozen=True)
@@ -61,12 +66,12 @@ class Grid:
         numerator, denominator = self.width.numerator, self.width.denominator
         return self.low - (-((x - self.low) * denominator // numerator * numerator) // denominator)
 
-    def stretches(self, count: int) -> list[tuple[int, int]]:
+    def split(self, count: int) -> list[tuple[int, int]]:
         """The range in at most `count` parts of whole buckets, each as its two ends."""
         buckets = math.ceil((self.high - self.low + 1) / self.width)
         starts = [self.low + math.ceil(n * self.width) for n in range(0, buckets, max(-(-buckets // count), 1))]
         return [(low, after - 1) for low, after in itertools.pairwise([*starts, self.high + 1]) if low < after]
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, float]:
         width = int(self.width) if self.width.denominator == 1 else float(self.width)
         return {"first": self.low, "last": self.high, "width": width}

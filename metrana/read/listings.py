@@ -131,10 +131,10 @@ def _metric_definitions(series: list[StoredSeries], wanted: MetricFilter) -> lis
         MetricDefinition(
             metric,
             scale,
-            tuple(sorted({key for one in found for key in one.labels})),
-            next((one.description for one in found if one.description), None),
+            tuple(sorted({key for one in of_metric for key in one.labels})),
+            next((one.description for one in of_metric if one.description), None),
         )
-        for (metric, scale), found in by_metric.items()
+        for (metric, scale), of_metric in by_metric.items()
     ]
 
 
@@ -164,9 +164,11 @@ def run_attributes(scope: Scope, name: str, wanted: object) -> dict[str, Attribu
 def _decoded(rows: list[Any], wanted: object) -> dict[str, AttributeValue]:
     accepts = _checked_filter(wanted)._accepts
     return {
-        path: decode_attribute(kind, int_value, text_value)
+        path: value
         for path, kind, int_value, _, text_value in sorted(rows, key=lambda row: row[0])
-        if kind is not None and accepts(path, kind)
+        if kind is not None
+        and accepts(path, kind)
+        and (value := decode_attribute(kind, int_value, text_value)) is not None
     }
 
 

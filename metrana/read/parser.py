@@ -87,6 +87,10 @@ def parse_grouping(text: str) -> str | Condition | Bins | Label:
     return _parse(text, "grouping")
 
 
+_LabelTest = tuple[Token, Token, Token | list[Token]]  # the key, the operator and the value
+_Option = tuple[Token, Token | tuple[_LabelTest, ...]]  # of a selector: its name and its value
+
+
 class _Refusal(Exception):
     def __init__(self, position: int | None, reason: str) -> None:
         self.position = position
@@ -168,8 +172,8 @@ def _unexpected(token: Token, acceptable: set[str]) -> str:
     words = [word for terminal, word in _TERMINAL_WORDS.items() if terminal in acceptable]
     words += sorted(terminal.lstrip("_") for terminal in acceptable - _TERMINAL_WORDS.keys())
     expected = " or ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
-    found = "the end" if token.type == "$END" else repr(token.value[:40])
-    return f"expected {expected}, found {found}"
+    seen_instead = "the end" if token.type == "$END" else repr(token.value[:40])
+    return f"expected {expected}, found {seen_instead}"
 
 
 def _with_caret(text: str, position: int) -> str:
@@ -220,7 +224,7 @@ def _label_text(token: Token) -> str:
 class _Builder(lark.Transformer[Token, Any]):
     """One method for each rule of the grammar, called as the parser reduces it, so nothing recurses."""
 
-    def selector(self, metric: Token, *options: tuple[Token, Any]) -> SeriesQuery:
+    def selector(self, metric: Token, *options: _Option) -> SeriesQuery:
         with _at(metric):
             query = SeriesQuery(_text(metric))
         seen = set()
@@ -238,14 +242,14 @@ class _Builder(lark.Transformer[Token, Any]):
                 raise _Refusal(name.start_pos, 'a selector takes scale=... and filter=(label="value", ...)')
         return query
 
-    def plain_option(self, name: Token, value: Token) -> tuple[Token, Any]:
+    def plain_option(self, name: Token, value: Token) -> _Option:
         return name, value
 
-    def filter_option(self, name: Token, *tests: Any) -> tuple[Token, Any]:
+    def filter_option(self, name: Token, *tests: _LabelTest) -> _Option:
         return name, tests
 
-    def label_test(self, *parts: Any) -> tuple[Any, ...]:
-        return parts
+    def label_test(self, key: Token, operator: Token, value: Token | list[Token]) -> _LabelTest:
+        return key, operator, value
 
     def summary(self, query: SeriesQuery, function: Token) -> SeriesSummary:
         with _at(function):
@@ -299,7 +303,7 @@ class _Builder(lark.Transformer[Token, Any]):
     def attribute_grouping(self, attribute: AttrFilter) -> str:
         return attribute.path
 
-    def bins(self, keyword: Token, path: Token, edges: list[Any]) -> Bins:
+    def bins(self, keyword: Token, path: Token, edges: list[float]) -> Bins:
         with _at(keyword):
             return Bins(_text(path), edges)
 
@@ -315,7 +319,7 @@ class _Builder(lark.Transformer[Token, Any]):
         spelling = " ".join(word.type if word.type in KEYWORDS else word.value for word in words)
         return words[0].update(value="==" if spelling == "=" else spelling)
 
-    def values(self, *items: Any) -> list[Any]:
+    def values(self, *items: object) -> list[object]:
         return list(items)
 
     ordering = label_values = values
@@ -339,7 +343,7 @@ class _Builder(lark.Transformer[Token, Any]):
             raise _Refusal(token.start_pos, 'write a timestamp like "2030-01-31T12:00:00+00:00"') from None
 
 
-def _with_label_test(query: SeriesQuery, test: tuple[Token, Token, Any]) -> SeriesQuery:
+def _with_label_test(query: SeriesQuery, test: _LabelTest) -> SeriesQuery:
     key, operator, value = test
     method: Any = _LABEL_METHODS.get(operator.value)
     if method is None:

@@ -1,7 +1,7 @@
 """Groups of runs: named by the caller, or made from the values of the runs' attributes."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 
@@ -17,7 +17,7 @@ from metrana.read.sql import table
 @dataclass(frozen=True)
 class RunGroups:
     levels: list[str]  # the names of a key's parts
-    members: dict[tuple[Any, ...], list[StoredRun]]
+    members: dict[tuple[Hashable, ...], list[StoredRun]]
 
     @property
     def everyone(self) -> list[StoredRun]:
@@ -30,13 +30,13 @@ class RunGroups:
             for place, name in enumerate(self.levels)
         ]
 
-    def name(self, key: tuple[Any, ...]) -> str:
+    def name(self, key: tuple[Hashable, ...]) -> str:
         """For a message."""
         parts = zip(self.levels, key, strict=True)
         return ", ".join(repr(value) if level == "group" else f"{level}={value!r}" for level, value in parts)
 
 
-def select(scope: Scope, groups: Any, group_by: object = None) -> RunGroups:
+def select(scope: Scope, groups: object, group_by: object = None) -> RunGroups:
     """`groups` maps names to runs. With `group_by` each is split further, and it may also be just runs."""
     paths = list(dict.fromkeys(checks.texts(group_by, "each of group_by")))
     if hasattr(groups, "items"):
@@ -63,7 +63,7 @@ def _split(scope: Scope, groups: RunGroups, paths: list[str]) -> RunGroups:
     columns = [frame.iloc[:, n - len(paths)].astype(object) for n in range(len(paths))]
     values = zip(*(column.where(column.notna(), None) for column in columns), strict=True)
     in_order = dict(zip(frame["name"], values, strict=True))
-    members: dict[tuple[Any, ...], list[StoredRun]] = {}
+    members: dict[tuple[Hashable, ...], list[StoredRun]] = {}
     for key, runs in groups.members.items():
         by_name = {run.name: run for run in runs}
         for name in filter(by_name.__contains__, in_order):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+import pandas as pd
 import sqlalchemy as sa
 
 from metrana.model.errors import Advice, MetranaWarning, NonFiniteWarning, QueryNotFoundError, suggest
@@ -14,7 +15,7 @@ from metrana.store.databases.engine import database_of
 from metrana.store.databases.expressions import Expression
 from metrana.store.tables import runs
 
-_Found = TypeVar("_Found")
+_Answer = TypeVar("_Answer")
 
 _RUN = sa.select(runs.c.id, runs.c.name, runs.c.created_at).where(
     *(runs.c[name] == sa.bindparam(name) for name in ("workspace", "project", "name"))
@@ -54,7 +55,7 @@ class Scope:
     def values(self, statement: sa.Executable) -> list[Any]:
         return list(self.connection.scalars(statement))
 
-    def once(self, key: object, find: Callable[[], _Found]) -> _Found:
+    def once(self, key: object, find: Callable[[], _Answer]) -> _Answer:
         """What `find` gives, which is asked only once in a call."""
         if key not in self.known:
             self.known[key] = find()
@@ -76,7 +77,7 @@ class Scope:
         warning = category(message, advice=advice)
         self.warnings[str(warning)] = warning
 
-    def report_non_finite(self, frame: Any, points: int) -> None:
+    def report_non_finite(self, frame: pd.DataFrame, points: int) -> None:
         frame.attrs["non_finite_points"] = int(points)
         if points:
             # A total over several curves takes the place of their own counts.

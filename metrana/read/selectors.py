@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from metrana.model.series import EVALUATION_LABEL, Scale
 from metrana.read import checks
@@ -70,7 +70,7 @@ class Selector:
     def __init__(self, metric: str) -> None:
         self.__dict__.update(metric=checks.text(metric, "a metric's name"), scale=None, _tests=())
 
-    def _with(self: _Self, **changes: Any) -> _Self:
+    def _with(self: _Self, **changes: object) -> _Self:
         changed = copy.copy(self)
         changed.__dict__.update(changes)
         return changed

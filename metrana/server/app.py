@@ -1,15 +1,18 @@
-"""The ASGI application."""
+"""The ASGI application, and its hold on the store."""
 
 import contextlib
 import mimetypes
 import re
-from collections.abc import AsyncIterator, Iterable
+import threading
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from fastapi import FastAPI
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
+from starlette.datastructures import State
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from metrana.model.errors import MetranaValidationError
 from metrana.query import QueryClient
@@ -26,7 +29,6 @@ from metrana.server import (
 from metrana.server.errors import handle_errors
 from metrana.server.guard import Guard
 from metrana.server.responses import Error
-from metrana.server.served_store import ReleaseWhenIdle, ServedStore
 from metrana.store.formats.revisions import NoStoreError
 from metrana.store.location import StoreLike, StoreLocation
 
@@ -102,3 +104,45 @@ def create_app(
     hosts = [allowed_hosts] if isinstance(allowed_hosts, str) else list(allowed_hosts)
     app.add_middleware(Guard, token=token, allowed_hosts=hosts)
     return app
+
+
+class ServedStore(State):
+    """An application's state. The store may not exist yet, so `client` is made at the first request that finds it."""
+
+    def __init__(self, location: StoreLocation, max_points: int, connect: Callable[[], QueryClient]) -> None:
+        super().__init__({"location": location, "max_points": max_points})
+        self._connect, self._lock = connect, threading.Lock()
+        self._client: QueryClient | None = None
+
+    @property
+    def client(self) -> QueryClient:
+        with self._lock:
+            if self._client is None:
+                self._client = self._connect()
+            return self._client
+
+    def release(self) -> None:
+        """Close the connections. The next request opens new ones."""
+        if self._client is not None:
+            self._client.close()
+
+
+class ReleaseWhenIdle:
+    """ASGI middleware for a SQLite store.
+
+    An open connection would go on reading a deleted file, and would share its stale index with a new one of that name.
+    """
+
+    def __init__(self, app: ASGIApp, store: ServedStore) -> None:
+        self._app, self._store, self._requests = app, store, 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        self._requests += 1
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._requests -= 1
+            if not self._requests:
+                self._store.release()

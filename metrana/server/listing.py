@@ -4,29 +4,32 @@ import base64
 import bisect
 import json
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from metrana.model.errors import QueryValueError
 from metrana.server.requests import Browsing, Message, Paged
 
+_Entry = TypeVar("_Entry")
 _Key = tuple[str, str]  # a name, and what tells entries of one name apart; empty for a directory
 
 
-class Listed(NamedTuple):
-    leaves: list[Any]
+@dataclass(frozen=True)
+class Listed(Generic[_Entry]):
+    leaves: list[_Entry]
     directories: list[str] | None
     resume_token: str | None
 
 
-def listed(entries: Iterable[tuple[_Key, Any]], request: Message) -> Listed:
+def listed(entries: Iterable[tuple[_Key, _Entry]], request: Message) -> Listed[_Entry]:
     """The entries that the request asks for, sorted. Directories count towards a page's size."""
-    found = dict(_one_level(entries, request.directory) if isinstance(request, Browsing) else entries)
-    keys, token = _page(sorted(found), request) if isinstance(request, Paged) else (sorted(found), None)
-    directories = [key[0] for key in keys if found[key] is None] if isinstance(request, Browsing) else None
-    return Listed([found[key] for key in keys if found[key] is not None], directories, token)
+    by_key = dict(_one_level(entries, request.directory) if isinstance(request, Browsing) else entries)
+    keys, token = _page(sorted(by_key), request) if isinstance(request, Paged) else (sorted(by_key), None)
+    directories = [key[0] for key in keys if by_key[key] is None] if isinstance(request, Browsing) else None
+    return Listed([entry for key in keys if (entry := by_key[key]) is not None], directories, token)
 
 
-def _one_level(entries: Iterable[tuple[_Key, Any]], directory: str) -> Iterable[tuple[_Key, Any]]:
+def _one_level(entries: Iterable[tuple[_Key, _Entry]], directory: str) -> Iterable[tuple[_Key, _Entry | None]]:
     prefix = directory.removesuffix("/") + "/" if directory else ""
     for key, entry in entries:
         if key[0].startswith(prefix):

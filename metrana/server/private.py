@@ -8,17 +8,21 @@ import dataclasses
 import inspect
 import io
 import json
+from collections.abc import Iterator, Mapping
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import pandas as pd
 from fastapi import APIRouter, Body, Request, Response
 from pydantic import Field
 
 from metrana import query
 from metrana.model.errors import MetranaQueryError, QueryValueError, worded_for
+from metrana.read.timeline import Range
 from metrana.server import limits
-from metrana.server.plain import frame_columns, plain
 from metrana.server.requests import InProject, Int64, Items, Limit, Message
+from metrana.server.responses import cells, json_float, utc_text
 from metrana.server.surveys import RunNames
 from metrana.transfer import safe_csv
 
@@ -26,13 +30,14 @@ router = APIRouter()
 
 _PAGING = ("max_environments", "max_episodes", "max_runs", "skip")
 _NOUNS = {"Episode": "episode", "RLStep": "RL step", "Step": "step", "TotalStep": "total step", "WallTime": "second"}
+_LARGEST_EXACT = 2**53
 
 
 class Place(Message):
     type: Literal["Episode", "RLStep", "EpisodeRange", "RLStepRange", "StepRange", "TotalStepRange", "WallTimeRange"]
     values: list[Int64 | None] = Field(min_length=1, max_length=2)
 
-    def build(self) -> Any:
+    def build(self) -> query.Episode | query.RLStep | Range:
         return getattr(query, self.type)(*self.values[: 2 if self.type.endswith("Range") else 1])
 
     def in_words(self) -> str:
@@ -72,7 +77,7 @@ class Arguments(Message):
     max_runs: Limit | None = None
     skip: Int64 | None = None
 
-    def given(self) -> dict[str, Any]:
+    def given(self) -> dict[str, object]:
         return {name: value.build() if isinstance(value, Place) else value for name, value in self if value is not None}
 
 
@@ -124,11 +129,11 @@ class Call(InProject):
             message = message.replace(repr(place.build()), place.in_words())
         return message.replace("max_series=", "").replace("max_points=", "")
 
-    def changed(self, **arguments: Any) -> "Call":
+    def changed(self, **arguments: object) -> "Call":
         return self.model_copy(update={"arguments": self.arguments.model_copy(update=arguments)})
 
-    def python(self, store: str) -> dict[str, Any]:
-        options: dict[str, Any] = {"workspace_name": self.workspace, "project_name": self.project}
+    def python(self, store: str) -> dict[str, object]:
+        options: dict[str, object] = {"workspace_name": self.workspace, "project_name": self.project}
         options = {name: value for name, value in options.items() if value != "default"}
         if self.max_series and self.max_series > limits.MAX_SERIES:
             options["max_series"] = self.max_series
@@ -143,7 +148,7 @@ class Call(InProject):
         }
 
 
-def _json(content: Any) -> Response:
+def _json(content: object) -> Response:
     return Response(json.dumps(content, allow_nan=False, separators=(",", ":")), media_type="application/json")
 
 
@@ -151,16 +156,17 @@ def _json(content: Any) -> Response:
 def call(body: Call, request: Request) -> Response:
     result = body.run(request)
     if isinstance(result, pd.DataFrame):
-        attrs, result.attrs = plain(result.attrs), {}
+        attrs, result.attrs = _plain(result.attrs), {}
         columns = [
-            {"name": name, "kind": column.dtype.kind, "values": plain(column)} for name, column in frame_columns(result)
+            {"name": name, "kind": column.dtype.kind, "values": _plain(column)}
+            for name, column in _frame_columns(result)
         ]
         content = {"columns": columns, "length": len(result), "attrs": attrs}
     elif body.method == "explain":
         content = {"value": result.to_dict()}
     else:
         # As pairs, since JavaScript would reorder keys that look like numbers.
-        content = {"value": plain(list(result.items()) if isinstance(result, dict) else result)}
+        content = {"value": _plain(list(result.items()) if isinstance(result, dict) else result)}
     return _json({**content, "python": body.python(str(request.app.state.location))})
 
 
@@ -182,7 +188,7 @@ def csv(calls: Annotated[list[Call], Body(min_length=1, max_length=limits.MAX_RU
     return Response(stream.getvalue(), media_type="text/csv")
 
 
-def _whole_table(wanted: Call, request: Request) -> dict[str, list[Any]]:
+def _whole_table(wanted: Call, request: Request) -> dict[str, list[object]]:
     result = wanted.run(request)
     if isinstance(result, dict):
         return {"attribute": list(result), "value": list(map(_cell, result.values()))}
@@ -190,12 +196,57 @@ def _whole_table(wanted: Call, request: Request) -> dict[str, list[Any]]:
         raise QueryValueError(f"{wanted.method} gives no table")
     if result.attrs.get("varying_attributes"):  # one row would put an attribute beside other episodes' numbers
         result = wanted.changed(per_episode=True).run(request)
-    columns: dict[str, list[Any]] = {}
-    for parts, column in frame_columns(result):
+    columns: dict[str, list[object]] = {}
+    for parts, column in _frame_columns(result):
         name = " ".join(parts)
         columns[f"attr({name})" if name in columns else name] = list(map(_cell, column.tolist()))
     return columns
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     return ", ".join(sorted(value)) if isinstance(value, set | frozenset) else value
+
+
+def _frame_columns(frame: pd.DataFrame) -> Iterator[tuple[tuple[str, ...], pd.Index | pd.Series]]:
+    """The named levels of the index, then the columns, each with the parts of its name."""
+    for level, name in enumerate(frame.index.names):
+        if name is not None:
+            yield (name,), frame.index.get_level_values(level)
+    for name, column in frame.items():
+        yield name if isinstance(name, tuple) else (name,), column
+
+
+def _plain(value: object) -> object:
+    """A result as values that JSON can hold and JavaScript can read exactly."""
+    if value is None or type(value) in (str, bool):
+        return value
+    if isinstance(value, np.generic):
+        return _plain(value.item())
+    if isinstance(value, float):
+        return json_float(value)
+    if isinstance(value, int):
+        return value if abs(value) <= _LARGEST_EXACT else str(value)
+    if isinstance(value, datetime):
+        return utc_text(value)
+    if isinstance(value, pd.Series | pd.Index):
+        return _plain_column(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if hasattr(value, "_asdict"):
+        return _plain(value._asdict())
+    if isinstance(value, Mapping):
+        if any(isinstance(key, tuple) for key in value):
+            return _plain(list(value.items()))
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else str(value)
+
+
+def _plain_column(column: pd.Index | pd.Series) -> list[object]:
+    is_numeric = isinstance(column.dtype, np.dtype) and column.dtype.kind in "if"
+    if is_numeric and (np.abs(column.to_numpy()) <= _LARGEST_EXACT).all():
+        return column.tolist()
+    if pd.api.types.infer_dtype(column, skipna=False) == "string" and not column.isna().any():
+        return column.tolist()
+    return [_plain(value) for value in cells(column)]

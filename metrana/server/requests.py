@@ -60,7 +60,7 @@ class Message(BaseModel):
 
 class _OneOf(Message):
     @model_validator(mode="after")
-    def _exactly_one(self) -> Any:
+    def _exactly_one(self) -> "_OneOf":
         names = type(self).model_fields
         if sum(getattr(self, name) is not None for name in names) != 1:
             raise ValueError(f"set exactly one of {' and '.join(map(to_camel, names))}")

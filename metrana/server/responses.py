@@ -76,7 +76,7 @@ class KeyPart(Value):
     unset: bool | None = None
 
 
-def value_fields(value: Any) -> dict[str, Any]:
+def value_fields(value: object) -> dict[str, Any]:
     """The one field that holds a value of this type."""
     if isinstance(value, bool | np.bool_):
         return {"bool_value": bool(value)}
@@ -91,7 +91,7 @@ def value_fields(value: Any) -> dict[str, Any]:
     return {"string_value": str(value)}
 
 
-def cells(column: Any) -> list[Any]:
+def cells(column: pd.Series | pd.Index) -> list[Any]:
     """A frame's column, or a level of its index, as Python values, with None for missing ones."""
     return [None if missing else value for value, missing in zip(column.tolist(), pd.isna(column), strict=True)]
 

@@ -1,10 +1,10 @@
 """Which attributes and metrics the environments of one run, or of several, have."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from fastapi import APIRouter, Request
 
+from metrana import query
 from metrana.server import requests
 from metrana.server.listing import listed
 from metrana.server.responses import AttributeDefinition, AttributeDefinitions, MetricDefinition, MetricDefinitions, rpc
@@ -12,7 +12,7 @@ from metrana.server.responses import AttributeDefinition, AttributeDefinitions, 
 router = APIRouter()
 
 
-def _attributes(definitions: Iterable[Any], body: requests.Message) -> AttributeDefinitions:
+def _attributes(definitions: Iterable[query.AttributeDefinition], body: requests.Message) -> AttributeDefinitions:
     page = listed((((each.path, str(each.kind)), each) for each in definitions), body)
     leaves = [
         AttributeDefinition.model_validate({"path": each.path, "kind": requests.KIND_PREFIX + str(each.kind).upper()})
@@ -21,7 +21,7 @@ def _attributes(definitions: Iterable[Any], body: requests.Message) -> Attribute
     return AttributeDefinitions(attribute_defs=leaves, directories=page.directories, resume_token=page.resume_token)
 
 
-def _metrics(definitions: Iterable[Any], body: requests.Message) -> MetricDefinitions:
+def _metrics(definitions: Iterable[query.MetricDefinition], body: requests.Message) -> MetricDefinitions:
     page = listed((((each.metric_name, str(each.scale)), each) for each in definitions), body)
     leaves = [
         MetricDefinition(metric_name=each.metric_name, scale=str(each.scale), label_keys=sorted(each.label_keys))

@@ -80,8 +80,8 @@ def list_attributes(body: requests.ListAttributes, request: Request) -> response
     values = body.client(request).list_rl_env_attributes(
         body.run, body.environment, episode=body.episode, filter=body.attr_filter.filter()
     )
-    found = listed((((path, "value"), Attribute(path=path, **value_fields(values[path]))) for path in values), body)
-    return responses.Attributes(attributes=found.leaves, directories=found.directories)
+    page = listed((((path, "value"), Attribute(path=path, **value_fields(values[path]))) for path in values), body)
+    return responses.Attributes(attributes=page.leaves, directories=page.directories)
 
 
 @rpc(router, "rl-environment-attributes:browse", "BrowseRLEnvAttributes")

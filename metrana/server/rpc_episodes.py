@@ -149,17 +149,17 @@ def get_episode(body: InEpisode, request: Request) -> EpisodeContent:
 def get_trace(body: GetTrace, request: Request) -> Trace:
     """The values of one of an episode's traces, over all its steps or some."""
     limits = {"between": (body.from_step, body.to_step), "most_bytes": _WIDEST_VALUE * request.app.state.max_points}
-    found = body.read(request, lambda _, reader: reader.traces([body.name], **limits))
-    if body.name not in found.arrays:
-        raise QueryNotFoundError(f"no trace {body.name!r} at those steps.{suggest(body.name, found.fields)}")
-    values, final = found.arrays[body.name], found.final.get(body.name)
+    traces = body.read(request, lambda _, reader: reader.traces([body.name], **limits))
+    if body.name not in traces.arrays:
+        raise QueryNotFoundError(f"no trace {body.name!r} at those steps.{suggest(body.name, traces.fields)}")
+    values, final = traces.arrays[body.name], traces.final.get(body.name)
     if values.dtype.kind == "O":
         raise QueryValueError(f"the trace {body.name!r} changes its shape or type: ask for fewer steps")
     check_size(request, values.size)
     return Trace(
         dtype=values.dtype.name,
         shape=list(values.shape),
-        env_steps=found.env_steps[body.name].tolist(),
+        env_steps=traces.env_steps[body.name].tolist(),
         values=_flat(values),
         final_values=None if final is None else _flat(final),
     )

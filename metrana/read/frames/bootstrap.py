@@ -8,8 +8,8 @@ from metrana.model.arrays import Floats, Ints
 from metrana.model.errors import QueryValueError
 from metrana.read import checks
 
-RESAMPLES = 2000
-_POSITIONS_AT_A_TIME = 2000
+RESAMPLES = 2000  # more would steady the interval's ends, and take longer in proportion
+_POSITIONS_AT_A_TIME = 2000  # which, times the resamples, makes 32 MB
 
 # Each statistic is the mean of the runs that remain when this many are dropped from either end.
 _TRIMMED = {"iqm": lambda count: count // 4, "mean": lambda count: 0, "median": lambda count: (count - 1) // 2}

@@ -1,32 +1,31 @@
 """Bucketed series: of environments in one slice of the timeline, and of runs."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
 
-from metrana.model.arrays import Floats, Ints
-from metrana.model.series import Scale
+from metrana.model.arrays import Flags, Floats, Ints
+from metrana.model.series import Scale, SeriesIdentity
 from metrana.read.catalog import StoredSeries, result_keys
 from metrana.read.frames import dtypes
 from metrana.read.frames.point_frames import ranks
 from metrana.read.grid import Grid
 from metrana.read.scope import Scope, StoredRun
 from metrana.read.sql import run_series
-from metrana.read.sql.buckets import Slice
+from metrana.read.sql.point_rows import Slice
 from metrana.read.sql.windows import ids_at
 from metrana.store.segments.reading import Found, decode
 from metrana.store.tables import HUGE, NO_EPISODE
 
-_ODD_VALUES: dict[str, Any] = {"nan": np.isnan, "inf": np.isposinf, "neg_inf": np.isneginf}
+_NON_FINITE_TESTS: dict[str, Callable[[Floats], Flags]] = {"nan": np.isnan, "inf": np.isposinf, "neg_inf": np.isneginf}
 
 
-def of_environments(scope: Scope, found: Slice, buckets_count: int, include_timestamps: bool) -> pd.DataFrame:
-    points = decode(scope.rows(found.statement), scope.dialect.name)
-    episodes = None if found.episodes is None else dict.fromkeys(found.environments) | dict(scope.rows(found.episodes))
+def of_environments(scope: Scope, built: Slice, buckets_count: int, include_timestamps: bool) -> pd.DataFrame:
+    points = decode(scope.rows(built.statement), scope.dialect.name)
+    episodes = None if built.episodes is None else dict.fromkeys(built.environments) | dict(scope.rows(built.episodes))
     if episodes is None:
-        points = points.take(points.rl_step == found.at.number)
+        points = points.take(points.rl_step == built.at.number)
     else:
         wanted = np.array([episode or 0 for episode in episodes.values()], dtype=np.int64)
         points = points.take(points.episode == wanted[ranks(points.environment, episodes)])
@@ -43,15 +42,19 @@ def of_environments(scope: Scope, found: Slice, buckets_count: int, include_time
         if episodes is not None:
             quantities["rl_step"] = pd.array(last.rl_step, dtype="Int64")
         else:
-            stepless = np.isin(last.series, ids_at(found.series, Scale.EPISODE))
+            stepless = np.isin(last.series, ids_at(built.series, Scale.EPISODE))
             quantities["episode"] = dtypes.optional_ints(last.episode, last.episode == NO_EPISODE)
             quantities["env_step"] = dtypes.optional_ints(last.env_step, stepless)
-    odd = {kind: np.logical_or.reduceat(test(points.value), first) for kind, test in _ODD_VALUES.items()}
+    non_finite_flags = {
+        kind: np.logical_or.reduceat(test(points.value), first) for kind, test in _NON_FINITE_TESTS.items()
+    }
     levels = ["environment", "rollout_idx" if episodes is None else "env_step"]
-    owners, names = ranks(last.environment, found.environments), list(found.environments.values())
-    frame = _with_attrs(found.series, grid, levels, names, (owners, labels[first], last.series), quantities, odd)
+    owners, names = ranks(last.environment, built.environments), list(built.environments.values())
+    frame = _with_attrs(
+        built.series, grid, levels, names, (owners, labels[first], last.series), quantities, non_finite_flags
+    )
     if episodes is not None:
-        current = ((name, episodes[id_]) for id_, name in found.environments.items())
+        current = ((name, episodes[id_]) for id_, name in built.environments.items())
         frame.attrs["current_episodes"] = {name: episode for name, episode in current if episode is not None}
     return frame
 
@@ -62,29 +65,35 @@ def of_runs(
     statement = run_series.buckets(scope.dialect, series, grid)
     names = statement.selected_columns.keys()
     field = dict(zip(names, dtypes.transposed(scope.rows(statement), len(names)), strict=True))
-    quantities: dict[str, Any] = {
+    quantities: dict[str, dtypes.Column] = {
         name: dtypes.floats(field[function])
         for name, function in {"value": "avg", "min": "min", "max": "max", "count": "count"}.items()
     }
     quantities["count"] = np.nan_to_num(quantities["count"])
     if include_timestamps:
         quantities["timestamp"] = dtypes.times(field["timestamp"]).array
-    odd = {kind: np.array(field[kind], dtype=bool) for kind in _ODD_VALUES}
+    non_finite_flags = {kind: np.array(field[kind], dtype=bool) for kind in _NON_FINITE_TESTS}
     place = run_places(runs, series, field["series_id"], field["x"])
-    return _with_attrs(series, grid, ["run", "step"], [run.name for run in runs], place, quantities, odd)
+    return _with_attrs(series, grid, ["run", "step"], [run.name for run in runs], place, quantities, non_finite_flags)
 
 
 Places = tuple[Ints, Ints, Ints]  # for each value: its owner's place in the list of names, its x, its series' id
 
 
-def run_places(runs: list[StoredRun], series: list[StoredSeries], series_ids: Any, x: Any) -> Places:
+def run_places(
+    runs: list[StoredRun], series: list[StoredSeries], series_ids: Sequence[int], x: Sequence[int]
+) -> Places:
     ids = np.array(series_ids, dtype=np.int64)
     run_ids = np.array([one.run_id for one in series], dtype=np.int64)[ranks(ids, (one.id for one in series))]
     return ranks(run_ids, (run.id for run in runs)), np.array(x, dtype=np.int64), ids
 
 
 def side_by_side(
-    series: Sequence[StoredSeries], levels: list[str], names: list[str], places: Places, quantities: dict[str, Any]
+    series: Sequence[StoredSeries],
+    levels: list[str],
+    names: list[str],
+    places: Places,
+    quantities: dict[str, dtypes.Column],
 ) -> pd.DataFrame:
     """Index (owner, x), columns (series, quantity). Namesakes in different runs share a column."""
     owners, x, series_ids = places
@@ -93,13 +102,13 @@ def side_by_side(
     row = np.empty(len(x), dtype=np.int64)
     row[order] = np.repeat(np.arange(len(first)), np.diff(first, append=len(x)))
     keys = result_keys(series)
-    by_column: dict[Any, list[int]] = {}
+    by_column: dict[tuple[str, SeriesIdentity], list[int]] = {}
     for one in series:
         by_column.setdefault((keys[one.id], one.identity), []).append(one.id)
     data = []
     for ids in by_column.values():
-        own, source = np.flatnonzero(np.isin(series_ids, ids)), np.full(len(first), -1)
-        source[row[own]] = own
+        positions, source = np.flatnonzero(np.isin(series_ids, ids)), np.full(len(first), -1)
+        source[row[positions]] = positions
         data += [pd.api.extensions.take(values, source, allow_fill=True) for values in quantities.values()]
     owner_names = dtypes.texts(names).take(owners[order][first])
     headings = [[key for key, _ in by_column for _ in quantities], list(quantities) * len(by_column)]
@@ -116,14 +125,16 @@ def _with_attrs(
     levels: list[str],
     names: list[str],
     places: Places,
-    quantities: dict[str, Any],
-    odd: dict[str, Any],
+    quantities: dict[str, dtypes.Column],
+    non_finite_flags: dict[str, Flags],
 ) -> pd.DataFrame:
     frame, keys = side_by_side(series, levels, names, places, quantities), result_keys(series)
     non_finite: dict[tuple[str, str], dict[str, list[int]]] = {}
-    for kind, present in odd.items():
+    for kind, present in non_finite_flags.items():
         for owner, label, id_ in sorted(zip(*(column[present].tolist() for column in places), strict=True)):
-            non_finite.setdefault((names[owner], keys[id_]), {name: [] for name in odd})[kind].append(label)
+            non_finite.setdefault((names[owner], keys[id_]), {name: [] for name in non_finite_flags})[kind].append(
+                label
+            )
     described = {
         keys[one.id]: {"metric_name": one.identity.metric, "scale": one.identity.scale.value, "labels": one.labels}
         for one in series
@@ -145,7 +156,7 @@ def _rollout_indexes(points: Found) -> Ints:
     return np.arange(count) - np.repeat(first, np.diff(first, append=count))
 
 
-def _statistics(values: Floats, first: Ints) -> dict[str, Any]:
+def _statistics(values: Floats, first: Ints) -> dict[str, dtypes.Column]:
     finite = np.isfinite(values)
     count = np.add.reduceat(finite.astype(np.float64), first)
     huge = finite & (np.abs(values) > HUGE)

@@ -1,9 +1,8 @@
 """Groups of runs compared on one grid."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,11 +27,12 @@ from metrana.read.timeline import EpisodeRange, RLStepRange, StepRange
 from metrana.store.databases.expressions import among_ids
 from metrana.store.tables import run_points
 
-_ENOUGH = 0.9  # of a group's positions, for its curve to count as whole
+# A curve counts as whole with this share of its group's positions. More would mean wider buckets and more warnings.
+_ENOUGH = 0.9
 _NOTHING = np.empty(0, dtype=np.int64)
 
 
-class _Curves:
+class _RunCurves:
     """Each run's values on one grid."""
 
     def __init__(self, scope: Scope, series: list[StoredSeries], summary: SeriesSummary, axis: Axis) -> None:
@@ -45,7 +45,7 @@ class _Curves:
         self.skipped = pd.Series(np.nan_to_num(dtypes.floats(skipped))).groupby(owners).sum().to_dict()
         present = points["value"].notna().to_numpy()
         self._x, self._values = points["x"].to_numpy()[present], points["value"].to_numpy()[present]
-        self._rows: dict[Any, Any] = pd.Series(self._x).groupby(owners[present]).indices
+        self._rows: dict[int, Ints] = pd.Series(self._x).groupby(owners[present]).indices
         line_frames.check_size(scope, most if len(rows) == most else max(map(len, self._rows.values()), default=0))
 
     def x(self, run: StoredRun) -> Ints:
@@ -55,9 +55,9 @@ class _Curves:
         """A row for each of `x`, and a column for each run; NaN where it has no value."""
         table = np.full((len(x), len(runs)), np.nan)
         rows = [self._rows.get(run.id, _NOTHING) for run in runs]
-        own, columns = np.concatenate([_NOTHING, *rows]), np.repeat(np.arange(len(runs)), list(map(len, rows)))
-        places = pd.Index(x).get_indexer(pd.Index(self._x[own]))
-        table[places[places >= 0], columns[places >= 0]] = self._values[own[places >= 0]]
+        selected, columns = np.concatenate([_NOTHING, *rows]), np.repeat(np.arange(len(runs)), list(map(len, rows)))
+        places = pd.Index(x).get_indexer(pd.Index(self._x[selected]))
+        table[places[places >= 0], columns[places >= 0]] = self._values[selected[places >= 0]]
         return table
 
 
@@ -69,16 +69,16 @@ def compare(
     axis = _axis(scope, groups.everyone, series, request)
     if series and axis.name != EPISODE and not ids_at(series, Scale.ML_STEP):
         cautions.of_compared_episodes(scope, groups.everyone)
-    curves = _Curves(scope, series, summary, axis)
+    curves = _RunCurves(scope, series, summary, axis)
     if request.buckets_count is None and request.bucket_width is None:
         positions = [[curves.x(run) for run in runs] for runs in groups.members.values()]
-        if (width := _working_width(positions, axis, fewest)) > 1:
+        if (width := _default_width(positions, axis, fewest)) > 1:
             axis = replace(axis, grid=Grid.over(axis.grid.low, axis.grid.high, bucket_width=width))
-            curves = _Curves(scope, series, summary, axis)
-    limiting: dict[Any, list[str]] = {}
+            curves = _RunCurves(scope, series, summary, axis)
+    limiting: dict[Hashable, list[str]] = {}
 
-    def curve(key: tuple[Any, ...], runs: list[StoredRun]) -> pd.DataFrame:
-        x = _kept([curves.x(run) for run in runs], fewest)
+    def curve(key: tuple[Hashable, ...], runs: list[StoredRun]) -> pd.DataFrame:
+        x = _shared_positions([curves.x(run) for run in runs], fewest)
         estimates, counts = estimate.of(curves.table(runs, x))
         frame = pd.DataFrame(estimates, columns=["value", "low", "high"], index=pd.Index(x, name=axis.name))
         frame["runs"] = counts
@@ -127,14 +127,14 @@ def _axis(scope: Scope, runs: list[StoredRun], series: list[StoredSeries], reque
     return Axis(name, Grid.over(*run_series.extent(scope, series, low or 0, high), *buckets), None)
 
 
-def _kept(positions: list[Ints], fewest: int | None) -> Ints:
+def _shared_positions(positions: list[Ints], fewest: int | None) -> Ints:
     """The positions that enough of the runs have."""
     x, counts = np.unique(np.concatenate([_NOTHING, *positions]), return_counts=True)
     return x[counts >= (fewest or len(positions))]
 
 
 def _share_kept(positions: list[Ints], fewest: int | None, low: int, width: int = 1) -> float:
-    """Of the buckets that any run has in the stretch that enough runs cover, the share that enough runs have."""
+    """Of the buckets that any run has in the range that enough runs cover, the share that enough runs have."""
     positions = [x - low for x in positions if len(x)]
     needed = min(fewest or len(positions), len(positions))
     if not needed:
@@ -144,7 +144,7 @@ def _share_kept(positions: list[Ints], fewest: int | None, low: int, width: int 
     covered = counts[(x >= starts[needed - 1] // width) & (x <= ends[-needed] // width)]
     if len(covered):
         return float(np.mean(covered >= needed))
-    # With no stretch in common, wider buckets are the cure only if the runs came about equally far.
+    # With no range in common, wider buckets are the cure only if the runs came about equally far.
     return 0.0 if ends[-needed] >= _ENOUGH * ends[-1] else 1.0
 
 
@@ -159,7 +159,7 @@ def _narrowest_width(groups: list[list[Ints]], low: int, fewest: int | None) -> 
     )
 
 
-def _working_width(groups: list[list[Ints]], axis: Axis, fewest: int | None) -> int:
+def _default_width(groups: list[list[Ints]], axis: Axis, fewest: int | None) -> int:
     """Seeds reach totals of their own, so most positions may belong to one run alone. Buckets then bring them together.
 
     Runs do share episodes and RL steps, so there the grid changes only if it would leave a group with nothing.

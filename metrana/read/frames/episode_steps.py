@@ -1,8 +1,7 @@
 """A curve against the step within the episode."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +17,7 @@ from metrana.read.scope import Scope, StoredRun
 from metrana.read.sql import predicates
 from metrana.read.sql.across_episodes import surviving_episodes
 from metrana.read.sql.aggregate import Plan, Request
-from metrana.read.sql.lines import Level, Lines, told_apart
+from metrana.read.sql.lines import Level, Lines, with_distinct_names
 from metrana.read.sql.run_series import checked_ends
 from metrana.read.sql.windows import EPISODE, Window, ids_at
 from metrana.store.segments.reading import count_steps_in
@@ -48,7 +47,7 @@ def build(scope: Scope, run: StoredRun, request: Request) -> EpisodeSteps:
         raise QueryValueError(f"{plan.summary.metric!r} has one point for each episode, and none for its steps")
     episodes = surviving_episodes(scope, run, plan, axis).subquery()
     whole_episodes = replace(
-        plan.finish(episodes, axis, "episodes"), levels=told_apart([*plan.levels, Level("env_step")])
+        plan.finish(episodes, axis, "episodes"), levels=with_distinct_names([*plan.levels, Level("env_step")])
     )
     return EpisodeSteps(**{**vars(whole_episodes), "grid": Grid(0, MAX_POSITION)}, plan=plan, episodes=episodes)
 
@@ -83,12 +82,12 @@ def read(grid: Grid, scope: Scope, lines: Lines) -> pd.DataFrame:
     return line_frames.from_columns(scope, replace(lines, grid=grid), [*keys, x, *values], skipped)
 
 
-def _episodes(scope: Scope, lines: EpisodeSteps) -> tuple[list[tuple[Any, ...]], pd.DataFrame]:
+def _episodes(scope: Scope, lines: EpisodeSteps) -> tuple[list[tuple[Hashable, ...]], pd.DataFrame]:
     """The groups' keys in order, and the episodes that count, each with its group's place there and its labels."""
     c, names = lines.episodes.c, lines.plan.keys(None)
     order = [term for name in names for term in predicates.missing_last(c[name])]
     rows = scope.rows(sa.select(c.environment_id, c.episode, *(c[name] for name in names)).order_by(*order))
-    places: dict[tuple[Any, ...], int] = {}
+    places: dict[tuple[Hashable, ...], int] = {}
     group = [places.setdefault(tuple(row[2:]), len(places)) for row in rows]
     environment, episode = dtypes.transposed(rows, len(names) + 2)[:2]
     frame = pd.DataFrame({"environment": environment, "episode": episode, "group": group}, dtype=np.int64)
@@ -98,7 +97,7 @@ def _episodes(scope: Scope, lines: EpisodeSteps) -> tuple[list[tuple[Any, ...]],
     return list(places), frame
 
 
-def _labels_by_series(plan: Plan) -> dict[int, tuple[str | None, ...]]:
+def _labels_by_series(plan: Plan) -> dict[int, tuple[Hashable, ...]]:
     """Each series' values of the labels that are grouped by."""
     keys = [label.key for label in plan.labels.values()]
     return {one.id: tuple(map({EVALUATION_LABEL: "false", **one.labels}.get, keys)) for one in plan.series}
@@ -107,12 +106,12 @@ def _labels_by_series(plan: Plan) -> dict[int, tuple[str | None, ...]]:
 def _cells(scope: Scope, plan: Plan, episodes: pd.DataFrame, grid: Grid) -> Iterator[tuple[pd.DataFrame, int]]:
     """For some episodes at a time: each one's `value` at each `x`, with its `group`; and the points skipped."""
     labels = _labels_by_series(plan)
-    codes = pd.Series([list(labels.values()).index(own) for own in labels.values()], list(labels), dtype=np.int64)
+    codes = pd.Series([list(labels.values()).index(values) for values in labels.values()], list(labels), dtype=np.int64)
     numbers = Grid(*(episodes["episode"].agg(["min", "max"]).tolist() if len(episodes) else (0, 0)))
     environments = episodes["environment"].unique().tolist()
     size = count_steps_in(scope.connection, list(labels), Window({EPISODE: numbers}, environments))
     wanted = pd.MultiIndex.from_frame(episodes[["environment", "episode", "labels"]])
-    for low, high in numbers.stretches(size // unpacked.POINTS_AT_A_TIME + 1):
+    for low, high in numbers.split(size // unpacked.POINTS_AT_A_TIME + 1):
         points = unpacked.fetch(scope, plan.series, Window({EPISODE: Grid(low, high)}, environments))
         row = wanted.get_indexer(
             pd.MultiIndex.from_arrays([points.environment, points.episode, codes[points.series].to_numpy()])
@@ -123,8 +122,8 @@ def _cells(scope: Scope, plan: Plan, episodes: pd.DataFrame, grid: Grid) -> Iter
         points = points.take(kept)
         cells = unpacked.summarise(points, [row[kept], grid.labels(points.env_step)], plan.summary.function)
         row, x = (cells.index.get_level_values(level).to_numpy() for level in (0, 1))
-        found = {"group": episodes["group"].to_numpy()[row], "x": x, "value": cells.to_numpy()}
-        yield pd.DataFrame(found), int(inside.sum() - kept.sum())
+        cell_columns = {"group": episodes["group"].to_numpy()[row], "x": x, "value": cells.to_numpy()}
+        yield pd.DataFrame(cell_columns), int(inside.sum() - kept.sum())
 
 
 def _pooled(keys: pd.DataFrame, rows: moments.Moments) -> pd.DataFrame:

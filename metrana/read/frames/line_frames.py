@@ -1,7 +1,6 @@
 """The frames of aggregates."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -30,7 +29,7 @@ def read_with_gaps(scope: Scope, lines: Lines) -> pd.DataFrame:
     return from_columns(scope, lines, *_fetch(scope, lines, gaps=True)) if frame.attrs["non_finite_points"] else frame
 
 
-def _fetch(scope: Scope, lines: Lines, *, gaps: bool = False) -> tuple[list[Any], int]:
+def _fetch(scope: Scope, lines: Lines, *, gaps: bool = False) -> tuple[Sequence[dtypes.Column], int]:
     # Rows in which every point was skipped come too, for their count.
     most = 2 * scope.max_points + 1000
     rows = scope.rows(lines.statement.limit(most))
@@ -64,7 +63,7 @@ def check_lines(scope: Scope, count: int) -> None:
         )
 
 
-def from_columns(scope: Scope, lines: Lines, columns: list[Any], skipped: int) -> pd.DataFrame:
+def from_columns(scope: Scope, lines: Lines, columns: Sequence[dtypes.Column], skipped: int) -> pd.DataFrame:
     """`columns` are the levels, the aggregations and the count."""
     *fields, counted = columns
     groupings = len(lines.levels) - (lines.grid is not None)
@@ -80,7 +79,7 @@ def from_columns(scope: Scope, lines: Lines, columns: list[Any], skipped: int) -
     return frame
 
 
-def _keys(level: Level, values: Sequence[Any]) -> pd.Index:
+def _keys(level: Level, values: Iterable[Hashable]) -> pd.Index:
     decoded = {value: None if value is None else level.decode(value) for value in dict.fromkeys(values)}
     keys = list(decoded.values())
     # A missing key would turn ints into floats, and lose the large ones.

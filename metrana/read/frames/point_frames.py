@@ -1,8 +1,7 @@
 """Raw points, from the stored rows that hold them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,7 +22,7 @@ from metrana.store.episodes.result_search import by_sheet, has_non_finite
 from metrana.store.segments.reading import MAX_ROW_POINTS, Found, decode
 from metrana.store.tables import NO_EPISODE
 
-_ROWS_AT_A_TIME = 4096
+_ROWS_AT_A_TIME = 4096  # stored rows: more would take fewer round trips, and more memory
 
 
 def ranks(ids: Ints, order: Iterable[int]) -> Ints:
@@ -33,7 +32,7 @@ def ranks(ids: Ints, order: Iterable[int]) -> Ints:
     return sorter[np.searchsorted(known, ids, sorter=sorter)]
 
 
-class _Shape:
+class _FrameMaker:
     """Turns points into the long frame."""
 
     def __init__(self, names: dict[int, str], series: Sequence[StoredSeries]) -> None:
@@ -41,19 +40,19 @@ class _Shape:
         self.keys = dict(sorted(result_keys(series).items(), key=lambda item: item[1]))
         self._step_series = ids_at(series, Scale.ENVIRONMENT_STEP)
 
-    def frame(self, found: Found) -> pd.DataFrame:
-        def spelt(ids: Ints, names: dict[int, Any]) -> Any:
+    def frame(self, points: Found) -> pd.DataFrame:
+        def names_of(ids: Ints, names: Mapping[int, str | None]) -> dtypes.Column:
             return dtypes.texts(list(names.values())).array.take(ranks(ids, names))
 
         return pd.DataFrame(
             {
-                "environment_id": dtypes.texts(spelt(found.environment, self.names)),
-                "series": dtypes.texts(spelt(found.series, self.keys)),
-                "episode": dtypes.optional_ints(found.episode, found.episode == NO_EPISODE),
-                "env_step": dtypes.optional_ints(found.env_step, ~np.isin(found.series, self._step_series)),
-                "rl_step": found.rl_step,
-                "timestamp": dtypes.times(found.timestamp),
-                "value": found.value,
+                "environment_id": dtypes.texts(names_of(points.environment, self.names)),
+                "series": dtypes.texts(names_of(points.series, self.keys)),
+                "episode": dtypes.optional_ints(points.episode, points.episode == NO_EPISODE),
+                "env_step": dtypes.optional_ints(points.env_step, ~np.isin(points.series, self._step_series)),
+                "rl_step": points.rl_step,
+                "timestamp": dtypes.times(points.timestamp),
+                "value": points.value,
             }
         )
 
@@ -65,21 +64,21 @@ class PointsQuery:
         selected = Catalog(scope, [run.id], by_episode=axis_of(self._at) == EPISODE).select(series)
         # With no selection, every environment is named: a selector may ask for the other kind of data.
         chosen = envs.select(replace(scope, evaluation=None) if selection is None else scope, run, selection, self._at)
-        self._shape, self.has_environments = _Shape(chosen, selected), bool(chosen)
+        self._maker, self.has_environments = _FrameMaker(chosen, selected), bool(chosen)
         cautions.of_selection(scope, run, selection, selected, self._at)
         window = Window.at(self._at, None if selection is None else list(chosen))
-        self.statement = by_stream(stored_rows(scope.dialect, selected, window), list(self._shape.keys))
+        self.statement = by_stream(stored_rows(scope.dialect, selected, window), list(self._maker.keys))
 
     def _parts(self, rows_at_a_time: int) -> Iterator[Found]:
         for rows in in_batches(self._scope.connection, self.statement, rows_at_a_time):
-            found = decode(rows, self._scope.dialect.name)
+            points = decode(rows, self._scope.dialect.name)
             if self._at is not None:
-                x, (low, high) = getattr(found, axis_of(self._at)), ends_of(self._at)
-                found = found.take((x >= low) & (x <= high))
-            yield found
+                x, (low, high) = getattr(points, axis_of(self._at)), ends_of(self._at)
+                points = points.take((x >= low) & (x <= high))
+            yield points
 
     def frame(self) -> pd.DataFrame:
-        return self._shape.frame(Found.joined([decode([], ""), *self._parts(_ROWS_AT_A_TIME)]))
+        return self._maker.frame(Found.joined([decode([], ""), *self._parts(_ROWS_AT_A_TIME)]))
 
     def frames(self, chunk_points: int) -> Iterator[pd.DataFrame]:
         held: list[Found] = []
@@ -90,11 +89,11 @@ class PointsQuery:
             if count >= chunk_points:
                 ready = Found.joined(held)
                 for start in range(0, count - chunk_points + 1, chunk_points):
-                    yield self._shape.frame(ready.take(slice(start, start + chunk_points)))
+                    yield self._maker.frame(ready.take(slice(start, start + chunk_points)))
                 held = [ready.take(np.arange(count - count % chunk_points, count))]
                 count %= chunk_points
         if count:
-            yield self._shape.frame(Found.joined(held))
+            yield self._maker.frame(Found.joined(held))
 
 
 def non_finite(scope: Scope, run: StoredRun, series: object, max_rows: int | None) -> pd.DataFrame:
@@ -103,15 +102,15 @@ def non_finite(scope: Scope, run: StoredRun, series: object, max_rows: int | Non
     sheets = by_sheet({one.id: one.column for one in selected if one.column})
     clean = {sheet for sheet, slots in sheets.items() if not has_non_finite(scope.connection, sheet, slots)}
     suspects = [one for one in selected if not (one.column and one.column.sheet_id in clean)]
-    shape = _Shape(envs.select(replace(scope, evaluation=None), run, None, None), selected)
+    maker = _FrameMaker(envs.select(replace(scope, evaluation=None), run, None, None), selected)
     stored = stored_rows(scope.dialect, suspects, Window(), non_finite=True)
     best = decode([], "")
     for rows in in_batches(scope.connection, sa.select(stored).order_by(stored.c.rl_step), _ROWS_AT_A_TIME):
         # Rows come by the RL step at which they start, so none from here on can hold an earlier point.
         if len(best.value) == max_rows and (not max_rows or rows[0].rl_step > best.rl_step[-1]):
             break
-        found = decode(rows, scope.dialect.name)
-        best = Found.joined([best, found.take(~np.isfinite(found.value))])
-        streams = ranks(best.series, shape.keys), ranks(best.environment, shape.names)
+        points = decode(rows, scope.dialect.name)
+        best = Found.joined([best, points.take(~np.isfinite(points.value))])
+        streams = ranks(best.series, maker.keys), ranks(best.environment, maker.names)
         best = best.take(np.lexsort((best.env_step, best.episode, *streams, best.rl_step))[:max_rows])
-    return shape.frame(best)
+    return maker.frame(best)

@@ -1,7 +1,5 @@
 """Run-level series: their points and summaries, and their reduction across runs."""
 
-from typing import Any
-
 import pandas as pd
 
 from metrana.model.errors import QueryValueError
@@ -26,7 +24,7 @@ def points(
     scope: Scope, runs: list[StoredRun], series: list[StoredSeries], steps: object, include_timestamps: bool
 ) -> pd.DataFrame:
     ids, step, timestamp, value, bits = dtypes.transposed(scope.rows(run_series.points(series, steps)), 5)
-    quantities: dict[str, Any] = {"value": join_values(value, bits)}
+    quantities: dict[str, dtypes.Column] = {"value": join_values(value, bits)}
     if include_timestamps:
         quantities["timestamp"] = dtypes.times(timestamp).array
     places = run_places(runs, series, ids, step)
@@ -62,11 +60,11 @@ def across_runs(
     summary = selector._summary(selector.function if isinstance(selector, SeriesSummary) else "avg")
     matched = {name: catalog_of(scope, runs).match(summary) for name, runs in groups.members.items()}
     low, high = run_series.checked_ends(x_range)
-    everything = [one for found in matched.values() for one in found]
+    everything = [one for of_group in matched.values() for one in of_group]
     grid = Grid.over(*run_series.extent(scope, everything, low or 0, high), buckets_count)
 
-    def curve(found: list[StoredSeries]) -> pd.DataFrame:
-        statement = run_series.across_runs(scope.dialect, found, summary.function, grid, names)
+    def curve(of_group: list[StoredSeries]) -> pd.DataFrame:
+        statement = run_series.across_runs(scope.dialect, of_group, summary.function, grid, names)
         return line_frames.read(scope, Lines(statement, [Level("step")], names, "runs", grid, summary.render()))
 
     frame = line_frames.stacked(scope, groups, list(map(curve, matched.values())), curve([]))

@@ -22,14 +22,14 @@ def compare(scope: Scope, groups: RunGroups, series: object, estimate: Estimate)
     summary = selector._summary(selector.function if isinstance(selector, SeriesSummary) else "final")
     if not summary._score:
         raise QueryValueError(f"a score is final or best, not {summary.function}: {summary._query().render()}:final")
-    found = Catalog(scope, [run.id for run in groups.everyone], RUN_SCALES, ranks_runs=True).match(summary)
-    rows = {row.run_id: row for row in scope.rows(scores.build(scope.dialect, found))}
+    matched = Catalog(scope, [run.id for run in groups.everyone], RUN_SCALES, ranks_runs=True).match(summary)
+    rows = {row.run_id: row for row in scope.rows(scores.build(scope.dialect, matched))}
     table = np.full((len(groups.members), max(map(len, groups.members.values()), default=0)), np.nan)
     for place, (key, runs) in enumerate(groups.members.items()):
         scored = {run.name: rows[run.id] for run in runs if run.id in rows}
         scored = {name: row for name, row in scored.items() if getattr(row, summary.function.value) is not None}
         table[place, : len(scored)] = [getattr(row, summary.function.value) for row in scored.values()]
-        if found:
+        if matched:
             ends = {name: row.last_step for name, row in scored.items()}
             _warn_of_uneven_runs(scope, groups.name(key), [run.name for run in runs], ends)
     estimates, counts = estimate.of(table)

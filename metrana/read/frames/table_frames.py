@@ -9,11 +9,12 @@ import pandas as pd
 from metrana.model.errors import Advice, IncompleteEpisodeWarning
 from metrana.model.series import Scale
 from metrana.read.catalog import Catalog
-from metrana.read.frames import dtypes, episode_columns, text_columns
+from metrana.read.frames import dtypes, episode_columns
 from metrana.read.scope import Scope, StoredRun
+from metrana.read.selectors import SeriesSummary
 from metrana.read.sql import envs, info
 from metrana.read.sql.attributes import EnvironmentAttributes, untag
-from metrana.read.sql.table import Table, told_apart
+from metrana.read.sql.table import Table, distinct_column_names
 from metrana.read.sql.windows import ids_at
 from metrana.read.timeline import Episode, RLStep
 
@@ -22,7 +23,7 @@ def read(scope: Scope, table: Table) -> pd.DataFrame:
     rows = scope.connection.execute(table.statement).all()
     fields = iter(dtypes.transposed(rows, len(table.statement.selected_columns)))
     fixed = [_fixed(name, next(fields)) for name in table.shown]
-    columns: dict[object, Any] = {}
+    columns: dict[str | SeriesSummary, dtypes.Column] = {}
     for path, kinds in table.paths.items():
         if path not in table.gathered_paths:
             columns[path] = dtypes.attribute([untag(text) for text in next(fields)], kinds)
@@ -34,15 +35,20 @@ def read(scope: Scope, table: Table) -> pd.DataFrame:
         columns |= {path: episode_columns.attribute(gatherer, attributes, path) for path in table.gathered_paths}
         summaries, non_finite = episode_columns.summaries(gatherer, table.gathered_summaries)
         columns, skipped = columns | summaries, skipped + non_finite
-        texts = text_columns.texts(scope, table.texts, attributes.search.chosen, *place) if table.texts else {}
-    data = [*fixed, *(columns[key] for key in (*table.paths, *table.summaries)), *texts.values()]
-    frame = dtypes.assemble(data, [*table.names, *told_apart(list(texts), table.names, "text")])
+        texts = episode_columns.texts(scope, table.texts, attributes.search.chosen, *place) if table.texts else {}
+    data = [
+        *fixed,
+        *(columns[path] for path in table.paths),
+        *(columns[one] for one in table.summaries),
+        *texts.values(),
+    ]
+    frame = dtypes.assemble(data, [*table.names, *distinct_column_names(list(texts), table.names, "text")])
     scope.report_non_finite(frame, skipped)
     frame.attrs["total_count"] = totals[0] if rows else scope.values(table.count)[0]
     return frame
 
 
-def _fixed(name: str, values: Sequence[Any]) -> Any:
+def _fixed(name: str, values: Sequence[Any]) -> dtypes.Column:
     if name in ("latest_episode", "latest_rl_step", "current_episode", "ended_at", "length"):
         return pd.array(values, dtype="Int64")
     if name in ("episode", "first_rl_step", "last_rl_step"):

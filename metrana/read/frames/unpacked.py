@@ -68,7 +68,7 @@ def across_environments(scope: Scope, lines: Lines, plan: Unpacked) -> Iterator[
     """For one part of the axis at a time, the columns of `reduce` and the number of points skipped."""
     grid, axis = plan.grid, lines.levels[-1].name
     size = count_steps_in(scope.connection, [one.id for one in plan.series], Window({axis: grid}))
-    for low, high in grid.stretches(size // POINTS_AT_A_TIME + 1):
+    for low, high in grid.split(size // POINTS_AT_A_TIME + 1):
         points = fetch(scope, plan.series, Window({axis: Grid(low, high)}))
         x = getattr(points, axis)
         inside, finite = (x >= low) & (x <= high), np.isfinite(points.value)

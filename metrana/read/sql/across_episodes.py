@@ -13,8 +13,13 @@ from metrana.read.sql import lines, pieces
 from metrana.read.sql.aggregate import Plan, Request
 from metrana.read.sql.axes import Axis
 from metrana.read.sql.episode_rows import EpisodeRows
-from metrana.read.sql.episode_summaries import join_episode_summaries, lone_results, of_one_point, skipped_point
-from metrana.read.sql.summaries import pool_window
+from metrana.read.sql.summaries import (
+    join_episode_summaries,
+    of_one_point,
+    pool_window,
+    single_result_series,
+    skipped_point,
+)
 from metrana.read.sql.windows import EPISODE, RL_STEP, ends_of, results_of
 from metrana.read.timeline import EpisodeRange, RLStepRange
 from metrana.store.databases.expressions import Expression, fenced, whole
@@ -47,11 +52,11 @@ def across_episodes(scope: Scope, run: StoredRun, request: Request) -> lines.Lin
 
 def surviving_episodes(scope: Scope, run: StoredRun, plan: Plan, axis: Axis | None) -> sa.Select[Any]:
     """The completed episodes that pass the filter: `environment_id`, `episode`, `value`, `skipped`, `x`, `g0`, ..."""
-    ranges: dict[str, Any] = {EPISODE: EpisodeRange, RL_STEP: RLStepRange}
+    ranges: dict[str, type[EpisodeRange | RLStepRange]] = {EPISODE: EpisodeRange, RL_STEP: RLStepRange}
     x_range = ranges[axis.name](axis.grid.low, axis.grid.high) if axis and axis.name in ranges else None
     episodes = EpisodeRows(scope, run, None, x_range, completed=True)
     by_end = axis is not None and axis.name != EPISODE
-    series = lone_results(plan.catalog, [plan.summary]).get(plan.summary)
+    series = single_result_series(plan.catalog, [plan.summary]).get(plan.summary)
     is_direct = series is not None and series.is_evaluation in episodes.kinds and (episodes.are_stored or not by_end)
     cells = _of_points(plan, episodes, series, by_end) if series and is_direct else _of_pieces(plan, episodes)
     if by_end or not is_direct:
@@ -76,21 +81,21 @@ def _of_points(plan: Plan, episodes: EpisodeRows, series: StoredSeries, by_end: 
     owners, points = plan.attributes.environments_with(plan.paths), results_of([series])
     rows: sa.FromClause = owners
     c, ended_at = points.c, whole(0)
-    own = [c.environment_id == owners.c.id]
+    join_on = [c.environment_id == owners.c.id]
     if by_end:
         rows, row = list(episodes.table_rows(owners))[episodes.kinds.index(series.is_evaluation)]
-        own.append(c.episode.between(row.c.episode, last_episode(row)))
+        join_on.append(c.episode.between(row.c.episode, last_episode(row)))
         ended_at = row.c.first_result_at + shift(row, c.episode)
     elif isinstance(episodes.x_range, EpisodeRange):
-        own.append(c.episode.between(*map(whole, ends_of(episodes.x_range))))
+        join_on.append(c.episode.between(*map(whole, ends_of(episodes.x_range))))
     value, labels = of_one_point(plan.summary.function, c.value), plan.label_keys(points)  # type: ignore[arg-type]
-    rows, place = points.after(rows, *own), (owners.c.id, c.episode)
+    rows, place = points.after(rows, *join_on), (owners.c.id, c.episode)
     return _Cells(rows, [], place, ended_at, value, skipped_point(c.value), labels, (series, points))
 
 
 def _of_pieces(plan: Plan, episodes: EpisodeRows) -> _Cells:
-    found = pieces.pieces(plan.dialect, plan.series, episodes.window, [*_KEYS, *plan.columns])
-    labelled = sa.select(found, *(key.label(name) for name, key in plan.label_keys(found).items())).subquery()
+    piece_rows = pieces.pieces(plan.dialect, plan.series, episodes.window, [*_KEYS, *plan.columns])
+    labelled = sa.select(piece_rows, *(key.label(name) for name, key in plan.label_keys(piece_rows).items())).subquery()
     cells = plan.cells(labelled, [*_KEYS, *plan.labels])
     ended = episodes.ended_at(cells.c.environment_id, cells.c.episode)
     rows = fenced(sa.select(cells, ended.label("ended_at"))).subquery()

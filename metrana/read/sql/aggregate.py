@@ -1,4 +1,8 @@
-"""A series reduced across environments, and the steps that every aggregate takes."""
+"""A series reduced across environments, and the steps that every aggregate takes.
+
+An aggregate has two stages. Pieces (see `pieces.py`) are first pooled into *cells*: a cell is the summary of one
+environment or episode, in one group and one bucket of x. The cells of each group and bucket are then reduced to a row.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +29,7 @@ from metrana.store.databases.expressions import Expression, whole
 from metrana.store.segments.summarising import is_better_unpacked
 from metrana.store.tables import environments
 
+# Up to this many environments that pass a filter are searched by index. For more, one scan of all is quicker.
 _FEW_ENVIRONMENTS = 200
 
 
@@ -69,9 +74,9 @@ class Plan:
                 f"{ENV_LATEST_RL_STEP}; pick environments with fetch_rl_envs and filter on {ENV_ID}"
             )
 
-    def label_keys(self, found: sa.FromClause) -> dict[str, Expression]:
+    def label_keys(self, piece_rows: sa.FromClause) -> dict[str, Expression]:
         return {
-            name: lines.label_key(self.dialect, label, self.series, found.c.series_id)
+            name: lines.label_key(self.dialect, label, self.series, piece_rows.c.series_id)
             for name, label in self.labels.items()
         }
 
@@ -108,7 +113,7 @@ class Plan:
 
     def finish(self, cells: sa.FromClause, axis: Axis | None, counted: str) -> lines.Lines:
         statement = lines.reduce_cells(self.dialect, cells, self.keys(axis), self.aggregations, huge=self.huge)
-        levels = lines.told_apart([*self.levels, *([lines.Level(axis.name)] if axis else [])])
+        levels = lines.with_distinct_names([*self.levels, *([lines.Level(axis.name)] if axis else [])])
         return lines.Lines(
             statement, levels, self.aggregations, counted, axis.grid if axis else None, self.summary.render()
         )
@@ -127,7 +132,9 @@ def across_environments(scope: Scope, run: StoredRun, request: Request) -> lines
     if predicates.tests_content([plan.filter, *plan.groupings]):
         changes = _at_every_episode
     window = Window(changes=changes, latest_rl_step=info.read(scope, run).latest_rl_step)
-    cells = (_judged_at_each_point if changes or plan.tested else _judged_once)(scope, plan, axis, window)
+    cells = (_cells_filtered_before_pooling if changes or plan.tested else _cells_filtered_after_pooling)(
+        scope, plan, axis, window
+    )
     finished = plan.finish(cells, axis, "environments")
     step_ids = ids_at(plan.series, Scale.ENVIRONMENT_STEP)
     is_plain = step_ids and axis.positions is None and not (plan.filter is not None or plan.groupings or plan.huge)
@@ -136,13 +143,15 @@ def across_environments(scope: Scope, run: StoredRun, request: Request) -> lines
     return finished
 
 
-def _judged_once(scope: Scope, plan: Plan, axis: Axis, window: Window) -> sa.Subquery:
-    """The cells, where the filter and the groups go by what never changes in an environment: pooling comes first."""
+def _cells_filtered_after_pooling(scope: Scope, plan: Plan, axis: Axis, window: Window) -> sa.Subquery:
+    """The quick way, for a filter and groups that test only what never changes within an environment."""
     if plan.filter is not None and not scope.builds_only:
-        window = replace(window, environment_ids=_few_passing(scope, plan))
-    found = _placed(scope, plan.series, axis, axis.grid, window, plan.columns)
-    labels = (key.label(name) for name, key in plan.label_keys(found).items())
-    cells = plan.cells(_bucketed(found, axis).add_columns(*labels).subquery(), [*plan.labels, "x", "environment_id"])
+        window = replace(window, environment_ids=_few_passing_environments(scope, plan))
+    piece_rows = _pieces_with_x(scope, plan.series, axis, axis.grid, window, plan.columns)
+    labels = (key.label(name) for name, key in plan.label_keys(piece_rows).items())
+    cells = plan.cells(
+        _bucketed(piece_rows, axis).add_columns(*labels).subquery(), [*plan.labels, "x", "environment_id"]
+    )
     if plan.filter is None and not plan.groupings:
         return cells
     pooled = sa.select(*(column for column in cells.c if column.name not in plan.labels))
@@ -151,37 +160,42 @@ def _judged_once(scope: Scope, plan: Plan, axis: Axis, window: Window) -> sa.Sub
     ).subquery()
 
 
-def _few_passing(scope: Scope, plan: Plan) -> list[int] | None:
+def _few_passing_environments(scope: Scope, plan: Plan) -> list[int] | None:
     """The ids of the environments that pass the filter, unless they are too many to be looked up one by one."""
     owner = sa.select(environments.c.id).where(plan.attributes.search.chosen).subquery().c.id
     passes = predicates.to_sql(plan.filter, plan.attributes, plan.attributes.as_of(owner, whole(0)), {})
-    found = scope.values(sa.select(owner).where(passes).limit(_FEW_ENVIRONMENTS + 1))
-    return found if len(found) <= _FEW_ENVIRONMENTS else None
+    passing = scope.values(sa.select(owner).where(passes).limit(_FEW_ENVIRONMENTS + 1))
+    return passing if len(passing) <= _FEW_ENVIRONMENTS else None
 
 
-def _judged_at_each_point(scope: Scope, plan: Plan, axis: Axis, window: Window) -> sa.Subquery:
+def _cells_filtered_before_pooling(scope: Scope, plan: Plan, axis: Axis, window: Window) -> sa.Subquery:
+    """The general way: the filter and the groups are worked out at each position of each environment."""
     each_x = Grid(axis.grid.low, axis.grid.high)
     names = [*plan.columns, *(["episode"] if plan.paths or window.changes else [])]
-    found = _placed(scope, plan.series, axis, each_x if plan.tested else axis.grid, window, names)
+    piece_rows = _pieces_with_x(scope, plan.series, axis, each_x if plan.tested else axis.grid, window, names)
 
     def pool(series: list[StoredSeries], functions: list[SummaryFunction]) -> sa.Select[Any]:
-        placed = _placed(scope, series, axis, each_x, replace(window, changes=None), pieces.columns_for(functions))
+        placed = _pieces_with_x(
+            scope, series, axis, each_x, replace(window, changes=None), pieces.columns_for(functions)
+        )
         return pool_by(plan.dialect, placed, ["environment_id", "x"], functions, huge=pieces.any_huge(series))
 
-    on = {"environment_id": found.c.environment_id, "x": found.c.x}
-    joined = join_summaries(found, on, plan.tested, plan.catalog, pool)
-    place = found.c.environment_id, found.c.get("episode", found.c.x)
+    on = {"environment_id": piece_rows.c.environment_id, "x": piece_rows.c.x}
+    joined = join_summaries(piece_rows, on, plan.tested, plan.catalog, pool)
+    place = piece_rows.c.environment_id, piece_rows.c.get("episode", piece_rows.c.x)
     surviving = plan.grouped(
-        _bucketed(found, axis).select_from(joined.rows), place, plan.label_keys(found), joined.values
+        _bucketed(piece_rows, axis).select_from(joined.rows), place, plan.label_keys(piece_rows), joined.values
     )
     return plan.cells(surviving.subquery(), [*plan.keys(axis), "environment_id"])
 
 
-def _bucketed(found: sa.Subquery, axis: Axis) -> sa.Select[Any]:
-    return sa.select(*(column for column in found.c if column.name != "x"), axis.grid.label(found.c.x).label("x"))
+def _bucketed(piece_rows: sa.Subquery, axis: Axis) -> sa.Select[Any]:
+    return sa.select(
+        *(column for column in piece_rows.c if column.name != "x"), axis.grid.label(piece_rows.c.x).label("x")
+    )
 
 
-def _placed(
+def _pieces_with_x(
     scope: Scope, series: list[StoredSeries], axis: Axis, grid: Grid, window: Window, names: list[str]
 ) -> sa.Subquery:
     """Pieces with their `x`, none of which spans two buckets of the grid."""
@@ -190,8 +204,8 @@ def _placed(
     if not scope.builds_only and (step_ids := ids_at(series, Scale.ENVIRONMENT_STEP)):
         window = window.surveyed(scope.connection, step_ids)
     names = [name for name in names if name != "skipped" or not window.all_finite]
-    found = pieces.pieces(scope.dialect, series, window, ["environment_id", *grids, *names])
-    position = found.c[next(iter(grids))]
-    joined, x = axis.place(found, position, position)
-    placed = sa.select(found, x.label("x")).select_from(joined)
+    piece_rows = pieces.pieces(scope.dialect, series, window, ["environment_id", *grids, *names])
+    position = piece_rows.c[next(iter(grids))]
+    joined, x = axis.place(piece_rows, position, position)
+    placed = sa.select(piece_rows, x.label("x")).select_from(joined)
     return (placed if axis.positions is None else placed.where(axis.holds(x))).subquery()

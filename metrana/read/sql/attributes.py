@@ -39,8 +39,10 @@ def _fields_for(evaluation: bool | None) -> Mapping[str, tuple[str, Expression]]
     if evaluation is None:
         return ENVIRONMENT_FIELDS
     stream, series = alias_of(tables.streams), alias_of(tables.series)
-    own = stream.c.environment_id == tables.environments.c.id, is_evaluation(series) == whole(evaluation)
-    latest = sa.select().select_from(join_in_order(stream, series, series.c.id == stream.c.series_id)).where(*own)
+    of_environment = stream.c.environment_id == tables.environments.c.id, is_evaluation(series) == whole(evaluation)
+    latest = (
+        sa.select().select_from(join_in_order(stream, series, series.c.id == stream.c.series_id)).where(*of_environment)
+    )
     ends = {
         ENV_LATEST_EPISODE: sa.func.nullif(sa.func.max(stream.c.last_episode), whole(tables.NO_EPISODE)),
         ENV_LATEST_RL_STEP: sa.func.max(stream.c.last_rl_step),
@@ -78,9 +80,11 @@ class Attributes(ABC):
     @cached_property
     def definitions(self) -> list[tuple[str, str]]:
         """Every (path, kind), in order."""
-        found = sorted(self._find_kinds(None))
-        self._kinds.update((path, frozenset(kind for _, kind in own)) for path, own in groupby(found, itemgetter(0)))
-        return found
+        pairs = sorted(self._find_kinds(None))
+        self._kinds.update(
+            (path, frozenset(kind for _, kind in of_path)) for path, of_path in groupby(pairs, itemgetter(0))
+        )
+        return pairs
 
     def is_known(self, path: str) -> bool:
         return path in self.fields or self.is_logged(path)
@@ -107,22 +111,22 @@ class Attributes(ABC):
         if path not in self.fields:
             return self.scope.values(self._strings(path))
         kind, column = self.fields[path]
-        found = sa.select(column).select_from(self._owners).where(self._chosen, column.is_not(None))
-        return self.scope.values(found.distinct()) if kind == "string" else []
+        statement = sa.select(column).select_from(self._owners).where(self._chosen, column.is_not(None))
+        return self.scope.values(statement.distinct()) if kind == "string" else []
 
     def paths(self, attributes: object) -> list[str]:
         """The distinct paths that an `attributes` argument means."""
-        found: list[str] = []
+        paths: list[str] = []
         for item in checks.listed(attributes):
             if isinstance(item, AttributeFilter):
-                found += [path for path, kind in self.definitions if item._accepts(path, kind)]
+                paths += [path for path, kind in self.definitions if item._accepts(path, kind)]
             else:
-                found.append(checks.text(item, "each of attributes"))
-        return list(dict.fromkeys(found))
+                paths.append(checks.text(item, "each of attributes"))
+        return list(dict.fromkeys(paths))
 
     def _read_field(self, owner_id: Expression, path: str, read: Reader) -> Expression:
-        found = sa.select(read(Value.of_field(*self.fields[path]))).where(self._owners.c.id == owner_id)
-        return found.correlate_except(self._owners).scalar_subquery()
+        statement = sa.select(read(Value.of_field(*self.fields[path]))).where(self._owners.c.id == owner_id)
+        return statement.correlate_except(self._owners).scalar_subquery()
 
 
 class EnvironmentAttributes(Attributes):
@@ -189,12 +193,14 @@ class EnvironmentAttributes(Attributes):
         def varies(environment_id: Expression, first: Expression, last: Expression) -> Expression:
             if self._is_constant(path):
                 return sa.false()
-            version, own = self.search.versions(environment_id, path)
+            version, of_path = self.search.versions(environment_id, path)
             differences = (
                 part.is_distinct_from(self.search.as_of(environment_id, path, first, itemgetter(index)))
                 for index, part in enumerate(self.search.value(version))
             )
-            later = sa.exists().where(*own, version.c.episode > first, version.c.episode <= last, sa.or_(*differences))
+            later = sa.exists().where(
+                *of_path, version.c.episode > first, version.c.episode <= last, sa.or_(*differences)
+            )
             return later.correlate_except(version)
 
         return varies
@@ -209,8 +215,8 @@ class RunAttributes(Attributes):
 
     def _find_kinds(self, path: str | None) -> Iterable[tuple[str, str]]:
         c = tables.run_attributes.c
-        found = self._stored.add_columns(c.path, c.kind)
-        return map(tuple, self.scope.rows(found if path is None else found.where(c.path == path)))
+        statement = self._stored.add_columns(c.path, c.kind)
+        return map(tuple, self.scope.rows(statement if path is None else statement.where(c.path == path)))
 
     def _strings(self, path: str) -> sa.Select[Any]:
         c = tables.run_attributes.c
@@ -221,7 +227,7 @@ class RunAttributes(Attributes):
             if path in self.fields:
                 return self._read_field(run_id, path, read)
             row = alias_of(tables.run_attributes)
-            found = sa.select(read(Value.of_row(row))).where(row.c.run_id == run_id, row.c.path == path)
-            return found.correlate_except(row).scalar_subquery()
+            statement = sa.select(read(Value.of_row(row))).where(row.c.run_id == run_id, row.c.path == path)
+            return statement.correlate_except(row).scalar_subquery()
 
         return lookup

@@ -70,8 +70,8 @@ class Axis:
 def _positions(scope: Scope, runs: Sequence[StoredRun], name: str) -> sa.Select[Any]:
     c = tables.series.c
     of_runs = among_ids(c.run_id, [run.id for run in runs])
-    found = stored_series(scope, of_runs, c.metric == TOTAL_ENV_STEPS, c.scale == Scale.ML_STEP.value)
-    counters = {one.id: one.run_id for one in found if not one.is_evaluation}
+    step_counters = stored_series(scope, of_runs, c.metric == TOTAL_ENV_STEPS, c.scale == Scale.ML_STEP.value)
+    counters = {one.id: one.run_id for one in step_counters if not one.is_evaluation}
     counted = set(counters.values())
     if lacking := [run.name for run in runs if run.id not in counted]:
         message = (

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from metrana.model.errors import Advice, QueryNotFoundError, QueryValueError, suggest
 from metrana.model.limits import MAX_POSITION
+from metrana.model.series import Scale
 from metrana.read import checks
 from metrana.read.catalog import Catalog, StoredSeries
 from metrana.read.conditions import Condition
@@ -15,13 +16,15 @@ from metrana.read.selections import EnvironmentsSelection
 from metrana.read.selectors import SeriesSummary, SummaryFunction
 from metrana.read.sql import info, pieces, table
 from metrana.read.sql.attributes import EnvironmentAttributes
-from metrana.read.sql.progress import highest_episode
 from metrana.read.sql.summaries import Joined, Pool, join_summaries, pool_window
 from metrana.read.sql.windows import EPISODE, RL_STEP, Window, axis_of, ends_of
 from metrana.read.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange
+from metrana.store import tables
 from metrana.store.databases.dialects import Dialect
-from metrana.store.databases.expressions import whole
-from metrana.store.databases.joins import join_by_keys
+from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
+from metrana.store.databases.joins import alias_of, join_by_keys, join_in_order
+from metrana.store.episodes.result_search import highest_ended_episode
+from metrana.store.segments.searching import highest_stepped_episode
 from metrana.store.tables import NO_EPISODE, environments
 
 _SHOWN = ("environment_id", "latest_episode", "latest_rl_step", "current_episode")
@@ -73,14 +76,16 @@ def rows_at(scope: Scope, run: StoredRun, at: At, *, completed: bool = False) ->
     c = of_kind.c
     rows = sa.select(c.id.label("environment_key"), c.name.label("environment_id"), c.latest_episode, c.latest_rl_step)
     if isinstance(at, RLStepRange):
-        found = pieces.pieces(scope.dialect, catalog.everything(), Window.at(at), ["environment_id", "last_episode"])
-        highest = sa.func.nullif(sa.func.max(found.c.last_episode), whole(NO_EPISODE)).label("current_episode")
-        active = sa.select(found.c.environment_id, highest).group_by(found.c.environment_id).subquery()
+        piece_rows = pieces.pieces(
+            scope.dialect, catalog.everything(), Window.at(at), ["environment_id", "last_episode"]
+        )
+        highest = sa.func.nullif(sa.func.max(piece_rows.c.last_episode), whole(NO_EPISODE)).label("current_episode")
+        active = sa.select(piece_rows.c.environment_id, highest).group_by(piece_rows.c.environment_id).subquery()
         joined = join_by_keys(of_kind, active, {"environment_id": c.id})
         return rows.add_columns(active.c.current_episode).select_from(joined)
     low, high = ends_of(at)
     series_ids = None if scope.evaluation is None else [one.id for one in catalog.everything()]
-    current = highest_episode(of_kind, axis_of(at), high, completed=completed, series_ids=series_ids)
+    current = _highest_episode(of_kind, axis_of(at), high, completed=completed, series_ids=series_ids)
     rows = rows.add_columns(current.label("current_episode"))
     return rows.where(current >= whole(low)) if isinstance(at, EpisodeRange) else rows
 
@@ -125,3 +130,37 @@ def select(scope: Scope, run: StoredRun, selection: object, at: At | None, limit
                 f"no environment {name!r} in run {run.name!r}.{suggest(name, scope.values(of_run))}"
             )
     return {ids[name]: name for name in names[:limit]}
+
+
+def _highest_episode(
+    environment: sa.FromClause,
+    axis: str,
+    limit: int,
+    *,
+    completed: bool = False,
+    series_ids: list[int] | None = None,
+) -> Expression:
+    """The highest episode that has a point, or an EPISODE point, at or before `limit` on the axis; else NULL.
+
+    `series_ids` are the series that count, if not all. `environment` must go by the same ones. It takes a
+    few index searches for each series.
+    """
+    stream, series = alias_of(tables.streams), alias_of(tables.series)
+    is_episode_scale = series.c.scale == Scale.EPISODE.value
+    of_stream = sa.case(
+        (stream.c[f"last_{axis}"] <= whole(limit), stream.c.last_episode),
+        (is_episode_scale, highest_ended_episode(stream, axis, limit)),
+        else_=highest_stepped_episode(stream, axis, limit),
+    )
+    searched = (
+        sa.select(sa.func.max(of_stream))
+        .select_from(join_in_order(stream, series, series.c.id == stream.c.series_id))
+        .where(stream.c.environment_id == environment.c.id, stream.c.last_episode >= whole(0))
+        .where(is_episode_scale if completed else sa.true())
+        .where(sa.true() if series_ids is None else among_ids(unindexed(stream.c.series_id), series_ids))
+        .correlate_except(stream, series)
+        .scalar_subquery()
+    )
+    if completed:
+        return searched
+    return sa.case((environment.c[f"latest_{axis}"] <= whole(limit), environment.c.latest_episode), else_=searched)

@@ -11,7 +11,7 @@ from metrana.read.catalog import Catalog, StoredSeries
 from metrana.read.conditions import AttrOrderBy
 from metrana.read.selectors import SummaryFunction
 from metrana.read.sql.episode_rows import EpisodeRows
-from metrana.read.sql.episode_summaries import lone_results
+from metrana.read.sql.summaries import single_result_series
 from metrana.read.sql.table import Request
 from metrana.read.sql.windows import results_of
 from metrana.store import tables
@@ -19,8 +19,8 @@ from metrana.store.databases.expressions import among_ids, fenced, is_finite, wh
 from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.episodes.value_lists import listed
 
-_MAX_ROWS = 10_000
-_SAMPLE_POINTS = 5000
+_MAX_ROWS = 10_000  # a page's episodes are written into the statement, so a longer page takes the general way
+_SAMPLE_POINTS = 5000  # a larger sample takes longer to read, and leaves fewer points to sort
 
 
 class Page(NamedTuple):
@@ -29,7 +29,7 @@ class Page(NamedTuple):
 
 
 def find(episodes: EpisodeRows, catalog: Catalog, request: Request) -> Page | None:
-    """None where the request is of another sort."""
+    """The page, or None if the request is not one of the two that have a shortcut."""
     orderings, limit, skip = arguments.orderings(request.order_by), request.limit, checks.integer(request.skip, "skip")
     is_plain = request.filter is None and episodes.x_range is None and episodes.ended_in is None and len(orderings) < 2
     if not is_plain or limit is None or limit > _MAX_ROWS or episodes.scope.builds_only or not episodes.are_stored:
@@ -41,7 +41,7 @@ def find(episodes: EpisodeRows, catalog: Catalog, request: Request) -> Page | No
         return Page(listed(*_in_order(episodes, skip, size)), total)
     if isinstance(by := orderings[0], AttrOrderBy) or by.function in (SummaryFunction.COUNT, SummaryFunction.STD):
         return None
-    for series in lone_results(catalog, [by._summary(by.function)]).values():
+    for series in single_result_series(catalog, [by._summary(by.function)]).values():
         # Episodes that have no such point would come last, and only the full statement finds those.
         if (
             series.is_evaluation in episodes.kinds
@@ -69,21 +69,21 @@ def _total_count(episodes: EpisodeRows) -> int:
 
 def _in_order(episodes: EpisodeRows, skip: int, size: int) -> tuple[Ints, Ints]:
     """Each row of the table holds an episode at least, so the page lies within its first `skip + size`."""
-    owner, most, found = tables.environments, whole(skip + size), []
+    owner, most, table_rows = tables.environments, whole(skip + size), []
     for kind in episodes.kinds:
         row, other = alias_of(tables.episodes), alias_of(tables.episodes)
 
-        def own(row: sa.FromClause, kind: int = kind) -> list[sa.ColumnElement[bool]]:
+        def join_on(row: sa.FromClause, kind: int = kind) -> list[sa.ColumnElement[bool]]:
             counts = row.c.first_result_at >= whole(0) if episodes.completed else sa.true()
             return [row.c.environment_id == owner.c.id, row.c.evaluation == whole(kind), counts]
 
         # Without this bound, Postgres would sort all of an environment's rows.
-        end = sa.select(other.c.episode).where(*own(other)).order_by(other.c.episode).limit(whole(1)).offset(most)
+        end = sa.select(other.c.episode).where(*join_on(other)).order_by(other.c.episode).limit(whole(1)).offset(most)
         near = row.c.episode < sa.func.coalesce(end.correlate_except(other).scalar_subquery(), whole(tables.FOREVER))
         rows = sa.select(owner.c.name, row.c.episode, row.c["count"], owner.c.id).where(*episodes.chosen())
-        rows = rows.select_from(join_in_order(owner, row, *own(row), near))
-        found += episodes.scope.rows(rows.order_by(owner.c.name, row.c.episode).limit(most))
-    first, counts, owners = np.array([row[1:] for row in sorted(map(tuple, found))], dtype=np.int64).T
+        rows = rows.select_from(join_in_order(owner, row, *join_on(row), near))
+        table_rows += episodes.scope.rows(rows.order_by(owner.c.name, row.c.episode).limit(most))
+    first, counts, owners = np.array([row[1:] for row in sorted(map(tuple, table_rows))], dtype=np.int64).T
     ends, wanted = np.cumsum(counts), np.arange(skip, skip + size)
     at = np.searchsorted(ends, wanted, side="right")
     return owners[at], first[at] + wanted - (ends - counts)[at]
@@ -92,7 +92,7 @@ def _in_order(episodes: EpisodeRows, skip: int, size: int) -> tuple[Ints, Ints]:
 def _best(episodes: EpisodeRows, series: StoredSeries, descending: bool, skip: int, size: int) -> Ints:
     owner, points = tables.environments, results_of([series])
     c = points.c
-    # The page is at least as good as that of some of the points. Comparing with it spares sorting most of the rest.
+    # The same page of a sample gives a bound that every value on the real page must reach, so only those are sorted.
     sample = sa.select(c.value.label("value")).select_from(points.after(owner, c.environment_id == owner.c.id))
     some = sample.where(*episodes.chosen(), is_finite(c.value)).limit(whole(_SAMPLE_POINTS)).subquery().c.value
     last = sa.select(some).order_by(some.desc() if descending else some).limit(whole(1)).offset(whole(skip + size - 1))
@@ -103,8 +103,8 @@ def _best(episodes: EpisodeRows, series: StoredSeries, descending: bool, skip: i
     good = points.select(*wanted, is_finite(c.value)).add_columns(c.environment_id, c.episode, c.value.label("value"))
     rows = fenced(good).subquery()
     c = rows.c
-    found = sa.select(c.environment_id, c.episode).select_from(
+    ranked = sa.select(c.environment_id, c.episode).select_from(
         join_in_order(rows, owner, owner.c.id == c.environment_id)
     )
-    found = found.order_by(c.value.desc() if descending else c.value, owner.c.name, c.episode)
-    return np.array(episodes.scope.rows(found.limit(whole(size)).offset(whole(skip))), dtype=np.int64)
+    ranked = ranked.order_by(c.value.desc() if descending else c.value, owner.c.name, c.episode)
+    return np.array(episodes.scope.rows(ranked.limit(whole(size)).offset(whole(skip))), dtype=np.int64)

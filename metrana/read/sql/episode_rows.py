@@ -1,9 +1,9 @@
 """The episodes of a run as rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -21,8 +21,13 @@ from metrana.store.episodes import episode_search as search
 
 SPAN = ("first_rl_step", "last_rl_step")
 
-_ASK_FOR_ONE = Advice("Pass evaluation=False or evaluation=True.", "Use --training or --evaluation.", "Ask for one.")
+ASK_FOR_ONE = Advice("Pass evaluation=False or evaluation=True.", "Use --training or --evaluation.", "Ask for one.")
 _PRIME = 1_000_003
+
+
+class _Environment(NamedTuple):
+    id: int
+    name: str
 
 
 @dataclass(frozen=True)
@@ -46,14 +51,14 @@ class EpisodeRows:
         return sorted({int(one.is_evaluation) for one in self.series}) or [int(bool(self.scope.evaluation))]
 
     @cached_property
-    def _shared(self) -> Any:
+    def _shared_environment(self) -> _Environment | None:
         """An environment that has episodes of both kinds, or None."""
         return self._environment_with(*map(self._of_kind, self.kinds)) if len(self.kinds) > 1 else None
 
     @property
     def are_stored(self) -> bool:
         """Whether each is one episode of the table, and not a training episode merged with an evaluation episode."""
-        return self._shared is None
+        return self._shared_environment is None
 
     def chosen(self, environments: sa.FromClause = tables.environments) -> list[Expression]:
         c = environments.c
@@ -63,48 +68,51 @@ class EpisodeRows:
         ]
 
     def warn_of_mixed_list(self, *, filtered: bool) -> None:
-        if self._shared is None:
+        if self._shared_environment is None:
             if (
                 not filtered
                 and len(self.kinds) > 1
                 and all(map(self._environment_with, map(self._of_kind, self.kinds)))
             ):
                 message = "this list has episodes of both training and evaluation."
-                self.scope.warn(MixedEvaluationWarning, message, _ASK_FOR_ONE)
+                self.scope.warn(MixedEvaluationWarning, message, ASK_FOR_ONE)
             return
-        # Nothing is misread if each episode of evaluation is just like training's. One environment mostly settles it.
-        for environment_ids in ([self._shared.id], self.environment_ids):
+        # There is no need to warn if evaluation's episodes have the same numbers and RL steps as training's.
+        # One shared environment is tried first, since it usually shows a difference and is quick to read.
+        for environment_ids in ([self._shared_environment.id], self.environment_ids):
             kinds = (replace(self, scope=replace(self.scope, evaluation=kind)) for kind in (True, False))
             apart = (replace(one, environment_ids=environment_ids).select((*SPAN, "ended_at")) for one in kinds)
             if self.scope.rows(sa.except_(*apart).limit(1)):
-                self._warn_of_sharing(self._shared.name)
+                self._warn_of_sharing(self._shared_environment.name)
                 return
 
     def warn_of_mixed_ends(self, series: Sequence[StoredSeries]) -> None:
         """Where an EPISODE point of the other kind may complete the episodes of these series."""
-        for kind in {one.is_evaluation for one in series} if self._shared is not None else ():
+        for kind in {one.is_evaluation for one in series} if self._shared_environment is not None else ():
             other = ids_at([one for one in self.series if one.is_evaluation != kind], Scale.EPISODE)
-            if found := self._environment_with(other, [one.id for one in series if one.is_evaluation == kind]):
-                self._warn_of_sharing(found.name)
+            if environment := self._environment_with(other, [one.id for one in series if one.is_evaluation == kind]):
+                self._warn_of_sharing(environment.name)
 
     def _warn_of_sharing(self, name: str) -> None:
         message = f"training and evaluation share the environment {name!r}, and here their episodes are mixed: "
-        self.scope.warn(MixedEvaluationWarning, message + "two with the same number count as one.", _ASK_FOR_ONE)
+        self.scope.warn(MixedEvaluationWarning, message + "two with the same number count as one.", ASK_FOR_ONE)
 
     def _of_kind(self, kind: int) -> list[int]:
         return [one.id for one in self.series if one.is_evaluation == kind]
 
-    def _environment_with(self, *groups: list[int]) -> Any:
-        """The id and name of one that has a series from each of these groups of ids."""
+    def _environment_with(self, *groups: list[int]) -> _Environment | None:
+        """An environment that has a series from each of these groups of ids."""
         c, stream = tables.environments.c, tables.streams.c
-        own = stream.environment_id == c.id
-        has = (sa.exists().where(own, among_ids(unindexed(stream.series_id), ids)) for ids in reversed(groups))
-        found = sa.select(c.id, c.name).where(*self.chosen(), *has).order_by(c.name).limit(1)
-        return self.scope.connection.execute(found).first()
+        of_environment = stream.environment_id == c.id
+        has = (
+            sa.exists().where(of_environment, among_ids(unindexed(stream.series_id), ids)) for ids in reversed(groups)
+        )
+        statement = sa.select(c.id, c.name).where(*self.chosen(), *has).order_by(c.name).limit(1)
+        return next(map(_Environment._make, self.scope.rows(statement)), None)
 
     @cached_property
     def window(self) -> Window:
-        """It holds every point of these episodes."""
+        """A part of the timeline that holds every point of these episodes."""
         grid = Grid(*ends_of(self.x_range)) if isinstance(self.x_range, EpisodeRange) else EACH
         by_rl_step = isinstance(self.x_range, RLStepRange) or self.ended_in is not None
         if by_rl_step and self.are_stored and not self.scope.builds_only:
@@ -112,8 +120,8 @@ class EpisodeRows:
                 sa.select(sa.func.min(row.c.episode), sa.func.max(search.last_episode(row))).select_from(joined)
                 for joined, row in self.table_rows(tables.environments)
             ]
-            found = [row for one in ends for row in self.scope.rows(one.where(*self.chosen())) if row[0] is not None]
-            grid = Grid(min((row[0] for row in found), default=0), max((row[1] for row in found), default=0))
+            spans = [row for one in ends for row in self.scope.rows(one.where(*self.chosen())) if row[0] is not None]
+            grid = Grid(min((row[0] for row in spans), default=0), max((row[1] for row in spans), default=0))
         return Window({EPISODE: grid}, self.environment_ids)
 
     def select(self, names: Sequence[str] = SPAN, sample: float | None = None) -> sa.Select[Any]:
@@ -122,11 +130,11 @@ class EpisodeRows:
         `sample` keeps about that share of the episodes, and the same ones each time.
         """
         if self.are_stored:
-            return _united([one.where(*_sampled(one, sample)) for one in self._stored(names)])
+            return _union([one.where(*_sampled(one, sample)) for one in self._stored(names)])
         spans = self._of_both_kinds().subquery()
         owner, c = tables.environments, spans.c
         facts = search.Facts(*(c[name] for name in search.Facts._fields))
-        rows = sa.select(*_named(owner, c.episode, facts, names)).where(*self._exactly(c.episode, facts))
+        rows = sa.select(*_columns(owner, c.episode, facts, names)).where(*self._in_range(c.episode, facts))
         rows = rows.select_from(join_in_order(spans, owner, owner.c.id == c.environment_key))
         rows = rows.where(c.ended_at.is_not(None)) if self.completed else rows
         return rows.where(*_sampled(rows, sample))
@@ -136,33 +144,33 @@ class EpisodeRows:
         (environment_id, episode), owner, branches = listed.c, tables.environments, []
         for kind in map(whole, self.kinds):
             row = alias_of(tables.episodes)
-            own = row.c.environment_id == environment_id, row.c.evaluation == kind
+            join_on = row.c.environment_id == environment_id, row.c.evaluation == kind
             holding = row.c.episode == search.row_start(environment_id, kind, episode)
-            joined = join_in_order(join_in_order(listed, owner, owner.c.id == environment_id), row, *own, holding)
+            joined = join_in_order(join_in_order(listed, owner, owner.c.id == environment_id), row, *join_on, holding)
             facts = search.facts_of(self.scope.dialect, row, episode, with_length="length" in names)
-            branches.append(sa.select(*_named(owner, episode, facts, names)).select_from(joined))
-        return _united(branches)
+            branches.append(sa.select(*_columns(owner, episode, facts, names)).select_from(joined))
+        return _union(branches)
 
     def table_rows(self, owners: sa.FromClause) -> Iterator[tuple[sa.FromClause, sa.FromClause]]:
         """For each kind, the environments joined with the table's rows that may hold such episodes, and their alias."""
         for kind in map(whole, self.kinds):
             row = alias_of(tables.episodes)
             c = row.c
-            own = [c.environment_id == owners.c.id, c.evaluation == kind]
+            join_on = [c.environment_id == owners.c.id, c.evaluation == kind]
             if self.completed or self.ended_in is not None:
-                own.append(c.first_result_at >= whole(0))
+                join_on.append(c.first_result_at >= whole(0))
             if self.ended_in is not None:
                 earliest, latest = map(whole, ends_of(self.ended_in))
                 last_end = c.first_result_at + search.shift(row, search.last_episode(row))
-                own += [c.first_result_at <= latest, last_end >= earliest]
+                join_on += [c.first_result_at <= latest, last_end >= earliest]
             if self.x_range is not None:
                 low, high = map(whole, ends_of(self.x_range))
             if isinstance(self.x_range, EpisodeRange):
-                own += [c.episode >= search.row_start(owners.c.id, kind, low), c.episode <= high]
+                join_on += [c.episode >= search.row_start(owners.c.id, kind, low), c.episode <= high]
             elif self.x_range is not None:
-                own.append((c.growing != whole(0)) | (search.last_stored_rl_step(self.scope.dialect, row) >= low))
-                own.append(search.first_rl_step(self.scope.dialect, row) <= high)
-            yield join_in_order(owners, row, *own), row
+                join_on.append((c.growing != whole(0)) | (search.last_stored_rl_step(self.scope.dialect, row) >= low))
+                join_on.append(search.first_rl_step(self.scope.dialect, row) <= high)
+            yield join_in_order(owners, row, *join_on), row
 
     def ended_at(self, environment_id: Expression, episode: Expression) -> Expression:
         """The RL step of an episode's earliest EPISODE point; NULL if it is not completed."""
@@ -170,44 +178,49 @@ class EpisodeRows:
             ends = [search.ended_at(environment_id, whole(kind), episode) for kind in self.kinds]
             return sa.func.coalesce(*ends, type_=sa.BigInteger) if len(ends) > 1 else ends[0]
         points = results_of(self.series)
-        own = points.select(points.c.environment_id == environment_id, points.c.episode == episode)
-        return own.add_columns(sa.func.min(unindexed(points.c.rl_step), type_=sa.BigInteger)).scalar_subquery()
+        of_episode = points.select(points.c.environment_id == environment_id, points.c.episode == episode)
+        return of_episode.add_columns(sa.func.min(unindexed(points.c.rl_step), type_=sa.BigInteger)).scalar_subquery()
 
     def _stored(self, names: Sequence[str]) -> Iterator[sa.Select[Any]]:
         for joined, row in self.table_rows(tables.environments):
             for statement, episode in search.each_episode(joined, row):
                 facts = search.facts_of(self.scope.dialect, row, episode, with_length="length" in names)
-                statement = statement.add_columns(*_named(tables.environments, episode, facts, names))
-                yield statement.where(*self.chosen(), *self._exactly(episode, facts))
+                statement = statement.add_columns(*_columns(tables.environments, episode, facts, names))
+                yield statement.where(*self.chosen(), *self._in_range(episode, facts))
 
-    def _exactly(self, episode: Expression, facts: search.Facts) -> list[Expression]:
+    def _in_range(self, episode: Expression, facts: search.Facts) -> list[Expression]:
         """The conditions on one episode. Those of `table_rows` only keep the rows that may hold such an episode."""
         conditions: list[Expression] = []
         if isinstance(self.x_range, EpisodeRange):
-            conditions.append(episode.between(*map(whole, ends_of(self.x_range))))
+            conditions.append(_within(episode, self.x_range))
         elif self.x_range is not None:
             low, high = map(whole, ends_of(self.x_range))
             conditions += [facts.first_rl_step <= high, facts.last_rl_step >= low]
         if self.ended_in is not None:
-            conditions.append(facts.ended_at.between(*map(whole, ends_of(self.ended_in))))
+            conditions.append(_within(facts.ended_at, self.ended_in))
         return conditions
 
     def _of_both_kinds(self) -> sa.Select[Any]:
         x_range = self.x_range if isinstance(self.x_range, EpisodeRange) else None
         apart = EpisodeRows(self.scope, self.run, self.environment_ids, x_range)._stored(search.Facts._fields)
         c = sa.union_all(*apart).subquery().c
-        ends: list[Any] = [sa.func.min, sa.func.max, sa.func.min, sa.func.max]
+        ends: list[Callable[[Expression], Expression]] = [sa.func.min, sa.func.max, sa.func.min, sa.func.max]
         facts = (end(c[name]).label(name) for end, name in zip(ends, search.Facts._fields, strict=True))
         merged = sa.select(c.environment_key, c.episode, *facts)
         return merged.group_by(c.environment_key, c.episode)
 
 
-def _named(owner: sa.FromClause, episode: Expression, facts: search.Facts, names: Sequence[str]) -> list[Expression]:
+def _columns(owner: sa.FromClause, episode: Expression, facts: search.Facts, names: Sequence[str]) -> list[Expression]:
     key = owner.c.id.label("environment_key"), owner.c.name.label("environment_id"), episode.label("episode")
     return [*key, *(getattr(facts, name).label(name) for name in names)]
 
 
-def _united(branches: list[sa.Select[Any]]) -> sa.Select[Any]:
+def _within(position: Expression, span: EpisodeRange | RLStepRange) -> Expression:
+    low, high = ends_of(span)
+    return position.between(whole(low), whole(high))
+
+
+def _union(branches: list[sa.Select[Any]]) -> sa.Select[Any]:
     return sa.select(sa.union_all(*branches).subquery()) if len(branches) > 1 else branches[0]
 
 

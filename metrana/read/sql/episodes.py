@@ -13,8 +13,7 @@ from metrana.read.selectors import SeriesSummary, SummaryFunction
 from metrana.read.sql import envs, episode_pages, table
 from metrana.read.sql.attributes import EnvironmentAttributes
 from metrana.read.sql.episode_rows import SPAN, EpisodeRows
-from metrana.read.sql.episode_summaries import join_episode_summaries
-from metrana.read.sql.summaries import Joined, pool_window
+from metrana.read.sql.summaries import Joined, join_episode_summaries, pool_window
 from metrana.read.sql.windows import Window
 from metrana.read.timeline import EpisodeRange, RLStepRange
 

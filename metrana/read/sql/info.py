@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -30,6 +30,11 @@ class RLInfo:
         return self.environments_count > 0
 
 
+class SharedEnvironment(NamedTuple):
+    name: str
+    run_id: int
+
+
 def environments_of(scope: Scope, run_ids: Sequence[int]) -> sa.Subquery:
     """Rows of `id`, `name`, `latest_episode` and `latest_rl_step`, going by the kind of data that the call asks for."""
     return _environments(run_ids, _series_of_kind(scope, run_ids))
@@ -47,10 +52,10 @@ def _environments(run_ids: Sequence[int], series_ids: Sequence[int] | None) -> s
     stream = alias_of(streams)
     episode = sa.func.nullif(sa.func.max(stream.c.last_episode), whole(NO_EPISODE), type_=sa.BigInteger)
     latest = episode.label("latest_episode"), sa.func.max(stream.c.last_rl_step).label("latest_rl_step")
-    own = stream.c.environment_id == c.id, among_ids(unindexed(stream.c.series_id), series_ids)
+    join_on = stream.c.environment_id == c.id, among_ids(unindexed(stream.c.series_id), series_ids)
     return (
         rows.add_columns(*latest)
-        .select_from(join_in_order(environments, stream, *own))
+        .select_from(join_in_order(environments, stream, *join_on))
         .group_by(c.id, c.name)
         .subquery()
     )
@@ -77,12 +82,12 @@ def read(scope: Scope, *runs: StoredRun) -> RLInfo:
     return scope.once(statement, lambda: RLInfo(*scope.rows(statement)[0]))
 
 
-def shared_environment(scope: Scope, run_ids: Sequence[int]) -> Any:
-    """The `name` and `run_id` of an environment that has both training and evaluation data, or None."""
+def shared_environment(scope: Scope, run_ids: Sequence[int]) -> SharedEnvironment | None:
+    """An environment that has both training and evaluation data, or None."""
     if not (evaluated := Catalog(replace(scope, evaluation=True), run_ids).everything()):
         return None
     statement = _shared(frozenset(one.run_id for one in evaluated), tuple(one.id for one in evaluated))
-    return scope.once(statement, lambda: scope.connection.execute(statement).first())
+    return next(map(SharedEnvironment._make, scope.once(statement, lambda: scope.rows(statement))), None)
 
 
 @lru_cache(maxsize=64)

@@ -1,7 +1,7 @@
 """The last stage of an aggregate: its groups, and the reduction across environments, episodes or runs."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum
@@ -21,7 +21,7 @@ from metrana.read.groupings import Bins, Label, RLAggregation
 from metrana.read.selectors import SeriesSummary, SummaryFunction
 from metrana.read.sql import pieces, predicates
 from metrana.read.sql.attributes import NUMBER_KINDS, Attributes, Lookup, Value
-from metrana.read.sql.naming import named
+from metrana.read.sql.table import labelled_columns
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, among_ids, whole
 
@@ -33,11 +33,11 @@ class Level(NamedTuple):
     """A level of the result's index, and how to get its keys from the statement's values."""
 
     name: str
-    decode: Callable[[Any], Any] = lambda value: value
+    decode: Callable[[Any], Hashable] = lambda value: value
     alias: str | None = None  # its name where another level has the same one
 
 
-def told_apart(levels: list[Level]) -> list[Level]:
+def with_distinct_names(levels: list[Level]) -> list[Level]:
     names = [level.name for level in levels]
     return [
         level._replace(name=level.alias) if level.alias and names.count(level.name) > 1 else level for level in levels
@@ -65,7 +65,7 @@ class Lines:
     def readable(self) -> sa.Select[Any]:
         *columns, count, _ = self.statement.selected_columns
         names = [*(level.name for level in self.levels), *self.aggregations, self.counted]
-        statement = self.statement.with_only_columns(*named([*columns, count], names))
+        statement = self.statement.with_only_columns(*labelled_columns([*columns, count], names))
         if self.levels:
             return statement.having(count > whole(0))
         # SQLite before 3.39 refuses HAVING without GROUP BY.

@@ -46,9 +46,9 @@ def pieces(dialect: Dialect, series: Sequence[StoredSeries], window: Window, nam
     selects = step_pieces(dialect, step_ids, window, names) if step_ids else []
     if ids_at(series, Scale.EPISODE) or not step_ids:
         statement, point = window.episode_points(series)
-        found: _Columns = {name: point.c[name] for name in PLACE}
-        found |= {"last_episode": point.c.episode, "last_rl_step": point.c.rl_step, **_of_point(point.c.value)}
-        selects.append(statement.add_columns(*(found[name].label(name) for name in names)))
+        columns: _Columns = {name: point.c[name] for name in PLACE}
+        columns |= {"last_episode": point.c.episode, "last_rl_step": point.c.rl_step, **_of_point(point.c.value)}
+        selects.append(statement.add_columns(*(columns[name].label(name) for name in names)))
     return (sa.union_all(*selects) if len(selects) > 1 else selects[0]).subquery()
 
 
@@ -65,9 +65,9 @@ def run_pieces(series: Sequence[StoredSeries], *conditions: Expression) -> sa.Su
     )
 
 
-def summarise(dialect: Dialect, function: SummaryFunction, of: sa.FromClause, *, huge: bool) -> Expression:
+def summarise(dialect: Dialect, function: SummaryFunction, piece_rows: sa.FromClause, *, huge: bool) -> Expression:
     """The aggregate that pools a group of pieces; NULL where it has no finite point."""
-    c = of.c
+    c = piece_rows.c
     if function is SummaryFunction.MIN:
         return sa.func.min(c.low)
     if function is SummaryFunction.MAX:
@@ -83,9 +83,9 @@ def summarise(dialect: Dialect, function: SummaryFunction, of: sa.FromClause, *,
     return dialect.end_value(function.value, c.episode, c.env_step, c[function.value])
 
 
-def skipped(of: sa.FromClause) -> Expression:
+def skipped(piece_rows: sa.FromClause) -> Expression:
     """The aggregate number of non-finite points. Rows that are known to have none need no such column."""
-    return sa.cast(sa.func.sum(of.c.skipped), sa.BigInteger) if "skipped" in of.c else whole(0)
+    return sa.cast(sa.func.sum(piece_rows.c.skipped), sa.BigInteger) if "skipped" in piece_rows.c else whole(0)
 
 
 def any_huge(series: Sequence[StoredSeries]) -> bool:

@@ -1,20 +1,27 @@
 """Stored rows whose points the client unpacks: for raw points, buckets and the search for non-finite values."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
+from metrana.model.errors import QueryValueError
 from metrana.model.series import Scale
-from metrana.read.catalog import StoredSeries
+from metrana.read import checks
+from metrana.read.catalog import Catalog, StoredSeries
+from metrana.read.scope import Scope, StoredRun
+from metrana.read.sql import envs, info
 from metrana.read.sql.windows import Window, ids_at
+from metrana.read.timeline import Episode, RLStep
 from metrana.store import tables
 from metrana.store.databases.dialects import Dialect
-from metrana.store.databases.expressions import Expression, among_ids, is_finite, whole
+from metrana.store.databases.expressions import Expression, among_ids, fenced, is_finite, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.segments.reading import point_rows
 
 NO_ENVIRONMENT = -1
+MAX_ENVIRONMENTS = 1000  # in a slice, all of whose points are held in memory
 
 
 def stored_rows(
@@ -43,3 +50,37 @@ def by_stream(rows: sa.Subquery, series_ids: Sequence[int]) -> sa.Select[Any]:
         .select_from(join_in_order(rows, environments, environments.c.id == c.environment_id))
         .order_by(environments.c.name, *([sa.case(*ranks)] if len(ranks) > 1 else []), c.episode, c.env_step)
     )
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The stored rows of one episode or one RL step, in some environments."""
+
+    statement: sa.Select[Any]  # a row's points may reach beyond the slice
+    at: Episode | RLStep
+    environments: dict[int, str]
+    series: list[StoredSeries]
+    episodes: sa.Select[Any] | None  # under an Episode anchor: rows of (environment, its episode)
+
+
+def episode_or_rl_step(
+    scope: Scope, run: StoredRun, selection: object, series: object, at: object, max_environments: object
+) -> Slice:
+    if at is None:
+        at = info.latest_anchor(scope, run)
+    if not isinstance(at, Episode | RLStep):
+        raise checks.wrong_type("at", "an Episode or an RLStep", at)
+    selected = Catalog(scope, [run.id], by_episode=isinstance(at, Episode)).select(series)
+    chosen = envs.select(scope, run, selection, at, checks.optional_integer(max_environments, "max_environments"))
+    if len(chosen) > MAX_ENVIRONMENTS:
+        raise QueryValueError(
+            f"{len(chosen)} environments are selected, and one fetch takes at most {MAX_ENVIRONMENTS}: "
+            "narrow the selection, pass max_environments, or use aggregate_rl_env_series"
+        )
+    window, episodes = Window.at(at, list(chosen)), None
+    if isinstance(at, Episode):
+        rows = envs.rows_at(scope, run, at).subquery()
+        episodes = sa.select(rows.c.environment_key, rows.c.current_episode.label("episode"))
+        episodes = episodes.where(among_ids(rows.c.environment_key, chosen))
+        window = Window(targets=fenced(episodes).subquery())
+    return Slice(sa.select(stored_rows(scope.dialect, selected, window)), at, chosen, selected, episodes)

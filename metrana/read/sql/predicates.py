@@ -27,8 +27,8 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     ">=": operator.ge,
 }
 _KIND_ORDER = {"bool": 0, "int": 1, "float": 1, "string": 2, "timestamp": 3}
-_MAX_TESTS = 500
-_MAX_CHAINED = 8
+_MAX_TESTS = 500  # SQLite refuses an expression that is more than 1,000 deep
+_MAX_CHAINED = 8  # up to this many texts are tested one by one, which is quicker than a subquery but deeper
 _INT64 = range(-(2**63), 2**63)
 
 
@@ -120,8 +120,8 @@ def _test(test: AttributeTest, value: Value, attributes: Attributes) -> Expressi
     if test.operator == "EXISTS":
         return value.kind.is_not(None)
     if test.operator == "~=":
-        found = list(filter(checks.compiled(test.values[0]).search, attributes.strings(test.path)))
-        return sa.and_(is_string, dialect.among_texts(value.text_value, found))
+        matching = list(filter(checks.compiled(test.values[0]).search, attributes.strings(test.path)))
+        return sa.and_(is_string, dialect.among_texts(value.text_value, matching))
     if test.operator.startswith("CONTAINS"):
         return _contains(value, list(map(str, test.values)), dialect, every=test.operator.endswith("ALL"))
     if test.operator == "IN":
@@ -143,8 +143,8 @@ def _contains(value: Value, parts: list[str], dialect: Dialect, *, every: bool) 
             each = [dialect.contains(value.text_value, text) for text in texts]
             return sa.and_(sa.true(), *each) if every else sa.or_(sa.false(), *each)
         rows = dialect.texts(texts).subquery()
-        found = dialect.contains(value.text_value, rows.c.value)
-        exists = sa.exists().select_from(rows).where(~found if every else found).correlate_except(rows)
+        has_text = dialect.contains(value.text_value, rows.c.value)
+        exists = sa.exists().select_from(rows).where(~has_text if every else has_text).correlate_except(rows)
         return ~exists if every else exists
 
     if every and not parts:
@@ -222,7 +222,9 @@ def _compare_float(column: Expression, symbol: str, number: int | float) -> Expr
     return _compare_nearby(column, symbol, number, below, sa.Double())
 
 
-def _compare_nearby(column: Expression, symbol: str, number: float, below: float, type_: Any) -> Expression:
+def _compare_nearby(
+    column: Expression, symbol: str, number: float, below: float, type_: sa.BigInteger | sa.Double
+) -> Expression:
     """`below` is the highest value of the column's type that is not above `number`."""
     if below != number:
         if symbol in ("==", "!="):

@@ -12,8 +12,7 @@ from metrana.read.scope import Scope
 from metrana.read.selectors import SummaryFunction
 from metrana.read.sql import info, lines, pieces
 from metrana.read.sql.axes import Axis
-from metrana.read.sql.episode_summaries import of_one_point, skipped_point
-from metrana.read.sql.summaries import pool_by
+from metrana.read.sql.summaries import of_one_point, pool_by, skipped_point
 from metrana.read.sql.windows import EACH, EPISODE, RL_STEP, Window, ids_at
 from metrana.store import tables
 from metrana.store.databases.expressions import Expression, among_ids, fenced, whole
@@ -29,8 +28,8 @@ def build(scope: Scope, series: Sequence[StoredSeries], function: SummaryFunctio
     run-level series, the summary itself.
     """
     if ids_at(series, Scale.ML_STEP):
-        found = pieces.run_pieces(series)
-        branches = [_of_buckets(scope, found, found.c.step, [], series, function, axis)]
+        piece_rows = pieces.run_pieces(series)
+        branches = [_of_buckets(scope, piece_rows, piece_rows.c.step, [], series, function, axis)]
     elif axis.name != EPISODE and _are_plain_results(scope, series):
         branches = [_of_results(series, function, axis)]
     else:
@@ -39,8 +38,10 @@ def build(scope: Scope, series: Sequence[StoredSeries], function: SummaryFunctio
         if stepped := [one for one in series if one.run_id in endless]:
             window = Window({RL_STEP: axis.grid if axis.positions is None else EACH})
             names = ["environment_id", RL_STEP, *pieces.columns_for([function])]
-            found = _with_run(pieces.pieces(scope.dialect, stepped, window, names))
-            branches.append(_of_buckets(scope, found, found.c.rl_step, ["environment_id"], stepped, function, axis))
+            piece_rows = _with_run(pieces.pieces(scope.dialect, stepped, window, names))
+            branches.append(
+                _of_buckets(scope, piece_rows, piece_rows.c.rl_step, ["environment_id"], stepped, function, axis)
+            )
     cells = (sa.union_all(*branches) if len(branches) > 1 else branches[0]).subquery()
     return lines.reduce_cells(scope.dialect, cells, ["run_id", "x"], ["avg"], huge=pieces.any_huge(series)).order_by(
         None
@@ -58,15 +59,15 @@ def _with_run(rows: sa.Subquery) -> sa.Subquery:
 
 def _of_buckets(
     scope: Scope,
-    found: sa.Subquery,
+    piece_rows: sa.Subquery,
     rl_step: sa.ColumnElement[int],
     apart: list[str],
     series: Sequence[StoredSeries],
     function: SummaryFunction,
     axis: Axis,
 ) -> sa.Select[Any]:
-    joined, x = axis.place(found, rl_step, rl_step, found.c.run_id)
-    placed = sa.select(found, axis.grid.label(x).label("x")).select_from(joined).where(axis.holds(x)).subquery()
+    joined, x = axis.place(piece_rows, rl_step, rl_step, piece_rows.c.run_id)
+    placed = sa.select(piece_rows, axis.grid.label(x).label("x")).select_from(joined).where(axis.holds(x)).subquery()
     c = pool_by(scope.dialect, placed, ["run_id", "x", *apart], [function], huge=pieces.any_huge(series)).subquery().c
     return sa.select(c.run_id, c.x, c[function.value].label("value"), c.skipped)
 
@@ -83,9 +84,12 @@ def _of_results(series: Sequence[StoredSeries], function: SummaryFunction, axis:
     """As `_of_episodes`, but it reads the points straight through, beside the rows of their episodes."""
     owner, environment, row = map(alias_of, (tables.series, tables.environments, tables.episodes))
     points = ResultSearch.where(lambda series_id: series_id == owner.c.id)
-    c, own = points.c, (row.c.environment_id == environment.c.id, row.c.evaluation == whole(series[0].is_evaluation))
+    c, of_environment = (
+        points.c,
+        (row.c.environment_id == environment.c.id, row.c.evaluation == whole(series[0].is_evaluation)),
+    )
     joined = join_in_order(owner, environment, environment.c.run_id == owner.c.run_id)
-    joined = join_in_order(joined, row, *own, row.c.first_result_at >= whole(0))
+    joined = join_in_order(joined, row, *of_environment, row.c.first_result_at >= whole(0))
     joined = points.after(
         joined, c.environment_id == environment.c.id, c.episode.between(row.c.episode, last_episode(row))
     )
@@ -100,8 +104,8 @@ def _of_episodes(scope: Scope, series: list[StoredSeries], function: SummaryFunc
         Window({EPISODE: Grid(axis.grid.low, axis.grid.high) if axis.name == EPISODE else EACH}),
         ["environment_id", "episode"],
     )
-    found = pieces.pieces(scope.dialect, series, window, [*keys, *pieces.columns_for([function])])
-    cells = _with_run(pool_by(scope.dialect, found, keys, [function], huge=pieces.any_huge(series)).subquery())
+    piece_rows = pieces.pieces(scope.dialect, series, window, [*keys, *pieces.columns_for([function])])
+    cells = _with_run(pool_by(scope.dialect, piece_rows, keys, [function], huge=pieces.any_huge(series)).subquery())
     ended = fenced(sa.select(cells, _ended_at(scope, series, cells).label("ended"))).subquery()
     c = ended.c
     joined, x = axis.place(ended, c.episode, c.ended, c.run_id)

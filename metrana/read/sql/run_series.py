@@ -55,18 +55,18 @@ def points(series: Sequence[StoredSeries], steps: object) -> sa.Select[Any]:
 
 
 def _bucketed(series: Sequence[StoredSeries], grid: Grid) -> sa.Subquery:
-    found = pieces.run_pieces(series, *_between(grid.low, grid.high))
-    return sa.select(found, grid.label(found.c.step).label("x")).subquery()
+    piece_rows = pieces.run_pieces(series, *_between(grid.low, grid.high))
+    return sa.select(piece_rows, grid.label(piece_rows.c.step).label("x")).subquery()
 
 
 def buckets(dialect: Dialect, series: Sequence[StoredSeries], grid: Grid) -> sa.Select[Any]:
-    found = _bucketed(series, grid)
-    value = found.c.value
-    odd = {"nan": value.is_(None), "inf": value == dialect.infinity, "neg_inf": value == -dialect.infinity}
+    piece_rows = _bucketed(series, grid)
+    value = piece_rows.c.value
+    non_finite = {"nan": value.is_(None), "inf": value == dialect.infinity, "neg_inf": value == -dialect.infinity}
     pooled = (
-        pool_by(dialect, found, ["series_id", "x"], BUCKET_FUNCTIONS, huge=pieces.any_huge(series))
-        .add_columns(*(sa.func.count(sa.case((test, whole(1)))).label(name) for name, test in odd.items()))
-        .add_columns(sa.func.max(found.c.step).label("last_step"))
+        pool_by(dialect, piece_rows, ["series_id", "x"], BUCKET_FUNCTIONS, huge=pieces.any_huge(series))
+        .add_columns(*(sa.func.count(sa.case((test, whole(1)))).label(name) for name, test in non_finite.items()))
+        .add_columns(sa.func.max(piece_rows.c.step).label("last_step"))
         .subquery()
     )
     last = alias_of(run_points)

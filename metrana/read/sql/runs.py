@@ -52,9 +52,9 @@ def build(scope: Scope, request: table.Request, experiment: object = None, *, si
         run_ids = sa.select(rows.c.id).correlate(None)
 
         def pool(series: list[StoredSeries], functions: list[SummaryFunction]) -> sa.Select[Any]:
-            found = scores.pieces_of_runs(scope.dialect, series, functions)
-            pooled = pool_by(scope.dialect, found, ["run_id"], functions, huge=pieces.any_huge(series))
-            return pooled.where(found.c.run_id.in_(run_ids))
+            piece_rows = scores.pieces_of_runs(scope.dialect, series, functions)
+            pooled = pool_by(scope.dialect, piece_rows, ["run_id"], functions, huge=pieces.any_huge(series))
+            return pooled.where(piece_rows.c.run_id.in_(run_ids))
 
         on = {"run_id": rows.c.id}
         plain = join_summaries(rows, on, [one for one in summaries if not one._score], catalog, pool)
@@ -95,5 +95,5 @@ def select(scope: Scope, selection: object, max_runs: object = None) -> list[Sto
         return [StoredRun(row.id, row.name, row.created_at) for row in scope.rows(page)]
     names = list(dict.fromkeys(checks.texts(selection, "a run's name")))
     named = sa.select(runs.c.id, runs.c.name, runs.c.created_at).where(scope.dialect.among_texts(runs.c.name, names))
-    found = {row.name: StoredRun(*row) for row in scope.rows(named.where(scope.in_project))}
-    return [found.get(name) or scope.run(name) for name in names][:limit]
+    by_name = {row.name: StoredRun(*row) for row in scope.rows(named.where(scope.in_project))}
+    return [by_name.get(name) or scope.run(name) for name in names][:limit]

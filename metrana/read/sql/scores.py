@@ -26,21 +26,23 @@ def pieces_of_runs(dialect: Dialect, series: Sequence[StoredSeries], functions: 
     """The points of ML_STEP or of EPISODE series as pieces, with their `run_id` and `step`."""
     if not ids_at(series, Scale.EPISODE):
         return pieces.run_pieces(series)
-    found = pieces.pieces(dialect, series, Window(), ["series_id", "rl_step", *pieces.columns_for(functions)])
-    return _with_run(found)
+    piece_rows = pieces.pieces(dialect, series, Window(), ["series_id", "rl_step", *pieces.columns_for(functions)])
+    return _with_run(piece_rows)
 
 
-def _with_run(found: sa.Subquery) -> sa.Subquery:
+def _with_run(piece_rows: sa.Subquery) -> sa.Subquery:
     owner = alias_of(tables.series)
-    joined = join_in_order(found, owner, owner.c.id == found.c.series_id)
-    return sa.select(found, owner.c.run_id, found.c.rl_step.label("step")).select_from(joined).subquery()
+    joined = join_in_order(piece_rows, owner, owner.c.id == piece_rows.c.series_id)
+    return sa.select(piece_rows, owner.c.run_id, piece_rows.c.rl_step.label("step")).select_from(joined).subquery()
 
 
 def _totals(dialect: Dialect, series: Sequence[StoredSeries], run_ids: sa.Select[Any] | None) -> sa.Subquery:
     """As `pieces_of_runs`, for means. EPISODE points are first pooled by RL step, so that few rows need their run."""
     if pieces.any_huge(series) or not ids_at(series, Scale.EPISODE):
-        found = pieces_of_runs(dialect, series, [SummaryFunction.AVG])
-        return found if run_ids is None else sa.select(found).where(found.c.run_id.in_(run_ids)).subquery()
+        piece_rows = pieces_of_runs(dialect, series, [SummaryFunction.AVG])
+        return (
+            piece_rows if run_ids is None else sa.select(piece_rows).where(piece_rows.c.run_id.in_(run_ids)).subquery()
+        )
     statistics = pieces.columns_for([SummaryFunction.AVG])
     c = pieces.pieces(dialect, series, Window(), ["series_id", "rl_step", *statistics]).c
     keys = c.series_id, unindexed(c.rl_step).label("rl_step")
@@ -56,12 +58,12 @@ def build(dialect: Dialect, series: Sequence[StoredSeries], run_ids: sa.Select[A
 
     Runs that are not among `run_ids` may be left out.
     """
-    huge, found = pieces.any_huge(series), _totals(dialect, series, run_ids)
-    c = found.c
+    huge, piece_rows = pieces.any_huge(series), _totals(dialect, series, run_ids)
+    c = piece_rows.c
     pooled = dialect.total(c.total, huge=huge).label("total"), sa.func.sum(c.points).label("points")
     first, last = (end(c.step, type_=sa.BigInteger).over(partition_by=c.run_id) for end in (sa.func.min, sa.func.max))
     from_end = ((last - c.step) * whole(PARTS)) // (last - first + whole(1))
-    steps = sa.select(c.run_id, c.step, *pooled, pieces.skipped(found).label("skipped"), from_end.label("part"))
+    steps = sa.select(c.run_id, c.step, *pooled, pieces.skipped(piece_rows).label("skipped"), from_end.label("part"))
     by_step = steps.group_by(c.run_id, c.step).subquery()
 
     c = by_step.c

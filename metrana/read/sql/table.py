@@ -14,12 +14,11 @@ from metrana.read.rendering import render_name
 from metrana.read.selectors import SeriesSummary
 from metrana.read.sql import predicates
 from metrana.read.sql.attributes import Attributes, Lookup, Value
-from metrana.read.sql.episode_summaries import lone_results
-from metrana.read.sql.naming import named
-from metrana.read.sql.summaries import MAX_SUMMARIES, Joined
+from metrana.read.sql.summaries import MAX_SUMMARIES, Joined, single_result_series
 from metrana.store.databases.expressions import Expression, fenced, whole
 
-_MAX_ATTRIBUTE_COLUMNS = 1000
+_MAX_ATTRIBUTE_COLUMNS = 1000  # Postgres allows 1,664 columns in a result, and SQLite 2,000
+_MAX_LABEL_BYTES = 63  # Postgres cuts a longer one
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,10 @@ class Source:
 
 @dataclass(frozen=True)
 class Table:
-    """Columns that can be gathered for the page's episodes, which is quicker, are left out of `statement`."""
+    """A built table. `statement` leaves out the *gathered* columns, which are quicker to fetch for the page afterwards.
+
+    `readable` builds the statement that `client.sql` hands out, which has every column.
+    """
 
     statement: sa.Select[Any]  # the shown columns, tagged attributes, summaries, `skipped`, `total_count`, the place
     readable: Callable[[], sa.Select[Any]]
@@ -105,11 +107,13 @@ def build(source: Source, request: Request) -> Table:
     def readable() -> sa.Select[Any]:
         plain = [lookup(path, lambda value, path=path: value.plain(kinds[path])) for path in paths]  # type: ignore[misc]
         statement, joined = with_summaries(summaries)
-        return statement.add_columns(*named([*shown, *plain, *map(joined.values.__getitem__, summaries)], names))
+        return statement.add_columns(
+            *labelled_columns([*shown, *plain, *map(joined.values.__getitem__, summaries)], names)
+        )
 
     place = [page.c[name] for name in ("environment_key", "episode", "current_episode") if name in page.c]
     gathered_paths = {path for path in paths if place and path not in attributes.fields}
-    gathered = lone_results(source.catalog, summaries) if "episode" in page.c else {}
+    gathered = single_result_series(source.catalog, summaries) if "episode" in page.c else {}
     computed = [summary for summary in summaries if summary not in gathered]
     tagged = [lookup(path, Value.tagged).label(f"a{n}") for n, path in enumerate(paths) if path not in gathered_paths]
     statement, joined = with_summaries(computed, *shown, *tagged)
@@ -131,15 +135,15 @@ def build(source: Source, request: Request) -> Table:
 
 
 def _column_names(shown: Sequence[str], paths: list[str], summaries: list[str]) -> list[str]:
-    return [*shown, *told_apart(paths, [*shown, *summaries], "attr"), *summaries]
+    return [*shown, *distinct_column_names(paths, [*shown, *summaries], "attr"), *summaries]
 
 
-def told_apart(names: list[str], others: list[str], function: str) -> list[str]:
+def distinct_column_names(names: list[str], others: list[str], function: str) -> list[str]:
     """A name that another column has is written as conditions write it, such as `attr(episode)`."""
     clashing, taken, result = set(others), {*others, *names}, []
-    for own in names:
-        name = own
-        while own in clashing and name in taken:
+    for original in names:
+        name = original
+        while original in clashing and name in taken:
             name = f"{function}({render_name(name)})"
         taken.add(name)
         result.append(name)
@@ -157,14 +161,27 @@ def _filtered(source: Source, request: Request) -> tuple[sa.Subquery, list[bool]
     directions: list[bool] = []
     for ordering in orderings:
         if isinstance(ordering, AttrOrderBy):
-            own = predicates.sort_keys(ordering.path, source.attributes, lookup)
+            sort_keys = predicates.sort_keys(ordering.path, source.attributes, lookup)
         else:
-            own = [joined.values[ordering._summary(ordering.function)]]
-        keys += own
-        directions += [ordering.descending] * len(own)
+            sort_keys = [joined.values[ordering._summary(ordering.function)]]
+        keys += sort_keys
+        directions += [ordering.descending] * len(sort_keys)
     chosen = (
         sa.select(rows, *(key.label(f"key{index}") for index, key in enumerate(keys)))
         .select_from(joined.rows)
         .where(predicates.to_sql(condition, source.attributes, lookup, joined.values))
     )
     return fenced(chosen).subquery(), directions
+
+
+def labelled_columns(columns: Sequence[Expression], names: Sequence[str]) -> list[Expression]:
+    """Each column under its name, changed only where SQL could not tell it from a parameter or another column."""
+    taken: set[str] = set()
+    labels: list[Expression] = []
+    for index, (column, name) in enumerate(zip(columns, names, strict=True)):
+        label = name.replace("%(", "% (").replace("__[", "__ [")
+        if not label or label.lower() in taken or len(label.encode()) > _MAX_LABEL_BYTES:
+            label = f"{label.encode()[: _MAX_LABEL_BYTES - 6].decode(errors='ignore')}_{index}"
+        taken.add(label.lower())
+        labels.append(column.label(sa.quoted_name(label, quote=True)))
+    return labels
