@@ -6,8 +6,8 @@ from metrana import Run
 from metrana.model.errors import MetranaValidationError
 from metrana.model.keep import Keep, as_keep
 from metrana.write.control import control_of
+from metrana.write.episodes.rollouts import log_rollout
 from metrana.write.traces.rollout_arguments import Rollout, checked_rollout
-from metrana.write.traces.rollout_calls import log_rollout
 
 
 def check_run(run: Any) -> Run:
@@ -23,4 +23,4 @@ def as_rollout(rewards: Any, terminated: Any, truncated: Any = None, **options: 
 
 def store_rollout(run: Run, rollout: Rollout, keep: Keep | str | None) -> None:
     control = control_of(run)
-    control.log(log_rollout, rollout, control.keep if keep is None else as_keep(keep))
+    control.log_points(log_rollout, rollout, control.keep if keep is None else as_keep(keep))

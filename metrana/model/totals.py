@@ -1,13 +1,39 @@
 """Running totals over episodes, for the episode tracker."""
 
+from collections.abc import Hashable
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from metrana.model.arrays import Ints
 
-class Bins:
-    """Sorts the entries of one call by episode.
+Slots = slice | Ints  # places in a tracker's arrays; a slice has a start and a stop, and no step
+
+
+class Tally(NamedTuple):
+    """One quantity in each of some episodes: its total so far, and how many values went into that."""
+
+    values: np.ndarray
+    counts: Ints
+    how: str
+
+    @classmethod
+    def empty(cls, size: int, how: str) -> "Tally":
+        return cls(np.zeros(size), np.zeros(size, dtype=np.int64), how)
+
+    def reduced(self) -> np.ndarray:
+        return self.values / np.maximum(self.counts, 1) if self.how == "mean" else self.values
+
+    def take(self, slots: Slots) -> "Tally":
+        return Tally(self.values[slots].copy(), self.counts[slots].copy(), self.how)
+
+    def clear(self, slots: Slots) -> None:
+        self.values[slots] = self.counts[slots] = 0
+
+
+class EpisodeBins:
+    """Sorts the entries of one block of steps by episode, and holds the totals of the episodes that ended in it.
 
     There is a bin for each column's open episode, then one for each episode that ended, then one for what is no step.
 
@@ -20,122 +46,76 @@ class Bins:
     """
 
     def __init__(
-        self, slots: Any, stepped: np.ndarray, earlier_ends: np.ndarray | None, columns: np.ndarray, places: np.ndarray
+        self, slots: Slots, stepped: np.ndarray, earlier_ends: Ints | None, columns: Ints, places: Ints
     ) -> None:
         self.slots = slots
-        self.shape = stepped.shape
-        self.width, self.ended = stepped.shape[1], len(columns)
-        self.unused = self.width + self.ended
-        (self.carried,) = (places == 0).nonzero()  # the ended episodes that were open before the call
-        self.carried_slots = columns[self.carried] if isinstance(slots, slice) else slots[columns[self.carried]]
+        self.ended_totals: dict[Hashable, Tally] = {}
+        self._width, self._ended = stepped.shape[1], len(columns)
+        self._unused = self._width + self._ended
         self._stepped, self._earlier_ends, self._columns, self._places = stepped, earlier_ends, columns, places
 
-    @cached_property
-    def of_entries(self) -> np.ndarray:
-        """The bin of each entry, row after row."""
-        bins = own = np.arange(self.width)
-        if self._earlier_ends is not None:
-            by_place = np.tile(own, (int(self._places.max()) + 2, 1))
-            by_place[self._places, self._columns] = np.arange(self.width, self.unused)
-            bins = by_place[self._earlier_ends, own]
-        return np.where(self._stepped, bins, self.unused).ravel()
+    def close_totals(self, open_totals: dict[Hashable, Tally]) -> None:
+        """Move what was totalled before this block to the episodes that end in it."""
+        (carried,) = (self._places == 0).nonzero()
+        columns = self._columns[carried]
+        slots = columns + self.slots.start if isinstance(self.slots, slice) else self.slots[columns]
+        for key, tally in open_totals.items():
+            if np.count_nonzero(counts := tally.counts[slots]):
+                ended = self.ended_totals[key] = Tally.empty(self._ended, tally.how)
+                ended.values[carried], ended.counts[carried] = tally.values[slots], counts
+                tally.clear(slots)
 
-    @cached_property
-    def sizes(self) -> np.ndarray:
-        return np.bincount(self.of_entries, minlength=self.unused + 1)
-
-    @cached_property
-    def each_then_entries(self) -> np.ndarray:
-        return np.concatenate([np.arange(self.unused + 1), self.of_entries])
-
-    def where(self, chosen: Any) -> np.ndarray:
-        """The bin of each entry, with those not chosen put among what is no step."""
-        flags = np.broadcast_to(np.asarray(chosen, dtype=bool), self.shape)
-        return np.where(flags.ravel(), self.of_entries, self.unused)
-
-
-class _Tally:
-    """For each of some episodes: the total so far, how many values went into it, and whether one is missing."""
-
-    def __init__(self, size: int) -> None:
-        self.values = np.zeros(size)
-        self.counts = np.zeros(size, dtype=np.int64)
-        self.spoiled = np.zeros(size, dtype=bool)
-
-
-_NO_EPISODES = _Tally(0)
-
-
-class RunningTotal:
-    """One quantity's total in each environment's open episode, and in the episodes that the latest call ended."""
-
-    def __init__(self, size: int) -> None:
-        self._open, self._ended = _Tally(size), _NO_EPISODES
-        self._how = "sum"
-
-    def grow(self, added: int) -> None:
-        for name, array in vars(self._open).items():
-            setattr(self._open, name, np.concatenate([array, np.zeros(added, array.dtype)]))
-
-    def clear(self, slots: Any) -> None:
-        for array in vars(self._open).values():
-            array[slots] = 0
-
-    def is_empty(self) -> bool:
-        return not (np.count_nonzero(self._open.counts) or np.count_nonzero(self._open.spoiled))
-
-    def hand_over(self, bins: Bins) -> None:
-        """Begin a call: what was totalled so far goes to the episodes that end in it."""
-        self._ended = _Tally(bins.ended) if bins.ended else _NO_EPISODES
-        if bins.ended:
-            for name, array in vars(self._open).items():
-                getattr(self._ended, name)[bins.carried] = array[bins.carried_slots]
-            self.clear(bins.carried_slots)
-
-    def add(self, bins: Bins, values: Any, present: Any, how: str) -> None:
-        self._how = how
-        values = np.asarray(values).reshape(bins.of_entries.shape)
-        index = bins.of_entries if present is None else bins.where(present)
-        sizes = bins.sizes if present is None else np.bincount(index, minlength=bins.unused + 1)
-        if how in ("sum", "mean"):
-            # `bincount` adds one value after another, so a sum has the same bits wherever the calls were cut.
-            order = bins.each_then_entries if present is None else np.concatenate([np.arange(bins.unused + 1), index])
-            weights = np.concatenate([self._open.values[bins.slots], self._ended.values, [0.0], values], dtype=float)
+    def add(self, key: Hashable, running: Tally, values: np.ndarray, present: np.ndarray | None) -> None:
+        """Add a block's values to the open episodes' totals, `running`, and to those of the ended ones."""
+        ended = self.ended_totals.get(key) or Tally.empty(self._ended, running.how)
+        values, slots, width = values.reshape(self._of_entries.shape), self.slots, self._width
+        if present is None:
+            bins, sizes = self._of_entries, self._sizes
+        else:
+            bins = np.where(present.ravel(), self._of_entries, self._unused)
+            sizes = np.bincount(bins, minlength=self._unused + 1)
+        if running.how in ("sum", "mean"):
+            # `bincount` adds one value after another, so a sum has the same bits wherever the blocks were cut.
+            order = self._each_then_entries if present is None else np.concatenate([np.arange(self._unused + 1), bins])
+            weights = np.concatenate([running.values[slots], ended.values, [0.0], values], dtype=float)
             totals: np.ndarray = np.bincount(order, weights)
         else:
-            totals = self._chosen(bins, index, values.astype(np.float64), how)
-        self._open.values[bins.slots] = totals[: bins.width]
-        self._open.counts[bins.slots] += sizes[: bins.width]
-        if bins.ended:
-            self._ended.values = totals[bins.width : -1]
-            self._ended.counts += sizes[bins.width : -1]
+            before = np.concatenate([running.values[slots], ended.values, [0.0]])
+            had_values = np.concatenate([running.counts[slots], ended.counts, [0]]) > 0
+            totals = _selected(before, had_values, bins, values.astype(np.float64), running.how)
+        running.values[slots] = totals[:width]
+        running.counts[slots] += sizes[:width]
+        if self._ended:
+            self.ended_totals[key] = Tally(totals[width:-1], ended.counts + sizes[width:-1], running.how)
 
-    def spoil(self, bins: Bins, where: Any) -> None:
-        hit = np.zeros(bins.unused + 1, dtype=bool)
-        hit[bins.where(where)] = True
-        self._open.spoiled[bins.slots] |= hit[: bins.width]
-        self._ended.spoiled |= hit[bins.width : -1]
+    @cached_property
+    def _of_entries(self) -> Ints:
+        """The bin of each entry, row after row."""
+        bins = columns = np.arange(self._width)
+        if self._earlier_ends is not None:
+            by_place = np.tile(columns, (int(self._places.max()) + 2, 1))
+            by_place[self._places, self._columns] = np.arange(self._width, self._unused)
+            bins = by_place[self._earlier_ends, columns]
+        return np.where(self._stepped, bins, self._unused).ravel()
 
-    def of_ended(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._reduced(self._ended), (self._ended.counts > 0) & ~self._ended.spoiled
+    @cached_property
+    def _sizes(self) -> Ints:
+        return np.bincount(self._of_entries, minlength=self._unused + 1)
 
-    def of_open(self) -> np.ndarray:
-        return self._reduced(self._open).copy()
+    @cached_property
+    def _each_then_entries(self) -> Ints:
+        return np.concatenate([np.arange(self._unused + 1), self._of_entries])
 
-    def _reduced(self, tally: _Tally) -> np.ndarray:
-        return tally.values / np.maximum(tally.counts, 1) if self._how == "mean" else tally.values
 
-    def _chosen(self, bins: Bins, index: np.ndarray, values: np.ndarray, how: str) -> np.ndarray:
-        """Each bin's least, greatest, first or last value, counting what it had before."""
-        before = np.concatenate([self._open.values[bins.slots], self._ended.values, [0.0]])
-        totals = before.copy()
-        if how == "last":
-            totals[index] = values  # of repeated indices, the last one stays
-            return totals
-        totals[index[::-1].copy()] = values[::-1].copy()
-        had_values = np.concatenate([self._open.counts[bins.slots], self._ended.counts, [0]]) > 0
-        totals[had_values] = before[had_values]
-        if how != "first":
-            with np.errstate(invalid="ignore"):  # a NaN is data, and not our warning to give
-                {"min": np.minimum, "max": np.maximum}[how].at(totals, index, values)
+def _selected(before: np.ndarray, had_values: np.ndarray, bins: Ints, values: np.ndarray, how: str) -> np.ndarray:
+    """Each bin's least, greatest, first or last value, counting the one that it had before."""
+    totals = before.copy()
+    if how == "last":
+        totals[bins] = values  # of repeated indices, the last one stays
         return totals
+    totals[bins[::-1].copy()] = values[::-1].copy()
+    totals[had_values] = before[had_values]
+    if how != "first":
+        with np.errstate(invalid="ignore"):  # a NaN is data, and not our warning to give
+            {"min": np.minimum, "max": np.maximum}[how].at(totals, bins, values)
+    return totals

@@ -9,7 +9,8 @@ from metrana.model.series import TOTAL_ENV_STEPS
 from metrana.recording.options import whole_number
 from metrana.recording.recorder import Recorder
 from metrana.write.control import control_of
-from metrana.write.gathering.events import Channel
+from metrana.write.episodes.step_block import Channel
+from metrana.write.gathering.events import StepCount
 from metrana.write.gathering.recent import STEP_WEIGHT
 from metrana.write.gathering.stretch import NO_STRETCH, Stretch
 
@@ -28,7 +29,7 @@ _RUNS: "weakref.WeakKeyDictionary[Any, _RunClocks]" = weakref.WeakKeyDictionary(
 
 
 class LoopClock:
-    """Keeps a recorder's `rl_step`, counts training steps, and stores the count at each RL step.
+    """Keeps a recorder's `rl_step`, and counts its training steps.
 
     Call `start` at every reset, `tick` and `tock` around recording each step, then `close`. The count reaches the store
     with every flush of the run, closed or not. In a run that has these environments already, the count carries on,
@@ -51,7 +52,7 @@ class LoopClock:
         self._clocks = _RUNS.setdefault(recorder.run, _RunClocks())
         self._least = 0  # the highest RL step that has a point
         self._ticked_at: int | None = None  # the RL step of the latest `tick`
-        self.total = 0
+        self.total = 0  # the count of steps in the run at the latest `start`
         self.started = False
         stored = self._stored_rl_step()
         if stored is not None:
@@ -95,9 +96,7 @@ class LoopClock:
         self.started = True
         if not self._evaluation:
             with recorder.guard.watch(TOTAL_ENV_STEPS):
-                self.total = int(
-                    control_of(recorder.run).last_value(TOTAL_ENV_STEPS, recorder.options.total_labels) or 0
-                )
+                self.total = control_of(recorder.run).total_steps(recorder.options.total_labels)
         return True
 
     def tick(self, steps: int = 1) -> bool:
@@ -112,7 +111,11 @@ class LoopClock:
             recorder.rl_step = self.rl_step
         self._least = self._ticked_at = rl_step = recorder.rl_step
         if not self._evaluation:
-            self.total = recorder.total_env_steps.totals[rl_step] = self.total + steps
+            if (count := recorder.backlog.count).rl_step == rl_step:
+                count.steps += steps
+            else:
+                count = recorder.backlog.count = StepCount(rl_step, steps)
+                recorder.backlog.waiting.append(count)
             self._clocks.training_rl_step = rl_step
         return True
 
@@ -132,8 +135,6 @@ class LoopClock:
         stretch = Stretch(slots, channels, per_step, recorder.rl_step, room)
         recorder.put((stretch,))
         recorder.stretch = stretch
-        if not self._evaluation:
-            recorder.total_env_steps.growing = self.total, stretch
         return stretch
 
     def close(self) -> None:
@@ -146,12 +147,10 @@ class LoopClock:
     def _count_stretch(self) -> None:
         recorder = self._recorder
         stretch, recorder.stretch = recorder.stretch, NO_STRETCH
-        stretch.room, recorder.total_env_steps.growing = 0, None
+        stretch.room = 0
         if steps := stretch.calls * len(stretch.slots):
             self._calls += stretch.calls
             recorder.backlog.weight += STEP_WEIGHT * steps
-            if not self._evaluation:
-                self.total = recorder.total_env_steps.totals[stretch.rl_step] = self.total + steps
 
     def _stored_rl_step(self) -> int | None:
         if self._recorder.disabled:

@@ -11,7 +11,7 @@ from metrana.recording.options import OWN_SERIES
 from metrana.recording.recorder import Recorder
 from metrana.recording.values import as_floats
 from metrana.write.calls.validation import check_name
-from metrana.write.gathering.events import Afterthought
+from metrana.write.gathering.events import LateValues
 from metrana.write.gathering.recent import STEP_WEIGHT, RecentPositions
 
 
@@ -53,7 +53,7 @@ class PolicyValues:
             self._given_until.update(dict.fromkeys(rows, self.calls))
             columns = {recorder.channels().series(name): own for name, own in rows.items()}
             weight = STEP_WEIGHT + sum(own.size for own in rows.values())
-            recorder.put((Afterthought(time_ns() // 1_000_000, columns),), weight)
+            recorder.put((LateValues(time_ns() // 1_000_000, columns),), weight)
 
     def _rows(self, name: Any, value: Any, time_axis: int | None) -> np.ndarray:
         """A copy, as `[T, N]`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from metrana.model.errors import MetranaValidationError
 from metrana.model.keep import as_keep
@@ -16,14 +16,14 @@ from metrana.recording.metric_reading import MetricReader
 from metrana.recording.options import RecordingOptions
 from metrana.recording.values import flatten_results
 from metrana.write.control import RunControl, control_of
+from metrana.write.episodes.step_block import Source
 from metrana.write.gathering.events import Arrival
 from metrana.write.gathering.recent import MAX_WAITING_VALUES, STEP_WEIGHT
 from metrana.write.gathering.step_backlog import StepBacklog
-from metrana.write.gathering.stretch import NO_STRETCH, StepCount
+from metrana.write.gathering.stretch import NO_STRETCH
+from metrana.write.run import Run
 from metrana.write.sending.backlogs import Backlog
-
-if TYPE_CHECKING:
-    from metrana.write.run import Run
+from metrana.write.sending.writer import Writer
 
 Labels = dict[str, str] | None
 
@@ -39,11 +39,10 @@ class Recorder:
         rl_step: The RL step of whatever is recorded next. The adapter keeps it current, and never lowers it.
         guard: For the adapter's own faults too. Pass one in to share its memory of warnings between recorders.
         disabled: Whether the run is disabled. Nothing then does anything, and no metric is even read.
-        total_env_steps: Set its `totals` by RL step, as `LoopClock` does.
         stretch: The latest that a `LoopClock` has opened. Any later event ends it.
     """
 
-    _attached_to: Any = None  # the writer that drains the backlog
+    _attached_to: Writer | None = None  # the writer that drains the backlog
 
     def __init__(
         self, run: Run, options: RecordingOptions | None = None, *, rl_step: int = 0, guard: Guard | None = None
@@ -57,10 +56,10 @@ class Recorder:
         ]
         self.unseen_info_keys = set(options.info_keys) if isinstance(options.info_keys, dict) else set()
         self.unseen_terms = set(options.terms or ())
-        self.total_env_steps = StepCount(TOTAL_ENV_STEPS, options.total_labels)
         self._channels: dict[Any, Channels] = {}
         self._described: set[str] = set()
         self._reached: int | None = None
+        self._has_put = False  # until it has, a signal has nothing to lose
         self.run = run
         self.stretch = NO_STRETCH
         _recorders.add(self)
@@ -72,15 +71,19 @@ class Recorder:
     def forget_environments(self, first_slot: int = 0) -> None:
         """Begin anew, as after a rewind. The recorders of the environments so far must not be used again."""
         self.stop()
-        options, self._size = self.options, 0
+        options = self.options
+        self._env_ids: list[str] = []
         keep = control_of(self.run).keep if options.keep is None else options.keep
-        self.backlog = StepBacklog(options.evaluation, options.step_every, as_keep(keep), first_slot)
+        source = Source("An integration", options.evaluation)
+        source.has_terms = bool(options.terms)
+        self.backlog = StepBacklog(source, as_keep(keep), options.step_every, first_slot, options.total_labels)
 
     def add_environments(self, env_ids: Sequence[str]) -> int:
         """Give them the next slots, and return the first. Their episodes are numbered on from the run's latest."""
         self.backlog.waiting.append(Arrival(env_ids, [episode for _, episode in self.stored_positions(env_ids)]))
-        self._size += len(env_ids)
-        return self._size - len(env_ids)
+        self._env_ids += env_ids
+        control_of(self.run).note_recorded(env_ids)
+        return len(self._env_ids) - len(env_ids)
 
     def channels(self, labels: Labels = None) -> Channels:
         key = labels and tuple(labels.items())
@@ -98,20 +101,22 @@ class Recorder:
             self.rl_step != self._reached
             or writer is not self.run._control.writer  # as after a fork; `control_of` would be one more call a step
             or writer is None
+            or not self._has_put
             or writer.closed
             or backlog.weight > MAX_WAITING_VALUES
             or backlog.faults
         ):
+            self._has_put = True
             self.collect(only_if_full=True)
 
     def collect(self, *, only_if_full: bool = False) -> None:
         """Hand over what waits, and report what the writer could not take."""
         control, backlog = control_of(self.run), self.backlog
         try:
-            if (writer := control.active()) is not self._attached_to:
+            if (writer := control.for_points() if self._has_put else control.active()) is not self._attached_to:
                 self._attached_to = writer
                 control.attach(backlog)
-                control.attach(self.total_env_steps)
+                control.note_recorded(self._env_ids)
                 while _orphans:
                     owner, orphan = _orphans.pop()
                     (owner() or control).detach(orphan)
@@ -138,12 +143,10 @@ class Recorder:
             finally:
                 self._attached_to = self._reached = None
                 control.detach(self.backlog)
-                control.detach(self.total_env_steps)
 
     def __del__(self) -> None:
         if self._attached_to is not None:
-            owner = weakref.ref(control_of(self.run))
-            _orphans.extend([(owner, self.backlog), (owner, self.total_env_steps)])
+            _orphans.append((weakref.ref(control_of(self.run)), self.backlog))
 
     def log_results(self, results: Mapping[Any, Any], rl_step: int | None = None, *, prefix: str = "") -> None:
         """Store the numbers in a framework's nested results at `ML_STEP`, by default at the current RL step."""
@@ -161,9 +164,14 @@ class Recorder:
                         control.log_results({name: value}, step)
 
     def log_total_env_steps(self, total: int, rl_step: int) -> None:
-        """Store a count that the framework keeps. An adapter that must count for itself uses a `LoopClock`."""
+        """Store a count that the framework keeps. To count here, use `count_steps` or a `LoopClock`."""
         with self.guard.watch(TOTAL_ENV_STEPS):
-            control_of(self.run).log_results({TOTAL_ENV_STEPS: float(total)}, rl_step, self.options.total_labels)
+            control_of(self.run).report_total_steps(total, rl_step, self.options.total_labels)
+
+    def count_steps(self, steps: int, rl_step: int) -> None:
+        """Add to `total_env_steps`, for training steps that the adapter has logged with numbers of its own."""
+        with self.guard.watch(TOTAL_ENV_STEPS):
+            control_of(self.run).count_steps(steps, rl_step, self.options.total_labels)
 
     def stored_positions(self, env_ids: Sequence[str]) -> list[tuple[int | None, int]]:
         """Each environment's latest RL step in the run, if it has one, and its first unused episode number."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from metrana.model.limits import MAX_ATTRIBUTE_NESTING
-from metrana.write.traces.rollout_arguments import as_numbers
+from metrana.write.calls.validation import as_numbers
 
 MAX_ENTRIES = 1024  # of one array: each becomes a series, so an image must not get through
 _MAX_MAPPINGS = 100_000  # in one value: far above any real one, and low enough to give up within a second

@@ -15,7 +15,7 @@ from metrana.recording.infos import PLUMBING
 from metrana.recording.metric_reading import Failed, MetricReader
 from metrana.recording.recorder import Recorder
 from metrana.recording.values import as_floats
-from metrana.write.gathering.events import Channel, Ending, Opening, Restart, VectorStep
+from metrana.write.gathering.events import Channel, Ending, NoResults, Opening, Restart, VectorStep
 from metrana.write.gathering.recent import STEP_WEIGHT
 
 
@@ -85,6 +85,12 @@ class VectorRecorder:
         if len(slots):
             self.running[slots] = False
             self._recorder.put((Restart(slots),))
+
+    def withhold_results(self, mask: np.ndarray) -> None:
+        """These environments' running episodes keep their steps and traces, and get no results."""
+        (slots,) = (self.running & mask).nonzero()
+        if len(slots):
+            self._recorder.put((NoResults(slots),))
 
     def observe(self, observations: Any) -> None:
         """Note what the next actions will be chosen from: after a reset, and after each `finish`."""

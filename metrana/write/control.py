@@ -1,43 +1,54 @@
 """`RunControl`: what the package's integrations may do with a run, beyond its public calls."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Protocol, TypeVar
 
+from metrana.model.arrays import Ints
 from metrana.write.argument_types import Labels
 from metrana.write.calls.attribute_calls import describe_metric
 from metrana.write.calls.run_point_calls import last_point, log_run_points
 from metrana.write.calls.state import Calls
+from metrana.write.episodes.engine import EpisodeEngine
+from metrana.write.episodes.step_counter import CountLabels
 from metrana.write.lifecycle.life import RunLife
 from metrana.write.sending.backlogs import Backlog
-
-if TYPE_CHECKING:
-    from metrana.write.lifecycle.base import RunBase
 
 _B = TypeVar("_B", bound=Backlog)
 
 
-def control_of(run: "RunBase") -> "RunControl":
+class _HasControl(Protocol):
+    """A `Run`, which cannot be imported here because it imports this module."""
+
+    _control: "RunControl"
+
+
+def control_of(run: _HasControl) -> "RunControl":
     return run._control
 
 
 class RunControl(RunLife):
     """The one way into a `Run` for the rest of the package. On a disabled run, every method does nothing."""
 
-    def log(self, call: Callable[..., None], *arguments: Any) -> None:
+    def log(self, call: Callable[..., None], *arguments: object) -> None:
         """Run `call(calls, *arguments)` under the writer's lock."""
         if writer := self.writer or self.active():
             writer.log(call, *arguments)
 
+    def log_points(self, call: Callable[..., None], *arguments: object) -> None:
+        """`log`, for a call that leaves something which a signal must not lose."""
+        if writer := self.for_points():
+            writer.log(call, *arguments)
+
     def log_results(
         self,
-        values: Mapping[str, Any],
-        step: Any,
+        values: Mapping[str, object],
+        step: object,
         labels: Labels = None,
         evaluation: bool | None = None,
-        timestamp: Any = None,
+        timestamp: object = None,
     ) -> None:
         """Log run-level points that a rewind judges by their own step."""
-        self.log(log_run_points, values, None, step, labels, evaluation, timestamp, True)
+        self.log_points(log_run_points, values, None, step, labels, evaluation, timestamp, True)
 
     def describe(self, metric_name: str, description: str) -> None:
         """Describe every series of this name, whether it has been logged yet or not."""
@@ -64,8 +75,31 @@ class RunControl(RunLife):
         """`Run.get_env_last_rl_step_and_episode` for many environments, with one reading of the store."""
         if (writer := self.active()) is None:
             return [(None, None)] * len(env_ids)
-        rl_steps, episodes = writer.read(lambda calls: calls.latest_of(env_ids)).tolist()
+
+        def look(calls: Calls) -> Ints:
+            calls.catch_up(env_ids)
+            return calls.latest_of(env_ids)
+
+        rl_steps, episodes = writer.read(look).tolist()
         return [(None if k < 0 else k, None if e < 0 else e) for k, e in zip(rl_steps, episodes, strict=True)]
+
+    def total_steps(self, labels: CountLabels) -> int:
+        """The run's `total_env_steps` with these labels, stored or not yet."""
+        if (writer := self.active()) is None:
+            return 0
+        return writer.read(lambda calls: calls.memory(EpisodeEngine).step_counter.read(calls, labels))
+
+    def count_steps(self, steps: int, rl_step: int, labels: CountLabels = None) -> None:
+        self.log_points(lambda calls: calls.memory(EpisodeEngine).step_counter.add(calls, labels, steps, rl_step))
+
+    def report_total_steps(self, total: int, rl_step: int, labels: CountLabels = None) -> None:
+        """Store a framework's own count of steps, plus any that this writer has counted besides."""
+        self.log_points(lambda calls: calls.memory(EpisodeEngine).step_counter.report(calls, labels, total, rl_step))
+
+    def note_recorded(self, env_ids: Sequence[str]) -> None:
+        """Say that a backlog may hold steps of these environments, which the user's own calls must not overtake."""
+        if self.writer is not None:
+            self.writer.recorded_ids.update(env_ids)
 
     def attach(self, backlog: _B) -> _B:
         """Have the writer drain this before every flush and every read. Pickles and forks leave it behind."""

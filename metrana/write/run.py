@@ -23,12 +23,12 @@ from metrana.write.calls.flattening import flatten_attributes, flatten_config
 from metrana.write.calls.run_point_calls import log_run_points
 from metrana.write.calls.state import Calls
 from metrana.write.calls.step_calls import log_steps
-from metrana.write.calls.streams import UNSET
 from metrana.write.calls.validation import check_scale, check_text, one_environment, refuse, series_identity
 from metrana.write.control import RunControl
+from metrana.write.episodes import rollouts
 from metrana.write.handle import Handle
 from metrana.write.sending.writer import Writer
-from metrana.write.traces import media_calls, rollout_calls
+from metrana.write.traces import media_calls
 from metrana.write.traces.media_calls import Placing, VideoWriter
 from metrana.write.traces.rollout_arguments import checked_rollout
 
@@ -200,7 +200,7 @@ class Run:
     def log_rollout(
         self,
         rewards: Values,
-        terminated: Values,
+        terminated: Values | None = None,
         truncated: Values | None = None,
         *,
         rl_step: int,
@@ -216,6 +216,7 @@ class Run:
         labels: Labels = None,
         finals: NamedArrays | None = None,
         after_reset: bool = False,
+        done: Values | None = None,
     ) -> None:
         """Log a trainer's buffer. Episodes, their steps and their returns are counted for you, from call to call.
 
@@ -240,6 +241,7 @@ class Run:
             labels: Which agent this is. Make one call for each agent, before those of the next rollout.
             finals: Like `traces`, but read only where an episode ends: what the trace was after that step.
             after_reset: All these environments were reset before this rollout, so open episodes are abandoned.
+            done: In place of `terminated`, a flag that is also True where `truncated` is, as Brax has it.
 
         Examples:
             >>> rewards, done = np.ones((5, 2)), np.zeros((5, 2), bool)
@@ -268,8 +270,9 @@ class Run:
                 evaluation=evaluation,
                 labels=labels,
                 after_reset=after_reset,
+                done=done,
             )
-            self._control.log(rollout_calls.log_rollout, rollout, self._control.keep)
+            self._control.log(rollouts.log_rollout, rollout, self._control.keep)
 
     def log_text(
         self,
@@ -302,8 +305,8 @@ class Run:
             >>> QueryClient().fetch_episode("grpo-1", "sum", 0).texts
             {'completion': 'It is 4.'}
         """
-        placing = self._placing(name, rl_step, episode, env_id, env_step, labels, evaluation)
-        self._control.log(media_calls.log_texts, text, placing)
+        placing = Placing(name, rl_step, episode, env_id, env_step, labels, evaluation)
+        self._control.log_points(media_calls.log_texts, text, placing)
 
     def log_video(
         self,
@@ -335,8 +338,8 @@ class Run:
             >>> QueryClient().fetch_episode("ppo-1", "env-0", 0).videos["camera"]
             Video(container='mp4', fps=10.0, frames=20)
         """
-        placing = self._placing(name, rl_step, episode, env_id, env_step, labels, evaluation)
-        media_calls.log_video(self._control.log, video, placing, fps)
+        placing = Placing(name, rl_step, episode, env_id, env_step, labels, evaluation)
+        media_calls.log_video(self._control.log_points, video, placing, fps)
 
     def open_video(
         self,
@@ -363,8 +366,8 @@ class Run:
             ...     for shade in range(20):
             ...         video.add(np.full((48, 64, 3), shade, np.uint8))
         """
-        placing = self._placing(name, rl_step, episode, env_id, env_step, labels, evaluation)
-        return VideoWriter(self._control.log, placing, fps)
+        placing = Placing(name, rl_step, episode, env_id, env_step, labels, evaluation)
+        return VideoWriter(self._control.log_points, placing, fps)
 
     def log_env_attributes(
         self, env_id: EnvironmentIds, value: object, episode: Positions | None = None, *, evaluation: bool | None = None
@@ -386,8 +389,6 @@ class Run:
             >>> QueryClient().list_rl_env_attributes("ppo-1", "b")
             {'friction': 0.5, 'map': 'maze'}
         """
-        if episode is None:  # the current episode may still be in a backlog
-            self._control.collect()
         self._control.log(log_environment_attributes, env_id, value, episode, None, evaluation)
 
     def log_config(self, config: object) -> None:
@@ -484,9 +485,7 @@ class Run:
 
         def look(calls: Calls) -> int | None:
             positions = writer.resumption.positions(identity)
-            if series := calls.streams.by_identity.get(identity):
-                own = ([cells[slot] for cells in series.cells[:3]] for slot in series.slots.values())
-                positions += [position for position in own if position[0] != UNSET]
+            positions += calls.streams.positions(identity)
             if identity.scale is Scale.EPISODE:
                 return max((episode for episode, _, _ in positions), default=None)
             return max(positions, key=lambda position: (position[2], *position[:2]))[1] if positions else None
@@ -564,10 +563,3 @@ class Run:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._control.end(error=error)
-
-    def _placing(self, *arguments: object) -> Placing:
-        self._control.for_points()
-        placing = Placing(*arguments)
-        if placing.episode is None:  # the latest step may still wait in an integration's backlog
-            self._control.collect()
-        return placing

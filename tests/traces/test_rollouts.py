@@ -228,7 +228,7 @@ ONES = np.ones((4, 2))
         ({"traces": {"o": np.ones((5, 2, 3))}}, r"traces\['o'\] has shape \[5, 2, 3\].*\[4, 2\]"),
         ({"traces": {"o": ONES.astype(str)}}, "array of numbers"),
         ({"traces": {"o": [[1, [2]]] * 4}}, "rectangular"),
-        ({"traces": {"o": np.broadcast_to(0.0, (4, 2, 10**9))}}, "the limit is 64,000,000"),
+        ({"traces": {"o": np.broadcast_to(0.0, (4, 2, 10**8))}}, "the limit is 64,000,000"),
         ({"traces": {"terms/t": ONES}, "terms": {"t": ONES}}, "under which a term is stored"),
         ({"traces": ONES}, "traces must be a mapping"),
         ({"attributes": {"a": [1, 2, 3]}}, r"attributes\['a'\] has shape \[3\].*\[4, 2\]"),

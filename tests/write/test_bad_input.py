@@ -57,7 +57,7 @@ REFUSED = [
     ("value of 'r' must be a real number", step(value=10**5000)),
     ("value of 'r' must be a real number", step(value=[[1], [1, 2]], env_id=["a", "b"])),
     ("value of 'r' must be a real number", step(value=np.ma.array([1, 2], mask=[0, 1]))),
-    ("value of 'bad' has shape", step({"r": 1, "bad": [[1]]}, None)),
+    ("value of 'bad' has shape", step({"r": [1], "bad": [[1]]}, None)),
     ("two values for 'r/x'", step({"r/x": 1, "r": {"x": 2}}, None)),
     ("nested more than 32", step(LOOP, None)),
     ("value must be None", step({"r": 1})),

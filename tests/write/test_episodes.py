@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+from metrana.model.series import Scale
 from metrana.query import QueryClient, RLStepRange
 from metrana.store import tables
 from metrana.write.calls.episode_calls import log_episode_rows
+from metrana.write.calls.validation import series_identity
 from metrana.write.control import control_of
 from tests.query.conftest import SEEDS
 from tests.test_views import rows as view_rows
@@ -50,8 +52,11 @@ class History:
         slots, episodes = rng.integers(len(IDS), size=count), rng.integers(12, size=count)
         rl_steps, values = rng.integers(self.rl_step + 1, size=count), rng.random((len(names), count))
         values = np.where(rng.random(values.shape) < 0.1, rng.choice(ODD, values.shape), values)
-        named, timestamp = dict(zip(names, values, strict=True)), int(rng.integers(2)) + 10**12
-        control_of(self.run).log(log_episode_rows, IDS, slots, episodes, rl_steps, named, None, evaluation, timestamp)
+        series = tuple(series_identity(name, Scale.EPISODE, None, evaluation) for name in names)
+        timestamp = int(rng.integers(2)) + 10**12
+        control_of(self.run).log(
+            log_episode_rows, series, values, IDS, slots, episodes, rl_steps, np.full(count, timestamp)
+        )
         for (row, at), bits in np.ndenumerate(values.view(np.int64)):
             stream = names[row] + "{evaluation=true}" * evaluation, IDS[slots[at]]
             self.results[(*stream, episodes[at])] = rl_steps[at], bits

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import metrana
+from metrana.model.series import Scale, SeriesIdentity
 from metrana.query import QueryClient, RLStepRange
 from metrana.store.segments import merging, rollups
-from metrana.write.calls.step_calls import log_block
+from metrana.write.calls.step_calls import commit_plans, plan_block
 from metrana.write.control import control_of
 from metrana.write.sending.relay import RelayServer
 from tests.write.stored import Stored
@@ -21,6 +22,12 @@ DRAWS = {
     "rare": lambda rng, shape: rng.choice([0, 0.1, 2, np.inf, 1e200], shape, p=[0.9, 0.04, 0.04, 0.01, 0.01]),
     "constant": lambda rng, shape: np.full(shape, 0.3),
 }
+
+
+def log_block(run, values, ids, episodes, env_steps, rl_step, valid):
+    series = tuple(SeriesIdentity(name, Scale.ENVIRONMENT_STEP) for name in values)
+    arguments = series, list(values.values()), ids, episodes, env_steps, rl_step, None, valid
+    control_of(run).log(lambda calls: commit_plans(calls, plan_block(calls, *arguments)))
 
 
 class Loop:
@@ -39,15 +46,17 @@ class Loop:
         self.episodes[rows] = episodes[:, -1]
         valid = rng.random(shape) < rng.choice([1, 1, 0.7])
         values = {str(name): DRAWS[name](rng, shape) for name in rng.permutation(names)}
+        env_steps = {name: np.zeros_like(episodes) for name in values}
         for name, array in values.items():
             for row, column in np.argwhere(valid):
                 points, episode = self.steps[name, ids[row]], episodes[row, column]
                 env_step = points[-1][1] + 1 if points and points[-1][0] == episode else 0
                 points.append((episode, env_step, self.rl_step, array[row, column]))
+                env_steps[name][row, column] = env_step
         if not valid.all():
-            series = [(name, None, None) for name in values]
-            arguments = list(values.values()), ids, episodes, None, self.rl_step, None, valid
-            control_of(self.run).log(log_block, series, *arguments)
+            for steps in {steps.tobytes(): steps for steps in env_steps.values()}.values():
+                alike = {name: array for name, array in values.items() if np.array_equal(env_steps[name], steps)}
+                log_block(self.run, alike, ids, episodes, steps, self.rl_step, valid)
         else:
             if episodes.size == 1:
                 values, episodes, ids = {name: one.item() for name, one in values.items()}, episodes.item(), ids[0]
@@ -120,9 +129,9 @@ def test_batches_that_are_lost_repeated_and_spooled_arrive_exactly_once(run, sto
 
 def test_a_block_that_one_series_refuses_stores_nothing(run, store):
     run.log_rl_environment_step("ahead", [1, 2], 0, episode=5, env_id=["a", "b"])
-    series, values = [("new", None, None), ("ahead", None, None)], np.ones((2, 2, 3))
+    ones, valid = np.ones((2, 3), dtype=int), np.array([[False] * 3, [True] * 3])
     with pytest.raises(metrana.MetranaValidationError, match="episode goes back: 'ahead' in environment 'b'"):
-        control_of(run).log(log_block, series, values, ["a", "b"], 4, None, 0, None, np.array([[False], [True]]))
+        log_block(run, {"new": ones, "ahead": ones}, ["a", "b"], 4 * ones, ones.cumsum(axis=1), 0, valid)
     run.close()
     assert set(Stored(store).steps) == {("ahead", "a"), ("ahead", "b")}
 

@@ -26,35 +26,39 @@ from metrana.write.calls.state import Calls
 from metrana.write.calls.validation import (
     as_position,
     as_positions,
-    check_environments,
+    check_environment_ids,
+    check_evaluation,
     check_name,
     check_shape,
     check_text,
-    environment_ids,
     refuse,
 )
 
 
 def log_environment_attributes(
-    calls: Calls, env_id: Any, value: Any, episode: Any, rl_step: Any, evaluation: Any = None
+    calls: Calls, env_id: object, value: object, episode: object, rl_step: object, evaluation: object = None
 ) -> None:
-    if evaluation not in (None, False, True):
-        raise refuse("evaluation", "True, False or None", evaluation)
-    if evaluation and episode is None:
+    if (is_evaluation := check_evaluation(evaluation)) and episode is None:
         raise MetranaValidationError("episode must be given with evaluation=True, since evaluation counts its own")
-    episodes: Any
-    if env_id is None or isinstance(env_id, str):
-        names, episodes = [check_name("env_id", env_id)], None if episode is None else as_position("episode", episode)
+    if env_id is None:
+        raise refuse("env_id", "a string or an integer, or a list of them", env_id)
+    names, is_single = check_environment_ids(env_id)
+    episodes = None if episode is None else as_positions("episode", episode)
+    check_shape("episode", episodes, (len(names),), "one for each env_id")
+    if is_single:
         columns = {path: Cells.of(stored) for path, stored in flatten_attributes(value).items()}
     else:
-        names = check_environments(environment_ids(env_id)[0])
-        episodes = None if episode is None else as_positions("episode", episode)
-        check_shape("episode", episodes, (len(names),), "one for each env_id")
         columns = _spread(value, len(names), lenient=False)
-    if episodes is None:
-        episodes = np.array([calls.streams.latest(name)[2] for name in names], dtype=np.int64)
-    rl_step = None if rl_step is None else as_position("rl_step", rl_step)
-    _add(calls, names, episodes, rl_step, columns, bool(evaluation), OR_CURRENT if episode is None else 0)
+    given_rl_step = None if rl_step is None else as_position("rl_step", rl_step)
+    if episodes is not None:
+        _add(calls, list(names), episodes, given_rl_step, columns, is_evaluation, 0)
+        return
+
+    def add_to_current_episodes() -> None:
+        _, of_steps, of_results = calls.streams.latest(names)
+        _add(calls, list(names), np.maximum(of_steps, of_results + 1), given_rl_step, columns, False, OR_CURRENT)
+
+    calls.after_steps(names, add_to_current_episodes)
 
 
 def log_attribute_rows(
@@ -77,15 +81,21 @@ def log_attribute_rows(
     _add(calls, names, episodes, rl_step, _spread(columns, len(names), lenient=True), bool(evaluation), IF_CHANGED)
 
 
-def _spread(value: Any, count: int, *, lenient: bool) -> dict[str, Cells]:
-    entries, spreader = whole_entries("value", value), Spreader(count, lenient=lenient)
+def _spread(value: object, count: int, *, lenient: bool) -> dict[str, Cells]:
+    entries, spreader = whole_entries("value", value, count), Spreader(count, lenient=lenient)
     if count:
         spreader.add_entries("", entries)
     return spreader.columns()
 
 
 def _add(
-    calls: Calls, names: list[str], episodes: Any, rl_step: Any, columns: dict[str, Cells], evaluation: bool, flags: int
+    calls: Calls,
+    names: list[str],
+    episodes: int | Ints,
+    rl_step: int | Ints | None,
+    columns: dict[str, Cells],
+    evaluation: bool,
+    flags: int,
 ) -> None:
     if not columns:
         return
@@ -103,15 +113,15 @@ def log_run_attributes(calls: Calls, attributes: dict[str, Any]) -> None:
     calls.add([(RunAttributes, text_weight(change.value.text_value), change) for change in changes])
 
 
-def change_tags(calls: Calls, tags: Any, present: bool) -> None:
+def change_tags(calls: Calls, tags: object, present: bool) -> None:
     now = calls.now()
     calls.add([(Tags, text_weight(tag), TagChange(tag, present, now)) for tag in check_tags(tags)])
 
 
-def describe_metric(calls: Calls, metric_name: Any, description: Any) -> None:
+def describe_metric(calls: Calls, metric_name: object, description: object) -> None:
     text = without_passwords(check_text("description", description, MAX_ATTRIBUTE_LENGTH))
     item = Description(check_name("metric_name", metric_name), text)
-    calls.add([(Descriptions, text_weight(description), item)])
+    calls.add([(Descriptions, text_weight(text), item)])
 
 
 def _rl_step(calls: Calls) -> int | None:

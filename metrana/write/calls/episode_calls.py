@@ -1,22 +1,23 @@
-"""`log_rl_episode`, and its form for integrations."""
+"""`log_rl_episode`, and `log_episode_rows` for the episode engine."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from time import time_ns
 from typing import Any
 
 import numpy as np
 
-from metrana.model.arrays import Ints
-from metrana.model.errors import MetranaValidationError, MetranaWarning
+from metrana.model.arrays import Floats, Ints, group_starts
+from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_POSITION
-from metrana.model.series import Scale
+from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.names import SERIES_SHIFT
 from metrana.store.records.episode_points import EpisodePoints
 from metrana.store.records.kind import ENTRY_WEIGHT, Entry
 from metrana.write.calls.buffer import column_bytes, pack_float, pack_int
+from metrana.write.calls.by_hand import catch_up_if_shared, is_tracked, note_non_finite
 from metrana.write.calls.state import Calls
-from metrana.write.calls.streams import Group, Track
+from metrana.write.calls.step_positions import Column, highest
+from metrana.write.calls.streams import RETURN, Group, Track, is_evaluation
 from metrana.write.calls.validation import (
     as_positions,
     as_timestamps,
@@ -25,126 +26,153 @@ from metrana.write.calls.validation import (
     environment_ids,
     is_number,
     named_values,
+    split_vectors,
+    warn_caller,
 )
 
 
 def log_episodes(
     calls: Calls,
-    metric_name: Any,
+    metric_name: object,
     value: Any,
-    rl_step: Any,
-    evaluation: Any,
-    episode: Any,
-    env_id: Any,
-    labels: Any,
-    timestamp: Any,
+    rl_step: object,
+    evaluation: object,
+    episode: object,
+    env_id: object,
+    labels: object,
+    timestamp: object,
 ) -> None:
-    given_episode = None if episode is None else as_positions("episode", episode)
-    rl_step = as_positions("rl_step", rl_step)
+    episodes = None if episode is None else as_positions("episode", episode)
+    rl_steps = as_positions("rl_step", rl_step)
     now = time_ns() // 1_000_000 if timestamp is None else as_timestamps(timestamp)
-    if type(given_episode) is type(rl_step) is type(now) is int and type(env_id) is str and is_number(value):
-        series = (
-            calls.streams.series(metric_name, Scale.EPISODE, labels, evaluation) if type(metric_name) is str else None
-        )
-        if series is not None and (slot := series.slots.get(env_id)) is not None:
-            calls.add((_one_episode(series, slot, value, rl_step, given_episode, now),), rl_step)
+    ids, single = ((env_id,), True) if type(env_id) is str else environment_ids(env_id)
+    if calls.recorded_ids or calls.waiting_rounds:
+        catch_up_if_shared(calls, RETURN, metric_name, ids, labels, evaluation)
+    is_scalar = single and type(metric_name) is str and is_number(value)
+    if is_scalar and type(episodes) is int and type(rl_steps) is int and type(now) is int:
+        track = calls.streams.track(metric_name, Scale.EPISODE, labels, evaluation)  # type: ignore[arg-type]
+        number = calls.streams.environments.numbers.get(ids[0])
+        if number is not None and (entry := _one_episode(track, number, value, rl_steps, episodes, now)):
+            _add(calls, (entry,), rl_steps)
             return
-    ids, single = environment_ids(env_id)
-    count = len(ids)
-    for argument, column in (("episode", given_episode), ("rl_step", rl_step), ("timestamp", now)):
-        check_shape(argument, column, (count,), "one for each env_id")
-    named = []
-    for name, given in named_values(metric_name, value):
-        series = calls.streams.series(name, Scale.EPISODE, labels, evaluation)
-        values = as_values(name, given)
-        if values.shape != (count,) and not (single and not values.ndim):
-            expected = "one env_id it must be a scalar" if single else f"{count} env_ids it must be [{count}]"
+    for argument, column in (("episode", episodes), ("rl_step", rl_steps), ("timestamp", now)):
+        check_shape(argument, column, (len(ids),), "one for each env_id")
+    pairs, tracks, columns = named_values(metric_name, value), [], []
+    for name, given in split_vectors(pairs) if single else pairs:
+        tracks.append(calls.streams.track(name, Scale.EPISODE, labels, evaluation))
+        columns.append(values := as_values(name, given))
+        if values.shape != (len(ids),) and not (single and not values.ndim):
+            expected = "one env_id it must be a scalar" if single else f"{len(ids)} env_ids it must be [{len(ids)}]"
             raise MetranaValidationError(f"the value of {name!r} has shape {list(values.shape)}, but for {expected}")
-        if count:
-            group = calls.streams.group(series, ids, episode is None)
-            episodes = _next_episodes(calls, series, group) if given_episode is None else given_episode
-            named.append((series, group, episodes, values))
-    # Each series counts its own episodes, so only those that were given one share their positions.
-    entries = [
-        _entry(
-            [one[0] for one in own],
-            own[0][1].streams,
-            own[0][2],
-            rl_step,
-            now,
-            [one[3] for one in own],
-            episode is None,
-        )
-        for own in ([[one] for one in named] if episode is None or not named else [named])
-    ]
-    for series, group, episodes, _ in named:
-        series.episode[group.slots] = np.maximum(series.episode[group.slots], episodes)
-        series.rl_step[group.slots] = np.maximum(series.rl_step[group.slots], rl_step)
-    if entries:
-        calls.add(entries, rl_step if isinstance(rl_step, int) else int(rl_step.max()))
+    if not (len(ids) and tracks):
+        return
+    if episodes is None:
+        groups, counted = _count_episodes(calls, tracks, ids, labels, evaluation)
+        entries = [
+            _entry([track], group.streams, own, rl_steps, now, [values], counted=True)
+            for track, group, own, values in zip(tracks, groups, counted, columns, strict=True)
+        ]
+    else:
+        groups, counted = [calls.streams.group(track, ids, False) for track in tracks], [episodes] * len(tracks)
+        entries = [_entry(tracks, groups[0].streams, episodes, rl_steps, now, columns, counted=False)]
+    for track, group, own in zip(tracks, groups, counted, strict=True):
+        track.episode[group.slots] = np.maximum(track.episode[group.slots], own)
+        track.rl_step[group.slots] = np.maximum(track.rl_step[group.slots], rl_steps)
+    _add(calls, entries, highest(rl_steps))
+
+
+def _add(calls: Calls, entries: Sequence[Entry], rl_step: int) -> None:
+    calls.add(entries, rl_step)
+    if calls.has_traces:
+        for _, _, series, _, *places, _, data in entries:
+            note_non_finite(calls, series, places, data)
 
 
 def log_episode_rows(
     calls: Calls,
+    series: tuple[SeriesIdentity, ...],
+    values: Sequence[np.ndarray],
     env_ids: Sequence[str],
-    slots: Ints,
+    columns: Ints,
     episode: Ints,
-    rl_step: int | Ints,
-    values: Mapping[str, Any],
-    labels: Any = None,
-    evaluation: Any = None,
-    timestamp: Any = None,
+    rl_step: Ints,
+    timestamp: Ints,
 ) -> None:
-    """For integrations: a value of each series for each of `slots`, which index `env_ids` and may repeat."""
-    slots, episodes, rl_steps = np.asarray(slots), as_positions("episode", episode), as_positions("rl_step", rl_step)
-    now = time_ns() // 1_000_000 if timestamp is None else as_timestamps(timestamp)
-    for argument, column in (("episode", episodes), ("rl_step", rl_steps), ("timestamp", now)):
-        check_shape(argument, column, slots.shape, "one for each slot")
-    if not len(slots) or not values:
-        return
-    columns = [np.broadcast_to(as_values(name, given), slots.shape) for name, given in values.items()]
-    tracks = [calls.streams.series(name, Scale.EPISODE, labels, evaluation) for name in values]
-    groups = [calls.streams.group(track, env_ids, False) for track in tracks]
-    entry = _entry(tracks, groups[0].streams[slots], episodes, rl_steps, now, columns, False)
-    order = np.argsort(slots, kind="stable")
-    distinct, first = np.unique(slots[order], return_index=True)
-    reached = [np.maximum.reduceat(np.broadcast_to(at, slots.shape)[order], first) for at in (episodes, rl_steps)]
-    for track, group in zip(tracks, groups, strict=True):
-        own = group.slots.start + distinct if isinstance(group.slots, slice) else group.slots[distinct]
-        for highest, column in zip((track.episode, track.rl_step), reached, strict=True):
-            highest[own] = np.maximum(highest[own], column)
+    """A value of each series for each of `columns`, which index `env_ids` and may repeat."""
+    groups = calls.streams.groups(calls.streams.engine_tracks(series), env_ids, False)
+    tracks = [track for track, _, _ in groups]
+    ordered = [as_values(series[index].metric, values[index]) for _, indexes, _ in groups for index in indexes]
+    entry = _entry(tracks, groups[0][2].streams[columns], episode, rl_step, timestamp, ordered, counted=False)
+    order = np.argsort(columns, kind="stable")
+    first = group_starts(columns[order])
+    distinct = columns[order[first]]
+    reached = [np.maximum.reduceat(position[order], first) for position in (episode, rl_step)]
+    for track, _, group in groups:
+        slots = group.slots.start + distinct if isinstance(group.slots, slice) else group.slots[distinct]
+        for latest, position in zip((track.episode, track.rl_step), reached, strict=True):
+            latest[slots] = np.maximum(latest[slots], position)
     calls.add([entry], int(reached[1].max()))
 
 
 def _entry(
-    tracks: list[Track], streams: Ints, episode: Any, rl_step: Any, now: Any, values: list[Any], counted: bool
+    tracks: Sequence[Track],
+    streams: Ints,
+    episode: Column,
+    rl_step: Column,
+    now: Column,
+    values: Sequence[Floats],
+    *,
+    counted: bool,
 ) -> Entry:
-    count, numbers = len(streams), tuple(track.cells[3][0] >> SERIES_SHIFT for track in tracks)
+    count = len(streams)
+    numbers = tuple((track.code >> SERIES_SHIFT) + index for track in tracks for index in range(len(track.series)))
     place = (column_bytes(column, count) for column in (streams, episode, rl_step, now))
-    data = (values[0] if len(values) == 1 else np.array(values).T).tobytes()
-    return (EpisodePoints, ENTRY_WEIGHT + count * (1 + len(tracks) // 2), numbers, counted, *place, data)
+    data = (values[0] if len(values) == 1 else np.array([one.ravel() for one in values]).T).tobytes()
+    return (EpisodePoints, ENTRY_WEIGHT + count * (1 + len(numbers) // 2), numbers, counted, *place, data)
 
 
-def _next_episodes(calls: Calls, series: Track, group: Group) -> Any:
-    episodes = np.maximum(series.episode[group.slots], -1) + 1
-    if episodes[episodes.argmax()] > MAX_POSITION:
-        raise MetranaValidationError(f"episode of {series.identity.key!r} would pass 2**53")
-    for name, episode in zip(group.names, episodes.tolist(), strict=True):
-        if series.warned_of_lag:
-            break
-        if (latest := calls.streams.latest(name)[1]) > episode + 1:
-            series.warned_of_lag = True
-            warnings.warn(
-                f"{series.identity.key!r} was logged with no episode, so it goes to its own next one, {episode}, "
-                f"but environment {name!r} is at episode {latest}. Pass episode= to line them up.",
-                MetranaWarning,
-                stacklevel=5,
+def _count_episodes(
+    calls: Calls, tracks: list[Track], env_ids: Sequence[str], labels: object, evaluation: object
+) -> tuple[list[Group], list[Column]]:
+    """Each series' group, and its next episode in each environment.
+
+    A return stands for an episode. So where the engine numbers the episodes, it takes one that the engine has not.
+    """
+    streams = calls.streams
+    numbers = streams.environments.numbers_of(env_ids)
+    progress = streams.progress(is_evaluation(tracks[0].identity))
+    latest, least = np.maximum(progress.step_episode[numbers], progress.result_episode[numbers]), np.array(0)
+    if streams.by_engine and is_tracked(calls, labels, evaluation) and RETURN in [t.identity.metric for t in tracks]:
+        tracked = progress.tracked_episode[numbers]
+        least = np.where(tracked < 0, 0, np.maximum(tracked + 1, progress.step_episode[numbers]))
+    groups = [streams.group(track, env_ids, True) for track in tracks]
+    counted: list[Column] = []
+    for track, group in zip(tracks, groups, strict=True):
+        counted.append(episodes := np.maximum(track.episode[group.slots] + 1, least))
+        if episodes[episodes.argmax()] > MAX_POSITION:
+            raise MetranaValidationError(f"episode of {track.identity.key!r} would pass 2**53")
+        if not track.warned_of_lag and np.count_nonzero(lags := latest > episodes + 1):
+            track.warned_of_lag, at = True, int(lags.argmax())
+            warn_caller(
+                f"{track.identity.key!r} was logged with no episode, so it goes to its own next one, {episodes[at]}, "
+                f"but environment {group.names[at]!r} is at episode {latest[at]}. Pass episode= to line them up."
             )
-    return episodes
+    return groups, counted
 
 
-def _one_episode(series: Track, slot: int, value: float, rl_step: int, episode: int, now: int) -> Entry:
-    episodes, _, rl_steps, streams = series.cells
-    episodes[slot], rl_steps[slot] = max(episodes[slot], episode), max(rl_steps[slot], rl_step)
-    columns = map(pack_int, (streams[slot], episode, rl_step, now))
-    return (EpisodePoints, ENTRY_WEIGHT + 1, (streams[slot] >> SERIES_SHIFT,), False, *columns, pack_float(value))
+def _one_episode(track: Track, number: int, value: float, rl_step: int, episode: int, now: int) -> Entry | None:
+    """None, with nothing changed, if the series has not met this environment yet."""
+    episodes, _, rl_steps, slots = track.cells
+    if number >= len(slots) or not (slot := slots[number]):
+        return None
+    progress = track.progress
+    if episode > episodes[slot]:
+        episodes[slot] = episode
+        if episode > progress.result_episode_cells[number]:
+            progress.result_episode_cells[number] = episode
+    if rl_step >= rl_steps[slot]:
+        rl_steps[slot] = rl_step
+        if rl_step > progress.rl_step_cells[number]:
+            progress.rl_step_cells[number] = rl_step
+    columns = map(pack_int, (track.code | number, episode, rl_step, now))
+    return (EpisodePoints, ENTRY_WEIGHT + 1, (track.code >> SERIES_SHIFT,), False, *columns, pack_float(value))

@@ -4,9 +4,10 @@ Each kind of call is a function, in a file of its own, that takes `Calls` first 
 checks everything before it changes anything.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from enum import Enum, auto
 from time import time_ns
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -19,8 +20,45 @@ from metrana.write.calls.streams import Past, Streams
 _T = TypeVar("_T")
 
 
+class Cause(Enum):
+    """Why a round of `log_rollout` calls is stored before all its agents are known to have come."""
+
+    FLUSH = auto()  # the user asked for it
+    AUTOMATIC = auto()  # a timer, a signal or another call needed it, so the user is not to blame for what follows
+
+
+class WaitingRound(Protocol):
+    """The `log_rollout` calls of some agents for one rollout, whose steps have no numbers until the others come."""
+
+    evaluation: bool
+    afterwards: list[Callable[[], None]]  # is run just after the steps have been numbered
+
+    @property
+    def names(self) -> frozenset[str]:
+        """Its environments."""
+
+    def is_overdue(self) -> bool:
+        """Whether the timed flush should stop waiting for more agents."""
+
+    def store(self, calls: "Calls", cause: Cause | None) -> None:
+        """Number and store it as it stands."""
+
+
 class Calls:
-    def __init__(self, buffer: Buffer, past: Past) -> None:
+    """Steps can be on their way in two places: an adapter's backlog, and a waiting round. A call that depends on
+    where an environment stands uses `catch_up` or `after_steps` first.
+
+    Attributes:
+        collect_backlogs: Has the adapters' backlogs drained.
+        has_traces: Whether any episode has had traces, which a NaN in its other values would have kept.
+        recorded_ids: The environments that adapters record.
+    """
+
+    def __init__(self, buffer: Buffer, past: Past, collect_backlogs: Callable[[], None]) -> None:
+        self.collect_backlogs = collect_backlogs
+        self.has_traces = False
+        self.recorded_ids: set[str] = set()
+        self.waiting_rounds: list[WaitingRound] = []
         self.buffer = buffer
         self.past = past
         self.limit = SeriesLimit()
@@ -37,24 +75,44 @@ class Calls:
             self._memories[kind] = kind()
         return self._memories[kind]
 
-    def settle(self) -> None:
-        """At a flush that was asked for: let each memory that has a `settle(calls)` buffer what it holds back."""
-        self._tell("settle")
+    def catch_up(self, env_ids: Collection[str]) -> None:
+        """Have all the steps that these environments have taken so far numbered now."""
+        if not self.recorded_ids.isdisjoint(env_ids):
+            self.collect_backlogs()
+        self.store_rounds(Cause.AUTOMATIC, lambda waiting: not waiting.names.isdisjoint(env_ids))
+
+    def after_steps(self, env_ids: Collection[str], action: Callable[[], None]) -> None:
+        """Run the action once these environments' steps so far have their numbers, which is usually at once.
+
+        It waits with a round that has all of them, since an agent that is still to come may change those numbers.
+        """
+        self.collect_backlogs()
+        rounds = [waiting for waiting in self.waiting_rounds if not waiting.names.isdisjoint(env_ids)]
+        if len(rounds) == 1 and rounds[0].names.issuperset(env_ids):
+            rounds[0].afterwards.append(action)
+        else:
+            self.store_rounds(Cause.AUTOMATIC, rounds.__contains__)
+            action()
+
+    def store_rounds(self, cause: Cause | None, chosen: Callable[[WaitingRound], bool] = lambda _: True) -> None:
+        for waiting in list(filter(chosen, self.waiting_rounds)):
+            waiting.store(self, cause)
 
     def end(self) -> None:
-        """Before the last batch: settle, then call each memory's `end(calls)`."""
-        self.settle()
-        self._tell("end")
-
-    def _tell(self, method: str) -> None:
+        """Before the last batch: store what waits, then call the `end(calls)` of each memory that has one."""
+        self.store_rounds(None)
         for memory in list(self._memories.values()):
-            if hasattr(memory, method):
-                getattr(memory, method)(self)
+            if hasattr(memory, "end"):
+                memory.end(self)
 
     def latest_of(self, names: Sequence[str]) -> Ints:
         """Each environment's latest RL step and episode, stored or not yet, as two rows; -1 for none."""
-        pairs = [list(map(max, self.past.environment(name), self.streams.latest(name))) for name in names]
-        return np.array(pairs, dtype=np.int64).reshape(-1, 2).T
+        rl_step, *episodes = self.streams.latest(names)
+        latest = np.array([rl_step, np.maximum(*episodes)])
+        if self.past.shared or self.past.handed_out:
+            stored = np.array([self.past.environment(name) for name in names], dtype=np.int64)
+            np.maximum(latest, stored.reshape(-1, 2).T, out=latest)
+        return latest
 
     def now(self) -> int:
         """Microseconds that never go back, since the later of two calls must win."""

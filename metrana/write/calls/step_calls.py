@@ -1,4 +1,4 @@
-"""`log_rl_environment_step`, and `log_block` for the package's own recorders."""
+"""`log_rl_environment_step`, and `plan_block` for the episode engine."""
 
 import math
 from collections import defaultdict
@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from metrana.model.arrays import Floats
+from metrana.model.arrays import Floats, Ints
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_POSITION
-from metrana.model.series import Scale
+from metrana.model.series import Scale, SeriesIdentity
+from metrana.store.names import SERIES_SHIFT
 from metrana.store.records.kind import Entry
 from metrana.store.tables import NO_EPISODE
 from metrana.write.calls.buffer import pack_float
+from metrana.write.calls.by_hand import catch_up_if_shared, note_non_finite
 from metrana.write.calls.state import Calls
-from metrana.write.calls.step_positions import Plan, Steps, highest, one_step, one_step_each, plan_steps
-from metrana.write.calls.streams import Company, SeriesArguments
+from metrana.write.calls.step_positions import Plan, PointPositions, highest, one_step, one_step_each, plan_steps
+from metrana.write.calls.streams import REWARD, CallTracks
 from metrana.write.calls.validation import (
     as_positions,
     as_timestamps,
@@ -26,7 +28,7 @@ from metrana.write.calls.validation import (
     environment_ids,
     is_number,
     named_values,
-    warn_caller,
+    split_vectors,
 )
 
 _OPTIONAL_INT = (int, type(None))
@@ -51,74 +53,68 @@ def log_steps(
     now = time_ns() // 1_000_000 if timestamp is None else as_timestamps(timestamp)
     is_listed = type(env_id) is list and env_id and type(env_id[0]) is str  # the usual case, without a call
     ids, single = (env_id, False) if is_listed else environment_ids(env_id)
+    if calls.recorded_ids or calls.waiting_rounds:
+        catch_up_if_shared(calls, REWARD, metric_name, ids, labels, evaluation)
     if type(rl_step) is type(now) is int and 0 <= rl_step <= MAX_POSITION:
         entry = _plain_step(
             calls, metric_name, value, rl_step, episode, evaluation, env_step, first_step, ids, single, labels, now
         )
         if entry:
             calls.add((entry,), rl_step)
+            if calls.has_traces:
+                _note_non_finite(calls, entry)
             return
     positions = _checked(episode, env_step, rl_step, now)
     by_shape: dict[tuple[int, ...], dict[str, Floats]] = defaultdict(dict)
-    for name, given in named_values(metric_name, value):
+    pairs = named_values(metric_name, value)
+    for name, given in split_vectors(pairs) if single else pairs:
         values = as_values(name, given)
         by_shape[values.shape][name if type(name) is str else check_name("metric_name", name)] = values
-    if (
-        len(by_shape) > 1
-        and single
-        and () in by_shape
-        and (long := [shape for shape in by_shape if math.prod(shape) > 1])
-    ):
-        warn_caller(
-            f"{next(iter(by_shape[long[0]]))!r} is an array beside single values, so it is stored as that many "
-            "steps. If it is a vector at one step, give each part a name, or record it as a trace with log_rollout."
-        )
     plans = []
     for shape, named in by_shape.items():
-        company = calls.streams.company(tuple(named), labels, evaluation)
+        tracks = calls.streams.step_tracks(tuple(named), labels, evaluation)
         fitted = _fit(next(iter(named)), shape, len(ids), single, positions)
         if 0 not in shape:
             steps = _steps((len(ids), math.prod(shape) // len(ids)), None, first_step, **fitted)
-            plans += _plan(calls, company, ids, steps, list(named.values()))
-    _commit(calls, plans)
+            plans += _plan(calls, tracks, ids, steps, list(named.values()))
+    commit_plans(calls, plans)
+    for plan in plans if calls.has_traces else ():
+        _note_non_finite(calls, plan.entry)
 
 
-def log_block(
+def _note_non_finite(calls: Calls, entry: Entry) -> None:
+    _, _, streams, episodes, _, rl_steps, _, data = entry
+    first = int(np.frombuffer(streams, np.int64, 1)[0]) >> SERIES_SHIFT
+    note_non_finite(calls, range(first, first + len(data) // len(streams)), (streams, episodes, rl_steps), data)
+
+
+def plan_block(
     calls: Calls,
-    series: Sequence[SeriesArguments],
-    values: Any,
+    series: tuple[SeriesIdentity, ...],
+    values: Sequence[np.ndarray],
     env_ids: Sequence[str],
-    episode: Any,
-    env_step: Any,
-    rl_step: Any,
-    timestamp: Any = None,
-    valid: Any = None,
-) -> None:
-    """Log several series, each a (name, labels, evaluation), at the same positions. It stores all of them or none.
+    episode: Ints,
+    env_step: Ints,
+    rl_step: int | Ints,
+    timestamp: Ints | None,
+    valid: np.ndarray,
+) -> list[Plan]:
+    """Check the valid points of several series at the same positions, for `commit_plans` to log.
 
-    Each value is `[M]` or `[M, T]`, and the positions and `valid` broadcast to that. Only valid points are logged.
+    The arrays are `[M, T]` for M ids. `rl_step` and `timestamp` need only broadcast to that.
     """
-    arrays = [as_values(name, given) for (name, _, _), given in zip(series, values, strict=True)]
-    if not arrays:
-        return
-    shape = arrays[0].shape
-    if shape[:1] != (len(env_ids),) or any(array.shape != shape for array in arrays):
-        raise MetranaValidationError(f"for {len(env_ids)} env_ids the values have shapes {[a.shape for a in arrays]}")
-    valid = None if valid is None or np.all(valid) else np.broadcast_to(np.asarray(valid, dtype=bool), shape)
-    if 0 in shape or (valid is not None and not valid.any()):
-        return
+    if not (count := np.count_nonzero(valid)):
+        return []
+    mask = None if count == valid.size else valid
 
-    def flat(column: Any) -> Any:
-        if column is None or not np.ndim(column):
-            return column
-        column = np.broadcast_to(column, shape)
-        return column.ravel() if valid is None else column[valid]
+    def flat(column: np.ndarray) -> np.ndarray:
+        column = column if column.shape == valid.shape else np.broadcast_to(column, valid.shape)
+        return column.ravel() if mask is None else column[mask]
 
-    now = time_ns() // 1_000_000 if timestamp is None else as_timestamps(flat(timestamp))
-    env_step = None if env_step is None else np.broadcast_to(env_step, shape)
-    positions = _checked(flat(episode), flat(env_step), flat(rl_step), now)
-    steps = _steps((shape[0], arrays[0].size // shape[0]), valid, 0, **positions)
-    _commit(calls, _plan(calls, calls.streams.mixed_company(series), env_ids, steps, list(map(flat, arrays))))
+    now = time_ns() // 1_000_000 if timestamp is None else flat(timestamp)
+    positions = _checked(flat(episode), flat(env_step), rl_step if isinstance(rl_step, int) else flat(rl_step), now)
+    arrays = [flat(as_values(identity.metric, given)) for identity, given in zip(series, values, strict=True)]
+    return _plan(calls, calls.streams.engine_tracks(series), env_ids, _steps(valid.shape, mask, 0, **positions), arrays)
 
 
 def _plain_step(
@@ -139,16 +135,16 @@ def _plain_step(
     if type(metric_name) is str:
         if not (is_number(value) if single else _is_one_each(value, ids)):
             return None
-        track, values = calls.streams.series(metric_name, _STEP_SCALE, labels, evaluation), [value]
+        track, values = calls.streams.track(metric_name, _STEP_SCALE, labels, evaluation), [value]
     elif type(metric_name) is dict and value is None:
         values = list(metric_name.values())
         if set(map(type, metric_name)) != _ONLY_TEXT or not all(
             map(is_number, values) if single else (_is_one_each(one, ids) for one in values)
         ):
             return None
-        if len(company := calls.streams.company(tuple(metric_name), labels, evaluation)) != 1:
+        if len(tracks := calls.streams.step_tracks(tuple(metric_name), labels, evaluation)) != 1:
             return None
-        ((track, places),) = company
+        ((track, places),) = tracks
         values = [values[place] for place in places]
     else:
         return None
@@ -159,11 +155,11 @@ def _plain_step(
     elif not track.episodic or (type(episode) is int and not 0 <= episode <= MAX_POSITION):
         return None
     if single:
-        slot = track.slots.get(ids[0])
-        if slot is None or type(episode) is not int or type(env_step) not in _OPTIONAL_INT:
+        number = calls.streams.environments.numbers.get(ids[0])
+        if number is None or type(episode) is not int or type(env_step) not in _OPTIONAL_INT:
             return None
         data = pack_float(value) if value is not None else b"".join(map(pack_float, values))
-        return one_step(track, slot, data, rl_step, episode, env_step, first_step, now)
+        return one_step(track, number, data, rl_step, episode, env_step, first_step, now)
     if track.episodic is not (episode is not NO_EPISODE):
         return None
     if value is not None and value.ndim == 2:
@@ -228,7 +224,7 @@ def _fit(metric_name: str, shape: tuple[int, ...], count: int, single: bool, pos
 
 def _steps(
     shape: tuple[int, int], valid: Any, first_step: int, episode: Any, head_step: Any = None, **rest: Any
-) -> Steps:
+) -> PointPositions:
     rows, sizes = None, np.full(*shape)
     if valid is not None:
         sizes = valid.reshape(shape).sum(axis=1)
@@ -236,18 +232,18 @@ def _steps(
         sizes = sizes[rows]
     ends = sizes.cumsum()
     episode = np.full(ends[-1], episode) if isinstance(episode, int) else episode
-    return Steps(rows, ends - sizes, episode, head_step=head_step, first_step=first_step, **rest)
+    return PointPositions(rows, ends - sizes, episode, head_step=head_step, first_step=first_step, **rest)
 
 
-def _plan(calls: Calls, company: Company, ids: Any, steps: Steps, values: list[Floats]) -> list[Plan]:
+def _plan(calls: Calls, tracks: CallTracks, ids: Any, steps: PointPositions, values: list[Floats]) -> list[Plan]:
     numbering = steps.env_step is None and steps.head_step is None
     return [
         plan_steps(track, group, steps, _side_by_side([values[place] for place in places]))
-        for track, places, group in calls.streams.groups(company, ids, numbering)
+        for track, places, group in calls.streams.groups(tracks, ids, numbering)
     ]
 
 
-def _commit(calls: Calls, plans: list[Plan]) -> None:
+def commit_plans(calls: Calls, plans: list[Plan]) -> None:
     # Positions first: Ctrl-C in between then leaves a gap, never two points at one position.
     for plan in plans:
         plan.advance()

@@ -1,12 +1,13 @@
 """Numbering and checking environment steps, and making buffer entries of them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
 from metrana.model.arrays import Ints, group_sizes
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_POSITION
+from metrana.model.totals import Slots
 from metrana.store.records.kind import ENTRY_WEIGHT, WEIGHT_BYTES, Entry
 from metrana.store.records.step_points import StepPoints, block_weight
 from metrana.store.tables import NO_EPISODE
@@ -19,10 +20,10 @@ _INTEGER = np.dtype(np.int64)
 _ONE = np.array(1, dtype=_INTEGER)  # NumPy adds an array faster than an int
 
 
-class Steps(NamedTuple):
+class PointPositions(NamedTuple):
     """The positions of a call's points, each environment's together. A column has one for all, or one for each."""
 
-    rows: Any  # which of the call's environments have points; None for all
+    rows: Ints | None  # which of the call's environments have points; None for all
     first: Ints  # where each one's begin
     episode: Ints  # NO_EPISODE for a non-episodic series
     env_step: Ints | None
@@ -36,7 +37,7 @@ class Plan(NamedTuple):
     """Points that have passed every check, and where they leave their streams. Nothing has changed yet."""
 
     track: Track
-    slots: Any
+    slots: Slots
     entry: Entry
     episode: Ints
     env_step: Ints
@@ -57,10 +58,19 @@ def highest(column: Column) -> int:
 
 
 def one_step(
-    track: Track, slot: int, values: bytes, rl_step: int, episode: int, env_step: int | None, first_step: int, now: int
+    track: Track,
+    number: int,
+    values: bytes,
+    rl_step: int,
+    episode: int,
+    env_step: int | None,
+    first_step: int,
+    now: int,
 ) -> Entry | None:
     """Advance a track by a point in one environment. None, with nothing changed, leaves it to `plan_steps`."""
-    episodes, env_steps, rl_steps, streams = track.cells
+    episodes, env_steps, rl_steps, slots = track.cells
+    if number >= len(slots) or not (slot := slots[number]):
+        return None
     last_episode = episodes[slot]
     if episode == last_episode:
         if env_step is None:
@@ -71,17 +81,24 @@ def one_step(
         return None
     elif env_step is None:
         env_step = first_step
-    if rl_step < rl_steps[slot] or not 0 <= env_step <= MAX_POSITION:
+    if (last_rl_step := rl_steps[slot]) > rl_step or not 0 <= env_step <= MAX_POSITION:
         return None
-    env_steps[slot], episodes[slot], rl_steps[slot] = env_step, episode, rl_step
+    env_steps[slot] = env_step
     if env_step > track.highest_env_step:
         track.highest_env_step = env_step
-    if rl_step > track.highest_rl_step:
-        track.highest_rl_step = rl_step
+    if episode != last_episode or rl_step != last_rl_step:
+        episodes[slot], rl_steps[slot] = episode, rl_step
+        if rl_step > track.highest_rl_step:
+            track.highest_rl_step = rl_step
+        progress = track.progress
+        if episode > progress.step_episode_cells[number]:
+            progress.step_episode_cells[number] = episode
+        if rl_step > progress.rl_step_cells[number]:
+            progress.rl_step_cells[number] = rl_step
     return (
         StepPoints,
         ENTRY_WEIGHT + 1 + len(values) // WEIGHT_BYTES,
-        pack_int(streams[slot]),
+        pack_int(track.code | number),
         pack_int(episode),
         pack_int(env_step),
         pack_int(rl_step),
@@ -91,7 +108,14 @@ def one_step(
 
 
 def one_step_each(
-    track: Track, group: Group, values: bytes, rl_step: int, episode: Any, env_step: Any, first_step: int, now: int
+    track: Track,
+    group: Group,
+    values: bytes,
+    rl_step: int,
+    episode: Column,
+    env_step: object,
+    first_step: int,
+    now: int,
 ) -> Entry | None:
     """As `one_step`, for a point in each of several environments that comes straight after the last."""
     slots, count = group.slots, len(group.streams)
@@ -133,11 +157,11 @@ def one_step_each(
     )
 
 
-def _is_column(column: Any, count: int) -> bool:
+def _is_column(column: object, count: int) -> TypeGuard[Ints]:
     return type(column) is np.ndarray and column.dtype == _INTEGER and column.shape == (count,)
 
 
-def plan_steps(track: Track, group: Group, steps: Steps, values: bytes) -> Plan:
+def plan_steps(track: Track, group: Group, steps: PointPositions, values: bytes) -> Plan:
     rows, first, episode, env_step, head_step, rl_step, timestamp, first_step = steps
     episodic = bool(episode[0] != NO_EPISODE)
     if track.episodic is (not episodic):
@@ -147,7 +171,7 @@ def plan_steps(track: Track, group: Group, steps: Steps, values: bytes) -> Plan:
         )
     slots, streams, count = group.slots, group.streams, len(episode)
     if rows is not None:
-        slots, streams = np.arange(len(track.episode))[slots][rows], streams[rows]
+        slots, streams = slots.start + rows if isinstance(slots, slice) else slots[rows], streams[rows]
     sizes, before = group_sizes(first, count), (track.episode[slots], track.env_step[slots], track.rl_step[slots])
     last_episodes = _previous(episode, first, before[0])
     if env_step is None:
@@ -156,7 +180,7 @@ def plan_steps(track: Track, group: Group, steps: Steps, values: bytes) -> Plan:
         if env_step.max() > MAX_POSITION:
             raise MetranaValidationError(f"env_step of {track.identity.key!r} would pass 2**53")
 
-    def where(at: Any) -> str:
+    def where(at: np.intp) -> str:
         row = np.searchsorted(first, at, side="right") - 1
         return f"{track.identity.key!r} in environment {group.names[row if rows is None else rows[row]]!r}"
 
@@ -198,7 +222,7 @@ def _previous(column: Ints, first: Ints, before: Ints) -> Ints:
     return previous
 
 
-def _count_on(begins_episode: Any, first: Ints, head_step: Column, first_step: int) -> Ints:
+def _count_on(begins_episode: np.ndarray, first: Ints, head_step: Column, first_step: int) -> Ints:
     """Every point's env step, from that of each environment's first."""
     begins_episode[first] = True
     begins = begins_episode.nonzero()[0]

@@ -1,7 +1,9 @@
-"""Where each stream that a writer logs stands, so that a call can be numbered and checked on the spot."""
+"""Where each stream that a writer logs stands, so that a call can be numbered and checked on the spot.
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+A stream is one series in one environment.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import count, filterfalse
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
@@ -10,258 +12,321 @@ import numpy as np
 
 from metrana.model.arrays import Ints
 from metrana.model.errors import MetranaValidationError
-from metrana.model.series import Scale, SeriesIdentity
+from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
+from metrana.model.totals import Slots
 from metrana.store.ids import UNSET as UNSET
 from metrana.store.ids import SeriesLimit
-from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT, Names
-from metrana.write.calls.validation import check_environments, series_identity
+from metrana.store.names import SERIES_SHIFT, Names, pick
+from metrana.write.calls.environments import Environments, Progress, as_slice, with_room
+from metrana.write.calls.validation import check_environments, check_labels, series_identity
 
-MAX_TRACK_SERIES = 64  # which bounds the work of splitting one
+REWARD, RETURN = "reward", "episode_reward"
+
+MAX_TRACK_SERIES = 64  # more would make wide calls a little quicker, and splitting a track slower
+# Each cache trades memory for not looking the same arguments up again.
 _CACHED_GROUPS = 16
-_CACHED_COMPANIES = 256
+_CACHED_CALLS = 256
+_EPISODE = Scale.EPISODE
 _LENGTH = itemgetter(0)  # of a cached group, from its key
 
 # Whether a stored series has episodes, and by environment its last (episode, env step, RL step).
-Standing = tuple[bool | None, Mapping[str, Sequence[int]]]
-SeriesArguments = tuple[Any, Any, Any]  # a metric's name, its labels and `evaluation`, as a call gave them
+StoredPositions = tuple[bool | None, Mapping[str, Sequence[int]]]
 
 
 class Past(Protocol):
     """What earlier writers left in the run."""
 
     shared: bool  # whether the run has, or has had, another writer
+    handed_out: bool  # whether it may have: this writer's run was pickled, or its process forked
 
-    def streams(self, identity: SeriesIdentity, names: list[str], numbering: bool) -> Standing:
+    def streams(self, identity: SeriesIdentity, names: list[str], numbering: bool) -> StoredPositions:
         """Where a series stands in environments that are about to be written."""
 
     def environment(self, name: str) -> list[int]:
         """An environment's latest RL step and episode; -1 for none."""
 
-    def last_points(self, identities: list[SeriesIdentity]) -> Sequence[Any]:
+    def before_run_points(self, identities: list[SeriesIdentity]) -> None:
+        """Call before the first points of these run-level series."""
+
+    def last_points(self, identities: list[SeriesIdentity]) -> Sequence[tuple[int, float] | None]:
         """Each run-level series' highest step and its value, or None."""
 
 
 class Group(NamedTuple):
     """The environments of one call, within one track."""
 
-    names: Any  # a copy of `env_id`, by which it is recognised
-    slots: slice | Ints
-    streams: Ints
+    names: Sequence[str]  # a copy of `env_id`, by which it is recognised
+    numbers: Ints
+    slots: Slots
+    streams: Ints  # their codes in a buffer entry
     stream_bytes: bytes
 
 
 class Track:
     """Series that have always been logged together, and so share their positions. Often there is only one.
 
-    Each environment has a slot in its arrays, which hold the highest position there.
+    Each environment that it has met has a slot in the arrays `episode`, `env_step` and `rl_step`, which hold the
+    highest position there. Slot 0 stands for all the others.
+
+    Attributes:
+        slot_of: By an environment's number. It may be shorter than the list of environments.
+        code: That of its first series in a buffer entry, to be joined with an environment's number.
     """
 
-    def __init__(self, names: Names, series: Sequence[SeriesIdentity]) -> None:
+    def __init__(self, names: Names, series: Sequence[SeriesIdentity], progress: Progress) -> None:
+        self.progress = progress
         self.episodic: bool | None = None
-        self.slots: dict[str, int] = {}
         self.highest_rl_step = 0
         self.highest_env_step = 0  # or more, which saves looking at every one
         self.warned_of_lag = False
         self._names = names
-        self._allocate(np.empty((4, 0), dtype=np.int64))
+        self._size = 1
+        self._use(np.array([[UNSET], [0], [0]]), np.zeros(0, dtype=np.int32))
         self._hold(series)
 
     @property
     def identity(self) -> SeriesIdentity:
         return self.series[0]
 
-    def add(self, names: list[str], numbers: Ints, standing: Standing) -> None:
-        start, stop = len(self.slots), len(self.slots) + len(names)
-        if stop > len(self.episode):
-            self._allocate(np.concatenate([self._table, np.empty((4, stop), dtype=np.int64)], axis=1))
-        added = self._table[:, start:stop]
-        added[:3], added[3] = [[UNSET], [0], [0]], numbers | self._code
-        episodic, stored = standing
-        if stored:
-            added[:3] = np.array([stored.get(name, (UNSET, 0, 0)) for name in names]).T
+    def slots_of(self, numbers: Ints) -> Ints:
+        if (known := len(self._names.environments)) > len(self.slot_of):
+            self._use(self._table, with_room(self.slot_of, known, 0))
+        return self.slot_of[numbers].astype(np.int64)
+
+    def positions(self) -> list[list[int]]:
+        """The episode, env step and RL step in each environment that has a point."""
+        used = self._table[:, : self._size]
+        return list(used[:, used[0] != UNSET].T.tolist())
+
+    def add(self, names: Sequence[str], numbers: Ints, stored: StoredPositions) -> None:
+        """Give slots to environments for which `slots_of` gave 0."""
+        start, self._size = self._size, self._size + len(names)
+        if self._size > len(self.episode):
+            self._use(with_room(self._table, self._size, 0), self.slot_of)
+        added = self._table[:, start : self._size]
+        added[0] = UNSET
+        episodic, positions = stored
+        if positions:
+            added[:] = np.array([positions.get(name, (UNSET, 0, 0)) for name in names]).T
             self.highest_rl_step = max(self.highest_rl_step, int(added[2].max()))
             self.highest_env_step = max(self.highest_env_step, int(added[1].max()))
         self.episodic = episodic if self.episodic is None else self.episodic
-        self.slots.update(zip(names, count(start)))
+        self.slot_of[numbers] = np.arange(start, self._size)
 
     def split_off(self, leaving: Sequence[SeriesIdentity]) -> "Track":
         """Give some of its series a track of their own, at the same positions."""
-        other = Track(self._names, ())
-        other.episodic, other.slots, other.highest_rl_step = self.episodic, dict(self.slots), self.highest_rl_step
-        other.highest_env_step = self.highest_env_step
-        other._allocate(self._table.copy())
-        other._hold(leaving)
+        other = Track(self._names, leaving, self.progress)
+        other.episodic, other._size = self.episodic, self._size
+        other.highest_rl_step, other.highest_env_step = self.highest_rl_step, self.highest_env_step
+        other._use(self._table.copy(), self.slot_of.copy())
         self._hold([identity for identity in self.series if identity not in leaving])
         return other
 
+    def note_progress(self, group: Group) -> None:
+        progress, numbers, episodes = self.progress, group.numbers, self.episode[group.slots]
+        latest = progress.result_episode if self.identity.scale is Scale.EPISODE else progress.step_episode
+        latest[numbers] = np.maximum(latest[numbers], episodes)
+        rl_steps = np.where(episodes == UNSET, -1, self.rl_step[group.slots])
+        progress.rl_step[numbers] = np.maximum(progress.rl_step[numbers], rl_steps)
+
     def _hold(self, series: Sequence[SeriesIdentity]) -> None:
         self.series = tuple(series)
-        self.groups: dict[Any, Group] = {}
-        self._code = len(self._names.series) << SERIES_SHIFT
+        self.groups: dict[tuple[int, str, str], Group] = {}
+        self.code = len(self._names.series) << SERIES_SHIFT
         self._names.series += series
-        self.stream[:] = self.stream & ENVIRONMENT_MASK | self._code
 
-    def _allocate(self, table: Ints) -> None:
-        self._table = table
-        self.episode, self.env_step, self.rl_step, self.stream = table
+    def _use(self, table: Ints, slot_of: np.ndarray) -> None:
+        self._table, self.slot_of = table, slot_of
+        self.episode, self.env_step, self.rl_step = table
         # One item of a memoryview is several times quicker than one of an array.
-        self.cells: tuple[Any, ...] = tuple(row.data for row in table)
+        self.cells: tuple[Any, ...] = tuple(row.data for row in (*table, slot_of))
 
 
-# A call's series by track: each track, with the place of each of its series among the call's.
-Company = list[tuple[Track, list[int]]]
+# The tracks that hold a call's series, each with the index of each of its series among the call's.
+CallTracks = list[tuple[Track, list[int]]]
 
 
 class Streams:
-    """All the RL series of one writer."""
+    """All the series of steps and of episodes that one writer logs.
+
+    Attributes:
+        by_hand: The series named `reward` or `episode_reward` that the user's own calls have numbered.
+        by_engine: Those that the episode engine has numbered.
+        unnoted: The groups that have moved since `Progress` was brought up to date, by their `id`. Calls are
+            frequent and readers of it are few, so a call only leaves its group here.
+    """
 
     def __init__(self, names: Names, past: Past, limit: SeriesLimit) -> None:
         self.by_identity: dict[SeriesIdentity, Track] = {}
+        self.environments = Environments(names.environments)
+        self.by_hand: set[SeriesIdentity] = set()
+        self.by_engine: set[SeriesIdentity] = set()
+        self.unnoted: dict[int, tuple[Track, Group]] = {}
         self._limit = limit
         self._names = names
         self._past = past
-        self._numbers: dict[str, int] = {}
-        self._by_arguments: dict[Any, Track] = {}
-        self._identities: dict[Any, SeriesIdentity] = {}
-        self._companies: dict[Any, Company] = {}
-        self._by_environment: dict[str, list[Track]] = defaultdict(list)
-        self._unlisted: list[tuple[Track, list[str]]] = []  # for `_by_environment`, which most runs never need
+        self._single_tracks: dict[Hashable, Track] = {}
+        self._call_tracks: dict[Hashable, CallTracks] = {}
 
-    def series(self, metric_name: Any, scale: Scale, labels: Any, evaluation: Any) -> Track:
-        """The track that holds this series and no other."""
+    def track(self, metric_name: str, scale: Scale, labels: Any, evaluation: object) -> Track:
+        """For a user's call: the track that holds this series and no other."""
         try:
-            key = (metric_name, scale is Scale.EPISODE, evaluation, labels if labels is None else (*labels.items(),))
-            return self._by_arguments[key]
+            key = metric_name, scale is _EPISODE, evaluation, type(evaluation), labels is None or (*labels.items(),)
+            return self._single_tracks[key]
         except (KeyError, TypeError, AttributeError):
-            ((track, _),) = self._arrange([series_identity(metric_name, scale, labels, evaluation)])
-        self._by_arguments[key] = track
+            identity = series_identity(metric_name, scale, labels, evaluation)
+        if (track := self._single_tracks.get(identity)) is None:
+            ((track, _),) = self._arrange([identity], self.by_hand)
+        self._single_tracks[key if _is_text_only(labels) else identity] = track
         return track
 
-    def company(self, metric_names: tuple[Any, ...], labels: Any, evaluation: Any) -> Company:
-        """The tracks that hold exactly these step series."""
+    def step_tracks(self, metric_names: tuple[str, ...], labels: Any, evaluation: object) -> CallTracks:
+        """For a user's call: the tracks that hold exactly these series of steps."""
         try:
-            key = (metric_names, evaluation, labels if labels is None else (*labels.items(),))
-            return self._companies[key]
+            key = metric_names, evaluation, type(evaluation), labels is None or (*labels.items(),)
+            return self._call_tracks[key]
         except (KeyError, TypeError, AttributeError):
-            if not (company := self.mixed_company([(name, labels, evaluation) for name in metric_names])):
-                return company
-        if len(self._companies) >= _CACHED_COMPANIES:
-            self._companies.clear()
-        self._companies[key] = company
-        return company
+            checked_key = metric_names, check_labels(labels, evaluation)
+        if (tracks := self._call_tracks.get(checked_key)) is None:
+            identities = [series_identity(name, Scale.ENVIRONMENT_STEP, labels, evaluation) for name in metric_names]
+            tracks = self._arrange(identities, self.by_hand)
+        return self._remember(key if _is_text_only(labels) else checked_key, tracks)
 
-    def mixed_company(self, series: Sequence[SeriesArguments]) -> Company:
-        """As `company`, for series whose labels may differ."""
-        identities = []
-        for name, labels, evaluation in series:
-            try:
-                key = (name, evaluation, labels if labels is None else (*labels.items(),))
-                identity = self._identities[key]
-            except (KeyError, TypeError, AttributeError):
-                identity = series_identity(name, Scale.ENVIRONMENT_STEP, labels, evaluation)
-                self._identities[key] = identity
-            identities.append(identity)
-        return self._arrange(identities)
+    def engine_tracks(self, identities: tuple[SeriesIdentity, ...]) -> CallTracks:
+        """For the episode engine: the tracks that hold exactly these series, which have been checked."""
+        return self._call_tracks.get(identities) or self._remember(
+            identities, self._arrange(identities, self.by_engine)
+        )
 
-    def groups(self, company: Company, env_id: Any, numbering: bool) -> list[tuple[Track, list[int], Group]]:
+    def groups(
+        self, tracks: CallTracks, env_ids: Sequence[str], numbering: bool
+    ) -> list[tuple[Track, list[int], Group]]:
         """Each track's group. A track splits here if the store has its series at different places."""
-        found = []
-        for track, places in company:
-            series, group = track.series, self.group(track, env_id, numbering)
+        groups = []
+        for track, indexes in tracks:
+            series, group = track.series, self.group(track, env_ids, numbering)
             if track.series is series:
-                found.append((track, places, group))
+                groups.append((track, indexes, group))
                 continue
-            place_of = dict(zip(series, places, strict=True))
+            index_of = dict(zip(series, indexes, strict=True))
             for part in dict.fromkeys(map(self.by_identity.__getitem__, series)):
-                found.append((part, [place_of[one] for one in part.series], self.group(part, env_id, numbering)))
-        return found
+                groups.append((part, [index_of[one] for one in part.series], self.group(part, env_ids, numbering)))
+        return groups
 
-    def group(self, track: Track, env_id: Any, numbering: bool) -> Group:
-        """`env_id` is what `environment_ids` returned."""
+    def group(self, track: Track, env_ids: Sequence[str], numbering: bool) -> Group:
+        """For a call that is about to move these streams. `env_ids` is what `environment_ids` returned."""
         try:
-            key = (len(env_id), env_id[0], env_id[-1])
-            group = track.groups[key]
-            if group.names is env_id or group.names == env_id:
-                return group
+            group = track.groups[len(env_ids), env_ids[0], env_ids[-1]]
+            is_known = group.names is env_ids or group.names == env_ids
         except (KeyError, TypeError):
-            pass
-        size = len(env_id)
-        try:
-            slots = np.fromiter(map(track.slots.__getitem__, env_id), np.int64, size)
-        except (KeyError, TypeError):
-            names = check_environments(env_id)
-            self._add(track, list(filterfalse(track.slots.__contains__, names)), numbering)
-            slots = np.fromiter(map(track.slots.__getitem__, names), np.int64, size)
-        ascending = not np.count_nonzero(slots[1:] <= slots[:-1])
-        if not ascending and len(set(env_id)) < size:
-            check_environments(env_id)
-        first = slots.item(0)
-        chosen = slice(first, first + size) if ascending and slots.item(-1) == first + size - 1 else slots
-        streams = track.stream[chosen].copy()
-        if len(track.groups) >= _CACHED_GROUPS:
-            # Subsets that come once, such as the environments whose episodes ended, must not push out the whole.
-            del track.groups[min(track.groups, key=_LENGTH)]
-        track.groups[key] = group = Group(env_id[:], chosen, streams, streams.tobytes())
+            is_known = False
+        if not is_known:
+            group = self._new_group(track, env_ids, numbering)
+        self.unnoted[id(group)] = track, group
         return group
 
-    def latest(self, name: str) -> tuple[int, int, int]:
-        """An environment's latest RL step and episode (-1 for none), and its current episode."""
-        while self._unlisted:
-            track, names = self._unlisted.pop()
-            for other in names:
-                self._by_environment[other].append(track)
-        rl_step = episode = -1
-        current = 0
-        for track in self._by_environment.get(name, ()):
-            slot = track.slots[name]
-            if (last := track.cells[0][slot]) != UNSET:
-                rl_step, episode = max(rl_step, track.cells[2][slot]), max(episode, last)
-                current = max(current, last + (track.identity.scale is Scale.EPISODE))
-        return rl_step, episode, current
+    def progress(self, evaluation: bool) -> Progress:
+        """How far each environment has got, with all that this writer has logged. Not for the middle of a call."""
+        while self.unnoted:
+            track, group = self.unnoted.popitem()[1]
+            track.note_progress(group)
+        return self.environments.progress(evaluation)
 
-    def _arrange(self, identities: list[SeriesIdentity]) -> Company:
-        """Put new series on tracks together, and part these series from any that they have so far gone with."""
-        place_of = dict(zip(identities, count()))
-        if len(place_of) < len(identities):
-            twice = next(identity for place, identity in enumerate(identities) if place_of[identity] != place)
+    def latest(self, env_ids: Sequence[str]) -> Ints:
+        """Three rows, over training and evaluation: the latest RL step, episode of a step, and episode of a result."""
+        numbers = np.array([self.environments.numbers.get(name, -1) for name in env_ids], dtype=np.int64)
+        latest = np.full((3, len(numbers)), -1)
+        for evaluation in (False, True) if self.environments.has_evaluation else (False,):
+            if len((progress := self.progress(evaluation)).rl_step):
+                rows = progress.rl_step, progress.step_episode, progress.result_episode
+                np.maximum(latest, [row[numbers] for row in rows], out=latest, where=numbers >= 0)
+        return latest
+
+    def positions(self, identity: SeriesIdentity) -> list[list[int]]:
+        """A series' episode, env step and RL step in each environment in which this writer has met it."""
+        return track.positions() if (track := self.by_identity.get(identity)) else []
+
+    def _new_group(self, track: Track, env_ids: Sequence[str], numbering: bool) -> Group:
+        env_ids, numbers = self.environments.checked(env_ids)
+        names = env_ids[:]
+        if np.count_nonzero(numbers[1:] <= numbers[:-1]) and len(set(names)) < len(names):
+            check_environments(names)
+        track.progress.make_room(len(self._names.environments))
+        slots = track.slots_of(numbers)
+        if np.count_nonzero(slots) < len(slots):
+            self._add(track, numbers[slots == 0], numbering)
+            slots = track.slots_of(numbers)
+        if len(track.groups) >= _CACHED_GROUPS:
+            # Subsets that come once, such as the environments whose episodes ended, must not push out the whole.
+            self._forget(track, min(track.groups, key=_LENGTH))
+        streams = numbers | track.code
+        group = Group(names, numbers, as_slice(slots), streams, streams.tobytes())
+        if (key := (len(names), names[0], names[-1])) in track.groups:
+            self._forget(track, key)
+        track.groups[key] = group
+        return group
+
+    def _forget(self, track: Track, key: tuple[int, str, str]) -> None:
+        if self.unnoted.pop(id(group := track.groups.pop(key)), None):
+            track.note_progress(group)
+
+    def _remember(self, key: Hashable, tracks: CallTracks) -> CallTracks:
+        if len(self._call_tracks) >= _CACHED_CALLS:
+            self._call_tracks.clear()
+        self._call_tracks[key] = tracks
+        return tracks
+
+    def _arrange(self, identities: Sequence[SeriesIdentity], numbered_by: set[SeriesIdentity]) -> CallTracks:
+        """Put new series on tracks together, and split these series from any others that share a track with them."""
+        index_of = dict(zip(identities, count()))
+        if len(index_of) < len(identities):
+            twice = next(identity for index, identity in enumerate(identities) if index_of[identity] != index)
             raise MetranaValidationError(f"the call names the series {twice.key!r} more than once")
         new = list(filterfalse(self.by_identity.__contains__, identities))
         for identity in new:
             self._limit.admit(identity)
-        for start in range(0, len(new), MAX_TRACK_SERIES):
-            track = Track(self._names, new[start : start + MAX_TRACK_SERIES])
-            self.by_identity.update(dict.fromkeys(track.series, track))
-        company = []
+        for evaluation in (False, True):
+            alike = [identity for identity in new if is_evaluation(identity) is evaluation]
+            for start in range(0, len(alike), MAX_TRACK_SERIES):
+                progress = self.environments.progress(evaluation)
+                track = Track(self._names, alike[start : start + MAX_TRACK_SERIES], progress)
+                self.by_identity.update(dict.fromkeys(track.series, track))
+        numbered_by.update(identity for identity in identities if identity[:2] in _DEFINING_SERIES)
+        tracks = []
         for track in dict.fromkeys(map(self.by_identity.__getitem__, identities)):
-            named = list(filter(place_of.__contains__, track.series))
-            company.append((self._split(track, named), [place_of[identity] for identity in named]))
-        return company
+            named = list(filter(index_of.__contains__, track.series))
+            tracks.append((self._split(track, named), [index_of[identity] for identity in named]))
+        return tracks
 
     def _split(self, track: Track, leaving: list[SeriesIdentity]) -> Track:
         if len(leaving) == len(track.series):
             return track
         other = track.split_off(leaving)
         self.by_identity.update(dict.fromkeys(leaving, other))
-        self._unlisted.append((other, list(other.slots)))
-        self._companies.clear()
+        self._call_tracks.clear()
         return other
 
-    def _add(self, track: Track, names: list[str], numbering: bool) -> None:
-        if not names:
-            return
-        alike: list[tuple[Standing, list[SeriesIdentity]]] = []
+    def _add(self, track: Track, numbers: Ints, numbering: bool) -> None:
+        names = list(pick(self._names.environments, numbers))
+        alike: list[tuple[StoredPositions, list[SeriesIdentity]]] = []
         for identity in track.series:
-            standing = self._past.streams(identity, names, numbering)
-            if (match := next((series for other, series in alike if other == standing), None)) is None:
-                alike.append((standing, [identity]))
+            stored = self._past.streams(identity, names, numbering)
+            if (match := next((series for other, series in alike if other == stored), None)) is None:
+                alike.append((stored, [identity]))
             else:
                 match.append(identity)
-        new = list(filterfalse(self._numbers.__contains__, names))
-        start = len(self._names.environments)
-        self._names.environments += new
-        self._numbers.update(zip(new, count(start)))
-        numbers = np.fromiter(map(self._numbers.__getitem__, names), np.int64, len(names))
-        for standing, series in alike:
-            part = self._split(track, series)
-            part.add(names, numbers, standing)
-            self._unlisted.append((part, names))
+        for stored, series in alike:
+            self._split(track, series).add(names, numbers, stored)
+
+
+# An episode that has one of these is taken, while any other series only adds to an episode.
+_DEFINING_SERIES = ((REWARD, Scale.ENVIRONMENT_STEP), (RETURN, Scale.EPISODE))
+
+
+def _is_text_only(labels: Any) -> bool:
+    """Only such labels can key a cache as they are, since Python holds 1, 1.0 and True to be equal."""
+    return labels is None or all(type(value) is str for value in labels.values())
+
+
+def is_evaluation(identity: SeriesIdentity) -> bool:
+    return (EVALUATION_LABEL, "true") in identity.labels

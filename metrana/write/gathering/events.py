@@ -1,35 +1,15 @@
-"""What a recorder appends to a `StepBacklog`: plain data that nobody changes afterwards.
+"""What a recorder appends to a `StepBacklog`: plain data that nobody changes afterwards, unless it says so.
 
 A slot is an environment's index in the backlog. Times are milliseconds since the epoch.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-
-@dataclass(eq=False, slots=True)
-class Channel:
-    """One quantity that steps have, such as an agent's reward.
-
-    Attributes:
-        kind: How its steps are stored. A "fault" is not: it marks the steps at which others could not be read.
-        how: The reduction that gives its `EPISODE` point, if it has one.
-        fault: The channel that, if an episode has it at any step, withholds that point.
-    """
-
-    name: str
-    labels: dict[str, str] | None = None
-    kind: Literal["series", "trace", "fault"] = "series"
-    how: str | None = None
-    fault: "Channel | None" = None
-
-    @property
-    def episode_name(self) -> str:
-        return "episode_reward" if self.name == "reward" else self.name
-
+from metrana.write.episodes.step_block import Channel as Channel
 
 # One environment's step: its slot, the RL step, the time, and values by channel. A bare tuple is quickest to make.
 Step = tuple[int, int, int, dict[Channel, Any]]
@@ -58,6 +38,30 @@ class Restart(NamedTuple):
 
     slots: Sequence[int] | np.ndarray
     from_step: int = 0
+
+
+class NoResults(NamedTuple):
+    """These environments' current episodes keep their steps and traces, and get no results."""
+
+    slots: np.ndarray
+
+
+@dataclass(eq=False, slots=True)
+class StepCount:
+    """The steps that count towards `total_env_steps` at one RL step. It goes on growing until the next one comes."""
+
+    rl_step: int
+    steps: int = 0
+    _taken: int | None = None
+
+    @property
+    def has_grown(self) -> bool:
+        return self.steps != self._taken
+
+    def take(self) -> int:
+        """The steps that are new."""
+        before, self._taken = self._taken or 0, self.steps
+        return self._taken - before
 
 
 class Opening(NamedTuple):
@@ -92,7 +96,7 @@ class Ending:
     episode: int | None = None
 
 
-class Afterthought(NamedTuple):
+class LateValues(NamedTuple):
     """`[T, N]` values for the latest T steps, which were not known when those were taken."""
 
     time: int

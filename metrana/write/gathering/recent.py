@@ -4,7 +4,8 @@ import numpy as np
 
 from metrana.model.tracker import Steps
 
-MAX_WAITING_VALUES = 2**19  # after which a recorder has its backlog drained
+# After this many, a recorder has its backlog drained. More would take memory, and fewer make each value dearer to log.
+MAX_WAITING_VALUES = 2**19
 STEP_WEIGHT = 64  # in values: what a waiting step costs besides its own
 
 
@@ -25,9 +26,9 @@ class RecentPositions:
         self._kept = np.zeros((self._height, size), dtype=bool)
         self._rl_step = np.zeros((self._height, 1), dtype=np.int64)
 
-    def add(self, steps: Steps, rl_step: np.ndarray) -> None:
+    def add(self, steps: Steps, kept: np.ndarray, rl_step: np.ndarray) -> None:
         rows = np.arange(self.rows, self.rows + len(rl_step)) % self._height
-        self._episode[rows], self._env_step[rows], self._kept[rows] = steps.episode, steps.env_step, steps.sampled
+        self._episode[rows], self._env_step[rows], self._kept[rows] = steps.episode, steps.env_step, kept
         self._rl_step[rows] = rl_step
         self.rows += len(rows)
 

@@ -1,20 +1,18 @@
 """From steps as they came to arrays of rows by environments."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from metrana.write.gathering.events import Channel, Ending, Opening, Step, VectorStep
-
-Columns = Mapping[Channel, tuple[np.ndarray, Any]]  # values, and a mask of those that are present or None for all
-Report = Callable[[Channel, Exception], None]
+from metrana.write.episodes.step_block import Channel, Column, ReportFault
+from metrana.write.gathering.events import Ending, Opening, Step, VectorStep
 
 
 @dataclass
-class Stacked:
+class StackedSteps:
     """`[T, N]` arrays, or ones that broadcast to that. A channel's mask is None if it has every valid entry."""
 
     slots: np.ndarray  # of the columns, ascending
@@ -23,16 +21,13 @@ class Stacked:
     valid: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    values: dict[Channel, tuple[np.ndarray, np.ndarray | None]]
+    values: dict[Channel, Column]
 
-    def of_kind(self, kind: str) -> Columns:
-        return {channel: column for channel, column in self.values.items() if channel.kind == kind}
-
-    def put(self, channel: Channel, where: Any, values: Any, present: Any, report: Report) -> None:
+    def put(self, channel: Channel, where: Any, values: Any, present: Any, report: ReportFault) -> None:
         try:
             values = np.array(values)
         except ValueError:
-            report(channel, ValueError("its shape changes from step to step"))
+            report(f"{channel.kind} {channel.name!r}", ValueError("its shape changes from step to step"))
             return
         mask = np.zeros_like(self.valid)
         mask[where] = present
@@ -42,7 +37,7 @@ class Stacked:
         self.values[channel] = values, None if np.array_equal(mask, self.valid) else mask
 
 
-class Pile:
+class StepStack:
     """The steps that wait to be stacked: those of single environments, or those of one vector."""
 
     def __init__(self) -> None:
@@ -76,47 +71,39 @@ class Pile:
         """The row of these environments' latest step, or -1 if there is none."""
         return (len(self.vector_steps) or max(self.heights.get(slot, 0) for slot in slots)) - 1
 
-    def stacked(self, report: Report) -> Stacked:
+    def stacked(self, report: ReportFault) -> StackedSteps:
         return self._of_vector(report) if self.vector_steps else self._of_singles(report)
 
-    def _of_vector(self, report: Report) -> Stacked:
+    def _of_vector(self, report: ReportFault) -> StackedSteps:
         *parts, values = zip(*self.vector_steps, strict=True)
         rl_step, time, valid, terminated, truncated = map(np.array, parts)
-        stacked = Stacked(np.arange(valid.shape[1]), rl_step[:, None], time[:, None], valid, terminated, truncated, {})
-        for channel in dict.fromkeys(channel for own in values for channel in own):
-            rows = [row for row, own in enumerate(values) if channel in own]
+        stacked = StackedSteps(
+            np.arange(valid.shape[1]), rl_step[:, None], time[:, None], valid, terminated, truncated, {}
+        )
+        for channel in dict.fromkeys(channel for step in values for channel in step):
+            rows = [row for row, step in enumerate(values) if channel in step]
             arrays, masks = zip(*(values[row][channel] for row in rows), strict=True)
             stacked.put(channel, rows, arrays, masks, report)
         return stacked
 
-    def _of_singles(self, report: Report) -> Stacked:
+    def _of_singles(self, report: ReportFault) -> StackedSteps:
         """Each environment's steps fill its column from the top, and the rest is padding."""
-        own, channels, values = self.slots, self.channels, self.values
-        slots, columns, heights = np.unique(own, return_inverse=True, return_counts=True)
+        count, channels, values = len(self.slots), self.channels, self.values
+        slots, columns, heights = np.unique(self.slots, return_inverse=True, return_counts=True)
         rows = np.empty_like(columns)
-        rows[columns.argsort(kind="stable")] = np.arange(len(own)) - np.repeat(heights.cumsum() - heights, heights)
+        rows[columns.argsort(kind="stable")] = np.arange(count) - np.repeat(heights.cumsum() - heights, heights)
         rl_step, time = np.zeros((2, heights.max(), len(slots)), dtype=np.int64)
         valid, terminated, truncated = np.zeros((3, *time.shape), dtype=bool)
         rl_step[rows, columns], time[rows, columns], valid[rows, columns] = self.rl_steps, self.times, True
         column_of = dict(zip(slots.tolist(), range(len(slots)), strict=True))
         for (row, slot), ending in self.endings.items():
             (truncated if ending.truncated else terminated)[row, column_of[slot]] = True
-        stacked = Stacked(slots, rl_step, time, valid, terminated, truncated, {})
+        stacked = StackedSteps(slots, rl_step, time, valid, terminated, truncated, {})
         numbers = {channel: number for number, channel in enumerate(dict.fromkeys(channels))}
         codes = np.fromiter(map(numbers.get, channels), np.int64, len(channels))
-        steps = np.repeat(np.arange(len(own)), self.sizes)
+        steps = np.repeat(np.arange(count), self.sizes)
         parts = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum())
         for channel, at in zip(numbers, parts, strict=False):
             where = rows[steps[at]], columns[steps[at]]
             stacked.put(channel, where, list(map(values.__getitem__, at.tolist())), True, report)
         return stacked
-
-
-def alike(columns: Columns, *, any_labels: bool = False) -> Iterator[tuple[Any, Any, dict[Channel, np.ndarray]]]:
-    """The labels, the mask and the values of each set of channels that have the same labels and mask."""
-    groups: dict[Any, tuple[Any, Any, dict[Channel, np.ndarray]]] = {}
-    for channel, (values, mask) in columns.items():
-        labels = None if any_labels else channel.labels
-        key = labels and tuple(labels.items()), None if mask is None else mask.tobytes()
-        groups.setdefault(key, (labels, mask, {}))[2][channel] = values
-    return iter(groups.values())

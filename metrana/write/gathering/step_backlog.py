@@ -1,238 +1,293 @@
-"""The backlog that turns a recorder's events into numbered steps, episode results, attributes and traces."""
+"""The backlog that turns a recorder's events into blocks for the episode engine."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from metrana.model.errors import MetranaValidationError
+from metrana.model.arrays import Ints
 from metrana.model.keep import Keep
-from metrana.model.tracker import EpisodeTracker, Steps
+from metrana.model.tracker import SavedEpisodes, Steps
+from metrana.store.names import pick
 from metrana.write.calls.attribute_calls import log_attribute_rows
-from metrana.write.calls.episode_calls import log_episode_rows
-from metrana.write.calls.state import Calls
-from metrana.write.calls.step_calls import log_block
-from metrana.write.gathering.events import Afterthought, Arrival, Channel, Ending, Opening, Restart, VectorStep
+from metrana.write.calls.environments import as_slice
+from metrana.write.calls.state import Calls, Cause
+from metrana.write.episodes.engine import EpisodeEngine, NumberedBlock
+from metrana.write.episodes.step_block import Channel, Column, Results, Source, StepBlock
+from metrana.write.episodes.step_counter import CountLabels
+from metrana.write.episodes.storing import store_series
+from metrana.write.gathering.events import (
+    Arrival,
+    Ending,
+    LateValues,
+    NoResults,
+    Opening,
+    Restart,
+    StepCount,
+    VectorStep,
+)
 from metrana.write.gathering.recent import RecentPositions
-from metrana.write.gathering.stacking import Columns, Pile, alike
+from metrana.write.gathering.stacking import StackedSteps, StepStack
 from metrana.write.gathering.stretch import Stretch
-from metrana.write.gathering.tracing import Tracing
+from metrana.write.traces.blocks import note_values
 
-_LENGTH, _TRUNCATED = Channel("episode_length"), Channel("episode_truncated")
+_NO_SLOTS = np.zeros(0, dtype=np.int64)
 
 
 class StepBacklog:
     """Append events to `waiting`. The steps must be either all of single environments or all of one vector.
 
+    It outlives a writer: when its run is reopened, or its process forks, it takes its open episodes to the new one.
+
     Attributes:
         weight: The values that wait, for the appender to count. A drain sets it to 0.
+        count: The latest `StepCount` that was appended.
         faults: What could not be stored, and why, for the appender to take and report.
-        recent: Set it before the first step, if there may be `Afterthought`s.
+        recent: Set it before the first step, if there may be `LateValues`.
         echo: If it is a list, it gets `(episode, env_step or None, channel, value)` for every point.
     """
 
-    def __init__(self, evaluation: bool, step_every: int, keep: Keep, first_slot: int = 0) -> None:
+    def __init__(
+        self, source: Source, keep: Keep, step_every: int = 1, first_slot: int = 0, count_labels: CountLabels = None
+    ) -> None:
         self.waiting: list[Any] = []
         self.weight = 0
+        self.count = StepCount(-1)
         self.faults: list[tuple[str, Exception]] = []
         self.recent: RecentPositions | None = None
         self.echo: list[tuple[int, int | None, Channel, float]] | None = None
-        self._evaluation = evaluation
-        self._tracker = EpisodeTracker(step_every=step_every, first_slot=first_slot)
+        self._source, self._keep, self._count_labels = source, keep, count_labels
+        self._step_every, self._first_slot = step_every, first_slot
         self._env_ids: tuple[str, ...] = ()
         self._attribute_paths: dict[str, None] = {}
-        self._tracing = Tracing(self._tracker, keep, evaluation)
-        self._growing: list[Stretch] = []  # the latest event taken, if that is a stretch
+        self._growing: list[Stretch | StepCount] = []  # events that were taken, and may have grown since
+        self._uncounted: dict[int, int] = defaultdict(int)  # steps by RL step
+        # The environments' slots in the engine's tracker; or between two writers, a copy of those slots.
+        self._engine: EpisodeEngine | None = None
+        self._tracker_slots = _NO_SLOTS
+        self._saved: SavedEpisodes | None = None
 
     def drain(self, calls: Calls, ending: bool) -> None:
         self.weight = 0
         events = self.waiting[:]  # the training loop may go on appending
         del self.waiting[: len(events)]
-        if events := self._growing + events:
-            self._growing = events[-1:] if type(events[-1]) is Stretch else []
-            self._take(calls, events)
-        if ending and self.faults:  # there may be no further step at which to report it
-            raise self.faults.pop()[1]
+        if events or any(event.has_grown for event in self._growing):
+            events = self._growing + events
+            self._growing = [event for event in events[-1:] if type(event) is Stretch]
+            if calls.waiting_rounds:  # they were logged before these steps
+                calls.store_rounds(Cause.AUTOMATIC, lambda waiting: not waiting.names.isdisjoint(self._env_ids))
+            self._take(calls, self._join(calls.memory(EpisodeEngine)), events)
+        if self._uncounted:
+            self._count_steps(calls)
+        if ending:
+            self._leave()
+            if self.faults:  # there may be no further step at which to report it
+                raise self.faults.pop()[1]
 
-    def _take(self, calls: Calls, events: list[Any]) -> None:
-        pile = Pile()
-        afterthoughts: list[tuple[int, Afterthought]] = []
+    def _join(self, engine: EpisodeEngine) -> EpisodeEngine:
+        if engine is not self._engine:
+            self._leave()
+            self._engine = engine
+            if self._saved is not None:
+                self._tracker_slots = engine.tracker.allocate(self._saved.episode)
+                engine.tracker.restore(self._tracker_slots, self._saved)
+        return engine
+
+    def _leave(self) -> None:
+        if self._engine is not None:
+            self._saved = self._engine.tracker.save(self._tracker_slots)
+            self._engine.tracker.release(self._tracker_slots)
+            self._engine, self._tracker_slots = None, _NO_SLOTS
+
+    def _take(self, calls: Calls, engine: EpisodeEngine, events: list[Any]) -> None:
+        stack, count = StepStack(), None
+        late: list[tuple[int, LateValues]] = []
         for event in events:
             kind = type(event)
             if kind is tuple:
-                pile.add(event)
-            elif kind is Stretch:
-                event.add_to(pile)
+                stack.add(event)
             elif kind is VectorStep:
-                pile.vector_steps.append(event)
+                stack.vector_steps.append(event)
+            elif kind is Stretch:
+                if steps := event.add_to(stack):
+                    self._uncounted[event.rl_step] += steps
             elif kind is Opening:
-                pile.openings.append((pile.latest_row(event.slots), event))
+                stack.openings.append((stack.latest_row(event.slots), event))
             elif kind is Ending:
-                place = pile.latest_row([event.slot]), event.slot
-                if place[0] >= 0 and place not in pile.endings:
-                    pile.endings[place] = event
+                place = stack.latest_row([event.slot]), event.slot
+                if place[0] >= 0 and place not in stack.endings:
+                    stack.endings[place] = event
                 else:
-                    pile = self._store(calls, pile) if place[0] >= 0 else pile
-                    self._end_late(calls, event)
-            elif kind is Restart:
-                pile = self._store(calls, pile) if pile.latest_row(event.slots) >= 0 else pile
-                self._tracker.reset(event.slots, from_step=event.from_step)
+                    stack = self._store(calls, engine, stack) if place[0] >= 0 else stack
+                    self._end_late(calls, engine, event)
+            elif kind is Restart or kind is NoResults:
+                stack = self._store(calls, engine, stack) if stack.latest_row(event.slots) >= 0 else stack
+                if kind is Restart:
+                    engine.tracker.reset(self._tracker_slots[event.slots], from_step=event.from_step)
+                else:
+                    engine.tracker.whole[self._tracker_slots[event.slots]] = False
+            elif kind is StepCount:
+                count = event
+                if count.has_grown:
+                    self._uncounted[count.rl_step] += count.take()
             elif kind is Arrival:
                 self._env_ids += tuple(event.env_ids)
-                self._tracker.grow(event.first_episodes)
+                self._tracker_slots = np.append(self._tracker_slots, engine.tracker.allocate(event.first_episodes))
             elif self.recent is not None:
-                afterthoughts.append((self.recent.rows + pile.latest_row([0]) + 1, event))
-        if pile:
-            self._store(calls, pile)
-        if afterthoughts:
-            self._store_afterthoughts(calls, afterthoughts)
+                late.append((self.recent.rows + stack.latest_row([0]) + 1, event))
+        if count is not None:
+            self._growing.insert(0, count)
+        if stack:
+            self._store(calls, engine, stack)
+        if late:
+            self._store_late_values(calls, late)
 
-    def _store(self, calls: Calls, pile: Pile) -> Pile:
-        """Log a pile's steps, and return an empty pile."""
-        block, tracker = pile.stacked(self._note_fault), self._tracker
-        everyone = len(block.slots) == len(tracker)
-        steps = tracker.advance(block.terminated, block.truncated, block.valid, slots=None if everyone else block.slots)
-        env_ids = self._env_ids if everyone else tuple(self._env_ids[slot] for slot in block.slots.tolist())
-        for channel, (values, present) in block.values.items():
-            if channel.how:
-                tracker.add(channel, values, present, channel.how)
+    def _count_steps(self, calls: Calls) -> None:
+        counter = calls.memory(EpisodeEngine).step_counter
+        try:
+            for rl_step in () if self._source.evaluation else sorted(self._uncounted):
+                counter.add(calls, self._count_labels, self._uncounted[rl_step], rl_step)
+                del self._uncounted[rl_step]
+            self._uncounted.clear()
+        except Exception as error:  # the store cannot say where the count stands, so the next drain tries again
+            self._report("total_env_steps", error)
+
+    def _store(self, calls: Calls, engine: EpisodeEngine, stack: StepStack) -> StepStack:
+        """Log a stack's steps, and return an empty stack."""
+        stacked = stack.stacked(self._report)
+        try:
+            block = self._block(calls, stacked)
+        except Exception as error:  # the ids are refused
+            self._report("the steps", error)
+            return StepStack()
+        numbered = engine.advance(calls, block)
+        steps, ended = numbered.steps, numbered.steps.ended
         if self.recent is not None:
-            self.recent.add(steps, block.rl_step)
-        rl_step = np.broadcast_to(block.rl_step, block.valid.shape)
-        self._store_attributes(calls, pile.openings, block.slots, steps, rl_step)
-        series = block.of_kind("series")
-        self._store_steps(
-            calls, env_ids, series, steps.episode, steps.env_step, steps.sampled, block.rl_step, block.time
-        )
-        last = steps.ended.row, steps.ended.column
-        places = zip(last[0].tolist(), block.slots[last[1]].tolist(), strict=True) if pile.endings else ()
-        endings = {index: pile.endings[place] for index, place in enumerate(places) if place in pile.endings}
-        time = np.broadcast_to(block.time, block.valid.shape)[last]
-        results = self._store_results(calls, block.slots[last[1]], steps, endings, rl_step[last], time)
-        self._store_traces(calls, env_ids, steps, block.rl_step, results, endings, block, pile.openings)
-        return Pile()
+            self.recent.add(steps, numbered.kept, stacked.rl_step)
+        if self.echo is not None:
+            self._echo_steps(block.of_kind("series"), steps.episode, steps.env_step, numbered.kept)
+        self._store_attributes(calls, stack.openings, stacked, steps)
+        places = zip(ended.row.tolist(), stacked.slots[ended.column].tolist(), strict=True) if stack.endings else ()
+        endings = {index: stack.endings[place] for index, place in enumerate(places) if place in stack.endings}
+        self._finish(calls, engine, numbered, endings, list(_starts(stack.openings, stacked, steps)))
+        return StepStack()
 
-    def _end_late(self, calls: Calls, ending: Ending) -> None:
+    def _end_late(self, calls: Calls, engine: EpisodeEngine, ending: Ending) -> None:
         """End an episode whose last step went out with an earlier block."""
-        steps = self._tracker.end([ending.slot], ending.truncated)
-        rl_step, time = np.array([[ending.rl_step], [ending.time]])
-        results = self._store_results(calls, steps.ended.column, steps, {0: ending}, rl_step, time)
-        self._store_traces(calls, self._env_ids, steps, ending.rl_step, results, {0: ending})
+        no_rows, (rl_step, time) = np.zeros((0, 1), dtype=bool), np.array([[[ending.rl_step]], [[ending.time]]])
+        try:
+            block = self._block(calls, StackedSteps(np.array([ending.slot]), rl_step, time, *[no_rows] * 3, {}))
+        except Exception as error:
+            self._report("the steps", error)
+            return
+        block.slots, block.rl_step = self._tracker_slots[[ending.slot]], ending.rl_step
+        self._finish(calls, engine, engine.end_episodes(block, ending.truncated), {0: ending})
 
-    def _store_steps(
+    def _block(self, calls: Calls, stacked: StackedSteps) -> StepBlock:
+        env_ids = self._env_ids if len(stacked.slots) == len(self._env_ids) else pick(self._env_ids, stacked.slots)
+        self._source.has_terms |= any(channel.total.is_term for channel in stacked.values if channel.total)
+        return StepBlock(
+            source=self._source,
+            env_ids=env_ids,
+            numbers=calls.streams.environments.numbers_of(env_ids),
+            slots=as_slice(self._tracker_slots[stacked.slots]),
+            terminated=stacked.terminated,
+            truncated=stacked.truncated,
+            valid=stacked.valid,
+            values=stacked.values,
+            rl_step=stacked.rl_step,
+            keep=self._keep,
+            time=stacked.time,
+            step_every=self._step_every,
+            phases=stacked.slots + self._first_slot,
+            report=self._report,
+        )
+
+    def _finish(
         self,
         calls: Calls,
-        env_ids: Any,
-        series: Columns,
-        episode: Any,
-        env_step: Any,
-        kept: Any,
-        rl_step: Any,
-        time: Any,
+        engine: EpisodeEngine,
+        numbered: NumberedBlock,
+        endings: Mapping[int, Ending],
+        starts: Sequence[tuple[int, int, Mapping[str, Any]]] = (),
     ) -> None:
-        for _, present, columns in alike(series, any_labels=True):
-            valid = kept if present is None else kept & present
+        """`endings` is by the index in `steps.ended`."""
+        episodes, finals = numbered.steps.ended.episode, []
+        given: Results = {}
+        for index, ending in endings.items():
+            ending.episode = int(episodes[index])
+            if ending.final:
+                finals.append((index, ending.final))
+                ending.final = {}  # an adapter may hold on to the ending, for its number
+            for channel, value in ending.results.items():
+                if channel.kind != "fault":
+                    if channel.result not in given:
+                        given[channel.result] = np.zeros(len(episodes)), np.zeros(len(episodes), dtype=bool)
+                    given[channel.result][0][index], given[channel.result][1][index] = value, True
+        results = engine.finish(calls, numbered, results=given, finals=finals, starts=starts)
+        if self.echo is not None:
+            for (name, labels), (values, known) in results.items():
+                channel = Channel(name, dict(labels))
+                self.echo += [(episodes[at], None, channel, values[at]) for at in np.flatnonzero(known)]
 
-            def log(columns: Mapping[Channel, Any], valid: Any = valid) -> None:
-                names = [(channel.name, channel.labels, self._evaluation) for channel in columns]
-                values = [own.T for own in columns.values()]
-                log_block(calls, names, values, env_ids, episode.T, env_step.T, rl_step.T, time.T, valid.T)
-
-            if valid.any():
-                self._log_sparing_the_rest(log, columns)
-            if self.echo is not None:
-                for channel, values in columns.items():
-                    points = zip(episode[valid], env_step[valid], values[valid], strict=True)
-                    self.echo += [(number, step, channel, value) for number, step, value in points]
-
-    def _store_afterthoughts(self, calls: Calls, afterthoughts: list[tuple[int, Afterthought]]) -> None:
+    def _store_late_values(self, calls: Calls, late: list[tuple[int, LateValues]]) -> None:
         """Each comes with the number of rows there were by then."""
         assert self.recent is not None
         parts = defaultdict(list)
-        for end, (time, columns) in afterthoughts:
+        for end, (time, columns) in late:
             for channel, values in columns.items():
                 parts[channel].append((np.arange(end - len(values), end), np.full((len(values), 1), time), values))
-        for channel, own in parts.items():
-            rows, times, values = map(np.concatenate, zip(*own, strict=True))
-            self._store_steps(calls, self._env_ids, {channel: (values, None)}, *self.recent.at(rows), times)
-
-    def _store_results(
-        self, calls: Calls, slots: Any, steps: Steps, endings: Mapping[int, Ending], rl_step: Any, time: Any
-    ) -> Columns:
-        """`slots`, `rl_step` and `time` have an entry for each episode that ended, and `endings` is by that index."""
-        ended = steps.ended
-        if not len(slots):
-            return {}
-        totals: dict[Any, Any] = self._tracker.totals()
-        results = {
-            channel: (values, known & ~totals[channel.fault][1] if channel.fault in totals else known)
-            for channel, (values, known) in totals.items()
-            if channel.kind != "fault"
-        }
-        results |= {_LENGTH: (ended.length, ended.whole), _TRUNCATED: (ended.truncated, ended.whole)}
-        for index, ending in endings.items():
-            ending.episode = int(ended.episode[index])
-            for channel, value in ending.results.items():
-                if channel.kind == "fault":
-                    continue
-                if channel not in results:
-                    results[channel] = np.zeros(len(slots)), np.zeros(len(slots), dtype=bool)
-                results[channel][0][index], results[channel][1][index] = value, ended.whole[index]
-        for labels, known, columns in alike(results):
-
-            def log(columns: Mapping[Channel, Any], labels: Any = labels, known: Any = known) -> None:
-                named = {channel.episode_name: values[known].astype(np.float64) for channel, values in columns.items()}
-                rows = slots[known], ended.episode[known], rl_step[known]
-                log_episode_rows(calls, self._env_ids, *rows, named, labels, self._evaluation, time[known])
-
-            if known.any():
-                self._log_sparing_the_rest(log, columns)
-        if self.echo is not None:
-            for channel, (values, known) in results.items():
-                self.echo += [(ended.episode[at], None, channel, values[at]) for at in np.flatnonzero(known)]
-        return results
+        for channel, pieces in parts.items():
+            rows, times, values = map(np.concatenate, zip(*pieces, strict=True))
+            episode, env_step, kept, rl_step = self.recent.at(rows)
+            positions = episode, env_step, rl_step, times
+            store_series(calls, self._source, self._env_ids, {channel: (values, None)}, positions, kept, self._report)
+            if self._source.has_traces:
+                place = self._env_ids, np.arange(len(self._env_ids)), episode, rl_step
+                note_values(calls, channel.name, np.where(kept, values, 0), *place, self._source.evaluation)
 
     def _store_attributes(
-        self, calls: Calls, openings: list[tuple[int, Opening]], slots: Any, steps: Steps, rl_step: Any
+        self, calls: Calls, openings: list[tuple[int, Opening]], stacked: StackedSteps, steps: Steps
     ) -> None:
         """A path that an episode lacks is unset: it described another episode."""
-        given = [(row, own.slots, own.attributes) for row, own in openings if own.attributes is not None]
+        given = [(row, one.slots, one.attributes) for row, one in openings if one.attributes is not None]
         self._attribute_paths.update((path, None) for _, _, attributes in given for path in attributes)
         if not (given and self._attribute_paths):
             return
-        rows = np.repeat([row for row, _, _ in given], [len(own) for _, own, _ in given])
-        opened = np.concatenate([own for _, own, _ in given])
+        rows = np.repeat([row for row, _, _ in given], [len(slots) for _, slots, _ in given])
+        opened = np.concatenate([slots for _, slots, _ in given])
         columns = {
-            path: _joined([attributes.get(path, [None] * len(own)) for _, own, attributes in given])
+            path: _joined([attributes.get(path, [None] * len(slots)) for _, slots, attributes in given])
             for path in self._attribute_paths
         }
-        at = rows, slots.searchsorted(opened)
+        at = rows, stacked.slots.searchsorted(opened)
+        place = opened, steps.episode[at], np.broadcast_to(stacked.rl_step, stacked.valid.shape)[at]
         try:
-            log_attribute_rows(calls, self._env_ids, opened, steps.episode[at], rl_step[at], columns, self._evaluation)
+            log_attribute_rows(calls, self._env_ids, *place, columns, self._source.evaluation)
         except Exception as error:
-            self.faults.append(("env_attributes", error))
+            self._report("env_attributes", error)
 
-    def _store_traces(self, calls: Calls, *arguments: Any) -> None:
-        try:
-            self._tracing.store(calls, *arguments)
-        except Exception as error:
-            self.faults.append(("the traces", error))
+    def _echo_steps(self, series: Mapping[Channel, Column], episode: Ints, env_step: Ints, kept: np.ndarray) -> None:
+        assert self.echo is not None
+        for channel, (values, present) in series.items():
+            valid = kept if present is None else kept & present
+            points = zip(episode[valid], env_step[valid], values[valid], strict=True)
+            self.echo += [(number, step, channel, value) for number, step, value in points]
 
-    def _log_sparing_the_rest(self, log: Callable[[Any], None], columns: Mapping[Channel, Any]) -> None:
-        """A refused call stores nothing, so its series are tried again one by one."""
-        try:
-            log(columns)
-        except Exception as error:
-            if len(columns) == 1 or not isinstance(error, MetranaValidationError):
-                self._note_fault(next(iter(columns)), error)
-            else:
-                for channel, values in columns.items():
-                    self._log_sparing_the_rest(log, {channel: values})
+    def _report(self, subject: str, error: Exception) -> None:
+        self.faults.append((subject, error))
 
-    def _note_fault(self, channel: Channel, error: Exception) -> None:
-        self.faults.append((f"{channel.kind} {channel.name!r}", error))
+
+def _starts(
+    openings: Sequence[tuple[int, Opening]], stacked: StackedSteps, steps: Steps
+) -> Iterator[tuple[int, int, Mapping[str, Any]]]:
+    for row, opening in openings:
+        if opening.resets is not None:
+            for column, reset in zip(stacked.slots.searchsorted(opening.slots).tolist(), opening.resets, strict=False):
+                if reset is not None and steps.stepped[row, column]:
+                    yield column, int(steps.episode[row, column]), reset
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -10,11 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from metrana.write.calls.run_point_calls import log_run_points
-from metrana.write.calls.state import Calls
-from metrana.write.gathering.events import Channel
-from metrana.write.gathering.stacking import Pile
-from metrana.write.sending.backlogs import Counter
+from metrana.write.episodes.step_block import Channel
+from metrana.write.gathering.stacking import StepStack
 
 
 class Stretch(list[Any]):
@@ -47,49 +44,37 @@ class Stretch(list[Any]):
         """How many times it has been extended."""
         return len(self) // self._width
 
+    @property
+    def has_grown(self) -> bool:
+        return len(self) > self._taken
+
     def rewards_at(self, place: int) -> list[Any]:
         """Those that had this place among the rewards of each call."""
         return self[1 + place :: self._width]
 
-    def add_to(self, pile: Pile) -> None:
-        """Give it the steps that are new. One may still be on its way, so call this again until another event."""
+    def add_to(self, stack: StepStack) -> int:
+        """Give it the steps that are new, and return their number.
+
+        One may still be on its way, so call this again until another event has come.
+        """
         self.room = 0
         numbers, slots, width = self[self._taken :], self.slots, self._width
         if not numbers:
-            return
+            return 0
         first = self._taken // width * (width - 1) % len(self._channels)
         self._taken += len(numbers)
         times = [int(time * 1000) for time in numbers[::width]]
         del numbers[::width]
         count = len(times) * len(slots)
-        pile.slots += list(slots) * len(times)
-        pile.rl_steps += [self.rl_step] * count
-        pile.times += times if len(slots) == 1 else np.repeat(times, len(slots)).tolist()
-        pile.sizes += [self._per_step] * count
-        pile.channels += islice(cycle(self._channels), first, first + len(numbers))
-        pile.values += map(float, numbers)
+        stack.slots += list(slots) * len(times)
+        stack.rl_steps += [self.rl_step] * count
+        stack.times += times if len(slots) == 1 else np.repeat(times, len(slots)).tolist()
+        stack.sizes += [self._per_step] * count
+        stack.channels += islice(cycle(self._channels), first, first + len(numbers))
+        stack.values += map(float, numbers)
         for slot in slots:
-            pile.heights[slot] += len(times)
+            stack.heights[slot] += len(times)
+        return count
 
 
 NO_STRETCH = Stretch((), (), 0, 0, 0)
-
-
-class StepCount(Counter):
-    """A count of steps that includes those of a stretch.
-
-    Attributes:
-        growing: The count before the stretch, and the stretch. Set it to None before the next change to `totals`.
-    """
-
-    growing: tuple[int, Stretch] | None = None
-    _logged: tuple[int, int] | None = None
-
-    def drain(self, calls: Calls, ending: bool) -> None:
-        super().drain(calls, ending)
-        if (growing := self.growing) is not None:  # read last, so that its count is the highest so far
-            before, stretch = growing
-            point = before + stretch.calls * len(stretch.slots), stretch.rl_step
-            if point != self._logged:
-                self._logged = point
-                log_run_points(calls, self._name, float(point[0]), point[1], self._labels, None, None, True)

@@ -100,7 +100,9 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
                 continue
             if number == signal.SIGTERM:  # the others may only ask for a checkpoint or a report
                 writer.note_signal()
-            writer.secure(deadline)
+                writer.secure(deadline)
+            else:
+                writer.secure(deadline, cause=None)  # training goes on, and more agents may join a rollout
     if dying:
         signals.die_of(number)
     elif previous is not None:

@@ -90,7 +90,8 @@ class Sender:
         self._resumption.shared |= receipt.shared
         if receipt.run_name != self.handle.name:
             self.handle = self.handle._replace(name=receipt.run_name)
-        if receipt.displaced is not None and not self._displaced:
+        # A rank that has only logged its config loses nothing when another rank rewinds first.
+        if receipt.displaced is not None and not self._displaced and self.sent_points:
             self._displaced = True
             self.notice = MetranaRunTakenOverError(
                 f"this process is no longer the writer of the run {receipt.run_name!r}: {receipt.displaced}"

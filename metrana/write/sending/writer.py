@@ -4,12 +4,12 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from metrana.model.clock import now_micros
 from metrana.model.errors import MetranaNotInitializedError, MetranaStoreError
 from metrana.write.calls.buffer import MAX_WEIGHT, WAKE_WEIGHT, Buffer
-from metrana.write.calls.state import Calls
+from metrana.write.calls.state import Calls, Cause
 from metrana.write.handle import Handle
 from metrana.write.sending import resumption
 from metrana.write.sending.backlogs import Backlog
@@ -24,6 +24,7 @@ from metrana.write.sending.spool import Spool, spool_roots
 from metrana.write.sending.store_clock import StoreClock
 
 _FOREVER = float("inf")
+_T = TypeVar("_T")
 
 
 def new_writer_uid() -> str:
@@ -51,7 +52,8 @@ class Writer:
         self._outbox = Outbox(self._link, spool, str(handle.location))
         self._flusher = Flusher(self._tick, self._link.cut_if_stuck)
         self.resumption = resumption.Resumption(handle.uid, uid, self._link, self._outbox, self._flusher)
-        self._calls = Calls(self._buffer, self.resumption)
+        self._calls = Calls(self._buffer, self.resumption, self._collect_backlogs)
+        self.recorded_ids = self._calls.recorded_ids
         self.sender = Sender(handle, uid, status, clock, self._calls, self._outbox, self.resumption)
         self._flusher.start()
 
@@ -85,7 +87,7 @@ class Writer:
         self.resumption.shared, self.resumption.series_at_start = True, None
         self._flusher.call(join)
 
-    def log(self, call: Callable[..., None], *arguments: Any) -> None:
+    def log(self, call: Callable[..., None], *arguments: object) -> None:
         """Run `call(calls, *arguments)` under the lock, and wait if the buffer is then full."""
         with self._lock:
             if self.sender.notice is not None or self.closed or self._outbox.gone:
@@ -94,7 +96,7 @@ class Writer:
         if self._buffer.weight >= WAKE_WEIGHT:
             self._relieve()
 
-    def read(self, look: Callable[[Calls], Any]) -> Any:
+    def read(self, look: Callable[[Calls], _T]) -> _T:
         with self._lock:
             self._refuse_if_ended()
             self.drain(self._calls)
@@ -111,11 +113,16 @@ class Writer:
         finally:
             self._draining = False
 
+    def _collect_backlogs(self) -> None:
+        if self.backlogs:
+            self.drain(self._calls)
+
     def drain_if_free(self) -> None:
         """For the flusher's thread, on which whoever holds the lock may be waiting."""
-        if self.backlogs and self._lock.acquire(timeout=0.05):
+        if (self.backlogs or self._calls.waiting_rounds) and self._lock.acquire(timeout=0.05):
             try:
                 self.drain(self._calls)
+                self._guarded(self._calls.store_rounds, Cause.AUTOMATIC, lambda waiting: waiting.is_overdue())
             finally:
                 self._lock.release()
 
@@ -136,20 +143,23 @@ class Writer:
         """The process was told to end, and may not. The run shows as interrupted until more is logged."""
         self.signalled_at, self.sender.signalled = time.monotonic(), True
 
-    def secure(self, deadline: float = _FOREVER) -> None:
-        """Return once everything logged is in the store or in the spool."""
+    def secure(self, deadline: float = _FOREVER, cause: Cause | None = Cause.AUTOMATIC) -> None:
+        """Return once everything logged is in the store or in the spool.
+
+        With no `cause`, rollouts that wait for more agents go on waiting, until the timed flush at the latest.
+        """
         if not self.is_in_a_call():
             with self._lock:
                 self.drain(self._calls)
-                if not self.closed:
-                    self._guarded(self._calls.settle)
+                if cause is not None and not self.closed:
+                    self._guarded(self._calls.store_rounds, cause)
         self._flusher.call(self.sender.secure, deadline)
 
     def flush(self, timeout_secs: float | None) -> None:
         deadline = _FOREVER if timeout_secs is None else time.monotonic() + timeout_secs
         outbox, began = self._outbox, time.monotonic()
         try:
-            self.secure(deadline)
+            self.secure(deadline, Cause.FLUSH)
             while outbox.waiting:
                 if self.finished:
                     raise TimeoutError
@@ -191,7 +201,7 @@ class Writer:
                 self._guarded(self._calls.end)
             self.closed = True
 
-    def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
+    def _guarded(self, work: Callable[..., None], *arguments: object) -> None:
         """For work that no call of the user's is waiting on: its fault must cost neither the rest nor the flush."""
         try:
             work(*arguments)

@@ -1,32 +1,34 @@
 """`log_text`, `log_video` and `open_video`."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from types import TracebackType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from metrana.model.errors import MetranaValidationError
-from metrana.model.series import EVALUATION_LABEL, Scale
+from metrana.model.series import EVALUATION_LABEL
 from metrana.model.video import Encoder, Video, check_video_size, encode, read_video
 from metrana.store.records.episode_media import MediaPlace, Text, Texts, Videos
 from metrana.store.records.kind import WEIGHT_BYTES
 from metrana.store.tables import WHOLE_EPISODE
+from metrana.write.argument_types import Values
 from metrana.write.calls.buffer import text_weight
 from metrana.write.calls.state import Calls
 from metrana.write.calls.validation import (
-    DEFAULT_ENVIRONMENT,
+    as_numbers,
     as_position,
     as_positions,
-    check_name,
+    check_environment_ids,
+    check_labels,
+    check_shape,
     check_text,
+    check_total_text,
     refuse,
-    series_identity,
 )
 from metrana.write.traces.blocks import named
-from metrana.write.traces.rollout_arguments import as_numbers
-from metrana.write.traces.rollout_calls import Rollouts
 
 MAX_TEXT_LENGTH = 10_000_000
 MAX_OPEN_VIDEOS = 64  # each has a thread
@@ -37,91 +39,133 @@ _ENCODER_BYTES = 4_000_000  # what an encoder is taken to hold besides its waiti
 class Placing(NamedTuple):
     """Where a text or a video belongs, as the caller said it."""
 
-    name: Any
-    rl_step: Any
-    episode: Any
-    env_id: Any
-    env_step: Any
-    labels: Any
-    evaluation: Any
-
-    def places(self, calls: Calls) -> list[MediaPlace]:
-        """One for each id."""
-        identity = named(self.name, self.labels)
-        labels = dict(series_identity(self.name, Scale.EPISODE, self.labels, self.evaluation).labels)
-        evaluation = EVALUATION_LABEL in labels
-        if self.is_single:
-            ids = [check_name("env_id", DEFAULT_ENVIRONMENT if self.env_id is None else self.env_id)]
-        elif isinstance(self.env_id, list | tuple | np.ndarray):
-            ids = [check_name("each env_id", name) for name in self.env_id]
-        else:
-            raise refuse("env_id", "a string or a list of strings", self.env_id)
-        steps = [WHOLE_EPISODE] * len(ids) if self.env_step is None else _each("env_step", self.env_step, len(ids))
-        if self.episode is None:
-            episodes = _latest_episodes(calls, ids, evaluation)
-        else:
-            episodes = _each("episode", self.episode, len(ids))
-        if self.rl_step is not None:
-            rl_step = as_position("rl_step", self.rl_step)
-        else:
-            rl_step = (calls.resumed_at_rl_step if calls.highest_rl_step is None else calls.highest_rl_step) or 0
-        shared = identity.metric, identity.labels_json, rl_step
-        return [
-            MediaPlace(environment, episode, int(evaluation), identity.digest, env_step, *shared, calls.now())
-            for environment, episode, env_step in zip(ids, episodes, steps, strict=True)
-        ]
-
-    @property
-    def is_single(self) -> bool:
-        return self.env_id is None or isinstance(self.env_id, str)
+    name: object
+    rl_step: object
+    episode: object
+    env_id: object
+    env_step: object
+    labels: object
+    evaluation: object
 
 
-def _each(argument: str, given: Any, count: int) -> list[int]:
-    positions = np.asarray(as_positions(argument, given))
-    if positions.shape not in ((), (count,)):
-        raise MetranaValidationError(
-            f"{argument} has shape {list(positions.shape)}, but must be a scalar or one for each env_id ([{count}])"
+class _Places:
+    """A checked `Placing`. The default episodes may be known only later, once a waiting rollout has its numbers."""
+
+    def __init__(self, calls: Calls, placing: Placing) -> None:
+        self.identity = named(placing.name, placing.labels)
+        self._evaluation = EVALUATION_LABEL in dict(check_labels(placing.labels, placing.evaluation))
+        self.env_ids, self.is_single = check_environment_ids(placing.env_id, repeats=True)
+        count = len(self.env_ids)
+        self._steps = (
+            [WHOLE_EPISODE] * count if placing.env_step is None else _each("env_step", placing.env_step, count)
         )
-    return list(np.broadcast_to(positions, count).tolist())
+        self._episodes = None if placing.episode is None else _each("episode", placing.episode, count)
+        self._rl_step = None if placing.rl_step is None else as_position("rl_step", placing.rl_step)
+
+    def resolve(self, calls: Calls, take: Callable[[list[MediaPlace]], None]) -> None:
+        """Call `take` with a place for each id, now or later."""
+        logged_at = [calls.now() for _ in self.env_ids]
+
+        def place() -> None:
+            episodes = (
+                _latest_episodes(calls, self.env_ids, self._evaluation) if self._episodes is None else self._episodes
+            )
+            if (rl_step := self._rl_step) is None:
+                rl_step = (calls.resumed_at_rl_step if calls.highest_rl_step is None else calls.highest_rl_step) or 0
+            kind, name = (
+                (int(self._evaluation), self.identity.digest),
+                (self.identity.metric, self.identity.labels_json),
+            )
+            each = zip(self.env_ids, episodes, self._steps, logged_at, strict=True)
+            take([MediaPlace(env_id, episode, *kind, step, *name, rl_step, at) for env_id, episode, step, at in each])
+
+        if self._episodes is None:
+            calls.after_steps(self.env_ids, place)
+        else:
+            place()
 
 
-def _latest_episodes(calls: Calls, ids: list[str], evaluation: bool) -> list[int]:
-    timeline = calls.memory(Rollouts).timelines[evaluation]
-    timeline.settle(calls)
-    episodes = {name: timeline.latest_episode(name) for name in ids}
-    if others := [name for name, episode in episodes.items() if episode is None]:
+def _each(argument: str, given: object, count: int) -> list[int]:
+    positions = as_positions(argument, given)
+    check_shape(argument, positions, (count,), "one for each env_id")
+    return [positions] * count if isinstance(positions, int) else list(positions.tolist())
+
+
+def _latest_episodes(calls: Calls, env_ids: Sequence[str], evaluation: bool) -> list[int]:
+    """That of each environment's latest step, or where the engine has numbered none, its latest of any series."""
+    progress, numbers = calls.streams.progress(evaluation), calls.streams.environments.numbers
+    episodes = {
+        name: int(max(progress.tracked_episode[number], progress.step_episode[number]))
+        for name in env_ids
+        if (number := numbers.get(name)) is not None and progress.tracked_episode[number] >= 0
+    }
+    if others := [name for name in dict.fromkeys(env_ids) if name not in episodes]:
         episodes.update(zip(others, calls.latest_of(others)[1].tolist(), strict=True))
     for name, episode in episodes.items():
-        if episode is None or episode < 0:
+        if episode < 0:
             raise MetranaValidationError(
                 f"environment {name!r} has no episode yet. Log its steps first, or pass episode=."
             )
-    return [episodes[name] or 0 for name in ids]
+    return [episodes[name] for name in env_ids]
 
 
 def log_texts(calls: Calls, text: Any, placing: Placing) -> None:
-    if placing.is_single:
+    places = _Places(calls, placing)
+    if places.is_single:
         text = [text]
     elif not isinstance(text, list | tuple | np.ndarray) or not getattr(text, "ndim", 1):
         raise refuse("text", "a list with a string for each env_id", text)
+    if len(text) != len(places.env_ids):
+        raise MetranaValidationError(f"text has shape [{len(text)}], but env_id has shape [{len(places.env_ids)}]")
+    check_total_text("text", sum(len(one) for one in text if isinstance(one, str)))
     texts = [check_text("text", one, MAX_TEXT_LENGTH) for one in text]
-    places = placing.places(calls)
-    if len(texts) != len(places):
-        raise MetranaValidationError(f"text has shape [{len(texts)}], but env_id has shape [{len(places)}]")
-    calls.add([(Texts, text_weight(one), Text(*place, one)) for place, one in zip(places, texts, strict=True)])
+
+    def add(resolved: list[MediaPlace]) -> None:
+        calls.add([(Texts, text_weight(one), Text(*place, one)) for place, one in zip(resolved, texts, strict=True)])
+
+    places.resolve(calls, add)
+
+
+class _VideoPlace:
+    """Brings a video and its place together, whichever is known first."""
+
+    def __init__(self, calls: Calls, placing: Placing) -> None:
+        places = _Places(calls, placing)
+        if not places.is_single:
+            raise refuse("env_id", "one id", placing.env_id)
+        self.name = places.identity.metric
+        self._place: MediaPlace | None = None
+        self._video: Video | Encoder | None = None
+        self._least_rl_step = 0
+        places.resolve(calls, partial(self._set_place, calls))
+
+    def add(self, calls: Calls, video: Video | Encoder, least_rl_step: int = 0) -> None:
+        self._video, self._least_rl_step = video, least_rl_step
+        self._store_if_complete(calls)
+
+    def _set_place(self, calls: Calls, places: list[MediaPlace]) -> None:
+        (self._place,) = places
+        self._store_if_complete(calls)
+
+    def _store_if_complete(self, calls: Calls) -> None:
+        if (place := self._place) is not None and (video := self._video) is not None:
+            self._video = None
+            size = len(video.data) if isinstance(video, Video) else video.waiting_bytes + _ENCODER_BYTES
+            place = place._replace(rl_step=max(place.rl_step, self._least_rl_step))
+            calls.add([(Videos, 1 + size // WEIGHT_BYTES, place, video)])
 
 
 class VideoWriter:
     """A video that is being recorded, from `Run.open_video`. It is a context manager, which closes it."""
 
-    def __init__(self, log: Callable[..., None], placing: Placing, fps: Any) -> None:
+    def __init__(self, log: Callable[..., None], placing: Placing, fps: float) -> None:
         """`log` runs a function under the run's lock, or does nothing if the run is disabled."""
         self._log, self._placing, self._fps = log, placing, fps
-        self._place: MediaPlace | None = None
+        self._place: _VideoPlace | None = None
         self._encoder: Encoder | None = None
         log(self._open)
 
-    def add(self, frame: Any) -> None:
+    def add(self, frame: Values) -> None:
         """Add a frame. It is copied, and encoded on another thread.
 
         Args:
@@ -134,7 +178,7 @@ class VideoWriter:
         if self._encoder is not None:
             self._encoder.add(as_numbers("a frame", frame))
         elif self._place is not None:
-            raise MetranaValidationError(f"the video {self._place.metric!r} is closed")
+            raise MetranaValidationError(f"the video {self._place.name!r} is closed")
 
     def close(self) -> None:
         """End the video, without waiting for it. One that has no frames is not stored. Closing twice is harmless.
@@ -160,7 +204,7 @@ class VideoWriter:
         writers = calls.memory(_OpenVideos)
         if len(writers) >= MAX_OPEN_VIDEOS:
             raise MetranaValidationError(f"{MAX_OPEN_VIDEOS} videos are open, which is the limit. Close some first.")
-        self._place, self._encoder = _one_place(calls, self._placing), Encoder(self._fps)
+        self._place, self._encoder = _VideoPlace(calls, self._placing), Encoder(self._fps)
         writers.append(self)
 
     def _hand_over(self, calls: Calls) -> None:
@@ -169,9 +213,8 @@ class VideoWriter:
             writers.remove(self)
         if encoder is not None and self._place is not None and encoder.frames:
             encoder.finish()
-            if self._placing.rl_step is None:  # it shows all that happened until now
-                self._place = self._place._replace(rl_step=max(self._place.rl_step, calls.highest_rl_step or 0))
-            _add_video(calls, self._place, encoder)
+            # With no RL step given, a rewind must go by the latest, since the video shows all that happened until now.
+            self._place.add(calls, encoder, calls.highest_rl_step or 0 if self._placing.rl_step is None else 0)
 
 
 class _OpenVideos(list[VideoWriter]):
@@ -180,10 +223,10 @@ class _OpenVideos(list[VideoWriter]):
             writer._hand_over(calls)
 
 
-def log_video(log: Callable[..., None], video: Any, placing: Placing, fps: Any) -> None:
+def log_video(log: Callable[..., None], video: Any, placing: Placing, fps: float) -> None:
     """`log` runs a function under the run's lock, which is not held while the frames are taken."""
-    places: list[MediaPlace] = []
-    log(lambda calls: places.append(_one_place(calls, placing)))
+    places: list[_VideoPlace] = []
+    log(lambda calls: places.append(_VideoPlace(calls, placing)))
     if not places:  # the run is disabled
         return
     if isinstance(video, str | os.PathLike):
@@ -192,7 +235,7 @@ def log_video(log: Callable[..., None], video: Any, placing: Placing, fps: Any) 
         check_video_size(len(video.data))
     else:
         video = encode(_frames(video), fps)
-    log(_add_video, places[0], video)
+    log(places[0].add, video)
 
 
 def _frames(video: Any) -> Iterator[np.ndarray]:
@@ -204,14 +247,3 @@ def _frames(video: Any) -> Iterator[np.ndarray]:
             f"video has shape {shape}, but must be [frames, height, width, 3]. For a frame at a time, use open_video."
         )
     return (as_numbers("a frame", frame) for frame in video)
-
-
-def _one_place(calls: Calls, placing: Placing) -> MediaPlace:
-    if not placing.is_single:
-        raise refuse("env_id", "one id", placing.env_id)
-    return placing.places(calls)[0]
-
-
-def _add_video(calls: Calls, place: MediaPlace, video: Video | Encoder) -> None:
-    size = len(video.data) if isinstance(video, Video) else video.waiting_bytes + _ENCODER_BYTES
-    calls.add([(Videos, 1 + size // WEIGHT_BYTES, place, video)])

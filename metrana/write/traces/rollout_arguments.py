@@ -1,6 +1,6 @@
 """Checks of `log_rollout`'s arguments. They come out as NumPy arrays with time as the first axis."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -8,10 +8,19 @@ from typing import Any
 import numpy as np
 
 from metrana.model.errors import MetranaValidationError
-from metrana.model.limits import MAX_ATTRIBUTE_NESTING
-from metrana.model.series import EVALUATION_LABEL, Scale
+from metrana.model.series import EVALUATION_LABEL
 from metrana.model.tracker import NEXT_STEP, SAME_STEP, autoreset_mode
-from metrana.write.calls.validation import as_position, check_environments, check_name, refuse, series_identity
+from metrana.write.calls.arrays import check_size
+from metrana.write.calls.validation import (
+    CheckedLabels,
+    as_numbers,
+    as_position,
+    check_environment_ids,
+    check_labels,
+    check_name,
+    mapping_leaves,
+    refuse,
+)
 from metrana.write.traces.blocks import checked_layout
 
 Arrays = dict[str, np.ndarray]
@@ -26,7 +35,7 @@ class Rollout:
     autoreset: str
     after_reset: bool
     evaluation: bool
-    labels: tuple[tuple[str, str], ...]  # without that of evaluation
+    labels: CheckedLabels  # without that of evaluation
     terminated: np.ndarray
     truncated: np.ndarray
     valid: np.ndarray | None
@@ -35,112 +44,104 @@ class Rollout:
     traces: Arrays
     finals: Arrays
     attributes: Arrays
+    has_terms: bool  # even if none is named in this call
+    has_truncated: bool  # given beside `terminated`
+    step_every: int
+    reductions: Mapping[str, str]
 
     def copy(self) -> "Rollout":
         def copied(value: Any) -> Any:
             if isinstance(value, dict):
-                return {name: array.copy() for name, array in value.items()}
+                return {name: copied(array) for name, array in value.items()}
             return value.copy() if isinstance(value, np.ndarray) else value
 
         return replace(self, **{name: copied(value) for name, value in vars(self).items()})
 
 
 def checked_rollout(
-    rewards: Any,
-    terminated: Any,
-    truncated: Any,
+    rewards: object,
+    terminated: object,
+    truncated: object,
     *,
-    rl_step: Any,
-    time_axis: Any,
-    env_id: Any,
-    autoreset: Any,
-    valid: Any,
-    series: Any,
-    terms: Any,
-    traces: Any,
-    finals: Any,
-    attributes: Any,
-    evaluation: Any,
-    labels: Any,
-    after_reset: Any,
+    rl_step: object,
+    time_axis: int | None,
+    env_id: object,
+    autoreset: object,
+    valid: object,
+    series: object,
+    terms: object,
+    traces: object,
+    finals: object,
+    attributes: object,
+    evaluation: object,
+    labels: object,
+    after_reset: object,
+    done: object = None,
+    step_every: int = 1,
+    reductions: Mapping[str, str] | None = None,
 ) -> Rollout:
-    rewards = as_numbers("rewards", rewards)
-    shape = _Shape(rewards.shape, time_axis)
-    own_labels = dict(series_identity("reward", Scale.ENVIRONMENT_STEP, labels, evaluation).labels)
-    evaluation = own_labels.pop(EVALUATION_LABEL, None) is not None
-    terminated = shape.flags("terminated", terminated)
+    """Takes the arguments of `Run.log_rollout`, and two for adapters, which have checked them.
+
+    Args:
+        step_every: Store the steps and traces of the episodes where `(episode + column) % step_every == 0`.
+        reductions: For some of `series`, how to reduce an episode's values to a result of the same name.
+    """
+    reward_array = as_numbers("rewards", rewards)
+    shape = _Shape(reward_array.shape, time_axis)
+    own_labels = dict(check_labels(labels, evaluation))
+    is_evaluation = own_labels.pop(EVALUATION_LABEL, None) is not None
+    ends, cut_short = _end_flags(shape, terminated, truncated, done)
     rollout = Rollout(
-        env_ids=shape.environments(env_id, "eval" if evaluation else "env"),
+        env_ids=shape.environments(env_id, "eval" if is_evaluation else "env"),
         rl_step=as_position("rl_step", rl_step),
         # A loop that resets by hand leaves no row for the reset.
         autoreset=NEXT_STEP if autoreset_mode(autoreset) == NEXT_STEP else SAME_STEP,
         after_reset=bool(after_reset),
-        evaluation=evaluation,
+        evaluation=is_evaluation,
         labels=tuple(own_labels.items()),
-        terminated=terminated,
-        truncated=np.zeros_like(terminated) if truncated is None else shape.flags("truncated", truncated),
+        terminated=ends,
+        truncated=cut_short,
         valid=None if valid is None else shape.flags("valid", valid),
-        series={name: shape.reals(*given) for name, *given in _entries("series", series)},
-        terms={f"terms/{name}": shape.reals(*given) for name, *given in _entries("terms", terms)},
-        traces={name: shape.trace(*given) for name, *given in _entries("traces", traces)},
-        finals={name: shape.trace(*given) for name, *given in _entries("finals", finals)},
-        attributes={name: shape.attribute(*given) for name, *given in _entries("attributes", attributes)},
+        series={name: shape.reals(at, one) for name, at, one in _entries("series", series)},
+        terms={f"terms/{name}": shape.reals(at, one) for name, at, one in _entries("terms", terms)},
+        traces={name: shape.trace(at, one) for name, at, one in _entries("traces", traces)},
+        finals={name: shape.trace(at, one) for name, at, one in _entries("finals", finals)},
+        attributes={name: shape.attribute(at, one) for name, at, one in _entries("attributes", attributes)},
+        has_terms=terms is not None,
+        has_truncated=truncated is not None and done is None,
+        step_every=step_every,
+        reductions=reductions or {},
     )
     if "reward" in rollout.series:
         raise MetranaValidationError("series cannot use the name 'reward', under which rewards are stored")
     if shared := sorted(rollout.traces.keys() & rollout.terms.keys()):
         raise MetranaValidationError(f"traces cannot use the name {shared[0]!r}, under which a term is stored")
-    rollout.series = {"reward": shape.reals("rewards", rewards), **rollout.series}
+    rollout.series = {"reward": shape.reals("rewards", reward_array), **rollout.series}
     for arrays in filter(None, ({**rollout.terms, **rollout.traces}, rollout.finals)):
-        checked_layout(arrays, own_labels, terminated.shape)
+        checked_layout(arrays, own_labels, ends.shape)
     return rollout
 
 
-def as_numbers(argument: str, value: Any) -> np.ndarray:
-    """An array in the value's own type. Floats that NumPy lacks, such as bfloat16, become float32, which is exact."""
-    try:
-        array = _on_host(value)
-        if (array.dtype.kind not in "biufc" and np.can_cast(array.dtype, np.float32)) or array.dtype.str == "<f1":
-            array = array.astype(np.float32)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise MetranaValidationError(f"{argument} must be a rectangular array of numbers: {error}") from error
-    if array.dtype.kind not in "biufc":
-        raise refuse(argument, "a rectangular array of numbers", value)
-    return array
-
-
-def _on_host(value: Any) -> np.ndarray:
-    if hasattr(value, "detach"):  # a torch tensor: on any device, or with a gradient
-        value = value.detach().cpu()
-        in_numpy = not value.is_floating_point() or str(value.dtype) in ("torch.float16", "torch.float64")
-        return np.asarray((value if in_numpy else value.float()).numpy())
-    if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
-        return np.array([_on_host(item) for item in value])
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise ValueError("it has masked entries; use valid for padding")
-    return np.asarray(value)
-
-
-def _entries(argument: str, given: Any) -> list[tuple[str, str, Any]]:
+def _entries(argument: str, given: object) -> list[tuple[str, str, object]]:
     """Each entry's name, how a message calls it, and its value. The names in nested mappings are joined by "/"."""
-    if given is not None and not isinstance(given, Mapping):
+    if given is None:
+        return []
+    if not isinstance(given, Mapping):
         raise refuse(argument, "a mapping of names to arrays", given)
+    leaves = mapping_leaves(argument, given).items()
+    return [(check_name(f"a name in {argument}", name), f"{argument}[{name!r}]", value) for name, value in leaves]
 
-    def walk(mapping: Mapping[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[str, str, Any]]:
-        if len(path) > MAX_ATTRIBUTE_NESTING:
-            raise MetranaValidationError(f"{argument} is nested more than {MAX_ATTRIBUTE_NESTING} deep")
-        for key, value in mapping.items():
-            own = (*path, check_name(f"a name in {argument}", key))
-            if isinstance(value, Mapping):
-                yield from walk(value, own)
-            else:
-                name = check_name(f"a name in {argument}", "/".join(own))
-                yield name, f"{argument}[{name!r}]", value
 
-    entries = list(walk({} if given is None else given, ()))
-    if len({name for name, _, _ in entries}) < len(entries):
-        raise MetranaValidationError(f"{argument} has the same name twice, once in a nested mapping")
-    return entries
+def _end_flags(shape: "_Shape", terminated: object, truncated: object, done: object) -> tuple[np.ndarray, np.ndarray]:
+    if (terminated is None) == (done is None):
+        raise MetranaValidationError(
+            "pass either terminated, which is true only at a real end, or done, which is also true at a time limit"
+        )
+    ends = shape.flags("terminated", terminated) if done is None else shape.flags("done", done)
+    if truncated is None:
+        return ends, np.zeros_like(ends)
+    cut_short = shape.flags("truncated", truncated)
+    return (ends, cut_short) if done is None else (ends & ~cut_short, cut_short)
 
 
 @lru_cache(maxsize=16)
@@ -149,14 +150,15 @@ def _numbered_ids(prefix: str, count: int) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=16)
-def _checked_ids(ids: tuple[Any, ...]) -> tuple[str, ...]:
-    return tuple(check_environments(ids))
+def _checked_names(env_ids: tuple[str, ...]) -> tuple[str, ...]:
+    """A trainer passes the same thousands of ids in every call."""
+    return check_environment_ids(env_ids)[0]
 
 
 class _Shape:
     """The shape of `rewards`, which the other arrays must have too."""
 
-    def __init__(self, shape: tuple[int, ...], time_axis: Any) -> None:
+    def __init__(self, shape: tuple[int, ...], time_axis: int | None) -> None:
         if time_axis is not None and not (
             (type(time_axis) is int or isinstance(time_axis, np.integer)) and time_axis in (0, 1)
         ):
@@ -169,13 +171,11 @@ class _Shape:
         self._shape, self._time_axis = shape, time_axis
         self._count = shape[1] if time_axis == 0 else shape[0]
 
-    def environments(self, env_id: Any, prefix: str) -> tuple[str, ...]:
+    def environments(self, env_id: object, prefix: str) -> tuple[str, ...]:
         if env_id is None:
             return _numbered_ids(prefix, self._count)
-        try:
-            ids = _checked_ids((env_id,) if isinstance(env_id, str) else tuple(env_id))
-        except TypeError:
-            raise refuse("env_id", "a list of strings", env_id) from None
+        is_text = isinstance(env_id, list | tuple) and len(env_id) == self._count and set(map(type, env_id)) == {str}
+        ids = _checked_names(tuple(env_id)) if is_text else check_environment_ids(env_id)[0]  # type: ignore[arg-type]
         if len(ids) != self._count:
             raise MetranaValidationError(
                 f"env_id has shape [{len(ids)}], but rewards has shape {list(self._shape)}, which with "
@@ -183,7 +183,7 @@ class _Shape:
             )
         return ids
 
-    def reals(self, argument: str, value: Any) -> np.ndarray:
+    def reals(self, argument: str, value: object) -> np.ndarray:
         array = as_numbers(argument, value)
         if array.shape != self._shape:
             raise self._misfit(argument, array, "be that of")
@@ -191,21 +191,22 @@ class _Shape:
             raise MetranaValidationError(f"{argument} must hold real numbers, not complex ones")
         return self._by_time(array)
 
-    def flags(self, argument: str, value: Any) -> np.ndarray:
+    def flags(self, argument: str, value: object) -> np.ndarray:
         array = self.reals(argument, value)
         if array.dtype.kind != "b" and not ((array == 0) | (array == 1)).all():
             raise MetranaValidationError(f"{argument} must hold only True and False, or 1 and 0")
         return array.astype(bool, copy=False)
 
-    def trace(self, argument: str, value: Any) -> np.ndarray:
+    def trace(self, argument: str, value: object) -> np.ndarray:
         array = as_numbers(argument, value)
         if array.shape[: len(self._shape)] != self._shape:
             raise self._misfit(argument, array, "begin with that of")
         return self._by_time(array)
 
-    def attribute(self, argument: str, value: Any) -> np.ndarray:
+    def attribute(self, argument: str, value: object) -> np.ndarray:
         """A value for each entry, or in a single row one for each environment."""
         if isinstance(value, list | tuple | str) or value is None:
+            check_size(argument, value)
             array = np.array(value, dtype=object)  # or one text would turn its neighbours' numbers into text
         elif getattr(getattr(value, "dtype", None), "kind", "") in ("U", "O", "T"):
             array = np.asarray(value)

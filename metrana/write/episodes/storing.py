@@ -1,0 +1,80 @@
+"""Turning a numbered block into buffer entries: its series of steps, and its episodes' results."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from metrana.model.arrays import Ints
+from metrana.model.errors import MetranaValidationError
+from metrana.model.series import Scale
+from metrana.write.calls.episode_calls import log_episode_rows
+from metrana.write.calls.state import Calls
+from metrana.write.calls.step_calls import commit_plans, plan_block
+from metrana.write.calls.step_positions import Plan
+from metrana.write.episodes.step_block import Channel, Column, ReportFault, Result, Results, Source, StepBlock, by_mask
+
+_Named = TypeVar("_Named", Channel, Result)
+
+
+def store_series(
+    calls: Calls,
+    source: Source,
+    env_ids: tuple[str, ...],
+    series: Mapping[Channel, Column],
+    positions: tuple[Ints, Ints, int | Ints, Ints | None],
+    kept: np.ndarray,
+    report: ReportFault | None,
+) -> None:
+    """`positions` are the episodes, env steps, RL steps and times. With no `report`, it stores all series or none."""
+    by_environment = [column.T if isinstance(column, np.ndarray) else column for column in positions]
+
+    def plan(valid: np.ndarray, arrays: Mapping[Channel, np.ndarray]) -> list[Plan]:
+        identities = tuple(source.identity(one.name, Scale.ENVIRONMENT_STEP, one.result.labels) for one in arrays)
+        values = [array.T for array in arrays.values()]
+        return plan_block(calls, identities, values, env_ids, *by_environment, valid.T)  # type: ignore[call-arg, arg-type]
+
+    def store(valid: np.ndarray, arrays: Mapping[Channel, np.ndarray]) -> None:
+        commit_plans(calls, plan(valid, arrays))
+
+    groups = [(kept if present is None else kept & present, arrays) for present, arrays in by_mask(series)]
+    if report is None:
+        commit_plans(calls, [one for valid, arrays in groups for one in plan(valid, arrays)])
+        return
+    for valid, arrays in groups:
+        _sparing_the_rest(partial(store, valid), arrays, report)
+
+
+def store_results(
+    calls: Calls, block: StepBlock, columns: Ints, episode: Ints, rl_step: Ints, time: Ints, results: Results
+) -> None:
+    """The arrays have an entry for each episode that ended."""
+
+    def store(known: np.ndarray, arrays: Mapping[Result, np.ndarray]) -> None:
+        chosen = slice(None) if known.all() else known
+        identities = tuple(block.source.identity(name, Scale.EPISODE, labels) for name, labels in arrays)
+        place = columns[chosen], episode[chosen], rl_step[chosen], time[chosen]
+        log_episode_rows(calls, identities, [values[chosen] for values in arrays.values()], block.env_ids, *place)
+
+    for known, arrays in by_mask(results):
+        if known is not None and known.any():
+            _sparing_the_rest(partial(store, known), arrays, block.report)
+
+
+def _sparing_the_rest(
+    store: Callable[[Mapping[_Named, np.ndarray]], None],
+    arrays: Mapping[_Named, np.ndarray],
+    report: ReportFault | None,
+) -> None:
+    """A refused call stores nothing, so its series are tried again one by one."""
+    try:
+        store(arrays)
+    except Exception as error:
+        if report is None:
+            raise
+        if len(arrays) == 1 or not isinstance(error, MetranaValidationError):
+            report(f"series {next(iter(arrays)).name!r}", error)
+            return
+        for named, values in arrays.items():
+            _sparing_the_rest(store, {named: values}, report)
