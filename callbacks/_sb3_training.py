@@ -12,6 +12,7 @@ from metrana.recording import EnvironmentRecorder, LoopClock, Recorder, Recordin
 from metrana.write.control import control_of
 from metrana.write.gathering.events import Ending
 from metrana.write.gathering.stretch import NO_STRETCH
+from metrana.write.traces.blocks import end_open_episodes
 
 from ._sb3_checkpoints import note_rl_step
 from ._sb3_logger import LoggerWatch
@@ -120,7 +121,10 @@ class Training:
             self.stop()
         if not self.run.closed:
             with self.guard.watch("to the run"):
-                control_of(self.run).secure()
+                self._recorder.stop()
+                control = control_of(self.run)
+                control.log(end_open_episodes, [environment.env_id for environment in self._environments], False)
+                control.secure()
 
     def _record_in_full(self, tap: Tap, num_timesteps: int) -> None:
         if tap.stretch is not NO_STRETCH:

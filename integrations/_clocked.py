@@ -7,6 +7,7 @@ from metrana.model.errors import MetranaValidationError
 from metrana.recording import LoopClock, Recorder
 from metrana.recording.options import RecordingOptions, checked_run
 from metrana.write.control import control_of
+from metrana.write.traces.blocks import end_open_episodes
 
 
 class Clocked:
@@ -18,7 +19,7 @@ class Clocked:
 
     def _set_up(self, run: Run, options: RecordingOptions, size: int, steps_per_rl_step: int | None) -> list[str]:
         """Returns the environments' ids."""
-        env_ids = [f"{options.prefix}-{slot}" for slot in range(size)]
+        self._env_ids = env_ids = [f"{options.prefix}-{slot}" for slot in range(size)]
         self._recorder = self._recorder_type(checked_run(run), options)
         self._clock = LoopClock(self._recorder, env_ids, steps_per_rl_step=steps_per_rl_step)
         return env_ids
@@ -37,13 +38,16 @@ class Clocked:
 
     def _stop(self) -> None:
         """Store everything before the environment closes: Isaac Sim then ends the process without running `atexit`."""
-        recorder = self._recorder
-        if self._clock.started:
-            self._hand_over()
-            self._clock.close()
-            recorder.warn_of_unseen_names()
-        with recorder.guard.watch("to the run"):
-            control_of(recorder.run).secure()
+        recorder, control = self._recorder, control_of(self._recorder.run)
+        if not self._clock.started:
+            return
+        self._hand_over()
+        self._clock.close()
+        if not control.closed:
+            with recorder.guard.watch("to the run"):
+                control.log(end_open_episodes, self._env_ids, recorder.options.evaluation)
+                control.secure()
+        recorder.warn_of_unseen_names()
 
     def _report_step_after_end(self) -> None:
         problem = MetranaValidationError("its episode had ended. Call reset() on this wrapper or outside it.")

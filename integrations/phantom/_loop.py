@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from typing_extensions import Unpack
+
 from metrana import Run
 from metrana.model.errors import MetranaValidationError
-from metrana.model.keep import Keep
-from metrana.recording import EnvironmentRecorder, InfoKeys, LoopClock, Names, Recorder, RecordingOptions
+from metrana.model.series import Scale, SeriesIdentity
+from metrana.recording import EnvironmentRecorder, LoopClock, Recorder
 from metrana.recording.attribute_reading import read_attributes
+from metrana.recording.options import RecordingKeywords, RecordingOptions, checked_run
+from metrana.recording.values import snapshot
 from metrana.write.control import control_of
 
 from ._attributes import sampled_types
 from ._calls import after_each_call
-from ._checks import checked_policies, checked_run
-from ._printing import print_stored
 
 _TRAINER_METHODS = ("setup_policy_specs_and_mapping", "tbx_write_scalar", "tbx_write_values")
 
 
-def record(
+def record(  # type: ignore[misc]  # `metrics` is a recording option, and positional here as in Phantom
     env: Any,
     metrics: Mapping[str, Any] | None,
     run: Run,
@@ -34,15 +35,7 @@ def record(
     policies: Mapping[Any, str] | None = None,
     print_metrics: bool | Literal["episodes"] = False,
     steps_per_rl_step: int | None = None,
-    info_keys: InfoKeys = None,
-    env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
-    record: Names = None,
-    terms: Names = None,
-    keep: Keep | str | None = None,
-    step_every: int = 1,
-    strict: bool = False,
-    evaluation: bool = False,
-    env_prefix: str | None = None,
+    **options: Unpack[RecordingKeywords],
 ) -> Recording:
     """Record every `reset()` and `step()` of a multi-agent environment, for the length of a `with` block.
 
@@ -55,15 +48,8 @@ def record(
         policies: Agent ids to the names for their `policy` label.
         print_metrics: Print what is stored: a line for each step and episode, or with `"episodes"` only the latter.
         steps_per_rl_step: Go on to the next RL step after this many calls of `step()`.
-        info_keys: The entries of each agent's `info` to keep: a list, `True`, or a mapping from keys to reductions.
-        env_attributes: A function of the environment and its reset `info`, for attributes beside the supertypes.
-        record: The traces to keep for each agent: "observation", "action", or parts of them.
-        terms: The entries of each agent's `info` that are parts of its reward, or dicts of them.
-        keep: Which episodes keep their traces: "all" or a `metrana.Keep`. By default the run's rule.
-        step_every: Keep the steps of one episode in this many. Episode series are always kept.
-        strict: Raise on a logging fault, instead of warning once.
-        evaluation: Label everything as evaluation, and use the metrics' evaluation reductions.
-        env_prefix: The start of the environments' ids: by default `"env"`, or `"eval"` for evaluation.
+        **options: The other recording options, which `RecordingKeywords` lists. `info_keys` and `terms` are read
+            from each agent's `info`, and `env_attributes` adds to the supertypes.
 
     Returns:
         A context manager, whose `rl_step` you may set.
@@ -91,10 +77,9 @@ def record(
     if print_metrics not in (True, False, "episodes"):
         raise MetranaValidationError(f"print_metrics must be True, False or 'episodes', not {print_metrics!r}.")
     policies = checked_policies(policies)
-    options = RecordingOptions(
-        metrics, info_keys, env_attributes, step_every, strict, evaluation, env_prefix, record, terms, keep
-    )
-    return Recording(env, Recorder(checked_run(run), options), trainer, policies, steps_per_rl_step, print_metrics)
+    given = RecordingOptions.of("record", {**options, "metrics": metrics})
+    recorder = Recorder(checked_run(run), given)
+    return Recording(env, recorder, trainer, policies, steps_per_rl_step, print_metrics)
 
 
 @dataclass
@@ -204,7 +189,7 @@ class Recording:
                 info = result[1] if isinstance(result, tuple) else None
                 reset["reading"] = read_attributes(function, _unwrapped(env), info)
             if recorder.options.record and isinstance(result, tuple):
-                self._instances[id(env)].observations = copy.deepcopy(result[0])
+                self._instances[id(env)].observations = snapshot(result[0])
             reset["attributes"] = sampled_types(_unwrapped(env))
 
     def _on_step(self, env: Any, result: Any, /, actions: Any = None, *_: Any, **__: Any) -> None:
@@ -237,7 +222,7 @@ class Recording:
             episodes.end(truncated and not terminated)
         if self._print_metrics:
             with self._recorder.guard.watch("to the terminal"):
-                print_stored(self._recorder, episodes.env_id, steps=self._print_metrics != "episodes")
+                _print_stored(self._recorder, episodes.env_id, steps=self._print_metrics != "episodes")
         self._clock.tock()
 
     def _running_episode(self, instance: _Instance, env: Any) -> EnvironmentRecorder:
@@ -285,3 +270,26 @@ def _outcome(env: Any, result: Any) -> tuple[Mapping[Any, Any], Any, bool, bool]
     if getattr(env, "strategic_agent_ids", None) == []:  # Phantom says that all of no agents are done, at every step.
         return rewards, infos, False, env.current_step == env.num_steps
     return rewards, infos, bool(terminations["__all__"]), bool(truncations["__all__"])
+
+
+def checked_policies(policies: Any) -> dict[Any, str]:
+    if policies is None:
+        return {}
+    if not isinstance(policies, Mapping) or not all(isinstance(name, str) for name in policies.values()):
+        raise MetranaValidationError(f"policies must map agent ids to policy names, not be {policies!r}.")
+    return dict(policies)
+
+
+def _print_stored(recorder: Recorder, env_id: str, *, steps: bool) -> None:
+    """Print what this environment's latest step has stored: a line for the step if wanted, and one for the episode."""
+    recorder.collect()
+    echo, lines = recorder.backlog.echo or [], dict[str, list[str]]()
+    while echo:
+        episode, env_step, channel, value = echo.pop(0)
+        if env_step is None or steps:
+            name = channel.episode_name if env_step is None else channel.name
+            heading = f"{env_id} episode {episode}{'' if env_step is None else f' step {env_step}'}"
+            key = SeriesIdentity.of(name, Scale.EPISODE, channel.labels or {}).key
+            lines.setdefault(heading, []).append(f"{key}={float(value):g}")
+    for heading, points in lines.items():
+        print(f"{heading}: {'  '.join(points)}")

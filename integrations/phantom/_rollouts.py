@@ -1,23 +1,24 @@
 """Storing the `Rollout` objects of Phantom's `rollout` helper."""
 
+import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from typing_extensions import Unpack
 
 from metrana import Run
 from metrana.model.errors import MetranaValidationError
-from metrana.model.keep import Keep
-from metrana.recording import EnvironmentRecorder, InfoKeys, Names, Recorder, RecordingOptions
+from metrana.recording import EnvironmentRecorder, Recorder
 from metrana.recording.metric_reading import MetricReader
-from metrana.recording.options import whole_number
+from metrana.recording.options import RecordingKeywords, RecordingOptions, checked_run, whole_number
 from metrana.recording.values import entries
 from metrana.write.control import control_of
 
 from ._attributes import rollout_attributes
-from ._checks import checked_policies, checked_run
+from ._loop import checked_policies
 
 _FIELDS = ("rollout_id", "repeat_id", "env_config", "rollout_params", "steps", "metrics")
 
@@ -27,16 +28,8 @@ def export_rollouts(
     run: Run,
     rl_step: int = 0,
     *,
-    metrics: Mapping[str, Any] | None = None,
     policies: Mapping[Any, str] | None = None,
-    info_keys: InfoKeys = None,
-    env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
-    record: Names = None,
-    terms: Names = None,
-    keep: Keep | str | None = None,
-    step_every: int = 1,
-    strict: bool = False,
-    env_prefix: str = "rollout",
+    **options: Unpack[RecordingKeywords],
 ) -> list[str]:
     """Store each rollout as an evaluation environment of one episode, with its parameters as attributes.
 
@@ -44,10 +37,11 @@ def export_rollouts(
         rollouts: What `phantom.utils.rllib.rollout` returns. They are read one at a time.
         run: The run to write to, which stays open.
         rl_step: Where they stand in training: usually the checkpoint's iteration.
-        metrics: The metrics that `rollout` was given. The values come from the rollouts with or without them; these
-            add the `agent` labels and descriptions, and tell a reduced array from a list of steps.
-        env_attributes: A function of the rollout and an empty `info`, for further attributes. The other options are
-            those of `record`.
+        policies: Agent ids to the names for their `policy` label.
+        **options: The recording options, which `RecordingKeywords` lists, except `evaluation`. `env_prefix` is by
+            default "rollout", and `env_attributes` is given the rollout and an empty `info`. `metrics` are those that
+            `rollout` was given. The values come from the rollouts with or without them; they add the `agent` labels
+            and descriptions, and tell a reduced array from a list of steps.
 
     Returns:
         The environments' ids: `rollout-<rollout_id>`, followed by `.2`, `.3` and so on where the run has that one.
@@ -67,11 +61,10 @@ def export_rollouts(
         raise MetranaValidationError(f"rollouts must be an iterable of Phantom rollouts, not {rollouts!r}.")
     rl_step = whole_number("rl_step", rl_step, least=0)
     policies = checked_policies(policies)
-    metrics = RecordingOptions(metrics).metrics or {}
-    options = RecordingOptions(
-        None, info_keys, env_attributes, step_every, strict, True, env_prefix, record, terms, keep
-    )
-    recorder = Recorder(checked_run(run), options, rl_step=rl_step)
+    given = RecordingOptions.of("export_rollouts", options, refused={"evaluation": "Rollouts are always evaluation."})
+    metrics, prefix = given.metrics or {}, given.env_prefix or "rollout"
+    given = dataclasses.replace(given, metrics=None, evaluation=True, env_prefix=prefix)
+    recorder = Recorder(checked_run(run), given, rl_step=rl_step)
     env_ids = []
     for position, rollout in enumerate(rollouts):
         if missing := [field for field in _FIELDS if not hasattr(rollout, field)]:
@@ -109,7 +102,7 @@ def _export(recorder: Recorder, rollout: Any, metrics: Mapping[str, Any], polici
     where: dict[str, Any] = {"rl_step": recorder.rl_step, "episode": 0, "env_id": episode.env_id, "evaluation": True}
     for name, value in rollout.metrics.items():
         with recorder.guard.watch(f"metric {name!r}"):
-            RecordingOptions({name: id})  # Refuses the names of the series above.
+            RecordingOptions(metrics={name: id})  # Refuses the names of the series above.
             metric = metrics.get(name)
             reader = MetricReader(name, metric, evaluation=True)
             if not _is_each_step(value, len(rollout.steps), metric):

@@ -8,29 +8,16 @@ from typing import Any
 
 from metrana import Run
 from metrana.model.errors import MetranaMissingExtraError
-from metrana.model.keep import Keep
-from metrana.recording import Guard, InfoKeys, Names, RecordingOptions
+from metrana.recording import Guard
 from metrana.recording.attribute_reading import SUBJECT, read_attributes
 from metrana.recording.metric_reading import Failed
-from metrana.recording.options import is_metric
+from metrana.recording.options import RecordingKeywords, RecordingOptions, checked_run, is_metric, refuse_unknown
 from metrana.recording.values import as_floats
 
 from ._attributes import sampled_types
-from ._checks import checked_run
 
 
-def train(
-    *args: Any,
-    run: Run,
-    info_keys: InfoKeys = None,
-    env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
-    record: Names = None,
-    terms: Names = None,
-    keep: Keep | str | None = None,
-    step_every: int = 1,
-    strict: bool = False,
-    **kwargs: Any,
-) -> Any:
+def train(*args: Any, run: Run, **kwargs: Any) -> Any:
     """Call `phantom.utils.rllib.train`, record all of its environments and `metrics`, and return its algorithm.
 
     Phantom's own metric logger and any `callbacks` in `rllib_config` run as well.
@@ -38,7 +25,8 @@ def train(
     Args:
         *args: Phantom's.
         run: The run to write to, which stays open.
-        **kwargs: Phantom's. The other named options are those of `record`.
+        **kwargs: Phantom's, and the recording options, which `RecordingKeywords` lists, except `evaluation` and
+            `env_prefix`. `metrics` serves both.
 
     Returns:
         The trained algorithm.
@@ -58,10 +46,13 @@ def train(
         ) from error
     from ray.rllib.algorithms.callbacks import make_multi_callbacks
 
-    arguments = inspect.signature(phantom_train).bind(*args, **kwargs).arguments
-    options = RecordingOptions(
-        arguments.get("metrics"), info_keys, env_attributes, step_every, strict, record=record, terms=terms, keep=keep
-    )
+    from metrana.rllib.settings import REFUSED_OPTIONS
+
+    signature, names = inspect.signature(phantom_train), RecordingKeywords.__annotations__.keys() - {"metrics"}
+    refuse_unknown("train", kwargs, [*signature.parameters, *names], REFUSED_OPTIONS)
+    keywords = {name: kwargs.pop(name) for name in names & kwargs.keys()}
+    arguments = signature.bind(*args, **kwargs).arguments
+    options = RecordingOptions(metrics=arguments.get("metrics"), **keywords)
     ours = recording_callbacks(checked_run(run), options)
     config = dict(arguments.get("rllib_config") or {})
     users = [config["callbacks"]] if config.get("callbacks") else []
@@ -73,18 +64,11 @@ def train(
 def recording_callbacks(run: Run, options: RecordingOptions) -> Any:
     """RLlib's callbacks class for environments that have supertypes."""
     from metrana.rllib.callback import MetranaCallback
+    from metrana.rllib.settings import REFUSED_OPTIONS
 
-    return MetranaCallback.configure(
-        run=run,
-        metrics=options.metrics,
-        info_keys=options.info_keys,
-        env_attributes=_WithSupertypes(options.env_attributes, options.strict),
-        record=options.record,
-        terms=options.terms,
-        keep=options.keep,
-        step_every=options.step_every,
-        strict=options.strict,
-    )
+    keywords = {name: value for name, value in vars(options).items() if name not in REFUSED_OPTIONS}
+    keywords["env_attributes"] = _WithSupertypes(options.env_attributes, options.strict)
+    return MetranaCallback.configure(run=run, **keywords)
 
 
 def _phantom_logger(metrics: Mapping[str, Any]) -> Any:
@@ -110,7 +94,10 @@ def _phantom_logger(metrics: Mapping[str, Any]) -> Any:
 
 
 class _WithSupertypes:
-    """The sampled supertypes beside the user's attributes, whose failure does not cost the former."""
+    """The sampled supertypes beside the user's attributes, whose failure does not cost the former.
+
+    Checkpoints pickle this class by its path.
+    """
 
     def __init__(self, function: Callable[[Any, Any], Any] | None, strict: bool) -> None:
         self._function = function
@@ -125,7 +112,10 @@ class _WithSupertypes:
 
 
 class _Harmless:
-    """A metric for Phantom's logger, where a fault would stop training. Our callback meets it too, and reports it."""
+    """A metric for Phantom's logger, where a fault would stop training. Our callback meets it too, and reports it.
+
+    Checkpoints pickle this class by its path.
+    """
 
     def __init__(self, metric: Any) -> None:
         self.fsm_stages = getattr(metric, "fsm_stages", None)

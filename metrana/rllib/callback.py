@@ -2,8 +2,10 @@
 
 import copyreg
 import pkgutil
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
+from metrana import Run
 from metrana.model.extras import needs_extra
 
 with needs_extra("rllib"):
@@ -16,13 +18,10 @@ with needs_extra("rllib"):
 
 from metrana.recording import RecordingOptions
 from metrana.rllib.driver import AlgorithmLog
+from metrana.rllib.patching import check_support
 from metrana.rllib.runner import ATTRIBUTE, RunnerLog
 from metrana.rllib.settings import Settings
-from metrana.rllib.support import check_support
 from metrana.rllib.taps import VectorTap
-
-if TYPE_CHECKING:
-    from metrana import Run
 
 
 class _CallbackClass(type(RLlibCallback)):  # type: ignore[misc]
@@ -46,13 +45,13 @@ class MetranaCallback(RLlibCallback, metaclass=_CallbackClass):
     _runner_log: RunnerLog | None = None
 
     @classmethod
-    def configure(cls, *, run: "Run | None" = None, **arguments: Any) -> type["MetranaCallback"]:
+    def configure(cls, *, run: Run | None = None, **arguments: Any) -> type["MetranaCallback"]:
         """A callback class with options, for `config.callbacks(...)`.
 
         Args:
             run: An open run to write to, which you close yourself. Otherwise the callback opens one.
-            **arguments: `metrics`, `info_keys`, `env_attributes`, `record`, `terms`, `keep`, `step_every` and
-                `strict`, and the arguments of `metrana.init`, such as `run_name` and `store`.
+            **arguments: The recording options, which `RecordingKeywords` lists, except `evaluation` and `env_prefix`.
+                If no `run` is given, also those of `metrana.init`, such as `run_name` and `store`.
 
         Returns:
             A subclass of this class.
@@ -110,7 +109,7 @@ class MetranaCallback(RLlibCallback, metaclass=_CallbackClass):
             self._runner_log = RunnerLog(runner.worker_index or 0, self._options)
             setattr(runner, ATTRIBUTE, self._runner_log)
 
-    def _tell(self, event: Any, *arguments: Any) -> None:
+    def _tell(self, event: Callable[..., None], *arguments: Any) -> None:
         if self._runner_log is not None:
             try:
                 event(self._runner_log, *arguments)
@@ -124,7 +123,7 @@ def _with_settings(base: type[MetranaCallback], settings: Settings) -> type[Metr
 
 
 def _pickle_with_settings(cls: type[MetranaCallback]) -> Any:
-    """Settle the default store as the bare class leaves the user's script, or each trial would have its own."""
+    """Resolve the default store as the class leaves the user's script, or each trial would use another."""
     return _import_with_settings, (cls.__module__, cls.__qualname__, cls._settings or Settings.of(None, {}))
 
 

@@ -3,28 +3,30 @@
 import atexit
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from metrana.model.errors import MetranaStoreError, MetranaValidationError
-from metrana.recording import Guard, Recorder
+from metrana.model.rllib_results import without_placeholders
+from metrana.recording import Guard, Recorder, flatten_results
 from metrana.recording.guard import RecordingError
 from metrana.rllib.groups import RunnerGroup, collect, samples_ahead
 from metrana.rllib.link import OpenRun, RunLink
 from metrana.rllib.patching import watch, wrap
-from metrana.rllib.results import result_numbers, total_env_steps
-from metrana.rllib.resuming import RunRequest, checkpoint_entry
-from metrana.rllib.runner import Briefing, Report, brief_runner, settle_runner
+from metrana.rllib.resuming import RunRequest, Trial, checkpoint_entry
+from metrana.rllib.runner import Briefing, RunnerFaults, brief_runner, commit_runner
 from metrana.rllib.settings import Settings
-from metrana.rllib.trials import Trial
 from metrana.write.control import control_of
 from metrana.write.lifecycle.shutdown import status_after
 
 _ATTRIBUTE = "_metrana_log"  # of the algorithm
 _STATE_KEY = "metrana"  # in its checkpoints
+# How long to wait for the runners' commits. Less would return with steps unstored; more lets a stuck runner hold us up.
 _ITERATION_WAIT_SECS = 30.0
 _FINAL_WAIT_SECS = 120.0
+# The current stack's count of all training steps, and that of Ray before 2.10.
+_TOTALS = ("num_env_steps_sampled_lifetime", "num_env_steps_sampled")
 
 _live: "weakref.WeakSet[AlgorithmLog]" = weakref.WeakSet()
 
@@ -84,7 +86,7 @@ class AlgorithmLog:
             results = results.get("evaluation", results)  # Ray 2.7 nests them
             numbers = result_numbers({"evaluation": results}, evaluated=True)
             self._recorder.log_results(numbers, self._rl_step)
-            self._settle()
+            self._commit_all()
 
     def finish(self) -> None:
         """Take the run from the runners, once they have committed, and close it."""
@@ -123,7 +125,7 @@ class AlgorithmLog:
                     self._recorder.log_results(numbers, self._rl_step)
                     if (total := total_env_steps(numbers)) is not None:
                         self._recorder.log_total_env_steps(total, self._rl_step)
-                self._settle()
+                self._commit_all()
 
     def _cleanup(self, cleanup: Callable[[], None]) -> None:
         try:
@@ -161,7 +163,7 @@ class AlgorithmLog:
                 request = RunRequest(settings.run, settings.init_arguments, iteration, self._loaded, trial)
                 self._open = OpenRun(request, settings.home_node)
             except MetranaStoreError as error:
-                if not iteration:  # a mistake in the set-up, and no training to spare yet
+                if not iteration:  # a mistake in the set-up, and raising costs no training yet
                     raise
                 if settings.lacks_password and "password" in str(error):
                     raise MetranaStoreError(
@@ -172,7 +174,7 @@ class AlgorithmLog:
                 return
             self._start_recording(self._open)
             _live.add(self)
-            # Anew, since handlers run last to first and Ray's must not end the runners before this one.
+            # Exit handlers run last to first. Registering again puts this one before Ray's, which ends the runners.
             atexit.unregister(_recall_all_runners)
             atexit.register(_recall_all_runners)
         elif self._loaded is not None and iteration < self._rl_step:
@@ -187,8 +189,8 @@ class AlgorithmLog:
         self._recorder = Recorder(opened.run, self._settings.options, guard=self._guard)
         with self._guard.watch("the config"):
             opened.run.log_config(self._algorithm.config.to_dict())
-            if own_config := self._settings.init_arguments.get("config"):
-                opened.run.log_config(own_config)
+            if users_config := self._settings.init_arguments.get("config"):
+                opened.run.log_config(users_config)
 
     def _evaluators(self) -> RunnerGroup | None:
         return next(iter(self._groups()), None)
@@ -215,27 +217,27 @@ class AlgorithmLog:
             for group in self._groups():
                 recall(group.local)
                 group.send(recall)
-        self._settle(final=True)
+        self._commit_all(final=True)
 
-    def _settle(self, *, final: bool = False) -> None:
+    def _commit_all(self, *, final: bool = False) -> None:
         """Have everything committed, and show the runners' faults. Only at the end does this wait behind sampling."""
-        reports: list[Report] = []
+        all_faults: list[RunnerFaults] = []
         with self._guard.watch("the runners' steps"):
             groups = self._groups()
-            reports, self._replies = collect(self._replies, 0)
+            all_faults, self._replies = collect(self._replies, 0)
             busy = bool(self._replies) or samples_ahead(self._algorithm)  # a stuck runner is waited for only once
             for group in groups:
-                self._replies += group.send(settle_runner)
-            reports += [settle_runner(group.local) for group in groups]
+                self._replies += group.send(commit_runner)
+            all_faults += [commit_runner(group.local) for group in groups]
             if self._open is not None:
                 control_of(self._open.run).secure()
             wait_secs = _FINAL_WAIT_SECS if final else 0 if busy else _ITERATION_WAIT_SECS
             arrived, self._replies = collect(self._replies, wait_secs)
-            reports += arrived
-        for report in reports:
-            for cause, message in report.warnings.items():
+            all_faults += arrived
+        for faults in all_faults:
+            for cause, message in faults.warnings.items():
                 self._guard.warn(cause, message)
-        if error := next((report.error for report in reports if report.error), None):
+        if error := next((faults.error for faults in all_faults if faults.error), None):
             self._note_failure(RecordingError(error))
             raise RecordingError(error)
 
@@ -247,6 +249,16 @@ class AlgorithmLog:
 
 
 def _recall_all_runners() -> None:
-    """The runs then close as any run does at exit."""
+    """At exit, have the runners commit. The runs then close as any run does."""
     for log in list(_live):
         log._recall_runners()
+
+
+def result_numbers(result: Mapping[str, Any], *, evaluated: bool) -> dict[str, float]:
+    """The numbers in a result, without its config. RLlib repeats an old evaluation in iterations that had none."""
+    left_out = ("config",) if evaluated else ("config", "evaluation")
+    return without_placeholders(flatten_results({key: value for key, value in result.items() if key not in left_out}))
+
+
+def total_env_steps(numbers: Mapping[str, float]) -> int | None:
+    return next((int(numbers[name]) for name in _TOTALS if name in numbers), None)

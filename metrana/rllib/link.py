@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import metrana
-from metrana.rllib.nodes import has_other_nodes, home_node, this_node
-from metrana.rllib.relay import call, relayed, start_relay
+from metrana.rllib.relay import call, has_other_nodes, home_node, relayed, start_relay, this_node
 from metrana.rllib.resuming import RunRequest
 from metrana.store.location import StoreLocation
 from metrana.write.control import control_of
@@ -57,13 +56,13 @@ class OpenRun:
         self._home = home_node(remembered_home)
         self._relay: Any = None
         self._starting_relay = threading.Lock()  # parallel evaluation briefs from two threads
-        self._away = self._is_sqlite and self._home != this_node()
-        if self._away:
+        self._through_relay = self._is_sqlite and self._home != this_node()
+        if self._through_relay:
             self._take(call(self._start_relay().open, request))
-            self._ours = request.run is None or control_of(self.run).uid != control_of(request.run).uid
+            self._closes_run = request.run is None or control_of(self.run).uid != control_of(request.run).uid
         else:
             self._take(request.open())
-            self._ours = self.run is not request.run
+            self._closes_run = self.run is not request.run
 
     def link(self, *, for_remote_runners: bool) -> RunLink:
         if self._relay is None and for_remote_runners and self._is_sqlite and has_other_nodes():
@@ -71,7 +70,7 @@ class OpenRun:
         return RunLink(self._token, self._handle, self._home, self._relay, self.run)
 
     def rewind(self, rl_step: int) -> None:
-        if self._away:
+        if self._through_relay:
             self.run.close()
             self._take(call(self._relay.rewind, self._handle, rl_step))
         else:
@@ -80,14 +79,14 @@ class OpenRun:
 
     def set_status(self, status: str) -> None:
         """For a script that ends without closing the run."""
-        if self._ours:
+        if self._closes_run:
             control_of(self.run).set_status(status)
 
     def close(self, status: str) -> None:
         """A run that the user opened stays open."""
-        if self._ours or self._away:
+        if self._closes_run or self._through_relay:
             self.run.close(status)
-        if self._ours and self._away:
+        if self._closes_run and self._through_relay:
             call(self._relay.close, self._handle, status)
 
     @property

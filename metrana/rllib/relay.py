@@ -1,4 +1,4 @@
-"""The actor through which other nodes write to a SQLite file on the node of the user's script."""
+"""Ray's nodes, and the actor through which the others write to a SQLite file on the node of the user's script."""
 
 import pickle
 from typing import Any
@@ -13,7 +13,7 @@ from metrana.store.location import StoreLocation
 from metrana.write.control import control_of
 from metrana.write.sending.relay import RelayServer
 
-_TIMEOUT_SECS = 180.0  # the actor's start included; a batch that times out is spooled and sent again
+_TIMEOUT_SECS = 180.0  # long enough for the actor to start; a batch that times out is spooled and sent again
 
 
 class Relay:
@@ -21,7 +21,7 @@ class Relay:
 
     def __init__(self, store: StoreLocation) -> None:
         self._server = RelayServer(store)
-        self._run: Any = None
+        self._run: metrana.Run | None = None
 
     def serve(self, request: bytes) -> bytes:
         return self._server.serve(request)
@@ -36,7 +36,9 @@ class Relay:
         return pickle.dumps(self._run)
 
     def close(self, handle: bytes, status: str) -> None:
-        if self._run is None:  # this actor was restarted, and a mere handle has no say in the status
+        if (
+            self._run is None
+        ):  # this actor was restarted, and an unpickled run cannot set the status until it is reopened
             self._run = pickle.loads(handle)
             control_of(self._run).reopen()
         self._run.close(status)
@@ -63,3 +65,20 @@ def relayed(handle: bytes, relay: Any) -> metrana.Run:
     run: metrana.Run = pickle.loads(handle)
     control_of(run).relay_through(lambda request: call(relay.serve, request))
     return run
+
+
+def this_node() -> str | None:
+    """None while Ray is not running: asking would start it."""
+    return ray.get_runtime_context().get_node_id() if ray.is_initialized() else None
+
+
+def home_node(remembered: str | None) -> str | None:
+    """The node of the user's script. If the `remembered` one is of another cluster, it is this node."""
+    here = this_node()
+    if here is None or remembered in (None, here):
+        return here or remembered
+    return remembered if any(node["NodeID"] == remembered for node in ray.nodes()) else here
+
+
+def has_other_nodes() -> bool:
+    return ray.is_initialized() and sum(node["Alive"] for node in ray.nodes()) > 1

@@ -2,15 +2,15 @@
 
 import math
 import time
-from collections.abc import Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from metrana.recording import Guard, Recorder, RecordingOptions
+from metrana import Run
+from metrana.recording import EnvironmentRecorder, Guard, Recorder, RecordingOptions
 from metrana.recording.guard import RecordingError
 from metrana.rllib.link import RunLink
-from metrana.rllib.slots import SlotLog
-from metrana.rllib.taps import BaseEnvTap, Tap
+from metrana.rllib.taps import BaseEnvTap, Step, Tap
 from metrana.write.control import control_of
 
 ATTRIBUTE = "_metrana_log"  # of the runner
@@ -21,7 +21,7 @@ _LEAST_SECS_BETWEEN_COMMITS = 0.5
 
 @dataclass(frozen=True)
 class Briefing:
-    """What a runner cannot know by itself. With no `link`, it records nothing."""
+    """What the driver tells a runner: where to record, and at which RL step. With no `link`, it records nothing."""
 
     link: RunLink | None
     rl_step: int = 0
@@ -29,23 +29,61 @@ class Briefing:
 
 
 @dataclass
-class Report:
+class RunnerFaults:
     """A runner's faults, for the driver to show. There, many runners' same fault is one warning."""
 
     warnings: dict[str, str] = field(default_factory=dict)
     error: str | None = None
 
 
-class _ReportingGuard(Guard):
+class _CollectingGuard(Guard):
     def __init__(self, strict: bool) -> None:
         super().__init__(strict)
-        self.unsent = Report()
+        self.unsent = RunnerFaults()
 
-    def warn(self, cause: Hashable, message: str) -> None:
+    def warn(self, cause: object, message: str) -> None:
         self.unsent.warnings.setdefault(repr(cause), message)
 
 
-class _Role(dict[int, SlotLog]):
+class SlotLog:
+    """Hands the steps of one of a runner's environments to its recorder.
+
+    Attributes:
+        next_step: The `env_step` that would continue the open episode; None if there is none.
+    """
+
+    def __init__(self, recorder: Recorder, env_id: str, slot: int) -> None:
+        self.next_step: int | None = None
+        self._recorder = EnvironmentRecorder(recorder, env_id)
+        self._slot = slot
+        self._cut_short = False
+        self._policies: Callable[[Any], Any] | None = None
+
+    def begin(self, env: Any, info: Any, env_step: int) -> None:
+        """If `env_step` is not 0, as after a rewind, the rest of the episode is stored and it gets no return."""
+        self.next_step = env_step
+        self._recorder.reset(env, info, from_step=env_step)
+
+    def add(self, tap: Tap, env: Any, step: Step) -> None:
+        env_step, reward, info, self._cut_short, self._policies = step
+        self.next_step = env_step + 1
+        for agent, observation, action in tap.traces.acted.pop(self._slot, ()) if tap.traces else ():
+            self._recorder.observe(observation, agent, self._policies)
+            self._recorder.act(action, agent, self._policies)
+        if self._policies is None:
+            self._recorder.step(env, reward, info)
+        else:
+            self._recorder.step_agents(env, reward, info, self._policies)
+
+    def end(self, tap: Tap, *, failed: bool) -> None:
+        was_open, self.next_step = self.next_step is not None, None
+        if was_open and not failed:
+            for agent, observation in tap.traces.pending.get(self._slot, {}).items() if tap.traces else ():
+                self._recorder.observe(observation, agent, self._policies)
+            self._recorder.end(self._cut_short)
+
+
+class _Slots(dict[int, SlotLog]):
     """A runner's environments by slot, as training ones or as evaluation ones. A local runner may serve as both."""
 
     def __init__(self, recorder: Recorder, runner_index: int) -> None:
@@ -53,8 +91,8 @@ class _Role(dict[int, SlotLog]):
         self._name = f"{'eval' if recorder.options.evaluation else 'worker'}-{runner_index}"
 
     def __missing__(self, slot: int) -> SlotLog:
-        for own in range(len(self), slot + 1):  # in order, since `step_every` goes by the recorder's slots
-            self[own] = SlotLog(self.recorder, f"{self._name}/env-{own}", own)
+        for index in range(len(self), slot + 1):  # in order, since `step_every` goes by the recorder's slots
+            self[index] = SlotLog(self.recorder, f"{self._name}/env-{index}", index)
         return self[slot]
 
 
@@ -66,12 +104,12 @@ class RunnerLog:
         self.traced = bool(options.record)
         self._runner_index = runner_index
         self._options = options
-        self._guard = _ReportingGuard(options.strict)
+        self._guard = _CollectingGuard(options.strict)
         self._briefed = False
         self._link: RunLink | None = None
-        self._run: Any = None
-        self._roles: dict[bool, _Role] = {}
-        self._role: _Role | None = None
+        self._run: Run | None = None
+        self._slots_by_evaluation: dict[bool, _Slots] = {}
+        self._slots: _Slots | None = None
         self._reset_infos: dict[int, Any] = {}
         self._committed_at = -math.inf
 
@@ -83,32 +121,32 @@ class RunnerLog:
             return
         if self._run is None:
             self._run, self._link = briefing.link.open(), briefing.link
-        if briefing.evaluation not in self._roles:
+        if briefing.evaluation not in self._slots_by_evaluation:
             options = replace(self._options, evaluation=briefing.evaluation)
             recorder = Recorder(self._run, options, guard=self._guard)
-            self._roles[briefing.evaluation] = _Role(recorder, self._runner_index)
-        role = self._roles[briefing.evaluation]
-        role.recorder.rl_step = briefing.rl_step
-        if role is not self._role:
-            self._role = role
-            for log in role.values():
+            self._slots_by_evaluation[briefing.evaluation] = _Slots(recorder, self._runner_index)
+        slots = self._slots_by_evaluation[briefing.evaluation]
+        slots.recorder.rl_step = briefing.rl_step
+        if slots is not self._slots:
+            self._slots = slots
+            for log in slots.values():
                 log.next_step = None
 
     def start_episode(self, slot: int, episode: Any) -> None:
         if self.tap is None:
             return
         self._reset_infos[slot] = self.tap.reset_info(slot, episode)
-        if self._role is not None:
-            self._role[slot].begin(self.tap.environment(slot), self._reset_infos[slot], env_step=0)
+        if self._slots is not None:
+            self._slots[slot].begin(self.tap.environment(slot), self._reset_infos[slot], env_step=0)
 
     def take_step(self, slot: int, episode: Any) -> None:
-        """It catches its own faults, to save a call at every step."""
+        """Unlike the other events it catches its faults itself, which saves a call at every step."""
         try:
             if (tap := self.tap) is None:
                 return
             step = tap.step(slot, episode)
-            if self._role is not None:
-                log = self._role[slot]
+            if self._slots is not None:
+                log = self._slots[slot]
                 if log.next_step != step[0]:
                     log.begin(tap.environment(slot), self._reset_infos.get(slot), step[0])
                 log.add(tap, tap.environment(slot) if self._options.metrics else None, step)
@@ -118,8 +156,8 @@ class RunnerLog:
     def end_episode(self, slot: int, episode: Any) -> None:
         if self.tap is not None:
             self.tap.forget(slot)
-            if self._role is not None:  # the old stack passes an error in the episode's place
-                self._role[slot].end(self.tap, failed=isinstance(episode, Exception))
+            if self._slots is not None:  # the old stack passes an error in the episode's place
+                self._slots[slot].end(self.tap, failed=isinstance(episode, Exception))
 
     def end_sample(self) -> None:
         if not self._briefed:
@@ -130,14 +168,14 @@ class RunnerLog:
         if self.tap is not None:
             for slot, episode in self.tap.unreported():
                 self.take_step(slot, episode)
-        # A remote runner gets no notice of its end.
+        # A remote runner is not told when it is about to end, so it commits what it has sampled now.
         if self._runner_index and time.monotonic() - self._committed_at >= _LEAST_SECS_BETWEEN_COMMITS:
             self.commit()
 
     def commit(self) -> None:
         if self._run is not None:
-            for role in self._roles.values():
-                role.recorder.collect()
+            for slots in self._slots_by_evaluation.values():
+                slots.recorder.collect()
             control_of(self._run).secure()
             self._committed_at = time.monotonic()
 
@@ -148,22 +186,22 @@ class RunnerLog:
         except RecordingError as strict_error:
             self._guard.unsent.error = self._guard.unsent.error or str(strict_error)
 
-    def take_report(self) -> Report:
-        report, self._guard.unsent = self._guard.unsent, Report()
-        return report
+    def take_faults(self) -> RunnerFaults:
+        faults, self._guard.unsent = self._guard.unsent, RunnerFaults()
+        return faults
 
     def _leave_run(self) -> None:
-        run, link, roles = self._run, self._link, self._roles
-        self._run, self._link, self._role, self._roles = None, None, None, {}
+        run, link, all_slots = self._run, self._link, self._slots_by_evaluation
+        self._run, self._link, self._slots, self._slots_by_evaluation = None, None, None, {}
         try:
-            for role in roles.values():
-                role.recorder.stop()
+            for slots in all_slots.values():
+                slots.recorder.stop()
         finally:
-            if link is not None:
+            if link is not None and run is not None:
                 link.release(run)
-        for role in roles.values():
-            if len(role):
-                role.recorder.warn_of_unseen_names()
+        for slots in all_slots.values():
+            if len(slots):
+                slots.recorder.warn_of_unseen_names()
 
 
 def brief_runner(briefing: Briefing, runner: Any) -> None:
@@ -180,13 +218,13 @@ def brief_runner(briefing: Briefing, runner: Any) -> None:
         log.fault(error)
 
 
-def settle_runner(runner: Any) -> Report:
+def commit_runner(runner: Any) -> RunnerFaults:
     """Runs in the runner's process: commit what it has sampled, and hand over its faults."""
     log: RunnerLog | None = getattr(runner, ATTRIBUTE, None)
     if log is None:
-        return Report()
+        return RunnerFaults()
     try:
         log.commit()
     except Exception as error:
         log.fault(error)
-    return log.take_report()
+    return log.take_faults()

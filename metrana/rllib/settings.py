@@ -1,23 +1,25 @@
 """What `MetranaCallback.configure` was told."""
 
-import inspect
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import metrana
-from metrana.model.errors import MetranaValidationError, suggest
-from metrana.recording import RecordingOptions
-from metrana.rllib.nodes import home_node
+from metrana.model.errors import MetranaValidationError
+from metrana.recording.options import RecordingOptions, checked_run
+from metrana.rllib.relay import home_node
 from metrana.rllib.withheld import completed, keeper_of, withheld
 from metrana.store.location import StoreLocation
 from metrana.write.control import control_of
 
-_OPTIONS = ("metrics", "info_keys", "env_attributes", "record", "terms", "keep", "step_every", "strict")
+REFUSED_OPTIONS = {
+    "evaluation": "RLlib's evaluation runners are recorded as evaluation.",
+    "env_prefix": "Environments are named after their runner.",
+    "rewind_to_rl_step": "Restoring a checkpoint rewinds the run.",
+}
 
 
 @dataclass(frozen=True)
 class Settings:
-    """They travel inside the algorithm's config: to runners, to Tune's trials and into checkpoints.
+    """The settings travel inside the algorithm's config: to runners, to Tune's trials and into checkpoints.
 
     Attributes:
         run: A run that the user opened and will close. Without one, `init_arguments` open it.
@@ -34,23 +36,16 @@ class Settings:
     @classmethod
     def of(cls, run: Any, arguments: dict[str, Any], inherited: "Settings | None" = None) -> "Settings":
         """`inherited` gives the default store. Inside a trial, that is how the script's own default is known."""
-        known = [*_OPTIONS, *inspect.signature(metrana.init).parameters]
-        for name in arguments:
-            if name not in known:
-                raise MetranaValidationError(f"MetranaCallback has no option {name!r}.{suggest(name, known)}")
-        options, init_arguments = RecordingOptions.split(arguments)
-        if "rewind_to_rl_step" in init_arguments:
-            raise MetranaValidationError("rewind_to_rl_step is not for RLlib: restoring a checkpoint rewinds the run.")
+        options, init_arguments = RecordingOptions.split(arguments, adapter="MetranaCallback", refused=REFUSED_OPTIONS)
         if run is None and arguments.get("store") is None and inherited is not None and inherited.run is None:
             init_arguments["store"] = inherited.init_arguments["store"]
         origin = () if inherited is None else (inherited.home_node, inherited.keeper)
         if run is None:
-            # Now, since Tune's trials have another working directory and perhaps another environment.
+            # Resolved now, since Tune's trials have another working directory and perhaps another environment.
             init_arguments["store"] = StoreLocation.of(init_arguments.get("store"))
             withheld(init_arguments["store"])  # so that a checkpoint loaded in this process finds the password
             return cls(options, init_arguments, None, *origin)
-        if not isinstance(run, metrana.Run):
-            raise MetranaValidationError(f"run must be what metrana.init returns, not {run!r}. Did you mean run_name?")
+        checked_run(run)
         if init_arguments:
             raise MetranaValidationError(f"run is already open, so it cannot take {', '.join(init_arguments)}.")
         return cls(options, {}, run, *origin)

@@ -5,12 +5,12 @@ agent's reward is held back until it next observes. So a tap reads the results w
 only the clock and the policies from the episode.
 """
 
-import copy
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from metrana.recording.batches import shares
+from metrana.recording.values import snapshot
 from metrana.rllib.patching import watch, wrap
 
 _ONLY_AGENT = "agent0"  # what the old stack calls the agent of a single-agent environment
@@ -21,7 +21,7 @@ _ONLY_AGENT = "agent0"  # what the old stack calls the agent of a single-agent e
 Step = tuple[int, Any, Any, bool, Callable[[Any], Any] | None]
 
 
-class Sightings:
+class PendingTraces:
     """Observations and actions for traces, by slot and then by agent. A single agent is None."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Sightings:
 
     def see(self, slot: int, observations: Any, *, reset: bool) -> None:
         if isinstance(observations, Mapping):  # the old stack passes an error in their place
-            self.pending[slot] = ({} if reset else self.pending.get(slot, {})) | copy.deepcopy(dict(observations))
+            self.pending[slot] = ({} if reset else self.pending.get(slot, {})) | snapshot(observations)
 
     def act(self, slot: int, actions: Mapping[Any, Any]) -> None:
         pending = self.pending.get(slot, {})
@@ -54,7 +54,7 @@ def _unwrapped(environments: Any, slot: int) -> Any:
 
 
 def _cut_short(terminated: Any, truncated: Any) -> bool:
-    """An episode that terminates on its last allowed step was not."""
+    """An episode that terminates on its last allowed step does not count as cut short."""
     if isinstance(truncated, dict):
         return bool(truncated.get("__all__")) and not terminated.get("__all__")
     return bool(truncated) and not terminated
@@ -64,11 +64,12 @@ class VectorTap:
     """The current stack, whose runners step one vector environment."""
 
     def __init__(self, vector: Any, *, traced: bool) -> None:
-        self.sightings = Sightings() if traced else None
+        self.traces = PendingTraces() if traced else None
         self._observations: Any = None
         self._actions: Any = None
         self._environments = getattr(vector.unwrapped, "envs", None)
         self._multi_agent = hasattr(vector.unwrapped, "single_action_spaces")
+        self._spaces = [getattr(vector, f"single_{kind}_space", None) for kind in ("observation", "action")]
         self._rewards: Any = ()
         self._terminated: Any = ()
         self._truncated: Any = ()
@@ -84,16 +85,16 @@ class VectorTap:
     def reset_info(self, slot: int, episode: Any) -> Any:
         self._unreported.discard(slot)  # under next-step autoreset, a reset arrives as a step
         self._episodes[slot] = episode
-        if self.sightings:
-            self.sightings.see(slot, self._by_agent(self._observations, slot), reset=True)
+        if self.traces:
+            self.traces.see(slot, self._by_agent(self._observations, slot, self._spaces[0]), reset=True)
         return self._infos[slot]
 
     def step(self, slot: int, episode: Any) -> Step:
         self._unreported.discard(slot)
         self._episodes[slot] = episode
-        if self.sightings:
-            self.sightings.act(slot, self._by_agent(self._actions, slot))
-            self.sightings.see(slot, self._by_agent(self._observations, slot), reset=False)
+        if self.traces:
+            self.traces.act(slot, self._by_agent(self._actions, slot, self._spaces[1]))
+            self.traces.see(slot, self._by_agent(self._observations, slot, self._spaces[0]), reset=False)
         reward, info = self._rewards[slot], self._infos[slot]
         # `len(episode)` would count only this sample's chunk.
         if self._multi_agent:
@@ -108,16 +109,16 @@ class VectorTap:
         """Sampling by episodes stops in the middle of a round of callbacks, when all slots have already stepped."""
         return [(slot, self._episodes[slot]) for slot in sorted(self._unreported & self._episodes.keys())]
 
-    def _by_agent(self, batch: Any, slot: int) -> Any:
-        return batch[slot] if self._multi_agent else {None: shares(batch, [slot])[0]}
+    def _by_agent(self, batch: Any, slot: int, space: Any) -> Mapping[Any, Any]:
+        return batch[slot] if self._multi_agent else {None: shares(batch, [slot], space)[0]}
 
     def _on_reset(self, result: Any) -> None:
         self._observations, self._infos = result
         self._unreported.clear()
 
     def _step(self, step: Callable[[Any], Any], actions: Any) -> Any:
-        if self.sightings:
-            self._actions = copy.deepcopy(actions)
+        if self.traces:
+            self._actions = snapshot(actions)
         result = step(actions)
         self._observations, self._rewards, self._terminated, self._truncated, self._infos = result
         self._unreported.update(range(len(self._rewards)))
@@ -128,7 +129,7 @@ class BaseEnvTap:
     """The old stack, whose workers poll a `BaseEnv`."""
 
     def __init__(self, base_env: Any, multi_agent: bool, traced: bool) -> None:
-        self.sightings = Sightings() if traced else None
+        self.traces = PendingTraces() if traced else None
         self._observations: dict[int, Any] = {}
         self._base_env = base_env
         self._multi_agent = multi_agent
@@ -155,16 +156,16 @@ class BaseEnvTap:
         return _unwrapped(self._base_env.get_sub_environments(), slot)
 
     def reset_info(self, slot: int, episode: Any) -> Any:
-        if self.sightings:
-            self.sightings.see(slot, self._by_agent(self._observations.get(slot)), reset=True)
+        if self.traces:
+            self.traces.see(slot, self._by_agent(self._observations.get(slot)), reset=True)
         infos = self._infos.get(slot) or {}
         return infos if self._multi_agent else infos.get(_ONLY_AGENT)
 
     def step(self, slot: int, episode: Any) -> Step:
         (rewards, cut_short), infos = self._results[slot], self._infos.get(slot) or {}
         env_step = episode.length - 1
-        if self.sightings:
-            self.sightings.see(slot, self._by_agent(self._observations.get(slot)), reset=False)
+        if self.traces:
+            self.traces.see(slot, self._by_agent(self._observations.get(slot)), reset=False)
         if self._multi_agent:
             return env_step, rewards, infos, cut_short, episode.policy_for
         return env_step, rewards.get(_ONLY_AGENT), infos.get(_ONLY_AGENT), cut_short, None
@@ -179,9 +180,9 @@ class BaseEnvTap:
         return values if self._multi_agent or not isinstance(values, Mapping) else {None: values.get(_ONLY_AGENT)}
 
     def _send_actions(self, send: Callable[[Any], None], actions: Mapping[int, Any]) -> None:
-        assert self.sightings is not None
-        for slot, own in copy.deepcopy(actions).items():
-            self.sightings.act(slot, self._by_agent(own))
+        assert self.traces is not None
+        for slot, by_agent in snapshot(actions).items():
+            self.traces.act(slot, self._by_agent(by_agent))
         send(actions)
 
     def _on_observe(

@@ -187,7 +187,7 @@ def _rank(run, rank, kind, results):
     env = wrapped(
         kind,
         run,
-        options(env_prefix=f"rank{rank}", record=None, terms=None),
+        options(env_prefix=f"rank{rank}"),
         make=partial(ScriptedEnv, first_episode=10 * rank),
     )
     play(env, 11 + rank)
@@ -208,6 +208,6 @@ def test_ranks_that_exit_right_after_closing_their_environments(store, kind):
             process.join()
             assert process.exitcode == 0
             played[rank] = pipes[rank][0].recv()
-    assert_stored(store, expected(played[0] | played[1], options(record=None, terms=None)))
+    assert_stored(store, expected(played[0] | played[1], options()))
     for rank in range(2):
         assert_total_env_steps(store, played[rank], series=f"total_env_steps{{env_prefix=rank{rank}}}")

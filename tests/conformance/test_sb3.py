@@ -163,7 +163,7 @@ def _rank(run, rank, results):
     """Ctrl-C ends the second rank's `learn`, and both then end as Isaac Lab's script does."""
     torch.set_num_threads(1)  # its threads did not survive the fork
     env = VecNormalize(vector(first_episode=10 * rank))
-    callbacks = [MetranaSB3Callback(run, **UNTRACED, env_prefix=f"rank{rank}"), Clock(dies_at=[None, 7][rank])]
+    callbacks = [MetranaSB3Callback(run, **options(), env_prefix=f"rank{rank}"), Clock(dies_at=[None, 7][rank])]
     try:
         ppo(env).learn(2 * STEPS, callback=callbacks)
     finally:
@@ -181,6 +181,6 @@ def test_ranks_that_exit_right_after_closing_their_environments(store):
             process.start()
             process.join()
             played[rank] = ours.recv()
-    assert_stored(store, expected(played[0] | played[1], UNTRACED))
+    assert_stored(store, expected(played[0] | played[1], options()))
     for rank in range(2):
         assert_total_env_steps(store, played[rank], series=f"total_env_steps{{env_prefix=rank{rank}}}")

@@ -29,7 +29,9 @@ def test_metrics_and_supertypes_outlive_faulty_attributes(tmp_path):
             MultiAgentEnv.__init__(self)
 
     path = str(tmp_path / "metrana.db")
-    options = RecordingOptions(bazaar_metrics(), ["fee"], env_attributes=lambda env, info: env.weather)
+    options = RecordingOptions(
+        metrics=bazaar_metrics(), info_keys=["fee"], env_attributes=lambda env, info: env.weather
+    )
     with metrana.init("run", store=path) as run, pytest.warns(MetranaWarning, match="env_attributes.*weather"):
         algorithm = (
             PPOConfig()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.conformance.test_rllib import *  # noqa: F403
 from tests.rllib.configs import recording, tiny, trained, with_evaluation
 from tests.rllib.conftest import diary, sqlite_store  # noqa: F401
 from tests.rllib.oracle import Stored

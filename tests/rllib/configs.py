@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.callbacks import make_multi_callbacks
 from ray.rllib.algorithms.ppo import PPOConfig
 
@@ -64,8 +65,8 @@ def build(config):
 
 
 @contextmanager
-def built(config):
-    algorithm = build(config)
+def built(config, checkpoint=None):
+    algorithm = build(config) if checkpoint is None else Algorithm.from_checkpoint(checkpoint)
     try:
         yield algorithm
     finally:

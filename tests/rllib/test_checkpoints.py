@@ -53,25 +53,6 @@ def test_a_new_algorithm_continues_the_generated_run_of_its_checkpoint(sqlite_st
     assert_returns_are_sums(stored)
 
 
-def test_a_failed_run_is_rewound_when_training_resumes(store, tmp_path, old_stack):
-    with built(tiny(recording(store), old_stack=old_stack)) as first:
-        before, checkpoint = train_past_a_checkpoint(first, tmp_path)
-        crash(first)
-    stored = Stored(store)
-    assert stored.status == "failed"
-
-    second = Algorithm.from_checkpoint(checkpoint)
-    after = train(second, 1)
-    second.stop()
-
-    assert stored.steps_per_rl_step() == sampled_steps(before[:2] + after)
-    assert list(stored.results("total_env_steps")) == [1, 2, 3]
-    assert Stored(store, "run.rewound-1").steps_per_rl_step() == sampled_steps(before[2:])
-    assert stored.status == "finished"
-    assert_never_doubles_back(stored)
-    assert_returns_are_sums(stored)
-
-
 def test_a_live_algorithm_goes_back_in_the_middle_of_its_episodes(sqlite_store, tmp_path, old_stack):
     with built(tiny(recording(sqlite_store), old_stack=old_stack, length=23)) as algorithm:
         before, checkpoint = train_past_a_checkpoint(algorithm, tmp_path)

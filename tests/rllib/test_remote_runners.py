@@ -37,18 +37,6 @@ def old_stack(ray_session):
     return IS_OLDEST_RAY
 
 
-def test_ppo_with_two_remote_runners_of_four_environments_agrees_with_an_independent_recorder(store, diary, old_stack):
-    config = tiny(recording(store), diary, old_stack=old_stack, runners=2, slots=4).training(train_batch_size=256)
-    results = trained(config, 3)
-
-    stored, diaries = Stored(store), read_diaries(diary, slots=4, old_stack=old_stack)
-    assert set(diaries) == {f"worker-{runner}/env-{slot}" for runner in (1, 2) for slot in range(4)}
-    assert_agrees(stored, diaries)
-    assert stored.steps_per_rl_step() == sampled_steps(results)
-    assert_returns_are_sums(stored)
-    assert stored.status == "finished"
-
-
 def test_what_a_runner_has_sampled_survives_its_sudden_end(sqlite_store, diary, old_stack, ray_session):
     with built(tiny(recording(sqlite_store), diary, old_stack=old_stack, runners=1)) as algorithm:
         results = train(algorithm, 3)

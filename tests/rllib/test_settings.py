@@ -8,7 +8,7 @@ from ray import cloudpickle
 import metrana
 from metrana.callbacks import MetranaCallback
 from metrana.model.errors import MetranaValidationError
-from metrana.rllib.results import result_numbers
+from metrana.rllib.driver import result_numbers
 
 
 @pytest.mark.parametrize(
@@ -16,8 +16,8 @@ from metrana.rllib.results import result_numbers
     [
         ({"run_nam": "a"}, "Did you mean 'run_name'"),
         ({"evaluation": True}, "no option 'evaluation'"),
-        ({"run": "a"}, "Did you mean run_name"),
-        ({"rewind_to_rl_step": 3}, "restoring a checkpoint"),
+        ({"run": "a"}, "run_name="),
+        ({"rewind_to_rl_step": 3}, "Restoring a checkpoint"),
         ({"step_every": 0}, "step_every"),
         ({"metrics": {"speed": 3}}, "speed"),
     ],
