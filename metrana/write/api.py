@@ -96,7 +96,7 @@ def init(
     try:
         writer = open_run(StoreLocation.of(store), request)
     except MetranaRunAlreadyExistsError:
-        raise MetranaRunAlreadyExistsError(_how_to_go_on(request, store)) from None
+        raise MetranaRunAlreadyExistsError(_name_taken_message(request, store)) from None
     if attributes or checked_tags:
         writer.log(log_run_attributes, attributes)
         writer.log(change_tags, checked_tags, True)
@@ -120,8 +120,8 @@ def close(status: str | None = None) -> None:
         run.close(status)
 
 
-def _how_to_go_on(request: RunRequest, store: StoreLike) -> str:
-    """Mostly a script or a notebook's cell has been run again, and the aim is to start over."""
+def _name_taken_message(request: RunRequest, store: StoreLike) -> str:
+    """The message for a name that is taken, which mostly means that a script or a notebook's cell was run again."""
     name, scope = request.name, {"project_name": request.project, "workspace_name": request.workspace}
     arguments = "".join(f", {key}={value!r}" for key, value in scope.items() if value != "default")
     delete = f"metrana.delete_run({name!r}{'' if store is None else ', store=...'}{arguments})"

@@ -1,4 +1,4 @@
-"""The entries of the objects in which config libraries hand over their values. None of them is imported."""
+"""Reading the named values of a config object, whichever library made it. None of those libraries is imported."""
 
 import dataclasses
 import inspect
@@ -9,14 +9,14 @@ from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 # Each value is fetched apart from the others, since that may raise: an interpolation that cannot be resolved, say.
-Entries = list[tuple[Any, Callable[[], Any]]]
+Entries = list[tuple[object, Callable[[], object]]]
 
 _CONVERTERS = ("to_dict", "as_dict", "flag_values_dict", "_asdict")
 _FIELD_LISTS = ("model_fields", "__fields__", "__struct_fields__")  # pydantic 2 and 1, msgspec
 
 
 def is_plain_mapping(value: object) -> bool:
-    """Whether a value is a container of entries and nothing else, so that its text would never do in their place."""
+    """Whether a value only holds entries. Those are always stored, while another object may be stored as its text."""
     return isinstance(value, Mapping | Namespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
 
 
@@ -49,14 +49,14 @@ def _named(value: object, names: Iterable[str]) -> Entries:
 
 def _public_entries(value: object, kind: type) -> Entries | None:
     """An object's data and its class's. Properties are left alone, since reading one may do anything."""
-    found = {}
+    public = {}
     for name in dir(value):
         item = None if name.startswith("_") else inspect.getattr_static(value, name, None)
         if isinstance(item, MemberDescriptorType):
             item = getattr(value, name, None)
         if isinstance(item, type) and item.__qualname__.startswith(tuple(f"{c.__qualname__}." for c in kind.__mro__)):
             # A section written as a nested class, as in Legged Gym.
-            found[name] = {key: fetch() for key, fetch in _public_entries(item, item) or ()}
+            public[name] = {key: fetch() for key, fetch in _public_entries(item, item) or ()}
         elif item is not None and not hasattr(type(item), "__get__"):
-            found[name] = item
-    return entries_of(found) or None
+            public[name] = item
+    return entries_of(public) or None

@@ -35,6 +35,8 @@ _MAX_LIST_ITEMS = MAX_ATTRIBUTE_LENGTH // 3  # as JSON, each takes three charact
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _SCALARS = (type(None), int, float, str, datetime)
 _NUMBER_TYPES = frozenset({type(None), bool, int, float})
+_LEAF_TYPES = _NUMBER_TYPES | {str, np.float64, np.float32, np.int64, StoredAttribute}
+_ALWAYS_FITS = MAX_CALL_TEXT // MAX_ATTRIBUTE_LENGTH  # so many leaves cannot pass the limits on a call
 _CHARACTERS_PER_NUMBER = 20  # of a float in JSON
 _MAX_LARGE_OBJECTS = 10  # each costs MAX_OBJECT_ITEMS to find out, so after so many a call's objects all become text
 
@@ -99,6 +101,8 @@ def _check_expanded_size(argument: str, value: object, environments: int | None 
     A value that repeats a container or a string is small in memory, but flattening would visit every repeat. This
     visits each container once. It knows Python's own containers; `Flattener` counts the rest as it goes.
     """
+    if type(value) is dict and len(value) <= _ALWAYS_FITS and _LEAF_TYPES.issuperset(map(type, value.values())):
+        return
     sizes: dict[int, tuple[int, int] | None] = {}  # by id; None while a container is being measured
 
     def measure(item: Any, depth: int) -> tuple[int, int]:
@@ -132,7 +136,7 @@ def _check_expanded_size(argument: str, value: object, environments: int | None 
 
 
 def _parts_of(value: object) -> Collection[object] | None:
-    if isinstance(value, dict | UserDict):
+    if isinstance(value, (dict, UserDict)):
         return value.values()
     if isinstance(value, list | tuple | set | frozenset | deque) and not hasattr(value, "_asdict"):
         return value if len(value) <= _MAX_LIST_ITEMS else None
@@ -260,7 +264,7 @@ class Flattener:
 
     def _count(self, path: str, value: object, depth: int) -> None:
         self._items += 1
-        if isinstance(value, str | bytes) and len(value) <= MAX_ATTRIBUTE_LENGTH:
+        if isinstance(value, str) and len(value) <= MAX_ATTRIBUTE_LENGTH:
             self._characters += len(value)
         if depth > MAX_ATTRIBUTE_NESTING:
             raise _TooLargeError(f"the attribute {path[:80]!r} is nested more than {MAX_ATTRIBUTE_NESTING} deep")
@@ -344,7 +348,11 @@ def _from_array(array: Any) -> Any:
 
 
 def _text(value: object) -> str:
-    """A string is left to be checked. An object's text is made fit to be stored, since nobody chose it."""
+    """A value as text, without passwords.
+
+    The user's own string is otherwise unchanged, and is refused later if it cannot be stored. An object's text is
+    shortened and cleaned instead, since the user did not choose it.
+    """
     if isinstance(value, str):
         text = "".join(value) if type(value) is not str else value
         return without_passwords(text) if len(text) <= MAX_ATTRIBUTE_LENGTH else text

@@ -33,6 +33,7 @@ from metrana.write.calls.validation import (
 )
 
 _NO_STEPS = range(0)
+_PLAIN_FLOATS = frozenset({float, np.float64, np.float32})
 
 
 class RunSeries:
@@ -76,10 +77,14 @@ def log_run_points(
     rl_step = None if step_is_rl_step else calls.highest_rl_step
     texts: dict[str, str] = {}
     named = named_values(metric_name, value, texts)
-    values = [given if type(given) is float else as_values(name, given) for name, given in named]
+    values = [given if type(given) in _PLAIN_FLOATS else as_values(name, given) for name, given in named]
     is_scalars = _are_scalars(values)
-    has_one_step = isinstance(times, int) and not isinstance(steps, np.ndarray)
-    if not is_scalars and has_one_step and (isinstance(metric_name, Mapping) or isinstance(value, Mapping)):
+    if (
+        not is_scalars
+        and isinstance(times, int)
+        and not isinstance(steps, np.ndarray)
+        and (isinstance(metric_name, Mapping) or isinstance(value, Mapping))
+    ):
         named = _without_matrices(split_vectors(named))
         is_scalars = _are_scalars(values := [given for _, given in named])
     attributes = _text_attributes(texts, checked_labels) if texts else None
@@ -95,7 +100,7 @@ def log_run_points(
 
 
 def _are_scalars(values: list[Any]) -> bool:
-    return all(type(value) is float or not value.ndim for value in values)
+    return _PLAIN_FLOATS.issuperset(map(type, values)) or not any(map(np.ndim, values))
 
 
 def _log_scalars(
@@ -139,7 +144,7 @@ def _log_arrays(
             raise MetranaValidationError(f"the value of {name!r} has shape {list(shape)}; it must be a scalar or 1-D")
         check_shape("step", step, shape, "one for each value")
         check_shape("timestamp", time, shape, "one for each value")
-        if not (count := len(points := np.atleast_1d(given))):
+        if not (count := len(points := np.asarray(given, np.float64).ravel())):
             continue
         if isinstance(step, np.ndarray):
             steps, consecutive = step, _NO_STEPS
@@ -218,7 +223,7 @@ def _read_highest_points(calls: Calls, series: list[RunSeries]) -> None:
 def _series_named(calls: Calls, names: list[Any], labels: CheckedLabels, *, to_write: bool) -> list[RunSeries]:
     by_name = calls.memory(_SeriesByName).by_labels[labels]
     try:
-        return [by_name[name] for name in names]
+        return list(map(by_name.__getitem__, names))
     except (KeyError, TypeError):
         checked = [check_name("metric_name", name) for name in names]
     if to_write:

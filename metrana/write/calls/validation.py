@@ -48,6 +48,7 @@ MAX_VECTOR_SIZE = 10_000  # each value of a vector becomes a series, and a large
 CheckedLabels = tuple[tuple[str, str], ...]  # as `SeriesIdentity.labels`
 
 _NUMBERS = frozenset({float, np.float64, np.float32, bool})
+_INTEGERS = frozenset({int, np.int64, np.int32})
 _EVALUATION_ONLY: CheckedLabels = ((EVALUATION_LABEL, "true"),)
 _IMMUTABLE_TYPES = frozenset({str, int, bool, type(None), np.str_, np.int64, np.int32, np.bool_})
 _CACHED_LABELS = 4096  # enough for a set of labels for each of thousands of agents, in about a megabyte
@@ -209,8 +210,11 @@ def environment_ids(env_id: Any) -> tuple[Any, bool]:
     """
     if env_id is None or isinstance(env_id, str):
         return (DEFAULT_ENVIRONMENT if env_id is None else env_id,), True
-    if isinstance(env_id, (list, tuple)) and (not env_id or type(env_id[0]) is str):
-        return env_id, False
+    if isinstance(env_id, (list, tuple)):
+        if not env_id or type(env_id[0]) is str:
+            return env_id, False
+        check_count("env_id", len(env_id), MAX_ENVIRONMENTS)
+        return _items_as_ids(env_id), False
     if isinstance(one := _integer_as_text(env_id), str):
         return (one,), True
     # A set has no order to match the values by, but a dict's keys have.
@@ -219,23 +223,27 @@ def environment_ids(env_id: Any) -> tuple[Any, bool]:
         raise refuse("env_id", "a string or an integer, or a list of them", env_id)
     check_count("env_id", length_of(env_id), MAX_ENVIRONMENTS)
     if type(env_id) is range:
-        return _range_as_ids(env_id), False
+        return _sequence_as_ids(env_id), False
     if hasattr(env_id, "dtype"):
         if (array := to_numpy("env_id", env_id)).dtype.kind in "iu":
-            return _integers_as_ids(array.dtype.str, array.tobytes()), False
+            return _array_as_ids(array.dtype.str, array.tobytes()), False
         env_id = array.tolist() if array.ndim == 1 else env_id
-    if set(map(type, env_id)) == {int} and (array := np.array(env_id)).dtype.kind == "i":
-        return _integers_as_ids(array.dtype.str, array.tobytes()), False
-    return list(map(_integer_as_text, env_id)), False
+    return _items_as_ids(env_id), False
+
+
+def _items_as_ids(items: Collection[object]) -> tuple[object, ...]:
+    if set(map(type, items)) <= _INTEGERS:
+        return _sequence_as_ids(tuple(items))
+    return tuple(map(_integer_as_text, items))
 
 
 @lru_cache(maxsize=16)
-def _range_as_ids(integers: range) -> tuple[object, ...]:
+def _sequence_as_ids(integers: Iterable[object]) -> tuple[object, ...]:
     return tuple(map(_integer_as_text, integers))
 
 
 @lru_cache(maxsize=16)
-def _integers_as_ids(dtype: str, data: bytes) -> tuple[str, ...]:
+def _array_as_ids(dtype: str, data: bytes) -> tuple[str, ...]:
     return tuple(map(str, np.frombuffer(data, dtype).tolist()))
 
 
@@ -263,15 +271,24 @@ def named_values(metric_name: object, value: object, texts: dict[str, str] | Non
 
     A mapping's text goes into `texts`, if that is given. Any other entry that is no number is left out with a warning.
     """
-    if isinstance(metric_name, Mapping):
+    if type(metric_name) is str and type(value) in _NUMBERS:
+        return [(metric_name, value)]
+    if type(metric_name) is dict or isinstance(metric_name, Mapping):
         if value is not None:
             raise refuse("value", "None when metric_name is a mapping", value)
         named = mapping_leaves("metric_name", metric_name)
-    elif type(value) is not float and isinstance(value, Mapping):
+    elif isinstance(value, Mapping):
         named = mapping_leaves("metric_name", value, check_name("metric_name", metric_name) + "/")
     else:
         return [(metric_name, value)]
-    if others := [item for item in named.items() if type(item[1]) is not float]:
+    others = []
+    for name, given in named.items():
+        if type(given) is not float:
+            if is_number(given):
+                named[name] = float(given)
+            else:
+                others.append((name, given))
+    if others:
         check_count("metric_name", sum([count_values(name, given) for name, given in others]))
         _convert_entries(named, others, texts)
     return list(named.items())
@@ -317,7 +334,7 @@ def _add_leaves(
             key = check_name(f"a name in {argument}", _integer_as_text(key))
         if len(name := prefix + key) > MAX_NAME_LENGTH:
             check_name(f"a name in {argument}", name)
-        if type(value) is not float and isinstance(value, Mapping):
+        if type(value) not in _NUMBERS and isinstance(value, Mapping):
             room = _add_leaves(argument, value, name + "/", leaves, depth + 1, room)
         elif name in leaves:
             raise MetranaValidationError(f"{argument} gives two values for {name!r}, one of them in a nested mapping")

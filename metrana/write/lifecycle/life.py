@@ -22,7 +22,11 @@ _lives: "weakref.WeakSet[RunLife]" = weakref.WeakSet()
 
 
 class RunLife:
-    """With no handle the run is disabled. With no writer it has been unpickled or forked, and joins when first used."""
+    """Holds a `Run`'s current writer, and replaces it when the run is reopened.
+
+    With no handle, the run is disabled. With a handle and no writer, it has been unpickled or forked, and it starts a
+    writer of its own when it is first used.
+    """
 
     def __init__(self, handle: Handle | None, writer: Writer | None) -> None:
         self.writer = writer
@@ -83,7 +87,7 @@ class RunLife:
             self.writer.secure()
 
     def set_status(self, status: str) -> None:
-        """Report this status from now on, at close too. It does nothing on a handle, which has no say."""
+        """Report this status from now on, at close too. An unpickled or forked run cannot set it."""
         if status != "running":
             check_final_status(status)
         if self.writer is not None and self.writer.status is not None:
@@ -99,7 +103,7 @@ class RunLife:
             writer.refuse_if_lost()
 
     def close(self, status: str | None = None) -> None:
-        """With no status, the one last reported stays."""
+        """Close the writer, if there is one. With no status, the one last reported stays."""
         try:
             if self.writer is not None:
                 shutdown.close(self.writer, status)
@@ -115,7 +119,7 @@ class RunLife:
             shutdown.before_close(writer, callback)
 
     def reopen(self, rewind_to_rl_step: int | None = None) -> None:
-        """Continue the run, closed or not, as a new writer that has a say in its status.
+        """Continue the run, closed or not, as a new writer that may set its status.
 
         After a rewind, what the run's other writers log past that step goes to the sibling, so give other processes a
         new handle. A rewind to -1 keeps no point.
@@ -159,7 +163,7 @@ class RunLife:
             if other is not writer and other.handle.uid == handle.uid:
                 other.secure()
         writer.join()
-        # A task that is given a handle rarely closes it.
+        # A task that is handed a pickled run rarely closes it, so garbage collection must.
         weakref.finalize(self, _close_if_ours, writer, os.getpid()).atexit = False
         return writer
 
@@ -175,6 +179,7 @@ def _close_if_ours(writer: Writer, process: int) -> None:
 
 
 def _leave_writers_to_parent() -> None:
+    """In a forked child, where the writers' threads do not exist: each run will start a writer of its own."""
     for life in list(_lives):
         if life.writer is not None:
             life._opened_as, life._closed, life.writer = life.writer.handle, life.closed, None

@@ -13,13 +13,17 @@ from types import FrameType
 from metrana.write.lifecycle import signals
 from metrana.write.sending.writer import Writer
 
-_SIGNAL_SECS = 25.0  # schedulers commonly allow 30 before they kill
-_WINDING_DOWN_SECS = 120.0  # for which an exit is put down to a signal that the program handled
-_RETRY_SECS, _RETRIES = 0.002, 500
+_SIGNAL_SECS = 25.0  # to store the buffer after a signal. Schedulers commonly kill after 30.
+# For so long after a SIGTERM that the program handled, an exit with the run still open counts as interrupted. It
+# allows for saving a large checkpoint; much longer would blame the signal for an unrelated failure.
+_WINDING_DOWN_SECS = 120.0
+_RETRY_SECS, _RETRIES = 0.002, 500  # a signal waits up to a second for a logging call to end
 
-_writers: dict[Writer, object] = {}  # with the last unhandled exception from before each began
-_last_calls: dict[Writer, dict[Callable[[], object], None]] = {}
-_in_handler = False
+# Each writer that must be closed at exit, with `sys.last_value` from when it began. If that has changed by the exit,
+# an unhandled exception has ended the program.
+_writers: dict[Writer, object] = {}
+_close_callbacks: dict[Writer, dict[Callable[[], object], None]] = {}
+_in_handler = False  # whether the program's own signal handler is running, called by ours
 _retries = 0
 
 
@@ -46,7 +50,7 @@ def watch(writer: Writer) -> None:
     """Close this writer when the process ends."""
     for ended in [other for other in list(_writers) if other.finished]:
         _writers.pop(ended, None)
-        _last_calls.pop(ended, None)
+        _close_callbacks.pop(ended, None)
     _writers[writer] = getattr(sys, "last_value", None)
     signals.catch(_on_signal, user_signals=False)
     multiprocessing = sys.modules.get("multiprocessing")
@@ -70,15 +74,15 @@ def unwatch(writer: Writer) -> None:
 
 
 def before_close(writer: Writer, callback: Callable[[], object]) -> None:
-    _last_calls.setdefault(writer, {})[callback] = None
+    _close_callbacks.setdefault(writer, {})[callback] = None
 
 
 def close(writer: Writer, status: str | None) -> None:
-    """Make the last calls, then close the writer whatever they raise."""
+    """Run the callbacks of `before_close`, then close the writer whatever they raise."""
     with contextlib.ExitStack() as steps:  # which runs backwards
         steps.callback(unwatch, writer)
         steps.callback(writer.close, status)
-        for callback in reversed(_last_calls.pop(writer, {})):
+        for callback in reversed(_close_callbacks.pop(writer, {})):
             steps.callback(callback)
 
 
@@ -89,13 +93,14 @@ def open_writers() -> list[Writer]:
 def _on_signal(number: int, frame: FrameType | None) -> None:
     global _in_handler
     # If another handler called this one, whether the process ends is for it to say.
-    ours, previous = signals.is_ours(number), signals.previous_handler(number)
-    if ours and _postponed(number):
+    is_first_handler, previous = signals.is_ours(number), signals.previous_handler(number)
+    if is_first_handler and _postponed(number):
         return
-    dying, deadline, writers = ours and previous is None, time.monotonic() + _SIGNAL_SECS, list(_writers)
+    is_fatal = is_first_handler and previous is None
+    deadline, writers = time.monotonic() + _SIGNAL_SECS, list(_writers)
     for writer in writers:
         with contextlib.suppress(Exception):
-            if dying:
+            if is_fatal:
                 writer.close("interrupted" if writer.status == "running" else None, deadline)
                 continue
             if number == signal.SIGTERM:  # the others may only ask for a checkpoint or a report
@@ -103,7 +108,7 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
                 writer.secure(deadline)
             else:
                 writer.secure(deadline, cause=None)  # training goes on, and more agents may join a rollout
-    if dying:
+    if is_fatal:
         signals.die_of(number)
     elif previous is not None:
         _in_handler = True
@@ -118,7 +123,7 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
 
 
 def _postponed(number: int) -> bool:
-    """Have the signal come again in a moment if it fell inside a logging call, whose data is half-way in."""
+    """Have the signal come again in a moment if it interrupted a logging call, whose data is not yet in the buffer."""
     global _retries
     if os.name != "posix" or _retries >= _RETRIES or not any(writer.is_in_a_call() for writer in list(_writers)):
         _retries = 0
@@ -129,6 +134,7 @@ def _postponed(number: int) -> bool:
 
 
 def _close_all() -> None:
+    # In an interactive session, the last exception did not end the process.
     unhandled = None if hasattr(sys, "ps1") or "IPython" in sys.modules else getattr(sys, "last_value", None)
     with contextlib.ExitStack() as closings:  # one that raises must not leave the others open
         for writer, earlier in reversed(list(_writers.items())):

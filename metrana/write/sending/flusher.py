@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from metrana.write.sending.turns import quick_turns
 
-FLUSH_INTERVAL_SECS = 1.0
-RESPITE_SECS = 0.1  # after a tick that has put its sending off
+FLUSH_INTERVAL_SECS = 1.0  # about what a kill loses. A shorter one would give more, smaller transactions.
+RESPITE_SECS = 0.1  # until the next tick, after one that has postponed its sending
 
 _T = TypeVar("_T")
-_Job = tuple[Callable[[], Any], "concurrent.futures.Future[Any]"]
+_Job = tuple[Callable[[], object], "concurrent.futures.Future[Any]"]
 
 
 class Flusher:
@@ -63,7 +63,7 @@ class Flusher:
         return None
 
     def stop(self) -> None:
-        """From a job: make it the last."""
+        """Call this within a job, which is then the thread's last."""
         self._stopping = True
 
     def _work(self) -> None:
@@ -82,12 +82,13 @@ class Flusher:
                 else:
                     future.set_result(result)
             if time.monotonic() >= due and not self._stopping:
-                began, is_put_off = time.monotonic(), False
+                began, is_postponed = time.monotonic(), False
                 try:
                     with quick_turns():
-                        is_put_off = self._tick()
+                        is_postponed = self._tick()
                 except Exception:
                     logging.getLogger("metrana").exception("metrana: a background flush failed")
-                # A kill loses what came since the last tick and while the next is stored, so slow ticks come sooner.
+                # A kill loses what was logged since the last tick, and while the next one is being stored. To keep
+                # that sum near one interval, the next tick comes sooner after one that took long.
                 due = began + FLUSH_INTERVAL_SECS - min(time.monotonic() - began, FLUSH_INTERVAL_SECS) / 3
-                due = min(due, began + RESPITE_SECS) if is_put_off else due
+                due = min(due, began + RESPITE_SECS) if is_postponed else due

@@ -1,6 +1,7 @@
-"""A writer's way to its store."""
+"""The link over which a writer sends batches to its store, and asks where its run stands."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
 import sqlalchemy as sa
 
@@ -11,18 +12,25 @@ from metrana.store.runs.resuming import QUESTIONS, WRITING_QUESTIONS
 from metrana.store.writing_connection import WritingConnection
 from metrana.write.handle import identify_file
 
-PATIENCE_SECS = 10.0  # for a lock, before a batch goes to the spool
+# How long to wait for the store's lock before a batch goes to the spool. More would hold up `flush` and `close` in an
+# outage; less would spool batches that only had to wait for another writer.
+PATIENCE_SECS = 10.0
+
+_T = TypeVar("_T")
 
 
 class Link(Protocol):
-    def ask(self, question: str, **arguments: Any) -> Any:
-        """One of `metrana.store.runs.resuming.QUESTIONS`."""
+    def ask(self, question: str, **arguments: object) -> Any:
+        """The answer, as JSON values, to one of `metrana.store.runs.resuming.QUESTIONS`."""
 
     def deliver(self, envelope: Envelope, batch: Batch, *, late: bool, patience: float) -> Receipt:
-        """Commit a batch. After an error it may or may not be stored, and is safe to deliver again."""
+        """Commit a batch. After an error it may or may not be stored, and is safe to deliver again.
+
+        `late` says that it has waited in a spool, and `patience` is how many seconds to wait for the store's lock.
+        """
 
     def cut_if_stuck(self) -> None:
-        """Called by a thread that is waiting for the one that uses the link."""
+        """Break a connection whose server has stopped answering. A thread that waits for the flusher calls this."""
 
     def has_moved(self) -> bool:
         """Whether a SQLite file is no longer where the link found it."""
@@ -38,12 +46,12 @@ class DirectLink:
         self._database = WritingConnection.acquire(location)
         self._delivery = Delivery()
 
-    def ask(self, question: str, **arguments: Any) -> Any:
-        return self._transact(QUESTIONS[question], arguments, PATIENCE_SECS, question in WRITING_QUESTIONS)
+    def ask(self, question: str, **arguments: object) -> Any:
+        return self._transact(QUESTIONS[question], arguments, PATIENCE_SECS, writing=question in WRITING_QUESTIONS)
 
     def deliver(self, envelope: Envelope, batch: Batch, *, late: bool, patience: float) -> Receipt:
         arguments = {"envelope": envelope, "batch": batch, "late": late}
-        return self._transact(self._delivery.deliver, arguments, patience, True)
+        return self._transact(self._delivery.deliver, arguments, patience, writing=True)
 
     def cut_if_stuck(self) -> None:
         self._database.cut_if_stuck()
@@ -55,8 +63,14 @@ class DirectLink:
         self._database.release()
 
     def _transact(
-        self, work: Any, arguments: dict[str, Any], patience: float, writing: bool, again: bool = True
-    ) -> Any:
+        self,
+        work: Callable[..., _T],
+        arguments: dict[str, object],
+        patience: float,
+        *,
+        writing: bool,
+        may_retry: bool = True,
+    ) -> _T:
         started = False
         try:
             with self._database.transaction(patience, writing=writing) as connection:
@@ -65,7 +79,7 @@ class DirectLink:
         except BaseException as error:
             if started and writing:
                 self._delivery.forget()
-            # A connection that went stale while idle is no outage.
-            if again and not started and isinstance(error, sa.exc.DBAPIError) and error.connection_invalidated:
-                return self._transact(work, arguments, patience, writing, again=False)
+            # A server may drop a connection that is idle. That is no outage, so try once more with a new one.
+            if may_retry and not started and isinstance(error, sa.exc.DBAPIError) and error.connection_invalidated:
+                return self._transact(work, arguments, patience, writing=writing, may_retry=False)
             raise

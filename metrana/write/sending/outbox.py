@@ -12,18 +12,21 @@ from metrana.store.runs.delivery import Receipt, RunGoneError
 from metrana.write.sending import link as links
 from metrana.write.sending.spool import Spool, UnreadableSpoolError
 
-MAX_UNSPOOLED_WEIGHT = 2_000_000  # kept in memory while the spool cannot be written either
-_BATCH_WEIGHT = 100
-_BRIEF_PATIENCE_SECS = 0.5  # for a lock, in the background: what is only in memory would not survive a kill
-_LONGEST_PAUSE_SECS = 10.0
-_CATCH_UP_SECS = 0.5  # at a stretch, so that new batches keep reaching the spool
-_LOSS_REPORT_SECS = 60.0
+# While neither the store nor the spool can be written, about this many points wait in memory, in some 100 MB. More
+# would ride out a longer failure, at the risk of the training process running out of memory.
+MAX_UNSPOOLED_WEIGHT = 2_000_000
+_BATCH_WEIGHT = 100  # the memory of a batch with nothing in it, in points
+# In the background, how long to wait for the store's lock before spooling. A kill during the wait loses the batch.
+_BRIEF_PATIENCE_SECS = 0.5
+_LONGEST_PAUSE_SECS = 10.0  # between attempts in a long outage: less load on a failing store, but a later recovery
+_CATCH_UP_SECS = 0.5  # spent on old batches at a time, while new ones wait in memory, where a kill would lose them
+_LOSS_REPORT_SECS = 60.0  # between two reports of dropped points, so that they do not flood the log
 
 _logger = logging.getLogger("metrana")
 
 
 def warn(message: str) -> None:
-    """A warning from the flusher, where one that was turned into an error could reach nobody."""
+    """Warn from the flusher's thread. If warnings are turned into errors, log it, since nobody could catch it there."""
     try:
         warnings.warn(message, MetranaWarning, stacklevel=2)
     except MetranaWarning:
@@ -38,17 +41,20 @@ def gap_warning(receipt: Receipt) -> str:
 
 
 class Outbox:
-    """Used by the flusher's thread alone. Batches in the spool are older than those in memory."""
+    """Delivers batches, and keeps those that the store does not take: in the spool, or failing that in memory.
+
+    Only the flusher's thread uses it. Batches in the spool are always older than those in memory.
+    """
 
     def __init__(self, link: links.Link, spool: Spool, store: str) -> None:
         self.spool = spool
         self.failure: str | None = None  # why the store last failed, until it works again
         self.failing_since = 0.0
-        self.gone = False
-        self.receipt: Receipt | None = None  # the latest
+        self.gone = False  # the run has been deleted from the store
+        self.receipt: Receipt | None = None  # the store's reply to the latest batch
         self.unreported_loss: str | None = None  # for `flush` or `close` to raise
         self._dropped_points = self._dropped_changes = 0
-        self._losses = ""
+        self._loss_summary = ""
         self._link = link
         self._store = store
         self._spooled = False
@@ -66,22 +72,22 @@ class Outbox:
         """`patient` says that a caller is waiting, and would rather have the batch committed than spooled."""
         if self.gone or (not self.waiting and self._deliver(envelope, batch, late=False, patient=patient)):
             return
-        if envelope.sequence and not self.gone:
+        if envelope.sequence and not self.gone:  # a heartbeat has no number, and is not worth keeping
             self._unspooled.append((envelope, batch))
-            self._spill(loudly=patient)
+            self._move_to_spool(warn_at_once=patient)
 
     def catch_up(self, *, patient: bool) -> None:
         """Deliver waiting batches for a while. Unless `patient`, only if the pause since the last failure is over."""
         if not self.waiting or not (patient or time.monotonic() >= self._retry_at):
             return
         if self._has_moved():  # and some of the spool may have moved with it
-            self._spill(loudly=True)
+            self._move_to_spool(warn_at_once=True)
             return
         deadline = time.monotonic() + _CATCH_UP_SECS
         try:
             for envelope, batch in self.spool.batches():
                 if time.monotonic() > deadline or not self._deliver(envelope, batch, late=True, patient=patient):
-                    self._spill(loudly=False)
+                    self._move_to_spool(warn_at_once=False)
                     return
         except Exception as error:
             self.note_failure(error)
@@ -93,19 +99,22 @@ class Outbox:
             self._unspooled.popleft()
 
     def insist(self, *, always: bool = False) -> None:
-        """Deliver all that waits, up to the next failure. In an outage that has lasted, only if `always`."""
+        """Deliver every waiting batch, until one fails.
+
+        Once an outage is older than the link's patience this does nothing, so as not to stall callers, unless `always`.
+        """
         trying = always or self._patience_left() > 0
         while self.waiting and trying:
             self.catch_up(patient=True)
             trying = self.failure is None
 
     def finish(self) -> None:
-        """Nobody will try again: what is not in the spool now is lost."""
+        """The writer is closing. Spool what waits in memory, and report as dropped what cannot be spooled."""
         if self.waiting:
-            self._spill(loudly=True)
+            self._move_to_spool(warn_at_once=True)
         while self._unspooled and not self.gone:
             self._drop()
-        if self._losses:
+        if self._loss_summary:
             self._report_losses()
         if self._spooled and not self.gone:
             _logger.warning(
@@ -145,14 +154,14 @@ class Outbox:
             self.note_failure(error, began)
             return False
         self.failure = None
-        if receipt.skipped and not self._losses:
+        if receipt.skipped and not self._loss_summary:
             self._warn_once("skipped", gap_warning(receipt))
         self.receipt = receipt
         return True
 
-    def _spill(self, *, loudly: bool) -> None:
+    def _move_to_spool(self, *, warn_at_once: bool) -> None:
         """Move the batches in memory to the spool. A short failure that nobody is waiting on is not worth a warning."""
-        loudly |= self._has_moved()
+        warn_at_once |= self._has_moved()
         try:
             while self._unspooled:
                 self.spool.add(*self._unspooled[0])
@@ -161,7 +170,7 @@ class Outbox:
         except Exception as error:
             self._keep_in_memory(error)
             return
-        if self.failure is not None and not self.gone and (loudly or self._patience_left() <= 0):
+        if self.failure is not None and not self.gone and (warn_at_once or self._patience_left() <= 0):
             self._warn_once(
                 "moved" if self._moved else "failing",
                 f"cannot write to the store {self._store} ({self.failure}). Nothing is lost: batches go to "
@@ -196,11 +205,11 @@ class Outbox:
             return
         self._dropped_points += batch.points
         self._dropped_changes += batch.changes
-        self.unreported_loss = self._losses = (
+        self.unreported_loss = self._loss_summary = (
             f"{self._dropped_points:,} points and {self._dropped_changes:,} attributes were DROPPED, because neither "
             f"the store {self._store} nor the spool {self.spool.folder} could be written ({self._spool_failure})"
         )
 
     def _report_losses(self) -> None:
         self._report_at = time.monotonic() + _LOSS_REPORT_SECS
-        _logger.error(f"metrana: {self._losses}")
+        _logger.error(f"metrana: {self._loss_summary}")

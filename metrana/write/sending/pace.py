@@ -2,17 +2,17 @@
 
 import time
 
-_WINDOW_SECS = 5.0
-_LEAST_WAITS = 3  # one very large call is no rate
-_LEAST_SHARE = 0.1  # of the time, spent waiting
+_WINDOW_SECS = 5.0  # over which waits are added up. A shorter one would warn of a passing burst.
+_LEAST_WAITS = 3  # one or two may come from a single very large call
+_LEAST_SHARE = 0.1  # of the time, spent waiting. Less is not worth a warning.
 
 
 class Pace:
     """Watches the calls that had to wait for a full buffer."""
 
     def __init__(self) -> None:
-        self._said = False
-        self._began: float | None = None  # the window, at the end of a wait
+        self._has_warned = False
+        self._began: float | None = None  # when the current window began, which is always at the end of a wait
         self._points_before, self._waits, self._waited = 0, 0, 0.0
 
     def waited(self, since: float, sent_points: int) -> str | None:
@@ -23,13 +23,13 @@ class Pace:
             return None
         self._waits, self._waited = self._waits + 1, self._waited + now - since
         elapsed = now - self._began
-        if self._said or self._waits < _LEAST_WAITS or elapsed < _WINDOW_SECS:
+        if self._has_warned or self._waits < _LEAST_WAITS or elapsed < _WINDOW_SECS:
             return None
         share, rate = self._waited / elapsed, (sent_points - self._points_before) / elapsed
         self._begin(now, sent_points)
         if share < _LEAST_SHARE:
             return None
-        self._said = True
+        self._has_warned = True
         return (
             f"logging is faster than the store, which takes about {rate:,.0f} points a second: calls have waited for "
             f"it {share:.0%} of the last {elapsed:.0f} seconds. Nothing is lost, but training is slowed. Log fewer "

@@ -16,7 +16,9 @@ from metrana.write.sending.turns import quick_turns
 
 Transport = Callable[[bytes], bytes]
 
-_REMEMBERED_WRITERS = 256
+_REMEMBERED_WRITERS = (
+    256  # each costs the memory of its caches; a forgotten one costs reading them from the store again
+)
 
 
 class RelayLink:
@@ -25,7 +27,7 @@ class RelayLink:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
-    def ask(self, question: str, **arguments: Any) -> Any:
+    def ask(self, question: str, **arguments: object) -> Any:
         return self._request({"question": question, "arguments": arguments})
 
     def deliver(self, envelope: Envelope, batch: Batch, *, late: bool, patience: float) -> Receipt:
@@ -40,7 +42,7 @@ class RelayLink:
     def close(self) -> None:
         """The transport is its owner's to close."""
 
-    def _request(self, header: dict[str, Any], body: bytes = b"") -> Any:
+    def _request(self, header: dict[str, object], body: bytes = b"") -> Any:
         reply = json.loads(self._transport(json.dumps(header).encode() + b"\n" + body))
         if "error" in reply:
             raise (RunGoneError if reply["gone"] else MetranaStoreError)(reply["error"])
@@ -68,7 +70,7 @@ class RelayServer:
             while self._links:
                 self._links.popitem()[1].close()
 
-    def _answer(self, request: bytes) -> Any:
+    def _answer(self, request: bytes) -> object:
         line, _, body = request.partition(b"\n")
         header = json.loads(line)
         if "question" in header:

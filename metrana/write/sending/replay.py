@@ -35,8 +35,8 @@ class SyncReport(NamedTuple):
     left: tuple[str, ...] = ()
 
 
-class _CautiousLink(DirectLink):
-    """Looks before it writes, since writing upgrades an older store."""
+class _LookFirstLink(DirectLink):
+    """Writes only a batch that the store lacks, because any write would upgrade a store of an older format."""
 
     def __init__(self, location: StoreLocation) -> None:
         self._reader = open_in_any_format(location)
@@ -73,7 +73,7 @@ def sync(store: StoreLike = None) -> SyncReport:
         SyncReport(batches=0, points=0, runs=(), left=())
     """
     location = StoreLocation.of(store)
-    link = _CautiousLink(location)
+    link = _LookFirstLink(location)
     try:
         return _replay(link, find_spools(location), location)
     except MetranaStoreError:

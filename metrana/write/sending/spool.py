@@ -32,11 +32,11 @@ def spool_roots(location: StoreLocation | None) -> list[Path]:
 
 def find_spools(location: StoreLocation | None, run: str = "*") -> list["Spool"]:
     """The spools that may hold batches for this store, oldest first."""
-    found: dict[str, list[Path]] = {}
+    folders_by_writer: dict[str, list[Path]] = {}
     for root in spool_roots(location):
         for folder in filter(Path.is_dir, root.glob(f"{run}.*")):
-            found.setdefault(folder.name, []).append(folder)
-    return sorted(map(Spool, found.values()), key=lambda spool: spool.folder.suffix)
+            folders_by_writer.setdefault(folder.name, []).append(folder)
+    return sorted(map(Spool, folders_by_writer.values()), key=lambda spool: spool.folder.suffix)
 
 
 class Spool:
@@ -50,7 +50,7 @@ class Spool:
         self.folder = self._folders[-1]
 
     def add(self, envelope: Envelope, batch: Batch) -> None:
-        """The file appears whole or not at all."""
+        """Write the batch under another name and then rename it, so that nobody reads half a file."""
         path = self.folder / f"{envelope.sequence:012d}.batch"
         draft = path.with_suffix(".part")
         try:
@@ -70,7 +70,8 @@ class Spool:
 
     def batches(self) -> Iterator[tuple[Envelope, Batch]]:
         """In order. Each is deleted when the next is asked for, so stop at the first that cannot be delivered."""
-        # A listing made while a file appears may show a later file without it; the next listing has both.
+        # A listing that is made while the writer adds files may hold a later file and miss an earlier one. So the
+        # first listing only finds the newest file, and a second one is sure to hold all that came before it.
         while newest := max(self._files(), default=None):
             for _, path in sorted(file for file in self._files() if file <= newest):
                 try:

@@ -1,4 +1,4 @@
-"""Quick turns at the GIL while a batch is being written."""
+"""Letting the flusher's thread win the GIL back quickly while it writes a batch."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-_SWITCH_INTERVAL_SECS = 0.0002
+_SWITCH_INTERVAL_SECS = 0.0002  # a shorter one frees the store sooner, and interrupts training more often
 
 _lock = threading.Lock()
 _users = 0
