@@ -26,12 +26,24 @@ class Clocked:
 
     @property
     def rl_step(self) -> int:
-        """The RL step of the steps to come. Set it as training advances; it cannot go back."""
+        """The RL step of the steps to come. Set it as training advances.
+
+        It cannot go back, except before the first step of a resumed run, which is then rewound.
+        """
         return self._clock.rl_step
 
     @rl_step.setter
     def rl_step(self, rl_step: int) -> None:
+        if self._clock.rewind_if_resuming(rl_step) and self._clock.started:
+            self._after_rewind()
         self._clock.rl_step = rl_step
+
+    def _after_rewind(self) -> None:
+        """The environments have been reset, but have taken no step. Number their episodes anew."""
+        recorder, recent = self._recorder, self._recorder.backlog.recent
+        recorder.forget_environments()
+        recorder.add_environments(self._env_ids)
+        recorder.backlog.recent = recent
 
     def _hand_over(self) -> None:
         """Record the steps that the wrapper still holds back."""

@@ -28,17 +28,18 @@ class PendingTurns:
     """Hands one episode's moves to an `EnvironmentRecorder`, in order.
 
     Attributes:
+        moved: The agents that have moved in this episode.
         up_next: After `begin_round`, the agent whose move has waited longest.
     """
 
     __slots__ = (
         "_earned",
         "_environment",
-        "_moved",
         "_open",
         "_policies",
         "_recorder",
         "_waiting",
+        "moved",
         "reads_info",
         "up_next",
     )
@@ -50,12 +51,12 @@ class PendingTurns:
         self._waiting: deque[Turn] = deque()
         self._open: dict[Any, Turn] = {}  # each agent's latest move, until its next turn
         self._earned: dict[Any, Any] = {}  # since that move; text, if one of the rewards was not a number
-        self._moved: set[Any] = set()
+        self.moved: set[Any] = set()
 
     def add(self, move: Turn) -> None:
         self._waiting.append(move)
         self._open[move.agent] = move
-        self._moved.add(move.agent)
+        self.moved.add(move.agent)
 
     def earn(self, rewards: Any) -> None:
         earned = self._earned
@@ -114,6 +115,6 @@ class PendingTurns:
         if ended and self._waiting:
             last = self._waiting[-1]
             # An agent that is done but still listed is padded with zeros, which are no rewards.
-            unpaid = {agent: reward for agent, reward in self._earned.items() if reward or agent not in self._moved}
+            unpaid = {agent: reward for agent, reward in self._earned.items() if reward or agent not in self.moved}
             last.rewards = unpaid | last.rewards
         self.release()

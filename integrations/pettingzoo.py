@@ -62,8 +62,6 @@ class _Recording(Clocked):
         (self._env_id,) = self._set_up(run, RecordingOptions.of(type(self).__name__, options), 1, steps_per_rl_step)
         self._policies, self._unwrapped, self._state = policies, env.unwrapped, _holder_of_state(env)
         self._traced, self._stretch = bool(self._recorder.options.record), NO_STRETCH
-        hand_over = weakref.WeakMethod(self._hand_over)  # the run must not keep every environment alive
-        control_of(run).before_close(lambda: (method := hand_over()) and method())
 
     def close(self) -> Any:
         """Store all that was recorded, then close the environment."""
@@ -85,9 +83,18 @@ class _Recording(Clocked):
         if self._clock.start():
             self._recorder.forget_environments()
             self._environment = EnvironmentRecorder(self._recorder, self._env_id)
+            self._hand_over_when_the_run_closes()
         if self._clock.started:
             self._environment.reset(self._unwrapped, infos)
         return self._clock.started
+
+    def _hand_over_when_the_run_closes(self) -> None:
+        hand_over = weakref.WeakMethod(self._hand_over)  # the run must not keep every environment alive
+        control_of(self._recorder.run).before_close(lambda: (method := hand_over()) and method())
+
+    def _after_rewind(self) -> None:
+        super()._after_rewind()
+        self._hand_over_when_the_run_closes()  # a rewind closes the run and opens it again
 
     def _counts(self) -> bool:
         """Count a step, and say whether it belongs to an episode."""
@@ -303,8 +310,8 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
         return True
 
     def _hand_over(self) -> None:
-        turns, self._turns = self._turns, None
-        if turns is not None:
+        if (turns := self._turns) is not None and turns.moved:
+            self._turns = None
             with self._recorder.guard.watch("the last moves"):
                 turns.finish(self._state.infos, ended=False)
 

@@ -122,6 +122,7 @@ class Recording:
 
     @rl_step.setter
     def rl_step(self, rl_step: int) -> None:
+        self._clock.rewind_if_resuming(rl_step)
         self._clock.rl_step = rl_step
 
     def __enter__(self) -> Recording:

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from metrana.model.errors import MetranaValidationError
 from metrana.model.series import TOTAL_ENV_STEPS
@@ -13,19 +12,22 @@ from metrana.write.episodes.step_block import Channel
 from metrana.write.gathering.events import StepCount
 from metrana.write.gathering.recent import STEP_WEIGHT
 from metrana.write.gathering.stretch import NO_STRETCH, Stretch
+from metrana.write.run import Run
 
-_LONGEST_STRETCH = 256  # in calls of `step`; the backlog's size is checked only between stretches
+# In calls of `step`. Longer stretches save time, but the backlog's size is checked only between them.
+_LONGEST_STRETCH = 256
 
 
 class _RunClocks:
     """What the clocks of one run in this process know of each other."""
 
     def __init__(self) -> None:
-        self.training_rl_step = 0
-        self.holders: dict[str, weakref.ref[LoopClock]] = {}
+        self.training_rl_step: int | None = None
+        self.has_trained = False
+        self.holders: dict[str, weakref.ref[LoopClock]] = {}  # by `env_prefix`, the clock that was started last
 
 
-_RUNS: "weakref.WeakKeyDictionary[Any, _RunClocks]" = weakref.WeakKeyDictionary()
+_RUNS: "weakref.WeakKeyDictionary[Run, _RunClocks]" = weakref.WeakKeyDictionary()
 
 
 class LoopClock:
@@ -50,27 +52,28 @@ class LoopClock:
         self._evaluation = recorder.options.evaluation
         self._follows = self._evaluation and steps_per_rl_step is None
         self._clocks = _RUNS.setdefault(recorder.run, _RunClocks())
-        self._least = 0  # the highest RL step that has a point
+        self._first = first
+        self._stored_training_rl_step = 0
         self._ticked_at: int | None = None  # the RL step of the latest `tick`
         self.total = 0  # the count of steps in the run at the latest `start`
         self.started = False
-        stored = self._stored_rl_step()
-        if stored is not None:
-            self._least = stored
-        recorder.rl_step = first if stored is None else max(first, stored + (not self._follows))
+        self._go_to_end_of_run()
 
     @property
     def rl_step(self) -> int:
         if self._follows:
-            return max(self._recorder.rl_step, self._clocks.training_rl_step)
+            training = self._clocks.training_rl_step
+            return max(self._recorder.rl_step, self._stored_training_rl_step if training is None else training)
         return self._recorder.rl_step
 
     @rl_step.setter
     def rl_step(self, rl_step: int) -> None:
         rl_step = whole_number("rl_step", rl_step, least=0)
-        if rl_step < self._least:
+        if rl_step < self._latest_used and self._was_rewound():
+            self._latest_used = self._stored_rl_step() or 0
+        if rl_step < self._latest_used:
             problem = MetranaValidationError(
-                f"rl_step cannot go back to {rl_step}: these environments have steps at {self._least}. "
+                f"rl_step cannot go back to {rl_step}: these environments have steps at {self._latest_used}. "
                 "To resume from a checkpoint, pass rewind_to_rl_step to metrana.init."
             )
             self._recorder.guard.report("the new rl_step", problem)
@@ -82,17 +85,39 @@ class LoopClock:
         if not self._evaluation:
             self._clocks.training_rl_step = rl_step
 
+    def rewind_if_resuming(self, rl_step: int) -> bool:
+        """Call before setting `rl_step`. True if the run was rewound, so that episode numbers must be read anew.
+
+        A loop whose very first RL step is one that the run has passed has resumed from a checkpoint, or started again.
+        A rewind moves the steps of all environments, so where `env_prefix` says that the run is shared, there is none.
+        """
+        recorder, rl_step = self._recorder, whole_number("rl_step", rl_step, least=0)
+        is_alone = not self._evaluation and recorder.options.env_prefix is None
+        if rl_step >= self._latest_used or self._clocks.has_trained or not is_alone:
+            return False
+        with recorder.guard.watch("the rewind to the new rl_step"):
+            control_of(recorder.run).reopen(rl_step - 1)
+            self._go_to_end_of_run()
+            return True
+        return False
+
     def start(self) -> bool:
-        """Take the environments' ids. True if they were not ours until now, so episode numbers must be read anew."""
+        """Take the environments' ids. True if episode numbers must be read anew, as when the ids were not ours."""
         recorder = self._recorder
+        if self._evaluation and self._was_rewound():  # by the run's training, after this clock was made
+            self.close()
+            rl_step = recorder.rl_step
+            self._go_to_end_of_run()
+            if not self._follows and self._period is None:  # the user has set it
+                recorder.rl_step = rl_step
         if self.started or recorder.disabled:
             return False
         holder = self._clocks.holders.get(recorder.options.prefix)
         if holder is not None and (previous := holder()) is not None:
             previous.close()
         self._clocks.holders[recorder.options.prefix] = weakref.ref(self)
-        self._least = max(self._least, self._stored_rl_step() or 0)
-        recorder.rl_step = max(recorder.rl_step, self._least)
+        self._latest_used = max(self._latest_used, self._stored_rl_step() or 0)
+        recorder.rl_step = max(recorder.rl_step, self._latest_used)
         self.started = True
         if not self._evaluation:
             with recorder.guard.watch(TOTAL_ENV_STEPS):
@@ -109,13 +134,14 @@ class LoopClock:
             self._count_stretch()
         if self._follows:
             recorder.rl_step = self.rl_step
-        self._least = self._ticked_at = rl_step = recorder.rl_step
+        self._latest_used = self._ticked_at = rl_step = recorder.rl_step
         if not self._evaluation:
             if (count := recorder.backlog.count).rl_step == rl_step:
                 count.steps += steps
             else:
                 count = recorder.backlog.count = StepCount(rl_step, steps)
                 recorder.backlog.waiting.append(count)
+                self._clocks.has_trained = True
             self._clocks.training_rl_step = rl_step
         return True
 
@@ -143,6 +169,22 @@ class LoopClock:
             self._count_stretch()
             self.started = False
             self._recorder.stop()
+
+    def _go_to_end_of_run(self) -> None:
+        """Carry on after these environments' stored steps. Evaluation stands where the run's training does."""
+        recorder, stored = self._recorder, self._stored_rl_step()
+        self._latest_used = stored or 0  # the highest RL step at which these environments have a step
+        recorder.rl_step = self._first if stored is None else max(self._first, stored + (not self._follows))
+        self._rewinds = self._count_rewinds()
+        if self._follows and not recorder.disabled:
+            with recorder.guard.watch("the position to resume from"):
+                self._stored_training_rl_step = recorder.run.get_last_step(TOTAL_ENV_STEPS) or 0
+
+    def _count_rewinds(self) -> int:
+        return 0 if self._recorder.disabled else control_of(self._recorder.run).handle.rewinds
+
+    def _was_rewound(self) -> bool:
+        return self._count_rewinds() != self._rewinds
 
     def _count_stretch(self) -> None:
         recorder = self._recorder

@@ -170,17 +170,37 @@ def test_evaluation_stands_at_the_rl_step_of_training(store, kind):
 
 
 @pytest.mark.parametrize("kind", BOTH_WRAPPERS)
-@pytest.mark.parametrize("checkpoint", [None, 2, 0], ids=["from the end", "from a checkpoint", "from the first step"])
-def test_a_resumed_run_holds_one_history(store, kind, checkpoint):
+@pytest.mark.parametrize(
+    ("checkpoint", "told_by"), [(4, None), (2, "init"), (2, "rl_step"), (-1, "init"), (-1, "rl_step")]
+)
+def test_a_resumed_run_holds_one_history(store, kind, checkpoint, told_by):
+    """The checkpoint -1 is a restart from step 0."""
     given = options(record=None, terms=None)
     first = played_and_closed(store, kind, given, calls=5 * PERIOD)
-    last_rl_step = 4 if checkpoint is None else checkpoint
-    with metrana.init("run", store=store, resume_strategy="allow", rewind_to_rl_step=checkpoint) as run:
+    rewind = checkpoint if told_by == "init" else None
+    with metrana.init("run", store=store, resume_strategy="allow", rewind_to_rl_step=rewind) as run:
         env = wrapped(kind, run, given, make=partial(ScriptedEnv, first_episode=50))
-        play(env, 9, first_rl_step=last_rl_step + 1)
-    joined = script.resumed(first, last_rl_step, histories(env))
+        evaluation = MetranaWrapper(ScriptedEnv(), run, evaluation=True)
+        assert evaluation.rl_step == max(checkpoint if told_by == "init" else 4, 0)
+        if told_by == "rl_step":
+            env.reset()
+            env.rl_step = checkpoint + 1
+        play(env, 9, first_rl_step=checkpoint + 1)
+        evaluation.reset()
+        assert evaluation.rl_step == checkpoint + 3
+    joined = script.resumed(first, checkpoint, histories(env))
     assert_stored(store, expected(joined, given))
     assert_total_env_steps(store, joined)
+
+
+def test_one_of_several_ranks_never_rewinds_the_others_unasked(store):
+    given = {"env_prefix": "rank0"}
+    played_and_closed(store, "single", given)
+    with metrana.init("run", store=store, resume_strategy="allow") as run:
+        env = wrapped("single", run, given)
+        with pytest.warns(MetranaWarning, match="rewind_to_rl_step"):
+            env.rl_step = 2
+        assert env.rl_step == 6
 
 
 def _rank(run, rank, kind, results):

@@ -106,6 +106,7 @@ def play(env, steps, first_rl_step=0):
     """As a trainer would, by the flags alone. The eleventh step is followed by a reset, in mid-episode or not."""
     game = env.unwrapped.script
     env.reset()
+    env.rl_step = first_rl_step
     for step in range(steps):
         game.rl_step = first_rl_step + step // PERIOD
         if isinstance(env, ParallelEnv):
@@ -170,14 +171,14 @@ def test_a_part_that_is_no_array_costs_only_itself(store, kind):
 
 
 @games
-@pytest.mark.parametrize("checkpoint", [None, 1], ids=["from the end", "from a checkpoint"])
+@pytest.mark.parametrize("checkpoint", [3, 1, -1], ids=["from the end", "from a checkpoint", "from the start"])
 def test_a_resumed_run_holds_one_history(store, kind, checkpoint):
-    given, last_rl_step = options(record=None, terms=None), 3 if checkpoint is None else checkpoint
+    given = options(record=None, terms=None)
     with metrana.init("run", store=store) as run:
         first = {"env-0": play(wrapped(kind(), run, given), 15)}
-    with metrana.init("run", store=store, resume_strategy="allow", rewind_to_rl_step=checkpoint) as run:
-        second = {"env-0": play(wrapped(game := kind(first_episode=50), run, given), 15, last_rl_step + 1)}
-    joined = script.resumed(first, last_rl_step, second)
+    with metrana.init("run", store=store, resume_strategy="allow") as run:
+        second = {"env-0": play(wrapped(game := kind(first_episode=50), run, given), 15, checkpoint + 1)}
+    joined = script.resumed(first, checkpoint, second)
     assert_stored(store, episodes_of(game, joined, given))
     assert_total_env_steps(store, joined)
 

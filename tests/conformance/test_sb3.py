@@ -105,7 +105,7 @@ def learn_with_evaluation(store, model, steps, clock, first_episode, *callbacks)
     """In a run that the script opens, with the evaluation wrapper made first, as the manual has it."""
     evaluated = ScriptedEnv(5, first_episode=first_episode)
     clock.others = [evaluated]
-    with metrana.init("run", store=store, resume_strategy="allow") as run:
+    with metrana.init("run", store=store, resume_strategy="allow", config={"job": first_episode}) as run:
         wrapper = Monitor(MetranaWrapper(evaluated, run, evaluation=True, **UNTRACED))
         evaluation = EvalCallback(wrapper, eval_freq=ROLLOUT, n_eval_episodes=1, verbose=0)
         callbacks = [MetranaSB3Callback(run, **UNTRACED), clock, evaluation, *callbacks]
@@ -130,8 +130,7 @@ def test_a_resumed_run_holds_one_history(store, tmp_path, algorithm, checkpoint)
         second = learn_with_evaluation(store, model, 3 * STEPS, Clock(checkpoint), 50)
     training, evaluation = (script.resumed(a, checkpoint, b) for a, b in zip(first, second, strict=True))
     assert_stored(store, expected(training, UNTRACED))
-    if checkpoint == 4:
-        assert_stored(store, expected(evaluation, UNTRACED), evaluation=True)
+    assert_stored(store, expected(evaluation, UNTRACED), evaluation=True)
     assert_total_env_steps(store, training)
     assert run_series(store, "train/n_updates") == {k: k for k in range(1, checkpoint + 4)}
     if checkpoint < 4:
