@@ -10,7 +10,7 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
-from metrana.model.errors import QueryNotFoundError, QueryValueError, suggest
+from metrana.model.errors import MissingTracesWarning, QueryNotFoundError, QueryValueError, suggest
 from metrana.model.limits import MAX_POSITION
 from metrana.model.video import media_type_of
 from metrana.read.scope import Scope
@@ -97,6 +97,7 @@ class EpisodeContent(Warned):
     results: list[Result]
     attributes: list[Attribute]
     traces: list[TraceSummary]
+    missing_traces: str | None = Field(description="A sentence that says why, if its traces were cut or not kept.")
     texts: list[EpisodeText]
     videos: list[EpisodeVideo]
 
@@ -137,9 +138,11 @@ def get_episode(body: InEpisode, request: Request) -> EpisodeContent:
                 )
                 for name, steps in traces.env_steps.items()
             ],
+            missing_traces=reader.missing_traces,
             texts=[EpisodeText(name=name, env_step=env_step, text=text) for name, env_step, text in reader.texts()],
             videos=[_described(video, place) for video in reader.videos()],
-            warnings=list(scope.warnings) or None,
+            warnings=[text for text, one in scope.warnings.items() if not isinstance(one, MissingTracesWarning)]
+            or None,
         )
 
     return body.read(request, read)

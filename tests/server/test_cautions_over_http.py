@@ -59,6 +59,19 @@ def test_episodes_by_where_they_ended(ask):
     assert listed(perEpisode=True, evaluation=False, endedIn={"fromStep": 1}) == []
 
 
+def test_an_episode_says_that_its_traces_are_missing(tmp_path):
+    with metrana.init("run", store=tmp_path / "metrana.db") as run:
+        run.log_rollout([[1]], [[1]], rl_step=0, time_axis=0, traces={"action": [[7]]})
+        run.log_rl_episode("episode_reward", 1, rl_step=0, episode=0, env_id="untraced")
+    with TestClient(create_app(tmp_path / "metrana.db"), base_url="http://localhost") as http:
+        traced, untraced = (
+            http.post("/v1/rl-episode:get", json={"run": "run", "environment": name, "episode": 0}).json()
+            for name in ("env-0", "untraced")
+        )
+    assert "traces" in traced and "missingTraces" not in traced
+    assert "were not kept" in untraced["missingTraces"] and "warnings" not in untraced
+
+
 def test_evaluation_and_patterns(ask):
     assert ask("rl-info:get", evaluation=True) == {
         "numberOfEnvironments": "1",
