@@ -10,10 +10,9 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from metrana.recording import Recorder
-from metrana.recording.attribute_reading import read_batched_attributes
 from metrana.recording.batches import as_batched_info, shares, split
-from metrana.recording.metric_reading import Failed
 from metrana.recording.probe import LocalProbes, Probe, ProbeReading, ProbeRequest, ReadProbes, probe_workers
+from metrana.recording.readings import Failed, read_batched_attributes
 from metrana.recording.values import as_array, as_float, snapshot
 from metrana.write.gathering.stretch import NO_STRETCH, Stretch
 

@@ -9,11 +9,10 @@ import numpy as np
 
 from metrana.model.tracker import NEXT_STEP, SAME_STEP, autoreset_mode
 from metrana.recording import LoopClock, Recorder, VectorRecorder
-from metrana.recording.attribute_reading import SUBJECT, as_columns, read_batched_attributes
 from metrana.recording.batches import as_batched_info, by_part, shares
-from metrana.recording.metric_reading import Failed, MetricReader
 from metrana.recording.policy_values import PolicyValues
 from metrana.recording.probe import LocalProbes, ProbeReading, ProbeRequest, ReadProbes, probe_workers
+from metrana.recording.readings import ATTRIBUTES_SUBJECT, Failed, MetricReader, as_columns, read_batched_attributes
 from metrana.recording.values import as_array
 
 BEFORE_1_0 = not hasattr(gymnasium.vector, "VectorWrapper")
@@ -213,7 +212,7 @@ class VectorRecording:
 
     def _attributes_in(self, reading: ProbeReading) -> Mapping[str, Any]:
         if isinstance(reading.attributes, Failed):
-            self._recorder.guard.report(SUBJECT, reading.attributes.error)
+            self._recorder.guard.report(ATTRIBUTES_SUBJECT, reading.attributes.error)
             return {}
         return reading.attributes or {}
 

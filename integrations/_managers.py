@@ -30,14 +30,14 @@ class Managers:
             self._scale = simulator.step_dt if by_time else 1.0
 
     def after_step(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        values: dict[str, Any] = {}
         if self.term_names:
-            found["terms"] = self._rewards._step_reward.T.contiguous() * self._scale
+            values["terms"] = self._rewards._step_reward.T.contiguous() * self._scale
         if (manager := self._terminations) is not None:
-            found["terminations"] = {name: manager.get_term(name) for name in manager.active_terms}
-            found["terminated"] = manager.terminated
-        return found
+            values["terminations"] = {name: manager.get_term(name) for name in manager.active_terms}
+            values["terminated"] = manager.terminated
+        return values
 
     def attributes(self) -> dict[str, Any]:
-        found = {name: getattr(self._terrain, f"{name}s", None) for name in ("terrain_level", "terrain_type")}
-        return {name: value for name, value in found.items() if value is not None}
+        terrain = {name: getattr(self._terrain, f"{name}s", None) for name in ("terrain_level", "terrain_type")}
+        return {name: value for name, value in terrain.items() if value is not None}

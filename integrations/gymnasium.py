@@ -12,7 +12,7 @@ from metrana.model.extras import needs_extra
 from metrana.recording import EnvironmentRecorder
 from metrana.recording.options import RecordingKeywords, RecordingOptions
 from metrana.recording.policy_values import PolicyValues
-from metrana.recording.resets import describe_reset
+from metrana.recording.readings import describe_reset
 
 with needs_extra("gymnasium"):
     import gymnasium

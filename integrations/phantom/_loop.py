@@ -15,8 +15,8 @@ from metrana import Run
 from metrana.model.errors import MetranaValidationError
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.recording import EnvironmentRecorder, LoopClock, Recorder
-from metrana.recording.attribute_reading import read_attributes
 from metrana.recording.options import RecordingKeywords, RecordingOptions, checked_run
+from metrana.recording.readings import read_attributes
 from metrana.recording.values import snapshot
 from metrana.write.control import control_of
 

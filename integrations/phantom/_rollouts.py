@@ -12,8 +12,8 @@ from typing_extensions import Unpack
 from metrana import Run
 from metrana.model.errors import MetranaValidationError
 from metrana.recording import EnvironmentRecorder, Recorder
-from metrana.recording.metric_reading import MetricReader
 from metrana.recording.options import RecordingKeywords, RecordingOptions, checked_run, whole_number
+from metrana.recording.readings import MetricReader
 from metrana.recording.values import entries
 from metrana.write.control import control_of
 

@@ -9,9 +9,8 @@ from typing import Any
 from metrana import Run
 from metrana.model.errors import MetranaMissingExtraError
 from metrana.recording import Guard
-from metrana.recording.attribute_reading import SUBJECT, read_attributes
-from metrana.recording.metric_reading import Failed
 from metrana.recording.options import RecordingKeywords, RecordingOptions, checked_run, is_metric, refuse_unknown
+from metrana.recording.readings import ATTRIBUTES_SUBJECT, Failed, read_attributes
 from metrana.recording.values import as_floats
 
 from ._attributes import sampled_types
@@ -106,7 +105,7 @@ class _WithSupertypes:
     def __call__(self, env: Any, info: Any) -> dict[str, Any]:
         reading = {} if self._function is None else read_attributes(self._function, env, info)
         if isinstance(reading, Failed):
-            self._guard.report(SUBJECT, reading.error)
+            self._guard.report(ATTRIBUTES_SUBJECT, reading.error)
             reading = {}
         return {**sampled_types(env), **reading}
 

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metrana.recording.infos import look_up
-from metrana.recording.values import as_array, entries, entry_names, flatten_results, is_absent
+from metrana.recording.values import as_array, entries, entry_names, flatten_results, is_absent, look_up
 
 
 class Column(NamedTuple):

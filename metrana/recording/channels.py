@@ -1,4 +1,4 @@
-"""The channels of one agent, or of environments that have no agents."""
+"""Channels, each of which is one series or trace: those of one agent, or of environments that have no agents."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -32,10 +32,11 @@ class Channels:
         return self._known.get(("series", name)) or self._add("series", name, how, subject)
 
     def fault(self, subject: str) -> Channel:
+        """A channel that stores nothing, and marks the episodes in which `subject` could not be read."""
         return self._known.get(("fault", subject)) or self._add("fault", subject, "max", None)
 
     def term(self, key: str, entry: str) -> Channel:
-        """For the `entry` of the info key `key`. A dict of terms does not lend its own name to them."""
+        """The channel of `entry`, a path under the info key `key`. In a dict of terms, `key` is no part of the name."""
         if entry not in self.terms:
             inner = entry[len(key) + 1 :]
             name = f"terms/{entry if not inner or inner[0].isdigit() else inner}"
@@ -44,17 +45,17 @@ class Channels:
 
     def traces(self, root: str, value: Any, space: Any = None) -> dict[Channel, np.ndarray]:
         """Copies of the arrays in an "observation" or an "action", as far as `record` names them."""
-        found = {}
+        arrays = {}
         for name, part in _parts(root, value, space):
             if channel := self._known.get(("trace", name)) or self._add_trace(name):
                 try:
-                    found[channel] = array = np.array(as_array(part))
+                    array = np.array(as_array(part))
                     if array.dtype.kind not in "biufc":
-                        del found[channel]
                         raise TypeError(f"a {type(part).__name__} is not a numeric array")
+                    arrays[channel] = array
                 except Exception as error:
                     self._guard.report(f"trace {name!r}", error)
-        return found
+        return arrays
 
     def traced_names(self) -> list[str]:
         return [name for kind, name in self._known if kind == "trace"]

@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from metrana.recording.attribute_reading import SUBJECT, Reading, copied, read_attributes
 from metrana.recording.channels import REWARD, Channels, term_subject
 from metrana.recording.episode_metrics import EpisodeMetric
-from metrana.recording.infos import PLUMBING, look_up
-from metrana.recording.metric_reading import Failed
+from metrana.recording.readings import ATTRIBUTES_SUBJECT, Failed, Reading, copied, read_attributes
 from metrana.recording.recorder import Recorder
-from metrana.recording.values import as_float, entries, flatten_results, is_absent
+from metrana.recording.values import VECTOR_INFO_KEYS, as_float, entries, flatten_results, is_absent, look_up
 from metrana.write.gathering.events import Channel, Ending, Opening, Restart
 from metrana.write.gathering.recent import STEP_WEIGHT
 
@@ -45,7 +43,7 @@ class EnvironmentRecorder:
         self.spaces: tuple[Any, Any] = None, None
         self._recorder = recorder
         self._slot = recorder.add_environments([env_id])
-        self._own = recorder.channels()
+        self._unlabelled = recorder.channels()  # for an environment without agents
         self._agents: dict[Any, Channels] = {}
         self._observed: dict[Any, Points] = {}  # by agent, what it has seen and not yet acted on
         self._acted: Points = {}
@@ -92,18 +90,18 @@ class EnvironmentRecorder:
                 known = {**copied(attributes), **known} if attributes else known
             self._opening = Opening(np.array([self._slot]), {path: [value] for path, value in known.items()}, [start])
             if isinstance(reading, Failed):
-                recorder.guard.report(SUBJECT, reading.error)
+                recorder.guard.report(ATTRIBUTES_SUBJECT, reading.error)
 
     def observe(self, observation: Any, agent: Any = None, policies: Policies = None) -> None:
         """Note what the next action will be chosen from, or what the last step returned."""
         if self.running and agent not in _NOT_AGENTS:
-            channels = self._own if agent is None else self._channels(agent, policies)
+            channels = self._unlabelled if agent is None else self._channels(agent, policies)
             self._observed[agent] = channels.traces("observation", observation, self.spaces[0])
 
     def act(self, action: Any, agent: Any = None, policies: Policies = None) -> None:
         """Note an action of the coming step. With it goes the observation that it was chosen from."""
         if self.running and action is not None:
-            channels = self._own if agent is None else self._channels(agent, policies)
+            channels = self._unlabelled if agent is None else self._channels(agent, policies)
             self._acted |= self._observed.pop(agent, {}) | channels.traces("action", action, self.spaces[1])
 
     def step(self, env: Any, reward: Any, info: Any = None, *, readings: Mapping[str, Any] | None = None) -> None:
@@ -116,10 +114,10 @@ class EnvironmentRecorder:
         if self.only_rewards and self._opening is None and isinstance(reward, float):
             self.length += 1  # the common case, in as few calls as can be
             recorder = self._recorder
-            recorder.put(((self._slot, recorder.rl_step, time_ns() // 1_000_000, {self._own.reward: reward}),))
+            recorder.put(((self._slot, recorder.rl_step, time_ns() // 1_000_000, {self._unlabelled.reward: reward}),))
         else:
             points: Points = {}
-            self._read(points, self._own, reward, info)
+            self._read(points, self._unlabelled, reward, info)
             self._put(points, env, readings)
 
     def step_agents(
@@ -167,7 +165,7 @@ class EnvironmentRecorder:
             self._recorder.put((Restart([self._slot]),))
 
     def reward_channels(self, agents: Iterable[Any], policies: Policies) -> list[Channel]:
-        """For a `Stretch` of this episode. It leaves out keys that are no agents."""
+        """The agents' channels for a `Stretch` of this episode. Keys such as "__all__" are left out."""
         return [self._channels(agent, policies).reward for agent in agents if agent not in _NOT_AGENTS]
 
     def _channels(self, agent: Any, policies: Policies) -> Channels:
@@ -185,8 +183,9 @@ class EnvironmentRecorder:
     def _put(self, points: Points, env: Any, readings: Mapping[str, Any] | None) -> None:
         recorder = self._recorder
         try:
-            for own in self._metrics:
-                points |= own.add(own.metric.read(env) if readings is None else readings.get(own.metric.name))
+            for episode_metric in self._metrics:
+                metric = episode_metric.metric
+                points |= episode_metric.add(metric.read(env) if readings is None else readings.get(metric.name))
         finally:  # under `strict` too, the step was taken
             self.length += 1
             weight = STEP_WEIGHT + 8 * len(points)
@@ -203,7 +202,7 @@ class EnvironmentRecorder:
             if reward is not None:
                 points[channels.reward] = float(reward) if isinstance(reward, float) else as_float(reward)
         except Exception as error:
-            self._spoil(points, channels, REWARD, [error])
+            self._withhold_result(points, channels, REWARD, [error])
         try:
             if self._reads_info and isinstance(info, Mapping):
                 self._read_info(points, channels, info)
@@ -215,27 +214,34 @@ class EnvironmentRecorder:
     def _read_info(self, points: Points, channels: Channels, info: Mapping[Any, Any]) -> None:
         recorder = self._recorder
         if self._info_keys is True:
-            own = flatten_results({key: value for key, value in info.items() if key not in PLUMBING}, "info")
-            points.update((channels.series(name), number) for name, number in own.items())
+            try:
+                numbers = flatten_results(
+                    {key: value for key, value in info.items() if key not in VECTOR_INFO_KEYS}, "info"
+                )
+                points.update((channels.series(name), number) for name, number in numbers.items())
+            except Exception as error:  # the terms must still be read
+                recorder.guard.report("the info", error)
         for key, how in () if self._info_keys is True else self._info_keys.items():
             if not is_absent(value := look_up(info, key)):
                 recorder.unseen_info_keys.discard(key)
                 subject, faults = f"info key {key!r}", list[Exception]()
                 for name, number in entries(f"info/{key}", value, faults).items():
                     points[channels.series(name, how, subject)] = number
-                self._spoil(points, channels, subject, faults)
+                self._withhold_result(points, channels, subject, faults)
         for key in self._terms:
             if not is_absent(value := look_up(info, key)):
                 recorder.unseen_terms.discard(key)
                 for name, number in entries(key, value, faults := []).items():
                     points[channels.term(key, name)] = number
-                self._spoil(points, channels, term_subject(key), faults)
+                self._withhold_result(points, channels, term_subject(key), faults)
 
-    def _spoil(self, points: Points, channels: Channels, subject: str, faults: list[Exception]) -> None:
+    def _withhold_result(self, points: Points, channels: Channels, subject: str, faults: list[Exception]) -> None:
+        """A sum that lacks a step would be a wrong number, so after a fault the episode gets none for `subject`."""
         for fault in faults:
             points[channels.fault(subject)] = 1.0
             self._recorder.guard.report(subject, fault)
 
 
 def _weight(traces: Points) -> int:
+    """About how many 8-byte values these arrays take, with their headers."""
     return sum(16 + array.nbytes // 8 for array in traces.values())

@@ -27,8 +27,8 @@ class History:
         if is_absent(value) or not mask.any():
             return
         if isinstance(value, Mapping):
-            for key, item, own in masked_items(value, mask):
-                self._put(item, own, positions, (*path, key))
+            for key, item, has_key in masked_items(value, mask):
+                self._put(item, has_key, positions, (*path, key))
             return
         batch, _ = as_batch(value, self._size)
         slots = np.flatnonzero(mask)
@@ -46,10 +46,10 @@ class History:
         by_position: dict[int, Any] = {}
         for path, (values, present) in self._entries.items():
             kept = values[slot, present[slot]]
-            own = kept.tolist() if kept.ndim == 1 else list(kept)
+            readings = kept.tolist() if kept.ndim == 1 else list(kept)
             if len(self._entries) == 1 and not path:
-                return [value for value in own if not is_absent(value)] if kept.dtype == object else own
-            for position, value in zip(np.flatnonzero(present[slot]).tolist(), own, strict=True):
+                return [value for value in readings if not is_absent(value)] if kept.dtype == object else readings
+            for position, value in zip(np.flatnonzero(present[slot]).tolist(), readings, strict=True):
                 holder: dict[Any, Any] = by_position
                 *parents, last = (position, *path)
                 for key in parents:

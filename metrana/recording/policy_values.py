@@ -47,12 +47,12 @@ class PolicyValues:
             axes = "0 for [T, N] or 1 for [N, T]" if self._shape else "0 for [T]"
             raise MetranaValidationError(f"time_axis must be None for one step, or {axes}, not {time_axis!r}.")
         rows = {name: self._rows(name, value, time_axis) for name, value in values.items()}
-        if any(len(own) > self.calls - self._unbroken_since for own in rows.values()):
+        if any(len(array) > self.calls - self._unbroken_since for array in rows.values()):
             recorder.guard.report("the policy's values", LookupError("not all of their steps were recorded"))
         elif rows:
             self._given_until.update(dict.fromkeys(rows, self.calls))
-            columns = {recorder.channels().series(name): own for name, own in rows.items()}
-            weight = STEP_WEIGHT + sum(own.size for own in rows.values())
+            columns = {recorder.channels().series(name): array for name, array in rows.items()}
+            weight = STEP_WEIGHT + sum(array.size for array in rows.values())
             recorder.put((LateValues(time_ns() // 1_000_000, columns),), weight)
 
     def _rows(self, name: Any, value: Any, time_axis: int | None) -> np.ndarray:

@@ -9,10 +9,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from metrana.recording.attribute_reading import Reading, read_attributes
 from metrana.recording.known_versions import require_known_version
-from metrana.recording.metric_reading import Failed, MetricReader
-from metrana.recording.resets import describe_reset
+from metrana.recording.readings import Failed, MetricReader, Reading, describe_reset, read_attributes
 
 _PROBE = "metrana_probe"  # with no underscore: Gymnasium before 1.0 hides those
 _INSTALLER = "metrana_probe_installer"

@@ -10,8 +10,12 @@ import numpy as np
 from metrana.model.limits import MAX_ATTRIBUTE_NESTING
 from metrana.write.calls.validation import as_numbers
 
-MAX_ENTRIES = 1024  # of one array: each becomes a series, so an image must not get through
+MAX_ENTRIES = 1024  # of one array: each becomes a series, so more would let an image through
 _MAX_MAPPINGS = 100_000  # in one value: far above any real one, and low enough to give up within a second
+# The keys that a vector environment adds to `info`, which `info_keys=True` leaves out.
+VECTOR_INFO_KEYS = frozenset(
+    {"TimeLimit.truncated", "terminal_observation", "final_obs", "final_observation", "final_info"}
+)
 
 SCALARS = (float, int, np.floating, np.integer, np.bool_)
 USUAL_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})  # types, for the quickest check
@@ -58,23 +62,32 @@ def entry_names(name: str, shape: tuple[int, ...]) -> list[str]:
     return ["/".join((name, *map(str, index))) for index in np.ndindex(shape)]
 
 
+def look_up(info: Mapping[Any, Any], key: str) -> Any:
+    """The entry of that key, which may be a path such as "costs/energy", or None."""
+    if key in info:
+        return info[key]
+    head, _, rest = key.partition("/")
+    inner = info.get(head) if rest else None
+    return look_up(inner, rest) if isinstance(inner, Mapping) else None
+
+
 def leaves(name: str, value: Any) -> list[tuple[str, Any]]:
     """What nested mappings hold, under names joined by "/". A mapping inside itself is left out."""
-    found: list[tuple[str, Any]] = []
+    pairs: list[tuple[str, Any]] = []
     waiting: list[tuple[str, Any, tuple[int, ...]]] = [(name, value, ())]
     mappings = []  # kept alive, so that their ids stay theirs
     while waiting:
         path, item, parents = waiting.pop()
         if not isinstance(item, Mapping):
             if not is_absent(item):
-                found.append((path, item))
+                pairs.append((path, item))
         elif len(parents) < MAX_ATTRIBUTE_NESTING and id(item) not in parents:
             mappings.append(item)
             if len(mappings) > _MAX_MAPPINGS:
                 raise ValueError(f"it holds more than {_MAX_MAPPINGS:,} nested mappings")
             prefix, parents = f"{path}/" if path else "", (*parents, id(item))
             waiting += reversed([(f"{prefix}{key}", inner, parents) for key, inner in item.items()])
-    return found
+    return pairs
 
 
 def entries(name: str, value: Any, faults: list[Exception]) -> dict[str, float]:

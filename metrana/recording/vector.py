@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from metrana.recording.attribute_reading import SUBJECT
 from metrana.recording.batches import Column, Fault, as_batched_info, columns, look_up_batched, masked_items
 from metrana.recording.channels import REWARD, term_subject
 from metrana.recording.episode_metrics import EpisodeMetric, metric_points, reduction
 from metrana.recording.history import History
-from metrana.recording.infos import PLUMBING
-from metrana.recording.metric_reading import Failed, MetricReader
+from metrana.recording.readings import ATTRIBUTES_SUBJECT, Failed, MetricReader
 from metrana.recording.recorder import Recorder
-from metrana.recording.values import as_floats
+from metrana.recording.values import VECTOR_INFO_KEYS, as_floats
 from metrana.write.gathering.events import Channel, Ending, NoResults, Opening, Restart, VectorStep
 from metrana.write.gathering.recent import STEP_WEIGHT
 
@@ -77,7 +75,7 @@ class VectorRecorder:
         if attributes is not None or starts is not None:
             self._openings.append(Opening(slots, {} if isinstance(attributes, Failed) else attributes, starts))
         if isinstance(attributes, Failed):
-            self._recorder.guard.report(SUBJECT, attributes.error)
+            self._recorder.guard.report(ATTRIBUTES_SUBJECT, attributes.error)
 
     def abandon(self, mask: Any = True) -> None:
         """Drop these environments' episodes without beginning others, as when some of their steps could not be seen."""
@@ -105,7 +103,7 @@ class VectorRecorder:
         try:
             self._values[self._channels.reward] = np.array(as_floats(rewards)).reshape(self._size), mask
         except Exception as error:
-            self._spoil(REWARD, [Fault(error, mask)])
+            self._withhold_result(REWARD, [Fault(error, mask)])
         if self._recorder.options.record:
             traces = {**self._observed, **(actions or {})}
             self._values.update((channel, (array, mask)) for channel, array in traces.items())
@@ -123,9 +121,10 @@ class VectorRecorder:
             return
         recorder, channels = self._recorder, self._channels
         info = as_batched_info(info, self._size)
-        for key, value, own in masked_items(info, mask) if self._info_keys is True else ():
-            for name, values, present in columns(f"info/{key}", value, own, None) if key not in PLUMBING else ():
-                self.add(channels.series(name), values, present)
+        for key, value, has_key in masked_items(info, mask) if self._info_keys is True else ():
+            if key not in VECTOR_INFO_KEYS:
+                for name, values, present in columns(f"info/{key}", value, has_key, None):
+                    self.add(channels.series(name), values, present)
         for key, how in () if self._info_keys is True else self._info_keys.items():
             subject = f"info key {key!r}"
             for column in self._look_up(f"info/{key}", info, key, mask, subject, recorder.unseen_info_keys):
@@ -141,7 +140,7 @@ class VectorRecorder:
             value = metric.read(env)
             faults: list[Fault] = []
             if not isinstance(value, Failed):
-                named = {name: (values, own) for name, values, own in columns(metric.name, value, mask, faults)}
+                named = {name: (values, present) for name, values, present in columns(metric.name, value, mask, faults)}
                 self._values |= metric_points(self._recorder, metric, named)
                 try:
                     if metric.reduces and value is not None:
@@ -168,9 +167,9 @@ class VectorRecorder:
         """End the step, and the episodes that it ended. `finals` has their last observations, by slot."""
         recorder, stepped, values = self._recorder, self._stepped, self._values
         for channel in self._channels.terms.values():
-            own, present = values.get(channel) or (np.zeros(self._size, np.float32), stepped)
-            own = own if own.dtype.kind == "f" else own.astype(np.float64)
-            values[channel] = own if present is stepped else np.where(present, own, 0), stepped
+            term, present = values.get(channel) or (np.zeros(self._size, np.float32), stepped)
+            term = term if term.dtype.kind == "f" else term.astype(np.float64)
+            values[channel] = term if present is stepped else np.where(present, term, 0), stepped
         time, done = time_ns() // 1_000_000, (terminated | truncated) & stepped
         events: list[Any] = [
             VectorStep(recorder.rl_step, time, stepped, terminated, truncated, values),
@@ -200,17 +199,17 @@ class VectorRecorder:
         return traces
 
     def _look_up(self, name: str, info: Any, key: str, mask: Any, subject: str, unseen: set[str]) -> list[Column]:
-        value, own = look_up_batched(info, key, mask)
+        value, has_key = look_up_batched(info, key, mask)
         if value is not None:
             unseen.discard(key)
         faults: list[Fault] = []
-        found = list(columns(name, value, own, faults))
-        self._spoil(subject, faults)
-        return found
+        series = list(columns(name, value, has_key, faults))
+        self._withhold_result(subject, faults)
+        return series
 
-    def _spoil(self, subject: str, faults: list[Fault]) -> None:
+    def _withhold_result(self, subject: str, faults: list[Fault]) -> None:
         for fault in faults:
-            spoiled = np.zeros(self._size, dtype=bool)
-            spoiled[fault.slots] = True
-            self.add(self._channels.fault(subject), spoiled, spoiled)
+            affected = np.zeros(self._size, dtype=bool)
+            affected[fault.slots] = True
+            self.add(self._channels.fault(subject), affected, affected)
             self._recorder.guard.report(subject, fault.error)
