@@ -11,7 +11,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from metrana.model.errors import MetranaNotInitializedError, MetranaRunAlreadyExistsError
 from metrana.model.keep import Keep, as_keep
 from metrana.model.limits import MAX_ATTRIBUTE_LENGTH, MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
-from metrana.model.passwords import without_passwords
+from metrana.model.text import without_passwords
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.write.calls import validation
 from metrana.write.calls.attribute_calls import change_tags, log_run_attributes

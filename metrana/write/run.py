@@ -327,7 +327,8 @@ class Run:
 
         Args:
             name: Such as "camera". The same name and place replaces.
-            video: A file's path, an array `[T, height, width, 3]`, or any iterable of frames.
+            video: A file's path, an array `[T, height, width, 3]` or `[T, 3, height, width]`, or any iterable of
+                frames.
             fps: Frames a second. A file keeps its own.
             rl_step, episode, env_id, env_step, labels, evaluation: As for `log_text`, with one id.
 

@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 
 from metrana import MetranaValidationError, MetranaWarning
 from metrana.model.attributes import decode_attribute
-from metrana.model.passwords import without_passwords
+from metrana.model.text import without_passwords
 from metrana.write.calls.flattening import check_tags, flatten_attributes, flatten_config
 
 

@@ -67,6 +67,23 @@ def test_a_requeued_job_rewinds_again(store, resume, earlier_attempt):
     assert (values(store), values(store, "run.rewound-2")) == ({"a": [1, 1, 3], "b": [1, 1, 3]}, {"a": [2, 2]})
 
 
+def test_ranks_that_log_rollouts_share_one_rewind(file):
+    def play(run, env_id, reward, rl_steps):
+        for rl_step in rl_steps:
+            run.log_rollout([reward], [True], rl_step=rl_step, time_axis=None, env_id=[env_id])
+        run.flush()
+
+    with metrana.init("run", store=file) as run:
+        for env_id in "ab":
+            play(run, env_id, 1, range(4))
+    with through_init(file, "a") as first:
+        play(first, "a", 2, [2])
+        with through_init(file, "b") as second:
+            play(second, "b", 2, [2, 3])
+            play(first, "a", 2, [3])
+    assert (run_names(file), values(file)) == (["run", "run.rewound-1"], {"a": [1, 1, 2, 2], "b": [1, 1, 2, 2]})
+
+
 def test_a_cell_that_is_run_again_rewinds_its_run_level_points(file):
     for attempt in range(3):
         run = metrana.init("run", store=file, rewind_to_rl_step=0, config={"attempt": attempt})

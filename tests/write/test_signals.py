@@ -47,6 +47,26 @@ def test_a_fatal_signal_loses_nothing_and_still_kills(file, monkeypatch, name, i
     assert (stored.values(), stored.points, stored.run.status) == ([1, 2], {"total": {0: 2}}, "interrupted")
 
 
+def be_killed_under_a_wrapper(store):
+    import gymnasium
+
+    from metrana.integrations.gymnasium import MetranaWrapper
+
+    flusher.FLUSH_INTERVAL_SECS = 3600
+    env = MetranaWrapper(gymnasium.make("CartPole-v1"), metrana.init("run", store=store))
+    assert signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL
+    env.reset(seed=0)
+    for _ in range(3):
+        env.step(0)
+    os.kill(os.getpid(), signal.SIGUSR1)
+    time.sleep(60)
+
+
+def test_a_wrappers_steps_are_points_to_lose(file):
+    assert finish(started(fresh, be_killed_under_a_wrapper, file)) == -signal.SIGUSR1
+    assert list(map(len, Stored(file).steps.values())) == [3]
+
+
 def handle_and_then(store, number, ending):
     def handler(*_):
         if ending == "closes in the handler":

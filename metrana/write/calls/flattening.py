@@ -22,8 +22,7 @@ import sqlalchemy as sa
 from metrana.model.attributes import AttributeValue, StoredAttribute, encode_attribute
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_ATTRIBUTE_LENGTH, MAX_ATTRIBUTE_NESTING, MAX_NAME_LENGTH
-from metrana.model.passwords import HIDDEN, names_a_password, without_passwords
-from metrana.model.text import made_storable
+from metrana.model.text import HIDDEN, made_storable, names_a_password, without_passwords
 from metrana.write.calls.config_objects import Entries, entries_of, is_plain_mapping
 from metrana.write.calls.validation import MAX_CALL_TEXT, check_name, check_text, refuse, warn_caller
 

@@ -11,8 +11,8 @@ from metrana.model.arrays import Ints
 from metrana.model.attributes import StoredAttribute
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_POSITION
-from metrana.model.passwords import HIDDEN, names_a_password
 from metrana.model.series import Scale, SeriesIdentity
+from metrana.model.text import HIDDEN, names_a_password
 from metrana.store.records.kind import ENTRY_WEIGHT
 from metrana.store.records.run_points import RunPoints
 from metrana.write.calls.attribute_calls import log_run_attributes

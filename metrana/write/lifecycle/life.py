@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection
 
+from metrana.model.clock import StoreClock
 from metrana.model.errors import MetranaNotInitializedError, MetranaStoreError
 from metrana.model.keep import Keep
 from metrana.store.databases.network import is_on_network
@@ -15,7 +16,6 @@ from metrana.write.lifecycle import shutdown
 from metrana.write.lifecycle.opening import Rewind, check_rewind_step, resume_run
 from metrana.write.sending.backlogs import Backlog
 from metrana.write.sending.relay import Transport
-from metrana.write.sending.store_clock import StoreClock
 from metrana.write.sending.writer import Writer, new_writer_uid
 
 _lives: "weakref.WeakSet[RunLife]" = weakref.WeakSet()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from metrana.model.clock import now_micros
+from metrana.model.clock import StoreClock, now_micros
 from metrana.model.errors import MetranaError, MetranaRunAlreadyExistsError, MetranaStoreError
 from metrana.model.keep import Keep
 from metrana.store.access import open_for_writing
@@ -29,7 +29,6 @@ from metrana.write.sending import sender
 from metrana.write.sending.link import DirectLink
 from metrana.write.sending.replay import replay_before_joining
 from metrana.write.sending.resumption import PendingRewind
-from metrana.write.sending.store_clock import StoreClock
 from metrana.write.sending.writer import Writer, new_writer_uid
 
 BEFORE_FIRST_STEP = -1  # a rewind to this RL step keeps no point, for a job that starts again from the beginning

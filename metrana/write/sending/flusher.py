@@ -1,17 +1,24 @@
 """The thread that does all of a writer's database work."""
 
 import concurrent.futures
+import contextlib
 import logging
+import os
 import queue
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
-
-from metrana.write.sending.turns import quick_turns
 
 FLUSH_INTERVAL_SECS = 1.0  # about what a kill loses. A shorter one would give more, smaller transactions.
 RESPITE_SECS = 0.1  # until the next tick, after one that has postponed its sending
+_SWITCH_INTERVAL_SECS = 0.0002  # a shorter one frees the store sooner, and interrupts training more often
+
+# The state of `quick_turns`, which all the flushers of a process share.
+_lock = threading.Lock()
+_users = 0
+_usual_interval = _our_interval = 0.0
 
 _T = TypeVar("_T")
 _Job = tuple[Callable[[], object], "concurrent.futures.Future[Any]"]
@@ -92,3 +99,47 @@ class Flusher:
                 # that sum near one interval, the next tick comes sooner after one that took long.
                 due = began + FLUSH_INTERVAL_SECS - min(time.monotonic() - began, FLUSH_INTERVAL_SECS) / 3
                 due = min(due, began + RESPITE_SECS) if is_postponed else due
+
+
+@contextlib.contextmanager
+def quick_turns() -> Iterator[None]:
+    """Shorten the interpreter's switch interval for the block, so that this thread wins the GIL back quickly.
+
+    NumPy and the database give up the GIL a hundred or so times a batch. Beside a busy training thread each would
+    take 5 ms to win back, all the while holding the store's lock against other processes. The interval belongs to the
+    whole process, so `METRANA_KEEP_SWITCH_INTERVAL=1` leaves it alone.
+    """
+    global _users, _usual_interval, _our_interval
+    if os.environ.get("METRANA_KEEP_SWITCH_INTERVAL", "").lower() not in ("", "0", "false", "no"):
+        yield
+        return
+    with _lock:
+        if not _users:
+            _usual_interval = sys.getswitchinterval()
+            sys.setswitchinterval(min(_usual_interval, _SWITCH_INTERVAL_SECS))
+            _our_interval = sys.getswitchinterval()
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _restore_switch_interval()
+
+
+def _restore_switch_interval() -> None:
+    if sys.getswitchinterval() == _our_interval:  # or else the program has chosen its own meanwhile
+        # The interpreter rounds down to whole microseconds.
+        sys.setswitchinterval(_usual_interval + 1e-7)
+
+
+def _after_fork_in_child() -> None:
+    global _lock, _users
+    if _users:
+        _restore_switch_interval()
+    _lock, _users = threading.Lock(), 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork_in_child)

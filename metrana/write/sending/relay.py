@@ -11,8 +11,8 @@ from metrana.store.location import StoreLike, StoreLocation
 from metrana.store.records import wire
 from metrana.store.records.batch import Batch, Envelope
 from metrana.store.runs.delivery import Receipt, RunGoneError
+from metrana.write.sending.flusher import quick_turns
 from metrana.write.sending.link import DirectLink
-from metrana.write.sending.turns import quick_turns
 
 Transport = Callable[[bytes], bytes]
 
