@@ -51,7 +51,7 @@ def flatten_attributes(value: object, prefix: str = "", *, lenient: bool = False
     """
     flattener = Flattener(lenient=lenient)
     if prefix:
-        _check_expanded_size("value", value)
+        check_expanded_size("value", value)
         flattener.add(prefix, value)
     else:
         flattener.add_entries("", whole_entries("value", value))
@@ -68,7 +68,7 @@ def whole_entries(argument: str, value: object, environments: int | None = None)
     """The entries of an argument that must have some. A number for each of `environments` counts as one item."""
     is_container = _parts_of(value) is not None
     if is_container:
-        _check_expanded_size(argument, value, environments)
+        check_expanded_size(argument, value, environments)
     try:
         entries = None if isinstance(value, _SCALARS) else entries_of(value, is_config=True)
     except Exception as error:
@@ -80,7 +80,7 @@ def whole_entries(argument: str, value: object, environments: int | None = None)
         for place, (_, fetch) in enumerate(entries):
             with contextlib.suppress(Exception):  # `Flattener` warns of it
                 readable[place] = fetch()
-        _check_expanded_size(argument, readable, environments)
+        check_expanded_size(argument, readable, environments)
     return entries
 
 
@@ -94,7 +94,7 @@ def check_tags(tags: object) -> list[str]:
     return [without_passwords(check_name("each of tags", tag))[:MAX_NAME_LENGTH] for tag in given]
 
 
-def _check_expanded_size(argument: str, value: object, environments: int | None = None) -> None:
+def check_expanded_size(argument: str, value: object, environments: int | None = None) -> None:
     """Refuse at once what would be too large when flattened.
 
     A value that repeats a container or a string is small in memory, but flattening would visit every repeat. This
