@@ -4,11 +4,13 @@ import subprocess
 import sys
 import tracemalloc
 
+import gymnasium
 import numpy as np
 import pytest
 
 import metrana
 from metrana import Keep
+from metrana.integrations.gymnasium import MetranaWrapper
 from metrana.query import QueryClient
 from metrana.write.control import control_of
 from metrana.write.traces.blocks import end_open_episodes
@@ -144,6 +146,40 @@ def test_a_series_that_is_always_nan_and_an_earlier_storm_hide_no_origin(file):
     assert (9, 83) in kept(file) and len(kept(file)) < 50
 
 
+def test_a_running_episode_that_blew_up_is_kept_though_the_nan_came_elsewhere(file):
+    rewards, seen = np.ones((2, 10, 200)), np.zeros((2, 10, 200))
+    rewards[0, 3, 150], seen[0, 6, 180] = -1e9, np.nan
+    rewards[0, 7:] = rewards[1] = np.nan
+    with metrana.init("run", store=file, keep=FEW) as run:
+        for rl_step in range(2):
+            options = {"rl_step": rl_step, "time_axis": 0, "traces": {"seen": seen[rl_step]}}
+            run.log_rollout(rewards[rl_step], np.zeros((10, 200)), **options)
+    assert {(0, 150), (0, 180)} <= kept(file) and len(fetch(file, "env-150").traces["seen"]) == 20
+
+
+@pytest.mark.parametrize("scale", ["step", "episode"])
+def test_a_nan_that_is_logged_after_the_rollout_keeps_the_traces(file, scale):
+    ids, scores = [f"env-{slot}" for slot in range(100)], np.ones((3, 100))
+    scores[1, 61] = scores[2] = np.nan
+    with metrana.init("run", store=file, keep=FEW) as run:
+        log = run.log_rl_episode if scale == "episode" else run.log_rl_environment_step
+        for row in range(3):
+            one_step_episodes(run, np.arange(100.0)[None], row)
+            log("score", scores[row], row, episode=row, env_id=ids)
+    assert (1, 61) in kept(file) and fetch(file, "env-61", 1).traces["action"].tolist() == [61]
+
+
+def test_a_nan_that_is_logged_before_a_wrappers_steps_are_taken_in_keeps_the_traces(file, only_explicit_flushes):
+    with metrana.init("run", store=file, keep=FEW) as run:
+        env = MetranaWrapper(gymnasium.make("CartPole-v1", max_episode_steps=2), run, record=["action"])
+        for episode in range(60):
+            env.reset(seed=episode), env.step(0), env.step(1)
+            run.log_rl_episode("score", np.nan if episode == 41 else 1, 0, episode=episode, env_id="env-0")
+            if episode == 5:
+                run.flush()
+    assert fetch(file, episode=41).traces["action"].tolist() == [0, 1] and len(kept(file)) < 10
+
+
 def test_the_steps_up_to_a_nan_are_stored_while_its_episode_runs(file):
     seen = np.array([0, np.nan, 2, 3])
     with metrana.init("run", store=file, keep=FEW) as run:
@@ -208,6 +244,15 @@ def test_closed_environments_share_the_places_for_unfinished_episodes(file):
             if slot % 10 == 9:
                 run.flush()
         assert kept(file) == {(0, slot) for slot in np.flatnonzero(rewards < 16)}
+
+
+def test_find_non_finite_lists_the_origin_before_its_victims_of_the_same_rollout(file):
+    seen = np.zeros((6, 9))
+    seen[2, 7] = seen[3:] = np.nan
+    with metrana.init("run", store=file) as run:
+        run.log_rollout(np.ones((6, 9)), np.zeros((6, 9)), rl_step=0, time_axis=0, traces={"seen": seen})
+    with QueryClient(file) as client:
+        assert client.find_non_finite("run", max_rows=1)["environment_id"].tolist() == ["env-7"]
 
 
 def test_find_non_finite_names_the_component_even_if_no_trace_is_kept(store):

@@ -167,7 +167,7 @@ def test_bad_text_and_video_store_nothing(file, tmp_path):
             ([frame, frame[:4]], {}, r"frame 1 has shape \[4, 8, 3\], but the first has \[8, 8, 3\]"),
             ([np.zeros((2, 8, 8))], {}, r"a frame has shape \[2, 8, 8\]"),
             ([frame + 2.0], {}, "floats from 0 to 1"),
-            ([np.broadcast_to(frame[:1, :1], (10**5, 10**5, 3))], {}, "4,096 a side"),
+            ([np.broadcast_to(frame[:1, :1], (5000, 5000, 3))], {}, "4,096 a side"),
             ([], {}, "no frames"),
             (5, {}, "frames or the path"),
             ([frame], {"fps": 0}, "fps must be"),

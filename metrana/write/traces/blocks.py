@@ -72,7 +72,6 @@ class TraceBlock:
     finals: Sequence[tuple[int, Mapping[str, np.ndarray], Labels]] = ()
     starts: Sequence[tuple[int, int, Mapping[str, object]]] = ()
     series: Sequence[tuple[str, np.ndarray, np.ndarray | None]] = ()
-    non_finite: np.ndarray | None = None
     returns: np.ndarray | None = None
 
 
@@ -88,7 +87,7 @@ def log_traces(calls: Calls, block: TraceBlock) -> None:
     if keeper is None or not (traced or keeper.running):
         return
     keeper.begin_block()
-    splitter = _BlockSplitter(block, keeper, calls.now() // 1000)
+    splitter = _BlockSplitter(block, keeper)
     for one, layout in traced:
         splitter.add_steps(one, layout)
     for (index, arrays, labels), layout in zip(finals, final_layouts, strict=True):
@@ -98,7 +97,7 @@ def log_traces(calls: Calls, block: TraceBlock) -> None:
             episode.reset_state = state
     splitter.check_series_and_results()
     if splitter.faults:
-        calls.add([(TraceFaults, _FAULT_WEIGHT, fault) for fault in splitter.faults])
+        calls.memory(_FaultClock).log(calls, splitter.faults)
 
     outcomes = _outcomes(block, keeper)
     waiting = keepers.take_waiting(keeper, block.env_ids, block.evaluation)
@@ -226,13 +225,26 @@ def _outcomes(block: TraceBlock, keeper: Keeper) -> list[Outcome]:
     ]
 
 
+class _FaultClock:
+    """Gives faults at later rows later timestamps, so that `find_non_finite` lists an origin before its victims."""
+
+    def __init__(self) -> None:
+        self._latest = 0
+
+    def log(self, calls: Calls, faults: Sequence[tuple[int, TraceFault]]) -> None:
+        first = max(calls.now() // 1000, self._latest + 1)
+        timestamps = {row: at for at, row in enumerate(sorted({row for row, _ in faults}), first)}
+        self._latest = first + len(timestamps) - 1
+        calls.add([(TraceFaults, _FAULT_WEIGHT, fault._replace(timestamp=timestamps[row])) for row, fault in faults])
+
+
 class _BlockSplitter:
     """Splits one block's values among its episodes, and finds those that are not finite."""
 
-    def __init__(self, block: TraceBlock, keeper: Keeper, timestamp: int) -> None:
-        self.faults: list[TraceFault] = []
+    def __init__(self, block: TraceBlock, keeper: Keeper) -> None:
+        self.faults: list[tuple[int, TraceFault]] = []  # each with its row, and no timestamp yet
         self.onsets: list[Onset] = []
-        self._block, self._keeper, self._timestamp = block, keeper, timestamp
+        self._block, self._keeper = block, keeper
         self._rl_step = np.broadcast_to(block.rl_step, block.steps.stepped.shape)
 
     def add_steps(self, traced: Traced, layout: Layout) -> None:
@@ -251,7 +263,7 @@ class _BlockSplitter:
                 identity = named(name, traced.labels)
                 for row, column, episode in self._note_onsets(name, array, counted):
                     at = int(steps.env_step[row, column]), int(self._rl_step[row, column])
-                    self._note_fault(episode, identity, array[row, column], *at)
+                    self._note_fault(episode, identity, array[row, column], row, *at)
 
     def add_final(self, index: int, arrays: Mapping[str, np.ndarray], labels: Labels, layout: Layout) -> None:
         if episode := self._ended_episode(index):
@@ -262,14 +274,13 @@ class _BlockSplitter:
             for name, array in arrays.items():
                 if not np.isfinite(array).all():
                     self._note_onset_at_end(index, episode, name, array)
-                    self._note_fault(episode, named(name, labels), array[0, 0], length, rl_step)
+                    last_row = int(self._block.steps.ended.row[index])
+                    self._note_fault(episode, named(name, labels), array[0, 0], last_row, length, rl_step)
 
     def check_series_and_results(self) -> None:
         for name, values, present in self._block.series:
             if not np.isfinite(values).all():
                 self._note_onsets(name, values, self._counted(present))
-        if self._block.non_finite is not None:
-            self._note_onsets("series", np.where(self._block.non_finite, math.nan, 0), self._counted(None))
         for name, values, known in self._block.results:
             if not (finite := np.isfinite(values)).all():
                 for index in np.flatnonzero(known & ~finite).tolist():
@@ -319,7 +330,7 @@ class _BlockSplitter:
         self.onsets.append(Onset(moment, (name, bool(np.isnan(value).any())), episode))
 
     def _note_fault(
-        self, episode: OpenEpisode, name: SeriesIdentity, value: np.ndarray, env_step: int, rl_step: int
+        self, episode: OpenEpisode, name: SeriesIdentity, value: np.ndarray, row: int, env_step: int, rl_step: int
     ) -> None:
         if name in episode.faulty_traces:
             return
@@ -329,8 +340,8 @@ class _BlockSplitter:
             number = value[index].imag if np.isfinite(value[index].real) else value[index].real
             components[str(list(index)) if index else ""] = str(float(number))
         place = *episode.id, int(self._block.evaluation), name.digest
-        details = env_step, rl_step, self._timestamp, json.dumps(components)
-        self.faults.append(TraceFault(*place, name.metric, name.labels_json, *details))
+        details = env_step, rl_step, 0, json.dumps(components)
+        self.faults.append((row, TraceFault(*place, name.metric, name.labels_json, *details)))
 
 
 def _rows(layout: Layout, sources: Sequence[np.ndarray], counted: np.ndarray) -> memoryview:
