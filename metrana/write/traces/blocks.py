@@ -36,6 +36,7 @@ Labels = Mapping[str, str] | None
 
 _CACHE_BYTES = 500_000  # rows are filled in pieces of this size, which stay in the processor's cache
 _MOST_COMPONENTS = 16  # named at a trace's first non-finite step: an image could have a million
+_MOST_MILLIS_AHEAD = 1000  # of a fault's timestamp: beyond it, the right time matters more than the order of faults
 _FAULT_WEIGHT = 2 * ENTRY_WEIGHT
 
 
@@ -232,9 +233,9 @@ class _FaultClock:
         self._latest = 0
 
     def log(self, calls: Calls, faults: Sequence[tuple[int, TraceFault]]) -> None:
-        first = max(calls.now() // 1000, self._latest + 1)
-        timestamps = {row: at for at, row in enumerate(sorted({row for row, _ in faults}), first)}
-        self._latest = first + len(timestamps) - 1
+        now, timestamps = calls.now() // 1000, {}
+        for row in sorted({row for row, _ in faults}):
+            timestamps[row] = self._latest = min(max(now, self._latest + 1), now + _MOST_MILLIS_AHEAD)
         calls.add([(TraceFaults, _FAULT_WEIGHT, fault._replace(timestamp=timestamps[row])) for row, fault in faults])
 
 
