@@ -1,5 +1,6 @@
 """What a Gymnasium vector's results mean, in each autoreset mode and version."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -10,10 +11,11 @@ import numpy as np
 from metrana.model.tracker import NEXT_STEP, SAME_STEP, autoreset_mode
 from metrana.recording import LoopClock, Recorder, VectorRecorder
 from metrana.recording.batches import as_batched_info, by_part, shares
+from metrana.recording.known_versions import require_known_version
 from metrana.recording.policy_values import PolicyValues
 from metrana.recording.probe import LocalProbes, ProbeReading, ProbeRequest, ReadProbes, probe_workers
 from metrana.recording.readings import ATTRIBUTES_SUBJECT, Failed, MetricReader, as_columns, read_batched_attributes
-from metrana.recording.values import as_array
+from metrana.recording.values import MAX_ENTRIES, as_array
 
 BEFORE_1_0 = not hasattr(gymnasium.vector, "VectorWrapper")
 VectorWrapper: Any = gymnasium.vector.VectorEnvWrapper if BEFORE_1_0 else gymnasium.vector.VectorWrapper
@@ -64,6 +66,7 @@ class VectorRecording:
         self._resets_twice = self._is_async and self._mode == NEXT_STEP and not vector.shared_memory
         self._read_probes: ReadProbes | None = None
         self._probed_metrics: list[str] | None = None
+        self._rounded_infos: _RoundedInfos | None = None
         self._restarting = np.zeros(self._size, dtype=bool)  # under next-step autoreset, at the next call
 
     def prepare(self) -> None:
@@ -74,6 +77,9 @@ class VectorRecording:
         self._probed_metrics = []
         if not (self._is_sync or self._is_async):
             return
+        if options.info_keys or options.terms:
+            with recorder.guard.watch("the values that the vector rounds"):
+                self._rounded_infos = _RoundedInfos.of(vector)
         metrics = [metric for metric in recorder.metrics if _needs_sub_environment(metric, vector)]
         self._probed_metrics = [metric.name for metric in metrics]
         if metrics or options.env_attributes or options.replays or self._resets_twice:
@@ -168,6 +174,7 @@ class VectorRecording:
             self._recorder.guard.report("the observations", error)
 
     def _record_info(self, stepped: np.ndarray, replaced: np.ndarray | None, info: Any) -> None:
+        info = info if self._rounded_infos is None else self._rounded_infos.restored(info)
         final = None if replaced is None else _final_info(info)
         if replaced is None or final is None:
             self._environments.add_info(stepped, info)
@@ -218,6 +225,54 @@ class VectorRecording:
 
     def _as_mask(self, flags: Any) -> np.ndarray:
         return as_array(flags).astype(bool).reshape(self._size)
+
+
+class _RoundedInfos:
+    """Stands in for a vector's `_add_info`, and notes the values that it rounds.
+
+    Gymnasium gives a batched `info` entry the type of the first environment's value. So where that has 0 for a reward
+    term, another environment's 0.5 becomes 0 too.
+    """
+
+    def __init__(self, vector: Any) -> None:
+        self._add_info = vector._add_info
+        # The array, the slot and the true value. It is bounded, since the vector may outlive its wrapper.
+        self._rounded: deque[tuple[np.ndarray, int, Any]] = deque(maxlen=MAX_ENTRIES * vector.num_envs)
+
+    @classmethod
+    def of(cls, vector: Any) -> "_RoundedInfos":
+        require_known_version("gymnasium", "Reading a vector's infos")
+        if not isinstance(vector._add_info, cls):
+            vector._add_info = cls(vector)
+        return vector._add_info
+
+    def __call__(self, batch: dict[Any, Any], info: Mapping[Any, Any], slot: int) -> dict[Any, Any]:
+        batch = self._add_info(batch, info, slot)
+        for key, value in info.items():
+            if type(array := batch[key]) is np.ndarray and array.dtype.kind in "iub":
+                differs = array[slot] != value
+                if differs is not np.False_ and np.any(differs):
+                    self._rounded.append((array, slot, value))
+        return batch
+
+    def restored(self, info: Any) -> Any:
+        """The batched `info` of the latest step, or a copy of it with the true values if any were rounded."""
+        if not self._rounded:
+            return info
+        exact: dict[int, np.ndarray] = {}
+        for array, slot, value in self._rounded:
+            if id(array) not in exact:
+                exact[id(array)] = array.astype(np.float64)
+            exact[id(array)][slot] = value
+        info = _with_arrays_replaced(info, exact)
+        self._rounded.clear()
+        return info
+
+
+def _with_arrays_replaced(value: Any, by_id: Mapping[int, np.ndarray]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _with_arrays_replaced(item, by_id) for key, item in value.items()}
+    return by_id.get(id(value), value)
 
 
 class _VectorSpy:

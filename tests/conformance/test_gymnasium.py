@@ -14,6 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 import metrana
 from metrana import MetranaWarning
 from metrana.integrations.gymnasium import MetranaVectorWrapper, MetranaWrapper
+from metrana.query import QueryClient
 from tests.conformance import script
 from tests.conformance.comparison import assert_stored, assert_total_env_steps
 from tests.conformance.gymnasium_envs import NUMBERS, STRUCTURES, ScriptedEnv
@@ -132,6 +133,37 @@ def test_one_of_is_stored_as_its_choice_and_its_value(store, kind):
     structure = spaces.OneOf([spaces.Discrete(9)] * 2), lambda array: (np.int64(array[1] % 2), np.int64(array[2]))
     played = played_and_closed(store, kind, options(), make=partial(ScriptedEnv, structure=structure))
     assert_stored(store, expected(played, options(), structure=structure[1]))
+
+
+class WholeNumbers(ScriptedEnv):
+    """Gives an int where a value is whole, as `0.5 if won else 0` does."""
+
+    def step(self, action):
+        *result, info = super().step(action)
+        return *result, {**info, "energy": int(info["energy"]) if info["energy"] % 1 == 0 else info["energy"]}
+
+
+@pytest.mark.parametrize(("mode", "vector"), [(NEXT_STEP, FORKED), (SAME_STEP, SyncVectorEnv)])
+def test_one_environments_int_does_not_round_anothers_float(store, mode, vector):
+    played = played_and_closed(store, mode, options(), make=WholeNumbers, vector=vector)
+    assert_stored(store, expected(played, options()))
+
+
+class LateBonus(ScriptedEnv):
+    def step(self, action):
+        *result, info = super().step(action)
+        return *result, {**info, "bonus": 2.0} if (self.slot, self.episode, self.steps) == (0, 4, 1) else info
+
+
+@pytest.mark.parametrize("kind", BOTH_WRAPPERS)
+def test_a_term_that_first_appears_late_is_zero_before(store, kind):
+    played = played_and_closed(store, kind, {"terms": "bonus"}, make=LateBonus)
+    with QueryClient(store) as client:
+        rows = client.fetch_rl_env_points("run", "terms/bonus(scale=EPISODE)").itertuples()
+    ended = [key for key, episode in expected(played, {}).items() if episode.results]
+    assert {(row.environment_id, row.episode): row.value for row in rows} == {
+        key: 2 * (key == ("env-0", 4)) for key in ended
+    }
 
 
 class Untidy(ScriptedEnv):
