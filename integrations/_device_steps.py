@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from metrana.recording.metric_reading import Failed, MetricReader
+from metrana.recording.readings import Failed, MetricReader
 from metrana.recording.values import as_array
 
 Row = dict[str, Any]

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from metrana.recording import LoopClock, Recorder, VectorRecorder
-from metrana.recording.attribute_reading import read_batched_attributes
 from metrana.recording.batches import shares
+from metrana.recording.readings import read_batched_attributes
 from metrana.recording.values import entry_names, leaves
 from metrana.write.gathering.events import Channel
 from metrana.write.gathering.recent import STEP_WEIGHT

@@ -9,9 +9,8 @@ from metrana.model.extras import needs_extra
 from metrana.model.keep import Keep
 from metrana.recording import InfoKeys, Names, RecordingOptions
 from metrana.recording.channels import is_under
-from metrana.recording.infos import PLUMBING, look_up
-from metrana.recording.metric_reading import Failed
-from metrana.recording.values import leaves
+from metrana.recording.readings import Failed
+from metrana.recording.values import VECTOR_INFO_KEYS, leaves, look_up
 from metrana.write.control import control_of
 
 with needs_extra("rsl-rl"):
@@ -199,7 +198,7 @@ class MetranaVecEnvWrapper(Clocked):
         options: Any = self._recorder.options
         keys = [*options.terms, *(() if options.info_keys is True else options.info_keys)]
         if options.info_keys is True:
-            own = {key: value for key, value in extras.items() if key not in PLUMBING and key != "time_outs"}
+            own = {key: value for key, value in extras.items() if key not in VECTOR_INFO_KEYS and key != "time_outs"}
             keys += [path for path, value in leaves("", own) if getattr(value, "shape", None) == (len(self._env_ids),)]
         return {key: look_up(extras, key) for key in keys}
 

@@ -12,8 +12,8 @@ from metrana.model.keep import as_keep
 from metrana.model.series import TOTAL_ENV_STEPS
 from metrana.recording.channels import Channels, is_under
 from metrana.recording.guard import Guard
-from metrana.recording.metric_reading import MetricReader
 from metrana.recording.options import RecordingOptions
+from metrana.recording.readings import MetricReader
 from metrana.recording.values import flatten_results
 from metrana.write.control import RunControl, control_of
 from metrana.write.episodes.step_block import Source

@@ -1,1 +1,0 @@
-from metrana.recording.readings import Failed, MetricReader  # noqa: F401
