@@ -14,9 +14,10 @@ from metrana.model.limits import MAX_ATTRIBUTE_LENGTH, MAX_RUN_NAME_LENGTH, MAX_
 from metrana.model.text import without_passwords
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.write.calls import validation
-from metrana.write.calls.attribute_calls import change_tags, log_run_attributes
+from metrana.write.calls.attribute_calls import change_tags
 from metrana.write.calls.flattening import check_tags, flatten_config
 from metrana.write.calls.validation import check_name
+from metrana.write.control import control_of
 from metrana.write.lifecycle.opening import Rewind, RunRequest, check_rewind_step, open_run
 from metrana.write.run import Run
 
@@ -97,11 +98,12 @@ def init(
         writer = open_run(StoreLocation.of(store), request)
     except MetranaRunAlreadyExistsError:
         raise MetranaRunAlreadyExistsError(_name_taken_message(request, store)) from None
+    run = Run(request.name, writer.handle, writer)
     if attributes or checked_tags:
-        writer.log(log_run_attributes, attributes)
+        control_of(run).set_run_attributes(attributes)
         writer.log(change_tags, checked_tags, True)
         writer.secure()
-    return _remember(Run(request.name, writer.handle, writer))
+    return _remember(run)
 
 
 def close(status: str | None = None) -> None:

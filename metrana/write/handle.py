@@ -35,12 +35,12 @@ class Handle(NamedTuple):
     keep: Keep = Keep()
 
     def __reduce__(self) -> tuple[Callable[..., "Handle"], tuple[object, ...]]:
-        return load_handle, (_without_password(self.location), *self[1:])
+        return load_handle, (without_password(self.location), *self[1:])
 
 
 def load_handle(location: StoreLocation, *fields: Any) -> Handle:
     """Pickles name this function, so it must keep its name and its module."""
-    return Handle(_with_password(location), *fields)
+    return Handle(with_password(location), *fields)
 
 
 # What `multiprocessing` sends goes through a pipe and never to disk, and a pool may be older than the run.
@@ -53,17 +53,18 @@ def pickle_with_password(holder: object) -> bytes:
 
 
 def leave_password_for_children(location: StoreLocation) -> None:
-    bare = _without_password(location)
-    if bare != location and _with_password(bare) != location:
+    bare = without_password(location)
+    if bare != location and with_password(bare) != location:
         os.environ[_variable_for(bare)] = location.url.render_as_string(hide_password=False)
 
 
-def _without_password(location: StoreLocation) -> StoreLocation:
+def without_password(location: StoreLocation) -> StoreLocation:
+    """The address that is safe to save."""
     return StoreLocation(location.url.difference_update_query(_SECRET_PARAMETERS)._replace(password=None))
 
 
-def _with_password(bare: StoreLocation) -> StoreLocation:
-    """A password is only ever sent to the server, and for the user, that it was given with."""
+def with_password(bare: StoreLocation) -> StoreLocation:
+    """The address with its password, if the environment has one for that very user, host and port."""
     if bare.path is None:
         for address in filter(None, map(os.environ.get, (_variable_for(bare), "METRANA_URL"))):
             with contextlib.suppress(MetranaStoreError):

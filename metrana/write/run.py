@@ -17,7 +17,7 @@ from metrana.write.argument_types import (
     Values,
     VideoSource,
 )
-from metrana.write.calls.attribute_calls import change_tags, log_environment_attributes, log_run_attributes
+from metrana.write.calls.attribute_calls import change_tags, log_environment_attributes
 from metrana.write.calls.episode_calls import log_episodes
 from metrana.write.calls.flattening import flatten_attributes, flatten_config
 from metrana.write.calls.run_point_calls import log_run_points
@@ -405,8 +405,8 @@ class Run:
             >>> QueryClient().list_run_attributes("ppo-1")["config/net/width"]
             64
         """
-        if writer := self._control.active():
-            writer.log(log_run_attributes, flatten_config(config))
+        if self._control.active():
+            self._control.set_run_attributes(flatten_config(config))
 
     def log_attributes(self, prefix_path: str, value: object) -> None:
         """Set one run attribute, or several under a prefix.
@@ -421,11 +421,11 @@ class Run:
             >>> QueryClient().list_run_attributes("ppo-1")["best/return"]
             475.0
         """
-        if writer := self._control.active():
+        if self._control.active():
             attributes = flatten_attributes(value, check_text("prefix_path", prefix_path, 10_000).rstrip("/"))
             if reserved := next((path for path in attributes if path.startswith("sys/")), None):
                 raise MetranaValidationError(f"prefix_path: {reserved!r} is under sys/, which the package keeps itself")
-            writer.log(log_run_attributes, attributes)
+            self._control.set_run_attributes(attributes)
 
     def add_tags(self, tags: str | Iterable[str]) -> None:
         """Add one tag or several to the run.

@@ -50,6 +50,19 @@ def test_ranks_share_one_rewind(store, resume, second_rank_is_late):
             second.log("loss", 2, step=3)
     assert sorted(run_names(store)) == ["run", "run.rewound-1"]
     assert values(store) == {"a": [1, 1, 2, 2], "b": [1, 1, 2, 2]}
+    assert Stored(store).attributes == {"config/a": "resumed", "config/b": "resumed"}
+
+
+@pytest.mark.usefixtures("first_attempt")
+def test_a_rewind_after_init_keeps_the_config_that_init_was_given(store):
+    with metrana.init("run", store=store, resume_strategy="allow", config={"lr": 0.1, "level": 1}) as run:
+        control_of(run).reopen(1)
+        train(run, "a", 2, [2])
+        run.log_config({"level": 2})
+        train(run, "a", 2, [3])
+        run.log_attributes("best", 3)
+        control_of(run).reopen(2)
+    assert Stored(store).attributes == {"config/lr": 0.1, "config/level": 2}
 
 
 @pytest.mark.usefixtures("first_attempt")

@@ -5,11 +5,14 @@ import threading
 import weakref
 from collections.abc import Callable, Collection
 
+from metrana.model.attributes import StoredAttribute
 from metrana.model.clock import StoreClock
 from metrana.model.errors import MetranaNotInitializedError, MetranaStoreError
 from metrana.model.keep import Keep
 from metrana.store.databases.network import is_on_network
 from metrana.store.location import StoreLocation
+from metrana.write.calls.attribute_calls import log_run_attributes
+from metrana.write.calls.state import Calls
 from metrana.write.calls.validation import check_environments, refuse
 from metrana.write.handle import Handle, identify_file
 from metrana.write.lifecycle import shutdown
@@ -35,6 +38,7 @@ class RunLife:
         self._opened_as = handle
         self._transport: Transport | None = None
         self._backlogs: list[Backlog] = [] if writer is None else writer.backlogs
+        self._opening_attributes: dict[str, StoredAttribute] = {}
         self._closed = False
         self._starting = threading.RLock()
         _lives.add(self)
@@ -80,6 +84,20 @@ class RunLife:
         if (writer := self.active()) is not None and not writer.closed and shutdown.expect_points():
             self.points_writer = writer
         return writer
+
+    def set_run_attributes(self, attributes: dict[str, StoredAttribute]) -> None:
+        """Those that come before any RL step, such as the config, describe this job and so outlast its own rewinds."""
+
+        def log(calls: Calls) -> None:
+            log_run_attributes(calls, attributes)
+            if calls.highest_rl_step is None:
+                self._opening_attributes.update(attributes)
+            else:
+                for path in attributes:
+                    self._opening_attributes.pop(path, None)
+
+        if writer := self.active():
+            writer.log(log)
 
     def secure(self) -> None:
         """Return once everything logged is committed or spooled. An outage neither raises nor is waited out."""
@@ -140,6 +158,8 @@ class RunLife:
             self.close()
             self.writer, self.points_writer = resume_run(self.location, self.uid, rewind, self.keep), None
             self.writer.backlogs, self._closed = self._backlogs, False
+            if rewind is not None and self._opening_attributes:
+                self.writer.log(log_run_attributes, self._opening_attributes)
 
     def relay_through(self, transport: Transport) -> None:
         """On a handle not yet used: send all database work to a `metrana.write.sending.relay.RelayServer`.
