@@ -249,7 +249,8 @@ class _RoundedInfos:
     def __call__(self, batch: dict[Any, Any], info: Mapping[Any, Any], slot: int) -> dict[Any, Any]:
         batch = self._add_info(batch, info, slot)
         for key, value in info.items():
-            if type(array := batch[key]) is np.ndarray and array.dtype.kind in "iub":
+            array = batch[key]
+            if type(array) is np.ndarray and array.dtype.kind in ("b" if type(value) is int else "iub"):
                 differs = array[slot] != value
                 if differs is not np.False_ and np.any(differs):
                     self._rounded.append((array, slot, value))

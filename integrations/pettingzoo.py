@@ -144,7 +144,7 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
         """Reset the environment. An episode that had not ended keeps its steps, and gets no episode series."""
         result, self._done = self.env.reset(*arguments, **keywords), frozenset()
         with self._recorder.guard.watch("a reset"):
-            if self._begin(result[1]) and self._traced:
+            if self._begin(result[1]):
                 self._observe(result[0])
         return result
 
@@ -159,10 +159,14 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
         if len(stretch) < stretch.room:
             try:
                 row = [time(), *result[1].values()]
-                all_go_on = self._state.agents and not (any(result[2].values()) or any(result[3].values()))
-                if all_go_on and [*result[1]] == self._agents and USUAL_NUMBERS.issuperset(map(type, row)):
-                    stretch += row
-                    return result
+                if [*result[1]] == self._agents and USUAL_NUMBERS.issuperset(map(type, row)):
+                    if not self._state.agents:
+                        stretch += row
+                        self._environment.end(truncated=_cut_short(result[3], result[2], result[3]))
+                        return result
+                    if True not in result[2].values() and True not in result[3].values():
+                        stretch += row
+                        return result
             except Exception as error:
                 self._drop_episode(error)
         if self._counts():
@@ -177,6 +181,10 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
         return result
 
     def _record(self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> None:
+        if self._state.agents and not (self._done or any(terminations.values()) or any(truncations.values())):
+            self._environment.step_agents(self._unwrapped, rewards, infos, self._policies)
+            self._observe(observations)
+            return
         flagged = {agent for flags in (terminations, truncations) for agent, flag in flags.items() if flag}
         # Many environments never take an agent out of `agents`, and pad its steps with zeros once it is done. One that
         # is no longer flagged has come back to life.
@@ -185,14 +193,15 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
             rewards = {agent: reward for agent, reward in rewards.items() if agent not in padded or np.any(reward)}
             infos = {agent: info for agent, info in infos.items() if agent not in padded or agent in rewards}
         self._environment.step_agents(self._unwrapped, rewards, infos, self._policies)
-        if self._traced:
-            self._observe(observations, padded)
+        self._observe(observations, padded)
         agents = frozenset(self._state.agents)
         self._done = agents & (flagged | padded)
         if self._done == agents or "__all__" in flagged:
             self._environment.end(truncated=_cut_short(flagged - padded, terminations, truncations))
 
     def _observe(self, observations: Any, padded: Collection[Any] = ()) -> None:
+        if not self._traced:
+            return
         with self._recorder.guard.watch("the observations"):
             for agent in observations:
                 if agent not in padded:
@@ -282,8 +291,8 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
     def _end_turn(self, turns: PendingTurns, move: Turn | None) -> None:
         env, recorder = self._state, self._recorder
         if move is None:  # some environments leave the previous move's `rewards` standing at such a step
-            owed = env._cumulative_rewards
-            turns.earn({agent: env.rewards[agent] for agent in env.rewards if owed.get(agent) != self._owed.get(agent)})
+            owed, before = env._cumulative_rewards, self._owed
+            turns.earn({agent: pay for agent, pay in env.rewards.items() if owed.get(agent) != before.get(agent)})
         else:
             turns.earn(env.rewards)
         if move is not None and self._counts():

@@ -132,7 +132,7 @@ def split(value: Any, slots: Any, size: int) -> list[Any]:
                 if mask[slot]:
                     mapping[key] = part
         return mappings
-    if hasattr(value, "detach") or getattr(value, "shape", ()):  # torch's tensors, and NumPy's and JAX's arrays
+    if hasattr(value, "detach") or getattr(value, "ndim", 0) > 0:  # torch's tensors, and NumPy's and JAX's arrays
         value = as_array(value)
     batched = value.shape[:1] == (size,) if isinstance(value, np.ndarray) else isinstance(value, list | tuple)
     return [value[slot] for slot in slots] if batched and len(value) == size else [value] * len(slots)

@@ -53,6 +53,7 @@ class LoopClock:
         self._follows = self._evaluation and steps_per_rl_step is None
         self._clocks = _RUNS.setdefault(recorder.run, _RunClocks())
         self._first = first
+        self._latest_used = 0  # the highest RL step at which these environments have a step
         self._stored_training_rl_step = 0
         self._ticked_at: int | None = None  # the RL step of the latest `tick`
         self.total = 0  # the count of steps in the run at the latest `start`
@@ -173,7 +174,7 @@ class LoopClock:
     def _go_to_end_of_run(self) -> None:
         """Carry on after these environments' stored steps. Evaluation stands where the run's training does."""
         recorder, stored = self._recorder, self._stored_rl_step()
-        self._latest_used = stored or 0  # the highest RL step at which these environments have a step
+        self._latest_used = stored or 0
         recorder.rl_step = self._first if stored is None else max(self._first, stored + (not self._follows))
         self._rewinds = self._count_rewinds()
         if self._follows and not recorder.disabled:

@@ -1,8 +1,9 @@
 """From what environments and frameworks hand over to named numbers."""
 
+import itertools
 import reprlib
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -74,20 +75,27 @@ def look_up(info: Mapping[Any, Any], key: str) -> Any:
 def leaves(name: str, value: Any) -> list[tuple[str, Any]]:
     """What nested mappings hold, under names joined by "/". A mapping inside itself is left out."""
     pairs: list[tuple[str, Any]] = []
-    waiting: list[tuple[str, Any, tuple[int, ...]]] = [(name, value, ())]
-    mappings = []  # kept alive, so that their ids stay theirs
-    while waiting:
-        path, item, parents = waiting.pop()
-        if not isinstance(item, Mapping):
-            if not is_absent(item):
-                pairs.append((path, item))
-        elif len(parents) < MAX_ATTRIBUTE_NESTING and id(item) not in parents:
-            mappings.append(item)
-            if len(mappings) > _MAX_MAPPINGS:
-                raise ValueError(f"it holds more than {_MAX_MAPPINGS:,} nested mappings")
-            prefix, parents = f"{path}/" if path else "", (*parents, id(item))
-            waiting += reversed([(f"{prefix}{key}", inner, parents) for key, inner in item.items()])
+    if isinstance(value, Mapping):
+        _add_leaves(pairs, f"{name}/" if name else "", value, (id(value),), itertools.count(2))
+    elif not is_absent(value):
+        pairs.append((name, value))
     return pairs
+
+
+def _add_leaves(
+    pairs: list[tuple[str, Any]],
+    prefix: str,
+    mapping: Mapping[Any, Any],
+    parents: tuple[int, ...],
+    count: Iterator[int],
+) -> None:
+    for key, item in mapping.items():
+        if type(item) in USUAL_NUMBERS or not (isinstance(item, Mapping) or is_absent(item)):
+            pairs.append((f"{prefix}{key}", item))
+        elif isinstance(item, Mapping) and len(parents) < MAX_ATTRIBUTE_NESTING and id(item) not in parents:
+            if next(count) > _MAX_MAPPINGS:
+                raise ValueError(f"it holds more than {_MAX_MAPPINGS:,} nested mappings")
+            _add_leaves(pairs, f"{prefix}{key}/", item, (*parents, id(item)), count)
 
 
 def entries(name: str, value: Any, faults: list[Exception]) -> dict[str, float]:
@@ -102,8 +110,11 @@ def entries(name: str, value: Any, faults: list[Exception]) -> dict[str, float]:
         return numbers
     for path, leaf in parts:
         try:
-            array = as_floats(leaf)
-            numbers.update(zip(entry_names(path, array.shape), array.ravel().tolist(), strict=True))
+            if isinstance(leaf, SCALARS):
+                numbers[path] = float(leaf)
+            else:
+                array = as_floats(leaf)
+                numbers.update(zip(entry_names(path, array.shape), array.ravel().tolist(), strict=True))
         except Exception as error:
             faults.append(error)
     return numbers

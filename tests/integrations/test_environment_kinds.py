@@ -177,6 +177,33 @@ def test_jax_values_are_numbers(run, path, batched):
     assert repr(sorted(episode.attributes.items())) == "[('gravity', 9.75), ('level', 3), ('stairs', True)]"
 
 
+@pytest.mark.parametrize("kind", ["holds itself", "doubles thirty times"])
+def test_an_endless_info_entry_costs_only_itself(run, path, kind):
+    endless = {"x": 1.0}
+    if kind == "holds itself":
+        endless |= {"left": endless, "right": endless}
+    for _ in range(30 * (kind != "holds itself")):
+        endless = {"left": endless, "right": endless}
+
+    class Endless(Walk):
+        def step(self, action):
+            return super().step(action)[0], 1.0, True, False, {"endless": endless, "bonus": 2.0}
+
+    env = MetranaWrapper(Endless(), run, info_keys=True, terms="bonus")
+    env.reset()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        env.step(0)
+    run.close()
+    with QueryClient(path) as client:
+        episode = client.fetch_episode("run", "env-0", 0)
+    assert (episode.results["episode_reward"], episode.results["terms/bonus"]) == (1, 2)
+    if kind == "holds itself":
+        assert sorted(episode.steps) == ["info/bonus", "info/endless/x", "reward"]
+    else:
+        assert ["nested mappings" in str(warning.message) for warning in caught] == [True]
+
+
 def test_an_unchanged_list_attribute_is_stored_once(store):
     def stored_after(episodes):
         with metrana.init(store=store) as run:

@@ -180,7 +180,7 @@ def test_the_short_cut_for_bare_rewards_stores_what_the_long_way_does(path, monk
         return rows, totals, stored_results(path, name, "total_env_steps")
 
     stretches, add_to = [], Stretch.add_to
-    monkeypatch.setattr(Stretch, "add_to", lambda self, pile: (stretches.append(self), add_to(self, pile)))
+    monkeypatch.setattr(Stretch, "add_to", lambda self, stack: stretches.append(self) or add_to(self, stack))
     in_full = stored("long", metrics={"nothing": lambda env: None})
     assert not stretches
     assert stored("short") == in_full
