@@ -5,8 +5,8 @@ from typing import Any
 
 from metrana.model.errors import MetranaValidationError
 from metrana.recording.options import RecordingOptions, checked_run
+from metrana.rllib.passwords import keeper_of, restore_password, strip_password
 from metrana.rllib.relay import home_node
-from metrana.rllib.withheld import completed, keeper_of, withheld
 from metrana.store.location import StoreLocation
 from metrana.write.control import control_of
 
@@ -43,7 +43,7 @@ class Settings:
         if run is None:
             # Resolved now, since Tune's trials have another working directory and perhaps another environment.
             init_arguments["store"] = StoreLocation.of(init_arguments.get("store"))
-            withheld(init_arguments["store"])  # so that a checkpoint loaded in this process finds the password
+            strip_password(init_arguments["store"])  # so that a checkpoint loaded in this process finds the password
             return cls(options, init_arguments, None, *origin)
         checked_run(run)
         if init_arguments:
@@ -52,13 +52,13 @@ class Settings:
 
     @property
     def lacks_password(self) -> bool:
-        return self._store is not None and withheld(self._store) == self._store
+        return self._store is not None and strip_password(self._store) == self._store
 
     def with_password(self) -> "Settings":
-        return self if self._store is None else self._at(completed(self._store, self.keeper))
+        return self if self._store is None else self._at(restore_password(self._store, self.keeper))
 
     def __getstate__(self) -> dict[str, Any]:
-        bare = self._store and withheld(self._store)
+        bare = self._store and strip_password(self._store)
         settings = self if bare is None else replace(self._at(bare), keeper=keeper_of(bare) or self.keeper)
         return vars(replace(settings, home_node=home_node(self.home_node)))
 

@@ -17,6 +17,7 @@ import metrana
 from metrana import MetranaWarning
 from metrana.callbacks.sb3 import MetranaSB3Callback
 from metrana.integrations.gymnasium import MetranaWrapper
+from metrana.query import QueryClient
 from tests.conformance import script
 from tests.conformance.comparison import assert_stored, assert_total_env_steps, run_series
 from tests.conformance.gymnasium_envs import STRUCTURES, ScriptedEnv
@@ -132,6 +133,8 @@ def test_a_resumed_run_holds_one_history(store, tmp_path, algorithm, checkpoint)
     assert_stored(store, expected(training, UNTRACED))
     assert_stored(store, expected(evaluation, UNTRACED), evaluation=True)
     assert_total_env_steps(store, training)
+    with QueryClient(store) as client:
+        assert client.list_run_attributes("run")["config/job"] == 50
     assert run_series(store, "train/n_updates") == {k: k for k in range(1, checkpoint + 4)}
     if checkpoint < 4:
         assert list(run_series(store, "total_env_steps", run="run.rewound-1")) == list(range(checkpoint + 1, 5))

@@ -1,5 +1,6 @@
 """A store's password reaches whoever trains, and no file."""
 
+import os
 import pickle
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 import metrana
 from metrana.callbacks import MetranaCallback
 from metrana.model.errors import MetranaStoreError
-from metrana.rllib import withheld
+from metrana.rllib import passwords
 from tests.rllib.configs import built, recording, save, tiny, train
 from tests.rllib.oracle import Stored
 
@@ -46,7 +47,7 @@ def files_with_the_password(folder):
 def test_the_default_stores_password_is_left_out_and_found_again(monkeypatch, dumps, url):
     monkeypatch.setenv("METRANA_URL", url)
     sent = dumps(MetranaCallback)
-    monkeypatch.setattr(withheld, "_known", {})  # as in another process
+    monkeypatch.setattr(passwords, "_known", {})  # as in another process
 
     assert PASSWORD.encode() not in sent
     store = pickle.loads(sent)._settings.with_password().init_arguments["store"]
@@ -61,9 +62,11 @@ def test_a_checkpoint_has_no_password_and_training_goes_on_from_it(guarded_store
         with built(tiny(MetranaCallback.configure(run=run) if opened else recording(guarded_store))) as first:
             train(first, 1)
             checkpoint = save(first, tmp_path / "checkpoint")
-        withheld._known.clear()  # as when the script has ended
-        while withheld._keepers:
-            ray.kill(withheld._keepers.popitem()[1][1])
+        passwords._known.clear()  # as when the script has ended
+        for name in [name for name in os.environ if name.startswith("METRANA_PASSWORD_")]:
+            del os.environ[name]
+        while passwords._keepers:
+            ray.kill(passwords._keepers.popitem()[1][1])
         second = Algorithm.from_checkpoint(checkpoint)
         with pytest.raises(MetranaStoreError, match="does not hold the store's password: set PGPASSWORD"):
             second.train()

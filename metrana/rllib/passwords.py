@@ -3,7 +3,6 @@
 Tune's trials still need it, so the user's script keeps it in an actor, which ends with the script.
 """
 
-import os
 import threading
 import uuid
 from contextlib import suppress
@@ -11,10 +10,10 @@ from typing import Any
 
 import ray
 
-from metrana.model.errors import MetranaStoreError
 from metrana.store.location import StoreLocation
+from metrana.write.handle import with_password, without_password
 
-_PATIENCE_SECS = 120.0
+_PATIENCE_SECS = 120.0  # for the actor to start on a busy cluster; a trial that waits in vain stalls this long
 
 _known: dict[StoreLocation, StoreLocation] = {}  # this process's stores, by their address without the password
 _keepers: dict[Any, tuple[str, Any]] = {}  # a name and an actor, by Ray node and store
@@ -28,10 +27,9 @@ class _Keeper:
         return self._location
 
 
-def withheld(location: StoreLocation) -> StoreLocation:
+def strip_password(location: StoreLocation) -> StoreLocation:
     """The address without its password, which this process remembers."""
-    url = location.url.difference_update_query(["password", "sslpassword"])
-    bare = StoreLocation(url._replace(password=None))
+    bare = without_password(location)
     if bare != location:
         _known[bare] = location
     return bare
@@ -55,14 +53,11 @@ def keeper_of(bare: StoreLocation) -> str | None:
     return _keepers[key][0] if key in _keepers else None
 
 
-def completed(location: StoreLocation, keeper: str | None) -> StoreLocation:
-    """With its password, if this process, the keeper or `METRANA_URL` has it. Postgres's own ways remain otherwise."""
-    if location.path is not None or withheld(location) != location:
+def restore_password(location: StoreLocation, keeper: str | None) -> StoreLocation:
+    """The address with its password, if this process, the keeper or the environment has it."""
+    if location.path is not None or strip_password(location) != location:
         return location
     if location not in _known and keeper is not None and ray.is_initialized():
         with suppress(ValueError, ray.exceptions.RayError):  # it ended with the script that made the checkpoint
             return ray.get(ray.get_actor(keeper).location.remote(), timeout=_PATIENCE_SECS)
-    if location not in _known and os.environ.get("METRANA_URL"):
-        with suppress(MetranaStoreError):
-            withheld(StoreLocation.of(None))
-    return _known.get(location, location)
+    return _known.get(location) or with_password(location)
