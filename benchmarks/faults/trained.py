@@ -48,7 +48,7 @@ def _of_few_environments(case: Case, count: int) -> Case:
     return case._replace(population=Population(whole.step[rows], whole.value[rows], columns))
 
 
-class _Network:
+class Network:
     """One hidden layer, trained by Adam."""
 
     def __init__(self, inputs: int, outputs: int, rate: float, random: np.random.Generator, hidden: int = 16) -> None:
@@ -160,7 +160,7 @@ class _Poles:
 def _poles(scenario: str, random: np.random.Generator, updates: int = 100, rollout: int = 32) -> Case:
     task, first = _Poles(scenario, random), int(random.integers(50, 85))
     last = first + 6  # about 1,000 episodes
-    actor, critic = _Network(5, 1, random.uniform(0.002, 0.006), random), _Network(5, 1, 0.01, random)
+    actor, critic = Network(5, 1, random.uniform(0.002, 0.006), random), Network(5, 1, 0.01, random)
     records = []
     for update in range(updates):
         task.is_broken, task.progress = first <= update <= last, update / updates
@@ -219,7 +219,7 @@ def _prompts(scenario: str, random: np.random.Generator, updates: int = 150) -> 
     }.get(scenario, (None, []))
     first = int(random.integers(80, 125))
     last = first + (19 if scenario == _WRONG_ANSWERS else 3)  # each prompt must come up
-    policy, asked, rewards = _Network(12, answers, random.uniform(0.005, 0.02), random, hidden=32), [], []
+    policy, asked, rewards = Network(12, answers, random.uniform(0.005, 0.02), random, hidden=32), [], []
     for update in range(updates):
         prompt = np.repeat(random.choice(prompts, 32, replace=False), 8)
         chances = np.exp(policy(features[prompt]))
