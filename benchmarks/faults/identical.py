@@ -94,7 +94,10 @@ def train(task_name: str, seed: int, updates: int = 100, rollout: int = 100, noi
         advantage = reward / task.REWARD_SCALE + task.DISCOUNT * following - values[:-1]
         for step in reversed(range(rollout - 1)):
             advantage[step] += 0.95 * task.DISCOUNT * ~done[step] * advantage[step + 1]
-        target, advantage = (advantage + values[:-1]).ravel(), ((advantage - advantage.mean()) / advantage.std()).ravel()
+        target, advantage = (
+            (advantage + values[:-1]).ravel(),
+            ((advantage - advantage.mean()) / advantage.std()).ravel(),
+        )
         seen, action, drawn = seen.reshape(-1, task.INPUTS), action.ravel(), drawn.ravel()
         for _ in range(2):
             for batch in random.permutation(len(seen)).reshape(8, -1):

@@ -5,21 +5,21 @@ import numpy as np
 from benchmarks.faults.simulated import Case
 from metrana.explain.stats import changes
 from metrana.explain.stats.population import Clause, Slice, centred
-from metrana.explain.stats.verdicts import Study
+from metrana.explain.stats.verdicts import Assessment
 
 LEAST_OVERLAP = 0.6
 LEAST_GUILTY = 0.9
 
 
-def answer(case: Case, *, given: bool, searched: changes.Search | None = None) -> Study:
+def answer(case: Case, *, given: bool, searched: changes.Search | None = None) -> Assessment:
     """What `explain` concludes, with the window as `at` or without."""
     if given:
-        return changes.study_window(case.population, case.first, case.last, searched=searched)[0]
+        return changes.assess_range(case.population, case.first, case.last, searched=searched)[0]
     found = (searched or changes.search(case.population)).changes
-    return max(found, key=lambda change: change.prominence).study if found else Study("nothing")
+    return max(found, key=lambda change: change.prominence).assessment if found else Assessment("nothing")
 
 
-def answers(case: Case) -> list[Study]:
+def answers(case: Case) -> list[Assessment]:
     """With `at`, and without."""
     searched = changes.search(case.population)
     return [answer(case, given=given, searched=searched) for given in (True, False)]
@@ -50,7 +50,7 @@ def names_the_fault(case: Case, clauses: Slice) -> bool:
     return bool((named & guilty).sum() >= LEAST_OVERLAP * (named | guilty).sum())
 
 
-def outcome(case: Case, found: Study) -> str:
+def outcome(case: Case, found: Assessment) -> str:
     """`right`, `partly` (guilty episodes, but too few or by another name), `wrong`, or `silent` (no verdict)."""
     if not found.has_changed or found.periods is None:
         return "silent"
@@ -76,12 +76,15 @@ def naive(case: Case) -> tuple[Slice, bool]:
     """
     from scipy import special
 
-    population, cuts = case.population, case.population.cuts
+    population, clause_index = case.population, case.population.clause_index
     sides = []
     for rows in (population.between(2 * case.first - case.last - 1, case.first - 1), population.between(*case[1:3])):
         values, size = population.value[rows], len(population.columns[0].levels)
         count, total, squares = (
-            np.append(cuts.sums(cuts.bins[:, rows], each), np.bincount(population.environment[rows], each, size))
+            np.append(
+                clause_index.sums(clause_index.bins[:, rows], each),
+                np.bincount(population.environment[rows], each, size),
+            )
             for each in (None, values, values**2)
         )
         mean = total / np.maximum(count, 1)
@@ -90,5 +93,9 @@ def naive(case: Case) -> tuple[Slice, bool]:
     change = np.where(usable, sides[1][1] - sides[0][1], 0)
     z = np.abs(change) / np.sqrt(np.maximum(sides[0][2] + sides[1][2], 1e-12))
     place = int(change.argmin())
-    clause = cuts.clauses[place] if place < len(cuts.clauses) else Clause(0, "in", (place - len(cuts.clauses),))
+    clause = (
+        clause_index.clauses[place]
+        if place < len(clause_index.clauses)
+        else Clause(0, "in", (place - len(clause_index.clauses),))
+    )
     return (clause,), bool(2 * special.ndtr(-z.max()) * usable.sum() < 0.05)

@@ -13,7 +13,7 @@ from metrana.explain.reporting import Report, name_of, without_window
 from metrana.explain.source import Sample, Source, Span
 from metrana.explain.stats import changes, verdicts
 from metrana.explain.stats.changes import Change
-from metrana.explain.stats.forecasts import BLOCKS, FEWEST_TICKS
+from metrana.explain.stats.forecasts import BLOCKS, FEWEST_BUCKETS
 from metrana.explain.stats.periods import Periods
 from metrana.model.errors import EmptyResultWarning, NonFiniteWarning, QueryValueError
 from metrana.model.limits import MAX_POSITION
@@ -57,7 +57,7 @@ def find_changes(scope: Scope, run: str, series: object, filter: object, max_epi
 
 
 def _row(source: Source, sample: Sample, change: Change) -> dict[str, Any]:
-    report, findings = Report(source, sample, change.study), change.study.findings
+    report, findings = Report(source, sample, change.assessment), change.assessment.findings
     clauses = findings[0].clauses if findings else ()
     condition, selector = described(sample.population, clauses, source.selector)
     where = f"Look at {report.who(clauses)}." if findings else "It changed everywhere."
@@ -65,12 +65,12 @@ def _row(source: Source, sample: Sample, change: Change) -> dict[str, Any]:
         "kind": change.kind,
         "from_rl_step": change.first,
         "to_rl_step": change.last,
-        "verdict": change.study.verdict,
+        "verdict": change.assessment.verdict,
         "expected": report.expected,
         "after": report.after,
         "condition": condition,
         "series": selector.render(),
-        "p_value": math.exp(change.study.log_p),
+        "p_value": math.exp(change.assessment.log_p),
         "score": change.prominence,
         "text": f"{report.headline(is_lasting=change.is_lasting)} {where}",
     }
@@ -123,17 +123,17 @@ def _of_whole_run(source: Source, baseline: Span | None, findings: int, most: in
         )
         return without_window(source, sample, "nothing", [sentence], None)
     change = max(found.changes, key=lambda one: one.prominence)
-    report = Report(source, sample, change.study)
+    report = Report(source, sample, change.assessment)
     if baseline is not None:
         return _between(source, report.at, baseline, findings, most)
-    if sample.fraction < 1 and not change.is_slow:
+    if sample.fraction < 1 and not change.is_gradual:
         closer = source.read([_surroundings(source, report.at)], most)
         # No further back than before: an earlier change may lie there.
         usable = closer.population.between(int(sample.population.step[report.periods.history[0]]), MAX_POSITION)
         periods = verdicts.periods_of(closer.population, usable, *report.at)
-        study = verdicts.study(periods, most=findings, log_windows=found.log_windows)
-        if study.has_changed:
-            report = Report(source, closer, study)
+        assessment = verdicts.assess(periods, most=findings, log_windows=found.log_windows)
+        if assessment.has_changed:
+            report = Report(source, closer, assessment)
     others = [f"a {one.kind} in {wording.steps(one.first, one.last)}" for one in found.changes if one is not change]
     notes = [f"The run also has {wording.listed(others)}."] if others else []
     if not change.is_lasting and change.last > report.at[1]:
@@ -142,27 +142,27 @@ def _of_whole_run(source: Source, baseline: Span | None, findings: int, most: in
 
 
 def _slowness(change: Change, sample: Sample) -> list[str]:
-    if change.study.periods is None or not change.is_slow:
+    if change.assessment.periods is None or not change.is_gradual:
         return []
-    peak = wording.steps(*sample.population.step[change.study.periods.history[[0, -1]]])
+    peak = wording.steps(*sample.population.step[change.assessment.periods.history[[0, -1]]])
     return [f"The fall was gradual, so it is measured from the peak in {peak}."]
 
 
 def _of_window(source: Source, window: Span, findings: int, most: int) -> Explanation:
     sample = source.read([_surroundings(source, window)], most)
-    study, change = changes.study_window(sample.population, *window, most_findings=findings)
+    assessment, change = changes.assess_range(sample.population, *window, most_findings=findings)
     if change is not None:
         asked = f"You asked about {wording.steps(*window)}."
         note = f"{asked} The change shows in the steps above, not in that whole range."
-        return Report(source, sample, study).explanation(notes=_slowness(change, sample) or [note])
-    if study.periods is not None:
-        return Report(source, sample, study, window).explanation()
+        return Report(source, sample, assessment).explanation(notes=_slowness(change, sample) or [note])
+    if assessment.periods is not None:
+        return Report(source, sample, assessment, window).explanation()
     size, when = len(sample.population.between(*window)), wording.steps(*window)
     sentence = f"Too little data: {wording.counted(size, 'episode')} with {name_of(source)} ended in {when}."
     if size >= verdicts.FEWEST_IN_SLICE:
         sentence = (
             f"Too little data before {when} to know what is usual: that takes {verdicts.FEWEST_IN_HISTORY * 2} "
-            f"episodes in {FEWEST_TICKS} RL steps, or a baseline of your choice."
+            f"episodes in {FEWEST_BUCKETS} RL steps, or a baseline of your choice."
         )
     return without_window(source, sample, "too_little_data", [sentence], window)
 
@@ -187,11 +187,13 @@ def _between(source: Source, window: Span, baseline: Span, findings: int, most: 
         return without_window(source, sample, "too_little_data", [f"Too little data: {sizes}."], window, baseline)
     periods = Periods(population, history, now, population.between(*after), trend=is_recent)
     notes = []
-    if not is_recent or periods.start < FEWEST_TICKS:
+    if not is_recent or periods.start < FEWEST_BUCKETS:
         periods = Periods(population, history, now, now[:0], trend=False)
         notes = ["The baseline is too short or too far off to give a trend, so plain learning counts as a change."]
-    study = verdicts.study(periods, most=findings)
-    return Report(source, sample, study, window, baseline).explanation(notes=notes if study.has_changed else ())
+    assessment = verdicts.assess(periods, most=findings)
+    return Report(source, sample, assessment, window, baseline).explanation(
+        notes=notes if assessment.has_changed else ()
+    )
 
 
 def _surroundings(source: Source, window: Span) -> Span:
@@ -210,5 +212,5 @@ def _too_few_to_search(source: Source, sample: Sample) -> str:
     passing = " that pass the filter" if source.filter is not None else ""
     return (
         f"Too little data: {name_of(source)} has {wording.counted(size, 'episode')}{passing} in "
-        f"{wording.counted(steps, 'RL step')}, and a search takes {changes.FEWEST_EPISODES} in {FEWEST_TICKS + 1}."
+        f"{wording.counted(steps, 'RL step')}, and a search takes {changes.FEWEST_EPISODES} in {FEWEST_BUCKETS + 1}."
     )

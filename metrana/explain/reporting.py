@@ -13,9 +13,9 @@ from metrana.explain import symptoms, wording
 from metrana.explain.columns import described, levels_of
 from metrana.explain.explanation import FINDING_COLUMNS, SYMPTOM_COLUMNS, TERM_COLUMNS, Explanation, frame_of
 from metrana.explain.source import Sample, Source, Span
-from metrana.explain.stats.forecasts import Signal
-from metrana.explain.stats.population import Floats, Ints, Mask, Slice, ticks_of
-from metrana.explain.stats.verdicts import Finding, Study
+from metrana.explain.stats.forecasts import Statistic
+from metrana.explain.stats.population import Floats, Ints, Mask, Slice, time_buckets
+from metrana.explain.stats.verdicts import Assessment, Finding
 from metrana.read.timeline import RLStepRange
 
 _CURVE_POINTS = 200
@@ -58,20 +58,25 @@ class Report:
     """`at` and `baseline` are the ranges as the caller gave them, if so."""
 
     def __init__(
-        self, source: Source, sample: Sample, study: Study, at: Span | None = None, baseline: Span | None = None
+        self,
+        source: Source,
+        sample: Sample,
+        assessment: Assessment,
+        at: Span | None = None,
+        baseline: Span | None = None,
     ) -> None:
-        assert study.periods is not None and study.overall is not None
-        self.source, self.sample, self.study, self.periods, self.overall = (
+        assert assessment.periods is not None and assessment.overall is not None
+        self.source, self.sample, self.assessment, self.periods, self.overall = (
             source,
             sample,
-            study,
-            study.periods,
-            study.overall,
+            assessment,
+            assessment.periods,
+            assessment.overall,
         )
         step, window = sample.population.step, self.periods.window
         self.at = at or (int(step[window[0]]), int(step[window[-1]]))
-        recent = 0 if baseline else self.overall.forecast.first_tick
-        self._before = slice(int(np.searchsorted(self.periods.tick, recent)), self.periods.split)
+        recent = 0 if baseline else self.overall.forecast.first_bucket
+        self._before = slice(int(np.searchsorted(self.periods.bucket, recent)), self.periods.split)
         self._now = slice(self.periods.split, None)
         earlier = step[self.periods.rows[self._before]]
         self.baseline = baseline or (int(earlier[0]), int(earlier[-1]))
@@ -79,42 +84,47 @@ class Report:
         self.expected, self.after = self.overall.expected * sample.unit, _mean(self._values[self._now])
         # Whether the mean of all episodes shows the change, so that parts of it are worth stating.
         is_visible = abs(self.overall.error) > 2 * math.sqrt(self.overall.forecast.variance)
-        self._is_clear = not study.findings or (is_visible and self.overall.error * study.direction > 0)
+        self._is_clear = not assessment.findings or (is_visible and self.overall.error * assessment.direction > 0)
 
     def headline(self, *, is_lasting: bool = False) -> str:
         name, when = name_of(self.source), wording.steps(*self.at)
-        if self.study.has_changed:
+        if self.assessment.has_changed:
             return wording.headline(
                 name, when, self.expected, self.after, is_clear=self._is_clear, is_lasting=is_lasting
             )
         old, new = wording.numbers(self.expected, self.after)
         size = wording.counted(len(self.periods.window), "episode")
-        if self.study.verdict == "too_little_data":
+        if self.assessment.verdict == "too_little_data":
             return f"Too little data: {size} in {when} cannot show whether {name} changed. Try a wider range."
         return f"Nothing stands out in {when}: the mean {name} was {new}, with {old} expected ({size})."
 
     def explanation(self, *, is_lasting: bool = False, notes: Sequence[str] = ()) -> Explanation:
-        study, sample = self.study, self.sample
-        rows = [self._row(finding) for finding in study.findings]
+        assessment, sample = self.assessment, self.sample
+        rows = [self._row(finding) for finding in assessment.findings]
         sentences = [self.headline(is_lasting=is_lasting)]
         found = list(self._symptoms())
-        for place, (finding, row) in enumerate(zip(study.findings, rows, strict=True)):
+        for place, (finding, row) in enumerate(zip(assessment.findings, rows, strict=True)):
             others = _mean(self._values[self._now][~self.periods.holds(finding.clauses)[self._now]])
             is_new = not self.periods.holds(finding.clauses)[: self.periods.split].any()
             who = self.who(finding.clauses)
             sentences.append(wording.finding(row, who, is_clear=self._is_clear, is_new=is_new, rest=others))
             sentences += [symptom.text for symptom in found if symptom.kind == "episode" and not place]
             sentences += self._look_alikes(finding.clauses)
-        terms = self._terms(study.findings[0] if study.findings else None) if study.has_changed else []
-        if study.verdict == "everywhere":
+        terms = self._terms(assessment.findings[0] if assessment.findings else None) if assessment.has_changed else []
+        if assessment.verdict == "everywhere":
             term = _main_term(terms, self.after - self.expected)
             mostly = f" It is mostly in the term {term.removeprefix(_TERMS)}." if term else ""
             sentences.append(f"It changed everywhere: no attribute, label or environment accounts for it.{mostly}")
-        elif study.rest is not None:
-            expected, after = study.rest.expected * sample.unit, (study.rest.expected + study.rest.error) * sample.unit
+        elif assessment.rest is not None:
+            expected, after = (
+                assessment.rest.expected * sample.unit,
+                (assessment.rest.expected + assessment.rest.error) * sample.unit,
+            )
             old, new = wording.numbers(expected, after)
             change = (
-                wording.movement(expected, after) if abs(study.rest.z) > 3 else f"held at {new}, with {old} expected"
+                wording.movement(expected, after)
+                if abs(assessment.rest.z) > 3
+                else f"held at {new}, with {old} expected"
             )
             sentences.append(f"The other episodes {change}.")
         sentences += [symptom.text for symptom in found if symptom.kind != "episode" or not rows]
@@ -126,7 +136,7 @@ class Report:
         return Explanation(
             self.source.run.name,
             self.source.selector.render(),
-            study.verdict,
+            assessment.verdict,
             tuple(sentences),
             at=RLStepRange(*self.at),
             baseline=RLStepRange(*self.baseline),
@@ -138,7 +148,7 @@ class Report:
             findings=frame_of(FINDING_COLUMNS, rows),
             symptoms=frame_of(SYMPTOM_COLUMNS, [symptom._asdict() for symptom in found]),
             terms=frame_of(TERM_COLUMNS, terms),
-            curve=_curve(sample, shown, study.findings[0].clauses if rows else (), self.at),
+            curve=_curve(sample, shown, assessment.findings[0].clauses if rows else (), self.at),
         )
 
     def who(self, clauses: Slice) -> str:
@@ -214,7 +224,9 @@ class Report:
             if not name.startswith(_TERMS) or not (known if inside is None else known & inside).any():
                 continue
             if finding is not None and inside is not None and finding.kind == "mix":
-                gap = Signal.of_gap(periods.x, periods.tick[known], values[known], inside[known], periods.start).mean
+                gap = Statistic.of_gap(
+                    periods.x, periods.bucket[known], values[known], inside[known], periods.start
+                ).mean
                 grew = inside[self._now].mean() > finding.expected_share
                 after, change = _mean(values[known & inside]), gap if grew else -gap
             else:
@@ -224,12 +236,12 @@ class Report:
         return sorted(rows, key=lambda row: -abs(row["change"]))
 
     def _symptoms(self) -> Iterator[symptoms.Symptom]:
-        study, periods = self.study, self.periods
-        if study.has_changed:
-            inside = periods.holds(study.findings[0].clauses) if study.findings else None
+        assessment, periods = self.assessment, self.periods
+        if assessment.has_changed:
+            inside = periods.holds(assessment.findings[0].clauses) if assessment.findings else None
             others = {name: values for name, values in self._results.items() if not name.startswith(_TERMS)}
             yield from symptoms.of_results(periods, others, inside)
-            if not study.findings:
+            if not assessment.findings:
                 yield from symptoms.of_attributes(self.source, periods)
             earlier = self.sample.population.step[periods.history]
             yield from symptoms.of_run_series(self.source, (int(earlier[0]), int(earlier[-1])), self.at)
@@ -238,7 +250,11 @@ class Report:
     def _look_alikes(self, clauses: Slice) -> Iterator[str]:
         """Other descriptions of nearly the same episodes, between which the data cannot choose."""
         population, window = self.sample.population, self.periods.window
-        inside, cuts, used = population.holds(clauses, window), population.cuts, {clause.column for clause in clauses}
+        inside, clause_index, used = (
+            population.holds(clauses, window),
+            population.clause_index,
+            {clause.column for clause in clauses},
+        )
         if not inside.any():
             return
         environments = np.unique(population.environment[window[inside]])
@@ -246,12 +262,14 @@ class Report:
             names = [(population.columns[0].levels or ())[place] for place in environments]
             if 2 * len(names) <= inside.sum() and 2 * inside.sum() < len(window):
                 yield f"They ran in {wording.listed(_in_natural_order(names))}."
-        if cuts.clauses:
+        if clause_index.clauses:
             bins = self.periods.bins[:, self._now]
-            shared = cuts.sums(bins[:, inside])
-            overlap = shared / (cuts.sums(bins) + inside.sum() - shared)
+            shared = clause_index.sums(bins[:, inside])
+            overlap = shared / (clause_index.sums(bins) + inside.sum() - shared)
             best = {
-                int(cuts.column[place]): cuts.clauses[place] for place in np.argsort(overlap) if overlap[place] >= 0.9
+                int(clause_index.column[place]): clause_index.clauses[place]
+                for place in np.argsort(overlap)
+                if overlap[place] >= 0.9
             }
             if others := [self.who((clause,)) for column, clause in best.items() if column not in used]:
                 yield f"Nearly the same episodes are the {wording.listed(others)}."
@@ -290,12 +308,12 @@ def _caveats(source: Source, sample: Sample, at: Span | None) -> Iterator[str]:
 def _curve(sample: Sample, rows: Ints, clauses: Slice, at: Span | None) -> pd.DataFrame:
     step = sample.population.step[rows]
     inside = sample.population.holds(clauses, rows) if clauses else np.zeros(len(rows), dtype=bool)
-    tick = ticks_of(step, len(rows) // _CURVE_POINTS)
+    bucket = time_buckets(step, len(rows) // _CURVE_POINTS)
     if at:
         # No point pools episodes from inside and outside the window.
-        tick = tick + (step >= at[0]) + (step > at[1])
+        bucket = bucket + (step >= at[0]) + (step > at[1])
     values = sample.values[rows]
     parts = {"all": values, "slice": np.where(inside, values, np.nan), "rest": np.where(inside, np.nan, values)}
-    grouped = pd.DataFrame({**parts, "fraction": inside, "rl_step": step}).groupby(tick)
+    grouped = pd.DataFrame({**parts, "fraction": inside, "rl_step": step}).groupby(bucket)
     curve = grouped[[*parts, "fraction"]].mean().assign(episodes=grouped.size())
     return curve.set_index(grouped["rl_step"].min())

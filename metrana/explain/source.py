@@ -117,7 +117,7 @@ class Source:
         columns = [Column(ENV_ID, environment[row], list(ids), "environment"), *label_columns(self.streams, stream)]
         for path, stored in self._attributes(keys, episode):
             columns += columns_of(path, stored, row)
-        scaled, unit = _tamed(values[row, stream])
+        scaled, unit = _rescaled(values[row, stream])
         left_out = step[np.nonzero(is_logged & ~np.isfinite(values))[0]]
         population = Population(step[row], scaled, columns)
         return Sample(population, values[row, stream], unit, keys[row], episode[row], stream, fraction, left_out)
@@ -207,7 +207,7 @@ class NothingToExplainError(QueryValueError):
     """The run has no such series, or none yet."""
 
 
-def _tamed(values: Floats) -> tuple[Floats, float]:
+def _rescaled(values: Floats) -> tuple[Floats, float]:
     """The values in a unit near their size, with wild ones drawn in: one return of 1e30 would hide all else."""
     if not len(values):
         return values, 1.0

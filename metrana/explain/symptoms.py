@@ -10,7 +10,7 @@ import numpy as np
 from metrana.explain import wording
 from metrana.explain.columns import described
 from metrana.explain.source import Source, Span
-from metrana.explain.stats.forecasts import FEWEST_TICKS, Departure, Signal, departure, log_p
+from metrana.explain.stats.forecasts import FEWEST_BUCKETS, Deviation, Statistic, deviation, log_p
 from metrana.explain.stats.periods import NEGLIGIBLE, Periods
 from metrana.explain.stats.population import Floats, Mask
 from metrana.model.series import TOTAL_ENV_STEPS, Scale
@@ -36,7 +36,7 @@ class Symptom(NamedTuple):
     text: str
 
 
-def _clearest(moved: Mapping[str, Departure]) -> list[tuple[str, Departure]]:
+def _clearest(moved: Mapping[str, Deviation]) -> list[tuple[str, Deviation]]:
     clear = [(name, one) for name, one in moved.items() if log_p(one.z) < math.log(_ALPHA / len(moved))]
     return sorted(clear, key=lambda item: (item[0] != "episode_length", -abs(item[1].z)))
 
@@ -58,17 +58,20 @@ def of_results(periods: Periods, results: Mapping[str, Floats], inside: Mask | N
 def of_attributes(source: Source, periods: Periods) -> Iterator[Symptom]:
     """Attributes that changed for most episodes at once, and so have no contemporaries to be compared with."""
     population, split = periods.population, periods.split
-    cuts = population.cuts
-    if not cuts.clauses:
+    clause_index = population.clause_index
+    if not clause_index.clauses:
         return
-    before, now = cuts.sums(periods.bins[:, :split]) / split, cuts.sums(periods.bins[:, split:]) / len(periods.window)
+    before, now = (
+        clause_index.sums(periods.bins[:, :split]) / split,
+        clause_index.sums(periods.bins[:, split:]) / len(periods.window),
+    )
     found = []
-    for index in cuts.searched:
-        own = np.flatnonzero(cuts.column == index)
+    for index in clause_index.searched:
+        own = np.flatnonzero(clause_index.column == index)
         place, column = own[(now - before)[own].argmax()], population.columns[index]
         if now[place] - before[place] < 0.5 or column.source == "label":
             continue
-        clauses = (cuts.clauses[place],)
+        clauses = (clause_index.clauses[place],)
         if column.levels is None:
             moved = periods.test_mean(column.values[periods.rows])
             change = f"the mean of attr({column.name}) {wording.movement(moved.expected, moved.expected + moved.error)}"
@@ -100,11 +103,11 @@ def of_run_series(source: Source, history: Span, window: Span) -> Iterator[Sympt
         values = column.to_numpy(dtype=float)
         kept = (np.abs(values) < 1e100) & ((steps <= history[1]) | (steps >= window[0]))
         x, values = steps[kept], values[kept]
-        if FEWEST_TICKS <= (start := int(np.searchsorted(x, window[0]))) < len(x):
+        if FEWEST_BUCKETS <= (start := int(np.searchsorted(x, window[0]))) < len(x):
             negligible = NEGLIGIBLE * (values.std() + abs(values.mean())) + 1e-30
-            found = departure(Signal(x, np.ones(len(x)), values, np.zeros(len(x))), start, negligible=negligible)
+            found = deviation(Statistic(x, np.ones(len(x)), values, np.zeros(len(x))), start, negligible=negligible)
             # The latest level, since the line through a falling loss soon runs below 0.
-            level = float(values[start - FEWEST_TICKS // 2 - 1 : start].mean())
+            level = float(values[start - FEWEST_BUCKETS // 2 - 1 : start].mean())
             moved[name] = found._replace(expected=level, error=float(values[start:].mean()) - level)
     latest, shown = info.read(scope, source.run).latest_rl_step or 0, 0
     for name, one in _clearest(moved):

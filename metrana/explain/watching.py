@@ -12,7 +12,7 @@ from metrana.explain.reporting import Report
 from metrana.explain.source import NothingToExplainError, Source
 from metrana.explain.stats import changes
 from metrana.explain.stats.changes import Change
-from metrana.explain.stats.forecasts import FEWEST_TICKS
+from metrana.explain.stats.forecasts import FEWEST_BUCKETS
 from metrana.explain.stats.population import Population
 from metrana.read import checks
 from metrana.read.reader import Reader
@@ -37,7 +37,7 @@ class _Told(NamedTuple):
     def is_repeated_by(self, other: "_Told") -> bool:
         if self.direction != other.direction or other.first > self.last + 1 or other.last < self.first:
             return False
-        return bool(self.subjects & other.subjects) or other.first <= self.first + FEWEST_TICKS
+        return bool(self.subjects & other.subjects) or other.first <= self.first + FEWEST_BUCKETS
 
 
 class Watcher:
@@ -71,36 +71,36 @@ class Watcher:
         if len(steps) < 2 or self._seen == (last := int(steps[-1]) - is_live, is_live):
             return
         # The first look covers the whole run, if only by a sample. Later ones read the newest episodes, all of them.
-        newest = len(steps) - max(int(np.searchsorted(np.cumsum(counts[::-1]), self._most)), 4 * FEWEST_TICKS)
+        newest = len(steps) - max(int(np.searchsorted(np.cumsum(counts[::-1]), self._most)), 4 * FEWEST_BUCKETS)
         sample = source.read([(int(steps[max(newest, 0)]) if self._seen else 0, last)], self._most)
         self._seen = last, is_live
         for change in changes.search(sample.population, alpha=LIVE_ALPHA).changes:
             if is_live and not is_ripe(change):
                 continue
-            told = _Told(change.first, change.last, change.study.direction, _subjects(sample.population, change))
+            told = _Told(change.first, change.last, change.assessment.direction, _subjects(sample.population, change))
             repeated = [place for place, earlier in enumerate(self._told) if earlier.is_repeated_by(told)]
             for place in repeated:
                 self._told[place] = self._told[place]._replace(last=max(self._told[place].last, told.last))
             if not repeated:
                 self._told.append(told)
-                found = Report(source, sample, change.study).explanation()
+                found = Report(source, sample, change.assessment).explanation()
                 known = set(found.symptoms["text"][found.symptoms["kind"] == "non_finite"])
                 yield News("\n".join(line for line in found.sentences if line not in known), told.direction < 0)
 
 
 def is_ripe(change: Change) -> bool:
     """A rise or a new mix at the very end of a run may be the start of learning or of a curriculum."""
-    study = change.study
-    is_plain_fall = study.direction < 0 and all(finding.kind == "rate" for finding in study.findings[:1])
-    return is_plain_fall or not change.is_lasting or change.last - change.first + 1 >= FEWEST_TICKS
+    assessment = change.assessment
+    is_plain_fall = assessment.direction < 0 and all(finding.kind == "rate" for finding in assessment.findings[:1])
+    return is_plain_fall or not change.is_lasting or change.last - change.first + 1 >= FEWEST_BUCKETS
 
 
 def _subjects(population: Population, change: Change) -> frozenset[object]:
     """What the change is about: attributes, or the members of a set. Thresholds move from one look to the next."""
-    if not change.study.findings:
+    if not change.assessment.findings:
         return frozenset({"everywhere"})
     subjects: set[object] = set()
-    for clause in change.study.findings[0].clauses:
+    for clause in change.assessment.findings[0].clauses:
         column = population.columns[clause.column]
         subjects |= {(column.name, one) for one in (levels_of(column, clause) if clause.operator == "in" else [None])}
     return frozenset(subjects)

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.faults import scoring, simulated, trained
 from metrana.explain.stats import changes
-from metrana.explain.stats.forecasts import tail_scores
+from metrana.explain.stats.forecasts import chernoff_scores
 from metrana.explain.stats.population import Column, Population
 
 STEP, SLOT = np.repeat(np.arange(60), 100), np.tile(np.arange(100), 60)
@@ -48,7 +48,7 @@ def test_a_long_fall_is_a_drop(fall):
 def test_a_slow_fall_of_a_slice_is_explained_from_the_peak():
     values = NOISE + 5 * (1 - np.exp(-STEP / 8)) - np.maximum(STEP - 30, 0) / 3 * (DRAWN < 0.3)
     change = search(values, Column("drawn", DRAWN))[0]
-    assert (change.kind, change.study.findings[0].clauses) == ("drop", ((1, "<", 0.3),))
+    assert (change.kind, change.assessment.findings[0].clauses) == ("drop", ((1, "<", 0.3),))
 
 
 @pytest.mark.training
@@ -85,24 +85,26 @@ def test_no_change(values):
 
 def test_a_fault_without_any_noise():
     (change,) = search(1.0 - between(40, 44) * (DRAWN < 0.2), Column("drawn", DRAWN))
-    assert (change.first, change.last, change.study.findings[0].clauses) == (40, 44, ((1, "<", 0.2),))
+    assert (change.first, change.last, change.assessment.findings[0].clauses) == (40, 44, ((1, "<", 0.2),))
 
 
 def test_two_faults_share_the_change():
     values = 10 + NOISE - between(40, 44) * (6 * (DRAWN < 0.1) + 4 * (DRAWN >= 0.9))
     (change,) = search(values, Column("drawn", DRAWN))
-    assert [finding.clauses for finding in change.study.findings] == [((1, "<", 0.1),), ((1, ">=", 0.9),)]
-    shares = [finding.contribution / change.study.overall.error for finding in change.study.findings]
+    assert [finding.clauses for finding in change.assessment.findings] == [((1, "<", 0.1),), ((1, ">=", 0.9),)]
+    shares = [finding.contribution / change.assessment.overall.error for finding in change.assessment.findings]
     assert shares == pytest.approx([0.6, 0.4], abs=0.12)
 
 
 def test_an_attribute_that_tells_the_time_is_no_cause():
     (change,) = search(NOISE - 2 * (STEP >= 40), Column("clock", STEP + SLOT / 100), Column("step", STEP * 1.0))
-    assert (change.kind, change.study.verdict) == ("drop", "everywhere")
+    assert (change.kind, change.assessment.verdict) == ("drop", "everywhere")
 
 
 def test_tail_scores_are_normal_for_normal_values_and_low_among_disasters():
     means, counts = np.array([0.5, 1.0]), np.array([64.0, 9.0])
-    assert tail_scores(NOISE, means, counts) == pytest.approx([4, 3], rel=0.05)
+    assert chernoff_scores(NOISE, means, counts) == pytest.approx([4, 3], rel=0.05)
     disasters = (DRAWN < 0.01).astype(float)
-    assert tail_scores(disasters, np.array([0.99]), np.array([1.0]))[0] < 3.1  # ten standard deviations, once in 100
+    assert (
+        chernoff_scores(disasters, np.array([0.99]), np.array([1.0]))[0] < 3.1
+    )  # ten standard deviations, once in 100

@@ -4,29 +4,29 @@ import math
 
 import numpy as np
 
-from metrana.explain.stats.forecasts import Signal
-from metrana.explain.stats.periods import SMALLEST_TICK, Periods
+from metrana.explain.stats.forecasts import Statistic
+from metrana.explain.stats.periods import SMALLEST_BUCKET, Periods
 from metrana.explain.stats.population import centred
-from metrana.explain.stats.verdicts import Finding, Study
+from metrana.explain.stats.verdicts import Assessment, Finding
 
 
-def is_a_bend(found: Study) -> bool:
+def is_a_bend(found: Assessment) -> bool:
     """Over a long window any curve leaves its line. A change, unlike a bend, is there from the window's start."""
     periods = found.periods
     assert periods is not None
     if 3 * len(periods.window) < periods.split:
         return False
-    signals = [found.signal(periods.rows, periods.tick, periods.start)]
-    whole = periods.test(signals[0]).error
+    statistics = [found.statistic(periods.rows, periods.bucket, periods.start)]
+    whole = periods.test(statistics[0]).error
     if found.findings and found.findings[0].shows_in == "rate":
         if _is_routine_turnover(periods, found.findings[0]):
             return True
         # A slice's gap also changes when the others learn, so its own mean must agree. A deep fall is no bend.
         inside = periods.holds(found.findings[0].clauses)
-        signals.append(own := Signal.of_mean(periods.x, periods.tick[inside], periods.values[inside]))
+        statistics.append(own := Statistic.of_mean(periods.x, periods.bucket[inside], periods.values[inside]))
         if own.part(periods.start * 3 // 4, periods.start).mean - own.part(periods.start).mean > periods.spread:
             return False
-    early = (periods.test(signal.part(0, periods.start + max(periods.start // 8, 1))) for signal in signals)
+    early = (periods.test(statistic.part(0, periods.start + max(periods.start // 8, 1))) for statistic in statistics)
     return any(one.error * np.sign(whole) < 0.7 * abs(whole) - math.sqrt(one.forecast.variance) for one in early)
 
 
@@ -37,8 +37,8 @@ def _is_routine_turnover(periods: Periods, finding: Finding) -> bool:
         return False
     codes = periods.population.columns[column].values[periods.history] + 2
     cells = 2 * codes + (np.arange(periods.split) >= periods.split // 2)
-    errors, size = centred(periods.values, periods.tick)[: periods.split], 2 * codes.max() + 2
+    errors, size = centred(periods.values, periods.bucket)[: periods.split], 2 * codes.max() + 2
     count, total = (np.bincount(cells, each, minlength=size).reshape(-1, 2) for each in (None, errors))
-    is_seen = (count >= SMALLEST_TICK).all(axis=1)
+    is_seen = (count >= SMALLEST_BUCKET).all(axis=1)
     moved = np.abs(np.diff(total[is_seen] / count[is_seen]))
     return bool(np.count_nonzero(moved >= 0.75 * abs(finding.shift)) >= len(members))

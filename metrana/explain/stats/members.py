@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
-from metrana.explain.stats.forecasts import BLOCKS, normal_scores, tail_scores
+from metrana.explain.stats.forecasts import BLOCKS, chernoff_scores, normal_scores
 from metrana.explain.stats.population import Floats, Ints
 
 _MEMORIES = (1.0, 0.8, 0.5)  # the weight that a member's past keeps from one block to the next
@@ -27,10 +28,8 @@ class Members(NamedTuple):
 
     def is_routine(self, size: int, error: float) -> bool:
         """Whether so many moving about this far, up or down, is what earlier blocks lead one to expect."""
-        from scipy import special
-
         share = np.count_nonzero(np.abs(self.earlier_errors) >= _ABOUT * abs(error)) / max(len(self.earlier_errors), 1)
-        return bool(special.bdtrc(size - 1, len(self.codes), share) > _ROUTINE)
+        return bool(scipy.special.bdtrc(size - 1, len(self.codes), share) > _ROUTINE)
 
     def tail(self, z: Floats, sign: float, count: Floats | float = 1.0) -> Floats:
         """Normal scores for a mean of `count` scores being as far out as `z`. Healthy prompts, for one, may flip."""
@@ -42,7 +41,7 @@ class Members(NamedTuple):
         kurtosis = (standard**4).mean() - 3 - 2 * np.sqrt(24 / size)
         if size >= _ENOUGH_ERRORS and max(skew, kurtosis) <= 0:
             return z * np.sqrt(count)
-        scores = np.minimum(z * np.sqrt(count), tail_scores(sign * self.earlier, z, count + 0 * z))
+        scores = np.minimum(z * np.sqrt(count), chernoff_scores(sign * self.earlier, z, count + 0 * z))
         if kurtosis <= 0:
             return scores
         # The worst of a short history is no limit where tails are heavy, so those of Student's distribution apply too.

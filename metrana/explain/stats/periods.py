@@ -4,18 +4,18 @@ from functools import cached_property
 
 import numpy as np
 
-from metrana.explain.stats.forecasts import Departure, Signal, departure, is_abrupt
+from metrana.explain.stats.forecasts import Deviation, Statistic, deviation, is_abrupt
 from metrana.explain.stats.members import Members, members_of
-from metrana.explain.stats.population import Floats, Ints, Mask, Population, Slice, centred, ticks_of
+from metrana.explain.stats.population import Floats, Ints, Mask, Population, Slice, centred, time_buckets
 
-SMALLEST_TICK = 8  # episodes
+SMALLEST_BUCKET = 8  # episodes
 NEGLIGIBLE = 0.03  # standard deviations
-_MOST_TICKS = 160
-_TAMED_SPREADS = 3
+_MOST_BUCKETS = 160
+WINSOR_LIMIT = 3
 
 
 class Periods:
-    """The episodes of a history, then those of a window: `rows[:split]` and `rows[split:]`, or ticks about `start`.
+    """The episodes of a history, then those of a window: `rows[:split]` and `rows[split:]`, or buckets about `start`.
 
     `ahead` holds some episodes after the window. Without `trend` the history is too far off to be extrapolated.
     """
@@ -23,11 +23,11 @@ class Periods:
     def __init__(self, population: Population, history: Ints, window: Ints, ahead: Ints, *, trend: bool = True) -> None:
         self.population, self.ahead, self.trend = population, ahead, trend
         self.rows, self.split = np.concatenate([history, window]), len(history)
-        self._least = max(SMALLEST_TICK, min(len(history) // _MOST_TICKS, len(window) // 4))
-        before, within = (ticks_of(population.step[rows], self._least) for rows in (history, window))
+        self._least = max(SMALLEST_BUCKET, min(len(history) // _MOST_BUCKETS, len(window) // 4))
+        before, within = (time_buckets(population.step[rows], self._least) for rows in (history, window))
         self.start = int(before[-1]) + 1
-        self.tick = np.concatenate([before, within + self.start])
-        self.x = np.bincount(self.tick, population.step[self.rows]) / np.bincount(self.tick)
+        self.bucket = np.concatenate([before, within + self.start])
+        self.x = np.bincount(self.bucket, population.step[self.rows]) / np.bincount(self.bucket)
         self.values = population.value[self.rows]
         self._members: dict[int, Members] = {}
 
@@ -41,38 +41,38 @@ class Periods:
 
     @cached_property
     def bins(self) -> Ints:
-        return self.population.cuts.bins.take(self.rows, axis=1)
+        return self.population.clause_index.bins.take(self.rows, axis=1)
 
     @cached_property
     def spread(self) -> float:
         """The standard deviation of episodes about their contemporaries. It is never 0, so that it can divide."""
-        return max(float(centred(self.values, self.tick).std()), 1e-9 * float(np.abs(self.values).max()), 1e-30)
+        return max(float(centred(self.values, self.bucket).std()), 1e-9 * float(np.abs(self.values).max()), 1e-30)
 
     def without(self, clauses: Slice) -> "Periods | None":
         parts = [rows[~self.population.holds(clauses, rows)] for rows in (self.history, self.window, self.ahead)]
-        if min(len(parts[0]), len(parts[1])) < SMALLEST_TICK:
+        if min(len(parts[0]), len(parts[1])) < SMALLEST_BUCKET:
             return None
         return Periods(self.population, *parts, trend=self.trend)
 
     def holds(self, clauses: Slice) -> Mask:
         return self.population.holds(clauses, self.rows)
 
-    def test(self, signal: Signal, *, least_noise: float = 0.0, scale: float | None = None) -> Departure:
+    def test(self, statistic: Statistic, *, least_noise: float = 0.0, scale: float | None = None) -> Deviation:
         negligible = NEGLIGIBLE * (self.spread if scale is None else scale)
-        return departure(signal, self.start, trend=self.trend, least_noise=least_noise, negligible=negligible)
+        return deviation(statistic, self.start, trend=self.trend, least_noise=least_noise, negligible=negligible)
 
-    def test_mean(self, values: Floats, inside: Mask | None = None) -> Departure:
+    def test_mean(self, values: Floats, inside: Mask | None = None) -> Deviation:
         chosen = np.isfinite(values) if inside is None else inside & np.isfinite(values)
-        signal = Signal.of_mean(self.x, self.tick[chosen], values[chosen])
-        scale = float(np.sqrt(signal.unit_variance)) + 1e-9 * abs(signal.mean)
-        found = self.test(signal, least_noise=self._noise_of_drawing(values) if chosen.all() else 0.0, scale=scale)
+        statistic = Statistic.of_mean(self.x, self.bucket[chosen], values[chosen])
+        scale = float(np.sqrt(statistic.unit_variance)) + 1e-9 * abs(statistic.mean)
+        found = self.test(statistic, least_noise=self._noise_of_drawing(values) if chosen.all() else 0.0, scale=scale)
         # A line may run past the best or the worst that any episode has had, which is no figure to report.
         expected = float(np.clip(found.expected, values[chosen].min(), values[chosen].max())) if chosen.any() else 0.0
         return found._replace(expected=expected, error=found.error + found.expected - expected)
 
-    def test_share(self, inside: Mask) -> Departure:
-        signal = Signal.of_share(self.x, self.tick, inside)
-        return self.test(signal, least_noise=self._noise_of_drawing(inside), scale=0.1)
+    def test_share(self, inside: Mask) -> Deviation:
+        statistic = Statistic.of_share(self.x, self.bucket, inside)
+        return self.test(statistic, least_noise=self._noise_of_drawing(inside), scale=0.1)
 
     def _noise_of_drawing(self, values: Floats | Mask) -> float:
         """If a window has only some environments, as a batch of prompts does, each one's episodes are one draw."""
@@ -92,29 +92,29 @@ class Periods:
             return True
         rows = np.concatenate([self.rows, self.ahead])
         end = len(self.x)
-        tick = np.concatenate([self.tick, ticks_of(self.population.step[self.ahead], self._least) + end])
-        signal = signal_of(self.population, rows, tick, kind, clauses, self.start)
-        return is_abrupt(signal, self.start, end, departure(signal.part(0, end), self.start))
+        bucket = np.concatenate([self.bucket, time_buckets(self.population.step[self.ahead], self._least) + end])
+        statistic = statistic_of(self.population, rows, bucket, kind, clauses, self.start)
+        return is_abrupt(statistic, self.start, end, deviation(statistic.part(0, end), self.start))
 
     @cached_property
     def _by_attributes(self) -> Floats:
-        return fitted_effects(list(self.bins), centred(self.values, self.tick)[: self.split], np.ones(len(self.rows)))
+        return fitted_effects(list(self.bins), centred(self.values, self.bucket)[: self.split], np.ones(len(self.rows)))
 
     @cached_property
     def adjusted(self) -> Floats:
         """The values less the usual effects of attributes and environments, which a change of mix leaves alone."""
         values = self.values - self._by_attributes
         wide = [self.population.columns[column].values[self.rows] + 2 for column in self.population.wide_columns]
-        return values - fitted_effects(wide, centred(values, self.tick)[: self.split], np.ones(len(values)))
+        return values - fitted_effects(wide, centred(values, self.bucket)[: self.split], np.ones(len(values)))
 
     @cached_property
-    def tamed(self) -> Floats:
+    def winsorised(self) -> Floats:
         """`adjusted` with its extremes drawn in. A few disasters would otherwise drown a shift of many episodes."""
-        errors = centred(self.adjusted, self.tick)
-        limit = _TAMED_SPREADS * errors.std()
-        # The disasters moved the mean of their tick too, so it is taken again without them.
+        errors = centred(self.adjusted, self.bucket)
+        limit = WINSOR_LIMIT * errors.std()
+        # The disasters moved the mean of their bucket too, so it is taken again without them.
         middle = self.adjusted - errors + np.clip(errors, -limit, limit)
-        middle -= centred(middle, self.tick)
+        middle -= centred(middle, self.bucket)
         return np.clip(self.adjusted, middle - limit, middle + limit)
 
     @cached_property
@@ -122,39 +122,39 @@ class Periods:
         """What each attribute's own speed of learning adds."""
         if not self.trend:
             return np.zeros(len(self.rows))
-        time = self.x[self.tick] - self.x[self.tick[: self.split]].mean()
-        errors = centred(self.adjusted, self.tick)[: self.split]
+        time = self.x[self.bucket] - self.x[self.bucket[: self.split]].mean()
+        errors = centred(self.adjusted, self.bucket)[: self.split]
         return fitted_effects(list(self.bins), errors, np.minimum(time, 2 * time[self.split - 1]))
 
     @cached_property
-    def surprises(self) -> Floats:
+    def forecast_errors(self) -> Floats:
         """For each episode of the window, its value less its forecast."""
         values = self.adjusted - self._trends
         # Curves bend, so the latest part of the history has the last word on each attribute's effect.
         recent = slice(max(self.split - 3 * len(self.window), 0), None)
-        errors = centred(values, self.tick)[recent.start : self.split]
+        errors = centred(values, self.bucket)[recent.start : self.split]
         values[recent] -= fitted_effects(list(self.bins[:, recent]), errors, np.ones(len(values[recent])))
         line = self.test_mean(values).forecast
-        errors = values[self.split :] - line.at(self.x)[self.tick[self.split :]]
+        errors = values[self.split :] - line.at(self.x)[self.bucket[self.split :]]
         # So that one or two disasters do not draw the search to whatever they happen to share.
-        return np.clip(errors, *(errors.mean() + side * _TAMED_SPREADS * errors.std() for side in (-1, 1)))
+        return np.clip(errors, *(errors.mean() + side * WINSOR_LIMIT * errors.std() for side in (-1, 1)))
 
     def members(self, column: int) -> Members:
         if column not in self._members:
-            values = centred(self.values - self._by_attributes - self._trends, self.tick)
+            values = centred(self.values - self._by_attributes - self._trends, self.bucket)
             codes = self.population.columns[column].values[self.rows]
             self._members[column] = members_of(codes, values, self.split, (1e-3 * self.spread) ** 2)
         return self._members[column]
 
 
-def signal_of(population: Population, rows: Ints, tick: Ints, kind: str, clauses: Slice, start: int) -> Signal:
+def statistic_of(population: Population, rows: Ints, bucket: Ints, kind: str, clauses: Slice, start: int) -> Statistic:
     """What shows a change of this kind: a slice's gap for `rate`, its share for `mix`, else the mean."""
-    x = np.bincount(tick, population.step[rows]) / np.bincount(tick)
+    x = np.bincount(bucket, population.step[rows]) / np.bincount(bucket)
     if kind == "rate":
-        return Signal.of_gap(x, tick, population.value[rows], population.holds(clauses, rows), start)
+        return Statistic.of_gap(x, bucket, population.value[rows], population.holds(clauses, rows), start)
     if kind == "mix":
-        return Signal.of_share(x, tick, population.holds(clauses, rows))
-    return Signal.of_mean(x, tick, population.value[rows])
+        return Statistic.of_share(x, bucket, population.holds(clauses, rows))
+    return Statistic.of_mean(x, bucket, population.value[rows])
 
 
 def fitted_effects(groupings: list[Ints], errors: Floats, covariate: Floats) -> Floats:

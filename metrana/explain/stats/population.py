@@ -46,7 +46,7 @@ class Clause(NamedTuple):
 Slice = tuple[Clause, ...]
 
 
-class Cuts(NamedTuple):
+class ClauseIndex(NamedTuple):
     """The slices of one clause that are searched. Each is a range of bins, less a range for `!=`."""
 
     clauses: list[Clause]
@@ -72,13 +72,13 @@ class Cuts(NamedTuple):
         tiled = None if weights is None else np.broadcast_to(weights, bins.shape).ravel()
         return self.totals(np.bincount(bins.ravel(), tiled, minlength=self.first_bins[-1]).astype(float))
 
-    def sums_by_tick(self, bins: Ints, tick: Ints, weights: Floats | None = None) -> Floats:
-        """As `sums`, with a row for each tick."""
-        ticks = int(tick[-1]) + 1
-        table = np.empty((ticks, self.first_bins[-1]))
+    def sums_by_bucket(self, bins: Ints, bucket: Ints, weights: Floats | None = None) -> Floats:
+        """As `sums`, with a row for each bucket."""
+        buckets = int(bucket[-1]) + 1
+        table = np.empty((buckets, self.first_bins[-1]))
         for own, first, end in zip(bins, self.first_bins, self.first_bins[1:], strict=False):
-            cells = np.bincount(tick * (end - first) + (own - first), weights, minlength=ticks * (end - first))
-            table[:, first:end] = cells.reshape(ticks, -1)
+            cells = np.bincount(bucket * (end - first) + (own - first), weights, minlength=buckets * (end - first))
+            table[:, first:end] = cells.reshape(buckets, -1)
         return self.totals(table)
 
 
@@ -114,7 +114,7 @@ class Population:
         return [index for index, column in enumerate(self.columns) if column.is_wide]
 
     @cached_property
-    def cuts(self) -> Cuts:
+    def clause_index(self) -> ClauseIndex:
         clauses: list[Clause] = []
         ranges, searched, bins, first_bins = [], [], [], [0]
         for index, column in enumerate(self.columns):
@@ -129,7 +129,7 @@ class Population:
             searched.append(index)
             bins.append((own + first_bins[-1]).astype(np.int32))
             first_bins.append(first_bins[-1] + count)
-        return Cuts(
+        return ClauseIndex(
             clauses,
             np.array([clause.column for clause in clauses], dtype=int),
             np.array(ranges, dtype=int).reshape(-1, 4).T,
@@ -163,7 +163,7 @@ def _cut_categories(column: Column) -> tuple[Ints, int, list[tuple[Any, ...]]]:
     return np.where(column.values < -1, count + 1, column.values + 1), count + 2, tests
 
 
-def ticks_of(step: Ints, least: int) -> Ints:
+def time_buckets(step: Ints, least: int) -> Ints:
     """Numbers the episodes' RL steps from 0, joining neighbours until they hold about `least` episodes."""
     if not len(step):
         return np.zeros(0, dtype=int)
@@ -174,6 +174,6 @@ def ticks_of(step: Ints, least: int) -> Ints:
     return np.repeat(np.cumsum(np.append(0, group[1:] != group[:-1])), sizes)
 
 
-def centred(values: Floats, tick: Ints) -> Floats:
-    """Each value less the mean of its tick."""
-    return values - (np.bincount(tick, values) / np.maximum(np.bincount(tick), 1))[tick]
+def centred(values: Floats, bucket: Ints) -> Floats:
+    """Each value less the mean of its bucket."""
+    return values - (np.bincount(bucket, values) / np.maximum(np.bincount(bucket), 1))[bucket]

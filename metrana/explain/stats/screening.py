@@ -1,14 +1,14 @@
-"""A quick look at every window of a run, to pick the few that are worth a study."""
+"""A quick look at every window of a run, to pick the few that are worth a assessment."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from metrana.explain.stats.forecasts import FEWEST_TICKS
-from metrana.explain.stats.periods import NEGLIGIBLE, SMALLEST_TICK, fitted_effects
-from metrana.explain.stats.population import Cuts, Floats, Ints, Population, centred, ticks_of
+from metrana.explain.stats.forecasts import FEWEST_BUCKETS
+from metrana.explain.stats.periods import NEGLIGIBLE, SMALLEST_BUCKET, fitted_effects
+from metrana.explain.stats.population import ClauseIndex, Floats, Ints, Population, centred, time_buckets
 
-_MOST_TICKS = 256
+_MOST_BUCKETS = 256
 _MOST_BROAD_SLICES = 128
 _STRETCHES = 8
 _BAND_BINS = 3  # 15% of the episodes
@@ -16,7 +16,7 @@ _FEWEST_FOR_PAIRS = 150  # episodes in a window
 _LOOK_BACK = 4  # widths of the window
 _NARROWNESS = 0.35
 _RISE = {"mean": 0.7, "steep": 0.0, "gap": 0.8}  # what a rise counts for, since most are learning
-# For each kind of signal: the narrow windows picked, and the least score.
+# For each kind of statistic: the narrow windows picked, and the least score.
 _PICKS = {
     "mean": (2, 3.0),
     "steep": (2, 2.0),
@@ -34,86 +34,91 @@ class Shortlist(NamedTuple):
 
 
 def shortlist(population: Population, rows: Ints) -> Shortlist:
-    step, values, cuts = population.step[rows], population.value[rows], population.cuts
-    tick = ticks_of(step, max(SMALLEST_TICK, len(rows) // _MOST_TICKS))
-    ticks = int(tick[-1]) + 1 if len(rows) else 0
-    if ticks <= FEWEST_TICKS:
+    step, values, clause_index = population.step[rows], population.value[rows], population.clause_index
+    bucket = time_buckets(step, max(SMALLEST_BUCKET, len(rows) // _MOST_BUCKETS))
+    buckets = int(bucket[-1]) + 1 if len(rows) else 0
+    if buckets <= FEWEST_BUCKETS:
         return Shortlist([], 0)
-    bins = cuts.bins.take(rows, axis=1)
-    raw = centred(values, tick)
+    bins = clause_index.bins.take(rows, axis=1)
+    raw = centred(values, bucket)
     scale = max(float(raw.std()), 1e-9 * float(np.abs(values).max()), 1e-30)
-    raw /= _local_spread(raw, tick, 0.1 * scale)
+    raw /= _local_spread(raw, bucket, 0.1 * scale)
     wide = [population.columns[column].values[rows] + 2 for column in population.wide_columns]
-    errors = centred(raw - fitted_effects([*bins, *wide], raw, np.ones(len(rows))), tick)
-    size = np.bincount(tick).astype(float)[:, None]
-    tamed = centred(np.clip(errors, -3 * errors.std(), 3 * errors.std()), tick)
-    squares = np.bincount(tick, tamed**2)[:, None]
+    errors = centred(raw - fitted_effects([*bins, *wide], raw, np.ones(len(rows))), bucket)
+    size = np.bincount(bucket).astype(float)[:, None]
+    winsorised = centred(np.clip(errors, -3 * errors.std(), 3 * errors.std()), bucket)
+    squares = np.bincount(bucket, winsorised**2)[:, None]
 
     def of_mean(each: Floats) -> tuple[Floats, ...]:
-        return size, np.bincount(tick, each)[:, None], np.bincount(tick, centred(each, tick) ** 2)[:, None]
+        return size, np.bincount(bucket, each)[:, None], np.bincount(bucket, centred(each, bucket) ** 2)[:, None]
 
     tables = {"mean": of_mean((values - values.mean()) / scale)}
     tables["steep"] = tables["mean"]
     tables["outliers"] = of_mean(10.0 * (np.abs(errors) > 4 * errors.std()))
-    if cuts.clauses:
+    if clause_index.clauses:
         # Of a slice and its complement only the smaller is needed, and of large thresholds only some.
-        part, is_category = cuts.sums(bins) / len(rows), np.array([one.operator == "==" for one in cuts.clauses])
+        part, is_category = (
+            clause_index.sums(bins) / len(rows),
+            np.array([one.operator == "==" for one in clause_index.clauses]),
+        )
         kept = is_category | (part < 0.22) | ((part < 0.51) & (np.arange(len(part)) % 4 < 2))
-        cuts = cuts._replace(ranges=np.hstack([cuts.ranges[:, kept], _bands(cuts)]))
-        count, total, inside = (cuts.sums_by_tick(bins, tick, each) for each in (None, tamed, tamed**2))
+        clause_index = clause_index._replace(ranges=np.hstack([clause_index.ranges[:, kept], _bands(clause_index)]))
+        count, total, inside = (
+            clause_index.sums_by_bucket(bins, bucket, each) for each in (None, winsorised, winsorised**2)
+        )
         share = count / size
         weight = count * (1 - share)
         tables["gap"] = weight, total, inside * (1 - share) ** 2 + (squares - inside) * share**2
-        matters = np.abs(cuts.sums(bins, raw)) > 3 * np.sqrt(weight.sum(axis=0) + 1)
+        matters = np.abs(clause_index.sums(bins, raw)) > 3 * np.sqrt(weight.sum(axis=0) + 1)
         if matters.any():
             tables["share"] = size, 10 * count[:, matters], 100 * weight[:, matters]
 
     running = {name: [_running(table) for table in own] for name, own in tables.items()}
     scored: dict[str, list[tuple[float, int, int]]] = {name: [] for name in _PICKS}
-    for width in _widths(ticks):
-        starts = np.arange(ticks - width, max(FEWEST_TICKS, width) - 1, -max(width // 4, 1))[::-1]
+    for width in _widths(buckets):
+        starts = np.arange(buckets - width, max(FEWEST_BUCKETS, width) - 1, -max(width // 4, 1))[::-1]
         for name, sums in running.items():
             z = _scores(name, sums, starts, width)
             best = np.maximum(-z.min(axis=1), _RISE.get(name, 1) * z.max(axis=1))
             scored[name] += [(score, start, start + width) for score, start in zip(best, starts, strict=True)]
         for codes in wide:
-            scored["members"] += _member_scores(codes, tick, errors, width)
+            scored["members"] += _member_scores(codes, bucket, errors, width)
 
-    if cuts.clauses:
-        scored["pairs"] = _pair_scores(population.cuts, bins, tick, errors)
+    if clause_index.clauses:
+        scored["pairs"] = _pair_scores(population.clause_index, bins, bucket, errors)
 
-    edges = np.searchsorted(tick, np.arange(ticks + 1))
+    edges = np.searchsorted(bucket, np.arange(buckets + 1))
     picked = []
     for name, found in scored.items():
         # Learning bends show best in wide windows, which must not crowd out the narrow ones.
         most, least = _PICKS[name]
-        picked += _distinct([one for one in found if one[2] - one[1] <= max(ticks // 12, 4)], most, least)
-        picked += _distinct([one for one in found if one[2] - one[1] > max(ticks // 12, 4)], 1, least + 1)
+        picked += _distinct([one for one in found if one[2] - one[1] <= max(buckets // 12, 4)], most, least)
+        picked += _distinct([one for one in found if one[2] - one[1] > max(buckets // 12, 4)], 1, least + 1)
     windows = [(int(step[edges[first]]), int(step[edges[end] - 1])) for first, end in dict.fromkeys(picked)]
-    return Shortlist(windows, 8 * ticks)
+    return Shortlist(windows, 8 * buckets)
 
 
-def _local_spread(errors: Floats, tick: Ints, least: float) -> Floats:
+def _local_spread(errors: Floats, bucket: Ints, least: float) -> Floats:
     """For each episode, the usual spread around its time. It may shrink tenfold as the policy learns."""
-    spreads = np.sqrt(np.bincount(tick, errors**2) / np.bincount(tick))
+    spreads = np.sqrt(np.bincount(bucket, errors**2) / np.bincount(bucket))
     reach = max(len(spreads) // 8, 3)
     # A median, so that a fault does not become its own measure.
     near = np.lib.stride_tricks.sliding_window_view(np.pad(spreads, reach, mode="reflect"), 2 * reach + 1)
-    return np.maximum(np.median(near, axis=1), least)[tick]
+    return np.maximum(np.median(near, axis=1), least)[bucket]
 
 
-def _bands(cuts: Cuts) -> Ints:
-    """Ranges of bins, as in `cuts.ranges`, for overlapping bands through the middle of each number."""
-    below = np.flatnonzero(cuts.is_below)
+def _bands(clause_index: ClauseIndex) -> Ints:
+    """Ranges of bins, as in `clause_index.ranges`, for overlapping bands through the middle of each number."""
+    below = np.flatnonzero(clause_index.is_below)
     low, high = below[:-_BAND_BINS:2], below[_BAND_BINS::2]
-    own = cuts.column[low] == cuts.column[high]
-    first, end = cuts.ranges[1, low[own]], cuts.ranges[1, high[own]]
+    own = clause_index.column[low] == clause_index.column[high]
+    first, end = clause_index.ranges[1, low[own]], clause_index.ranges[1, high[own]]
     return np.array([first, end, first, first])
 
 
-def _widths(ticks: int) -> list[int]:
+def _widths(buckets: int) -> list[int]:
     widths = {int(factor * 2**power) for power in range(9) for factor in (1, 1.5)}
-    return sorted(width for width in widths if width <= min(ticks // 2, ticks - FEWEST_TICKS))
+    return sorted(width for width in widths if width <= min(buckets // 2, buckets - FEWEST_BUCKETS))
 
 
 def _running(table: Floats) -> Floats:
@@ -121,7 +126,7 @@ def _running(table: Floats) -> Floats:
 
 
 def _scores(name: str, running: list[Floats], starts: Ints, width: int) -> Floats:
-    """For each window and column, the step from the ticks before it, measured by the steps that came earlier."""
+    """For each window and column, the step from the buckets before it, measured by the steps that came earlier."""
     explained = 0.8 * (name == "gap")  # a gap's noise holds its own square too
 
     def contrast(first: Ints, middle: Ints, end: Ints) -> tuple[Floats, Floats]:
@@ -145,44 +150,47 @@ def _scores(name: str, running: list[Floats], starts: Ints, width: int) -> Float
     return z / np.sqrt(np.maximum(0.6 * usual, 1))
 
 
-def _pair_scores(cuts: Cuts, bins: Ints, tick: Ints, errors: Floats) -> list[tuple[float, int, int]]:
+def _pair_scores(clause_index: ClauseIndex, bins: Ints, bucket: Ints, errors: Floats) -> list[tuple[float, int, int]]:
     """A fault in a pair of attributes barely shows in either alone, so pairs of a few broad slices are scored too."""
-    share = cuts.sums(bins) / len(tick)
-    is_category = np.array([clause.operator == "==" for clause in cuts.clauses])
+    share = clause_index.sums(bins) / len(bucket)
+    is_category = np.array([clause.operator == "==" for clause in clause_index.clauses])
     broad = list(np.flatnonzero(is_category & (share >= 0.1) & (share <= 0.7)))
-    thresholds = np.array([clause.operator for clause in cuts.clauses])
+    thresholds = np.array([clause.operator for clause in clause_index.clauses])
     for part in (0.3, 0.5):
-        for column in cuts.searched:
+        for column in clause_index.searched:
             for operator in ("<", ">="):
-                if len(own := np.flatnonzero((cuts.column == column) & (thresholds == operator))):
+                if len(own := np.flatnonzero((clause_index.column == column) & (thresholds == operator))):
                     broad.append(own[np.abs(share[own] - part).argmin()])
     broad = list(dict.fromkeys(broad))[:_MOST_BROAD_SLICES]
     if len(broad) < 2:
         return []
-    owners, (low, high) = np.searchsorted(cuts.searched, cuts.column[broad]), cuts.ranges[:2, broad, None]
-    edges = np.searchsorted(tick, np.arange(tick[-1] + 2))
-    pairs, ticks = np.triu_indices(len(broad), 1), len(edges) - 1
-    totals, squares = np.empty((2, ticks, len(pairs[0])), dtype=np.float32)
+    owners, (low, high) = (
+        np.searchsorted(clause_index.searched, clause_index.column[broad]),
+        clause_index.ranges[:2, broad, None],
+    )
+    edges = np.searchsorted(bucket, np.arange(bucket[-1] + 2))
+    pairs, buckets = np.triu_indices(len(broad), 1), len(edges) - 1
+    totals, squares = np.empty((2, buckets, len(pairs[0])), dtype=np.float32)
     # Each attribute's own course through the run is taken out, since slices learn at different speeds.
-    stretch = tick * _STRETCHES // ticks
-    groups = [(own - first) * _STRETCHES + stretch for own, first in zip(bins, cuts.first_bins, strict=False)]
-    errors = errors - fitted_effects(groups, errors, np.ones(len(tick)))
-    tamed = centred(np.clip(errors, -3 * errors.std(), 3 * errors.std()), tick).astype(np.float32)
+    stretch = bucket * _STRETCHES // buckets
+    groups = [(own - first) * _STRETCHES + stretch for own, first in zip(bins, clause_index.first_bins, strict=False)]
+    errors = errors - fitted_effects(groups, errors, np.ones(len(bucket)))
+    winsorised = centred(np.clip(errors, -3 * errors.std(), 3 * errors.std()), bucket).astype(np.float32)
     for index, rows in enumerate(map(slice, edges, edges[1:])):
         own = bins[owners, rows]
         inside = ((own >= low) & (own < high)).astype(np.float32)
-        weighted = inside * tamed[rows]
+        weighted = inside * winsorised[rows]
         totals[index], squares[index] = (weighted @ inside.T)[pairs], (weighted @ weighted.T)[pairs]
 
-    # Each window's contrast with the line through the ticks before it, as a row of weights.
-    size, place = np.diff(edges), np.arange(ticks)
+    # Each window's contrast with the line through the buckets before it, as a row of weights.
+    size, place = np.diff(edges), np.arange(buckets)
     windows = [
         (start, start + width)
-        for width in _widths(ticks)
+        for width in _widths(buckets)
         if width & (width - 1) == 0
         and width * size.mean() >= _FEWEST_FOR_PAIRS
-        and width <= max(ticks // _STRETCHES, 4)
-        for start in range(ticks - width, max(FEWEST_TICKS, 2 * width) - 1, -max(width // 3, 1))
+        and width <= max(buckets // _STRETCHES, 4)
+        for start in range(buckets - width, max(FEWEST_BUCKETS, 2 * width) - 1, -max(width // 3, 1))
     ]
     if not windows:
         return []
@@ -199,31 +207,31 @@ def _pair_scores(cuts: Cuts, bins: Ints, tick: Ints, errors: Floats) -> list[tup
     z = weights @ totals / np.sqrt(np.maximum(usual, weights**2 @ squares / 2) + negligible**2)
     scores = np.maximum(-z.min(axis=1), _RISE["gap"] * z.max(axis=1))
     # Narrow windows are many, so the best of them scores higher by chance.
-    scores -= _NARROWNESS * np.log(ticks / (end - start)[:, 0] / _STRETCHES)
+    scores -= _NARROWNESS * np.log(buckets / (end - start)[:, 0] / _STRETCHES)
     return [(score, *window) for score, window in zip(scores.tolist(), windows, strict=True)]
 
 
-def _member_scores(codes: Ints, tick: Ints, errors: Floats, width: int) -> list[tuple[float, int, int]]:
+def _member_scores(codes: Ints, bucket: Ints, errors: Floats, width: int) -> list[tuple[float, int, int]]:
     """For windows of this width, how far the oddest environments stand from their own recent past."""
-    members, ticks = int(codes.max()) + 1, int(tick[-1]) + 1
+    members, buckets = int(codes.max()) + 1, int(bucket[-1]) + 1
     # The finest steps between windows at which the table of blocks and members is not much larger than the data.
     strides = [width // parts for parts in (4, 3, 2, 1) if width % parts == 0]
-    stride = next((one for one in strides if ticks // one * members <= 2 * len(codes)), width)
-    blocks, span = -(-ticks // stride), width // stride
+    stride = next((one for one in strides if buckets // one * members <= 2 * len(codes)), width)
+    blocks, span = -(-buckets // stride), width // stride
     if blocks * members > 6 * len(codes) or blocks < 2 * span + 1:
         return []
-    cell = tick // stride * members + codes
+    cell = bucket // stride * members + codes
     count, total = (
         _running(np.bincount(cell, each, minlength=blocks * members).reshape(blocks, members))
         for each in (None, errors)
     )
-    starts = np.arange(max(-(-FEWEST_TICKS // stride), span), blocks - span + 1)
+    starts = np.arange(max(-(-FEWEST_BUCKETS // stride), span), blocks - span + 1)
     first = np.maximum(starts - 2 * _LOOK_BACK * span, 0)
     now, before = count[starts + span] - count[starts], count[starts] - count[first] + 2
     moved = (total[starts + span] - total[starts]) / np.maximum(now, 1) - (total[starts] - total[first]) / before
     squares = moved**2 / (1 / np.maximum(now, 1) + 1 / before) * (now > 0)
     present = np.maximum(np.count_nonzero(now, axis=1), 1)
-    noise = _running(np.bincount(tick // stride, errors**2)[:, None])[:, 0]
+    noise = _running(np.bincount(bucket // stride, errors**2)[:, None])[:, 0]
     # The window's own noise counts, but not the part of it that is being measured.
     within = (
         noise[starts + span]
@@ -237,7 +245,7 @@ def _member_scores(codes: Ints, tick: Ints, errors: Floats, width: int) -> list[
     # Under pure noise each member adds 0.085 on average, with a variance of 0.3.
     scores = (40 * np.log1p(np.maximum(squares - 4, 0) / 40).sum(axis=1) - 0.085 * present) / np.sqrt(0.3 * present + 4)
     return [
-        (score, start * stride, min((start + span) * stride, ticks))
+        (score, start * stride, min((start + span) * stride, buckets))
         for score, start in zip(scores, map(int, starts), strict=True)
     ]
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from metrana.explain.stats.forecasts import BLOCKS, FEWEST_TICKS
+from metrana.explain.stats.forecasts import BLOCKS, FEWEST_BUCKETS
 from metrana.explain.stats.periods import Periods, fitted_effects
-from metrana.explain.stats.population import Floats, Ints, Population, centred, ticks_of
+from metrana.explain.stats.population import Floats, Ints, Population, centred, time_buckets
 
 _SMALLEST_BLOCK = 20  # episodes
 _LEAST_SPREADS = 1.0  # of single episodes
@@ -13,11 +13,11 @@ _LEAST_ROUGHNESS = 6.0  # times what a block's mean strays from its neighbours'
 
 def deepest_slide(population: Population, rows: Ints) -> Periods | None:
     """The peak as the history, and the lower half of the fall as the window. None if no fall is deep enough."""
-    block = ticks_of(population.step[rows], max(len(rows) // BLOCKS, _SMALLEST_BLOCK))
-    if not len(rows) or block[-1] < FEWEST_TICKS:
+    block = time_buckets(population.step[rows], max(len(rows) // BLOCKS, _SMALLEST_BLOCK))
+    if not len(rows) or block[-1] < FEWEST_BUCKETS:
         return None
     values, sizes = population.value[rows], np.bincount(block)
-    errors = centred(values, ticks_of(population.step[rows], _SMALLEST_BLOCK // 2))
+    errors = centred(values, time_buckets(population.step[rows], _SMALLEST_BLOCK // 2))
     means = np.bincount(block, values) / sizes
     low = int((np.maximum.accumulate(means) - means).argmax())
     high = int(means[: low + 1].argmax())
@@ -26,7 +26,7 @@ def deepest_slide(population: Population, rows: Ints) -> Periods | None:
     if depth <= least:
         return None
     # A curriculum lowers the mean by its mix alone.
-    effects = fitted_effects(list(population.cuts.bins.take(rows, axis=1)), errors, np.ones(len(rows)))
+    effects = fitted_effects(list(population.clause_index.bins.take(rows, axis=1)), errors, np.ones(len(rows)))
     if depth - effects[block == high].mean() + effects[block == low].mean() <= least:
         return None
     peak = _around(high, means > means[high] - depth / 8)

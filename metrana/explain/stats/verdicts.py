@@ -5,11 +5,19 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from metrana.explain.stats import proposals
-from metrana.explain.stats.forecasts import BLOCKS, FEWEST_TICKS, Departure, Signal, gap_errors, log_p, tail_scores
-from metrana.explain.stats.periods import SMALLEST_TICK, Periods, signal_of
-from metrana.explain.stats.population import Ints, Mask, Population, Slice, centred, ticks_of
-from metrana.explain.stats.proposals import FEWEST_IN_SLICE, Proposal
+from metrana.explain.stats import candidates
+from metrana.explain.stats.candidates import FEWEST_IN_SLICE, Candidate
+from metrana.explain.stats.forecasts import (
+    BLOCKS,
+    FEWEST_BUCKETS,
+    Deviation,
+    Statistic,
+    chernoff_scores,
+    gap_errors,
+    log_p,
+)
+from metrana.explain.stats.periods import SMALLEST_BUCKET, Periods, statistic_of
+from metrana.explain.stats.population import Ints, Mask, Population, Slice, centred, time_buckets
 from metrana.explain.stats.widening import widened
 
 Verdict = Literal["explained", "everywhere", "nothing", "too_little_data"]
@@ -31,19 +39,19 @@ class Finding(NamedTuple):
     clauses: Slice
     kind: Literal["rate", "mix"]
     log_p: float
-    shows_in: Literal["rate", "mix"]  # the signal that was tested
+    shows_in: Literal["rate", "mix"]  # the statistic that was tested
     expected: float  # the slice's mean; NaN if the slice is new
     expected_share: float
     contribution: float  # to the change of the mean of all episodes
     shift: float  # the same, for each episode of the slice
 
 
-class Study(NamedTuple):
+class Assessment(NamedTuple):
     verdict: Verdict
     periods: Periods | None = None
-    overall: Departure | None = None
+    overall: Deviation | None = None
     findings: tuple[Finding, ...] = ()
-    rest: Departure | None = None  # of the episodes in no finding
+    rest: Deviation | None = None  # of the episodes in no finding
     log_p: float = 0.0  # of the best finding, or of the mean
 
     @property
@@ -56,14 +64,14 @@ class Study(NamedTuple):
             return float(np.sign(self.findings[0].contribution))
         return float(np.sign(self.overall.error)) if self.overall else 0.0
 
-    def signal(self, rows: Ints, tick: Ints, start: int) -> Signal:
-        """What shows its change, which begins at the tick `start`."""
+    def statistic(self, rows: Ints, bucket: Ints, start: int) -> Statistic:
+        """What shows its change, which begins at the bucket `start`."""
         assert self.periods is not None
         kind, clauses = (self.findings[0].shows_in, self.findings[0].clauses) if self.findings else ("all", ())
-        return signal_of(self.periods.population, rows, tick, kind, clauses, start)
+        return statistic_of(self.periods.population, rows, bucket, kind, clauses, start)
 
 
-class _Standard(NamedTuple):
+class _Significance(NamedTuple):
     """The evidence that a change needs."""
 
     log_windows: float
@@ -83,8 +91,8 @@ def history_of(population: Population, usable: Ints, first: int, last: int) -> I
     end = int(np.searchsorted(steps, first))
     size = int(np.searchsorted(steps, last, side="right")) - end
     by_steps = end - int(np.searchsorted(steps, first - BLOCKS * (last - first + 1)))
-    by_ticks = end - int(np.searchsorted(steps, first - BLOCKS))
-    wanted = max(min(max(by_steps, BLOCKS * size), most_history(size)), by_ticks, BLOCKS * SMALLEST_TICK)
+    by_buckets = end - int(np.searchsorted(steps, first - BLOCKS))
+    wanted = max(min(max(by_steps, BLOCKS * size), most_history(size)), by_buckets, BLOCKS * SMALLEST_BUCKET)
     return usable[int(np.searchsorted(steps, steps[max(end - wanted, 0)])) if end else 0 : end]
 
 
@@ -100,28 +108,28 @@ def periods_of(population: Population, usable: Ints, first: int, last: int) -> P
     if len(history) < FEWEST_IN_HISTORY or end - begin < FEWEST_IN_SLICE:
         return None
     history = _settled(population, history, usable[begin:end])
-    ahead = max(2 * end - begin, np.searchsorted(steps, last + 3, side="right"), end + 3 * SMALLEST_TICK)
+    ahead = max(2 * end - begin, np.searchsorted(steps, last + 3, side="right"), end + 3 * SMALLEST_BUCKET)
     periods = Periods(population, history, usable[begin:end], usable[end:ahead])
-    return periods if periods.start >= FEWEST_TICKS else None
+    return periods if periods.start >= FEWEST_BUCKETS else None
 
 
 def _settled(population: Population, history: Ints, window: Ints) -> Ints:
     """Without its start, if returns were far more spread out then: early learning says little of later noise."""
     rows = np.concatenate([history, window])
-    tick = ticks_of(population.step[rows], max(len(history) // BLOCKS, SMALLEST_TICK))
-    spreads = np.bincount(tick, np.abs(centred(population.value[rows], tick))) / np.bincount(tick)
-    count = int(tick[len(history) - 1]) + 1
-    if count < 2 * FEWEST_TICKS + 2:
+    bucket = time_buckets(population.step[rows], max(len(history) // BLOCKS, SMALLEST_BUCKET))
+    spreads = np.bincount(bucket, np.abs(centred(population.value[rows], bucket))) / np.bincount(bucket)
+    count = int(bucket[len(history) - 1]) + 1
+    if count < 2 * FEWEST_BUCKETS + 2:
         return history
     is_wild = spreads[: count // 2] > 1.7 * spreads[count // 2 :].mean()
-    return history[np.searchsorted(tick, np.flatnonzero(is_wild).max(initial=-1) + 1) :]
+    return history[np.searchsorted(bucket, np.flatnonzero(is_wild).max(initial=-1) + 1) :]
 
 
-def study(periods: Periods | None, *, most: int = 3, log_windows: float = 0.0, alpha: float = ALPHA) -> Study:
+def assess(periods: Periods | None, *, most: int = 3, log_windows: float = 0.0, alpha: float = ALPHA) -> Assessment:
     """`log_windows` is the logarithm of the number of windows from which this one was picked."""
     if periods is None:
-        return Study("too_little_data")
-    standard, overall = _Standard(log_windows, alpha), periods.test_mean(periods.values)
+        return Assessment("too_little_data")
+    standard, overall = _Significance(log_windows, alpha), periods.test_mean(periods.values)
     findings: list[Finding] = []
     rest: Periods | None = periods
     # One more than is shown: whether the others changed too cannot be told while a further slice is among them.
@@ -132,24 +140,25 @@ def study(periods: Periods | None, *, most: int = 3, log_windows: float = 0.0, a
     if findings:
         others = None if rest is None else rest.test_mean(rest.values)
         if not _is_everywhere(periods, findings, rest, others):
-            return Study("explained", periods, overall, tuple(findings[:most]), others, findings[0].log_p)
+            return Assessment("explained", periods, overall, tuple(findings[:most]), others, findings[0].log_p)
         if overall.z:
             for_all = min(for_all, findings[0].log_p)
     if for_all < math.log(alpha):
-        return Study("everywhere", periods, overall, log_p=for_all)
-    return Study("nothing" if len(periods.window) >= FEWEST_FOR_NOTHING else "too_little_data", periods, overall)
+        return Assessment("everywhere", periods, overall, log_p=for_all)
+    return Assessment("nothing" if len(periods.window) >= FEWEST_FOR_NOTHING else "too_little_data", periods, overall)
 
 
-def _log_p_for_all(periods: Periods, overall: Departure, standard: _Standard) -> float:
+def _log_p_for_all(periods: Periods, overall: Deviation, standard: _Significance) -> float:
     if abs(overall.z) < 2:
         return 0.0
     # A curriculum moves the mean by its mix alone.
     like_for_like = periods.test_mean(periods.adjusted).z * np.sign(overall.z)
-    pool = centred(periods.values, periods.tick) * np.sign(overall.z)
+    pool = centred(periods.values, periods.bucket) * np.sign(overall.z)
     pool[periods.split :] += abs(overall.error)
     size = np.array([float(len(periods.window))])
     z = min(
-        abs(overall.z), float(tail_scores(pool, np.array([abs(overall.error)]), size * (1 + size / periods.split))[0])
+        abs(overall.z),
+        float(chernoff_scores(pool, np.array([abs(overall.error)]), size * (1 + size / periods.split))[0]),
     )
     z = min(z, max(1.25 * like_for_like, 0.0))
     latest = periods.values[max(periods.split - len(periods.window), 0) : periods.split].mean()
@@ -159,7 +168,7 @@ def _log_p_for_all(periods: Periods, overall: Departure, standard: _Standard) ->
     return standard.log_p(z, overall.error / periods.spread) + _LOG_RISE * (overall.z > 0)
 
 
-def _is_everywhere(periods: Periods, findings: list[Finding], rest: Periods | None, others: Departure | None) -> bool:
+def _is_everywhere(periods: Periods, findings: list[Finding], rest: Periods | None, others: Deviation | None) -> bool:
     if rest is None or others is None or len(rest.window) < (1 - _MOST_OF_WINDOW) * len(periods.window):
         return findings[0].kind == "rate" or rest is None
     first = findings[0]
@@ -174,36 +183,38 @@ def _is_everywhere(periods: Periods, findings: list[Finding], rest: Periods | No
     return bool(abs(others.error) >= abs(first.shift) / 3 or in_proportion)
 
 
-def _best_finding(periods: Periods, standard: _Standard) -> Finding | None:
+def _best_finding(periods: Periods, standard: _Significance) -> Finding | None:
     # No wandering of a healthy run makes a large slice fall far, so only windows of its own length are its rivals.
     lengths = math.log(len(periods.population.step) / len(periods.window))
     lenient = standard._replace(log_windows=min(standard.log_windows, lengths + 1e-9))
 
-    def passing(proposal: Proposal, z: float, shows_in: Literal["rate", "mix"]) -> Finding | None:
-        if lenient.log_p(z) + proposal.log_rivals >= math.log(standard.alpha):
+    def passing(candidate: Candidate, z: float, shows_in: Literal["rate", "mix"]) -> Finding | None:
+        if lenient.log_p(z) + candidate.log_comparisons >= math.log(standard.alpha):
             return None
-        found = _measured(periods, proposal.clauses, 0.0, shows_in)
+        found = _measured(periods, candidate.clauses, 0.0, shows_in)
         size = found.shift / periods.spread if shows_in == "rate" else math.inf
-        episodes = periods.population.holds(proposal.clauses, periods.window).sum()
+        episodes = periods.population.holds(candidate.clauses, periods.window).sum()
         own = lenient if size <= -_CLEAR_FALL and episodes >= _ENOUGH_FOR_CLEAR else standard
-        found = found._replace(log_p=own.log_p(z, size) + proposal.log_rivals + _LOG_RISE * (found.contribution > 0))
+        found = found._replace(
+            log_p=own.log_p(z, size) + candidate.log_comparisons + _LOG_RISE * (found.contribution > 0)
+        )
         if found.log_p >= math.log(standard.alpha):
             return None
         # Learning raises slices and curricula shift the mix, but gradually.
         may_be_gradual = shows_in == "rate" and found.contribution < 0
-        return found if may_be_gradual or periods.is_abrupt(shows_in, proposal.clauses) else None
+        return found if may_be_gradual or periods.is_abrupt(shows_in, candidate.clauses) else None
 
-    def cost(proposal: Proposal) -> float:
-        inside = periods.population.holds(proposal.clauses, periods.window)
-        return proposals.misfit(periods.surprises, inside) + proposal.log_rivals
+    def cost(candidate: Candidate) -> float:
+        inside = periods.population.holds(candidate.clauses, periods.window)
+        return candidates.negative_log_likelihood(periods.forecast_errors, inside) + candidate.log_comparisons
 
     found = []
     unproven: dict[Slice, float] = {}
-    for proposal in sorted([*proposals.of_attributes(periods), *proposals.of_sets(periods)], key=cost):
-        inside = periods.holds(proposal.clauses)
-        is_new = proposal.z is None and _is_new(periods, inside)
-        z = _mix_score(periods, proposal.clauses, inside) if is_new else _rate_score(periods, proposal, inside)
-        if one := passing(proposal, z, "mix" if is_new else "rate"):
+    for candidate in sorted([*candidates.of_attributes(periods), *candidates.of_sets(periods)], key=cost):
+        inside = periods.holds(candidate.clauses)
+        is_new = candidate.z is None and _is_new(periods, inside)
+        z = _mix_score(periods, candidate.clauses, inside) if is_new else _rate_score(periods, candidate, inside)
+        if one := passing(candidate, z, "mix" if is_new else "rate"):
             # A pair that fits better, and is as clear, only lost to the size of its search.
             for clauses, score in unproven.items():
                 narrow = periods.holds(clauses)
@@ -214,9 +225,9 @@ def _best_finding(periods: Periods, standard: _Standard) -> Finding | None:
                 one = whole if whole.contribution * one.contribution > 0 else one
             found.append(one)
             break
-        unproven[proposal.clauses] = z
-    for proposal in proposals.of_mixes(periods):
-        if one := passing(proposal, _mix_score(periods, proposal.clauses, periods.holds(proposal.clauses)), "mix"):
+        unproven[candidate.clauses] = z
+    for candidate in candidates.of_mixes(periods):
+        if one := passing(candidate, _mix_score(periods, candidate.clauses, periods.holds(candidate.clauses)), "mix"):
             # A slice that fails also ends more episodes, and those of overlapping slices with it.
             if not found or (one.kind == "mix" and abs(one.contribution) > 1.1 * abs(found[0].contribution)):
                 found.insert(0, one)
@@ -229,39 +240,39 @@ def _is_new(periods: Periods, inside: Mask) -> bool:
     return bool(before < FEWEST_IN_SLICE or before < now / 4 * min(periods.split / len(periods.window), 1))
 
 
-def _rate_score(periods: Periods, proposal: Proposal, inside: Mask) -> float:
+def _rate_score(periods: Periods, candidate: Candidate, inside: Mask) -> float:
     split = periods.split
-    if proposal.z is not None and inside[:split].sum() < FEWEST_IN_SLICE:
+    if candidate.z is not None and inside[:split].sum() < FEWEST_IN_SLICE:
         return 0.0
     # Half of a pair may learn at its own speed, and then the rest of that half is the steadier thing to compare with.
     controls: list[Mask | slice] = [slice(None)]
-    controls += [periods.holds((clause,)) for clause in proposal.clauses if len(proposal.clauses) > 1]
-    gaps = [_gap(periods, inside, among, is_set=proposal.z is not None) for among in controls]
+    controls += [periods.holds((clause,)) for clause in candidate.clauses if len(candidate.clauses) > 1]
+    gaps = [_gap(periods, inside, among, is_set=candidate.z is not None) for among in controls]
     gap, weight = min(gaps, key=lambda tested: tested[0].forecast.variance)
     # The gap also opens when the others pull ahead, which is no change of this slice.
-    if abs(gap.z) < _CLEAR or periods.test_mean(periods.tamed, inside).z * np.sign(gap.z) < 1.5:
+    if abs(gap.z) < _CLEAR or periods.test_mean(periods.winsorised, inside).z * np.sign(gap.z) < 1.5:
         return 0.0
-    if proposal.z is not None:
-        return proposal.z if proposal.z * gap.z > 0 and abs(gap.z) > _CLEAR + 1 else 0.0
-    pool = centred(periods.tamed, periods.tick) * np.sign(gap.z)
+    if candidate.z is not None:
+        return candidate.z if candidate.z * gap.z > 0 and abs(gap.z) > _CLEAR + 1 else 0.0
+    pool = centred(periods.winsorised, periods.bucket) * np.sign(gap.z)
     sides = [max(float(pool[side].std()), 1e-3 * periods.spread) for side in (inside, ~inside)]
     pool = centred(pool, inside.astype(int)) / np.where(inside, *sides)
     size = np.array([weight])
-    by_episodes = float(tail_scores(pool, np.array([abs(gap.error) / sides[0]]), size)[0])
+    by_episodes = float(chernoff_scores(pool, np.array([abs(gap.error) / sides[0]]), size)[0])
     return min(abs(gap.z), by_episodes, _score_as_environments(periods, inside, float(np.sign(gap.z))))
 
 
-def _gap(periods: Periods, inside: Mask, among: Mask | slice, *, is_set: bool) -> tuple[Departure, float]:
+def _gap(periods: Periods, inside: Mask, among: Mask | slice, *, is_set: bool) -> tuple[Deviation, float]:
     """The test of a slice's gap from the others `among` some episodes, and its weight in the window."""
-    tick, values, inside = periods.tick[among], periods.tamed[among], inside[among]
-    contrast, errors = gap_errors(tick, values, inside, periods.start)
-    now = tick >= periods.start
+    bucket, values, inside = periods.bucket[among], periods.winsorised[among], inside[among]
+    contrast, errors = gap_errors(bucket, values, inside, periods.start)
+    now = bucket >= periods.start
     by_environment = np.bincount(periods.population.environment[periods.rows[among][now]], (contrast * errors)[now])
     # An environment's episodes are correlated. With few environments this estimate is rough, so it gets some slack.
     clustered = by_environment @ by_environment / (1 + math.sqrt(2 / max(int(np.count_nonzero(by_environment)), 1)))
-    signal = Signal.of_gap(periods.x, tick, values, inside, periods.start)
-    return periods.test(signal, least_noise=0.0 if is_set else float(clustered)), float(
-        signal.weight[periods.start :].sum()
+    statistic = Statistic.of_gap(periods.x, bucket, values, inside, periods.start)
+    return periods.test(statistic, least_noise=0.0 if is_set else float(clustered)), float(
+        statistic.weight[periods.start :].sum()
     )
 
 
@@ -282,7 +293,7 @@ def _mix_score(periods: Periods, clauses: Slice, inside: Mask) -> float:
     share = periods.test_share(inside)
     if abs(share.z) < _CLEAR:
         return 0.0
-    gap = Signal.of_gap(periods.x, periods.tick, periods.values, inside, periods.start)
+    gap = Statistic.of_gap(periods.x, periods.bucket, periods.values, inside, periods.start)
     weight = float(gap.weight.sum())
     # Only among contemporaries: an attribute that merely tells the time has no gap.
     if weight < FEWEST_IN_SLICE / 2 or abs(gap.mean) < 4 * math.sqrt(max(gap.unit_variance, 1e-100) / weight):
@@ -310,7 +321,7 @@ def _measured(periods: Periods, clauses: Slice, corrected: float, shows_in: Lite
         gap = float(window[now].mean() - window[~now].mean()) if 0 < share < 1 else 0.0
         expected, rate = math.nan, 0.0
     else:
-        gap = periods.test(Signal.of_gap(periods.x, periods.tick, values, inside, periods.start)).expected
+        gap = periods.test(Statistic.of_gap(periods.x, periods.bucket, values, inside, periods.start)).expected
         expected = float(np.clip(overall + (1 - expected_share) * gap, values.min(), values.max()))
         rate = share * (float(window[now].mean()) - expected) if share else 0.0
     mix = (share - expected_share) * gap

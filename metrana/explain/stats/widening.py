@@ -5,10 +5,11 @@ is then a list of prompts, or the source with a second condition, and the true a
 """
 
 import numpy as np
+import scipy
 
+from metrana.explain.stats.candidates import refined
 from metrana.explain.stats.periods import Periods
 from metrana.explain.stats.population import Clause, Mask, Slice
-from metrana.explain.stats.proposals import refined
 
 _LEAST_CONTAINED = 0.75  # of a set's members
 _CHANCE = 0.01  # that they share an attribute by accident
@@ -26,21 +27,19 @@ def widened(periods: Periods, clauses: Slice) -> Slice:
 
 def _shared_by_members(periods: Periods, members: Clause, inside: Mask) -> list[Slice]:
     """The clause that most of a set's members pass, if that is no accident."""
-    from scipy import special
-
-    cuts, bins = periods.population.cuts, periods.bins[:, periods.split :]
-    if not cuts.clauses or not inside.any():
+    clause_index, bins = periods.population.clause_index, periods.bins[:, periods.split :]
+    if not clause_index.clauses or not inside.any():
         return []
     codes = periods.population.columns[members.column].values[periods.window]
     _, member, episodes = np.unique(codes, return_inverse=True, return_counts=True)
     weight, size = 1 / episodes[member], len(np.unique(codes[inside]))
-    passing = np.floor(cuts.sums(bins[:, inside], weight[inside]) + 1e-6).astype(int)
-    share = np.clip(cuts.sums(bins, weight) / len(episodes), 0, 1)
-    chance = np.where(passing >= _LEAST_CONTAINED * size, special.bdtrc(passing - 1, size, share), 1.0)
+    passing = np.floor(clause_index.sums(bins[:, inside], weight[inside]) + 1e-6).astype(int)
+    share = np.clip(clause_index.sums(bins, weight) / len(episodes), 0, 1)
+    chance = np.where(passing >= _LEAST_CONTAINED * size, scipy.special.bdtrc(passing - 1, size, share), 1.0)
     best = int(chance.argmin())
-    if chance[best] * len(cuts.clauses) > _CHANCE:
+    if chance[best] * len(clause_index.clauses) > _CHANCE:
         return []
-    return [refined(periods, (cuts.clauses[best],), periods.window, periods.surprises)]
+    return [refined(periods, (clause_index.clauses[best],), periods.window, periods.forecast_errors)]
 
 
 def _spares_none(periods: Periods, inside: Mask, wide: Slice) -> bool:
@@ -51,9 +50,9 @@ def _spares_none(periods: Periods, inside: Mask, wide: Slice) -> bool:
         return False
     if not added.any():
         return True
-    surprises = periods.surprises - periods.surprises[others].mean()
-    shift = surprises[inside].mean()
+    forecast_errors = periods.forecast_errors - periods.forecast_errors[others].mean()
+    shift = forecast_errors[inside].mean()
     # Signed so that the change is a fall.
-    values, lost = -np.sign(shift) * periods.values, np.sign(shift) * surprises[added].mean()
+    values, lost = -np.sign(shift) * periods.values, np.sign(shift) * forecast_errors[added].mean()
     left = values[periods.split :][added].mean() - values.min()
     return bool(lost >= abs(shift) / 2 or left <= max(lost, abs(shift) / 10))
