@@ -13,9 +13,10 @@ LEAST_GUILTY = 0.9
 
 def answer(case: Case, *, given: bool, searched: changes.Search | None = None) -> Assessment:
     """What `explain` concludes, with the window as `at` or without."""
+    searched = searched or changes.search(case.population)
     if given:
-        return changes.assess_range(case.population, case.first, case.last, searched=searched)[0]
-    found = (searched or changes.search(case.population)).changes
+        return changes.assess_range(case.population, searched, case.first, case.last)[0]
+    found = searched.changes
     return max(found, key=lambda change: change.prominence).assessment if found else Assessment("nothing")
 
 
@@ -58,7 +59,7 @@ def outcome(case: Case, found: Assessment) -> str:
     if steps[0] > case.last or steps[-1] < case.first:
         return "wrong"
     if case.guilty is None:
-        return "right" if found.verdict == "everywhere" else "wrong"
+        return "right" if found.verdict == case.verdict else "wrong"
     if not found.findings or found.findings[0].kind != case.kind:
         return "wrong"
     clauses, window = found.findings[0].clauses, case.population.between(case.first, case.last)

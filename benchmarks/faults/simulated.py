@@ -7,7 +7,7 @@ import numpy as np
 from metrana.explain.stats.population import Column, Population, centred
 
 HEALTHY = ("learning", "correlated", "curriculum", "heavy tails", "success or failure")
-FAULTS = ("category", "threshold", "pair", "environments", "mix", "everywhere", "4 of 4,096", "steep rise")
+FAULTS = ("category", "threshold", "pair", "environments", "mix", "everywhere", "4 of 4,096", "steep rise", "at random")
 TERRAINS = ["flat", "rough", "stairs"]
 WINDOW = 1000  # episodes
 
@@ -19,6 +19,7 @@ class Case(NamedTuple):
     guilty: np.ndarray | None  # for each episode, whether it is in the faulty slice
     columns: frozenset[str]  # of which that slice is made
     kind: str = "rate"
+    verdict: str = "everywhere"  # the right one for a fault that has no slice
 
 
 def simulate(scenario: str, seed: int, *, size: float = 1.0) -> Case:
@@ -83,6 +84,8 @@ def simulate(scenario: str, seed: int, *, size: float = 1.0) -> Case:
     }.get(scenario, (None, []))
     if scenario == "everywhere":
         value -= size * during * (0.5 if seed % 4 < 2 else 0.3 * np.maximum(value + 2, 0))
+    elif scenario == "at random":
+        value -= 4 * size * during * (random.random(count) < 0.15)
     elif guilty is not None and scenario != "mix":
         value -= size * {"4 of 4,096": 6, "steep rise": -2}.get(scenario, 1) * (during & guilty)
     columns = [
@@ -93,7 +96,8 @@ def simulate(scenario: str, seed: int, *, size: float = 1.0) -> Case:
         Column("task", hard.astype(int), ["easy", "hard"]),
     ]
     kind = "mix" if scenario == "mix" else "rate"
-    return Case(Population(step, value, columns), first, first + width - 1, guilty, frozenset(names), kind)
+    verdict = "unexplained" if scenario == "at random" else "everywhere"
+    return Case(Population(step, value, columns), first, first + width - 1, guilty, frozenset(names), kind, verdict)
 
 
 def _wander(random: np.random.Generator, steps: int, count: int, memory: float) -> np.ndarray:

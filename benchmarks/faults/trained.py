@@ -243,4 +243,6 @@ def _prompts(scenario: str, random: np.random.Generator, updates: int = 150) -> 
         Column("tokens", tokens[prompt]),
     ]
     population = Population(np.repeat(np.arange(updates), 256), np.concatenate(rewards), columns)
-    return Case(population, first, last, None if guilty is None else guilty[prompt], frozenset(names))
+    # The flaky grader strikes answers at random, and the others keep their reward.
+    of_episodes = None if guilty is None else guilty[prompt]
+    return Case(population, first, last, of_episodes, frozenset(names), verdict="unexplained")

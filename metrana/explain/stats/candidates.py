@@ -1,4 +1,7 @@
-"""The search for slices that might have changed. It looks at the window; `verdicts` then consults the history."""
+"""The search of a window for slices that might have changed, and for the best way to describe each.
+
+Only the window's forecast errors count here. `verdicts` then tests each candidate against its history.
+"""
 
 import math
 from collections.abc import Iterator
@@ -7,121 +10,111 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from metrana.explain.stats.forecasts import chernoff_scores, log_p
 from metrana.explain.stats.periods import Periods
-from metrana.explain.stats.population import Clause, Floats, Ints, Mask, Slice, centred
+from metrana.explain.stats.population import Clause, Floats, Ints, Mask, Slice, centred, mixed_within_buckets
+from metrana.explain.stats.sets import changed_sets
 
-FEWEST_IN_SLICE = 5
-_FINALISTS = 4
-_WORTH_TESTING = 3.5  # as a normal score
-_LARGEST_SET = 500
+FEWEST_IN_SLICE = 5  # episodes; a smaller slice is a list of accidents
+_FINALISTS = 4  # of each kind of search. Each costs a full test, and the true slice is seldom further down.
+_WORTH_TESTING = 3.5  # a lower score would not survive the correction for the search
 _LOG_BANDS = math.log(8)  # about how many distinct bands a number has for each of its thresholds
-_BAND_GAIN = 12  # what a band must add to the squared score of the best threshold
+_BAND_GAIN = 12  # what a band must add to the squared score of the best threshold, to pay for its second threshold
+# A set is described by an attribute that 75% of its members have, if chance would give that at most 1% of the time.
+_LEAST_SHARING, _CHANCE = 0.75, 0.01
 
 
 class Candidate(NamedTuple):
     clauses: Slice
     log_comparisons: float  # the logarithm of the number of slices like it that were searched
-    z: float | None = None  # for a set of values, the joint score of its members
+    z: float | None = None  # for a set of members, their joint score
 
 
-def negative_log_likelihood(forecast_errors: Floats, inside: Mask) -> float:
-    """Minus the log likelihood of the window's episodes, given one mean for the slice and one for the rest."""
-    errors = centred(forecast_errors, inside.astype(int))
-    return (
-        len(forecast_errors)
-        / 2
-        * math.log(max(float(errors @ errors), 1e-6 * len(errors) * forecast_errors.var(), 1e-100))
-    )
+def negative_log_likelihood(errors: Floats, inside: Mask) -> float:
+    """Of normal errors, with one mean for the slice and one for the rest."""
+    residuals = centred(errors, inside.astype(int))
+    return len(errors) / 2 * math.log(max(float(residuals @ residuals), 1e-6 * len(errors) * errors.var(), 1e-100))
 
 
 def of_attributes(periods: Periods) -> list[Candidate]:
-    """The slices of one or two clauses whose episodes were most surprising."""
-    clause_index = periods.population.clause_index
-    if not clause_index.clauses:
+    """The slices of one or two clauses whose episodes are furthest from their forecasts."""
+    index = periods.population.clause_index
+    if not index.clauses:
         return []
-    search, rivals, found = _Search(periods), _log_comparisons(periods), []
-    for places in dict.fromkeys([*search.singles(), *search.pairs(-1, _FINALISTS), *search.pairs(1, _FINALISTS // 2)]):
-        clauses = refined(
-            periods, tuple(clause_index.clauses[place] for place in places), periods.window, periods.forecast_errors
-        )
-        # Pairs that differ by a neighbouring threshold are nearly one test.
-        found.append(Candidate(clauses, rivals if len(clauses) == 1 else max(2 * rivals - 2, rivals + 1)))
-    for places in search.bands():
-        clauses = refined(
-            periods, tuple(clause_index.clauses[place] for place in places), periods.window, periods.forecast_errors
-        )
-        found.append(Candidate(clauses, rivals + _LOG_BANDS))
+
+    def slice_of(places: tuple[int, ...]) -> Slice:
+        clauses = tuple(index.clauses[place] for place in places)
+        return _with_round_thresholds(periods, clauses, periods.window, periods.forecast_errors)
+
+    search, single = _ClauseSearch(periods), _log_comparisons(periods)
+    # Pairs that differ by a neighbouring threshold are nearly one test, so there are fewer than the square of singles.
+    pair = max(2 * single - 2, single + 1)
+    best = dict.fromkeys([*search.singles(), *search.pairs(-1, _FINALISTS), *search.pairs(1, _FINALISTS // 2)])
+    found = [Candidate(slice_of(places), single if len(places) == 1 else pair) for places in best]
+    found += [Candidate(slice_of(places), single + _LOG_BANDS) for places in search.bands()]
     return list(dict.fromkeys(found))
 
 
-class _Search:
-    """Scores every clause on the window's forecast_errors, alone and within another. Clauses go by their place in `clause_index`."""
+class _ClauseSearch:
+    """Scores every clause in the window, alone and within another. A clause goes by its place in the `ClauseIndex`."""
 
     def __init__(self, periods: Periods) -> None:
-        self._periods, self._cuts, self._bins = (
-            periods,
-            periods.population.clause_index,
-            periods.bins[:, periods.split :],
-        )
+        self._periods, self._index = periods, periods.population.clause_index
+        self._bins = periods.bins[:, periods.split :]
         self._errors = periods.forecast_errors / max(float(periods.forecast_errors.std()), 1e-50)
         bucket = periods.bucket[periods.split :] - periods.start
-        by_bucket = self._cuts.sums_by_bucket(self._bins, bucket)
-        self._count, self._total = by_bucket.sum(axis=0), self._cuts.sums(self._bins, self._errors)
+        counts = self._index.sums_by_bucket(self._bins, bucket)
+        self._count, self._total = counts.sum(axis=0), self._index.sums(self._bins, self._errors)
         # A clause that mostly tells the time, such as one on a counter, would say when and not where.
-        mixed = (by_bucket * (1 - by_bucket / np.bincount(bucket)[:, None])).sum(axis=0)
-        self._is_usable = mixed > 0.4 * self._count * (1 - self._count / len(bucket))
-        self._z = _split_scores(self._count, self._total, self._errors) * self._is_usable
+        self._is_usable = mixed_within_buckets(counts, np.bincount(bucket))
+        self._z = _two_sample_scores(self._count, self._total, self._errors) * self._is_usable
         self._within: dict[int, tuple[Floats, Floats]] = {}
 
     def singles(self) -> Iterator[tuple[int, ...]]:
         others = len(self._errors) - self._count
         inside = self._total / np.maximum(self._count, 1)
         outside = (self._errors.sum() - self._total) / np.maximum(others, 1)
-        # A slice and its complement tie. Take the one that moved, or that fell if both did. The forecast of the whole
-        # may be off, so take the smaller one too.
+        # A slice and its complement have the same score. Take the one that moved, or that fell if both did. The
+        # forecast for all episodes may be off, so take the smaller one too.
         moved = np.abs(inside) - 0.1 * inside > np.abs(outside) - 0.1 * outside
         for side in (moved, self._count < others):
-            best = _best_of_each_column(np.abs(self._z) * side, self._cuts.column)[:_FINALISTS]
+            best = _best_of_each_column(np.abs(self._z) * side, self._index.column)[:_FINALISTS]
             yield from ((place,) for place in best if abs(self._z[place]) > _WORTH_TESTING)
 
-    def pairs(self, sign: int, anchors: int) -> Iterator[tuple[int, ...]]:
-        # Each clause must earn its place by more than the best of so many would by chance.
-        earned = math.sqrt(2 * _log_comparisons(self._periods) + 7)
-        for anchor in _best_of_each_column(sign * self._z - 1.5, self._cuts.column)[:anchors]:
+    def pairs(self, sign: int, starts: int) -> Iterator[tuple[int, ...]]:
+        """From each of the best single clauses, it chooses each clause of a pair in turn, given the other."""
+        # Within the other clause, each must score more than the best of so many clauses would by chance.
+        needed = math.sqrt(2 * _log_comparisons(self._periods) + 7)
+        for start in _best_of_each_column(sign * self._z - 1.5, self._index.column)[:starts]:
             for way in (0, 1):
-                second = int((sign * self._scores_within(anchor)[way]).argmax())
-                if sign * self._scores_within(anchor)[0][second] < earned - 0.7:
+                second = int((sign * self._scores_within(start)[way]).argmax())
+                # The first choice gets some slack, since the next two improve on it.
+                if sign * self._scores_within(start)[0][second] < needed - 0.7:
                     continue
                 first = int((sign * self._scores_within(second)[way]).argmax())
                 second = int((sign * self._scores_within(first)[way]).argmax())
-                if min(sign * self._scores_within(a)[0][b] for a, b in ((first, second), (second, first))) > earned:
+                if min(sign * self._scores_within(a)[0][b] for a, b in ((first, second), (second, first))) > needed:
                     yield min(first, second), max(first, second)
 
     def bands(self) -> Iterator[tuple[int, int]]:
         """The best range between two thresholds of one number, which neither threshold alone need show."""
-        below = np.flatnonzero(self._cuts.is_below & self._is_usable)
-        low, high = (
-            below[side] for side in np.nonzero(np.triu(self._cuts.column[below, None] == self._cuts.column[below], 1))
-        )
-        count = self._count[high] - self._count[low]
-        z = _split_scores(count, self._total[high] - self._total[low], self._errors) * (2 * count < len(self._errors))
+        below = np.flatnonzero(self._index.is_below & self._is_usable)
+        is_same_column = self._index.column[below, None] == self._index.column[below]
+        low, high = (below[side] for side in np.nonzero(np.triu(is_same_column, 1)))
+        count, total = self._count[high] - self._count[low], self._total[high] - self._total[low]
+        z = _two_sample_scores(count, total, self._errors) * (2 * count < len(self._errors))
         if len(z):
             best = int(np.abs(z).argmax())
-            single = np.abs(self._z[self._cuts.column == self._cuts.column[low[best]]]).max()
+            single = np.abs(self._z[self._index.column == self._index.column[low[best]]]).max()
             if z[best] ** 2 > max(single**2 + _BAND_GAIN, _WORTH_TESTING**2):
                 yield int(low[best]) + 1, int(high[best])  # each `<` is followed by its `>=`
 
     def _scores_within(self, place: int) -> tuple[Floats, Floats]:
-        """How each clause splits the episodes of this one; and how much more than it splits all of them."""
+        """Each clause's score among the episodes of this one; and the same less what its score among all predicts."""
         if place not in self._within:
-            inside = self._periods.population.holds((self._cuts.clauses[place],), self._periods.window)
-            bins, own = self._bins[:, inside], self._errors[inside]
-            z, part = (
-                _split_scores(self._cuts.sums(bins), self._cuts.sums(bins, own), own) * self._is_usable,
-                inside.mean(),
-            )
-            self._within[place] = z, np.where(z != 0, z - self._z * math.sqrt(part), 0.0)
+            inside = self._periods.population.holds((self._index.clauses[place],), self._periods.window)
+            bins, errors = self._bins[:, inside], self._errors[inside]
+            z = _two_sample_scores(self._index.sums(bins), self._index.sums(bins, errors), errors) * self._is_usable
+            self._within[place] = z, np.where(z != 0, z - self._z * math.sqrt(inside.mean()), 0.0)
         return self._within[place]
 
 
@@ -130,7 +123,7 @@ def _log_comparisons(periods: Periods) -> float:
     return math.log(max(len(periods.population.clause_index.clauses) / 2, 2))
 
 
-def _split_scores(count: Floats, total: Floats, values: Floats) -> Floats:
+def _two_sample_scores(count: Floats, total: Floats, values: Floats) -> Floats:
     """Each slice's mean less that of the other values, over the standard error that values of variance 1 would give."""
     others = len(values) - count
     excess = total - count * values.sum() / max(len(values), 1)
@@ -144,37 +137,38 @@ def _best_of_each_column(scores: Floats, column: Ints) -> list[int]:
     return [int(place) for place in order[np.sort(firsts)] if scores[place] > 0]
 
 
-def refined(periods: Periods, clauses: Slice, rows: Ints, outcome: Floats) -> Slice:
+def _with_round_thresholds(periods: Periods, clauses: Slice, rows: Ints, outcome: Floats) -> Slice:
     """Moves each threshold to the roundest number that separates the outcomes of these rows about as well as any."""
     population, moved = periods.population, list(clauses)
     for place, clause in enumerate(moved):
         if clause.operator not in ("<", ">="):
             continue
-        # Among the episodes that pass the other clause, so that its own effect does not count.
+        # Among the episodes that pass the other clause, so that the other's effect does not count.
         passing = population.holds((*moved[:place], *moved[place + 1 :]), rows)
-        own, values = (
-            outcome[passing] - outcome[passing].mean(),
-            population.columns[clause.column].values[rows[passing]],
-        )
-        sign = np.sign(own[population.holds((clause,), rows[passing])].sum())
+        excess = outcome[passing] - outcome[passing].mean()
+        values = population.columns[clause.column].values[rows[passing]]
+        sign = np.sign(excess[population.holds((clause,), rows[passing])].sum())
         order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
-        values, running = values[order], np.cumsum(own[order])
+        values, running = values[order], np.cumsum(excess[order])
         gaps = np.flatnonzero(values[1:] > values[:-1])
         count, total = gaps + 1, running[gaps]
         if clause.operator == ">=" and len(gaps):
             count, total = len(values) - count, running[-1] - total
-        gain = np.maximum(total * sign, 0) ** 2 * len(own) / (count * (len(own) - count))
+        # The sum of squares that a threshold in each gap explains.
+        gain = np.maximum(total * sign, 0) ** 2 * len(excess) / (count * (len(excess) - count))
         gain[count < FEWEST_IN_SLICE] = 0
         if not gain.any():
             continue
         best = int(gain.argmax())
-        worse = np.flatnonzero(gain < gain[best] - max(own @ own - gain[best], 0) / len(own))
+        # Within one residual variance of the best is within about one standard error.
+        worse = np.flatnonzero(gain < gain[best] - max(excess @ excess - gain[best], 0) / len(excess))
         first, last = worse[worse < best].max(initial=-1) + 1, worse[worse > best].min(initial=len(gaps)) - 1
-        moved[place] = clause._replace(value=_roundest(values[gaps[first]], values[gaps[last] + 1]))
+        moved[place] = clause._replace(value=roundest(values[gaps[first]], values[gaps[last] + 1]))
     return tuple(moved)
 
 
-def _roundest(above: float, up_to: float) -> float:
+def roundest(above: float, up_to: float) -> float:
+    """The number with the fewest digits that is greater than `above` and at most `up_to`."""
     if above < 0 <= up_to:
         return 0.0
     middle = float(above) / 2 + float(up_to) / 2
@@ -187,91 +181,85 @@ def _roundest(above: float, up_to: float) -> float:
 
 
 def of_mixes(periods: Periods) -> list[Candidate]:
-    """The slices that do better or worse than the rest, and of which there was most surprisingly more or less."""
-    clause_index, split = periods.population.clause_index, periods.split
-    if not clause_index.clauses:
+    """The slices that do better or worse than the rest, and whose share of the episodes changed most."""
+    index, split = periods.population.clause_index, periods.split
+    if not index.clauses:
         return []
     size = len(periods.window)
+    # The end of the history, in two halves whose difference shows how fast each share drifts.
     first = max(split - 4 * size, 0)
-    earlier, middle = slice(first, (first + split) // 2), slice((first + split) // 2, split)
-    old, recent, now = (clause_index.sums(periods.bins[:, part]) for part in (earlier, middle, slice(split, None)))
+    earlier, later = slice(first, (first + split) // 2), slice((first + split) // 2, split)
+    old, recent, now = (index.sums(periods.bins[:, part]) for part in (earlier, later, slice(split, None)))
     count = old + recent + now
     pooled = count / (len(periods.rows) - first)
     before = (old + recent) / (split - first)
     variance = np.maximum(pooled * (1 - pooled), 1e-12)
-    drift = recent / max(split - middle.start, 1) - old / max(middle.start - first, 1)
+    drift = recent / max(split - later.start, 1) - old / max(later.start - first, 1)
     z = (now / size - before) / np.sqrt(variance * (1 / size + 1 / (split - first)) + drift**2 / 4)
-    gap = clause_index.sums(periods.bins[:, first:], centred(periods.values, periods.bucket)[first:])
+    gap = index.sums(periods.bins[:, first:], centred(periods.values, periods.bucket)[first:])
     matters = np.abs(gap) > 3 * periods.spread * np.sqrt(np.maximum(count * (1 - pooled), 1))
-    # Of a slice and its complement, name the one that grew, unless that is most of the episodes.
+    # A slice ties with its complement. The small bonuses name the one that grew, unless that is most of the episodes.
     scores = np.where(matters, np.abs(z), 0) * (1 + 0.02 * (z > 0) + 0.03 * (np.minimum(before, now / size) < 0.5))
-    in_window = (np.arange(first, len(periods.rows)) >= split).astype(float)
+    rows, in_window = periods.rows[first:], (np.arange(first, len(periods.rows)) >= split).astype(float)
     return [
-        Candidate(
-            refined(periods, (clause_index.clauses[place],), periods.rows[first:], in_window), _log_comparisons(periods)
-        )
-        for place in _best_of_each_column(scores, clause_index.column)[:_FINALISTS]
+        Candidate(_with_round_thresholds(periods, (index.clauses[place],), rows, in_window), _log_comparisons(periods))
+        for place in _best_of_each_column(scores, index.column)[:_FINALISTS]
         if scores[place] > _WORTH_TESTING
     ]
 
 
 def of_sets(periods: Periods) -> list[Candidate]:
     """Sets of environments, or of the values of a column that has many, whose members each left their own history."""
-    return [candidate for column in periods.population.wide_columns for candidate in _sets_of(periods, column)]
+    residuals = centred(periods.adjusted, periods.bucket)
+    return [
+        Candidate((Clause(column, "in", found.codes),), found.log_comparisons, found.z)
+        for column in periods.population.wide_columns
+        for found in changed_sets(periods.members(column), residuals, periods.split)
+    ]
 
 
-class _Leaders(NamedTuple):
-    """The members that stand furthest out."""
+def widened(periods: Periods, clauses: Slice) -> Slice:
+    """One clause that contains this pair or set, if the episodes that it adds changed too. Or else `clauses`.
 
-    size: int
-    z: float
-    log_comparisons: float
-
-    @property
-    def is_evidence(self) -> bool:
-        return log_p(self.z) + self.log_comparisons <= math.log(0.05)
-
-
-def _best_size(scores: Floats, total: int) -> _Leaders:
-    """How many of these falling scores make the strongest case, given all the sets of that size among `total`."""
-    sizes = np.arange(1, len(scores) + 1)
-    rivals = -scipy.special.betaln(sizes + 1, total - sizes + 1) - np.log(total + 1) + np.log(sizes * (sizes + 1))
-    joint = np.cumsum(scores) / np.sqrt(sizes)
-    best = int((scipy.special.log_ndtr(-joint) + rivals).argmin())
-    return _Leaders(best + 1, float(joint[best]), float(rivals[best]))
+    A broken grader zeroes a whole source of prompts, but only those that the policy had solved show a fall. The best
+    fit is then a list of prompts, or the source with a second condition, and the true answer is the source.
+    """
+    inside = periods.population.holds(clauses, periods.window)
+    if clauses[0].operator == "in":
+        simpler = _shared_by_members(periods, clauses[0], inside)
+    else:
+        simpler = [(clause,) for clause in clauses] if len(clauses) > 1 else []
+    return next((wider for wider in simpler if _added_episodes_changed(periods, inside, wider)), clauses)
 
 
-def _sets_of(periods: Periods, column: int) -> Iterator[Candidate]:
-    members = periods.members(column)
-    total = len(members.codes)
-    largest = min(total // 2, _LARGEST_SET)
-    for sign in (-1, 1):
-        order = np.flatnonzero((sign * members.z > 1) & (members.codes >= 0))
-        if total < 2 or not len(order):
-            continue
-        own, moved, count = sign * members.z[order], sign * members.error[order], members.episodes[order]
-        # Heavy tails can only lower the scores, so they are not worth measuring unless these suffice.
-        if not _best_size(np.sort(own)[::-1][:largest], total).is_evidence:
-            continue
-        pool = centred(periods.adjusted, periods.bucket)
-        scores = np.minimum(members.tail(own, sign), chernoff_scores(sign * pool, moved, count))
-        ranked = np.argsort(-scores)[:largest]
-        order, own, moved, count, scores = (each[ranked] for each in (order, own, moved, count, scores))
-        size, z, log_comparisons = best = _best_size(scores, total)
-        if not best.is_evidence:
-            continue
-        # A policy that learns is always gaining some prompts and losing others.
-        if members.is_routine(size, float(np.median(moved[:size]))):
-            continue
-        # Failures may be new and still strike at random. Given several episodes each, they must gather in the set.
-        gathered = chernoff_scores(sign * pool[periods.split :], moved[:size], count[:size]).sum() / math.sqrt(size)
-        if members.episodes.mean() >= 2 and log_p(gathered) + log_comparisons > math.log(0.01):
-            continue
-        # Those that made the case are the most extreme, so the typical fault and its extent are estimated anew.
-        likely = (np.arange(len(order)) < size).astype(float)
-        for _ in range(8):
-            apart = (likely * moved) @ count / (likely @ count) * own / moved
-            likely = scipy.special.expit(apart * (own - apart / 2) + scipy.special.logit(likely.sum() / total))
-            likely[0] = 1
-        chosen = members.codes[order[(likely > 0.5) | (scores > math.sqrt(2 * math.log(total)) + 1.5)]]
-        yield Candidate((Clause(column, "in", tuple(sorted(chosen.tolist()))),), log_comparisons, sign * z)
+def _shared_by_members(periods: Periods, members: Clause, inside: Mask) -> list[Slice]:
+    """The clause that most of a set's members pass, if a binomial test says that this is no accident."""
+    index, bins = periods.population.clause_index, periods.bins[:, periods.split :]
+    if not index.clauses or not inside.any():
+        return []
+    codes = periods.population.columns[members.column].values[periods.window]
+    _, member, episodes = np.unique(codes, return_inverse=True, return_counts=True)
+    weight, size = 1 / episodes[member], len(np.unique(codes[inside]))
+    passing = np.floor(index.sums(bins[:, inside], weight[inside]) + 1e-6).astype(int)
+    share = np.clip(index.sums(bins, weight) / len(episodes), 0, 1)
+    chance = np.where(passing >= _LEAST_SHARING * size, scipy.special.bdtrc(passing - 1, size, share), 1.0)
+    best = int(chance.argmin())
+    if chance[best] * len(index.clauses) > _CHANCE:
+        return []
+    return [_with_round_thresholds(periods, (index.clauses[best],), periods.window, periods.forecast_errors)]
+
+
+def _added_episodes_changed(periods: Periods, inside: Mask, wider: Slice) -> bool:
+    """Whether the episodes that `wider` adds lost at least half as much as those `inside`, or half of what they had."""
+    around = periods.population.holds(wider, periods.window)
+    added, others = around & ~inside, ~around & ~inside
+    if not inside.any() or others.sum() < around.sum():
+        return False
+    if not added.any():
+        return True
+    errors = periods.forecast_errors - periods.forecast_errors[others].mean()
+    shift = errors[inside].mean()
+    # Signed so that the change is a fall.
+    values, lost = -np.sign(shift) * periods.values, np.sign(shift) * errors[added].mean()
+    left = values[periods.split :][added].mean() - values.min()
+    return bool(lost >= abs(shift) / 2 or left <= max(lost, abs(shift) / 10))

@@ -1,35 +1,55 @@
-"""The dips, drops and jumps of a run, with no window given."""
+"""The dips, drops and jumps of a run, each listed once, and the verdict on a given range in their light."""
 
 import math
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from metrana.explain.stats.bends import is_a_bend
 from metrana.explain.stats.forecasts import deviation
+from metrana.explain.stats.gradual import deepest_decline, is_only_curvature
 from metrana.explain.stats.periods import SMALLEST_BUCKET
 from metrana.explain.stats.population import Ints, Population, time_buckets
 from metrana.explain.stats.screening import shortlist
-from metrana.explain.stats.slides import deepest_slide
-from metrana.explain.stats.verdicts import FEWEST_FOR_NOTHING, Assessment, assess, periods_of
+from metrana.explain.stats.verdicts import (
+    FEWEST_FOR_NOTHING,
+    Assessment,
+    assess,
+    periods_of,
+    remeasured,
+    without_cause,
+)
 
 SEARCH_ALPHA = 0.01  # well below the 5% of false alarms that are promised, since no run quite follows the model
-_ROUGH = 20  # times the `alpha`, for a first look at a window
+# Times `alpha`, for the first test of a shortlisted window. More costs time; less loses windows that are a bit off.
+_FIRST_TEST = 20
 MOST_CHANGES = 20
 FEWEST_EPISODES = 100  # of a run that is searched
 
+ChangeKind = Literal["dip", "drop", "spike", "jump"]
+
+
+def kind_of(direction: float, is_lasting: bool) -> ChangeKind:
+    if direction < 0:
+        return "drop" if is_lasting else "dip"
+    return "jump" if is_lasting else "spike"
+
 
 class Change(NamedTuple):
+    """`assessment` is of exactly the RL steps `first` to `last`. A lasting change reaches the last episode."""
+
     first: int
     last: int
     is_lasting: bool
     assessment: Assessment
 
     @property
-    def kind(self) -> Literal["dip", "drop", "spike", "jump"]:
-        if self.assessment.direction < 0:
-            return "drop" if self.is_lasting else "dip"
-        return "jump" if self.is_lasting else "spike"
+    def direction(self) -> float:
+        return self.assessment.direction
+
+    @property
+    def kind(self) -> ChangeKind:
+        return kind_of(self.direction, self.is_lasting)
 
     @property
     def is_gradual(self) -> bool:
@@ -39,113 +59,182 @@ class Change(NamedTuple):
     @property
     def prominence(self) -> float:
         """Its evidence as a normal score, halved for a rise, which is seldom what one is looking for."""
-        return math.sqrt(max(-2 * self.assessment.log_p, 0)) * (1 if self.assessment.direction < 0 else 0.5)
+        return math.sqrt(max(-2 * self.assessment.log_p, 0)) * (1 if self.direction < 0 else 0.5)
 
 
 class Search(NamedTuple):
     changes: list[Change]  # in order of time
-    log_windows: float | None  # None if there was too little to search
+    log_windows: float | None  # the logarithm of the number of windows; None if there was too little to search
 
-    def usable_for(self, population: Population, first: int) -> Ints:
-        """The rows that show what was usual at RL step `first`: none within a change, or before a lasting one."""
-        usable = np.ones(len(population.step), dtype=bool)
-        for change in self.changes:
-            if change.is_lasting and change.last < first:
-                usable &= population.step >= change.first
-            else:
-                usable &= (population.step < change.first) | (population.step > min(change.last, first - 1))
-        return np.flatnonzero(usable)
+
+class _Settings(NamedTuple):
+    most_findings: int
+    log_windows: float
+    alpha: float
+
+    def assess(self, population: Population, usable: Ints, first: int, last: int) -> Assessment:
+        periods = periods_of(population, usable, first, last)
+        return assess(periods, most=self.most_findings, log_windows=self.log_windows, alpha=self.alpha)
 
 
 def search(population: Population, *, most_findings: int = 3, alpha: float = SEARCH_ALPHA) -> Search:
-    everything = np.arange(len(population.step))
-    if len(everything) < FEWEST_EPISODES:
+    """Binary segmentation: finds the most marked change, and then searches the RL steps on each side of it."""
+    if len(population.step) < FEWEST_EPISODES:
         return Search([], None)
     changes: list[Change] = []
-    pending, log_windows = [everything], None
+    pending, settings = [np.arange(len(population.step))], None
     while pending and len(changes) < MOST_CHANGES:
         rows = pending.pop()
         windows, searched = shortlist(population, rows)
         if not searched:
             continue
-        log_windows = log_windows or math.log(searched)
-        found = _confirmed(population, rows, windows, most_findings, log_windows, alpha)
+        settings = settings or _Settings(most_findings, math.log(searched), alpha)
+        found = _confirmed(population, rows, windows, settings)
+        found = [one for one in found if not any(_is_end_of(population, other, one) for other in found)]
         if not found:
             continue
-        found = [one for one in found if not any(_only_ends(population, rows, one, other) for other in found)]
         # Falls first: the end of a long dip looks like a jump until the dip is set aside.
-        change = max(found, key=lambda one: (one.assessment.direction < 0, one.prominence))
-        if not any(
-            change.first <= known.first <= change.first + (change.last - change.first) // 20 for known in changes
-        ):
-            changes.append(change)
+        change = max(found, key=lambda one: (one.direction < 0, one.prominence))
+        changes.append(change)
+        # Each side apart, since learning goes on during a dip, and the two sides joined would show a jump.
         steps = population.step[rows]
-        # Apart, since learning goes on during a dip, and the two sides joined would show a jump.
-        pending += [
-            rows[steps < change.first],
-            rows[steps >= change.first if change.is_lasting else steps > change.last],
-        ]
-    if log_windows and len(changes) < MOST_CHANGES:
-        changes += _slide(population, changes, most_findings, alpha)
-    return Search(sorted(changes, key=lambda change: change.first), log_windows)
+        later = steps >= change.first if change.last == steps[-1] else steps > change.last
+        pending += [rows[steps < change.first], rows[later]]
+    if settings is None:
+        return Search([], None)
+    changes = _each_event_once(population, changes, settings)
+    if len(changes) < MOST_CHANGES:
+        changes += _slow_decline(population, changes, settings)
+    return Search(sorted(changes, key=lambda change: change.first), settings.log_windows)
 
 
-def _only_ends(population: Population, rows: Ints, fall: Change, spike: Change) -> bool:
-    """The end of a short spike looks like a fall, until the spike is taken out of the history."""
-    steps, length = population.step[rows], spike.last - spike.first + 1
-    if fall.assessment.direction > 0 or spike.kind != "spike" or 3 * length > spike.first - steps[0]:
-        return False
-    if fall.first <= spike.first or abs(fall.first - spike.last - 1) > length // 4:
-        return False
-    usable = rows[(steps < spike.first) | (steps >= fall.first)]
-    again = assess(periods_of(population, usable, fall.first, min(fall.last, fall.first + length)), most=1)
-    return not (again.has_changed and again.direction < 0)
+def rows_outside(population: Population, changes: Iterable[Change], until: float = math.inf) -> Ints:
+    """The rows that are in none of these changes, and all rows from the RL step `until` on."""
+    usable = np.ones(len(population.step), dtype=bool)
+    for change in changes:
+        usable[population.between(change.first, change.last)] = False
+    return np.flatnonzero(usable | (population.step >= until))
 
 
-def _confirmed(
-    population: Population, rows: Ints, windows: list[tuple[int, int]], most: int, log_windows: float, alpha: float
-) -> list[Change]:
+def _confirmed(population: Population, rows: Ints, windows: list[tuple[int, int]], settings: _Settings) -> list[Change]:
+    """The changes that these shortlisted windows lead to."""
     found: list[Change] = []
     tried = set()
     for first, last in windows:
         if any(min(last, one.last) - max(first, one.first) + 1 > (last - first + 1) / 2 for one in found):
             continue
-        # The window is only roughly right, so at first it need not make up for having been picked.
-        rough = assess(periods_of(population, rows, first, last), most=1, alpha=_ROUGH * alpha)
+        # The window is only roughly right, so its first test is not corrected for having picked it.
+        rough = assess(periods_of(population, rows, first, last), most=1, alpha=_FIRST_TEST * settings.alpha)
         if not rough.has_changed:
             continue
-        begin, end, is_lasting = _extent(population, rows, rough)
-        # The further a line is extended the less it says, so a long change may be clear only near its start.
+        begin, end = _extent(population, rows, rough)
+        # The further a line is extended the less it says, so a long change may be significant only near its start.
         reach = 2 * begin - int(population.step[rows[0]])
         for window in dict.fromkeys([(begin, min(end, reach)), (begin, min(end, max(last, begin)))]):
             if window in tried:
                 continue
             tried.add(window)
-            exact = assess(periods_of(population, rows, *window), most=most, log_windows=log_windows, alpha=alpha)
-            if exact.has_changed and exact.direction == rough.direction and not is_a_bend(exact):
-                found.append(Change(begin, end, is_lasting, exact))
+            exact = settings.assess(population, rows, *window)
+            if exact.has_changed and exact.direction == rough.direction and not is_only_curvature(exact):
+                change = Change(*window, bool(window[1] == population.step[-1]), exact)
+                found.append(_extended(population, rows, change, begin, end, settings))
                 break
     return found
 
 
-def _slide(population: Population, known: list[Change], most: int, alpha: float) -> list[Change]:
-    """A slow fall that none of the known changes accounts for, if there is one."""
-    usable = np.ones(len(population.step), dtype=bool)
-    for change in known:
-        usable[population.between(change.first, change.last)] &= change.is_lasting
-    rows = np.flatnonzero(usable)
-    if (periods := deepest_slide(population, rows)) is None:
+def _extended(population: Population, usable: Ints, part: Change, first: int, last: int, settings: _Settings) -> Change:
+    """A change that was established in a part of these RL steps, assessed in all of them if it shows there."""
+    if (first, last) == (part.first, part.last) or not (periods := periods_of(population, usable, first, last)):
+        return part
+    known = part.assessment
+    whole = settings.assess(population, usable, first, last)
+    # More episodes give a better slice. But a long window may also turn up another one, which only learns more slowly.
+    is_same_slice = not known.findings or (whole.findings and _overlap(population, periods.window, whole, known) > 0.5)
+    if not (whole.has_changed and whole.direction == part.direction and is_same_slice):
+        whole = remeasured(periods, known.findings, known.log_p)
+    if whole.direction != part.direction:
+        return part
+    return Change(first, last, bool(last == population.step[-1]), whole._replace(log_p=min(whole.log_p, known.log_p)))
+
+
+def _overlap(population: Population, rows: Ints, one: Assessment, other: Assessment) -> float:
+    """The share of the smaller of two first slices that is in the larger. A change without a slice contains any."""
+    first, second = (population.holds(found.clauses, rows) for found in (one, other))
+    return float((first & second).sum() / max(min(first.sum(), second.sum()), 1))
+
+
+def _each_event_once(population: Population, changes: list[Change], settings: _Settings) -> list[Change]:
+    """Joins the stages of one change, and drops the changes that are only the end of another."""
+    events: list[Change] = []
+    for change in sorted(changes, key=lambda one: one.first):
+        if events and _continues(population, events[-1], change):
+            earlier = events.pop()
+            stronger = max(earlier, change, key=lambda one: one.prominence)
+            usable = rows_outside(population, [one for one in events if one.last < earlier.first])
+            events.append(_extended(population, usable, stronger, earlier.first, max(earlier.last, change.last), settings))
+        elif not any(_is_end_of(population, earlier, change) for earlier in events):
+            events.append(change)
+    return events
+
+
+def _continues(population: Population, earlier: Change, later: Change) -> bool:
+    """Whether the same episodes moved the same way, from about the same time or with hardly a break."""
+    if earlier.direction != later.direction:
+        return False
+    rows = population.between(later.first, later.last)
+    if later.first <= earlier.last:
+        is_joined = later.first - earlier.first <= (earlier.last - earlier.first) // 20
+    else:
+        pause = len(population.between(earlier.last + 1, later.first - 1))
+        is_joined = pause <= max(SMALLEST_BUCKET, len(population.between(earlier.first, later.last)) // 5)
+    return is_joined and _overlap(population, rows, earlier.assessment, later.assessment) > 0.5
+
+
+def _is_end_of(population: Population, earlier: Change, later: Change) -> bool:
+    """The end of a dip looks like a rise, and that of a spike like a fall, until it is taken out of the history."""
+    length, pause = earlier.last - earlier.first + 1, later.first - earlier.last - 1
+    if earlier.direction == later.direction or later.first <= earlier.first:
+        return False
+    if earlier.direction < 0:
+        if not -(length // 4) <= pause <= length:
+            return False
+    elif abs(pause) > length // 4 or not _is_brief(population, earlier):
+        return False
+    usable = rows_outside(population, [earlier._replace(last=later.first)], later.first)
+    again = assess(periods_of(population, usable, later.first, min(later.last, later.first + length)), most=1)
+    return not (again.has_changed and again.direction == later.direction)
+
+
+def _slow_decline(population: Population, known: list[Change], settings: _Settings) -> list[Change]:
+    """A slow decline that none of the known changes accounts for, if there is one."""
+    decline = deepest_decline(population, rows_outside(population, _excursions(population, known)))
+    if decline is None:
         return []
+    periods = decline.periods
     peak, (first, last) = population.step[periods.history[0]], population.step[periods.window[[0, -1]]].tolist()
     if any(change.kind == "drop" and peak <= change.first <= last for change in known):
         return []
-    found = assess(periods, most=most, alpha=alpha)  # its depth has made up for the choice of the window
-    is_lasting = bool(periods.window[-1] == rows[-1])
-    return [Change(first, last, is_lasting, found)] if found.has_changed and found.direction < 0 else []
+    found = assess(periods, most=settings.most_findings, alpha=settings.alpha)
+    if not found.has_changed or found.direction > 0:
+        # A short peak has too few buckets for the usual test, which judges the noise by the history alone.
+        if decline.log_p >= math.log(settings.alpha):
+            return []
+        found = without_cause(periods, decline.log_p)
+    return [Change(first, last, bool(last == population.step[-1]), found)]
 
 
-def _extent(population: Population, usable: Ints, found: Assessment) -> tuple[int, int, bool]:
-    """The RL steps in which the change was nearer to being there than not, and whether they reach the end."""
+def _excursions(population: Population, changes: list[Change]) -> list[Change]:
+    """The changes that passed, and are no part of what is usual."""
+    return [one for one in changes if one.kind == "dip" or (one.kind == "spike" and _is_brief(population, one))]
+
+
+def _is_brief(population: Population, rise: Change) -> bool:
+    """A rise that lasted a third as long as the run before it is learning, and losing it again is a collapse."""
+    return bool(3 * (rise.last - rise.first + 1) <= rise.first - population.step[0])
+
+
+def _extent(population: Population, usable: Ints, found: Assessment) -> tuple[int, int]:
+    """The RL steps in which the statistic was nearer to its changed level than to its forecast, by a CUSUM."""
     assert found.periods is not None
     history, window = found.periods.history, found.periods.window
     later = usable[np.searchsorted(usable, window[-1]) + 1 :]
@@ -154,45 +243,49 @@ def _extent(population: Population, usable: Ints, found: Assessment) -> tuple[in
     end = start + int(within[-1]) + 1
     rows, bucket = np.concatenate([history, window, later]), np.concatenate([before, within + start, after + end])
     statistic = found.statistic(rows, bucket, start)
+    # Twice, since the first edges give a better estimate of the change's size.
     for _ in range(2):
         moved = deviation(statistic.part(0, end), start)
         if not moved.error:
             break
         expected = moved.forecast.at(np.minimum(statistic.x, statistic.x[end - 1]))
-        evidence = np.append(
-            0, np.cumsum((statistic.total - statistic.weight * expected) / moved.error - statistic.weight / 2)
-        )
+        excess = (statistic.total - statistic.weight * expected) / moved.error - statistic.weight / 2
+        evidence = np.append(0, np.cumsum(excess))
         earliest = max(start - 3 * (end - start), start // 2, 1)
-        # Of equal edges, the innermost: buckets without the slice say nothing.
+        # Of equally good edges, the innermost: buckets without the slice say nothing.
         start = end - 1 - int(evidence[earliest:end][::-1].argmin())
         end = start + 1 + int(evidence[start + 1 :].argmax())
-        # A tail too small to show a recovery is no recovery.
+        # The change lasts unless the remaining buckets are enough to show a recovery.
         tail = statistic.part(end)
         if len(tail.x) and evidence[end] - evidence[-1] < 2 * tail.unit_variance / moved.error**2 + 1e-9:
             end = len(statistic.x)
     edges = np.searchsorted(bucket, [start, end])
-    return int(population.step[rows[edges[0]]]), int(population.step[rows[edges[1] - 1]]), end == len(statistic.x)
+    return int(population.step[rows[edges[0]]]), int(population.step[rows[edges[1] - 1]])
 
 
 def assess_range(
-    population: Population, first: int, last: int, *, most_findings: int = 3, searched: Search | None = None
+    population: Population, searched: Search, first: int, last: int, *, most_findings: int = 3
 ) -> tuple[Assessment, Change | None]:
-    """The verdict on a given window. If only a part of it changed, the verdict on that part, with the change.
+    """The verdict on the RL steps `first` to `last`, and the run's change if the verdict is that change's.
 
-    `searched` saves searching the population again.
+    It is if the range is exactly the change's, or if a change within the range does not show in the range as a whole.
     """
-    everything = np.arange(len(population.step))
-    found = assess(periods_of(population, everything, first, last), most=most_findings)
+    for change in searched.changes:
+        if (change.first, change.last) == (first, last):
+            return change.assessment, change
+    begun = [change for change in searched.changes if change.first < first]
+    # Against a history with a dip in it, the recovery would look like a change with a cause.
+    passed = _excursions(population, begun)
+    found = assess(periods_of(population, rows_outside(population, passed, first), first, last), most=most_findings)
     if found.has_changed or len(population.between(first, last)) < FEWEST_FOR_NOTHING:
         return found, None
-    # An earlier dip, or the start of this one, may have made the history look wild.
-    searched = searched or search(population, most_findings=most_findings)
-    if any(change.first < first for change in searched.changes):
-        again = assess(periods_of(population, searched.usable_for(population, first), first, last), most=most_findings)
+    # Within a drop nothing may be new, but the range is still below what came before the drop.
+    if drops := [change for change in begun if change.kind == "drop"]:
+        usable = rows_outside(population, passed + drops, first)
+        again = assess(periods_of(population, usable, first, last), most=most_findings)
         if again.has_changed and again.direction < 0:
             return again, None
-    begun = (one for one in searched.changes if one.first <= last)
-    within = [one for one in begun if first <= (one.last if one.is_gradual else one.first)]
-    if change := max(within, key=lambda one: one.prominence, default=None):
-        return change.assessment, change
+    within = [one for one in searched.changes if one.first <= last and first <= (one.last if one.is_gradual else one.first)]
+    if marked := max(within, key=lambda one: one.prominence, default=None):
+        return marked.assessment, marked
     return found, None

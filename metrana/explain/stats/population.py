@@ -12,8 +12,12 @@ from numpy.typing import NDArray
 Floats = NDArray[Any]
 Ints = NDArray[Any]
 Mask = NDArray[np.bool_]
+Level = str | int | bool  # a value of a category
 
-MOST_CATEGORIES = 40  # a column with more is searched for sets of values, as environments are
+# A column with more values is searched for sets of them, as environments are. Testing each alone would cost more, and
+# would miss a fault that is spread over several.
+MOST_CATEGORIES = 40
+# The thresholds that are tried for a number. The best is then moved to where it fits, so more would only cost time.
 _QUANTILES = np.array([0.01, 0.025, *np.arange(1, 20) / 20, 0.975, 0.99])
 
 
@@ -26,12 +30,13 @@ class Column:
     """
 
     name: str
-    values: Any
-    levels: Sequence[Any] | None = None
+    values: Floats | Ints
+    levels: Sequence[Level] | None = None
     source: Literal["attribute", "label", "member", "environment"] = "attribute"
 
     @property
     def is_wide(self) -> bool:
+        """Whether it is searched for sets of its values, and not clause by clause."""
         return self.source == "environment" or len(self.levels or ()) > MOST_CATEGORIES
 
 
@@ -47,10 +52,13 @@ Slice = tuple[Clause, ...]
 
 
 class ClauseIndex(NamedTuple):
-    """The slices of one clause that are searched. Each is a range of bins, less a range for `!=`."""
+    """All the single clauses that are searched, arranged so that one pass over the episodes sums every clause.
+
+    Each column is cut into bins. A clause is a range of bins, less another range for `!=`.
+    """
 
     clauses: list[Clause]
-    column: Ints
+    column: Ints  # of each clause
     ranges: Ints  # [4, clauses]: the first bin and the end of the range, then the same of what is left out
     searched: list[int]  # the columns that have bins
     bins: Ints  # [searched, episodes], numbered through all columns
@@ -76,8 +84,8 @@ class ClauseIndex(NamedTuple):
         """As `sums`, with a row for each bucket."""
         buckets = int(bucket[-1]) + 1
         table = np.empty((buckets, self.first_bins[-1]))
-        for own, first, end in zip(bins, self.first_bins, self.first_bins[1:], strict=False):
-            cells = np.bincount(bucket * (end - first) + (own - first), weights, minlength=buckets * (end - first))
+        for of_column, first, end in zip(bins, self.first_bins, self.first_bins[1:], strict=False):
+            cells = np.bincount(bucket * (end - first) + (of_column - first), weights, minlength=buckets * (end - first))
             table[:, first:end] = cells.reshape(buckets, -1)
         return self.totals(table)
 
@@ -97,7 +105,7 @@ class Population:
     def between(self, first: int, last: int) -> Ints:
         return np.arange(np.searchsorted(self.step, first), np.searchsorted(self.step, last, side="right"))
 
-    def holds(self, clauses: Slice, rows: Any = slice(None)) -> Mask:
+    def holds(self, clauses: Slice, rows: Ints | slice = slice(None)) -> Mask:
         inside = np.ones(len(self.step[rows]), dtype=bool)
         for column, operator, value in clauses:
             values = self.columns[column].values[rows]
@@ -120,14 +128,14 @@ class Population:
         for index, column in enumerate(self.columns):
             if column.is_wide:
                 continue
-            own, count, tests = _cut_numbers(column.values) if column.levels is None else _cut_categories(column)
-            if not len(own) or own.min() == own.max():
+            binned, count, tests = _bin_numbers(column.values) if column.levels is None else _bin_categories(column)
+            if not len(binned) or binned.min() == binned.max():
                 continue
             for operator, value, *edges in tests:
                 clauses.append(Clause(index, operator, value))
                 ranges.append([first_bins[-1] + edge for edge in (*edges, 0, 0)[:4]])
             searched.append(index)
-            bins.append((own + first_bins[-1]).astype(np.int32))
+            bins.append((binned + first_bins[-1]).astype(np.int32))
             first_bins.append(first_bins[-1] + count)
         return ClauseIndex(
             clauses,
@@ -139,7 +147,8 @@ class Population:
         )
 
 
-def _cut_numbers(values: Floats) -> tuple[Ints, int, list[tuple[Any, ...]]]:
+def _bin_numbers(values: Floats) -> tuple[Ints, int, list[tuple[Any, ...]]]:
+    """Each episode's bin, the number of bins, and for each clause its operator, its value and its range of bins."""
     known = np.sort(values[~np.isnan(values)])
     distinct = known[np.append(True, known[1:] != known[:-1])] if len(known) else known
     few = len(distinct) <= MOST_CATEGORIES
@@ -153,7 +162,8 @@ def _cut_numbers(values: Floats) -> tuple[Ints, int, list[tuple[Any, ...]]]:
     return np.where(np.isnan(values), missing, np.searchsorted(edges, values, side="right")), missing + 1, tests
 
 
-def _cut_categories(column: Column) -> tuple[Ints, int, list[tuple[Any, ...]]]:
+def _bin_categories(column: Column) -> tuple[Ints, int, list[tuple[Any, ...]]]:
+    """As `_bin_numbers`. The first bin is for a missing value, and the last for one of another kind."""
     count = len(column.levels or ())
     tests: list[tuple[Any, ...]] = [("==", level, level + 1, level + 2) for level in range(count)]
     if count > 2:
@@ -177,3 +187,13 @@ def time_buckets(step: Ints, least: int) -> Ints:
 def centred(values: Floats, bucket: Ints) -> Floats:
     """Each value less the mean of its bucket."""
     return values - (np.bincount(bucket, values) / np.maximum(np.bincount(bucket), 1))[bucket]
+
+
+def mixed_within_buckets(counts: Floats, sizes: Floats) -> Mask:
+    """Whether each slice has other episodes beside it in its buckets, and so does not merely tell the time.
+
+    `counts` has a row for each bucket and a column for each slice. `sizes` are the buckets' own.
+    """
+    within, total = (counts * (1 - counts / sizes[:, None])).sum(axis=0), counts.sum(axis=0)
+    # Of the variance of being in the slice. A higher part would also refuse a slice that grows during the window.
+    return within > 0.4 * total * (1 - total / sizes.sum())
