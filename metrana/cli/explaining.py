@@ -59,7 +59,7 @@ def explain(
 ) -> None:
     """Say why a run's return changed.
 
-    SERIES is any result of an episode; by default episode_reward.
+    SERIES is any result of an episode, or a run-level series; by default episode_reward.
 
     \b
     metrana explain ppo-1
@@ -98,7 +98,11 @@ def changes(
 
 @click.command()
 @_what
-@click.option("--fail", is_flag=True, help=f"Exit with status {ALARM} at the first fall or NaN.")
+@click.option(
+    "--fail",
+    is_flag=True,
+    help=f"Exit with status {ALARM} at a NaN, a fall that lasts, or a run that failed or crashed.",
+)
 @click.option(
     "--interval", type=click.FloatRange(0.01, 86_400), default=10, show_default=True, help="Seconds between looks."
 )
@@ -134,7 +138,7 @@ def watch(
             news = watcher.look(is_live=status == "running")
             for one in news:
                 click.echo("\n".join(map(harmless, one.text.split("\n"))) + "\n")
-            if fail and any(one.is_bad for one in news):
+            if fail and any(one.is_fatal for one in news):
                 raise click.exceptions.Exit(ALARM)
             if status != "running" or once:
                 break
@@ -142,9 +146,12 @@ def watch(
                 click.echo(f"Waiting: {harmless(str(watcher.missing))}", err=True)
                 has_warned = True
             time.sleep(max(interval, _IDLE_RATIO * (time.monotonic() - began)))
-    if watcher.missing and status != "running":
+    has_died = fail and status in ("failed", "crashed")
+    if watcher.missing and status != "running" and not has_died:
         raise watcher.missing
     click.echo(f"The run is {status}.", err=True)
+    if has_died:
+        raise click.exceptions.Exit(ALARM)
 
 
 def _client_once_begun(run: str, where: dict[str, Any], deadline: float) -> QueryClient:

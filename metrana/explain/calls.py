@@ -1,78 +1,116 @@
 """`QueryClient.explain` and `QueryClient.find_changes`, each on one snapshot."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from metrana.explain import wording
-from metrana.explain.columns import described
-from metrana.explain.explanation import Explanation, frame_of
-from metrana.explain.reporting import Report, name_of, without_window
-from metrana.explain.source import Sample, Source, Span
+from metrana.explain import non_finite, run_series, series_changes, wording
+from metrana.explain.explanation import CHANGE_COLUMNS, Explanation, frame_of
+from metrana.explain.facts import Movement, Sentence, Span
+from metrana.explain.measuring import Measurer
+from metrana.explain.narrating import Narrator, without_change
+from metrana.explain.non_finite import NonFiniteStretch
+from metrana.explain.source import Source
 from metrana.explain.stats import changes, verdicts
-from metrana.explain.stats.changes import Change
+from metrana.explain.stats.changes import Change, Search
 from metrana.explain.stats.forecasts import BLOCKS, FEWEST_BUCKETS
-from metrana.explain.stats.periods import Periods
+from metrana.explain.stats.gradual import start_or_peak_and_end
+from metrana.explain.stats.periods import SMALLEST_BUCKET, Periods
+from metrana.explain.stats.population import centred, time_buckets
 from metrana.model.errors import EmptyResultWarning, NonFiniteWarning, QueryValueError
 from metrana.model.limits import MAX_POSITION
 from metrana.read import checks
+from metrana.read.catalog import StoredSeries
 from metrana.read.scope import Scope
 from metrana.read.timeline import RLStep, RLStepRange
 
 MOST_FINDINGS = 20
-FEWEST_EPISODES_READ = 1000
+FEWEST_EPISODES_READ, DEFAULT_EPISODES_READ = 1000, 200_000
 WHOLE_RUN = (0, MAX_POSITION)
-_CHANGE_COLUMNS = {
-    "kind": str,
-    "from_rl_step": int,
-    "to_rl_step": int,
-    "verdict": str,
-    "expected": float,
-    "after": float,
-    "condition": str,
-    "series": str,
-    "p_value": float,
-    "score": float,
-    "text": str,
-}
+# Standard deviations of the episodes. A run that ends further than this below its peak is not called unremarkable.
+_SLIGHT = 0.5
+_NON_FINITE_SCORE = 1000.0  # for mostly NaN; above that of any change of finite values, so that it is listed first
 
 
 def find_changes(scope: Scope, run: str, series: object, filter: object, max_episodes: object) -> pd.DataFrame:
     most = checks.integer(max_episodes, "max_episodes", FEWEST_EPISODES_READ)
-    source = Source(scope, run, series, filter)
-    sample = source.read([WHOLE_RUN], most)
-    found = changes.search(sample.population, most_findings=1)
+    if run_level := _run_level(scope, run, series, filter=filter):
+        return series_changes.find_changes(scope, scope.run(run), run_level)
+    return _listed(*_searched(Source(scope, run, series, filter), most, 3), most)
+
+
+def changes_explained(scope: Scope, run: str, series: object, count: int) -> tuple[pd.DataFrame, list[Explanation]]:
+    """From one search: what `find_changes` gives, and what `explain` gives for each of the `count` most marked changes.
+
+    If there are none, the one explanation says so.
+    """
+    measurer, found = _searched(Source(scope, run, series, None), DEFAULT_EPISODES_READ, 3)
+    listed, stretch = _listed(measurer, found, DEFAULT_EPISODES_READ), non_finite.stretch_of(measurer)
+    by_range = {(change.first, change.last): change for change in found.changes}
+    explanations = []
+    for at in sorted(
+        listed.nlargest(count, "score")[["from_rl_step", "to_rl_step"]].itertuples(index=False, name=None)
+    ):
+        if stretch and stretch.steps == at and (stretch.is_dominant or at not in by_range):
+            explanations.append(non_finite.explanation(measurer, stretch, DEFAULT_EPISODES_READ, []))
+        else:
+            explanations.append(of_change(measurer, by_range[at]))
+    return listed, explanations or [_of_no_change(measurer, found)]
+
+
+def _searched(source: Source, most: int, findings: int) -> tuple[Measurer, Search]:
+    measurer = Measurer(source, source.read([WHOLE_RUN], most))
+    return measurer, changes.search(measurer.population, most_findings=findings)
+
+
+def _listed(measurer: Measurer, found: Search, most: int) -> pd.DataFrame:
+    source, sample = measurer.source, measurer.sample
     if found.log_windows is None:
-        scope.warn(EmptyResultWarning, _too_few_to_search(source, sample))
+        source.scope.warn(EmptyResultWarning, _too_few_to_search(measurer))
     if count := len(sample.non_finite_steps):
-        left_out = f"{wording.counted(count, 'episode')} whose {name_of(source)} is NaN or infinite"
-        scope.warn(
-            NonFiniteWarning, f"the search left out {left_out}, the first in RL step {sample.non_finite_steps[0]}"
-        )
-    frame = frame_of(_CHANGE_COLUMNS, [_row(source, sample, change) for change in found.changes])
+        left_out = f"{wording.counted(count, 'episode')} whose {source.name} is NaN or infinite"
+        first = wording.steps(*sample.non_finite_steps[[0, 0]])
+        source.scope.warn(NonFiniteWarning, f"the search left out {left_out}, the first in {first}")
+    rows = [_row(measurer, change) for change in found.changes]
+    if stretch := non_finite.stretch_of(measurer):
+        rows.append(_row_of_non_finite(stretch, non_finite.explanation(measurer, stretch, most, [])))
+    frame = frame_of(CHANGE_COLUMNS, rows).sort_values("from_rl_step", kind="stable", ignore_index=True)
     frame.attrs.update(series=source.selector.render(), sampled=sample.fraction, episodes=len(sample.values))
     return frame
 
 
-def _row(source: Source, sample: Sample, change: Change) -> dict[str, Any]:
-    report, findings = Report(source, sample, change.assessment), change.assessment.findings
-    clauses = findings[0].clauses if findings else ()
-    condition, selector = described(sample.population, clauses, source.selector)
-    where = f"Look at {report.who(clauses)}." if findings else "It changed everywhere."
+def _row(measurer: Measurer, change: Change) -> dict[str, object]:
+    narrator, condition = Narrator(measurer, change.assessment), measurer.condition(change.assessment.clauses)
     return {
         "kind": change.kind,
         "from_rl_step": change.first,
         "to_rl_step": change.last,
         "verdict": change.assessment.verdict,
-        "expected": report.expected,
-        "after": report.after,
-        "condition": condition,
-        "series": selector.render(),
+        "before": narrator.overall.before.value,
+        "expected": narrator.expected,
+        "after": narrator.overall.after.value,
+        "condition": condition.filter,
+        "series": condition.series,
         "p_value": math.exp(change.assessment.log_p),
         "score": change.prominence,
-        "text": f"{report.headline(is_lasting=change.is_lasting)} {where}",
+        "text": " ".join(narrator.summary(change)),
+    }
+
+
+def _row_of_non_finite(stretch: NonFiniteStretch, found: Explanation) -> dict[str, object]:
+    slices = found.findings[["condition", "series"]].to_dict("records")
+    return {
+        **dict.fromkeys(["before", "expected", "after", "p_value"], math.nan),
+        **(slices[0] if slices else {"condition": "", "series": found.series}),
+        "kind": changes.kind_of(-1, stretch.is_lasting),
+        "from_rl_step": stretch.steps[0],
+        "to_rl_step": stretch.steps[1],
+        "verdict": found.verdict,
+        "score": _NON_FINITE_SCORE if stretch.is_dominant else 0.0,
+        "text": " ".join(found.sentences[: 1 + len(slices)]),
     }
 
 
@@ -89,17 +127,23 @@ def explain(
     window, history = _span(at, "at"), _span(baseline, "baseline")
     findings = checks.integer(max_findings, "max_findings", 1, MOST_FINDINGS)
     most = checks.integer(max_episodes, "max_episodes", FEWEST_EPISODES_READ)
+    if run_level := _run_level(scope, run, series, filter=filter, baseline=baseline):
+        return series_changes.explain(scope, scope.run(run), run_level, window)
     source = Source(scope, run, series, filter)
     if window is None:
         return _of_whole_run(source, history, findings, most)
-    steps, _ = source.counts
     if window[1] == MAX_POSITION:
-        window = window[0], max(window[0], int(steps.max(initial=0)))
-    return (
-        _of_window(source, window, findings, most)
-        if history is None
-        else _between(source, window, history, findings, most)
-    )
+        window = window[0], max(window[0], int(source.counts[0].max(initial=0)))
+    if history is None:
+        return _of_range(source, window, findings, most)
+    return _against_baseline(source, window, history, findings, most)
+
+
+def _run_level(scope: Scope, run: str, series: object, **for_episodes: object) -> StoredSeries | None:
+    found = run_series.meant_by(scope, scope.run(run), series)
+    if found and (given := [name for name, value in for_episodes.items() if value is not None]):
+        raise QueryValueError(f"{found.identity.key} is a run-level series, and {given[0]} applies only to episodes")
+    return found
 
 
 def _span(given: object, what: str) -> Span | None:
@@ -111,106 +155,119 @@ def _span(given: object, what: str) -> Span | None:
     return first or 0, MAX_POSITION if last is None else last
 
 
+def of_change(measurer: Measurer, change: Change, notes: Sequence[Sentence] = ()) -> Explanation:
+    """The explanation of one change, which is the same whichever call asks for it."""
+    narrator = Narrator(measurer, change.assessment)
+    gradual = [wording.gradual(narrator.baseline)] if change.is_gradual else []
+    return narrator.explanation(change, [*gradual, *notes])
+
+
 def _of_whole_run(source: Source, baseline: Span | None, findings: int, most: int) -> Explanation:
-    sample = source.read([WHOLE_RUN], most)
-    found = changes.search(sample.population, most_findings=findings)
-    if found.log_windows is None:
-        return without_window(source, sample, "too_little_data", [_too_few_to_search(source, sample)], None)
-    if not found.changes:
-        size, when = wording.counted(len(sample.values), "episode"), wording.steps(*sample.population.step[[0, -1]])
-        sentence = (
-            f"Nothing stands out: {name_of(source)} has no dip, drop or jump beyond its noise ({size} in {when})."
-        )
-        return without_window(source, sample, "nothing", [sentence], None)
-    change = max(found.changes, key=lambda one: one.prominence)
-    report = Report(source, sample, change.assessment)
+    measurer, found = _searched(source, most, findings)
+    sample, stretch = measurer.sample, non_finite.stretch_of(measurer)
+    change = max(found.changes, key=lambda one: one.prominence, default=None)
+    if stretch and (stretch.is_dominant or change is None):
+        return non_finite.explanation(measurer, stretch, most, _other_changes(found, None))
+    if change is None or found.log_windows is None:
+        return _of_no_change(measurer, found)
+    at = change.first, change.last
     if baseline is not None:
-        return _between(source, report.at, baseline, findings, most)
+        return _against_baseline(source, at, baseline, findings, most)
+    notes = [*_other_changes(found, change), *([stretch.sentence] if stretch else [])]
     if sample.fraction < 1 and not change.is_gradual:
-        closer = source.read([_surroundings(source, report.at)], most)
-        # No further back than before: an earlier change may lie there.
-        usable = closer.population.between(int(sample.population.step[report.periods.history[0]]), MAX_POSITION)
-        periods = verdicts.periods_of(closer.population, usable, *report.at)
+        # The change's own surroundings can be read more fully than the whole run.
+        closer = source.read([_surroundings(source, at)], most)
+        assert change.assessment.periods is not None
+        # No further back than before, since an earlier change may lie there.
+        earliest = int(sample.population.step[change.assessment.periods.history[0]])
+        periods = verdicts.periods_of(closer.population, closer.population.between(earliest, MAX_POSITION), *at)
         assessment = verdicts.assess(periods, most=findings, log_windows=found.log_windows)
-        if assessment.has_changed:
-            report = Report(source, closer, assessment)
-    others = [f"a {one.kind} in {wording.steps(one.first, one.last)}" for one in found.changes if one is not change]
-    notes = [f"The run also has {wording.listed(others)}."] if others else []
-    if not change.is_lasting and change.last > report.at[1]:
-        notes.insert(0, f"The change lasted until RL step {change.last}.")
-    return report.explanation(is_lasting=change.is_lasting, notes=[*_slowness(change, sample), *notes])
+        if assessment.has_changed and assessment.direction == change.direction:
+            return of_change(Measurer(source, closer), change._replace(assessment=assessment), notes)
+    return of_change(measurer, change, notes)
 
 
-def _slowness(change: Change, sample: Sample) -> list[str]:
-    if change.assessment.periods is None or not change.is_gradual:
-        return []
-    peak = wording.steps(*sample.population.step[change.assessment.periods.history[[0, -1]]])
-    return [f"The fall was gradual, so it is measured from the peak in {peak}."]
+def _other_changes(found: Search, but: Change | None) -> list[Sentence]:
+    others = [(one.kind, (one.first, one.last)) for one in found.changes if one is not but]
+    return [wording.other_changes(others)] if others else []
 
 
-def _of_window(source: Source, window: Span, findings: int, most: int) -> Explanation:
-    sample = source.read([_surroundings(source, window)], most)
-    assessment, change = changes.assess_range(sample.population, *window, most_findings=findings)
-    if change is not None:
-        asked = f"You asked about {wording.steps(*window)}."
-        note = f"{asked} The change shows in the steps above, not in that whole range."
-        return Report(source, sample, assessment).explanation(notes=_slowness(change, sample) or [note])
-    if assessment.periods is not None:
-        return Report(source, sample, assessment, window).explanation()
-    size, when = len(sample.population.between(*window)), wording.steps(*window)
-    sentence = f"Too little data: {wording.counted(size, 'episode')} with {name_of(source)} ended in {when}."
-    if size >= verdicts.FEWEST_IN_SLICE:
-        sentence = (
-            f"Too little data before {when} to know what is usual: that takes {verdicts.FEWEST_IN_HISTORY * 2} "
-            f"episodes in {FEWEST_BUCKETS} RL steps, or a baseline of your choice."
-        )
-    return without_window(source, sample, "too_little_data", [sentence], window)
-
-
-def _between(source: Source, window: Span, baseline: Span, findings: int, most: int) -> Explanation:
-    if baseline[1] == MAX_POSITION:
-        last = window[0] - 1 if baseline[0] < window[0] else int(source.counts[0].max(initial=0))
-        baseline = baseline[0], max(baseline[0], last)
-    if baseline[0] <= window[1] and window[0] <= baseline[1]:
-        raise QueryValueError(
-            f"the baseline, {wording.steps(*baseline)}, overlaps {wording.steps(*window)}, to be explained"
-        )
-    after = window[1] + 1, min(window[1] + max(window[1] - window[0] + 1, 3), MAX_POSITION)
-    is_recent = 0 < window[0] - baseline[1] <= (baseline[1] - baseline[0]) / 2 + 1
-    sample = source.read([baseline, window, *([after] if is_recent else [])], most)
-    population = sample.population
-    history, now = population.between(*baseline), population.between(*window)
-    if len(history) < verdicts.FEWEST_IN_HISTORY or len(now) < verdicts.FEWEST_IN_SLICE:
-        sizes = (
-            f"{wording.counted(len(now), 'episode')} in {wording.steps(*window)}, and {len(history):,} in the baseline"
-        )
-        return without_window(source, sample, "too_little_data", [f"Too little data: {sizes}."], window, baseline)
-    periods = Periods(population, history, now, population.between(*after), trend=is_recent)
-    notes = []
-    if not is_recent or periods.start < FEWEST_BUCKETS:
-        periods = Periods(population, history, now, now[:0], trend=False)
-        notes = ["The baseline is too short or too far off to give a trend, so plain learning counts as a change."]
-    assessment = verdicts.assess(periods, most=findings)
-    return Report(source, sample, assessment, window, baseline).explanation(
-        notes=notes if assessment.has_changed else ()
+def _of_no_change(measurer: Measurer, found: Search) -> Explanation:
+    if found.log_windows is None:
+        return without_change(measurer, "too_little_data", [_too_few_to_search(measurer)], None)
+    sample, everyone = measurer.sample, measurer.everyone
+    ends = start_or_peak_and_end(sample.population.step, sample.population.value, verdicts.FEWEST_FOR_NOTHING)
+    course = Movement(*(measurer.mean(everyone, steps) for steps in ends))
+    count = measurer.count(everyone, sample.steps)
+    tolerance = _SLIGHT * sample.unit * centred(sample.population.value, time_buckets(sample.population.step, 10)).std()
+    sentence = wording.no_change_in_run(
+        course, count, float(tolerance), has_non_finite=bool(len(sample.non_finite_steps))
     )
+    return without_change(measurer, "nothing", [sentence], None)
 
 
-def _surroundings(source: Source, window: Span) -> Span:
-    """The RL steps that the verdict on a window can need: its history, and a little of what follows."""
+def _of_range(source: Source, at: Span, findings: int, most: int) -> Explanation:
+    # The whole run if that needs no sample, so that its changes are those that `find_changes` lists.
+    is_whole = source.rows_in([WHOLE_RUN]) <= most
+    measurer = Measurer(source, sample := source.read([WHOLE_RUN if is_whole else _surroundings(source, at)], most))
+    found = changes.search(sample.population, most_findings=findings)
+    assessment, change = changes.assess_range(sample.population, found, *at, most_findings=findings)
+    stretch, is_exact = non_finite.stretch_of(measurer, at), change is not None and (change.first, change.last) == at
+    if stretch and not is_exact and (stretch.is_dominant or not assessment.has_changed):
+        return non_finite.explanation(measurer, stretch, most, [])
+    if change is not None:
+        # The end of what was read need not be the end of the run.
+        change = change._replace(is_lasting=change.is_lasting and change.last >= source.counts[0][-1])
+        return of_change(measurer, change, [] if is_exact else [wording.other_range(at)])
+    if assessment.periods is not None:
+        narrator = Narrator(measurer, assessment, at)
+        skipped = [one for one in found.changes if narrator.baseline[1] < one.first and one.last < at[0]]
+        return narrator.explanation(notes=[wording.follows(one.kind, (one.first, one.last)) for one in skipped[-1:]])
+    sentence = wording.too_few_in_range(count := measurer.count(measurer.everyone, at))
+    if count.value >= verdicts.FEWEST_IN_SLICE:
+        sentence = wording.too_short_history(at, FEWEST_BUCKETS * SMALLEST_BUCKET, FEWEST_BUCKETS)
+    return without_change(measurer, "too_little_data", [sentence], at)
+
+
+def _against_baseline(source: Source, at: Span, baseline: Span, findings: int, most: int) -> Explanation:
+    if baseline[1] == MAX_POSITION:
+        last = at[0] - 1 if baseline[0] < at[0] else int(source.counts[0].max(initial=0))
+        baseline = baseline[0], max(baseline[0], last)
+    if baseline[0] <= at[1] and at[0] <= baseline[1]:
+        raise QueryValueError(
+            f"the baseline, {wording.steps(*baseline)}, overlaps {wording.steps(*at)}, to be explained"
+        )
+    after = at[1] + 1, min(at[1] + max(at[1] - at[0] + 1, 3), MAX_POSITION)
+    # A line is extrapolated over a gap of at most half its length.
+    is_recent = 0 < at[0] - baseline[1] <= (baseline[1] - baseline[0]) / 2 + 1
+    measurer = Measurer(source, source.read([baseline, at, *([after] if is_recent else [])], most))
+    population = measurer.population
+    if (stretch := non_finite.stretch_of(measurer, at)) and stretch.is_dominant:
+        return replace(non_finite.explanation(measurer, stretch, most, []), baseline=RLStepRange(*baseline))
+    history, window = population.between(*baseline), population.between(*at)
+    if len(history) < verdicts.FEWEST_IN_HISTORY or len(window) < verdicts.FEWEST_IN_SLICE:
+        sentence = wording.too_few_in_either(*(measurer.count(measurer.everyone, steps) for steps in (at, baseline)))
+        return without_change(measurer, "too_little_data", [sentence], at, baseline)
+    periods = Periods(population, history, window, population.between(*after), trend=is_recent)
+    if not is_recent or periods.start < FEWEST_BUCKETS:
+        periods = Periods(population, history, window, window[:0], trend=False)
+    assessment = verdicts.assess(periods, most=findings)
+    notes = [wording.NO_TREND] if assessment.has_changed and not periods.trend else []
+    return Narrator(measurer, assessment, at, baseline).explanation(notes=notes)
+
+
+def _surroundings(source: Source, at: Span) -> Span:
+    """The RL steps that the verdict on a range can need: its history, and a little of what follows."""
     steps, counts = source.counts
     ended = np.append(0, np.cumsum(counts))
-    begin, end = int(np.searchsorted(steps, window[0])), int(np.searchsorted(steps, window[1], side="right"))
-    size, width = int(ended[end] - ended[begin]), window[1] - window[0] + 1
+    begin, end = int(np.searchsorted(steps, at[0])), int(np.searchsorted(steps, at[1], side="right"))
+    size, width = int(ended[end] - ended[begin]), at[1] - at[0] + 1
     by_count = int(np.searchsorted(ended, ended[begin] - verdicts.most_history(size), side="right")) - 1
-    first = min(int(steps[max(by_count, 0)]) if begin else window[0], window[0] - BLOCKS)
-    return max(first, 0), min(window[1] + max(2 * width, 10), MAX_POSITION)
+    first = min(int(steps[max(by_count, 0)]) if begin else at[0], at[0] - BLOCKS)
+    return max(first, 0), min(at[1] + max(2 * width, 10), MAX_POSITION)
 
 
-def _too_few_to_search(source: Source, sample: Sample) -> str:
-    size, steps = len(sample.values), len(np.unique(sample.population.step))
-    passing = " that pass the filter" if source.filter is not None else ""
-    return (
-        f"Too little data: {name_of(source)} has {wording.counted(size, 'episode')}{passing} in "
-        f"{wording.counted(steps, 'RL step')}, and a search takes {changes.FEWEST_EPISODES} in {FEWEST_BUCKETS + 1}."
-    )
+def _too_few_to_search(measurer: Measurer) -> Sentence:
+    source, steps = measurer.source, measurer.population.step
+    has, needs = (len(steps), len(np.unique(steps))), (changes.FEWEST_EPISODES, FEWEST_BUCKETS + 1)
+    return wording.too_few_to_search(source.name, has, needs, is_filtered=source.filter is not None)

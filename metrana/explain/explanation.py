@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import html
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import pandas as pd
 
+from metrana.explain.facts import Movement, Sentence
+from metrana.explain.stats.verdicts import Verdict
 from metrana.read.timeline import RLStepRange
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from metrana.explain.stats.verdicts import Verdict
 
 FINDING_COLUMNS = {
     "condition": str,
@@ -32,7 +33,29 @@ FINDING_COLUMNS = {
     "fraction_before": float,
     "fraction_after": float,
 }
-SYMPTOM_COLUMNS = {"kind": str, "name": str, "expected": float, "after": float, "text": str}
+SYMPTOM_COLUMNS = {
+    "kind": str,
+    "name": str,
+    "expected": float,
+    "after": float,
+    "text": str,
+    "before": float,
+    "rl_step": int,
+}
+CHANGE_COLUMNS = {
+    "kind": str,
+    "from_rl_step": int,
+    "to_rl_step": int,
+    "verdict": str,
+    "before": float,
+    "expected": float,
+    "after": float,
+    "condition": str,
+    "series": str,
+    "p_value": float,
+    "score": float,
+    "text": str,
+}
 TERM_COLUMNS = {"term": str, "expected": float, "after": float, "change": float}
 CURVE_COLUMNS = {"rl_step": int, "all": float, "slice": float, "rest": float, "fraction": float, "episodes": int}
 
@@ -42,12 +65,37 @@ def frame_of(columns: dict[str, type], rows: list[dict[str, object]]) -> pd.Data
     return pd.DataFrame({name: pd.Series([row[name] for row in rows], dtype=kind) for name, kind in columns.items()})
 
 
+SymptomKind = Literal["episode", "attribute", "run", "non_finite"]
+
+
+class Symptom(NamedTuple):
+    """A row of `Explanation.symptoms`."""
+
+    kind: SymptomKind
+    name: str
+    expected: float
+    after: float
+    text: Sentence
+    before: float
+    rl_step: int  # at which it began
+
+    @classmethod
+    def of(cls, kind: SymptomKind, name: str, moved: Movement, expected: float, text: Sentence) -> Symptom:
+        return cls(kind, name, expected, moved.after.value, text, moved.before.value, moved.after.steps[0])
+
+
+def symptom_frame(symptoms: Iterable[Symptom]) -> pd.DataFrame:
+    return frame_of(SYMPTOM_COLUMNS, [symptom._asdict() | {"text": str(symptom.text)} for symptom in symptoms])
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, pd.DataFrame):
         rows = value.reset_index(drop=value.index.name is None).to_dict("records")
         return [{name: _plain(cell) for name, cell in row.items()} for row in rows]
-    if isinstance(value, RLStepRange | tuple):
-        return list(value._ends if isinstance(value, RLStepRange) else value)
+    if isinstance(value, RLStepRange):
+        return list(value._ends)
+    if isinstance(value, tuple):
+        return list(map(str, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -58,16 +106,16 @@ class Explanation:
     Attributes:
         run: The run's name.
         series: The selector that was explained.
-        verdict: `"explained"`, `"everywhere"` (it changed for all alike), `"nothing"` (it stayed within the noise) or
-            `"too_little_data"`.
+        verdict: `"explained"`, `"unexplained"` (only some episodes changed, and nothing logged sets them apart),
+            `"everywhere"` (no sizeable part held), `"nothing"` (it stayed within the noise) or `"too_little_data"`.
         at: The RL steps that were judged. None if there was no `at` and no change was found.
-        baseline: The RL steps from which the expected values come.
+        baseline: The RL steps that the sentences compare `at` with.
         findings: The slices that changed, best first. Empty unless the verdict is `"explained"`.
         before: The mean of all episodes in `baseline`.
-        expected: What their trend gave for `at`.
+        expected: What their trend gave for `at`. This is a forecast, where `before` and `after` are measured.
         after: Their mean in `at`.
         episodes: How many were read in `at`.
-        symptoms: What else moved at the same time.
+        symptoms: What else moved, at the same time or shortly before.
         terms: How each reward term changed: in the first finding's slice, or else in all episodes.
         curve: The mean by RL step around `at`: of all episodes, of the first finding's slice and of the rest.
         sampled: The fraction of the episodes that was read; 1 unless there were more than `max_episodes`.
@@ -83,7 +131,7 @@ class Explanation:
     run: str
     series: str
     verdict: Verdict
-    sentences: tuple[str, ...]
+    sentences: tuple[Sentence, ...]
     at: RLStepRange | None = None
     baseline: RLStepRange | None = None
     before: float = float("nan")

@@ -10,6 +10,7 @@ import pandas as pd
 import sqlalchemy as sa
 
 from metrana.explain.columns import columns_of, label_columns
+from metrana.explain.facts import Span
 from metrana.explain.stats.population import Column, Floats, Ints, Mask, Population
 from metrana.model.errors import Advice, NoMatchingSeriesWarning, QueryValueError
 from metrana.model.series import Scale
@@ -30,10 +31,9 @@ from metrana.store.databases.expressions import Expression, whole
 from metrana.store.episodes.episode_values import EpisodeValues
 from metrana.store.episodes.value_lists import in_lists
 
-Span = tuple[int, int]  # RL steps, both included
-_BATCH = 20_000
-_MOST_RESULTS = 200
-_STRETCH = 16  # consecutive episodes in a sample
+_BATCH = 20_000  # episodes that are read at a time; more take fewer statements, and more memory
+_MOST_RESULTS = 200  # other results that are tested as symptoms, each of which costs a column of the episodes
+_RUN_LENGTH = 16  # consecutive episodes of an environment in a sample; longer runs read faster, and are less even
 _CIRCLE, _GOLDEN_TURN = 2**24, 10_368_889  # multiples of the golden ratio spread most evenly round a circle
 
 
@@ -42,13 +42,22 @@ class Sample:
     """A population, with what identifies each of its rows. An episode has a row for each agent."""
 
     population: Population
-    values: Floats  # as stored: the population's are scaled by `1 / unit`, and their extremes drawn in
+    values: Floats  # as stored: the population's are scaled by `1 / unit`, and their extremes clipped
     unit: float
     keys: Ints  # the environments' keys in the store
     episode: Ints
     stream: Ints  # places in `Source.streams`
     fraction: float  # of the episodes that were read
     non_finite_steps: Ints  # the RL step of each episode that was left out for its NaN or infinite value
+    spans: Sequence[Span]  # that were asked for
+
+    @property
+    def steps(self) -> Span:
+        """The first and last RL step in which any of its episodes ended, with a finite value or not."""
+        ends = [
+            int(step) for steps in (self.population.step, self.non_finite_steps) for step in (*steps[:1], *steps[-1:])
+        ]
+        return min(ends, default=0), max(ends, default=0)
 
 
 class Source:
@@ -60,13 +69,20 @@ class Source:
         if self.selector.scale is Scale.EPISODE:
             self.selector = self.selector._query()
         elif self.selector.scale is Scale.ML_STEP:
-            raise QueryValueError(f"{given.render()} is a run-level series, which has no episodes to tell apart")
+            raise QueryValueError(f"{given.render()} is a run-level series, and this takes a value for each episode")
         elif not isinstance(given, SeriesSummary):
             raise QueryValueError(f"a series of steps needs a function, for one value an episode: {given.render()}:sum")
         self.streams = self._matching()
         self.is_evaluation = scope.evaluation = self.streams[0].is_evaluation
         if self.is_evaluation:
             self.selector = self.selector.with_evaluation()
+
+    @property
+    def name(self) -> str:
+        """The series as a sentence calls it."""
+        metric = self.selector.metric
+        name = metric if self.selector.scale is Scale.EPISODE else f"{metric}:{self.function.value}"
+        return f"evaluation {name}" if self.is_evaluation else name
 
     def _matching(self) -> list[StoredSeries]:
         found = Catalog(self.scope, [self.run.id], by_episode=True).match(self.selector._query())
@@ -95,11 +111,17 @@ class Source:
         steps, counts = (np.array(column, dtype=np.int64) for column in dtypes.transposed(rows, 2))
         return steps, counts
 
-    def read(self, spans: Sequence[Span], most: int) -> Sample:
-        """The episodes that ended in these spans, or an even sample that gives about `most` rows."""
+    def rows_in(self, spans: Sequence[Span]) -> int:
+        """At most how many rows the episodes that ended in these spans have: one for each agent."""
         steps, counts = self.counts
-        total = sum(int(counts[(steps >= first) & (steps <= last)].sum()) for first, last in spans)
-        fraction = min(most / max(total * len(self.streams), 1), 1.0)
+        return len(self.streams) * sum(int(counts[(steps >= first) & (steps <= last)].sum()) for first, last in spans)
+
+    def read(self, spans: Sequence[Span], most: int, *, is_finite: bool = False) -> Sample:
+        """The episodes that ended in these spans, or an even sample that gives about `most` rows.
+
+        With `is_finite`, each value is replaced by 1 if it is finite and 0 if not.
+        """
+        fraction = min(most / max(self.rows_in(spans), 1), 1.0)
         x_range = RLStepRange(min(spans)[0], max(last for _, last in spans))
         c = self._episodes(x_range).c
         wanted = sa.or_(*(c.ended_at.between(whole(first), whole(last)) for first, last in spans))
@@ -113,6 +135,8 @@ class Source:
         step, keys, episode, environment = step[order], keys[order], episode[order], environment[order]
 
         values, is_logged = self._values(self.streams, self.function, keys, episode)
+        if is_finite:
+            values = np.where(is_logged, np.isfinite(values), np.nan)
         row, stream = np.nonzero(np.isfinite(values))
         columns = [Column(ENV_ID, environment[row], list(ids), "environment"), *label_columns(self.streams, stream)]
         for path, stored in self._attributes(keys, episode):
@@ -120,7 +144,7 @@ class Source:
         scaled, unit = _rescaled(values[row, stream])
         left_out = step[np.nonzero(is_logged & ~np.isfinite(values))[0]]
         population = Population(step[row], scaled, columns)
-        return Sample(population, values[row, stream], unit, keys[row], episode[row], stream, fraction, left_out)
+        return Sample(population, values[row, stream], unit, keys[row], episode[row], stream, fraction, left_out, spans)
 
     def _attributes(self, keys: Ints, episode: Ints) -> Iterator[tuple[str, pd.Series]]:
         attributes, batches = EnvironmentAttributes(self.scope, [self.run.id]), list(_batches(keys, episode))
@@ -188,11 +212,11 @@ class Source:
 
 
 def _in_sample(key: Expression, episode: Expression, fraction: float) -> Expression:
-    """Keeps stretches of an environment's episodes, since the store reads scattered ones no faster than all of them.
+    """Keeps runs of an environment's episodes, since the store reads scattered ones no faster than all of them.
 
-    Each environment's stretches begin at another point, so that about `fraction` of them are kept at any time.
+    Each environment's runs begin at another point, so that about `fraction` of them are kept at any time.
     """
-    circle, stride = whole(_CIRCLE), whole(max(round(fraction * _CIRCLE / _STRETCH), 1))
+    circle, stride = whole(_CIRCLE), whole(max(round(fraction * _CIRCLE / _RUN_LENGTH), 1))
     point = (key % circle * whole(_GOLDEN_TURN) + episode % circle * stride).self_group()
     return point % circle < whole(max(round(fraction * _CIRCLE), 1))
 
@@ -208,7 +232,7 @@ class NothingToExplainError(QueryValueError):
 
 
 def _rescaled(values: Floats) -> tuple[Floats, float]:
-    """The values in a unit near their size, with wild ones drawn in: one return of 1e30 would hide all else."""
+    """The values in a unit near their size, with extreme ones clipped: one return of 1e30 would hide all else."""
     if not len(values):
         return values, 1.0
     ordered = np.sort(values)

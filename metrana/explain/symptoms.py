@@ -1,129 +1,119 @@
-"""What else moved in a window. These are outcomes, so they are reported beside the findings and never as one."""
+"""What else moved around a change. These may be its effects or its causes, so they stand beside the findings."""
 
 import math
 import re
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from metrana.explain import wording
-from metrana.explain.columns import described
-from metrana.explain.source import Source, Span
-from metrana.explain.stats.forecasts import FEWEST_BUCKETS, Deviation, Statistic, deviation, log_p
-from metrana.explain.stats.periods import NEGLIGIBLE, Periods
-from metrana.explain.stats.population import Floats, Mask
-from metrana.model.series import TOTAL_ENV_STEPS, Scale
-from metrana.read.catalog import stored_series
-from metrana.read.frames import run_series_frames
-from metrana.read.sql import info, run_series
-from metrana.read.timeline import StepRange
+from metrana.explain import run_series, wording
+from metrana.explain.explanation import Symptom
+from metrana.explain.facts import Movement, Span
+from metrana.explain.measuring import Group, Measurer
+from metrana.explain.stats.forecasts import log_p
+from metrana.explain.stats.level_shifts import is_counter
+from metrana.explain.stats.periods import Periods
+from metrana.explain.stats.population import Floats
+from metrana.read.catalog import StoredSeries
+from metrana.read.scope import Scope, StoredRun
 from metrana.read.within.non_finite_traces import non_finite_with_traces
-from metrana.store import tables
 
-_ALPHA = 0.01
-_MOST_OF_A_KIND = 3
+_ALPHA = 0.01  # for all the results together
+# More lines would bury the finding. A learner's series tend to move together, so a few more of them are shown.
+_MOST_OF_A_KIND, _MOST_RUN_SERIES = 3, 5
+_MOST_EPISODES = 0.5  # the share that must have moved across a threshold, for an attribute to have changed "for most"
+_ATTRIBUTE_SCORE = 5  # high, since every attribute is tried with no correction
+# A run-level change is shown if it began this many RL steps before the explained one, or this part of the run so far.
+# Looking further back finds slower causes, and more coincidences.
+_LOOK_BACK, _LOOK_BACK_PART = 20, 0.25
 _NON_FINITE_READ = 1000
-# A trainer's own averages of return and length would only repeat the news.
+# A trainer's own averages of return and length would only repeat the news, and its timings are about the machine.
 _ECHO = re.compile(r"(ep|episode|mean)_(rew|return|len)|mean_episode|hist_stats", re.IGNORECASE)
+_TIMING = re.compile(
+    r"(^|[/_.])(time|timers?|timing|perf|system|fps|sps|throughput|elapsed|timestamp|duration|ms|secs?|seconds?)($|[/_.])",
+    re.IGNORECASE,
+)
 
 
-class Symptom(NamedTuple):
-    kind: str
-    name: str
-    expected: float
-    after: float
-    text: str
-
-
-def _clearest(moved: Mapping[str, Deviation]) -> list[tuple[str, Deviation]]:
-    clear = [(name, one) for name, one in moved.items() if log_p(one.z) < math.log(_ALPHA / len(moved))]
-    return sorted(clear, key=lambda item: (item[0] != "episode_length", -abs(item[1].z)))
-
-
-def of_results(periods: Periods, results: Mapping[str, Floats], inside: Mask | None) -> Iterator[Symptom]:
+def of_results(
+    measurer: Measurer, periods: Periods, results: Iterable[tuple[str, Floats]], group: Group, baseline: Span, at: Span
+) -> Iterator[Symptom]:
     """Other results of the same episodes, such as their length."""
-    who = "Episodes" if inside is None else "These episodes"
-    moved = {name: periods.test_mean(values, inside) for name, values in results.items()}
-    for name, one in _clearest(moved)[:_MOST_OF_A_KIND]:
-        after = one.expected + one.error
-        if name == "episode_length":
-            old, new = wording.numbers(one.expected, after)
-            text = f"{who} were {'shorter' if one.error < 0 else 'longer'}: {new} steps, from {old}."
-        else:
-            text = f"{'The' if inside is None else 'Their'} mean {name} {wording.movement(one.expected, after)}."
-        yield Symptom("episode", name, one.expected, after, text)
+    tested = []
+    for result in results:
+        deviation = periods.test_mean(result[1][periods.rows], group.inside[periods.rows])
+        tested.append((deviation, Movement(measurer.mean(group, baseline, result), measurer.mean(group, at, result))))
+    tested.sort(key=lambda pair: (pair[1].after.quantity != "episode_length", -abs(pair[0].z)))
+    # One that only levelled off has left its trend, but has not moved.
+    moved = [
+        pair for pair in tested if log_p(pair[0].z) < math.log(_ALPHA / len(tested)) and pair[1].change * pair[0].z > 0
+    ]
+    for deviation, mean in moved[:_MOST_OF_A_KIND]:
+        yield Symptom.of("episode", mean.after.quantity, mean, deviation.expected, wording.result_moved(mean))
 
 
-def of_attributes(source: Source, periods: Periods) -> Iterator[Symptom]:
-    """Attributes that changed for most episodes at once, and so have no contemporaries to be compared with."""
-    population, split = periods.population, periods.split
-    clause_index = population.clause_index
-    if not clause_index.clauses:
+def of_attributes(measurer: Measurer, periods: Periods, baseline: Span, at: Span) -> Iterator[Symptom]:
+    """Attributes that changed for most episodes at once, and so have no other episodes to be compared with."""
+    population, index = measurer.population, measurer.population.clause_index
+    if not index.clauses:
         return
-    before, now = (
-        clause_index.sums(periods.bins[:, :split]) / split,
-        clause_index.sums(periods.bins[:, split:]) / len(periods.window),
-    )
+    before, now = (index.sums(index.bins[:, rows]) / len(rows) for rows in (periods.history, periods.window))
     found = []
-    for index in clause_index.searched:
-        own = np.flatnonzero(clause_index.column == index)
-        place, column = own[(now - before)[own].argmax()], population.columns[index]
-        if now[place] - before[place] < 0.5 or column.source == "label":
+    for place in index.searched:
+        candidates, column = np.flatnonzero(index.column == place), population.columns[place]
+        best = candidates[(now - before)[candidates].argmax()]
+        if now[best] - before[best] < _MOST_EPISODES or column.source == "label":
             continue
-        clauses = (clause_index.clauses[place],)
         if column.levels is None:
-            moved = periods.test_mean(column.values[periods.rows])
-            change = f"the mean of attr({column.name}) {wording.movement(moved.expected, moved.expected + moved.error)}"
+            deviation, of = periods.test_mean(column.values[periods.rows]), (f"attr({column.name})", column.values)
+            moved = Movement(*(measurer.mean(measurer.everyone, steps, of) for steps in (baseline, at)))
         else:
-            moved = periods.test_share(periods.holds(clauses))
-            shares = f"from {wording.percent(before[place])} to {wording.percent(now[place])}"
-            change = f"{described(population, clauses, source.selector)[0]} went {shares} of all episodes"
-        if abs(moved.z) > 5:
-            after = moved.expected + moved.error
-            found.append(Symptom("attribute", column.name, moved.expected, after, f"At the same time, {change}."))
+            group = measurer.in_slice((index.clauses[best],))
+            deviation = periods.test_share(group.inside[periods.rows])
+            moved = Movement(measurer.share(group, baseline), measurer.share(group, at))
+        is_clock = column.levels is None and is_counter(
+            np.bincount(periods.bucket, column.values[periods.rows]) / np.bincount(periods.bucket)
+        )
+        if abs(deviation.z) > _ATTRIBUTE_SCORE and moved.change * deviation.z > 0 and not is_clock:
+            found.append(
+                Symptom.of("attribute", column.name, moved, deviation.expected, wording.attribute_moved(moved))
+            )
     yield from found[:_MOST_OF_A_KIND]
 
 
-def of_run_series(source: Source, history: Span, window: Span) -> Iterator[Symptom]:
-    """Run-level series, such as a loss, that count their steps in RL steps."""
-    scope, c = source.scope, tables.series.c
-    series = {
-        one.identity.key: one
-        for one in stored_series(scope, c.run_id == source.run.id, c.scale == Scale.ML_STEP.value)
-        if one.identity.metric != TOTAL_ENV_STEPS and not _ECHO.search(one.identity.metric)
-    }
-    if not series or history[1] >= window[0]:
-        return
-    frame = run_series_frames.points(
-        scope, [source.run], list(series.values()), StepRange(history[0], window[1]), False
-    )
-    steps, moved = frame.index.get_level_values("step").to_numpy(dtype=float), {}
-    for name, column in frame.items():
-        values = column.to_numpy(dtype=float)
-        kept = (np.abs(values) < 1e100) & ((steps <= history[1]) | (steps >= window[0]))
-        x, values = steps[kept], values[kept]
-        if FEWEST_BUCKETS <= (start := int(np.searchsorted(x, window[0]))) < len(x):
-            negligible = NEGLIGIBLE * (values.std() + abs(values.mean())) + 1e-30
-            found = deviation(Statistic(x, np.ones(len(x)), values, np.zeros(len(x))), start, negligible=negligible)
-            # The latest level, since the line through a falling loss soon runs below 0.
-            level = float(values[start - FEWEST_BUCKETS // 2 - 1 : start].mean())
-            moved[name] = found._replace(expected=level, error=float(values[start:].mean()) - level)
-    latest, shown = info.read(scope, source.run).latest_rl_step or 0, 0
-    for name, one in _clearest(moved):
-        # One that runs far past the last RL step counts something else, such as minibatches.
-        if shown < _MOST_OF_A_KIND and run_series.extent(scope, [series[name]], None, None)[1] <= latest * 1.1 + 2:
-            after, shown = one.expected + one.error, shown + 1
-            text = f"At the same time, {name} {wording.movement(one.expected, after)}."
-            yield Symptom("run", name, one.expected, after, text)
+def of_run_series(
+    scope: Scope, run: StoredRun, at: Span, since: int, *, but: StoredSeries | None = None
+) -> Iterator[Symptom]:
+    """Run-level series, such as a loss, that changed shortly before the RL step `since` or up to the end of `at`.
+
+    Each is dated by its own change, and they come in order of time.
+    """
+    wanted = [
+        one
+        for one in run_series.all_of(scope, run)
+        if one != but and not _ECHO.search(one.identity.metric) and not _TIMING.search(one.identity.metric)
+    ]
+    earliest, found = since - max(_LOOK_BACK, _LOOK_BACK_PART * since), []
+    for curve in run_series.read(scope, run, wanted):
+        if curve.axis == "RL step" and not is_counter(curve.means):
+            # One step past the end, since an update's figures may be logged with the next step.
+            near = [shift for shift in curve.shifts() if earliest <= curve.steps[shift.start] <= at[1] + 1]
+            if near:
+                found.append((curve, max(near, key=lambda shift: shift.score)))
+    strongest = sorted(found, key=lambda pair: -pair[1].score)[:_MOST_RUN_SERIES]
+    for curve, shift in sorted(strongest, key=lambda pair: pair[0].steps[pair[1].start]):
+        mean = curve.movement(shift)
+        text = wording.series_moved(mean, curve.extreme(shift), onset=at[0])
+        yield Symptom.of("run", curve.name, mean, mean.before.value, text)
 
 
-def of_non_finite(source: Source, window: Span | None) -> Iterator[Symptom]:
+def of_non_finite(scope: Scope, run: StoredRun, at: Span | None) -> Iterator[Symptom]:
     """The first NaN or infinite value of a series that had none until about then; failing that, of the run."""
-    points = non_finite_with_traces(source.scope, source.run, None, _NON_FINITE_READ).drop_duplicates("series")
-    if window:
-        points = points[points["rl_step"] <= window[1]]
-        near = points[points["rl_step"] >= 2 * window[0] - window[1] - 1]
+    points = non_finite_with_traces(scope, run, None, _NON_FINITE_READ).drop_duplicates("series")
+    if at:
+        points = points[points["rl_step"] <= at[1]]
+        near = points[points["rl_step"] >= 2 * at[0] - at[1] - 1]
         points = near if len(near) else points
     for point in points[:1].to_dict("records"):
-        yield Symptom("non_finite", point["series"], math.nan, point["value"], wording.non_finite(point))
+        text = wording.first_non_finite(point)
+        yield Symptom("non_finite", point["series"], math.nan, point["value"], text, math.nan, point["rl_step"])

@@ -635,7 +635,7 @@ class QueryClient:
 
         Args:
             run: The run's name.
-            series: An EPISODE series, or a summary of a series of steps.
+            series: An EPISODE series, a summary of a series of steps, or a run-level series.
             at: The RL steps to explain. By default the most marked change of `find_changes`.
             baseline: The RL steps to compare with. By default the recent past.
             filter: A condition that the episodes must pass.
@@ -677,7 +677,7 @@ class QueryClient:
 
         Args:
             run: The run's name.
-            series: An EPISODE series, or a summary of a series of steps.
+            series: An EPISODE series, a summary of a series of steps, or a run-level series.
             filter: A condition that the episodes must pass.
             max_episodes: Beyond this many episodes, a sample is read; `attrs["sampled"]` gives its fraction.
             evaluation: `True` for evaluation data only, `False` for training data only.

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from metrana.explain.calls import changes_explained
 from metrana.model.errors import MetranaWarning, QueryValueError, suggest
 from metrana.model.series import EVALUATION_LABEL, Scale
 from metrana.query import QueryClient, RLStepRange, SeriesQuery, SeriesSummary
@@ -56,7 +57,7 @@ def report_of(client: QueryClient, run: str, *, series: str | None = None, episo
     with warnings.catch_warnings():
         # What they warn of, such as skipped NaNs, the report says itself.
         warnings.simplefilter("ignore", MetranaWarning)
-        body = list(_Report(client, run).sections(series, episodes))
+        body = list(_Sections(client, run).sections(series, episodes))
     head = [
         Markup(f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'),
         Markup('<meta name="viewport" content="width=device-width, initial-scale=1">'),
@@ -66,7 +67,7 @@ def report_of(client: QueryClient, run: str, *, series: str | None = None, episo
     return f"<!doctype html>\n{tag('html', tag('head', head), tag('body', body), lang='en')}\n"
 
 
-class _Report:
+class _Sections:
     def __init__(self, client: QueryClient, run: str) -> None:
         self._client, self._run = client, run
         self._attributes = client.list_run_attributes(run)
@@ -125,14 +126,14 @@ class _Report:
 
     def _story(self, key: _Metric, episodes: int) -> Iterator[object]:
         """The main curve, the explanations of its most marked changes, and the worst episodes."""
-        asked, evaluation = (self._run, SeriesQuery(key[2]).with_scale(Scale.EPISODE)), key[0]
-        changes = self._client.find_changes(*asked, evaluation=evaluation)
+        series, evaluation = SeriesQuery(key[2]).with_scale(Scale.EPISODE), key[0]
+        changes, explanations = self._client._reader.answer(
+            lambda scope: changes_explained(scope, self._run, series, _MOST_CHANGES), evaluation=evaluation
+        )
         marked = changes.nlargest(_MOST_CHANGES, "score")
         yield self._curve(key, marked=_ranges(changes), is_large=True)
         yield tag("h2", "Findings")
-        windows: list[RLStepRange | None] = [RLStepRange(*ends) for ends in sorted(_ranges(marked))]
-        for at in windows or [None]:
-            found = self._client.explain(*asked, at=at, evaluation=evaluation)
+        for found in explanations:
             yield tag("h3", found.sentences[0]), [tag("p", sentence) for sentence in found.sentences[1:]]
             if len(rows := found.findings):
                 slices = rows["condition"].where(rows["condition"] != "", rows["series"])
@@ -168,7 +169,7 @@ class _Report:
         value = SeriesSummary(name, "min").with_scale(Scale.EPISODE)
         worst = self._client.fetch_rl_episodes(
             self._run,
-            x_range=RLStepRange(*steps),
+            ended_in=RLStepRange(*steps),
             order_by=f"{value.render()} ASC",
             attributes=paths[:_MOST_ATTRIBUTES],
             series_summaries=value,
@@ -176,7 +177,10 @@ class _Report:
             completed=True,
             evaluation=evaluation,
         )
-        yield tag("h2", "The worst episodes"), tag("p", f"In RL steps {steps[0]:,} to {steps[1]:,}.", class_="muted")
+        yield (
+            tag("h2", "The worst episodes"),
+            tag("p", f"Of those that ended in RL steps {steps[0]:,} to {steps[1]:,}.", class_="muted"),
+        )
         yield frame_table(worst.rename(columns={value.render(): f"{name}, of the worst agent" if has_agents else name}))
         for environment, number in worst.iloc[:, :2].itertuples(index=False):
             yield self._episode(environment, number, evaluation)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request
 from pydantic import Field
 
+from metrana.explain.stats.verdicts import Verdict
 from metrana.query import RLStepRange
 from metrana.server import requests
 from metrana.server.requests import Message
@@ -12,11 +13,12 @@ from metrana.server.responses import Double, Int64, Warned, rpc
 
 router = APIRouter()
 
-_Verdict = Literal["explained", "everywhere", "nothing", "too_little_data"]
-
 
 class ListChanges(requests.InRun):
-    series: str = Field(default="episode_reward", description="An EPISODE series, or a summary of a series of steps.")
+    series: str = Field(
+        default="episode_reward",
+        description="An EPISODE series, a summary of a series of steps, or a run-level series.",
+    )
     filter: str | None = Field(default=None, description="A condition in the expression language.")
 
 
@@ -30,7 +32,8 @@ class Change(Message):
     kind: Literal["dip", "drop", "spike", "jump"]
     from_rl_step: Int64
     to_rl_step: Int64
-    verdict: _Verdict
+    verdict: Verdict
+    before: Double
     expected: Double
     after: Double
     condition: str
@@ -63,7 +66,7 @@ class Finding(Message):
     environment_id: str
     episode: Int64
     expected: Double | None
-    fraction_before: Double
+    fraction_before: Double | None
     fraction_after: Double
 
 
@@ -73,6 +76,8 @@ class Symptom(Message):
     expected: Double | None
     after: Double | None
     text: str
+    before: Double | None
+    rl_step: Int64
 
 
 class Term(Message):
@@ -94,7 +99,7 @@ class CurvePoint(Message):
 class Explanation(Message):
     run: str
     series: str
-    verdict: _Verdict
+    verdict: Verdict
     sentences: list[str]
     at: Steps | None
     baseline: Steps | None

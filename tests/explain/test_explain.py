@@ -211,7 +211,8 @@ def test_a_short_run_is_too_little_data(explain, store):
     [
         ({"run": "walke"}, QueryNotFoundError, "Did you mean 'walker'"),
         ({"series": "episode_rewards"}, QueryValueError, "Did you mean 'episode_reward'"),
-        ({"series": "loss(scale=ML_STEP)"}, QueryValueError, "run-level"),
+        ({"series": "los(scale=ML_STEP)"}, QueryValueError, "Did you mean 'loss'"),
+        ({"series": "loss", "filter": "attr(mass) > 0"}, QueryValueError, "run-level series, and filter applies only"),
         ({"series": "reward(scale=ENV_STEP)"}, QueryValueError, ":sum"),
         ({"at": (1, 2)}, QueryTypeError, "at must be an RLStepRange"),
         ({"baseline": EpisodeRange(1, 2)}, QueryTypeError, "baseline must be an RLStepRange"),

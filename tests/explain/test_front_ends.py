@@ -54,10 +54,12 @@ def test_a_watcher_tells_each_thing_once(store):
             runs.returns(run, shift, steps=range(step, step + 4))
             run.log("loss", np.nan if step >= 28 else 1.0, step=step)
             run.flush()
-            told |= {news.text: step for news in watcher.look(is_live=True) if news.is_bad}
-    assert list(told.values()) in ([20, 28, 36], [20, 28, 40])
-    first, second, third = told
-    assert "env-0, env-1 and env-2" in first and second == "loss was first NaN at step 28." and "env-40" in third
+            told |= {news.text: (step, news.is_fatal) for news in watcher.look(is_live=True)}
+    assert list(told.values())[:3] == [(20, False), (28, True), (28, True)]
+    assert list(told.values())[3:] in ([(36, False)], [(40, False)])
+    fall, nan, lasted, dip = told
+    assert "env-0, env-1 and env-2" in fall and nan == "loss was first NaN at step 28." and "env-40" in dip
+    assert lasted == "The fall in episodes of env-0, env-1 and env-2 has lasted through RL steps 20-30."
 
 
 @pytest.mark.parametrize(("fall", "flags", "status"), [(5, ["--fail"], 3), (5, [], 0), (0, ["--fail"], 0)])
@@ -76,6 +78,22 @@ def test_watch_follows_a_run_to_its_end_or_its_fall(tmp_path, fall, flags, statu
     trainer.join()
     assert result.exit_code == status, result.output
     assert result.stdout.count("The mean episode_reward fell") == bool(fall)
+
+
+@pytest.mark.parametrize(("status", "code"), [("finished", 0), ("interrupted", 0), ("failed", 3)])
+def test_watch_fails_for_a_run_that_died_and_not_for_a_dip_that_passed(tmp_path, status, code):
+    store = str(tmp_path / "metrana.db")
+    run = metrana.init("over", store=store)
+    runs.returns(run, lambda step: -5 * (step in runs.DIP))
+    run.close(status)
+    result = invoke(store, "watch", "over", "--fail")
+    assert result.exit_code == code and "The mean came back" in result.stdout and status in result.stderr
+
+
+def test_watch_fails_for_a_run_that_died_before_its_first_episode(tmp_path):
+    store = str(tmp_path / "metrana.db")
+    metrana.init("over", store=store).close("failed")
+    assert invoke(store, "watch", "over", "--fail").exit_code == 3
 
 
 def test_watch_refuses_an_unknown_run_or_series(walker_store):

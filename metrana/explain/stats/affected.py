@@ -19,7 +19,7 @@ _NEARLY_AS_GOOD = 0.97  # of the best threshold's score; a lower one gives round
 
 
 class Affected(NamedTuple):
-    """Any threshold above `low` and up to `high` separates the window's episodes from earlier ones about equally well."""
+    """Any threshold above `low` and up to `high` tells the window's episodes from earlier ones about as well."""
 
     low: float
     high: float

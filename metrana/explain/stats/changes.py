@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from metrana.explain.stats.forecasts import deviation
+from metrana.explain.stats.forecasts import FEWEST_BUCKETS, Statistic, deviation
 from metrana.explain.stats.gradual import deepest_decline, is_only_curvature
 from metrana.explain.stats.periods import SMALLEST_BUCKET
 from metrana.explain.stats.population import Ints, Population, time_buckets
@@ -23,6 +23,9 @@ from metrana.explain.stats.verdicts import (
 SEARCH_ALPHA = 0.01  # well below the 5% of false alarms that are promised, since no run quite follows the model
 # Times `alpha`, for the first test of a shortlisted window. More costs time; less loses windows that are a bit off.
 _FIRST_TEST = 20
+# A bucket beside a change is a part of it if it shows a fifth of the change, with this score. Lower figures would let
+# noise widen a change; with higher ones, its first and last RL steps count as usual, or as changes of their own.
+_FRINGE, _FRINGE_SCORE = 0.2, 4.0
 MOST_CHANGES = 20
 FEWEST_EPISODES = 100  # of a run that is searched
 
@@ -171,7 +174,9 @@ def _each_event_once(population: Population, changes: list[Change], settings: _S
             earlier = events.pop()
             stronger = max(earlier, change, key=lambda one: one.prominence)
             usable = rows_outside(population, [one for one in events if one.last < earlier.first])
-            events.append(_extended(population, usable, stronger, earlier.first, max(earlier.last, change.last), settings))
+            events.append(
+                _extended(population, usable, stronger, earlier.first, max(earlier.last, change.last), settings)
+            )
         elif not any(_is_end_of(population, earlier, change) for earlier in events):
             events.append(change)
     return events
@@ -224,8 +229,10 @@ def _slow_decline(population: Population, known: list[Change], settings: _Settin
 
 
 def _excursions(population: Population, changes: list[Change]) -> list[Change]:
-    """The changes that passed, and are no part of what is usual."""
-    return [one for one in changes if one.kind == "dip" or (one.kind == "spike" and _is_brief(population, one))]
+    """The changes that passed, and are no part of what is usual. Each is widened by a tenth, for its fading edges."""
+    passed = [one for one in changes if one.kind == "dip" or (one.kind == "spike" and _is_brief(population, one))]
+    margins = [(one.last - one.first + 6) // 10 for one in passed]
+    return [one._replace(first=one.first - by, last=one.last + by) for one, by in zip(passed, margins, strict=True)]
 
 
 def _is_brief(population: Population, rise: Change) -> bool:
@@ -259,8 +266,24 @@ def _extent(population: Population, usable: Ints, found: Assessment) -> tuple[in
         tail = statistic.part(end)
         if len(tail.x) and evidence[end] - evidence[-1] < 2 * tail.unit_variance / moved.error**2 + 1e-9:
             end = len(statistic.x)
-    edges = np.searchsorted(bucket, [start, end])
+    edges = np.searchsorted(bucket, _with_fringes(statistic, start, end))
     return int(population.step[rows[edges[0]]]), int(population.step[rows[edges[1] - 1]])
+
+
+def _with_fringes(statistic: Statistic, start: int, end: int) -> tuple[int, int]:
+    """Adds the buckets on either side in which the change clearly had begun, or was not yet over."""
+    if start <= FEWEST_BUCKETS:
+        return start, end
+    moved, usual = deviation(statistic.part(0, end), start), statistic.part(0, start)
+    weight = np.maximum(statistic.weight, 1e-9)
+    expected = moved.forecast.at(np.minimum(statistic.x, statistic.x[end - 1]))
+    excess = (statistic.total / weight - expected) * np.sign(moved.error)
+    noise = np.sqrt(usual.unit_variance / weight)
+    is_fringe = excess > np.maximum(_FRINGE * abs(moved.error), _FRINGE_SCORE * noise)
+    # At most half the change's length, and never the last bucket, which would make a dip a drop.
+    reach = (end - start + 1) // 2
+    earlier, later = is_fringe[max(start - reach, FEWEST_BUCKETS) : start][::-1], is_fringe[:-1][end : end + reach]
+    return start - int(np.cumprod(earlier).sum()), end + int(np.cumprod(later).sum())
 
 
 def assess_range(
@@ -285,7 +308,9 @@ def assess_range(
         again = assess(periods_of(population, usable, first, last), most=most_findings)
         if again.has_changed and again.direction < 0:
             return again, None
-    within = [one for one in searched.changes if one.first <= last and first <= (one.last if one.is_gradual else one.first)]
+    within = [
+        one for one in searched.changes if one.first <= last and first <= (one.last if one.is_gradual else one.first)
+    ]
     if marked := max(within, key=lambda one: one.prominence, default=None):
         return marked.assessment, marked
     return found, None

@@ -157,7 +157,7 @@ def _forecast(
     leverage = 1 / history_weight + shrinkage * distance**2 / x_squares
     sampling = max(window_variance / window_weight, unit_variance) / window_weight + unit_variance * leverage
 
-    # The variance of the blocks beyond sampling error. The more it is autocorrelated, the less a window averages it out.
+    # The variance of the blocks beyond sampling error. The more autocorrelated, the less a window averages it out.
     excess = max(residual_variance - unit_variance * (1 + 0.5 * np.sqrt(2 / freedom)), 0.0) * count / history_weight
     autocorrelation = residuals[1:] @ residuals[:-1] / max(residuals @ residuals, _TINY)
     # Residuals about a fitted line understate their autocorrelation, so it is corrected for that bias and doubled.
@@ -173,7 +173,7 @@ def _forecast(
 
 
 def _score_against_levelling_off(history: Statistic, window: Statistic, error: float) -> float:
-    """A limit for the score. A curve that flattens leaves its trend too, but keeps its level and has no discontinuity."""
+    """A limit for the score. A curve that flattens leaves its trend too, but keeps its level and has no step."""
     backwards = np.cumsum(history.weight[::-1])
     length = int(np.searchsorted(backwards, window.weight.sum())) + 1
     recent = history.part(max(len(backwards) - length, 0))

@@ -51,13 +51,23 @@ def deepest_decline(population: Population, rows: Ints) -> Decline | None:
 
 def _noise_about_a_smooth_curve(means: Floats) -> float:
     """A standard deviation, from the median second difference, so that the corners of the decline do not count."""
-    return float(np.median(np.abs(np.diff(means, 2))) / MAD_OF_NORMAL / np.sqrt(6))
+    return float(np.median(np.abs(np.diff(means, 2))) / MAD_OF_NORMAL / np.sqrt(6)) if len(means) > 2 else 0.0
 
 
 def _run_around(place: int, is_inside: Mask) -> Ints:
     """The consecutive places that are inside and include this one."""
     run = np.cumsum(~is_inside)
     return np.flatnonzero(is_inside & (run == run[place]))
+
+
+def start_or_peak_and_end(steps: Ints, values: Floats, fewest: int) -> list[tuple[int, int]]:
+    """Two ranges of steps that sum up a curve: its start, or its peak if it has lost much since, and its end."""
+    block = time_buckets(steps, max(len(steps) // (BLOCKS // 2), fewest))
+    means = np.bincount(block, values) / np.bincount(block)
+    # A peak is the luckiest of the blocks, so a small loss from it says nothing.
+    has_lost_much = means.max() - means[-1] > max(np.ptp(means) / 3, 4 * _noise_about_a_smooth_curve(means))
+    ends = (steps[block == one][[0, -1]].tolist() for one in (means.argmax() if has_lost_much else 0, block[-1]))
+    return [(first, last) for first, last in ends]
 
 
 def is_only_curvature(found: Assessment) -> bool:
@@ -77,5 +87,6 @@ def is_only_curvature(found: Assessment) -> bool:
             return False
     at_start = (periods.test(one.part(0, periods.start + max(periods.start // 8, 1))) for one in statistics)
     return any(
-        one.error * np.sign(whole) < _PRESENT_AT_START * abs(whole) - math.sqrt(one.forecast.variance) for one in at_start
+        one.error * np.sign(whole) < _PRESENT_AT_START * abs(whole) - math.sqrt(one.forecast.variance)
+        for one in at_start
     )

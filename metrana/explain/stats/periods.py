@@ -50,7 +50,7 @@ class Periods:
 
     @cached_property
     def recent(self) -> Ints:
-        """The last whole RL steps of the history, about as many as the window has: what "before" means in a sentence."""
+        """The last whole RL steps of the history, about as many as the window has: a sentence's "before"."""
         # An earlier change may have been cut out of the history, and a named range cannot have a hole.
         history = self.history[np.flatnonzero(np.diff(self.history) > 1).max(initial=-1) + 1 :]
         if not self.trend:
@@ -134,7 +134,7 @@ class Periods:
 
     @cached_property
     def winsorised(self) -> Floats:
-        """`adjusted`, clipped around each bucket's mean. A few outliers would otherwise hide a shift of many episodes."""
+        """`adjusted`, clipped around each bucket's mean. A few outliers would otherwise hide a shift of many."""
         residuals = centred(self.adjusted, self.bucket)
         # The outliers moved the mean of their bucket too, so it is taken again after clipping them.
         middle = self.adjusted - residuals + winsorise(residuals)
@@ -175,7 +175,7 @@ class Periods:
 def statistic_of(
     population: Population, rows: Ints, bucket: Ints, kind: Kind | None, clauses: Slice, start: int
 ) -> Statistic:
-    """What shows a change of this kind: a slice's gap for `rate`, its share for `mix`, and for None the overall mean."""
+    """What shows a change of this kind: a slice's gap for `rate`, its share for `mix`, and for None the mean."""
     x = np.bincount(bucket, population.step[rows]) / np.bincount(bucket)
     if kind == "rate":
         return Statistic.of_gap(x, bucket, population.value[rows], population.holds(clauses, rows), start)

@@ -85,7 +85,9 @@ class ClauseIndex(NamedTuple):
         buckets = int(bucket[-1]) + 1
         table = np.empty((buckets, self.first_bins[-1]))
         for of_column, first, end in zip(bins, self.first_bins, self.first_bins[1:], strict=False):
-            cells = np.bincount(bucket * (end - first) + (of_column - first), weights, minlength=buckets * (end - first))
+            cells = np.bincount(
+                bucket * (end - first) + (of_column - first), weights, minlength=buckets * (end - first)
+            )
             table[:, first:end] = cells.reshape(buckets, -1)
         return self.totals(table)
 

@@ -139,7 +139,7 @@ def _running_sums(table: Floats) -> Floats:
 
 
 def _step_scores(scan: _Scan, running: list[Floats], starts: Ints, width: int) -> Floats:
-    """For each window and slice, the score of its difference from the buckets before it, less what the trend predicts."""
+    """For each window and slice, the score of its difference from the buckets before it, less the trend."""
     # A gap's variance was summed around 0, so it includes the square of the gap itself. Most of that is taken out.
     included = 0.8 * (scan == "gap")
 

@@ -51,7 +51,9 @@ class Members(NamedTuple):
 
         A policy that learns is always gaining some prompts and losing others.
         """
-        share = max(np.mean(np.abs(moves) >= _ALMOST_AS_FAR * abs(error)) if len(moves) else 0 for moves in self.past_moves)
+        share = max(
+            np.mean(np.abs(moves) >= _ALMOST_AS_FAR * abs(error)) if len(moves) else 0 for moves in self.past_moves
+        )
         return bool(scipy.special.bdtrc(size - 1, len(self.codes), share) > _ROUTINE)
 
     def calibrated(self, z: Floats, sign: float, count: float = 1.0) -> Floats:
@@ -68,13 +70,13 @@ class Members(NamedTuple):
         scores = np.minimum(if_normal, chernoff_scores(sign * self.past_scores, z, count + 0 * z))
         if kurtosis <= 0:
             return scores
-        # With heavy tails, worse will come than a short history has seen, so a Student's t of this kurtosis applies too.
+        # With heavy tails, worse will come than a short history has seen, so a t of this kurtosis applies too.
         freedom = 4 + 6 / kurtosis
         return np.minimum(scores, np.sqrt(count) * normal_scores(np.abs(z) * np.sqrt(freedom / (freedom - 2)), freedom))
 
 
 def members_of(codes: Ints, values: Floats, split: int, least_variance: float) -> Members:
-    """`codes` gives each episode's member. `values` are centred within buckets; from `split` on they are the window's."""
+    """`codes` gives each episode's member. `values` are centred in buckets, and the window's from `split` on."""
     in_window = np.bincount(codes[split:] + 2, minlength=codes.max() + 3) > 0
     in_history = np.bincount(codes + 2) > 1
     kept = np.flatnonzero(in_window | (in_history & (np.cumsum(in_history) <= _ENOUGH_MEMBERS))) - 2
@@ -192,7 +194,7 @@ def changed_sets(members: Members, residuals: Floats, split: int) -> Iterator[Ch
         within = chernoff_scores(sign * residuals[split:], moved[:size], count[:size]).sum() / math.sqrt(size)
         if members.episodes.mean() >= 2 and log_p(within) + log_comparisons > math.log(0.01):
             continue
-        # The leaders are the most extreme of the faulty members. A mixture of two normals, fitted by EM, finds the rest.
+        # The leaders are the most extreme of the faulty members. EM on a mixture of two normals finds the rest.
         posterior = (np.arange(len(order)) < size).astype(float)
         for _ in range(8):
             apart = (posterior * moved) @ count / (posterior @ count) * raw / moved
@@ -205,7 +207,7 @@ def changed_sets(members: Members, residuals: Floats, split: int) -> Iterator[Ch
 
 
 def _shift_without_worst(members: Members, sign: int) -> Floats:
-    """How far each member moved in the direction of `sign`, leaving out its most extreme episode. 0 if it has only one."""
+    """How far each member moved in the direction of `sign`, without its most extreme episode. 0 if it has only one."""
     errors, worst = sign * members.episode_errors, np.full(len(members.codes), -np.inf)
     np.maximum.at(worst, members.place, errors)
     return (np.bincount(members.place, errors) - worst) / np.maximum(members.episodes - 1, 1)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+import scipy
 
 from metrana.explain.stats import candidates
 from metrana.explain.stats.affected import SIZEABLE, Affected, affected_by
@@ -35,6 +36,9 @@ _MOST_OF_WINDOW = 0.8
 _SMALL_CHANGE, _LEAST_CREDIT = 0.45, 0.65
 # A fall of 0.7 standard deviations in 40 episodes is more than any wandering, so it gets a milder correction.
 _LARGE_FALL, _EPISODES_OF_LARGE_FALL = 0.7, 40
+# In standard deviations of the history: how far below its forecast an episode has failed, and how far failures must
+# pull the mean down to be a change. Lower figures report more of the brief stumbles of healthy runs.
+_FAILURE, _FALL_BY_FAILURES = 4.0, 1.0
 _FEW_ENVIRONMENTS = 30  # a slice of more has enough of them for the clustered variance to hold
 _SUPPORT = 3.0  # the score that a supporting test needs. It is not searched for, so it gets no correction.
 # The start of a history is dropped if its spread was this many times the later one. A lower ratio would often halve
@@ -151,7 +155,7 @@ def assess(periods: Periods | None, *, most: int = 3, log_windows: float = 0.0, 
         rest = rest.without(found.clauses)
     if findings and not _is_shared_by_the_rest(periods, findings[0], rest):
         return Assessment("explained", periods, overall, tuple(findings[:most]), findings[0].log_p)
-    of_mean = _log_p_of_mean(periods, overall, needed)
+    of_mean = min(_log_p_of_mean(periods, overall, needed), _log_p_of_failures(periods, overall, needed))
     if findings and overall.z:
         of_mean = min(of_mean, findings[0].log_p)
     if of_mean < math.log(alpha):
@@ -200,6 +204,24 @@ def _log_p_of_mean(periods: Periods, overall: Deviation, needed: _Significance) 
     return needed.log_p(z, overall.error / periods.spread) + _LOG_RISE * (overall.z > 0)
 
 
+def _log_p_of_failures(periods: Periods, overall: Deviation, needed: _Significance) -> float:
+    """A binomial test of the episodes far below the forecast. They inflate the variance in the test of the mean."""
+    split, size = periods.split, len(periods.window)
+    spread = centred(periods.values, periods.bucket)[:split].std()
+    if overall.z > -2 or overall.error > -_FALL_BY_FAILURES * spread:
+        return 0.0
+    errors = periods.values - overall.forecast.at(periods.x)[periods.bucket]
+    has_failed = errors < -_FAILURE * spread
+    failures = int(has_failed[split:].sum())
+    # As many far above the forecast would only be more noise.
+    if failures < max(FEWEST_IN_SLICE, 5 * np.sum(errors[split:] > _FAILURE * spread)):
+        return 0.0
+    # Failures come in bursts, so the usual rate is that of the history's worst stretch of this size, with one more.
+    running, length = np.append(0, np.cumsum(has_failed[:split])), min(size, split)
+    usual = min(((running[length:] - running[:-length]).max() + 1) / length, 1.0)
+    return math.log(max(scipy.special.bdtrc(failures - 1, size, usual), 1e-300)) + needed.log_windows + _LOG_KINDS
+
+
 def _is_shared_by_the_rest(periods: Periods, first: Finding, rest: Periods | None) -> bool:
     """Whether the episodes outside all findings changed too, so that the findings are no cause."""
     if rest is None:
@@ -223,7 +245,9 @@ def _has_clearly_held(periods: Periods, first: Finding, rest: Periods, others: D
     sign = np.sign(first.shift)
     at_most = others.error * sign + 2 * math.sqrt(others.forecast.variance)
     had_room = (first.expected + first.shift - others.expected) * sign > abs(first.shift) / 2
-    return bool(len(rest.window) >= SIZEABLE * len(periods.window) and at_most < _SHARED * abs(first.shift) and had_room)
+    return bool(
+        len(rest.window) >= SIZEABLE * len(periods.window) and at_most < _SHARED * abs(first.shift) and had_room
+    )
 
 
 def _best_finding(periods: Periods, needed: _Significance) -> Finding | None:
@@ -381,7 +405,7 @@ def measure(periods: Periods, clauses: Slice, log_p: float, tested_as: Kind) -> 
     kind = tested_as
     if kind == "mix" and abs(rate) > abs(mix) and abs(periods.test_mean(periods.adjusted, inside).z) > _SUPPORT:
         kind = "rate"
-    # More episodes of a slice that has just failed are part of the failure. A mix takes no credit for noise in the rate.
+    # More episodes of a failing slice are part of the failure. A mix takes no credit for noise in the rate.
     contribution = rate + mix if kind == "rate" else mix
     shift = rate / share if kind == "rate" and share else math.copysign(gap, mix)
     return Finding(clauses, kind, log_p, tested_as, expected, expected_share, contribution, shift)

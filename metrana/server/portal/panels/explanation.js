@@ -13,6 +13,7 @@ import { relabelled } from "./label-picker.js";
 const LABEL_TEST = /([\w./-]+|"(?:[^"\\]|\\.)*")\s*(?<![!~])==?\s*("(?:[^"\\]|\\.)*")/g;
 const VERDICTS = {
   explained: "a cause stands out",
+  unexplained: "some episodes changed, for no logged reason",
   everywhere: "it changed everywhere",
   nothing: "within the noise",
   too_little_data: "too little data",
@@ -65,9 +66,7 @@ function findingRow(finding, open) {
   const moved =
     kind === "mix"
       ? `${percent(finding.fraction_before)} → ${percent(finding.fraction_after)} of the episodes`
-      : before == null
-        ? `new, at ${number(after, 4)}`
-        : `${number(before, 4)} → ${number(after, 4)}`;
+      : after != null && `${before == null ? "mean" : `${number(before, 4)} →`} ${number(after, 4)}`;
   const facts = [moved, share != null && `${percent(share)} of the change`, count(episodes, "episode"), term];
   return h(
     "button.finding",

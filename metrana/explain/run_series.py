@@ -1,0 +1,123 @@
+"""Run-level series, such as losses, as curves over RL steps, and the facts about their changes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import sqlalchemy as sa
+
+from metrana.explain.facts import Measured, Movement, Span
+from metrana.explain.stats.level_shifts import LevelShift, level_shifts
+from metrana.explain.stats.population import Floats, Ints
+from metrana.model.errors import QueryValueError
+from metrana.model.series import Scale
+from metrana.read import arguments
+from metrana.read.catalog import RUN_SCALES, Catalog, StoredSeries
+from metrana.read.frames import dtypes
+from metrana.read.scope import Scope, StoredRun
+from metrana.read.sql import info
+from metrana.store.databases.expressions import among_ids
+from metrana.store.tables import run_points
+
+# Larger values are left out with NaN and the infinities, since their sums and squares could overflow.
+_LARGEST = 1e100
+# A change's furthest point is named too if it went this many times as far as the change's mean.
+_MUCH_FURTHER = 1.5
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The mean of a series' finite points at each step that has any."""
+
+    name: str
+    axis: Literal["RL step", "step"]  # the latter if it cannot be dated in RL steps, and so goes by its own
+    steps: Ints
+    means: Floats
+    counts: Ints
+
+    def shifts(self) -> list[LevelShift]:
+        return level_shifts(self.means)
+
+    def span(self, start: int, end: int) -> Span:
+        """The steps of the places `start:end`."""
+        return int(self.steps[start]), int(self.steps[end - 1])
+
+    def mean(self, steps: Span) -> Measured:
+        inside = (self.steps >= steps[0]) & (self.steps <= steps[1])
+        means, value = self.means[inside], np.nan
+        if inside.any():
+            value = np.clip(np.average(means, weights=self.counts[inside]), means.min(), means.max())
+        return Measured("mean", self.name, None, steps, float(value), self.axis)
+
+    def movement(self, shift: LevelShift) -> Movement:
+        return Movement(self.mean(self.span(shift.before, shift.start)), self.mean(self.span(shift.start, shift.end)))
+
+    def extreme(self, shift: LevelShift) -> Measured | None:
+        """The furthest point of a change, if its mean understates that."""
+        place = shift.start + int((shift.direction * self.means[shift.start : shift.end]).argmax())
+        moved = self.movement(shift)
+        is_further = abs(self.means[place] - moved.before.value) > _MUCH_FURTHER * abs(moved.change)
+        return self.mean(self.span(place, place + 1)) if is_further else None
+
+
+def all_of(scope: Scope, run: StoredRun) -> list[StoredSeries]:
+    return Catalog(scope, [run.id], RUN_SCALES).everything()
+
+
+def meant_by(scope: Scope, run: StoredRun, series: object) -> StoredSeries | None:
+    """The run-level series that an argument means, if it means one. A name alone means an episode's result first."""
+    selector = arguments.selector(series, "series")
+    if selector.scale is None:
+        scales = {one.identity.scale for one in _namesakes(scope, run, selector.metric)}
+        if scales != {Scale.ML_STEP}:
+            return None
+    elif selector.scale is not Scale.ML_STEP:
+        return None
+    found = Catalog(scope, [run.id], RUN_SCALES).match(selector.with_scale(Scale.ML_STEP)._query())
+    if not found:
+        raise QueryValueError(str(list(scope.warnings.values())[-1]))
+    if len(found) > 1:
+        names = ", ".join(one.identity.key for one in found[:3])
+        raise QueryValueError(f"{selector.render()} matches several run-level series, such as {names}: give its labels")
+    return found[0]
+
+
+def _namesakes(scope: Scope, run: StoredRun, metric: str) -> list[StoredSeries]:
+    everything = Catalog(scope, [run.id], (Scale.EPISODE, *RUN_SCALES)).everything()
+    return [one for one in everything if one.identity.metric == metric]
+
+
+def read(scope: Scope, run: StoredRun, series: Sequence[StoredSeries]) -> Iterator[Curve]:
+    """A curve for each of these series that has points."""
+    if not series:
+        return
+    c, latest = run_points.c, info.read(scope, run).latest_rl_step
+    ends = (function(column) for column in (c.step, c.rl_step) for function in (sa.func.min, sa.func.max))
+    wanted = sa.select(c.series_id, *ends).where(among_ids(c.series_id, [one.id for one in series]))
+    extents = {row[0]: row[1:] for row in scope.rows(wanted.group_by(c.series_id))}
+    for one in series:
+        if one.id not in extents:
+            continue
+        dated_by = _dated_by(extents[one.id][:2], extents[one.id][2:], latest)
+        x = c.rl_step if dated_by == "rl_step" else c.step
+        finite = c.series_id == one.id, c.value.between(-_LARGEST, _LARGEST)
+        by_step = sa.select(x, sa.func.avg(c.value), sa.func.count()).where(*finite).group_by(x).order_by(x)
+        steps, means, counts = dtypes.transposed(scope.rows(by_step), 3)
+        arrays = np.array(steps, dtype=np.int64), np.array(means, dtype=float), np.array(counts, dtype=np.int64)
+        yield Curve(one.identity.key, "RL step" if dated_by else "step", *arrays)
+
+
+def _dated_by(steps: Span, rl_steps: Span, latest: int | None) -> Literal["step", "rl_step"] | None:
+    """Which column of a series' points counts RL steps, given the range of each and the run's latest RL step.
+
+    `rl_step` is the highest RL step that the writer had seen when the point was logged, or else the point's own step.
+    It may lag, so the series' own steps are better where they are RL steps and not, say, steps of the environments.
+    """
+    if latest is None:
+        return None
+    slack = latest / 10 + 2
+    is_stamped = rl_steps[0] < rl_steps[1] <= latest + slack
+    if steps[1] <= latest + slack and not (is_stamped and abs(steps[1] - rl_steps[1]) > slack):
+        return "step"
+    return "rl_step" if is_stamped else None
