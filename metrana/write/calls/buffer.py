@@ -10,6 +10,7 @@ from metrana.store.names import Names
 from metrana.store.records.batch import Batch
 from metrana.store.records.kind import ENTRY_WEIGHT, Entry
 
+# A weight is about one point. Larger batches are stored more quickly for each point, and take more memory.
 WAKE_WEIGHT = 250_000  # at which the flusher starts early
 MAX_WEIGHT = 1_000_000  # at which a call waits for it
 
@@ -34,7 +35,7 @@ class Buffer:
     def __init__(self) -> None:
         self.names = Names()
         self._entries: list[Entry] = []
-        self._added = self._taken = self._rl_step_at = 0
+        self._added = self._taken = self._batched = self._rl_step_at = 0
         self._began_at = 0
 
     @property
@@ -42,9 +43,17 @@ class Buffer:
         return self._added - self._taken
 
     @property
-    def is_ripe(self) -> bool:
+    def is_mostly_whole(self) -> bool:
         """Whether most of it is whole RL steps, so that an early batch would cut no segment."""
         return self._added - self._rl_step_at <= self.weight // 2
+
+    def mark(self) -> int:
+        """Stands for the entries so far."""
+        return self._added
+
+    def has_batched(self, mark: int) -> bool:
+        """Whether those entries have all become batches, which no longer depend on `names`."""
+        return self._batched >= mark
 
     def add(self, entries: Sequence[Entry], *, begins_rl_step: bool = False) -> None:
         """One call's entries go in together, so that no batch holds half a call."""
@@ -63,7 +72,7 @@ class Buffer:
         An `early` batch leaves out the RL step under way, if that is the lesser part, so as not to cut its segments.
         """
         began_at, entries = self._began_at, self._entries[:]
-        if early and self.is_ripe and (last := _last_rl_step(entries)):
+        if early and self.is_mostly_whole and (last := _last_rl_step(entries)):
             self._began_at = entries[last][2]
             del entries[last:]
         del self._entries[: len(entries)]
@@ -73,7 +82,9 @@ class Buffer:
         self._taken += sum(entry[1] for entry in entries)
         del entries
         kinds.pop(_NEW_RL_STEP, None)
-        return Batch(*(kind.gather(own, self.names) for kind, own in kinds.items())), began_at
+        batch = Batch(*(kind.gather(alike, self.names) for kind, alike in kinds.items()))
+        self._batched = self._taken
+        return batch, began_at
 
 
 def _last_rl_step(entries: list[Entry]) -> int:

@@ -1,17 +1,19 @@
-"""The environments that a writer has met: a number for each id, and how far each has got.
+"""The environments that a writer is logging: a number for each id, and how far each has got."""
 
-A language model's every prompt is an environment, so there may be millions. All that is kept about one, apart from its
-id, is therefore a column in a few arrays.
-"""
-
-from collections.abc import Sequence
-from itertools import count, filterfalse
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import filterfalse
 
 import numpy as np
 
 from metrana.model.arrays import Ints
 from metrana.model.totals import Slots
+from metrana.store.names import pick
+from metrana.write.calls.buffer import Buffer
 from metrana.write.calls.validation import check_environments
+
+# With this many, the idle ones are moved out of memory. Fewer would save a few megabytes, and move more back and forth.
+_LEAST_CROWD = 16_384
 
 
 def with_room(array: np.ndarray, size: int, fill: int) -> np.ndarray:
@@ -51,6 +53,13 @@ class Progress:
         if size > len(self.rl_step):
             self._use(with_room(self._table, size, -1))
 
+    def save(self, numbers: Ints) -> Ints:
+        """All rows but `rollout_slot`."""
+        return self._table[:-1, numbers]
+
+    def restore(self, numbers: Ints, saved: Ints | int) -> None:
+        self._table[:-1, numbers] = saved
+
     def _use(self, table: Ints) -> None:
         self._table = table
         self.rl_step, self.step_episode, self.result_episode = table[:3]
@@ -60,17 +69,34 @@ class Progress:
 
 
 class Environments:
-    """`names` is the list by which the buffer's entries name their environments."""
+    """Numbers index `names`, by which the buffer's entries name their environments. An idle one's is used again.
 
-    def __init__(self, names: list[str]) -> None:
-        self.names = names
+    Attributes:
+        kinds: The values of `evaluation` that have been met.
+
+    Args:
+        revive: Is given ids that have no number, and adds those that were idle.
+    """
+
+    def __init__(self, buffer: Buffer, revive: Callable[[Sequence[str]], None]) -> None:
+        self.names = buffer.names.environments
         self.numbers: dict[str, int] = {}
-        self.has_evaluation = False
+        self.kinds: tuple[bool, ...] = (False,)
+        self._buffer, self._revive = buffer, revive
         self._progress = Progress(), Progress()
         self._latest: tuple[Sequence[str], Ints] = (), np.zeros(0, dtype=np.int64)
+        self._crowd = _LEAST_CROWD
+        self._free: list[int] = []  # the next to be used is last
+        # Forgotten environments whose numbers may still be in the buffer's entries, up to a mark.
+        self._freeing: deque[tuple[int, dict[str, int]]] = deque()
+
+    @property
+    def is_crowded(self) -> bool:
+        return len(self.numbers) >= self._crowd
 
     def progress(self, evaluation: bool) -> Progress:
-        self.has_evaluation |= evaluation
+        if evaluation:
+            self.kinds = False, True
         progress = self._progress[evaluation]
         progress.make_room(len(self.names))
         return progress
@@ -79,19 +105,57 @@ class Environments:
         return self.checked(env_ids)[1]
 
     def checked(self, env_ids: Sequence[str]) -> tuple[Sequence[str], Ints]:
-        """The ids as text, and their numbers. Those that are new are checked, and get the next numbers."""
+        """The ids as text, and their numbers. Those that are new are checked, and get numbers."""
         if env_ids is self._latest[0]:
             return self._latest
         try:
             numbers = np.fromiter(map(self.numbers.__getitem__, env_ids), np.int64, len(env_ids))
         except (KeyError, TypeError):
             names = check_environments(env_ids)
-            new = list(filterfalse(self.numbers.__contains__, names))
-            start = len(self.names)
-            self.names += new
-            self.numbers.update(zip(new, count(start)))
+            self._revive(list(filterfalse(self.numbers.__contains__, names)))
+            self.add(list(filterfalse(self.numbers.__contains__, names)))
             numbers = np.fromiter(map(self.numbers.__getitem__, names), np.int64, len(names))
             env_ids = env_ids if set(map(type, env_ids)) == {str} else names
         if type(env_ids) is tuple:  # which cannot change, and comes again for each series of a block
             self._latest = env_ids, numbers
         return env_ids, numbers
+
+    def look_up(self, env_ids: Sequence[str]) -> Ints:
+        """The numbers of checked ids, with -1 for those that the writer has never met."""
+        if unknown := list(filterfalse(self.numbers.__contains__, env_ids)):
+            self._revive(unknown)
+        return np.array([self.numbers.get(name, -1) for name in env_ids], dtype=np.int64)
+
+    def add(self, new: list[str]) -> None:
+        while self._freeing and self._buffer.has_batched(self._freeing[0][0]):
+            self._free += reversed(self._freeing.popleft()[1].values())
+        for _, forgotten in self._freeing:  # a batch must not have one environment under two numbers
+            self.numbers.update((name, forgotten.pop(name)) for name in new if name in forgotten)
+            new = list(filterfalse(self.numbers.__contains__, new))
+        reused = min(len(new), len(self._free))
+        for name in new[:reused]:
+            number = self.numbers[name] = self._free.pop()
+            self.names[number] = name
+        start = len(self.names)
+        self.names += new[reused:]
+        self.numbers.update(zip(new[reused:], range(start, len(self.names)), strict=True))
+
+    def take_idle(self, rl_step: int) -> Ints:
+        """The numbers of those that have had nothing at this RL step or the one before, and have no tracker slot.
+
+        It is then not crowded again until it has twice as many as it keeps, so that the search stays cheap.
+        """
+        numbers = np.sort(np.fromiter(self.numbers.values(), np.int64, len(self.numbers)))
+        for progress in map(self.progress, self.kinds):
+            latest = np.maximum(progress.rl_step[numbers], progress.tracked_rl_step[numbers])
+            numbers = numbers[(latest < rl_step - 1) & (progress.rollout_slot[numbers] < 0)]
+        self._crowd = 2 * len(self.numbers)
+        return numbers
+
+    def forget(self, numbers: Ints) -> None:
+        forgotten = {name: self.numbers.pop(name) for name in pick(self.names, numbers)}
+        for progress in map(self.progress, self.kinds):
+            progress.restore(numbers, -1)
+        self._crowd = max(_LEAST_CROWD, 2 * len(self.numbers))
+        self._latest = (), numbers[:0]
+        self._freeing.append((self._buffer.mark(), forgotten))

@@ -10,14 +10,14 @@ from metrana.model.arrays import Floats, Ints, group_starts
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import Scale, SeriesIdentity
-from metrana.store.names import SERIES_SHIFT
 from metrana.store.records.episode_points import EpisodePoints
 from metrana.store.records.kind import ENTRY_WEIGHT, Entry
 from metrana.write.calls.buffer import column_bytes, pack_float, pack_int
 from metrana.write.calls.by_hand import catch_up_if_shared, is_tracked, note_non_finite
 from metrana.write.calls.state import Calls
 from metrana.write.calls.step_positions import Column, highest
-from metrana.write.calls.streams import RETURN, Group, Track, is_evaluation
+from metrana.write.calls.streams import RETURN, is_evaluation
+from metrana.write.calls.tracks import Group, Track
 from metrana.write.calls.validation import (
     as_positions,
     as_timestamps,
@@ -49,10 +49,10 @@ def log_episodes(
     if calls.recorded_ids or calls.waiting_rounds:
         catch_up_if_shared(calls, RETURN, metric_name, ids, labels, evaluation)
     is_scalar = single and type(metric_name) is str and is_number(value)
-    if is_scalar and type(episodes) is int and type(rl_steps) is int and type(now) is int:
+    if is_scalar and not isinstance(episodes, np.ndarray) and type(rl_steps) is int and type(now) is int:
         track = calls.streams.track(metric_name, Scale.EPISODE, labels, evaluation)  # type: ignore[arg-type]
         number = calls.streams.environments.numbers.get(ids[0])
-        if number is not None and (entry := _one_episode(track, number, value, rl_steps, episodes, now)):
+        if number is not None and (entry := _one_episode(calls, track, number, value, rl_steps, episodes, now)):
             _add(calls, (entry,), rl_steps)
             return
     for argument, column in (("episode", episodes), ("rl_step", rl_steps), ("timestamp", now)):
@@ -69,14 +69,14 @@ def log_episodes(
     if episodes is None:
         groups, counted = _count_episodes(calls, tracks, ids, labels, evaluation)
         entries = [
-            _entry([track], group.streams, own, rl_steps, now, [values], counted=True)
-            for track, group, own, values in zip(tracks, groups, counted, columns, strict=True)
+            _entry([track], group.streams, reached, rl_steps, now, [values], counted=True)
+            for track, group, reached, values in zip(tracks, groups, counted, columns, strict=True)
         ]
     else:
         groups, counted = [calls.streams.group(track, ids, False) for track in tracks], [episodes] * len(tracks)
         entries = [_entry(tracks, groups[0].streams, episodes, rl_steps, now, columns, counted=False)]
-    for track, group, own in zip(tracks, groups, counted, strict=True):
-        track.episode[group.slots] = np.maximum(track.episode[group.slots], own)
+    for track, group, reached in zip(tracks, groups, counted, strict=True):
+        track.episode[group.slots] = np.maximum(track.episode[group.slots], reached)
         track.rl_step[group.slots] = np.maximum(track.rl_step[group.slots], rl_steps)
     _add(calls, entries, highest(rl_steps))
 
@@ -125,9 +125,9 @@ def _entry(
     counted: bool,
 ) -> Entry:
     count = len(streams)
-    numbers = tuple((track.code >> SERIES_SHIFT) + index for track in tracks for index in range(len(track.series)))
-    place = (column_bytes(column, count) for column in (streams, episode, rl_step, now))
-    data = (values[0] if len(values) == 1 else np.array([one.ravel() for one in values]).T).tobytes()
+    numbers = sum([track.series_numbers for track in tracks], ())
+    place = streams.tobytes(), column_bytes(episode, count), column_bytes(rl_step, count), column_bytes(now, count)
+    data = (values[0] if len(values) == 1 else np.array(values).T).tobytes()
     return (EpisodePoints, ENTRY_WEIGHT + count * (1 + len(numbers) // 2), numbers, counted, *place, data)
 
 
@@ -160,12 +160,22 @@ def _count_episodes(
     return groups, counted
 
 
-def _one_episode(track: Track, number: int, value: float, rl_step: int, episode: int, now: int) -> Entry | None:
-    """None, with nothing changed, if the series has not met this environment yet."""
+def _one_episode(
+    calls: Calls, track: Track, number: int, value: float, rl_step: int, episode: int | None, now: int
+) -> Entry | None:
+    """The usual call. None, with nothing changed, leaves it to the general way."""
     episodes, _, rl_steps, slots = track.cells
     if number >= len(slots) or not (slot := slots[number]):
         return None
-    progress = track.progress
+    progress, counted = track.progress, episode is None
+    if episode is None:
+        calls.streams.progress(False)
+        episode = episodes[slot] + 1
+        latest = max(progress.step_episode_cells[number], progress.result_episode_cells[number])
+        if not 0 <= episode <= MAX_POSITION or latest > episode + 1:
+            return None
+        if track.identity.metric == RETURN and progress.tracked_episode[number] >= 0:
+            return None
     if episode > episodes[slot]:
         episodes[slot] = episode
         if episode > progress.result_episode_cells[number]:
@@ -175,4 +185,4 @@ def _one_episode(track: Track, number: int, value: float, rl_step: int, episode:
         if rl_step > progress.rl_step_cells[number]:
             progress.rl_step_cells[number] = rl_step
     columns = map(pack_int, (track.code | number, episode, rl_step, now))
-    return (EpisodePoints, ENTRY_WEIGHT + 1, (track.code >> SERIES_SHIFT,), False, *columns, pack_float(value))
+    return (EpisodePoints, ENTRY_WEIGHT + 1, track.series_numbers, counted, *columns, pack_float(value))

@@ -62,7 +62,7 @@ class Calls:
         self.buffer = buffer
         self.past = past
         self.limit = SeriesLimit()
-        self.streams = Streams(buffer.names, past, self.limit)
+        self.streams = Streams(buffer, past, self.limit)
         self.highest_rl_step: int | None = None  # of those that this writer was given
         self.resumed_at_rl_step: int | None = None
         self.clock_offset = 0  # microseconds by which the store is ahead of this host
@@ -97,6 +97,11 @@ class Calls:
     def store_rounds(self, cause: Cause | None, chosen: Callable[[WaitingRound], bool] = lambda _: True) -> None:
         for waiting in list(filter(chosen, self.waiting_rounds)):
             waiting.store(self, cause)
+
+    def bound_memory(self) -> None:
+        """Between calls, from time to time."""
+        if self.streams.environments.is_crowded:
+            self.streams.set_idle_aside(self.highest_rl_step or 0)
 
     def end(self) -> None:
         """Before the last batch: store what waits, then call the `end(calls)` of each memory that has one."""

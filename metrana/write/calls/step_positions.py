@@ -12,7 +12,7 @@ from metrana.store.records.kind import ENTRY_WEIGHT, WEIGHT_BYTES, Entry
 from metrana.store.records.step_points import StepPoints, block_weight
 from metrana.store.tables import NO_EPISODE
 from metrana.write.calls.buffer import column_bytes, pack_int
-from metrana.write.calls.streams import Group, Track
+from metrana.write.calls.tracks import Group, Track
 
 Column = int | Ints
 

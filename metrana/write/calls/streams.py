@@ -3,21 +3,24 @@
 A stream is one series in one environment.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+import contextlib
+import sqlite3
+from collections.abc import Hashable, Sequence
 from itertools import count, filterfalse
 from operator import itemgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from metrana.model.arrays import Ints
 from metrana.model.errors import MetranaValidationError
 from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
-from metrana.model.totals import Slots
-from metrana.store.ids import UNSET as UNSET
 from metrana.store.ids import SeriesLimit
-from metrana.store.names import SERIES_SHIFT, Names, pick
-from metrana.write.calls.environments import Environments, Progress, as_slice, with_room
+from metrana.store.names import pick
+from metrana.write.calls.buffer import Buffer
+from metrana.write.calls.environments import Environments, Progress, as_slice
+from metrana.write.calls.idle_environments import IdleEnvironments
+from metrana.write.calls.tracks import Group, StoredPositions, Track
 from metrana.write.calls.validation import check_environments, check_labels, series_identity
 
 REWARD, RETURN = "reward", "episode_reward"
@@ -28,9 +31,6 @@ _CACHED_GROUPS = 16
 _CACHED_CALLS = 256
 _EPISODE = Scale.EPISODE
 _LENGTH = itemgetter(0)  # of a cached group, from its key
-
-# Whether a stored series has episodes, and by environment its last (episode, env step, RL step).
-StoredPositions = tuple[bool | None, Mapping[str, Sequence[int]]]
 
 
 class Past(Protocol):
@@ -52,96 +52,6 @@ class Past(Protocol):
         """Each run-level series' highest step and its value, or None."""
 
 
-class Group(NamedTuple):
-    """The environments of one call, within one track."""
-
-    names: Sequence[str]  # a copy of `env_id`, by which it is recognised
-    numbers: Ints
-    slots: Slots
-    streams: Ints  # their codes in a buffer entry
-    stream_bytes: bytes
-
-
-class Track:
-    """Series that have always been logged together, and so share their positions. Often there is only one.
-
-    Each environment that it has met has a slot in the arrays `episode`, `env_step` and `rl_step`, which hold the
-    highest position there. Slot 0 stands for all the others.
-
-    Attributes:
-        slot_of: By an environment's number. It may be shorter than the list of environments.
-        code: That of its first series in a buffer entry, to be joined with an environment's number.
-    """
-
-    def __init__(self, names: Names, series: Sequence[SeriesIdentity], progress: Progress) -> None:
-        self.progress = progress
-        self.episodic: bool | None = None
-        self.highest_rl_step = 0
-        self.highest_env_step = 0  # or more, which saves looking at every one
-        self.warned_of_lag = False
-        self._names = names
-        self._size = 1
-        self._use(np.array([[UNSET], [0], [0]]), np.zeros(0, dtype=np.int32))
-        self._hold(series)
-
-    @property
-    def identity(self) -> SeriesIdentity:
-        return self.series[0]
-
-    def slots_of(self, numbers: Ints) -> Ints:
-        if (known := len(self._names.environments)) > len(self.slot_of):
-            self._use(self._table, with_room(self.slot_of, known, 0))
-        return self.slot_of[numbers].astype(np.int64)
-
-    def positions(self) -> list[list[int]]:
-        """The episode, env step and RL step in each environment that has a point."""
-        used = self._table[:, : self._size]
-        return list(used[:, used[0] != UNSET].T.tolist())
-
-    def add(self, names: Sequence[str], numbers: Ints, stored: StoredPositions) -> None:
-        """Give slots to environments for which `slots_of` gave 0."""
-        start, self._size = self._size, self._size + len(names)
-        if self._size > len(self.episode):
-            self._use(with_room(self._table, self._size, 0), self.slot_of)
-        added = self._table[:, start : self._size]
-        added[0] = UNSET
-        episodic, positions = stored
-        if positions:
-            added[:] = np.array([positions.get(name, (UNSET, 0, 0)) for name in names]).T
-            self.highest_rl_step = max(self.highest_rl_step, int(added[2].max()))
-            self.highest_env_step = max(self.highest_env_step, int(added[1].max()))
-        self.episodic = episodic if self.episodic is None else self.episodic
-        self.slot_of[numbers] = np.arange(start, self._size)
-
-    def split_off(self, leaving: Sequence[SeriesIdentity]) -> "Track":
-        """Give some of its series a track of their own, at the same positions."""
-        other = Track(self._names, leaving, self.progress)
-        other.episodic, other._size = self.episodic, self._size
-        other.highest_rl_step, other.highest_env_step = self.highest_rl_step, self.highest_env_step
-        other._use(self._table.copy(), self.slot_of.copy())
-        self._hold([identity for identity in self.series if identity not in leaving])
-        return other
-
-    def note_progress(self, group: Group) -> None:
-        progress, numbers, episodes = self.progress, group.numbers, self.episode[group.slots]
-        latest = progress.result_episode if self.identity.scale is Scale.EPISODE else progress.step_episode
-        latest[numbers] = np.maximum(latest[numbers], episodes)
-        rl_steps = np.where(episodes == UNSET, -1, self.rl_step[group.slots])
-        progress.rl_step[numbers] = np.maximum(progress.rl_step[numbers], rl_steps)
-
-    def _hold(self, series: Sequence[SeriesIdentity]) -> None:
-        self.series = tuple(series)
-        self.groups: dict[tuple[int, str, str], Group] = {}
-        self.code = len(self._names.series) << SERIES_SHIFT
-        self._names.series += series
-
-    def _use(self, table: Ints, slot_of: np.ndarray) -> None:
-        self._table, self.slot_of = table, slot_of
-        self.episode, self.env_step, self.rl_step = table
-        # One item of a memoryview is several times quicker than one of an array.
-        self.cells: tuple[Any, ...] = tuple(row.data for row in (*table, slot_of))
-
-
 # The tracks that hold a call's series, each with the index of each of its series among the call's.
 CallTracks = list[tuple[Track, list[int]]]
 
@@ -156,14 +66,15 @@ class Streams:
             frequent and readers of it are few, so a call only leaves its group here.
     """
 
-    def __init__(self, names: Names, past: Past, limit: SeriesLimit) -> None:
+    def __init__(self, buffer: Buffer, past: Past, limit: SeriesLimit) -> None:
         self.by_identity: dict[SeriesIdentity, Track] = {}
-        self.environments = Environments(names.environments)
+        self.environments = Environments(buffer, self._revive)
         self.by_hand: set[SeriesIdentity] = set()
         self.by_engine: set[SeriesIdentity] = set()
         self.unnoted: dict[int, tuple[Track, Group]] = {}
         self._limit = limit
-        self._names = names
+        self._names = buffer.names
+        self._idle: IdleEnvironments | None = None
         self._past = past
         self._single_tracks: dict[Hashable, Track] = {}
         self._call_tracks: dict[Hashable, CallTracks] = {}
@@ -234,17 +145,31 @@ class Streams:
 
     def latest(self, env_ids: Sequence[str]) -> Ints:
         """Three rows, over training and evaluation: the latest RL step, episode of a step, and episode of a result."""
-        numbers = np.array([self.environments.numbers.get(name, -1) for name in env_ids], dtype=np.int64)
+        numbers = self.environments.look_up(env_ids)
         latest = np.full((3, len(numbers)), -1)
-        for evaluation in (False, True) if self.environments.has_evaluation else (False,):
+        for evaluation in self.environments.kinds:
             if len((progress := self.progress(evaluation)).rl_step):
                 rows = progress.rl_step, progress.step_episode, progress.result_episode
                 np.maximum(latest, [row[numbers] for row in rows], out=latest, where=numbers >= 0)
         return latest
 
     def positions(self, identity: SeriesIdentity) -> list[list[int]]:
-        """A series' episode, env step and RL step in each environment in which this writer has met it."""
+        """A series' furthest positions, as episode, env step and RL step, of those that this writer has met."""
         return track.positions() if (track := self.by_identity.get(identity)) else []
+
+    def set_idle_aside(self, rl_step: int) -> None:
+        """Move the environments that are no longer logged out of memory. Not for the middle of a call."""
+        self.progress(False)
+        if len(numbers := self.environments.take_idle(rl_step)):
+            with contextlib.suppress(sqlite3.Error):  # with no room for a temporary file, they stay in memory
+                self._idle = self._idle or IdleEnvironments(self.environments, self._names, self.by_identity)
+                self._idle.save(numbers)
+                self.environments.forget(numbers)
+
+    def _revive(self, env_ids: Sequence[str]) -> None:
+        if self._idle is not None and (saved := self._idle.find(env_ids)):
+            self.environments.add(list(saved))
+            self._idle.restore(saved)
 
     def _new_group(self, track: Track, env_ids: Sequence[str], numbering: bool) -> Group:
         env_ids, numbers = self.environments.checked(env_ids)

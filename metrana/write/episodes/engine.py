@@ -11,12 +11,12 @@ from typing import Any, cast
 import numpy as np
 
 from metrana.model.arrays import Ints
-from metrana.model.series import Scale
+from metrana.model.series import Scale, SeriesIdentity
 from metrana.model.tracker import EpisodeTracker, SavedEpisodes, Steps
 from metrana.store.names import pick
 from metrana.write.calls.episode_calls import log_episode_rows
 from metrana.write.calls.state import Calls
-from metrana.write.calls.streams import RETURN, REWARD
+from metrana.write.calls.streams import RETURN, REWARD, is_evaluation
 from metrana.write.calls.validation import CheckedLabels
 from metrana.write.episodes.late_terms import EndedEpisodes, Terms
 from metrana.write.episodes.step_block import Channel, Result, Results, StepBlock, Total, by_labels, by_mask
@@ -167,17 +167,20 @@ class EpisodeEngine:
         episode, length = self.tracker.episode[block.slots], self.tracker.length[block.slots]
         taken = np.where(by_others, progress.tracked_episode[numbers], -1)
         is_overtaken = taken >= episode
-        for labels in {channel.result.labels for channel in block.values if channel.name == REWARD}:
-            if (identity := source.identity(REWARD, Scale.ENVIRONMENT_STEP, labels)) in streams.by_hand:
+        rewards = streams.by_engine | {
+            source.identity(REWARD, Scale.ENVIRONMENT_STEP, channel.result.labels)
+            for channel in (block.values if streams.by_hand else ())
+            if channel.name == REWARD
+        }
+        for identity in streams.by_hand:
+            # Under labels that the engine never writes, such as a team's, a reward only adds to the engine's episodes.
+            reward = SeriesIdentity(REWARD, Scale.ENVIRONMENT_STEP, identity.labels)
+            if reward in rewards and is_evaluation(identity) == source.evaluation:
                 track = streams.by_identity[identity]
                 at = track.slots_of(numbers)
-                reached = track.episode[at]
-                is_overtaken |= (reached > episode) | ((reached == episode) & (track.env_step[at] >= length))
-                taken = np.maximum(taken, reached)
-            if (identity := source.identity(RETURN, Scale.EPISODE, labels)) in streams.by_hand:
-                track = streams.by_identity[identity]
-                at = track.slots_of(numbers)
-                taken = np.maximum(taken, track.episode[at])
+                taken = np.maximum(taken, reached := track.episode[at])
+                if identity == reward:
+                    is_overtaken |= (reached > episode) | ((reached == episode) & (track.env_step[at] >= length))
         is_overtaken &= (length > 0) & (True if block.valid is None else block.valid.any(axis=0))
         if is_overtaken.any():
             slots = np.arange(len(self.tracker.episode))[block.slots][is_overtaken]

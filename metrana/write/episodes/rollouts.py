@@ -36,7 +36,7 @@ _PATIENCE_FOR_EXPECTED_AGENTS_SECS = 10.0
 # through more lists of ids than this in turn is still stored rightly, but its agents must come together.
 _MOST_ROUNDS = 32  # that wait, and again that a late agent can join
 _MOST_GROUPS = 256
-_MOST_GROUPED_ENVIRONMENTS = 65_536
+_MOST_GROUPED_ENVIRONMENTS = 8192
 _LEAST_ENDS_WITH_BOTH_FLAGS = 4  # fewer may be falls at the very last step of a time limit
 
 

@@ -119,10 +119,12 @@ class Writer:
 
     def drain_if_free(self) -> None:
         """For the flusher's thread, on which whoever holds the lock may be waiting."""
-        if (self.backlogs or self._calls.waiting_rounds) and self._lock.acquire(timeout=0.05):
+        has_work = self.backlogs or self._calls.waiting_rounds or self._calls.streams.environments.is_crowded
+        if has_work and self._lock.acquire(timeout=0.05):
             try:
                 self.drain(self._calls)
                 self._guarded(self._calls.store_rounds, Cause.AUTOMATIC, lambda waiting: waiting.is_overdue())
+                self._calls.bound_memory()
             finally:
                 self._lock.release()
 
@@ -153,6 +155,7 @@ class Writer:
                 self.drain(self._calls)
                 if cause is not None and not self.closed:
                     self._guarded(self._calls.store_rounds, cause)
+                self._calls.bound_memory()
         self._flusher.call(self.sender.secure, deadline)
 
     def flush(self, timeout_secs: float | None) -> None:
@@ -240,7 +243,7 @@ class Writer:
             self._flusher.call(self._send_early)
             if self._outbox.failure is None and (advice := self._pace.waited(since, self.sender.sent_points)):
                 warn(advice)
-        elif not self._woken and self._buffer.is_ripe:
+        elif not self._woken and self._buffer.is_mostly_whole:
             self._woken = True
             self._flusher.submit(self._send_early)
 
@@ -257,7 +260,7 @@ class Writer:
 
     def _send_early(self) -> None:
         self._woken = False
-        if self._buffer.weight >= (WAKE_WEIGHT if self._buffer.is_ripe else MAX_WEIGHT):
+        if self._buffer.weight >= (WAKE_WEIGHT if self._buffer.is_mostly_whole else MAX_WEIGHT):
             self.sender.send(early=True)
             self._sent_early_at = time.monotonic()
 

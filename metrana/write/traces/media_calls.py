@@ -93,11 +93,12 @@ def _each(argument: str, given: object, count: int) -> list[int]:
 
 def _latest_episodes(calls: Calls, env_ids: Sequence[str], evaluation: bool) -> list[int]:
     """That of each environment's latest step, or where the engine has numbered none, its latest of any series."""
-    progress, numbers = calls.streams.progress(evaluation), calls.streams.environments.numbers
+    numbers = calls.streams.environments.look_up(env_ids).tolist()
+    progress = calls.streams.progress(evaluation)
     episodes = {
         name: int(max(progress.tracked_episode[number], progress.step_episode[number]))
-        for name in env_ids
-        if (number := numbers.get(name)) is not None and progress.tracked_episode[number] >= 0
+        for name, number in zip(env_ids, numbers, strict=True)
+        if number >= 0 and progress.tracked_episode[number] >= 0
     }
     if others := [name for name in dict.fromkeys(env_ids) if name not in episodes]:
         episodes.update(zip(others, calls.latest_of(others)[1].tolist(), strict=True))
