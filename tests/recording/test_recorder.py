@@ -20,6 +20,7 @@ from metrana.recording import (
     VectorRecorder,
     flatten_results,
 )
+from metrana.write.control import control_of
 from tests.support.journal import stored_points, stored_results, stored_rows
 
 
@@ -114,6 +115,37 @@ def test_an_episode_that_lacks_a_step_has_no_sum(path):
     assert len(caught) == 3
     steps = {(name, episode, 0) for name in ("reward", "m", "info/k") for episode in range(3)}
     assert points.keys() == steps | {(name, 1, None) for name in ("episode_reward", "m", "info/k")}
+
+
+def test_a_term_that_comes_late_is_zero_in_the_episodes_that_were_read_whole(path):
+    infos = [{}, {"parts": {"pace": "unreadable"}}, {"parts": {"pace": 2}}, {"parts": {"pace": 1, "goal": 5}}]
+    with metrana.init("run", store=path) as run, pytest.warns(MetranaWarning, match="term 'parts'"):
+        environment = EnvironmentRecorder(Recorder(run, RecordingOptions(terms="parts")), "e")
+        for info in infos:
+            environment.reset()
+            environment.step(None, 1, info)
+            environment.end()
+            run.flush()
+    terms = {key[1:3]: value for key, value in stored_points(path, "run").items() if key[1].startswith("terms/")}
+    assert terms == {
+        ("terms/pace", 0): 0,
+        ("terms/pace", 2): 2,
+        ("terms/pace", 3): 1,
+        ("terms/goal", 0): 0,
+        ("terms/goal", 2): 0,
+        ("terms/goal", 3): 5,
+    }
+
+
+def test_an_open_episode_goes_on_when_its_run_is_reopened(path):
+    with metrana.init("run", store=path) as run:
+        environment = EnvironmentRecorder(Recorder(run), "e")
+        environment.reset()
+        environment.step(None, 1.0)
+        control_of(run).reopen()
+        environment.step(None, 2.0)
+        environment.end()
+    assert stored_points(path, "run")["e", "episode_reward", 0, None] == 3
 
 
 def test_a_bad_entry_spares_its_neighbours(path):

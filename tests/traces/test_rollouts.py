@@ -18,6 +18,7 @@ from tests.traces.buffers import (
     same_bits,
     total_steps,
 )
+from tests.write.stored import wait_until
 
 RED, BLUE = {"agent": "red"}, {"agent": "blue"}
 
@@ -118,6 +119,108 @@ def test_a_late_agent_that_contradicts_the_clock_is_refused(file):
         with pytest.raises(metrana.MetranaValidationError, match="Log every agent in every rollout"):
             log(run, [1, 1], [1], labels=BLUE)
     assert list(fetch(file).steps) == ["reward{agent=red}"]
+
+
+@pytest.mark.parametrize("blue_ends", [True, False])
+def test_an_agent_that_outlives_the_others_may_come_after_a_flush(store, blue_ends):
+    with metrana.init("run", store=store) as run:
+        log(run, [1, -5, 0], [1], valid=[True, True, False], labels=RED)
+        run.flush()
+        log(run, [1, 5, 1], [2] * blue_ends, labels=BLUE)
+        if not blue_ends:
+            log(run, [0], rl_step=1, valid=[False], labels=RED)
+            log(run, [2], [0], rl_step=1, labels=BLUE)
+    length = 3 if blue_ends else 4
+    assert fetch(store).results == {
+        "episode_length": length,
+        "episode_reward{agent=blue}": 7 if blue_ends else 9,
+        "episode_reward{agent=red}": -4,
+        "episode_truncated": 0,
+    }
+    assert (listed(store, None), max(total_steps(store).values())) == ({("env-0", 0)}, length)
+
+
+@pytest.fixture
+def quick_timer(monkeypatch):
+    monkeypatch.setattr("metrana.write.sending.flusher.FLUSH_INTERVAL_SECS", 0.01)
+    monkeypatch.setattr("metrana.write.episodes.rollouts._PATIENCE_SECS", 0.01)
+
+
+@pytest.mark.filterwarnings("ignore::metrana.EmptyResultWarning")
+def test_the_timed_flush_stores_labelled_rollouts_and_their_text(file, quick_timer):
+    with metrana.init("run", store=file) as run:
+        for name in "ab":
+            log(run, [1, 2], [1], env_id=[name], labels=RED)
+            run.log_text("completion", name, env_id=name)
+        wait_until(lambda: len(listed(file, "has(text)")) == 2)
+        assert fetch(file, "b").results["episode_reward{agent=red}"] == 3
+
+
+@pytest.mark.filterwarnings("ignore::metrana.EmptyResultWarning")
+def test_an_agent_that_the_timed_flush_did_not_wait_for_is_kept_apart(file, quick_timer, caplog):
+    with metrana.init("run", store=file) as run:
+        log(run, [1, 2, 3], [0], labels=RED)
+        wait_until(lambda: listed(file, None))
+        log(run, [10, 20, 30], [1], labels=BLUE)
+        for labels in (RED, BLUE):
+            log(run, [4, 5], [0, 1], rl_step=1, labels=labels)
+    assert "gets episodes of its own" in caplog.text
+    episodes = [fetch(file, episode=number) for number in range(5)]
+    assert [one.steps.sum().sum() for one in episodes] == [1, 5, 30, 38, 10]
+    assert [one.results.get("episode_length") for one in episodes] == [1, None, 2, None, 1]
+    assert total_steps(file) == {0: 3, 1: 5}
+
+
+def test_video_and_attributes_wait_with_the_agents_for_their_episode(file):
+    with metrana.init("run", store=file) as run:
+        log(run, [1, 1, 1], [0], labels=RED)  # alone, red would be in its second episode
+        run.log_video("camera", np.zeros((2, 16, 16, 3), np.uint8), env_id="env-0")
+        run.log_env_attributes("env-0", {"map": "maze"})
+        log(run, [1, 1, 1], labels=BLUE)
+    episode = fetch(file)
+    assert (listed(file, None), list(episode.videos), episode.attributes) == (
+        {("env-0", 0)},
+        ["camera"],
+        {"map": "maze"},
+    )
+
+
+def test_a_term_is_zero_in_the_episodes_that_lack_it(store, monkeypatch):
+    monkeypatch.setattr("metrana.write.episodes.late_terms._BYTES_IN_MEMORY", 1)
+    with metrana.init("run", store=store) as run:
+        run.log_rl_episode({"episode_reward": 1, "terms/format": 1}, rl_step=0, env_id="by-hand")
+        for rl_step, terms in enumerate([{}, {"pace": [[1]]}, {"pace": [[2]], "goal": [[8]]}, {"pace": [[1]]}]):
+            log(run, [1], [0], rl_step, terms=terms)
+    with QueryClient(store) as client:
+        points = client.fetch_rl_env_points("run", ["terms/goal", "terms/pace", "terms/format"])
+    assert points.groupby("series", observed=True)["value"].agg(list).to_dict() == {
+        "terms/format": [1],
+        "terms/goal": [0, 0, 8, 0],
+        "terms/pace": [0, 1, 2, 1],
+    }
+    assert points[points["series"] == "terms/goal"]["rl_step"].tolist() == [0, 1, 2, 3]
+
+
+def test_done_includes_time_limits(file):
+    done, truncated = np.ones((5, 1)), np.array([[0], [1], [1], [1], [1]])
+    with metrana.init("run", store=file) as run:
+        run.log_rollout(done, truncated=truncated, done=done, rl_step=0, time_axis=0)
+        with pytest.warns(metrana.MetranaWarning, match="pass it as done="):
+            run.log_rollout(done, done, truncated, rl_step=0, time_axis=0, env_id=["as-terminated"])
+    assert [fetch(file, episode=number).results["episode_truncated"] for number in range(5)] == [0, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("cuts", [[0, 4], [0, 2, 3, 4]])
+def test_an_agents_final_values_are_those_of_its_own_last_step(file, cuts):
+    seen = np.arange(4.0)[:, None]
+    with metrana.init("run", store=file) as run:
+        for rl_step, rows in enumerate(itertools.starmap(slice, itertools.pairwise(cuts))):
+            for labels, last in ((RED, 1), (BLUE, 3)):
+                values = {"traces": {"seen": seen[rows]}, "finals": {"seen": seen[rows] + 1}, "labels": labels}
+                run.log_rollout(
+                    seen[rows], seen[rows] == last, valid=seen[rows] <= last, rl_step=rl_step, time_axis=0, **values
+                )
+    assert fetch(file).final == {"seen{agent=red}": 2, "seen{agent=blue}": 4}
 
 
 def test_evaluation_has_its_own_episodes_and_is_not_counted(store):
@@ -239,6 +342,8 @@ ONES = np.ones((4, 2))
         ({"env_id": ["a", "a"]}, "more than once"),
         ({"time_axis": None}, r"rewards has shape \[4, 2\].*\[N\]"),
         ({"time_axis": True}, "time_axis must be"),
+        ({"done": ONES}, "either terminated"),
+        ({"terminated": None}, "either terminated"),
         ({"autoreset": "Often"}, "autoreset must be"),
         ({"rl_step": 0}, "cannot go back"),
         ({"labels": {"agent": [1]}}, r"labels\['agent'\] must be"),

@@ -15,6 +15,7 @@ from metrana.store.access import open_for_reading
 from metrana.store.location import StoreLocation
 from metrana.store.points import join_values
 from metrana.store.segments.packing import packed_columns, unpack
+from metrana.write.calls.run_point_calls import log_run_points
 from tests.write.stored_episodes import attribute_versions, check_episodes, result_points
 
 
@@ -181,3 +182,14 @@ class Stored:
                 assert self._key(row.id) in self.points and not row.episodic
             else:
                 assert any(stream.series_id == row.id for stream in streams)
+
+
+class Counter:
+    """A backlog. Set `totals[step]`, and it becomes a run-level point."""
+
+    def __init__(self, name):
+        self.name, self.totals = name, {}
+
+    def drain(self, calls, ending):
+        for step in sorted(self.totals):
+            log_run_points(calls, self.name, self.totals.pop(step), step, None, None, None, True)

@@ -10,9 +10,8 @@ import pytest
 import metrana
 from metrana.write.control import control_of
 from metrana.write.sending import pace
-from metrana.write.sending.backlogs import Counter
 from metrana.write.sending.turns import quick_turns
-from tests.write.stored import Stored, wait_until
+from tests.write.stored import Counter, Stored, wait_until
 
 
 class Endings(list):

@@ -167,6 +167,7 @@ PLACES = {
 }
 # As an attribute, a range or an array is one short text.
 ATTRIBUTE_PLACES = {
+    "attributes of a rollout": lambda run, given: rollout_with(run, attributes={"x": given}),
     "config": lambda run, given: run.log_config({"x": given}),
     "config object": lambda run, given: run.log_config(SimpleNamespace(x=given)),
     "run attributes": lambda run, given: run.log_attributes("x", given),

@@ -11,8 +11,7 @@ import pytest
 import metrana
 from metrana.write.control import control_of
 from metrana.write.sending import flusher
-from metrana.write.sending.backlogs import Counter
-from tests.write.stored import Stored
+from tests.write.stored import Counter, Stored
 from tests.write.test_processes import finish, fresh, started
 
 

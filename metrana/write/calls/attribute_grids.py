@@ -9,6 +9,7 @@ import numpy as np
 from metrana.model.attributes import BOOL, FLOAT, INT, MAX_EXACT_INT, StoredAttribute, pack_attribute
 from metrana.store.records.environment_attributes import HAS_TEXT, NOT_GIVEN
 from metrana.write.calls.flattening import Flattener, check_path, is_array, is_list
+from metrana.write.calls.validation import check_total_text
 
 _ARRAY_KINDS = {"f": FLOAT, "i": INT, "u": INT, "b": BOOL}
 _NUMBER_TYPES = (float, bool, np.float64, np.float32)  # NumPy might round a list of ints
@@ -32,7 +33,7 @@ class Cells(NamedTuple):
     @classmethod
     def joined(cls, parts: Sequence["Cells"]) -> "Cells":
         kinds, numbers, texts = zip(*parts, strict=True)
-        return cls(b"".join(kinds), b"".join(numbers), [text for own in texts for text in own])
+        return cls(b"".join(kinds), b"".join(numbers), [text for part in texts for text in part])
 
     def times(self, count: int) -> "Cells":
         return Cells(self.kinds * count, self.numbers * count, tuple(self.texts) * count)
@@ -49,9 +50,11 @@ class Spreader(Flattener):
         self._count_of_environments = count
 
     def columns(self) -> dict[str, Cells]:
-        found = self.finish().items()
+        cells = self.finish().items()
+        texts = (one.text_value or "" for _, one in cells if type(one) is not Cells)
+        check_total_text("value", sum(map(len, texts)) * self._count_of_environments)
         return {
-            path: one if type(one) is Cells else Cells.of(one).times(self._count_of_environments) for path, one in found
+            path: one if type(one) is Cells else Cells.of(one).times(self._count_of_environments) for path, one in cells
         }
 
     def add(self, path: str, value: Any, depth: int = 0) -> None:
@@ -74,10 +77,10 @@ class Spreader(Flattener):
             # Categories recur, and flattening one takes several microseconds.
             key = value if type(value) in (str, int) else None
             if key is None or key not in seen:
-                seen[key] = {own: Cells.of(stored) for own, stored in self.flattened(path, value, depth).items()}
+                seen[key] = {name: Cells.of(stored) for name, stored in self.flattened(path, value, depth).items()}
             rows.append(seen[key])
-        for own in dict.fromkeys(own for row in rows for own in row):
-            self.found[own] = Cells.joined([row.get(own, _NOT_GIVEN) for row in rows])
+        for name in dict.fromkeys(name for row in rows for name in row):
+            self.found[name] = Cells.joined([row.get(name, _NOT_GIVEN) for row in rows])
 
 
 def _as_numpy(array: Any) -> Any:

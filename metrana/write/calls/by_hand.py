@@ -9,7 +9,6 @@ from metrana.store.names import ENVIRONMENT_MASK
 from metrana.write.calls.state import Calls
 from metrana.write.calls.streams import REWARD, is_evaluation
 from metrana.write.calls.validation import check_environments, series_identity
-from metrana.write.traces.blocks import note_values
 
 
 def catch_up_if_shared(
@@ -37,10 +36,10 @@ def note_non_finite(calls: Calls, series: Sequence[int], places: Sequence[bytes]
     `series` are the numbers of its series, and `places` its streams, episodes and RL steps.
     """
     values = np.frombuffer(data).reshape(-1, len(series))
-    if np.isfinite(values).all():
+    if calls.note_values is None or np.isfinite(values).all():
         return
     streams, episodes, rl_steps = (np.frombuffer(column, np.int64) for column in places)
     names = calls.buffer.names
     for number, column in zip(series, values.T, strict=True):
         identity, place = names.series[number], (names.environments, streams & ENVIRONMENT_MASK, episodes, rl_steps)
-        note_values(calls, identity.metric, column, *place, is_evaluation(identity))
+        calls.note_values(calls, identity.metric, column, *place, is_evaluation(identity))

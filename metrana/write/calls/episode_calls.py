@@ -83,7 +83,7 @@ def log_episodes(
 
 def _add(calls: Calls, entries: Sequence[Entry], rl_step: int) -> None:
     calls.add(entries, rl_step)
-    if calls.has_traces:
+    if calls.note_values:
         for _, _, series, _, *places, _, data in entries:
             note_non_finite(calls, series, places, data)
 

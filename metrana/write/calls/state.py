@@ -50,13 +50,13 @@ class Calls:
 
     Attributes:
         collect_backlogs: Has the adapters' backlogs drained.
-        has_traces: Whether any episode has had traces, which a NaN in its other values would have kept.
+        note_values: Once an episode has had traces, the trace keeper's function of that name, which looks for NaNs.
         recorded_ids: The environments that adapters record.
     """
 
     def __init__(self, buffer: Buffer, past: Past, collect_backlogs: Callable[[], None]) -> None:
         self.collect_backlogs = collect_backlogs
-        self.has_traces = False
+        self.note_values: Callable[..., None] | None = None
         self.recorded_ids: set[str] = set()
         self.waiting_rounds: list[WaitingRound] = []
         self.buffer = buffer

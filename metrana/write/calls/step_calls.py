@@ -61,7 +61,7 @@ def log_steps(
         )
         if entry:
             calls.add((entry,), rl_step)
-            if calls.has_traces:
+            if calls.note_values:
                 _note_non_finite(calls, entry)
             return
     positions = _checked(episode, env_step, rl_step, now)
@@ -78,7 +78,7 @@ def log_steps(
             steps = _steps((len(ids), math.prod(shape) // len(ids)), None, first_step, **fitted)
             plans += _plan(calls, tracks, ids, steps, list(named.values()))
     commit_plans(calls, plans)
-    for plan in plans if calls.has_traces else ():
+    for plan in plans if calls.note_values else ():
         _note_non_finite(calls, plan.entry)
 
 

@@ -132,7 +132,7 @@ def one_step_each(
         unsigned = jumps.view(np.uint64)
         if unsigned.item(unsigned.argmax()) > MAX_POSITION:
             return None
-        if type(episode) is not int and episode.item(episode.argmax()) > MAX_POSITION:
+        if not isinstance(episode, int) and episode.item(episode.argmax()) > MAX_POSITION:
             return None
         steps[jumps.nonzero()] = first_step
     step_bytes = steps.tobytes()
@@ -181,7 +181,7 @@ def plan_steps(track: Track, group: Group, steps: PointPositions, values: bytes)
             raise MetranaValidationError(f"env_step of {track.identity.key!r} would pass 2**53")
 
     def where(at: np.intp) -> str:
-        row = np.searchsorted(first, at, side="right") - 1
+        row = int(np.searchsorted(first, at, side="right")) - 1
         return f"{track.identity.key!r} in environment {group.names[row if rows is None else rows[row]]!r}"
 
     if np.count_nonzero(back := episode < last_episodes):

@@ -62,7 +62,7 @@ class Track:
 
     def positions(self) -> list[list[int]]:
         """The furthest positions: one with the highest episode, and the one that is latest by RL step."""
-        return _furthest(np.concatenate([self._table[:, : self._size], self._dropped], axis=1)).T.tolist()  # type: ignore[no-any-return]
+        return _furthest(np.concatenate([self._table[:, : self._size], self._dropped], axis=1)).T.tolist()
 
     def add(self, names: Sequence[str], numbers: Ints, stored: StoredPositions) -> None:
         """Give slots to environments for which `slots_of` gave 0."""

@@ -1,49 +1,35 @@
 """The episode engine, which owns a writer's one tracker and its one step counter."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial, reduce
+from collections.abc import Callable
+from functools import partial
 from time import time_ns
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from metrana.model.arrays import Ints
 from metrana.model.series import Scale, SeriesIdentity
-from metrana.model.tracker import EpisodeTracker, SavedEpisodes, Steps
+from metrana.model.tracker import EpisodeTracker, Steps
 from metrana.store.names import pick
-from metrana.write.calls.episode_calls import log_episode_rows
 from metrana.write.calls.state import Calls
-from metrana.write.calls.streams import RETURN, REWARD, is_evaluation
-from metrana.write.calls.validation import CheckedLabels
-from metrana.write.episodes.late_terms import EndedEpisodes, Terms
-from metrana.write.episodes.step_block import Channel, Result, Results, StepBlock, Total, by_labels, by_mask
+from metrana.write.calls.streams import REWARD, is_evaluation
+from metrana.write.episodes.late_terms import EndedEpisodes, LateTerms
+from metrana.write.episodes.step_block import (
+    Finals,
+    NumberedBlock,
+    Result,
+    Results,
+    Starts,
+    StepBlock,
+    Totals,
+)
 from metrana.write.episodes.step_counter import StepCounter
-from metrana.write.episodes.storing import store_results, store_series
-from metrana.write.traces.blocks import TraceBlock, Traced, log_traces
+from metrana.write.episodes.storing import store_results, store_series, store_traces
 
 _log = logging.getLogger("metrana")
 
 _LENGTH, _TRUNCATED = Result("episode_length"), Result("episode_truncated")
-
-
-@dataclass
-class NumberedBlock:
-    """A block whose steps have their numbers, and whose series are stored.
-
-    Attributes:
-        kept: `[T, N]`, the entries that are steps of an episode that `step_every` keeps.
-        first_unused: What the tracker was told of the episode numbers that others have taken.
-        before: The tracker's slots as they were, if the block may be numbered again.
-    """
-
-    block: StepBlock
-    steps: Steps
-    kept: np.ndarray
-    first_unused: Ints | None = None
-    before: SavedEpisodes | None = None
 
 
 class EpisodeEngine:
@@ -56,7 +42,7 @@ class EpisodeEngine:
     def __init__(self) -> None:
         self.tracker = EpisodeTracker()
         self.step_counter = StepCounter()
-        self._terms: dict[tuple[bool, CheckedLabels], Terms] = defaultdict(Terms)
+        self._late_terms = LateTerms()
         self._warned_of_sharing = False
 
     def advance(self, calls: Calls, block: StepBlock, *, revisable: bool = False) -> NumberedBlock:
@@ -114,8 +100,8 @@ class EpisodeEngine:
         numbered: NumberedBlock,
         *,
         results: Results | None = None,
-        finals: Sequence[tuple[int, Mapping[Channel, np.ndarray]]] = (),
-        starts: Sequence[tuple[int, int, Mapping[str, Any]]] = (),
+        finals: Finals = (),
+        starts: Starts = (),
         traced: StepBlock | None = None,
     ) -> Results:
         """Store the results of the episodes that ended, and hand over the traces. Returns those results.
@@ -128,11 +114,11 @@ class EpisodeEngine:
         """
         block = numbered.block
         results = self._store_results(calls, numbered, results or {}) if len(numbered.steps.ended.column) else {}
-        work = partial(self._store_traces, calls, numbered, traced or block, results, finals, starts)
+        work = partial(store_traces, calls, self.tracker, numbered, traced or block, results, finals, starts)
         block.guarded("the traces", work)
         return results
 
-    def _number(self, block: StepBlock, first_unused: Ints | None, accept: Any) -> Steps:
+    def _number(self, block: StepBlock, first_unused: Ints | None, accept: Callable[[Steps], None]) -> Steps:
         flags = block.terminated, block.truncated, block.valid
         return self.tracker.advance(
             block.slots, *flags, next_step_reset=block.next_step_reset, first_unused=first_unused, accept=accept
@@ -204,7 +190,7 @@ class EpisodeEngine:
             else np.broadcast_to(column, shape)[ended.row, ended.column]
             for column in (block.rl_step, time_ns() // 1_000_000 if block.time is None else block.time)
         )
-        totals = cast(dict[Total, tuple[np.ndarray, np.ndarray]], self.tracker.totals(steps))
+        totals = cast(Totals, self.tracker.totals(steps))
         results = {
             total.result: (values, known & ~totals[total.fault][1] if total.fault in totals else known)
             for total, (values, known) in totals.items()
@@ -212,84 +198,15 @@ class EpisodeEngine:
         }
         if block.source.has_terms:
             episodes = EndedEpisodes(pick(block.env_ids, ended.column), ended.episode, rl_step, time)
-            block.guarded("the terms", partial(self._complete_terms, calls, block, episodes, totals, results))
+            block.guarded(
+                "the terms", partial(self._late_terms.complete, calls, block.source, episodes, totals, results)
+            )
         results |= {_LENGTH: (ended.length, ended.whole), _TRUNCATED: (ended.truncated, ended.whole)}
         for result, (values, known) in given.items():
             earlier, was_known = results.get(result, (values, False))
             results[result] = np.where(known, values, earlier), (known & ended.whole) | was_known
         store_results(calls, block, ended.column, ended.episode, rl_step, time, results)
         return results
-
-    def _complete_terms(
-        self,
-        calls: Calls,
-        block: StepBlock,
-        episodes: EndedEpisodes,
-        totals: Mapping[Total, tuple[np.ndarray, np.ndarray]],
-        results: Results,
-    ) -> None:
-        """Give a 0 for each of an agent's terms to every episode that has its return but not that term."""
-        source = block.source
-        by_agent: dict[CheckedLabels, list[Total]] = defaultdict(list)
-        for total in totals:
-            by_agent[total.result.labels].append(total)
-        for labels, own in by_agent.items():
-            if (returns := results.get(Result(RETURN, labels))) is None:
-                continue
-            # Where something could not be read, a term that is missing may not have been 0.
-            measured = reduce(np.logical_and, (~totals[total][1] for total in own if total.is_fault), returns[1])
-            terms = self._terms[source.evaluation, labels]
-            if new := [total.result.name for total in own if total.is_term and total.result.name not in terms.names]:
-                terms.names.update(dict.fromkeys(new))
-                identities = tuple(source.identity(name, Scale.EPISODE, labels) for name in new)
-                for env_ids, *place in terms.earlier_episodes():
-                    distinct = tuple(dict.fromkeys(env_ids))
-                    column_of = dict(zip(distinct, range(len(distinct)), strict=True))
-                    columns = np.array([column_of[name] for name in env_ids])
-                    log_episode_rows(calls, identities, [np.zeros(len(columns))] * len(new), distinct, columns, *place)
-            for name in terms.names:
-                values, known = results.get(Result(name, labels)) or (np.zeros(len(measured)), measured)
-                results[Result(name, labels)] = values, known | measured
-            if measured.all():
-                terms.remember(episodes)
-            elif len(chosen := measured.nonzero()[0]):
-                terms.remember(EndedEpisodes(pick(episodes.env_ids, chosen), *(at[chosen] for at in episodes[1:])))
-
-    def _store_traces(
-        self,
-        calls: Calls,
-        numbered: NumberedBlock,
-        block: StepBlock,
-        results: Results,
-        finals: Sequence[tuple[int, Mapping[Channel, np.ndarray]]],
-        starts: Sequence[tuple[int, int, Mapping[str, Any]]],
-    ) -> None:
-        kept = None if block.step_every == 1 else numbered.kept
-        traced = [
-            Traced(arrays, labels, kept if present is None else present if kept is None else kept & present)
-            for present, channels in by_mask(block.of_kind("trace"))
-            for labels, arrays in by_labels(channels)
-        ]
-        block.source.has_traces |= bool(traced)
-        if not block.source.has_traces:
-            return
-        calls.has_traces = True
-        traces = TraceBlock(
-            env_ids=block.env_ids,
-            steps=numbered.steps,
-            rl_step=block.rl_step,
-            traced=traced,
-            keep=block.keep,
-            evaluation=block.source.evaluation,
-            results=[(result.name, *column) for result, column in results.items()],
-            finals=[(index, arrays, labels) for index, final in finals for labels, arrays in by_labels(final)],
-            starts=starts,
-        )
-        series = block.of_kind("series")
-        traces.series = [(channel.name, *column) for channel, column in series.items()]
-        if returns := [self.tracker.sum_so_far(one.total, block.slots) for one in series if one.name == REWARD]:
-            traces.returns = reduce(np.fmin, returns)  # an open episode is judged by its worst agent
-        log_traces(calls, traces)
 
 
 class _MovedError(Exception):

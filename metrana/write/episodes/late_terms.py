@@ -3,12 +3,22 @@
 import pickle
 import tempfile
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import reduce
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
 from metrana.model.arrays import Ints
+from metrana.model.series import Scale, SeriesIdentity
+from metrana.store.names import pick
+from metrana.write.calls.episode_calls import log_episode_rows
+from metrana.write.calls.state import Calls
+from metrana.write.calls.streams import RETURN
+from metrana.write.calls.validation import CheckedLabels
+from metrana.write.episodes.step_block import Result, Results, Source, Total, Totals
 
 _BYTES_IN_MEMORY = 1_000_000  # of each agent's list of episodes, beyond which the list moves to a temporary file
 
@@ -21,8 +31,45 @@ class EndedEpisodes(NamedTuple):
     rl_step: Ints
     time: Ints
 
+    def take(self, indexes: Ints) -> "EndedEpisodes":
+        return EndedEpisodes(pick(self.env_ids, indexes), *(column[indexes] for column in self[1:]))
 
-class Terms:
+
+class LateTerms:
+    """The terms of each of a writer's agents, in training and in evaluation."""
+
+    def __init__(self) -> None:
+        self._agents: dict[tuple[bool, CheckedLabels], _AgentTerms] = defaultdict(_AgentTerms)
+
+    def complete(self, calls: Calls, source: Source, episodes: EndedEpisodes, totals: Totals, results: Results) -> None:
+        """Add the missing zeros to the `results` of these episodes, and log those of a new term in the earlier ones."""
+        by_agent: dict[CheckedLabels, list[Total]] = defaultdict(list)
+        for total in totals:
+            by_agent[total.result.labels].append(total)
+        for labels, keys in by_agent.items():
+            if (returns := results.get(Result(RETURN, labels))) is None:
+                continue
+            # Where something could not be read, a term that is missing may not have been 0.
+            measured = reduce(np.logical_and, (~totals[key][1] for key in keys if key.is_fault), returns[1])
+            terms = self._agents[source.evaluation, labels]
+            if new := [key.result.name for key in keys if key.is_term and key.result.name not in terms.names]:
+                terms.names.update(dict.fromkeys(new))
+                for earlier in terms.earlier_episodes():
+                    _log_zeros(calls, tuple(source.identity(name, Scale.EPISODE, labels) for name in new), earlier)
+            for name in terms.names:
+                values, known = results.get(Result(name, labels)) or (np.zeros(len(measured)), measured)
+                results[Result(name, labels)] = values, known | measured
+            if len(chosen := measured.nonzero()[0]):
+                terms.remember(episodes if len(chosen) == len(measured) else episodes.take(chosen))
+
+
+def _log_zeros(calls: Calls, series: tuple[SeriesIdentity, ...], episodes: EndedEpisodes) -> None:
+    column_of = dict(zip(dict.fromkeys(episodes.env_ids), count()))
+    columns = np.array([column_of[name] for name in episodes.env_ids])
+    log_episode_rows(calls, series, [np.zeros(len(columns))] * len(series), tuple(column_of), columns, *episodes[1:])
+
+
+class _AgentTerms:
     """One agent's terms, and the episodes that would get a 0 if another term appeared.
 
     Attributes:

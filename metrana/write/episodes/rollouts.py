@@ -7,7 +7,7 @@ waits until all the agents of the round before have come, the next round begins,
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -20,12 +20,12 @@ from metrana.store.names import pick
 from metrana.write.calls.environments import as_slice
 from metrana.write.calls.run_point_calls import last_point
 from metrana.write.calls.state import Calls, Cause
-from metrana.write.calls.validation import CheckedLabels, warn_caller
-from metrana.write.episodes.engine import EpisodeEngine, NumberedBlock
+from metrana.write.calls.validation import CheckedLabels
+from metrana.write.episodes.engine import EpisodeEngine
 from metrana.write.episodes.rounds import Columns, FinalValues, Round, acting, log_attributes
-from metrana.write.episodes.step_block import Source, StepBlock
+from metrana.write.episodes.step_block import Channel, NumberedBlock, Source, StepBlock
 from metrana.write.episodes.step_counter import CountLabels
-from metrana.write.traces.rollout_arguments import Rollout
+from metrana.write.traces.rollout_arguments import EndFlagCheck, Rollout
 
 _log = logging.getLogger("metrana")
 
@@ -37,7 +37,6 @@ _PATIENCE_FOR_EXPECTED_AGENTS_SECS = 10.0
 _MOST_ROUNDS = 32  # that wait, and again that a late agent can join
 _MOST_GROUPS = 256
 _MOST_GROUPED_ENVIRONMENTS = 8192
-_LEAST_ENDS_WITH_BOTH_FLAGS = 4  # fewer may be falls at the very last step of a time limit
 
 
 def log_rollout(calls: Calls, rollout: Rollout, keep: Keep) -> None:
@@ -104,7 +103,7 @@ class _Rollouts:
         self._grouped = 0  # environments, over all groups
         self._joinable: deque[_Group] = deque()
         self._count_labels: CountLabels = None
-        self._ends_with_both_flags: int | None = 0  # None once there is no more need to count
+        self._flags = EndFlagCheck()
 
     def log(self, calls: Calls, rollout: Rollout, keep: Keep) -> None:
         group = self._groups.get(rollout.env_ids) or self._add_group(calls, rollout.env_ids)
@@ -121,8 +120,8 @@ class _Rollouts:
                 self._store(calls, group, current, rollout)
             else:
                 self._wait(calls, group, current, rollout)
-        if self._ends_with_both_flags is not None and rollout.has_truncated:
-            self._check_flags(rollout)
+        if rollout.has_truncated:
+            self._flags.check(rollout)
 
     def store_waiting(self, calls: Calls, group: _Group, cause: Cause | None) -> None:
         assert group.waiting is not None
@@ -200,7 +199,7 @@ class _Rollouts:
         rollouts: Sequence[Rollout],
         traced: StepBlock | None = None,
     ) -> None:
-        steps, finals = numbered.steps, []
+        steps, finals = numbered.steps, list[tuple[int, Mapping[Channel, np.ndarray]]]()
         for one in rollouts:
             if one.attributes:
                 numbered.block.guarded("the attributes", partial(log_attributes, calls, one, steps))
@@ -312,29 +311,13 @@ class _Rollouts:
         self._groups = {group.columns.env_ids: group for group in kept}
         self._grouped = sum(map(len, self._groups))
         self._joinable = deque(group for group in self._joinable if group in kept)
-        numbers = np.setdiff1d(*(np.concatenate([group.columns.numbers for group in some]) for some in (groups, kept)))
+        before, after = (np.concatenate([group.columns.numbers for group in some]) for some in (groups, kept))
+        numbers = np.setdiff1d(before, after)
         slot_of = calls.streams.environments.progress(self.evaluation).rollout_slot
         slots = slot_of[numbers]
         is_idle = (tracker.length[slots] == 0) & ~tracker.restarting[slots]
         tracker.release(np.sort(slots[is_idle]))
         slot_of[numbers[is_idle]] = -1
-
-    def _check_flags(self, rollout: Rollout) -> None:
-        """Brax's `done` includes its `truncation`. Passed as `terminated`, it makes every time-out a real end."""
-        assert self._ends_with_both_flags is not None
-        truncated = rollout.truncated if rollout.valid is None else rollout.truncated & rollout.valid
-        if not (count := int(np.count_nonzero(truncated))):
-            return
-        if np.count_nonzero(truncated & rollout.terminated) < count:
-            self._ends_with_both_flags = None
-        elif (both := self._ends_with_both_flags + count) < _LEAST_ENDS_WITH_BOTH_FLAGS:
-            self._ends_with_both_flags = both
-        else:
-            self._ends_with_both_flags = None
-            warn_caller(
-                "Every episode that was truncated so far was also terminated, and so counts as terminated. If that "
-                "flag includes time limits, as Brax's done does, pass it as done= in place of terminated."
-            )
 
 
 class _EvaluationRollouts(_Rollouts):

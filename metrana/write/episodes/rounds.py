@@ -15,12 +15,10 @@ from metrana.write.calls.attribute_calls import log_attribute_rows
 from metrana.write.calls.state import Calls
 from metrana.write.calls.streams import REWARD
 from metrana.write.calls.validation import CheckedLabels
-from metrana.write.episodes.step_block import Channel, Column, ReportFault, Source, StepBlock
+from metrana.write.episodes.step_block import Channel, Column, Finals, ReportFault, Source, StepBlock
 from metrana.write.traces.rollout_arguments import Rollout
 
 _CACHED_CHANNELS = 4096  # enough for hundreds of agents with a dozen series each
-
-Finals = list[tuple[int, dict[Channel, np.ndarray]]]
 
 
 class Columns(NamedTuple):
@@ -101,7 +99,7 @@ class FinalValues:
         ended, labels = steps.ended, rollout.labels
         acted = steps.stepped & acting(rollout)
         episodes, earlier = self._latest.get(labels) or (np.full(acted.shape[1], -1), {})
-        finals: Finals = []
+        finals = []
         for index, (row, column, episode) in enumerate(zip(ended.row, ended.column, ended.episode, strict=True)):
             rows = (
                 [row]
@@ -147,12 +145,10 @@ def _flags(rollouts: Sequence[Rollout]) -> tuple[np.ndarray, np.ndarray, np.ndar
     """
     if len(rollouts) == 1:
         return rollouts[0].terminated, rollouts[0].truncated, rollouts[0].valid
-    valid = [acting(one) for one in rollouts]
-    terminated = reduce(np.logical_and, (one.terminated | ~own for one, own in zip(rollouts, valid, strict=True)))
-    done = reduce(
-        np.logical_and, (one.terminated | one.truncated | ~own for one, own in zip(rollouts, valid, strict=True))
-    )
-    return terminated, done, reduce(np.logical_or, valid)
+    absent = [~acting(one) for one in rollouts]
+    terminated = reduce(np.logical_and, (one.terminated | out for one, out in zip(rollouts, absent, strict=True)))
+    done = (one.terminated | one.truncated | out for one, out in zip(rollouts, absent, strict=True))
+    return terminated, reduce(np.logical_and, done), ~reduce(np.logical_and, absent)
 
 
 @lru_cache(maxsize=_CACHED_CHANNELS)

@@ -1,7 +1,7 @@
 """The one form in which steps reach the episode engine."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
@@ -11,6 +11,7 @@ from metrana.model.arrays import Ints
 from metrana.model.keep import Keep
 from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
 from metrana.model.totals import Slots
+from metrana.model.tracker import SavedEpisodes, Steps
 from metrana.write.calls.streams import RETURN, REWARD
 from metrana.write.calls.validation import CheckedLabels
 
@@ -68,6 +69,9 @@ class Channel:
 
 Column = tuple[np.ndarray, np.ndarray | None]  # values, and a mask of those that are present or None for all
 Results = dict[Result, tuple[np.ndarray, np.ndarray]]  # for each episode that ended: a value, and whether it is known
+Totals = dict[Total, tuple[np.ndarray, np.ndarray]]  # likewise
+Finals = Sequence[tuple[int, Mapping[Channel, np.ndarray]]]  # an index into `Ended`, and traces after the last step
+Starts = Sequence[tuple[int, int, Mapping[str, object]]]  # a column, an episode, and what repeats its reset
 ReportFault = Callable[[str, Exception], None]  # what could not be stored, and why
 
 
@@ -129,6 +133,23 @@ class StepBlock:
             if self.report is None:
                 raise
             self.report(subject, error)
+
+
+@dataclass
+class NumberedBlock:
+    """A block whose steps have their numbers, and whose series are stored.
+
+    Attributes:
+        kept: `[T, N]`, the entries that are steps of an episode that `step_every` keeps.
+        first_unused: What the tracker was told of the episode numbers that others have taken.
+        before: The tracker's slots as they were, if the block may be numbered again.
+    """
+
+    block: StepBlock
+    steps: Steps
+    kept: np.ndarray
+    first_unused: Ints | None = None
+    before: SavedEpisodes | None = None
 
 
 def by_mask(columns: Mapping[_Key, Column]) -> Iterator[tuple[np.ndarray | None, dict[_Key, np.ndarray]]]:

@@ -178,7 +178,9 @@ class StepBacklog:
         """End an episode whose last step went out with an earlier block."""
         no_rows, (rl_step, time) = np.zeros((0, 1), dtype=bool), np.array([[[ending.rl_step]], [[ending.time]]])
         try:
-            block = self._block(calls, StackedSteps(np.array([ending.slot]), rl_step, time, *[no_rows] * 3, {}))
+            block = self._block(
+                calls, StackedSteps(np.array([ending.slot]), rl_step, time, no_rows, no_rows, no_rows, {})
+            )
         except Exception as error:
             self._report("the steps", error)
             return

@@ -11,6 +11,7 @@ from metrana.model.errors import MetranaValidationError
 from metrana.model.series import EVALUATION_LABEL
 from metrana.model.tracker import NEXT_STEP, SAME_STEP, autoreset_mode
 from metrana.write.calls.arrays import check_size
+from metrana.write.calls.flattening import check_expanded_size
 from metrana.write.calls.validation import (
     CheckedLabels,
     as_numbers,
@@ -20,10 +21,13 @@ from metrana.write.calls.validation import (
     check_name,
     mapping_leaves,
     refuse,
+    warn_caller,
 )
 from metrana.write.traces.blocks import checked_layout
 
 Arrays = dict[str, np.ndarray]
+
+_LEAST_ENDS_WITH_BOTH_FLAGS = 4  # fewer may be real ends that fell on the last step of a time limit
 
 
 @dataclass
@@ -88,8 +92,8 @@ def checked_rollout(
     """
     reward_array = as_numbers("rewards", rewards)
     shape = _Shape(reward_array.shape, time_axis)
-    own_labels = dict(check_labels(labels, evaluation))
-    is_evaluation = own_labels.pop(EVALUATION_LABEL, None) is not None
+    agent_labels = dict(check_labels(labels, evaluation))
+    is_evaluation = agent_labels.pop(EVALUATION_LABEL, None) is not None
     ends, cut_short = _end_flags(shape, terminated, truncated, done)
     rollout = Rollout(
         env_ids=shape.environments(env_id, "eval" if is_evaluation else "env"),
@@ -98,7 +102,7 @@ def checked_rollout(
         autoreset=NEXT_STEP if autoreset_mode(autoreset) == NEXT_STEP else SAME_STEP,
         after_reset=bool(after_reset),
         evaluation=is_evaluation,
-        labels=tuple(own_labels.items()),
+        labels=tuple(agent_labels.items()),
         terminated=ends,
         truncated=cut_short,
         valid=None if valid is None else shape.flags("valid", valid),
@@ -112,14 +116,36 @@ def checked_rollout(
         step_every=step_every,
         reductions=reductions or {},
     )
+    check_expanded_size("attributes", [one.tolist() for one in rollout.attributes.values() if one.dtype.kind == "O"])
     if "reward" in rollout.series:
         raise MetranaValidationError("series cannot use the name 'reward', under which rewards are stored")
     if shared := sorted(rollout.traces.keys() & rollout.terms.keys()):
         raise MetranaValidationError(f"traces cannot use the name {shared[0]!r}, under which a term is stored")
     rollout.series = {"reward": shape.reals("rewards", reward_array), **rollout.series}
     for arrays in filter(None, ({**rollout.terms, **rollout.traces}, rollout.finals)):
-        checked_layout(arrays, own_labels, ends.shape)
+        checked_layout(arrays, agent_labels, ends.shape)
     return rollout
+
+
+class EndFlagCheck:
+    """Brax's `done` includes its `truncation`. Passed as `terminated`, it makes every time-out a real end."""
+
+    def __init__(self) -> None:
+        self._ends_with_both = 0
+        self._is_settled = False
+
+    def check(self, rollout: Rollout) -> None:
+        if self._is_settled:
+            return
+        truncated = rollout.truncated if rollout.valid is None else rollout.truncated & rollout.valid
+        self._is_settled = bool((truncated & ~rollout.terminated).any())
+        self._ends_with_both += int(np.count_nonzero(truncated))
+        if not self._is_settled and self._ends_with_both >= _LEAST_ENDS_WITH_BOTH_FLAGS:
+            self._is_settled = True
+            warn_caller(
+                "Every episode that was truncated so far was also terminated, and so counts as terminated. If that "
+                "flag includes time limits, as Brax's done does, pass it as done= in place of terminated."
+            )
 
 
 def _entries(argument: str, given: object) -> list[tuple[str, str, object]]:
