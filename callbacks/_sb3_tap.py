@@ -14,7 +14,7 @@ from metrana.recording.batches import as_batched_info, shares, split
 from metrana.recording.probe import LocalProbes, Probe, ProbeReading, ProbeRequest, ReadProbes, probe_workers
 from metrana.recording.readings import Failed, read_batched_attributes
 from metrana.recording.values import as_array, as_float, snapshot
-from metrana.write.gathering.stretch import NO_STRETCH, Stretch
+from metrana.write.gathering.shortcut import NO_SHORTCUT, RewardShortcut
 
 _TAP = "_metrana_tap"
 _ARRAY = np.ndarray
@@ -49,7 +49,7 @@ class Tap:
 
     Attributes:
         steps: The steps that led to the model's last two values of `num_timesteps`, by that value. Training takes them.
-        stretch: While this has room, a step that ends no episode is only put in `held`, and training appends it.
+        shortcut: While this has room, a step that ends no episode is only put in `held`, and training appends it.
     """
 
     def __init__(self, venv: Any, fresh: Sequence[bool]) -> None:
@@ -66,9 +66,9 @@ class Tap:
         self._reads_each_step = False
         self.steps: dict[int, list[Step]] = {}
         self.fault: Exception | None = None
-        self.stretch = NO_STRETCH
+        self.shortcut = NO_SHORTCUT
         self.held: list[float] | None = None  # the time, then the rewards
-        self._stretch_began_at = 0  # in the model's timesteps
+        self._shortcut_began_at = 0  # in the model's timesteps
         venv.step_wait, venv.reset = self.step_wait, self.reset
         base = venv.unwrapped  # the user may hold any layer, and each passes `close` down to this one
         self._close, base.close = base.close, self.close
@@ -81,7 +81,7 @@ class Tap:
         venv = model.get_env() if normalize is None else normalize.venv
         tap = vars(venv).get(_TAP) or cls(venv, _at_episode_start(model, venv, was_reset))
         tap._model = weakref.ref(model)
-        tap.leave_stretch()
+        tap.leave_shortcut()
         tap.steps.clear()
         return tap
 
@@ -106,7 +106,7 @@ class Tap:
 
     def stop_reading(self) -> None:
         """Only count steps from now on, and run none of the user's code."""
-        self.leave_stretch()
+        self.leave_shortcut()
         base, had_probes = self._venv.unwrapped, self._read_probes is not None
         self._read_probes = self._model = self._observations = None
         if had_probes and isinstance(base, DummyVecEnv | SubprocVecEnv) and not getattr(base, "closed", False):
@@ -115,23 +115,23 @@ class Tap:
     def is_at(self, slot: int, episode: Episode | None, env_step: int) -> bool:
         return episode is not None and episode is self._episodes[slot] and episode.steps == env_step
 
-    def enter_stretch(self, stretch: Stretch, num_timesteps: int) -> None:
-        self.stretch, self._stretch_began_at = stretch, num_timesteps
+    def enter_shortcut(self, shortcut: RewardShortcut, num_timesteps: int) -> None:
+        self.shortcut, self._shortcut_began_at = shortcut, num_timesteps
 
-    def leave_stretch(self) -> None:
-        """Count the stretch's steps in their episodes. A step still in `held` is moved to `steps`."""
-        stretch, held, self.stretch, self.held = self.stretch, self.held, NO_STRETCH, None
-        stretch.room = 0
-        calls, size = stretch.calls, self._size
+    def leave_shortcut(self) -> None:
+        """Count the shortcut's steps in their episodes. A step still in `held` is moved to `steps`."""
+        shortcut, held, self.shortcut, self.held = self.shortcut, self.held, NO_SHORTCUT, None
+        shortcut.room = 0
+        calls, size = shortcut.calls, self._size
         for slot, episode in enumerate(self._episodes) if calls else ():
             assert episode is not None
-            episode.steps, episode.reward = episode.steps + calls, sum(stretch.rewards_at(slot), episode.reward)
+            episode.steps, episode.reward = episode.steps + calls, sum(shortcut.rewards_at(slot), episode.reward)
         if held is not None:
             steps = self._advance(held[1:], [False] * size, [_NOTHING] * size, None, None)
-            self.steps[self._stretch_began_at + (calls + 1) * size] = steps
+            self.steps[self._shortcut_began_at + (calls + 1) * size] = steps
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
-        self.leave_stretch()
+        self.leave_shortcut()
         result = self._reset(*args, **kwargs)
         self._episodes[:] = [Episode() for _ in self._episodes]
         if self._observations is not None:
@@ -159,7 +159,7 @@ class Tap:
     def step_wait(self) -> Any:
         # This runs between the policy's calls, with a cold processor cache, where every Python call shows.
         if self.held is not None:
-            self.leave_stretch()
+            self.leave_shortcut()
         result = self._step_wait()
         try:
             rewards, ended = result[1], result[2]
@@ -169,19 +169,19 @@ class Tap:
                 # Any difference other than the rounding is a wrapper's work, and stands.
                 if probe.reward != rewards[slot] and np.float32(probe.reward) == rewards[slot]:
                     rewards[slot] = as_float(probe.reward)
-            if self.stretch.room and True not in ended and type(rewards[-1]) is float and len(rewards) == self._size:
+            if self.shortcut.room and True not in ended and type(rewards[-1]) is float and len(rewards) == self._size:
                 self.held = [time(), *rewards]
             else:
                 self._note_step(result[0], rewards, ended, result[3])
         except Exception as error:
-            self.leave_stretch()
+            self.leave_shortcut()
             self.fault = error
             self._episodes[:] = [None] * len(self._episodes)
         return result
 
     def _note_step(self, observations: Any, rewards: list[float], ended: list[bool], infos: Any) -> None:
-        if self.stretch is not NO_STRETCH:
-            self.leave_stretch()
+        if self.shortcut is not NO_SHORTCUT:
+            self.leave_shortcut()
         probed = self._read_probes(ended) if self._read_probes and (self._reads_each_step or True in ended) else None
         traced = None if self._observations is None else self._trace(observations, ended, infos)
         steps = self._advance(rewards, ended, infos, probed, traced)

@@ -10,8 +10,8 @@ from typing import Any
 from metrana import Run
 from metrana.recording import EnvironmentRecorder, LoopClock, Recorder, RecordingOptions
 from metrana.write.control import control_of
-from metrana.write.gathering.events import Ending
-from metrana.write.gathering.stretch import NO_STRETCH
+from metrana.write.gathering.events import EpisodeEnd
+from metrana.write.gathering.shortcut import NO_SHORTCUT
 from metrana.write.traces.blocks import end_open_episodes
 
 from ._sb3_checkpoints import note_rl_step
@@ -36,11 +36,11 @@ class Training:
         self._newly_logged = self._logger.new
         self._environments: list[EnvironmentRecorder] = []
         self._episodes: list[Episode | None] = []  # the one that each recorder is following
-        self._stretch = NO_STRETCH  # whose steps the environments' lengths do not count yet
+        self._shortcut = NO_SHORTCUT  # whose steps the environments' lengths do not count yet
         self._next_rl_step = 0
         self._in_rollout = False
         # Monitor's scores while they have all equalled `episode_reward`; None once one has not.
-        self._matching_scores: deque[tuple[float, str, Ending]] | None = deque(maxlen=_MAX_MATCHING_SCORES)
+        self._matching_scores: deque[tuple[float, str, EpisodeEnd]] | None = deque(maxlen=_MAX_MATCHING_SCORES)
 
     @property
     def run(self) -> Run:
@@ -76,7 +76,7 @@ class Training:
             if self._tap is not earlier_tap or recorder.rl_step != self._next_rl_step:
                 recorder.forget_environments()
                 self._environments = [EnvironmentRecorder(recorder, env_id) for env_id in env_ids]
-                self._episodes, self._stretch = [None] * len(env_ids), NO_STRETCH
+                self._episodes, self._shortcut = [None] * len(env_ids), NO_SHORTCUT
             self._tap.start_reading(recorder)
 
     def begin_rollout(self, model: Any) -> None:
@@ -89,11 +89,11 @@ class Training:
         note_rl_step(model, self._recorder.rl_step - 1)
 
     def record_step(self, num_timesteps: int) -> None:
-        tap, stretch = self._tap, self._stretch
+        tap, shortcut = self._tap, self._shortcut
         if tap is None:
             return
-        if tap.held is not None and len(stretch) < stretch.room:
-            stretch += tap.held
+        if tap.held is not None and len(shortcut) < shortcut.room:
+            shortcut += tap.held
             tap.held = None
         else:
             self._record_in_full(tap, num_timesteps)
@@ -127,9 +127,9 @@ class Training:
                 control.secure()
 
     def _record_in_full(self, tap: Tap, num_timesteps: int) -> None:
-        if tap.stretch is not NO_STRETCH:
-            tap.leave_stretch()
-        skipped, self._stretch = self._stretch.calls, NO_STRETCH
+        if tap.shortcut is not NO_SHORTCUT:
+            tap.leave_shortcut()
+        skipped, self._shortcut = self._shortcut.calls, NO_SHORTCUT
         for environment in self._environments if skipped else ():
             environment.length += skipped
         steps = tap.steps.pop(num_timesteps, None)  # other callbacks may have stepped the environment since
@@ -152,8 +152,8 @@ class Training:
                     self._end(environment, episode, info)
             goes_on = goes_on and environment.only_rewards and tap.is_at(slot, episode, environment.length)
         if goes_on:
-            self._stretch = self._clock.open_stretch(range(len(self._environments)), self._reward_channels)
-            tap.enter_stretch(self._stretch, num_timesteps)
+            self._shortcut = self._clock.open_shortcut(range(len(self._environments)), self._reward_channels)
+            tap.enter_shortcut(self._shortcut, num_timesteps)
 
     def _follow(self, slot: int, episode: Episode | None, env_step: int) -> bool:
         """Turn to another episode, if it is known how far along that is."""
@@ -174,7 +174,7 @@ class Training:
             with self.guard.watch(_MONITOR_REWARD):
                 self._store_score(float(summary["r"]), episode.reward, environment.env_id, ending)
 
-    def _store_score(self, score: float, reward: float, env_id: str, ending: Ending) -> None:
+    def _store_score(self, score: float, reward: float, env_id: str, ending: EpisodeEnd) -> None:
         """Once one score differs, all are stored: leaving out the equal ones, often the zeros, would bias the curve."""
         matching = self._matching_scores
         # `Monitor` rounds to six places, and `VecMonitor` sums in float32.

@@ -6,8 +6,8 @@ from metrana import Run
 from metrana.model.errors import MetranaValidationError
 from metrana.model.keep import Keep, as_keep
 from metrana.write.control import control_of
+from metrana.write.episodes.rollout_arguments import Rollout, checked_rollout
 from metrana.write.episodes.rollouts import log_rollout
-from metrana.write.traces.rollout_arguments import Rollout, checked_rollout
 
 
 def check_run(run: Any) -> Run:

@@ -12,8 +12,8 @@ from metrana.recording import LoopClock, Recorder, VectorRecorder
 from metrana.recording.batches import shares
 from metrana.recording.readings import read_batched_attributes
 from metrana.recording.values import entry_names, leaves
-from metrana.write.gathering.events import Channel
-from metrana.write.gathering.recent import STEP_WEIGHT
+from metrana.write.episodes.step_block import Channel
+from metrana.write.gathering.events import STEP_WEIGHT
 
 from ._device_steps import Row
 

@@ -8,7 +8,7 @@ from typing import Any
 from metrana.recording import EnvironmentRecorder, Recorder
 from metrana.recording.environment import Policies
 from metrana.recording.values import USUAL_NUMBERS, as_float, snapshot
-from metrana.write.gathering.stretch import Stretch
+from metrana.write.gathering.shortcut import RewardShortcut
 
 
 @dataclass(slots=True)
@@ -95,17 +95,17 @@ class PendingTurns:
         all_is_usual = len(waiting) == len(self._open) and str not in map(type, self._earned.values())
         return [move.agent for move in waiting] if all_is_usual else []
 
-    def go_round(self, stretch: Stretch, rewards: Any) -> None:
+    def go_round(self, shortcut: RewardShortcut, rewards: Any) -> None:
         """`up_next` has moved again. Record its earlier move, which then stands for the new one."""
         agent, earned, waiting = self.up_next, self._earned, self._waiting
-        stretch += time(), earned.pop(agent, 0.0)
+        shortcut += time(), earned.pop(agent, 0.0)
         waiting.rotate(-1)
         self.up_next = waiting[0].agent
         for agent in rewards:
             if type(reward := rewards[agent]) in USUAL_NUMBERS:
                 earned[agent] = earned.get(agent, 0.0) + float(reward)
             else:
-                stretch.room = 0
+                shortcut.room = 0
                 self.earn({agent: reward})
 
     def finish(self, infos: Any, *, ended: bool) -> None:

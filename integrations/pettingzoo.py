@@ -17,7 +17,7 @@ from metrana.recording.environment import Policies
 from metrana.recording.options import RecordingKeywords, RecordingOptions
 from metrana.recording.values import USUAL_NUMBERS, snapshot
 from metrana.write.control import control_of
-from metrana.write.gathering.stretch import NO_STRETCH
+from metrana.write.gathering.shortcut import NO_SHORTCUT
 
 with needs_extra("pettingzoo"):
     from pettingzoo import AECEnv, ParallelEnv
@@ -61,7 +61,7 @@ class _Recording(Clocked):
         super().__init__(env)  # type: ignore[call-arg]
         (self._env_id,) = self._set_up(run, RecordingOptions.of(type(self).__name__, options), 1, steps_per_rl_step)
         self._policies, self._unwrapped, self._state = policies, env.unwrapped, _holder_of_state(env)
-        self._traced, self._stretch = bool(self._recorder.options.record), NO_STRETCH
+        self._traced, self._shortcut = bool(self._recorder.options.record), NO_SHORTCUT
 
     def close(self) -> Any:
         """Store all that was recorded, then close the environment."""
@@ -79,7 +79,7 @@ class _Recording(Clocked):
 
     def _begin(self, infos: Any) -> bool:
         """After a reset. False if the run is disabled."""
-        self._stretch.room = 0
+        self._shortcut.room = 0
         if self._clock.start():
             self._recorder.forget_environments()
             self._environment = EnvironmentRecorder(self._recorder, self._env_id)
@@ -103,10 +103,10 @@ class _Recording(Clocked):
             self._report_step_after_end()
         return running
 
-    def _open_stretch(self, agents: list[Any], per_step: int) -> None:
+    def _open_shortcut(self, agents: list[Any], per_step: int) -> None:
         channels = self._environment.reward_channels(agents, self._policies)
         if len(channels) == len(agents) > 0:
-            self._stretch = self._clock.open_stretch((0,), channels, per_step)
+            self._shortcut = self._clock.open_shortcut((0,), channels, per_step)
 
     def _drop_episode(self, error: Exception) -> None:
         self._environment.abandon()  # it may lack a step now
@@ -137,7 +137,7 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
     """
 
     _takes = ParallelEnv
-    _agents: list[Any]  # those of the stretch, in the order of their rewards
+    _agents: list[Any]  # those of the shortcut, in the order of their rewards
     _done: frozenset[Any] = frozenset()  # agents that are done, though the environment still lists them
 
     def reset(self, *arguments: Any, **keywords: Any) -> Any:
@@ -155,17 +155,17 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
                 for agent in self.env.agents:
                     if agent not in self._done:
                         self._environment.act(actions.get(agent), agent, self._policies)
-        result, stretch = self.env.step(actions), self._stretch
-        if len(stretch) < stretch.room:
+        result, shortcut = self.env.step(actions), self._shortcut
+        if len(shortcut) < shortcut.room:
             try:
                 row = [time(), *result[1].values()]
                 if [*result[1]] == self._agents and USUAL_NUMBERS.issuperset(map(type, row)):
                     if not self._state.agents:
-                        stretch += row
+                        shortcut += row
                         self._environment.end(truncated=_cut_short(result[3], result[2], result[3]))
                         return result
                     if True not in result[2].values() and True not in result[3].values():
-                        stretch += row
+                        shortcut += row
                         return result
             except Exception as error:
                 self._drop_episode(error)
@@ -177,7 +177,7 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
             self._clock.tock()
             if self._environment.only_rewards and self._environment.running and not self._done:
                 self._agents = list(result[1])
-                self._open_stretch(self._agents, len(self._agents))
+                self._open_shortcut(self._agents, len(self._agents))
         return result
 
     def _record(self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> None:
@@ -256,17 +256,17 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
             elif action is not None:
                 self._report_step_after_end()
             return self.env.step(action)
-        stretch, state = self._stretch, self._state
-        if len(stretch) < stretch.room and action is not None and (agent := turns.up_next) == state.agent_selection:
+        shortcut, state = self._shortcut, self._state
+        if len(shortcut) < shortcut.room and action is not None and (agent := turns.up_next) == state.agent_selection:
             result = self.env.step(action)
             try:
-                turns.go_round(stretch, state.rewards)
+                turns.go_round(shortcut, state.rewards)
                 if state.terminations.get(agent, True) or state.truncations.get(agent):
                     self._end_if_over(turns)
             except Exception as error:
                 self._drop_episode(error)
             return result
-        stretch.room = 0
+        shortcut.room = 0
         try:
             move = self._begin_turn(turns, action)
         except Exception as error:
@@ -306,7 +306,7 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
             self._clock.tock()
             environment = self._environment
             if environment.only_rewards and environment.running and (agents := turns.begin_round(env.agent_selection)):
-                self._open_stretch(agents, 1)
+                self._open_shortcut(agents, 1)
 
     def _end_if_over(self, turns: PendingTurns) -> bool:
         terminations, truncations = self._state.terminations, self._state.truncations

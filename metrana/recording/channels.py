@@ -9,7 +9,7 @@ from metrana.model.series import Scale
 from metrana.recording.guard import Guard
 from metrana.recording.values import as_array
 from metrana.write.calls.validation import series_identity
-from metrana.write.gathering.events import Channel
+from metrana.write.episodes.step_block import Channel
 
 REWARD = "the reward"
 

@@ -9,13 +9,12 @@ from metrana.recording.options import whole_number
 from metrana.recording.recorder import Recorder
 from metrana.write.control import control_of
 from metrana.write.episodes.step_block import Channel
-from metrana.write.gathering.events import StepCount
-from metrana.write.gathering.recent import STEP_WEIGHT
-from metrana.write.gathering.stretch import NO_STRETCH, Stretch
+from metrana.write.gathering.events import STEP_WEIGHT, StepCount
+from metrana.write.gathering.shortcut import NO_SHORTCUT, RewardShortcut
 from metrana.write.run import Run
 
-# In calls of `step`. Longer stretches save time, but the backlog's size is checked only between them.
-_LONGEST_STRETCH = 256
+# In calls of `step`. Longer shortcuts save time, but the backlog's size is checked only between them.
+_LONGEST_SHORTCUT = 256
 
 
 class _RunClocks:
@@ -37,7 +36,7 @@ class LoopClock:
     with every flush of the run, closed or not. In a run that has these environments already, the count carries on,
     and so does the RL step unless it is set. An evaluation clock that is never set follows the run's training.
 
-    After a step, `open_stretch` offers a short cut for the next ones, which need neither `tick` nor `tock`.
+    After a step, `open_shortcut` offers a quicker way for the next ones, which need neither `tick` nor `tock`.
     """
 
     def __init__(
@@ -80,7 +79,7 @@ class LoopClock:
             self._recorder.guard.report("the new rl_step", problem)
             return
         if rl_step != self._recorder.rl_step:
-            self._count_stretch()
+            self._count_shortcut()
             self._recorder.rl_step, self._calls = rl_step, 0
         self._follows = False
         if not self._evaluation:
@@ -131,8 +130,8 @@ class LoopClock:
         if not self.started:
             self._report_stray_step()
             return False
-        if recorder.stretch is not NO_STRETCH:
-            self._count_stretch()
+        if recorder.shortcut is not NO_SHORTCUT:
+            self._count_shortcut()
         if self._follows:
             recorder.rl_step = self.rl_step
         self._latest_used = self._ticked_at = rl_step = recorder.rl_step
@@ -153,21 +152,21 @@ class LoopClock:
             self._recorder.rl_step += 1
             self._calls = 0
 
-    def open_stretch(self, slots: Sequence[int], channels: Sequence[Channel], per_step: int = 1) -> Stretch:
+    def open_shortcut(self, slots: Sequence[int], channels: Sequence[Channel], per_step: int = 1) -> RewardShortcut:
         """Call after `tock`, with these environments in mid-episode. It has no room at the end of an RL step."""
         recorder = self._recorder
-        room = _LONGEST_STRETCH if self._period is None else min(_LONGEST_STRETCH, self._period - self._calls - 1)
-        if room <= 0 or self._follows or self._ticked_at != recorder.rl_step or recorder.stretch is not NO_STRETCH:
-            return NO_STRETCH
-        stretch = Stretch(slots, channels, per_step, recorder.rl_step, room)
-        recorder.put((stretch,))
-        recorder.stretch = stretch
-        return stretch
+        room = _LONGEST_SHORTCUT if self._period is None else min(_LONGEST_SHORTCUT, self._period - self._calls - 1)
+        if room <= 0 or self._follows or self._ticked_at != recorder.rl_step or recorder.shortcut is not NO_SHORTCUT:
+            return NO_SHORTCUT
+        shortcut = RewardShortcut(slots, channels, per_step, recorder.rl_step, room)
+        recorder.put((shortcut,))
+        recorder.shortcut = shortcut
+        return shortcut
 
     def close(self) -> None:
         """Hand over what waits, and let go of the ids. `start` takes them again."""
         if self.started:
-            self._count_stretch()
+            self._count_shortcut()
             self.started = False
             self._recorder.stop()
 
@@ -187,12 +186,12 @@ class LoopClock:
     def _was_rewound(self) -> bool:
         return self._count_rewinds() != self._rewinds
 
-    def _count_stretch(self) -> None:
+    def _count_shortcut(self) -> None:
         recorder = self._recorder
-        stretch, recorder.stretch = recorder.stretch, NO_STRETCH
-        stretch.room = 0
-        if steps := stretch.calls * len(stretch.slots):
-            self._calls += stretch.calls
+        shortcut, recorder.shortcut = recorder.shortcut, NO_SHORTCUT
+        shortcut.room = 0
+        if steps := shortcut.calls * len(shortcut.slots):
+            self._calls += shortcut.calls
             recorder.backlog.weight += STEP_WEIGHT * steps
 
     def _stored_rl_step(self) -> int | None:

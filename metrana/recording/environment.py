@@ -11,8 +11,8 @@ from metrana.recording.episode_metrics import EpisodeMetric
 from metrana.recording.readings import ATTRIBUTES_SUBJECT, Failed, Reading, copied, read_attributes
 from metrana.recording.recorder import Recorder
 from metrana.recording.values import VECTOR_INFO_KEYS, as_float, entries, flatten_results, is_absent, look_up
-from metrana.write.gathering.events import Channel, Ending, Opening, Restart
-from metrana.write.gathering.recent import STEP_WEIGHT
+from metrana.write.episodes.step_block import Channel
+from metrana.write.gathering.events import STEP_WEIGHT, EpisodeEnd, EpisodeStart, Restart
 
 Policies = Mapping[Any, Any] | Callable[[Any], Any] | None
 Points = dict[Channel, Any]
@@ -32,7 +32,7 @@ class EnvironmentRecorder:
         running: Whether an episode is open. Steps outside one are ignored.
         whole: Whether that episode has been recorded from its first step.
         spaces: The observation space and the action space, if they are known.
-        only_rewards: Whether the options ask nothing else of a step, so that steps may go into a `Stretch`.
+        only_rewards: Whether the options ask nothing else of a step, so that steps may go into a `RewardShortcut`.
     """
 
     def __init__(self, recorder: Recorder, env_id: str) -> None:
@@ -47,7 +47,7 @@ class EnvironmentRecorder:
         self._agents: dict[Any, Channels] = {}
         self._observed: dict[Any, Points] = {}  # by agent, what it has seen and not yet acted on
         self._acted: Points = {}
-        self._opening: Opening | None = None
+        self._opening: EpisodeStart | None = None
         self._info_keys: Any = recorder.options.info_keys
         self._terms: Any = recorder.options.terms
         self._reads_info = bool(self._info_keys or self._terms)
@@ -88,7 +88,9 @@ class EnvironmentRecorder:
             known = {} if isinstance(reading, Failed) else reading or {}
             with recorder.guard.watch("the attributes"):
                 known = {**copied(attributes), **known} if attributes else known
-            self._opening = Opening(np.array([self._slot]), {path: [value] for path, value in known.items()}, [start])
+            self._opening = EpisodeStart(
+                np.array([self._slot]), {path: [value] for path, value in known.items()}, [start]
+            )
             if isinstance(reading, Failed):
                 recorder.guard.report(ATTRIBUTES_SUBJECT, reading.error)
 
@@ -143,7 +145,7 @@ class EnvironmentRecorder:
                 self._read(points, self._channels(agent, policies), rewards.get(agent), infos.get(agent))
         self._put(points, env, readings)
 
-    def end(self, truncated: bool = False, *, results: Points | None = None) -> Ending | None:
+    def end(self, truncated: bool = False, *, results: Points | None = None) -> EpisodeEnd | None:
         """End the episode after its last step. `results` are further `EPISODE` points."""
         if not self.running:
             return None
@@ -153,7 +155,7 @@ class EnvironmentRecorder:
         final: Points = {}
         for observed in self._observed.values():
             final |= observed
-        ending = Ending(self._slot, bool(truncated), recorder.rl_step, time_ns() // 1_000_000, results, final)
+        ending = EpisodeEnd(self._slot, bool(truncated), recorder.rl_step, time_ns() // 1_000_000, results, final)
         self.running = False
         recorder.put((ending,), STEP_WEIGHT + (_weight(final) if final else 0))
         return ending
@@ -165,7 +167,7 @@ class EnvironmentRecorder:
             self._recorder.put((Restart([self._slot]),))
 
     def reward_channels(self, agents: Iterable[Any], policies: Policies) -> list[Channel]:
-        """The agents' channels for a `Stretch` of this episode. Keys such as "__all__" are left out."""
+        """The agents' channels for a `RewardShortcut` of this episode. Keys such as "__all__" are left out."""
         return [self._channels(agent, policies).reward for agent in agents if agent not in _NOT_AGENTS]
 
     def _channels(self, agent: Any, policies: Policies) -> Channels:

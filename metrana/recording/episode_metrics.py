@@ -5,7 +5,7 @@ from typing import Any
 from metrana.recording.readings import Failed, MetricReader
 from metrana.recording.recorder import Recorder
 from metrana.recording.values import entries, is_absent
-from metrana.write.gathering.events import Channel
+from metrana.write.episodes.step_block import Channel
 
 
 class EpisodeMetric:

@@ -11,8 +11,8 @@ from metrana.recording.options import OWN_SERIES
 from metrana.recording.recorder import Recorder
 from metrana.recording.values import as_floats
 from metrana.write.calls.validation import check_name
-from metrana.write.gathering.events import LateValues
-from metrana.write.gathering.recent import STEP_WEIGHT, RecentPositions
+from metrana.write.gathering.events import STEP_WEIGHT, LateValues
+from metrana.write.gathering.stacking import RecentPositions
 
 
 class PolicyValues:

@@ -17,13 +17,11 @@ from metrana.recording.readings import MetricReader
 from metrana.recording.values import flatten_results
 from metrana.write.control import RunControl, control_of
 from metrana.write.episodes.step_block import Source
-from metrana.write.gathering.events import Arrival
-from metrana.write.gathering.recent import MAX_WAITING_VALUES, STEP_WEIGHT
+from metrana.write.gathering.events import MAX_WAITING_VALUES, STEP_WEIGHT, NewEnvironments
+from metrana.write.gathering.shortcut import NO_SHORTCUT
 from metrana.write.gathering.step_backlog import StepBacklog
-from metrana.write.gathering.stretch import NO_STRETCH
 from metrana.write.run import Run
-from metrana.write.sending.backlogs import Backlog
-from metrana.write.sending.writer import Writer
+from metrana.write.sending.writer import Backlog, Writer
 
 Labels = dict[str, str] | None
 
@@ -39,7 +37,7 @@ class Recorder:
         rl_step: The RL step of whatever is recorded next. The adapter keeps it current, and never lowers it.
         guard: For the adapter's own faults too. Pass one in to share its memory of warnings between recorders.
         disabled: Whether the run is disabled. Nothing then does anything, and no metric is even read.
-        stretch: The latest that a `LoopClock` has opened. Any later event ends it.
+        shortcut: The latest that a `LoopClock` has opened. Any later event ends it.
     """
 
     _attached_to: Writer | None = None  # the writer that drains the backlog
@@ -61,7 +59,7 @@ class Recorder:
         self._reached: int | None = None
         self._has_put = False  # until it has, a signal has nothing to lose
         self.run = run
-        self.stretch = NO_STRETCH
+        self.shortcut = NO_SHORTCUT
         _recorders.add(self)
         self.forget_environments()
         with self.guard.watch("step_every"):
@@ -80,7 +78,9 @@ class Recorder:
 
     def add_environments(self, env_ids: Sequence[str]) -> int:
         """Give them the next slots, and return the first. Their episodes are numbered on from the run's latest."""
-        self.backlog.waiting.append(Arrival(env_ids, [episode for _, episode in self.stored_positions(env_ids)]))
+        self.backlog.waiting.append(
+            NewEnvironments(env_ids, [episode for _, episode in self.stored_positions(env_ids)])
+        )
         self._env_ids += env_ids
         control_of(self.run).note_recorded(env_ids)
         return len(self._env_ids) - len(env_ids)
@@ -94,7 +94,7 @@ class Recorder:
     def put(self, events: Sequence[Any], weight: int = STEP_WEIGHT) -> None:
         """Leave events for the writer, all together. `weight` is about how many values they hold."""
         backlog, writer = self.backlog, self._attached_to
-        self.stretch.room = 0
+        self.shortcut.room = 0
         backlog.waiting += events
         backlog.weight += weight
         if (
@@ -207,11 +207,11 @@ class Recorder:
         )
 
 
-def _end_stretches() -> None:
+def _end_shortcuts() -> None:
     """A forked process has no writer to take them, until a step goes the long way and starts one."""
     for recorder in _recorders:
-        recorder.stretch.room = 0
+        recorder.shortcut.room = 0
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_end_stretches)
+    os.register_at_fork(after_in_child=_end_shortcuts)

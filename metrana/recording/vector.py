@@ -13,8 +13,8 @@ from metrana.recording.history import History
 from metrana.recording.readings import ATTRIBUTES_SUBJECT, Failed, MetricReader
 from metrana.recording.recorder import Recorder
 from metrana.recording.values import VECTOR_INFO_KEYS, as_floats
-from metrana.write.gathering.events import Channel, Ending, NoResults, Opening, Restart, VectorStep
-from metrana.write.gathering.recent import STEP_WEIGHT
+from metrana.write.episodes.step_block import Channel
+from metrana.write.gathering.events import STEP_WEIGHT, EpisodeEnd, EpisodeStart, NoResults, Restart, VectorStep
 
 
 class _BatchedMetric:
@@ -49,7 +49,7 @@ class VectorRecorder:
         self._stepped = self.running
         self._values: dict[Channel, tuple[np.ndarray, np.ndarray]] = {}
         self._observed: dict[Channel, np.ndarray] = {}
-        self._openings: list[Opening] = []
+        self._openings: list[EpisodeStart] = []
         self._info_keys: Any = recorder.options.info_keys
         self._batched = [_BatchedMetric(metric, size) for metric in recorder.metrics if metric.name not in probed]
         self._probed = [
@@ -73,7 +73,7 @@ class VectorRecorder:
             for slot in slots:
                 each[slot].clear()
         if attributes is not None or starts is not None:
-            self._openings.append(Opening(slots, {} if isinstance(attributes, Failed) else attributes, starts))
+            self._openings.append(EpisodeStart(slots, {} if isinstance(attributes, Failed) else attributes, starts))
         if isinstance(attributes, Failed):
             self._recorder.guard.report(ATTRIBUTES_SUBJECT, attributes.error)
 
@@ -177,7 +177,7 @@ class VectorRecorder:
         ]
         for slot in np.flatnonzero(done).tolist() if recorder.metrics or finals else ():
             final = self._channels.traces("observation", (finals or {}).get(slot), self.spaces[0])
-            events.append(Ending(slot, not terminated[slot], recorder.rl_step, time, self._reductions(slot), final))
+            events.append(EpisodeEnd(slot, not terminated[slot], recorder.rl_step, time, self._reductions(slot), final))
         self.running, self._openings = self.running & ~done, []
         weight = sum(max(array.size, array.nbytes // 8) + 8 for array, _ in values.values())
         recorder.put(events, STEP_WEIGHT + max(weight, self._size))

@@ -11,7 +11,7 @@ from metrana.write.calls.state import Calls
 from metrana.write.episodes.engine import EpisodeEngine
 from metrana.write.episodes.step_counter import CountLabels
 from metrana.write.lifecycle.life import RunLife
-from metrana.write.sending.backlogs import Backlog
+from metrana.write.sending.writer import Backlog
 
 _B = TypeVar("_B", bound=Backlog)
 

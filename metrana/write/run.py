@@ -26,11 +26,11 @@ from metrana.write.calls.step_calls import log_steps
 from metrana.write.calls.validation import check_scale, check_text, one_environment, refuse, series_identity
 from metrana.write.control import RunControl
 from metrana.write.episodes import rollouts
+from metrana.write.episodes.rollout_arguments import checked_rollout
 from metrana.write.handle import Handle
 from metrana.write.sending.writer import Writer
 from metrana.write.traces import media_calls
 from metrana.write.traces.media_calls import Placing, VideoWriter
-from metrana.write.traces.rollout_arguments import checked_rollout
 
 _CALL_FOR_SCALE = {Scale.EPISODE: "log_rl_episode", Scale.ENVIRONMENT_STEP: "log_rl_environment_step"}
 

@@ -156,7 +156,7 @@ def play_together(env, seed):
     ],
 )
 def test_the_short_cut_for_bare_rewards_stores_what_the_long_way_does(path, monkeypatch, make, steps_per_rl_step):
-    from metrana.write.gathering.stretch import Stretch
+    from metrana.write.gathering.shortcut import RewardShortcut
 
     def stored(name, **options):
         with metrana.init(name, store=path) as run:
@@ -179,12 +179,12 @@ def test_the_short_cut_for_bare_rewards_stores_what_the_long_way_does(path, monk
         rows = {key: (row.rl_step, row.value) for key, row in stored_rows(path, name).items()}
         return rows, totals, stored_results(path, name, "total_env_steps")
 
-    stretches, add_to = [], Stretch.add_to
-    monkeypatch.setattr(Stretch, "add_to", lambda self, stack: stretches.append(self) or add_to(self, stack))
+    shortcuts, add_to = [], RewardShortcut.add_to
+    monkeypatch.setattr(RewardShortcut, "add_to", lambda self, stack: shortcuts.append(self) or add_to(self, stack))
     in_full = stored("long", metrics={"nothing": lambda env: None})
-    assert not stretches
+    assert not shortcuts
     assert stored("short") == in_full
-    assert any(stretches)
+    assert any(shortcuts)
 
 
 def test_unfinished_episodes_keep_their_last_moves(path):

@@ -239,7 +239,7 @@ def test_batched_steps_keep_their_order_and_times_while_another_thread_flushes(p
     assert rows["e", "reward", 0, 21_999].timestamp.timestamp() <= last_step_at
 
 
-def test_a_step_that_joins_a_stretch_just_after_a_drain_is_stored_and_counted(path):
+def test_a_step_that_joins_a_shortcut_just_after_a_drain_is_stored_and_counted(path):
     with metrana.init("run", store=path) as run:
         recorder = Recorder(run, RecordingOptions(strict=True))
         clock, environment = LoopClock(recorder, ["e"]), EnvironmentRecorder(recorder, "e")
@@ -247,11 +247,11 @@ def test_a_step_that_joins_a_stretch_just_after_a_drain_is_stored_and_counted(pa
         environment.reset()
         clock.tick()
         environment.step_agents(None, {"b": 0.0})
-        stretch = clock.open_stretch([0], environment.reward_channels("ab", None))
+        shortcut = clock.open_shortcut([0], environment.reward_channels("ab", None))
         for step in (1, 2, 3):
-            stretch += time.time(), step
+            shortcut += time.time(), step
             run.flush()
-            assert stretch.room == 0
+            assert shortcut.room == 0
             assert stored_results(path, "run", "total_env_steps") == {0: step + 1}
         clock.tick()
         environment.step_agents(None, {"b": 4.0})

@@ -22,10 +22,10 @@ from metrana.write.calls.run_point_calls import last_point
 from metrana.write.calls.state import Calls, Cause
 from metrana.write.calls.validation import CheckedLabels
 from metrana.write.episodes.engine import EpisodeEngine
+from metrana.write.episodes.rollout_arguments import EndFlagCheck, Rollout
 from metrana.write.episodes.rounds import Columns, FinalValues, Round, acting, log_attributes
 from metrana.write.episodes.step_block import Channel, NumberedBlock, Source, StepBlock
 from metrana.write.episodes.step_counter import CountLabels
-from metrana.write.traces.rollout_arguments import EndFlagCheck, Rollout
 
 _log = logging.getLogger("metrana")
 

@@ -15,8 +15,8 @@ from metrana.write.calls.attribute_calls import log_attribute_rows
 from metrana.write.calls.state import Calls
 from metrana.write.calls.streams import REWARD
 from metrana.write.calls.validation import CheckedLabels
+from metrana.write.episodes.rollout_arguments import Rollout
 from metrana.write.episodes.step_block import Channel, Column, Finals, ReportFault, Source, StepBlock
-from metrana.write.traces.rollout_arguments import Rollout
 
 _CACHED_CHANNELS = 4096  # enough for hundreds of agents with a dozen series each
 

@@ -9,7 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metrana.write.episodes.step_block import Channel as Channel
+from metrana.write.episodes.step_block import Channel
+
+# After this many, a recorder has its backlog drained. More would take memory, and fewer make each value dearer to log.
+MAX_WAITING_VALUES = 2**19
+STEP_WEIGHT = 64  # in values: what a waiting step costs besides its own
 
 # One environment's step: its slot, the RL step, the time, and values by channel. A bare tuple is quickest to make.
 Step = tuple[int, int, int, dict[Channel, Any]]
@@ -26,7 +30,7 @@ class VectorStep(NamedTuple):
     values: dict[Channel, tuple[np.ndarray, np.ndarray]]
 
 
-class Arrival(NamedTuple):
+class NewEnvironments(NamedTuple):
     """More environments, which take the next slots."""
 
     env_ids: Sequence[str]
@@ -64,7 +68,7 @@ class StepCount:
         return self._taken - before
 
 
-class Opening(NamedTuple):
+class EpisodeStart(NamedTuple):
     """Follows the first step of these environments' episodes.
 
     Attributes:
@@ -78,7 +82,7 @@ class Opening(NamedTuple):
 
 
 @dataclass(slots=True)
-class Ending:
+class EpisodeEnd:
     """Follows the last step of an episode.
 
     Attributes:

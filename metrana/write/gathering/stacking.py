@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from metrana.model.tracker import Steps
 from metrana.write.episodes.step_block import Channel, Column, ReportFault
-from metrana.write.gathering.events import Ending, Opening, Step, VectorStep
+from metrana.write.gathering.events import MAX_WAITING_VALUES, STEP_WEIGHT, EpisodeEnd, EpisodeStart, Step, VectorStep
 
 
 @dataclass
@@ -41,8 +42,8 @@ class StepStack:
     """The steps that wait to be stacked: those of single environments, or those of one vector."""
 
     def __init__(self) -> None:
-        self.openings: list[tuple[int, Opening]] = []  # each with the row of its first step
-        self.endings: dict[tuple[int, int], Ending] = {}  # by row and slot
+        self.openings: list[tuple[int, EpisodeStart]] = []  # each with the row of its first step
+        self.endings: dict[tuple[int, int], EpisodeEnd] = {}  # by row and slot
         self.vector_steps: list[VectorStep] = []
         # For each step of a single environment: its slot, RL step and time, and how many points it has.
         self.slots: list[int] = []
@@ -107,3 +108,32 @@ class StepStack:
             where = rows[steps[at]], columns[steps[at]]
             stacked.put(channel, where, list(map(values.__getitem__, at.tolist())), True, report)
         return stacked
+
+
+class RecentPositions:
+    """Where the latest rows of steps were stored, so that values which come later can be put beside them.
+
+    Attributes:
+        reach: How many rows back values may go: two million steps in all, and from 64 to 65,536 rows.
+        rows: How many have been added.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.reach = min(max(2**21 // size, 64), 2**16)
+        self.rows = 0
+        self._height = self.reach + MAX_WAITING_VALUES // (size + STEP_WEIGHT) + 1  # later steps share the drain
+        self._episode = np.zeros((self._height, size), dtype=np.int64)
+        self._env_step = np.zeros((self._height, size), dtype=np.int32)
+        self._kept = np.zeros((self._height, size), dtype=bool)
+        self._rl_step = np.zeros((self._height, 1), dtype=np.int64)
+
+    def add(self, steps: Steps, kept: np.ndarray, rl_step: np.ndarray) -> None:
+        rows = np.arange(self.rows, self.rows + len(rl_step)) % self._height
+        self._episode[rows], self._env_step[rows], self._kept[rows] = steps.episode, steps.env_step, kept
+        self._rl_step[rows] = rl_step
+        self.rows += len(rows)
+
+    def at(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The episodes, the env steps, which entries were stored, and the RL steps."""
+        rows = rows % self._height
+        return self._episode[rows], self._env_step[rows], self._kept[rows], self._rl_step[rows]

@@ -19,18 +19,17 @@ from metrana.write.episodes.step_block import Channel, Column, Results, Source, 
 from metrana.write.episodes.step_counter import CountLabels
 from metrana.write.episodes.storing import store_series
 from metrana.write.gathering.events import (
-    Arrival,
-    Ending,
+    EpisodeEnd,
+    EpisodeStart,
     LateValues,
+    NewEnvironments,
     NoResults,
-    Opening,
     Restart,
     StepCount,
     VectorStep,
 )
-from metrana.write.gathering.recent import RecentPositions
-from metrana.write.gathering.stacking import StackedSteps, StepStack
-from metrana.write.gathering.stretch import Stretch
+from metrana.write.gathering.shortcut import RewardShortcut
+from metrana.write.gathering.stacking import RecentPositions, StackedSteps, StepStack
 from metrana.write.traces.blocks import note_values
 
 _NO_SLOTS = np.zeros(0, dtype=np.int64)
@@ -62,7 +61,7 @@ class StepBacklog:
         self._step_every, self._first_slot = step_every, first_slot
         self._env_ids: tuple[str, ...] = ()
         self._attribute_paths: dict[str, None] = {}
-        self._growing: list[Stretch | StepCount] = []  # events that were taken, and may have grown since
+        self._growing: list[RewardShortcut | StepCount] = []  # events that were taken, and may have grown since
         self._uncounted: dict[int, int] = defaultdict(int)  # steps by RL step
         # The environments' slots in the engine's tracker; or between two writers, a copy of those slots.
         self._engine: EpisodeEngine | None = None
@@ -75,7 +74,7 @@ class StepBacklog:
         del self.waiting[: len(events)]
         if events or any(event.has_grown for event in self._growing):
             events = self._growing + events
-            self._growing = [event for event in events[-1:] if type(event) is Stretch]
+            self._growing = [event for event in events[-1:] if type(event) is RewardShortcut]
             if calls.waiting_rounds:  # they were logged before these steps
                 calls.store_rounds(Cause.AUTOMATIC, lambda waiting: not waiting.names.isdisjoint(self._env_ids))
             self._take(calls, self._join(calls.memory(EpisodeEngine)), events)
@@ -110,12 +109,12 @@ class StepBacklog:
                 stack.add(event)
             elif kind is VectorStep:
                 stack.vector_steps.append(event)
-            elif kind is Stretch:
+            elif kind is RewardShortcut:
                 if steps := event.add_to(stack):
                     self._uncounted[event.rl_step] += steps
-            elif kind is Opening:
+            elif kind is EpisodeStart:
                 stack.openings.append((stack.latest_row(event.slots), event))
-            elif kind is Ending:
+            elif kind is EpisodeEnd:
                 place = stack.latest_row([event.slot]), event.slot
                 if place[0] >= 0 and place not in stack.endings:
                     stack.endings[place] = event
@@ -132,7 +131,7 @@ class StepBacklog:
                 count = event
                 if count.has_grown:
                     self._uncounted[count.rl_step] += count.take()
-            elif kind is Arrival:
+            elif kind is NewEnvironments:
                 self._env_ids += tuple(event.env_ids)
                 self._tracker_slots = np.append(self._tracker_slots, engine.tracker.allocate(event.first_episodes))
             elif self.recent is not None:
@@ -174,7 +173,7 @@ class StepBacklog:
         self._finish(calls, engine, numbered, endings, list(_starts(stack.openings, stacked, steps)))
         return StepStack()
 
-    def _end_late(self, calls: Calls, engine: EpisodeEngine, ending: Ending) -> None:
+    def _end_late(self, calls: Calls, engine: EpisodeEngine, ending: EpisodeEnd) -> None:
         """End an episode whose last step went out with an earlier block."""
         no_rows, (rl_step, time) = np.zeros((0, 1), dtype=bool), np.array([[[ending.rl_step]], [[ending.time]]])
         try:
@@ -212,7 +211,7 @@ class StepBacklog:
         calls: Calls,
         engine: EpisodeEngine,
         numbered: NumberedBlock,
-        endings: Mapping[int, Ending],
+        endings: Mapping[int, EpisodeEnd],
         starts: Sequence[tuple[int, int, Mapping[str, Any]]] = (),
     ) -> None:
         """`endings` is by the index in `steps.ended`."""
@@ -251,7 +250,7 @@ class StepBacklog:
                 note_values(calls, channel.name, np.where(kept, values, 0), *place, self._source.evaluation)
 
     def _store_attributes(
-        self, calls: Calls, openings: list[tuple[int, Opening]], stacked: StackedSteps, steps: Steps
+        self, calls: Calls, openings: list[tuple[int, EpisodeStart]], stacked: StackedSteps, steps: Steps
     ) -> None:
         """A path that an episode lacks is unset: it described another episode."""
         given = [(row, one.slots, one.attributes) for row, one in openings if one.attributes is not None]
@@ -283,7 +282,7 @@ class StepBacklog:
 
 
 def _starts(
-    openings: Sequence[tuple[int, Opening]], stacked: StackedSteps, steps: Steps
+    openings: Sequence[tuple[int, EpisodeStart]], stacked: StackedSteps, steps: Steps
 ) -> Iterator[tuple[int, int, Mapping[str, Any]]]:
     for row, opening in openings:
         if opening.resets is not None:

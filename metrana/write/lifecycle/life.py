@@ -17,9 +17,8 @@ from metrana.write.calls.validation import check_environments, refuse
 from metrana.write.handle import Handle, identify_file
 from metrana.write.lifecycle import shutdown
 from metrana.write.lifecycle.opening import Rewind, check_rewind_step, resume_run
-from metrana.write.sending.backlogs import Backlog
 from metrana.write.sending.relay import Transport
-from metrana.write.sending.writer import Writer, new_writer_uid
+from metrana.write.sending.writer import Backlog, Writer, new_writer_uid
 
 _lives: "weakref.WeakSet[RunLife]" = weakref.WeakSet()
 

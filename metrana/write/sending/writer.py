@@ -4,7 +4,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from metrana.model.clock import now_micros
 from metrana.model.errors import MetranaNotInitializedError, MetranaStoreError
@@ -12,7 +12,6 @@ from metrana.write.calls.buffer import MAX_WEIGHT, WAKE_WEIGHT, Buffer
 from metrana.write.calls.state import Calls, Cause
 from metrana.write.handle import Handle
 from metrana.write.sending import resumption
-from metrana.write.sending.backlogs import Backlog
 from metrana.write.sending.flusher import RESPITE_SECS, Flusher
 from metrana.write.sending.link import DirectLink, Link
 from metrana.write.sending.outbox import Outbox, warn
@@ -30,6 +29,21 @@ _T = TypeVar("_T")
 def new_writer_uid() -> str:
     """Sorts by age, so that a run's spools are replayed in their writers' order."""
     return f"{now_micros():014x}{uuid.uuid4().hex[:18]}"
+
+
+class Backlog(Protocol):
+    """Where a training loop leaves data without making a logging call, for the writer to pick up.
+
+    Between a policy's calls the logging code is out of the processor's cache, and one call a step would show in
+    training's time. Appending to a list does not, and needs no lock.
+    """
+
+    def drain(self, calls: Calls, ending: bool) -> None:
+        """Move what is waiting into `calls`, and touch nothing else: no `Run`, no recorder and no user's code.
+
+        The writer calls it under its lock, from any thread, while the training loop may be adding more. `ending` says
+        that this writer will not call again. An error becomes a warning.
+        """
 
 
 class Writer:

@@ -1,1 +1,1 @@
-"""Rollouts, and what happened within episodes: traces, text and video."""
+"""What happened within episodes: traces, text and video."""

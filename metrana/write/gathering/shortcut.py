@@ -1,7 +1,8 @@
 """The cheapest way to leave steps for the writer: one append each, for steps that have nothing but rewards.
 
 Between a policy's calls our code and data are out of the processor's cache, so each function and object that a step
-touches costs microseconds. A stretch is one object, and its steps are counted and taken apart later, many at a time.
+touches costs microseconds. A shortcut is one list, whose steps are counted and taken apart later, many at a time. It
+more than halves what recording adds to a step of Stable-Baselines3's PPO.
 """
 
 from collections.abc import Sequence
@@ -14,10 +15,10 @@ from metrana.write.episodes.step_block import Channel
 from metrana.write.gathering.stacking import StepStack
 
 
-class Stretch(list[Any]):
+class RewardShortcut(list[Any]):
     """An event that goes on growing: steps in the middle of episodes, at one RL step.
 
-    While `len(stretch) < stretch.room`, extend it in one call by `time.time()` and the rewards of one step of each
+    While `len(shortcut) < shortcut.room`, extend it in one call by `time.time()` and the rewards of one step of each
     slot. It is a flat list of numbers, which gives the garbage collector no work.
 
     Args:
@@ -77,4 +78,4 @@ class Stretch(list[Any]):
         return count
 
 
-NO_STRETCH = Stretch((), (), 0, 0, 0)
+NO_SHORTCUT = RewardShortcut((), (), 0, 0, 0)
