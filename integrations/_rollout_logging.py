@@ -3,17 +3,10 @@
 from typing import Any
 
 from metrana import Run
-from metrana.model.errors import MetranaValidationError
 from metrana.model.keep import Keep, as_keep
 from metrana.write.control import control_of
 from metrana.write.episodes.rollout_arguments import Rollout, checked_rollout
 from metrana.write.episodes.rollouts import log_rollout
-
-
-def check_run(run: Any) -> Run:
-    if not isinstance(run, Run):
-        raise MetranaValidationError(f"run must be what metrana.init returned, not {run!r}.")
-    return run
 
 
 def as_rollout(rewards: Any, terminated: Any, truncated: Any = None, **options: Any) -> Rollout:

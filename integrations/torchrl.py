@@ -1,25 +1,36 @@
 """A hook that records the batches of a TorchRL collector."""
 
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NoReturn
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn, cast
 
 import numpy as np
+from typing_extensions import Unpack
 
 from metrana import Run
 from metrana.model.errors import MetranaValidationError
 from metrana.model.extras import needs_extra
-from metrana.model.keep import Keep
 from metrana.model.series import TOTAL_ENV_STEPS
-from metrana.recording import Names, Recorder, RecordingOptions
-from metrana.recording.options import checked_names, whole_number
-from metrana.recording.values import as_array, entry_names, leaves
+from metrana.recording import Recorder
+from metrana.recording.options import (
+    RecordingKeywords,
+    RecordingOptions,
+    checked_names,
+    checked_run,
+    is_metric,
+    whole_number,
+)
+from metrana.recording.values import leaves
+from metrana.write.control import control_of
 
 with needs_extra("torchrl"):
     from tensordict import TensorDictBase
 
-from ._rollout_logging import as_rollout, check_run, store_rollout
+from ._rollout_logging import as_rollout, store_rollout
+from ._torchrl_batches import Actor, Arrays, Batch, entries, has, look_up
+from ._torchrl_trajectories import Placement, StepFlags, Trajectories
 
 __all__ = ["MetranaCollectorHook"]
 
@@ -27,11 +38,37 @@ _IN_WORKERS = (
     "A collector with worker processes would run a copy of this hook in each. Leave out post_collect_hook, and call "
     "hook(batch) in your loop."
 )
-_NOT_IN_ORDER = (
-    "each row of a batch must carry on where that row of the previous batch stopped. That rules out split_trajs, "
-    "set_truncated, cat_results=-1 and the asynchronous collectors."
-)
-_REMEMBERED_BATCHES = 256  # more than an asynchronous collector has workers
+_TRAINING_RL_STEPS: "weakref.WeakKeyDictionary[Run, int]" = weakref.WeakKeyDictionary()  # each run's latest
+
+
+@dataclass
+class _ActorSteps:
+    """What is recorded of one actor, in the arguments of `log_rollout`. The first axis is the batch's steps."""
+
+    labels: dict[str, str] | None
+    rewards: np.ndarray
+    valid: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    series: Arrays = field(default_factory=dict)
+    terms: Arrays = field(default_factory=dict)
+    traces: Arrays = field(default_factory=dict)
+    finals: Arrays = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    reductions: dict[str, str] = field(default_factory=dict)
+
+    def at(self, index: np.ndarray) -> dict[str, Any]:
+        """The arguments for these `[N, T]` steps, of which -1 is padding."""
+        in_order = np.array_equal(index.ravel(), np.arange(len(self.rewards))) and index.shape[1] > 1
+
+        def arranged(value: Any) -> Any:
+            if isinstance(value, np.ndarray):
+                return value.reshape(*index.shape, *value.shape[1:]) if in_order else value[index]
+            return {name: arranged(item) for name, item in value.items()} if isinstance(value, dict) else value
+
+        arguments: dict[str, Any] = arranged(vars(self))
+        valid = arguments["valid"] & (index >= 0)
+        return arguments | {"valid": None if valid.all() else valid}
 
 
 class MetranaCollectorHook:
@@ -39,14 +76,10 @@ class MetranaCollectorHook:
 
     Args:
         run: What `metrana.init` returned.
-        record: The traces to keep: keys of the batch, such as "observation", "action" or "pixels".
-        terms: The entries of `batch["next"]` that are parts of the reward, or groups of them.
-        info_keys: Further entries to keep at each step, from `batch["next"]` or else from the batch itself.
-        env_attributes: A function of the batch that returns a mapping of tensors shaped like the batch, or constants.
-        keep: Which episodes keep their traces: "all" or a `metrana.Keep`. By default the run's rule.
-        strict: Raise on a fault instead of warning once.
-        evaluation: Record as evaluation, at the RL step of the run's training.
-        env_prefix: The start of the environments' ids, by default "env", or "eval" for evaluation.
+        asynchronous: Whether each batch is one worker's, as from a `MultiAsyncCollector`.
+        **options: The recording options, which `RecordingKeywords` lists. `record`, `terms` and `info_keys` name keys
+            of the batch. `env_attributes` and each of `metrics` is a function of the batch, and gives tensors shaped
+            like it.
 
     Examples:
         >>> from torchrl.collectors import Collector
@@ -59,33 +92,25 @@ class MetranaCollectorHook:
         10
     """
 
-    def __init__(
-        self,
-        run: Run,
-        *,
-        record: Names = None,
-        terms: Names = None,
-        info_keys: str | Iterable[str] | None = None,
-        env_attributes: Callable[[Any], Mapping[str, Any] | None] | None = None,
-        keep: Keep | str | None = None,
-        strict: bool = False,
-        evaluation: bool = False,
-        env_prefix: str | None = None,
-    ) -> None:
-        if isinstance(info_keys, bool | Mapping):
-            raise MetranaValidationError(f"info_keys must be a list of the batch's keys, not {info_keys!r}.")
-        function: Any = env_attributes
-        self._options = RecordingOptions(None, info_keys, function, 1, strict, evaluation, env_prefix, (), terms, keep)
-        self._traced = checked_names("record", record)
-        self._recorder = Recorder(check_run(run), self._options)
-        self._order = _Order()
-        self._lost_steps = False
+    def __init__(self, run: Run, *, asynchronous: bool = False, **options: Unpack[RecordingKeywords]) -> None:
+        self._traced = checked_names("record", options.pop("record", None))  # any key, not only the usual two
+        self._options = RecordingOptions.of("MetranaCollectorHook", options)
+        if self._options.info_keys is True:
+            raise MetranaValidationError("info_keys must name the batch's keys: a batch has no info to take whole.")
+        for name, metric in (self._options.metrics or {}).items():
+            if is_metric(metric):
+                raise MetranaValidationError(
+                    f"metrics[{name!r}] reads an environment, which no batch holds. Give a function of the batch."
+                )
+        self._recorder = Recorder(checked_run(run), replace(self._options, metrics=None))
+        self._trajectories = Trajectories(asynchronous)
+        self._held: tuple[np.ndarray, int, list[dict[str, Any]]] | None = None  # slots, RL step, actors' last steps
         self._process = os.getpid()
         stored = self._recorder.stored_positions([f"{self._options.prefix}-0"])[0][0]
-        self._rl_step = 0 if stored is None else stored + (not evaluation)
+        self._rl_step = 0 if stored is None else stored + (not self._options.evaluation)
 
-    def __call__(self, batch: Any, *, rl_step: int | None = None, after_reset: bool | None = None) -> None:
-        """Record a batch, whose last axis is time.
+    def __call__(self, batch: TensorDictBase, *, rl_step: int | None = None, after_reset: bool | None = None) -> None:
+        """Record a batch.
 
         Args:
             batch: A collector's batch, or the result of `env.rollout`.
@@ -96,155 +121,142 @@ class MetranaCollectorHook:
             raise MetranaValidationError(_IN_WORKERS)
         if not isinstance(batch, TensorDictBase) or not batch.ndim or "next" not in batch:
             raise MetranaValidationError("The hook takes a TensorDict with a time axis and the key 'next'.")
-        if after_reset is None and batch.get(("collector", "traj_ids"), None) is None:
+        if after_reset is None and not has(batch, "collector/traj_ids") and "env_index" not in batch:
             raise MetranaValidationError(
                 "With no trajectory ids, say whether a batch begins new episodes, as in hook(batch, after_reset=True)."
             )
         recorder, evaluation = self._recorder, self._options.evaluation
         if rl_step is not None:
             self._rl_step = whole_number("rl_step", rl_step, least=0)
-        if recorder.disabled or self._order.broken or not batch.numel():
+        if recorder.disabled or not batch.numel():
             return
-        with recorder.guard.watch("this batch, nor those that carry on from it"):
-            if evaluation and rl_step is None:
-                self._rl_step = max(self._rl_step, recorder.run.get_last_step(TOTAL_ENV_STEPS) or 0)
-            self._record(batch, after_reset)
+        with recorder.guard.watch("a batch, nor the rest of its open episodes"):
+            if not evaluation:
+                _TRAINING_RL_STEPS[recorder.run] = self._rl_step
+            elif rl_step is None:
+                stored = recorder.run.get_last_step(TOTAL_ENV_STEPS) or 0
+                self._rl_step = max(self._rl_step, stored, _TRAINING_RL_STEPS.get(recorder.run, 0))
+            try:
+                self._record(Batch(batch), bool(after_reset))
+            except Exception:
+                self._trajectories.lose_open_episodes()
+                raise
         self._rl_step += not evaluation
 
     def __reduce__(self) -> NoReturn:
         raise MetranaValidationError(_IN_WORKERS)
 
-    def _record(self, batch: Any, after_reset: bool | None) -> None:
-        options, shape = self._options, _shape_of(batch)
-        lost_steps, self._lost_steps = self._lost_steps, True  # until this batch is stored
-        done = _flags(batch["next", "done"], batch)
-        terminated = done & _flags(batch["next"].get("terminated", batch["next", "done"]), batch)
-        after_reset = self._order.follow(batch, done) or bool(after_reset)
-        if lost_steps and not after_reset:  # the open episodes' returns would be wrong
+    def _record(self, batch: Batch, after_reset: bool) -> None:
+        flags = batch.flags()
+        if not flags.real.any():
             return
-        shared: dict[str, Any] = {
-            "rl_step": self._rl_step,
-            "time_axis": 1,
-            "env_id": [f"{options.prefix}-{slot}" for slot in range(shape[0])],
-            "evaluation": options.evaluation,
-            "after_reset": after_reset,
-            "attributes": self._attributes(batch),
-        }
-        parts = list(_parts(batch))
-        if not parts:
-            raise LookupError("it has no reward, neither at ('next', 'reward') nor in a group of agents")
-        rollouts = [
-            as_rollout(_reward(part), terminated, done, labels=labels, **self._extras(part), **shared)
-            for labels, part in parts
-        ]
-        for rollout in rollouts:
-            store_rollout(self._recorder.run, rollout, options.keep)
-        self._lost_steps = False
+        placement = self._trajectories.place(flags, after_reset)
+        if placement.warning:
+            self._recorder.guard.warn(placement.warning, placement.warning)
+        self._store_held(placement)
+        actors, slots = self._read(batch, flags), placement.slots
+        for was_reset in (False, True):
+            if (rows := placement.after_reset == was_reset).any():
+                index = placement.index[rows] if placement.index.size else np.full((rows.sum(), 1), -1)
+                self._store([actor.at(index) for actor in actors], slots[rows], self._rl_step, was_reset)
+        if placement.doubtful is not None:
+            self._held = slots, self._rl_step, [actor.at(placement.doubtful[:, None]) for actor in actors]
+            control_of(self._recorder.run).before_close(self._store_held_at_close)
 
-    def _extras(self, part: Any) -> dict[str, dict[str, np.ndarray]]:
-        """What the options name. One that cannot be read leaves the others alone."""
-        options: Any = self._options
-        found: dict[str, dict[str, np.ndarray]] = {"series": {}, "terms": {}, "traces": {}, "finals": {}}
+    def _store_held(self, following: Placement | None) -> None:
+        """Store the previous batch's last steps, now that it is known which of their truncations were ends."""
+        held, self._held = self._held, None
+        if held is not None:
+            slots, rl_step, actors = held
+            if following is None:
+                goes_on = np.full(len(slots), self._trajectories.sets_truncated)
+            else:
+                goes_on = np.isin(slots, list(following.continued))
+            for arguments in actors:
+                arguments["truncated"] &= ~goes_on[:, None]
+            self._store(actors, slots, rl_step, False)
+
+    def _store_held_at_close(self) -> None:
+        with self._recorder.guard.watch("the last step of a batch"):
+            self._store_held(None)
+
+    def _store(self, actors: list[dict[str, Any]], slots: np.ndarray, rl_step: int, after_reset: bool) -> None:
+        options = self._options
+        shared = {
+            "env_id": [f"{options.prefix}-{slot}" for slot in slots.tolist()],
+            "evaluation": options.evaluation,
+            "step_every": options.step_every,
+        }
+        rollouts = [
+            as_rollout(**arguments, **shared, rl_step=rl_step, time_axis=1, after_reset=after_reset)
+            for arguments in actors
+        ]
+        for rollout in rollouts:  # only after all have been checked, so that no agent is stored without the others
+            store_rollout(self._recorder.run, rollout, options.keep)
+
+    def _read(self, batch: Batch, flags: StepFlags) -> list[_ActorSteps]:
+        actors, read = batch.actors(), []
+        for actor in actors:
+            reward = batch.reward(actor)
+            present = batch.presence(actor, reward)
+            read.append(_ActorSteps(actor.labels, reward, present, flags.terminated, flags.done & ~flags.terminated))
+        if actors[-1].labels:
+            _let_agents_end_early(batch, actors, read, flags)
+        for actor, steps in zip(actors, read, strict=True):
+            self._add_options(batch, actor, steps, actors)
+        self._add_functions(batch, read)
+        return read
+
+    def _add_options(self, batch: Batch, actor: Actor, steps: _ActorSteps, actors: list[Actor]) -> None:
+        """Read the keys that the options name. One that cannot be read leaves the others alone."""
         watch = self._recorder.guard.watch
-        for key in options.info_keys:
+
+        def is_for_others(key: str) -> bool:
+            holders = [one for one in actors if has(one.after, key) or has(one.before, key)]
+            return bool(holders) and all(one is not actor for one in holders)
+
+        for key, how in cast("dict[str, str | None]", self._options.info_keys).items():
             with watch(f"info key {key!r}"):
-                found["series"] |= _numbers(f"info/{key}", _look_up(key, part["next"], part), part)
-        for key in options.terms:
+                if not is_for_others(key):
+                    is_input = has(actor.before, key) and not has(actor.after, key)
+                    arrays = batch.arrays(key, look_up(actor.before, key)) if is_input else batch.after_step(actor, key)
+                    series = {f"info/{name}": values for name, values in entries(arrays).items()}
+                    steps.series |= series
+                    steps.reductions |= dict.fromkeys(series, how) if how else {}
+        for key in self._options.terms or ():
             with watch(f"term {key!r}"):
-                value = _look_up(key, part["next"])
-                found["terms"] |= _numbers("" if isinstance(value, Mapping) else key, value, part)
+                if not is_for_others(key):
+                    group = f"{key}/" if isinstance(look_up(actor.after, key), Mapping) else ""
+                    terms = entries(batch.after_step(actor, key))
+                    steps.terms |= {name.removeprefix(group): values for name, values in terms.items()}
         for key in self._traced:
             with watch(f"trace {key!r}"):
-                found["traces"] |= _arrays(key, _look_up(key, part), part)
-                if part["next"].get(tuple(key.split("/")), None) is not None:
-                    found["finals"] |= _arrays(key, _look_up(key, part["next"]), part)
-        return found
+                if not is_for_others(key):
+                    steps.traces |= batch.arrays(key, look_up(actor.before, key))
+                    if has(actor.after, key):
+                        steps.finals |= batch.arrays(key, look_up(actor.after, key))
 
-    def _attributes(self, batch: Any) -> dict[str, Any]:
-        function: Any = self._options.env_attributes
-        found: dict[str, Any] = {}
-        with self._recorder.guard.watch("env_attributes"):
-            for path, value in leaves("", function and function(batch)):
-                found |= _numbers(path, value, batch) if getattr(value, "ndim", 0) else {path: value}
-        return found
-
-
-class _Order:
-    """Checks by the trajectory ids that a row is one environment's steps, in order and with none missing."""
-
-    def __init__(self) -> None:
-        self.broken = False
-        self._open: np.ndarray | None = None  # each row's trajectory, or -1 if that ended with the latest batch
-        self._last_ids: deque[np.ndarray] = deque(maxlen=_REMEMBERED_BATCHES)
-
-    def follow(self, batch: Any, done: np.ndarray) -> bool:
-        """Whether the ids say that all the environments were reset before this batch."""
-        if (given := batch.get(("collector", "traj_ids"), None)) is None:
-            return False
-        ids = as_array(given).reshape(done.shape)
-        before, self._open = self._open, np.where(done[:, -1], -1, ids[:, -1])
-        goes_on = ids[:, 0] == (before if before is not None and len(before) == len(ids) else -1)
-        self.broken = bool(
-            "mask" in batch["collector"]
-            or "env_index" in batch
-            or ((ids[:, 1:] != ids[:, :-1]) != done[:, :-1]).any()
-            or (goes_on.any() and (~goes_on & (before != -1)).any())
-            or (self._last_ids and np.isin(np.concatenate(self._last_ids), ids[~goes_on, 0]).any())
-        )
-        if self.broken:
-            raise MetranaValidationError(_NOT_IN_ORDER)
-        self._last_ids.append(ids[:, -1].copy())
-        return not goes_on.any()
+    def _add_functions(self, batch: Batch, read: list[_ActorSteps]) -> None:
+        """Call `metrics` and `env_attributes`, which are about the environment and not about one agent."""
+        watch, function = self._recorder.guard.watch, cast("Any", self._options.env_attributes)
+        series: Arrays = {}
+        for name, metric in (self._options.metrics or {}).items():
+            with watch(f"metric {name!r}"):
+                series |= entries(batch.arrays(name, metric(batch.steps)))
+        attributes: dict[str, Any] = {}
+        with watch("env_attributes"):
+            for path, value in leaves("", function and function(batch.steps)):
+                attributes |= entries(batch.arrays(path, value)) if getattr(value, "ndim", 0) else {path: value}
+        read[0].attributes = attributes
+        for steps in read if read[0].labels else read[:1]:  # with no reward of its own, the environment has no series
+            steps.series |= series
+            steps.reductions |= dict.fromkeys(series, "last")
 
 
-def _shape_of(batch: Any) -> tuple[int, int]:
-    return batch.numel() // batch.shape[-1], batch.shape[-1]
-
-
-def _parts(batch: Any) -> Iterator[tuple[dict[str, str] | None, Any]]:
-    """The batch if it has a reward of its own, and a like view for each agent in a group that has rewards."""
-    if "reward" in batch["next"]:
-        yield None, batch
-    for group, inner in batch["next"].items():
-        if isinstance(inner, TensorDictBase) and inner.ndim == batch.ndim + 1 and "reward" in inner:
-            for index in range(inner.shape[-1]):
-                agent = batch[group][..., index].copy().set("next", inner[..., index])
-                yield {"agent": f"{group}_{index}", "policy": group}, agent
-
-
-def _reward(part: Any) -> np.ndarray:
-    # `MultiStep` puts a discounted sum in the place of the step's reward.
-    rewards = _numbers("", part["next"].get("original_reward", part["next", "reward"]), part)
-    if len(rewards) != 1:
-        raise ValueError(f"a reward must be one number, not {len(rewards)}")
-    return rewards.popitem()[1]
-
-
-def _flags(value: Any, batch: Any) -> np.ndarray:
-    return as_array(value).astype(bool).reshape(_shape_of(batch))
-
-
-def _look_up(key: str, *places: Any) -> Any:
-    for place in places:
-        if (value := place.get(tuple(key.split("/")), None)) is not None:
-            return value
-    raise LookupError(f"the batch has no such key. It has: {', '.join(sorted(places[0].keys()))}")
-
-
-def _arrays(name: str, value: Any, batch: Any) -> dict[str, np.ndarray]:
-    """A tensor, or each one of a group, as `[N, T, ...]`."""
-    found = {}
-    for path, leaf in leaves(name, value):
-        if leaf.shape[: batch.ndim] != batch.shape:
-            raise ValueError(f"{path!r} has shape {list(leaf.shape)}, which must begin with {list(batch.shape)}")
-        found[path] = as_array(leaf).reshape(*_shape_of(batch), *leaf.shape[batch.ndim :])
-    return found
-
-
-def _numbers(name: str, value: Any, batch: Any) -> dict[str, np.ndarray]:
-    """Likewise, with an `[N, T]` array for each entry. TorchRL gives single numbers a last axis of length 1."""
-    found: dict[str, np.ndarray] = {}
-    for path, array in _arrays(name, value, batch).items():
-        entries = np.moveaxis(array.reshape(*array.shape[:2], -1), -1, 0)
-        found.update(zip([path] if len(entries) == 1 else entry_names(path, array.shape[2:]), entries, strict=True))
-    return found
+def _let_agents_end_early(batch: Batch, actors: list[Actor], read: list[_ActorSteps], flags: StepFlags) -> None:
+    """Mark where an agent is done before its environment. The environment still steps, and ends, by its own flags."""
+    nobody = ~np.any([steps.valid for steps in read], axis=0)
+    done = [batch.flag(actor.after, "done", False) & ~flags.done for actor in actors]
+    someone_goes_on = np.any([steps.valid & ~flag for steps, flag in zip(read, done, strict=True)], axis=0)
+    for steps, flag in zip(read, done, strict=True):
+        steps.valid, steps.terminated = steps.valid | nobody, steps.terminated | (flag & someone_goes_on)
