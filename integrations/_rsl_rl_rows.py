@@ -1,6 +1,7 @@
 """Recording the rows that rsl_rl's wrapper gathered, once they are on the host.
 
-A row is a step, with "rewards" and "dones", or else the start of every environment's episode.
+A row is one of three things: a step, with "rewards" and "dones"; the "fragments", which mark the running episodes that
+are not whole; or else the start of every environment's episode.
 """
 
 from collections.abc import Mapping, Sequence
@@ -49,6 +50,8 @@ class RowRecording:
             try:
                 if "rewards" in row:
                     self._step(row)
+                elif "fragments" in row:
+                    self._vector.withhold_results(self._flags(row["fragments"]))
                 else:
                     self._begin(np.ones(self._size, dtype=bool), row)
             except Exception as error:
@@ -98,15 +101,15 @@ class RowRecording:
 
     def _by_entry(self, attributes: Mapping[str, Any], _: Any) -> dict[str, Any]:
         """An `[N, k]` tensor as k attributes, and `[N, 1]` as one, which can be compared as numbers."""
-        found: dict[str, Any] = {}
+        by_name: dict[str, Any] = {}
         for path, value in leaves("", attributes):
             if isinstance(value, np.ndarray) and value.ndim > 1 and len(value) == self._size:
                 entries = value.reshape(self._size, -1).T
                 names = [path] if len(entries) == 1 else entry_names(path, value.shape[1:])
-                found.update(zip(names, entries, strict=True))
+                by_name.update(zip(names, entries, strict=True))
             else:
-                found[path] = value
-        return found
+                by_name[path] = value
+        return by_name
 
     def _check_terms(self, row: Row) -> None:
         """Their scale is inferred from the simulator's insides, so it is checked against the reward."""

@@ -1,14 +1,16 @@
 """A wrapper that records every step of an rsl_rl `VecEnv`, such as those of Isaac Lab, mjlab and Legged Gym."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
+
+from typing_extensions import Unpack
 
 from metrana import Run
 from metrana.model.errors import MetranaValidationError
 from metrana.model.extras import needs_extra
-from metrana.model.keep import Keep
-from metrana.recording import InfoKeys, Names, RecordingOptions
+from metrana.recording import LoopClock
 from metrana.recording.channels import is_under
+from metrana.recording.options import RecordingKeywords, RecordingOptions
 from metrana.recording.readings import Failed
 from metrana.recording.values import VECTOR_INFO_KEYS, leaves, look_up
 from metrana.write.control import control_of
@@ -20,6 +22,7 @@ from ._clocked import Clocked
 from ._device_steps import DeferredMetric, DeviceSteps, Row
 from ._managers import Managers
 from ._rsl_rl_rows import RolloutRecorder, RowRecording
+from ._rsl_rl_runner import progress_of, rank, runner_iteration
 
 __all__ = ["MetranaVecEnvWrapper"]
 
@@ -33,20 +36,12 @@ class MetranaVecEnvWrapper(Clocked):
     copied to the host once a rollout.
 
     Args:
-        env: What you would give the runner. It must be at the start of its episodes, or be reset through this wrapper.
-        run: What `metrana.init` returned. Closing the wrapper leaves it open.
-        steps_per_rl_step: The runner's `num_steps_per_env`. With None, you set `rl_step` yourself.
-        env_attributes: A function of the unwrapped environment and the latest `extras` that returns a mapping. A
-            tensor with a first axis of `num_envs` has a value for each environment. It is called at every step.
-        metrics: Names to metrics, or to functions of the unwrapped environment, that give such tensors.
-        info_keys: The entries of `extras` to keep: a list, `True`, or a mapping from keys to reductions.
-        record: The traces to keep: "observation", "action", or a group such as "observation/policy".
-        terms: The entries of `extras` that are parts of the reward, or dicts of them.
-        keep: Which episodes keep their traces: "all" or a `metrana.Keep`. By default the run's rule.
-        step_every: Keep the steps of one episode in this many. Episode series are always kept.
-        strict: Raise on a fault instead of warning once.
-        evaluation: Record as evaluation.
-        env_prefix: The start of the ids, by default "env", or "eval" for evaluation. Each wrapper needs its own.
+        env: What you would give the runner.
+        run: What `metrana.init` returned. Closing the wrapper stores all that waits, and leaves the run open.
+        steps_per_rl_step: The runner's `num_steps_per_env`. The RL step is then the runner's iteration, and a run that
+            has gone further than the runner is rewound. With None, you set `rl_step` yourself.
+        **keywords: The recording options, which `RecordingKeywords` lists. `extras` stands for `info`. `metrics` and
+            `env_attributes` are called at every step, and give tensors with a first axis of `num_envs`.
 
     Examples:
         >>> import torch
@@ -65,36 +60,25 @@ class MetranaVecEnvWrapper(Clocked):
     _recorder_type = RolloutRecorder
 
     def __init__(
-        self,
-        env: Any,
-        run: Run,
-        *,
-        steps_per_rl_step: int | None,
-        env_attributes: Callable[[Any, Any], Mapping[str, Any] | None] | None = None,
-        metrics: Mapping[str, Any] | None = None,
-        info_keys: InfoKeys = None,
-        record: Names = None,
-        terms: Names = None,
-        keep: Keep | str | None = None,
-        step_every: int = 1,
-        strict: bool = False,
-        evaluation: bool = False,
-        env_prefix: str | None = None,
+        self, env: Any, run: Run, *, steps_per_rl_step: int | None, **keywords: Unpack[RecordingKeywords]
     ) -> None:
         _check_kind(env)
-        options = RecordingOptions(
-            metrics, info_keys, env_attributes, step_every, strict, evaluation, env_prefix, record, terms, keep
-        )
+        self._rank = rank()
+        if self._rank and keywords.get("env_prefix") is None:
+            keywords["env_prefix"] = f"{'eval-' if keywords.get('evaluation') else ''}rank{self._rank}"
+        options = RecordingOptions.of("MetranaVecEnvWrapper", keywords)
         self._env, self._simulator = env, getattr(env, "unwrapped", env)
         self._managers = Managers(self._simulator, env.num_envs)
         self._env_ids = self._set_up(run, options, env.num_envs, steps_per_rl_step)
-        self._metrics = [DeferredMetric(name, metric, evaluation) for name, metric in (options.metrics or {}).items()]
+        self._metrics = [DeferredMetric(*named, options.evaluation) for named in (options.metrics or {}).items()]
         self._recorder.metrics = list(self._metrics)
         self._period, self._steps = steps_per_rl_step, 0
         self._waiting = DeviceSteps()
         self._recording: RowRecording | None = None
         self._observed: Any = None
-        self._latest_rl_step = self.rl_step
+        self._follows_runner = steps_per_rl_step is not None and not options.evaluation
+        self._has_stepped = False
+        self._latest_rl_step = self.rl_step - 1  # of these environments' latest steps; -1 if the run has none
         control_of(run).before_close(self._hand_over)
 
     def __getattr__(self, name: str) -> Any:
@@ -105,6 +89,10 @@ class MetranaVecEnvWrapper(Clocked):
         if name == "rl_step":
             self._hand_over()
             self._steps = self._steps if value == self.rl_step else 0
+            self._follows_runner = False
+        elif name == "episode_length_buf" and self._recording is not None:
+            with self._recorder.guard.watch("which episodes were shortened"):
+                self._waiting.add({"fragments": value != self._env.episode_length_buf})
         if name == "rl_step" or name.startswith("_"):
             super().__setattr__(name, value)
         else:
@@ -125,8 +113,12 @@ class MetranaVecEnvWrapper(Clocked):
         """Step the environments. The step is recorded when its rollout is complete."""
         if self._recorder.disabled:
             return self._env.step(actions)
+        if self._follows_runner:
+            with self._recorder.guard.watch("the runner's iteration"):
+                self._follow_runner()
         if self._recording is None:
             self._begin()
+            self._note_fragments()
         before = self._before_step(actions)
         self._observed = result = self._env.step(actions)
         try:
@@ -136,6 +128,7 @@ class MetranaVecEnvWrapper(Clocked):
             self._hand_over()
             self._fail(error)
         self._steps += 1
+        self._latest_rl_step, self._has_stepped = self._clock.rl_step, True
         if (self._period and self._steps % self._period == 0) or len(self._waiting.rows) >= _MOST_WAITING_STEPS:
             self._hand_over()
         self._clock.tock()
@@ -143,13 +136,53 @@ class MetranaVecEnvWrapper(Clocked):
 
     def log_iteration(self, runner: Any, iteration: int, losses: Mapping[str, Any], stats: Mapping[str, Any]) -> None:
         """Store an update's losses at the RL step of its rollout. Append it to `runner.iteration_callbacks`."""
-        self._recorder.log_results({"Loss": losses, **stats}, self._latest_rl_step)
+        prefix = f"rank{self._rank}" if self._rank else ""  # each rank has losses of its own
+        self._recorder.log_results({"Loss": losses, **stats}, max(self._latest_rl_step, 0), prefix=prefix)
 
     def close(self) -> Any:
-        """Record the steps that wait, and close the environment."""
+        """Store the steps that wait, and close the environment."""
         self._stop()
         self._recording = None
         return self._env.close() if hasattr(self._env, "close") else None
+
+    def _follow_runner(self) -> None:
+        iteration = runner_iteration()
+        if iteration is None or iteration.steps != self._period:
+            return
+        progress = progress_of(self._recorder.run, self._recorder.options.prefix)
+        previous, progress.iteration = progress.iteration, iteration.number
+        if iteration.number == 0 and previous:
+            progress.offset = self._latest_rl_step + 1
+        elif not self._has_stepped if previous is None else iteration.number < previous:
+            checkpoint = iteration.checkpoint + progress.offset
+            # One rank's rewind would cut off the others, so all take part, whether or not their own steps go further.
+            if self._latest_rl_step > checkpoint or self._rank is not None:
+                self._rewind(checkpoint)
+        rl_step = max(iteration.number + progress.offset, self._latest_rl_step)
+        if rl_step != self._clock.rl_step:
+            self._hand_over()
+            self._clock.rl_step, self._steps = rl_step, 0
+
+    def _rewind(self, rl_step: int) -> None:
+        self._hand_over()
+        self._clock.close()
+        self._recording = None
+        control = control_of(self._recorder.run)
+        try:
+            if self._rank is None:
+                control.reopen(rl_step)
+            else:
+                control.rewind_with_other_ranks(rl_step, self._env_ids)
+        finally:
+            self._clock = LoopClock(self._recorder, self._env_ids, steps_per_rl_step=self._period)
+            self._latest_rl_step = self._clock.rl_step - 1
+            control.before_close(self._hand_over)
+
+    def _note_fragments(self) -> None:
+        """An episode whose clock is already running has lost some of its steps, as under `init_at_random_ep_len`."""
+        if (clocks := getattr(self._env, "episode_length_buf", None)) is not None:
+            with self._recorder.guard.watch("which episodes were shortened"):
+                self._waiting.add({"fragments": clocks != 0})
 
     def _begin(self) -> None:
         if self._clock.start():
@@ -198,8 +231,9 @@ class MetranaVecEnvWrapper(Clocked):
         options: Any = self._recorder.options
         keys = [*options.terms, *(() if options.info_keys is True else options.info_keys)]
         if options.info_keys is True:
-            own = {key: value for key, value in extras.items() if key not in VECTOR_INFO_KEYS and key != "time_outs"}
-            keys += [path for path, value in leaves("", own) if getattr(value, "shape", None) == (len(self._env_ids),)]
+            shape = (len(self._env_ids),)
+            given = {key: value for key, value in extras.items() if key not in VECTOR_INFO_KEYS and key != "time_outs"}
+            keys += [path for path, value in leaves("", given) if getattr(value, "shape", None) == shape]
         return {key: look_up(extras, key) for key in keys}
 
     def _attributes(self, extras: Mapping[str, Any]) -> Any:
@@ -211,7 +245,6 @@ class MetranaVecEnvWrapper(Clocked):
 
     def _hand_over(self) -> None:
         if self._recording is not None and self._waiting.rows:
-            self._latest_rl_step = self.rl_step
             try:
                 rows = self._waiting.take()
             except Exception as error:
