@@ -45,7 +45,7 @@ class _CartPoles:
     """Gymnasium's CartPole-v0, for many environments at once. The action's sign is the direction of the push."""
 
     INPUTS, DISCOUNT, REWARD_SCALE, LONGEST = 4, 0.98, 30.0, 200
-    LEARNING_RATES = 0.02, 0.05
+    LEARNING_RATES = 0.04, 0.1
 
     def __init__(self, count: int, random: np.random.Generator) -> None:
         self._random, self._state = random, np.zeros((4, count))
@@ -119,6 +119,33 @@ def public_runs(folder: Path) -> Iterator[tuple[str, Population]]:
             episodes += [(began + float(row["t"]), float(row["r"]), slot) for row in csv.DictReader(lines)]
         _, returns, slots = np.array(sorted(episodes)).reshape(-1, 3).T
         yield str(run.relative_to(folder)), _population(np.arange(1, len(slots) + 1), returns, slots.astype(int))
+
+
+def with_idle_attributes(population: Population, seed: int) -> Population:
+    """Adds attributes that the task never sees: some drawn for each episode, and some for each environment."""
+    random, slots = np.random.default_rng(seed), population.environment
+    idle = [
+        *(Column(f"texture_{number}", random.random(len(slots))) for number in range(4)),
+        Column("colour", random.integers(3, size=len(slots)), ["blue", "green", "red"]),
+        Column("seed", random.random(slots.max() + 1)[slots]),
+        Column("worker", slots % 4, [f"worker-{number}" for number in range(4)]),
+    ]
+    return Population(population.step, population.value, [*population.columns, *idle])
+
+
+def outcome(population: Population) -> str:
+    """How a training went, by its curve alone: `healthy`, `collapsed` or, in between, `doubtful`.
+
+    It is healthy if no ten RL steps in a row lost a fifth of what it had learnt, and collapsed if the last twenty had
+    lost half.
+    """
+    totals, counts = (
+        np.convolve(np.bincount(population.step, each), np.ones(10), "valid") for each in (population.value, None)
+    )
+    means = totals / counts
+    best, start = np.maximum.accumulate(means), population.value[population.step == population.step[0]].mean()
+    lost = (best - means) / (best[-1] - start)
+    return "healthy" if lost.max() < 0.2 else "collapsed" if lost[-11:].min() > 0.5 else "doubtful"
 
 
 def _population(step: np.ndarray, returns: np.ndarray, slots: np.ndarray) -> Population:

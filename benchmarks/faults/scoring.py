@@ -1,11 +1,14 @@
 """Whether an answer is right, for `explain` and for the naive ranking beside it."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from benchmarks.faults.simulated import Case
 from metrana.explain.stats import changes
-from metrana.explain.stats.population import Clause, Slice, centred
+from metrana.explain.stats.population import Clause, Population, Slice, centred
 from metrana.explain.stats.verdicts import Assessment
+from metrana.explain.watching import LIVE_ALPHA, is_lasting_fall
 
 LEAST_OVERLAP = 0.6
 LEAST_GUILTY = 0.9
@@ -24,6 +27,20 @@ def answers(case: Case) -> list[Assessment]:
     """With `at`, and without."""
     searched = changes.search(case.population)
     return [answer(case, given=given, searched=searched) for given in (True, False)]
+
+
+def watch(population: Population, every: int = 4) -> tuple[bool, bool]:
+    """Whether `watch`, looking every few RL steps, would name a cause, and whether `--fail` would stop."""
+    names_a_cause = False
+    for last in [*range(every - 1, int(population.step[-1]), every), population.step[-1]]:
+        rows = population.between(0, last)
+        columns = [replace(column, values=column.values[rows]) for column in population.columns]
+        so_far = Population(population.step[rows], population.value[rows], columns)
+        found = changes.search(so_far, alpha=LIVE_ALPHA).changes
+        names_a_cause |= any(change.assessment.findings for change in found)
+        if any(is_lasting_fall(so_far, change) for change in found):
+            return names_a_cause, True
+    return names_a_cause, False
 
 
 def size_of(case: Case) -> float:

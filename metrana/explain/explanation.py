@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
@@ -12,6 +11,7 @@ import pandas as pd
 
 from metrana.explain.facts import Movement, Sentence
 from metrana.explain.stats.verdicts import Verdict
+from metrana.read.display.markup import frame_table, in_notebook, tag
 from metrana.read.timeline import RLStepRange
 
 if TYPE_CHECKING:
@@ -88,10 +88,11 @@ def symptom_frame(symptoms: Iterable[Symptom]) -> pd.DataFrame:
     return frame_of(SYMPTOM_COLUMNS, [symptom._asdict() | {"text": str(symptom.text)} for symptom in symptoms])
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """A field of a result as values that JSON can hold."""
     if isinstance(value, pd.DataFrame):
         rows = value.reset_index(drop=value.index.name is None).to_dict("records")
-        return [{name: _plain(cell) for name, cell in row.items()} for row in rows]
+        return [{name: plain(cell) for name, cell in row.items()} for row in rows]
     if isinstance(value, RLStepRange):
         return list(value._ends)
     if isinstance(value, tuple):
@@ -150,10 +151,8 @@ class Explanation:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        # The class keeps a notebook from reading the `$` of a name as mathematics.
-        text = "".join(f"<p>{html.escape(sentence)}</p>" for sentence in self.sentences)
-        table = self.findings.to_html(index=False, escape=True, na_rep="") if len(self.findings) else ""
-        return f'<div class="tex2jax_ignore mathjax_ignore">{text}{table}</div>'
+        table = frame_table(self.findings) if len(self.findings) else ""
+        return in_notebook([tag("p", sentence) for sentence in self.sentences], table)
 
     def to_dict(self) -> dict[str, Any]:
         """The explanation as values that JSON can hold.
@@ -167,7 +166,7 @@ class Explanation:
             >>> QueryClient().explain("brief").to_dict()["findings"]
             []
         """
-        return {one.name: _plain(getattr(self, one.name)) for one in fields(self)}
+        return {one.name: plain(getattr(self, one.name)) for one in fields(self)}
 
     def plot(self, figure: Figure | None = None) -> Figure:
         """Draw the first finding's slice against the rest over time, and beside it the reward terms. Needs `plot`.

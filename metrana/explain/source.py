@@ -1,7 +1,7 @@
 """The episodes of one run and one series, read from a snapshot into arrays."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -116,7 +116,9 @@ class Source:
         steps, counts = self.counts
         return len(self.streams) * sum(int(counts[(steps >= first) & (steps <= last)].sum()) for first, last in spans)
 
-    def read(self, spans: Sequence[Span], most: int, *, is_finite: bool = False) -> Sample:
+    def read(
+        self, spans: Sequence[Span], most: int, *, is_finite: bool = False, with_attributes: bool = True
+    ) -> Sample:
         """The episodes that ended in these spans, or an even sample that gives about `most` rows.
 
         With `is_finite`, each value is replaced by 1 if it is finite and 0 if not.
@@ -139,7 +141,7 @@ class Source:
             values = np.where(is_logged, np.isfinite(values), np.nan)
         row, stream = np.nonzero(np.isfinite(values))
         columns = [Column(ENV_ID, environment[row], list(ids), "environment"), *label_columns(self.streams, stream)]
-        for path, stored in self._attributes(keys, episode):
+        for path, stored in self._attributes(keys, episode) if with_attributes else ():
             columns += columns_of(path, stored, row)
         scaled, unit = _rescaled(values[row, stream])
         left_out = step[np.nonzero(is_logged & ~np.isfinite(values))[0]]
@@ -184,13 +186,18 @@ class Source:
         row = pd.MultiIndex.from_arrays([keys, episode]).get_indexer(pd.MultiIndex.from_arrays(place))
         return row, pd.Index([one.id for one in series]).get_indexer(ids), dtypes.floats(value)
 
-    def results(self, sample: Sample, rows: Ints) -> Iterator[tuple[str, Floats]]:
-        """The run's other EPISODE series at these rows: each agent's own, or else the whole episode's."""
-        own = {one.id for one in self.streams}
+    def results(
+        self, sample: Sample, rows: Ints, wanted: Callable[[str], bool] | None = None
+    ) -> Iterator[tuple[str, Floats]]:
+        """The run's other EPISODE series at these rows, or those whose names are `wanted`.
+
+        A row gets its agent's value, or else the whole episode's.
+        """
+        explained = {one.id for one in self.streams}
         others = [
             one
             for one in Catalog(self.scope, [self.run.id], [Scale.EPISODE]).everything()
-            if one.id not in own and one.episodic
+            if one.id not in explained and one.episodic and (wanted is None or wanted(one.identity.metric))
         ]
         serving: dict[str, dict[int, StoredSeries]] = {}
         for one in sorted(others, key=lambda one: len(one.labels)):

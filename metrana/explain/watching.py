@@ -120,7 +120,9 @@ def is_lasting_fall(population: Population, change: Change) -> bool:
     expected = assessment.findings[0].expected if is_of_slice else assessment.overall.expected
     # The deepest part of a dip may be long past, so its depth is that of its last quarter.
     latest = population.between(change.last - width // 4, change.last)
-    if not inside[latest].any():
+    recent, window = (rows[inside[rows]] for rows in (assessment.periods.recent, assessment.periods.window))
+    # A curve that only rises more slowly than it did is no reason to stop.
+    if not (inside[latest].any() and len(recent)) or population.value[window].mean() >= population.value[recent].mean():
         return False
     start = population.value[
         : max(len(population.step) // 100, np.count_nonzero(population.step == population.step[0]))

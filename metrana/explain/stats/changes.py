@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from metrana.explain.stats.forecasts import FEWEST_BUCKETS, Statistic, deviation
-from metrana.explain.stats.gradual import deepest_decline, is_only_curvature
+from metrana.explain.stats.gradual import deepest_decline, is_only_a_plateau, is_only_curvature
 from metrana.explain.stats.periods import SMALLEST_BUCKET
 from metrana.explain.stats.population import Ints, Population, time_buckets
 from metrana.explain.stats.screening import shortlist
@@ -140,7 +140,8 @@ def _confirmed(population: Population, rows: Ints, windows: list[tuple[int, int]
             exact = settings.assess(population, rows, *window)
             if exact.has_changed and exact.direction == rough.direction and not is_only_curvature(exact):
                 change = Change(*window, bool(window[1] == population.step[-1]), exact)
-                found.append(_extended(population, rows, change, begin, end, settings))
+                change = _extended(population, rows, change, begin, end, settings)
+                found += [] if is_only_a_plateau(change.assessment) else [change]
                 break
     return found
 

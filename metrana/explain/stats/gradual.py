@@ -70,6 +70,19 @@ def start_or_peak_and_end(steps: Ints, values: Floats, fewest: int) -> list[tupl
     return [(first, last) for first, last in ends]
 
 
+def is_only_a_plateau(found: Assessment) -> bool:
+    """A curve that levels off stays below its trend for good. A long fall of all episodes begins with a step down."""
+    periods = found.periods
+    assert periods is not None
+    if found.findings or found.direction > 0 or len(periods.window) <= 2 * len(periods.recent):
+        return False
+    mean, start = found.statistic(periods.rows, periods.bucket, periods.start), periods.start
+    before, after = mean.part(start - 3, start), mean.part(start, start + 3)
+    standard_error = math.sqrt(sum(side.unit_variance / side.weight.sum() for side in (before, after)))
+    is_lower = periods.values[periods.split :].mean() < periods.population.value[periods.recent].mean()
+    return not is_lower and before.mean - after.mean < 2 * standard_error
+
+
 def is_only_curvature(found: Assessment) -> bool:
     """Over a long window any curve leaves its tangent. A change, unlike that, is there from the window's start."""
     periods = found.periods
