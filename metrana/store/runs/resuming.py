@@ -1,6 +1,5 @@
 """What a writer asks of the store in order to carry on a run. Arguments and answers are plain JSON values."""
 
-from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -124,10 +123,3 @@ def _positions(
 
 def _by_name(rows: list[tuple[Any, ...]]) -> dict[str, Any]:
     return dict(zip(map(itemgetter(0), rows), map(itemgetter(slice(1, None)), rows), strict=True))
-
-
-QUESTIONS: dict[str, Callable[..., Any]] = {
-    question.__name__: question
-    for question in (describe_run, read_positions, take_streams, read_environments, read_last_points)
-}
-WRITING_QUESTIONS = frozenset({take_streams.__name__})

@@ -59,9 +59,10 @@ def create_run(
     created_at: int | None = None,
     heartbeat_at: int | None = None,
     sibling_of: int | None = None,
+    uid: str | None = None,
 ) -> RunRow:
     """Add a run, or raise `MetranaRunAlreadyExistsError` and leave the transaction usable. Times are milliseconds."""
-    now, uid = now_micros(), uuid.uuid4().hex
+    now, uid = now_micros(), uid or uuid.uuid4().hex
     times = [now // 1000 if given is None else given for given in (created_at, heartbeat_at)]
     row = (uid, workspace, project, name, experiment, description, status, *times, sibling_of, 0, 0, 0)
     insert_rows(

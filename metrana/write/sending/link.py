@@ -1,14 +1,15 @@
-"""The link over which a writer sends batches to its store, and asks where its run stands."""
+"""The link over which a writer opens its run, sends batches to the store, and asks where the run stands."""
 
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import sqlalchemy as sa
 
+from metrana.store.access import open_for_writing
 from metrana.store.location import StoreLocation
 from metrana.store.records.batch import Batch, Envelope
 from metrana.store.runs.delivery import Delivery, Receipt
-from metrana.store.runs.resuming import QUESTIONS, WRITING_QUESTIONS
+from metrana.store.runs.questions import QUESTIONS
 from metrana.store.writing_connection import WritingConnection
 from metrana.write.handle import identify_file
 
@@ -21,7 +22,7 @@ _T = TypeVar("_T")
 
 class Link(Protocol):
     def ask(self, question: str, **arguments: object) -> Any:
-        """The answer, as JSON values, to one of `metrana.store.runs.resuming.QUESTIONS`."""
+        """The answer, as JSON values, to one of `metrana.store.runs.questions.QUESTIONS`."""
 
     def deliver(self, envelope: Envelope, batch: Batch, *, late: bool, patience: float) -> Receipt:
         """Commit a batch. After an error it may or may not be stored, and is safe to deliver again.
@@ -41,13 +42,16 @@ class Link(Protocol):
 class DirectLink:
     """For one writer, in a process that can reach the store."""
 
-    def __init__(self, location: StoreLocation) -> None:
+    def __init__(self, location: StoreLocation, *, create: bool = False) -> None:
+        if create:
+            open_for_writing(location).dispose()
         self._location, self._file = location, identify_file(location)
         self._database = WritingConnection.acquire(location)
         self._delivery = Delivery()
 
     def ask(self, question: str, **arguments: object) -> Any:
-        return self._transact(QUESTIONS[question], arguments, PATIENCE_SECS, writing=question in WRITING_QUESTIONS)
+        answer, writes, patience = QUESTIONS[question]
+        return self._transact(answer, arguments, patience or PATIENCE_SECS, writing=writes)
 
     def deliver(self, envelope: Envelope, batch: Batch, *, late: bool, patience: float) -> Receipt:
         arguments = {"envelope": envelope, "batch": batch, "late": late}

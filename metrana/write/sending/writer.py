@@ -12,8 +12,9 @@ from metrana.write.calls.buffer import MAX_WEIGHT, WAKE_WEIGHT, Buffer
 from metrana.write.calls.state import Calls, Cause
 from metrana.write.handle import Handle
 from metrana.write.sending import resumption
+from metrana.write.sending.connecting import open_link
 from metrana.write.sending.flusher import RESPITE_SECS, Flusher
-from metrana.write.sending.link import DirectLink, Link
+from metrana.write.sending.link import Link
 from metrana.write.sending.outbox import Outbox, warn
 from metrana.write.sending.pace import Pace
 from metrana.write.sending.relay import RelayLink, Transport
@@ -60,7 +61,7 @@ class Writer:
         self._woken = self._draining = False
         self._pace = Pace()
         self._faults: set[type] = set()
-        self._link: Link = DirectLink(handle.location) if transport is None else RelayLink(transport)
+        self._link: Link = open_link(handle.location) if transport is None else RelayLink(transport)
         self._local_store = handle.location if transport is None else None
         spool = Spool([root / f"{handle.uid}.{uid}" for root in spool_roots(self._local_store)])
         self._outbox = Outbox(self._link, spool, str(handle.location))
