@@ -17,6 +17,7 @@ from metrana.recording.probe import LocalProbes, ProbeReading, ProbeRequest, Rea
 from metrana.recording.readings import ATTRIBUTES_SUBJECT, Failed, MetricReader, as_columns, read_batched_attributes
 from metrana.recording.values import MAX_ENTRIES, as_array
 
+_NUMBERS = (float, int, np.number, np.ndarray)
 BEFORE_1_0 = not hasattr(gymnasium.vector, "VectorWrapper")
 VectorWrapper: Any = gymnasium.vector.VectorEnvWrapper if BEFORE_1_0 else gymnasium.vector.VectorWrapper
 
@@ -251,8 +252,8 @@ class _RoundedInfos:
         for key, value in info.items():
             array = batch[key]
             if type(array) is np.ndarray and array.dtype.kind in ("b" if type(value) is int else "iub"):
-                differs = array[slot] != value
-                if differs is not np.False_ and np.any(differs):
+                is_number = isinstance(value, _NUMBERS) and not str(key).startswith("_")  # such a key may be a mask's
+                if is_number and (differs := array[slot] != value) is not np.False_ and np.any(differs):
                     self._rounded.append((array, slot, value))
         return batch
 

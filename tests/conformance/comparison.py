@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from metrana.model.errors import NoMatchingSeriesWarning
+from metrana.model.errors import MissingTracesWarning, NoMatchingSeriesWarning
 from metrana.query import QueryClient, SeriesQuery
 
 
@@ -26,7 +26,8 @@ class Episode:
 def assert_stored(store, episodes, *, run="run", evaluation=False):
     """`episodes` maps each (environment id, number) of the run's training, or of its evaluation, to an `Episode`."""
     assert episodes, "nothing was played"
-    with QueryClient(store) as client:
+    with QueryClient(store) as client, warnings.catch_warnings():
+        warnings.simplefilter("ignore", MissingTracesWarning)  # as under `step_every`; the traces are compared
         listed = client.fetch_rl_episodes(run, evaluation=evaluation)
         present = [key for key, episode in episodes.items() if episode.steps or episode.results]
         assert sorted(zip(listed["environment_id"], listed["episode"], strict=True)) == sorted(present)

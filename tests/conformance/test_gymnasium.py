@@ -179,7 +179,8 @@ def test_what_cannot_be_read_costs_only_itself(store, kind):
     given["info_keys"] |= {"note": "sum", "lock": "sum"}
     with pytest.warns(MetranaWarning) as caught:
         played = played_and_closed(store, kind, given, make=Untidy)
-    assert sorted(str(warning.message).split("'")[1] for warning in caught) == ["lock", "note", "raises", "text"]
+    named = [str(warning.message).split("'")[1] for warning in caught if warning.category is MetranaWarning]
+    assert sorted(named) == ["lock", "note", "raises", "text"]
     assert_stored(store, expected(played, options()))
 
 
