@@ -201,6 +201,16 @@ def test_a_term_is_zero_in_the_episodes_that_lack_it(store, monkeypatch):
     assert points[points["series"] == "terms/goal"]["rl_step"].tolist() == [0, 1, 2, 3]
 
 
+def test_a_term_that_only_another_writer_has_met_is_zero_too(store):
+    with metrana.init("run", store=store) as run, pickle.loads(pickle.dumps(run)) as worker:
+        log(worker, [1], [0], env_id=["worker"], terms={})
+        log(run, [1], [0], terms={"goal": [[6]]})
+        run.flush()
+    with metrana.init("run", store=store, resume_strategy="allow") as run:
+        log(run, [1], [0], rl_step=1, terms={})
+    assert [fetch(store, *at).results["terms/goal"] for at in (("worker", 0), ("env-0", 0), ("env-0", 1))] == [0, 6, 0]
+
+
 def test_done_includes_time_limits(file):
     done, truncated = np.ones((5, 1)), np.array([[0], [1], [1], [1], [1]])
     with metrana.init("run", store=file) as run:

@@ -32,5 +32,6 @@ QUESTIONS = {
         Question(resuming.take_streams, True),
         Question(resuming.read_environments),
         Question(resuming.read_last_points),
+        Question(resuming.read_result_series),
     )
 }

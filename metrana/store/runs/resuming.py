@@ -9,7 +9,7 @@ from metrana.model.series import SeriesIdentity
 from metrana.store.databases.bulk import in_groups, read_rows
 from metrana.store.databases.engine import database_of
 from metrana.store.ids import RunIds, series_digests
-from metrana.store.names import identity_from_json
+from metrana.store.names import identity_from_json, identity_to_json
 from metrana.store.points import join_values
 from metrana.store.runs.claims import claimed_environments, write_claims
 from metrana.store.runs.delivery import lock_run
@@ -89,6 +89,16 @@ def read_last_points(connection: sa.Connection, run: str, series: list[Any]) -> 
     for group in in_groups(digests):
         points.update(_last_points(connection, of_run & series_table.c.digest.in_(group)))
     return [points.get(digest) for digest in digests]
+
+
+def read_result_series(connection: sa.Connection, run: str, prefix: str) -> list[list[Any]]:
+    """The run's series of episode results whose names begin with this."""
+    c = series_table.c
+    statement = sa.select(c.metric, c.scale, c.labels).where(
+        c.run_id == lock_run(connection, run, lock=False).id, c.scale == "EPISODE"
+    )
+    rows = read_rows(connection, statement)
+    return [identity_to_json(SeriesIdentity.from_row(*row)) for row in rows if row[0].startswith(prefix)]
 
 
 def _last_points(connection: sa.Connection, which_series: sa.ColumnElement[bool]) -> dict[str, list[Any]]:

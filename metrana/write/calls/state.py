@@ -4,6 +4,7 @@ Each kind of call is a function, in a file of its own, that takes `Calls` first 
 checks everything before it changes anything.
 """
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from enum import Enum, auto
 from time import time_ns
@@ -106,9 +107,10 @@ class Calls:
     def end(self) -> None:
         """Before the last batch: store what waits, then call the `end(calls)` of each memory that has one."""
         self.store_rounds(None)
-        for memory in list(self._memories.values()):
-            if hasattr(memory, "end"):
-                memory.end(self)
+        with contextlib.ExitStack() as ends:  # one that raises must not keep the others from running
+            for memory in reversed(list(self._memories.values())):
+                if hasattr(memory, "end"):
+                    ends.callback(memory.end, self)
 
     def latest_of(self, names: Sequence[str]) -> Ints:
         """Each environment's latest RL step and episode, stored or not yet, as two rows; -1 for none."""

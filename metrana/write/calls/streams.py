@@ -45,6 +45,9 @@ class Past(Protocol):
     def environment(self, name: str) -> list[int]:
         """An environment's latest RL step and episode; -1 for none."""
 
+    def result_series(self, prefix: str) -> list[SeriesIdentity]:
+        """The stored series of results whose names begin with this."""
+
     def before_run_points(self, identities: list[SeriesIdentity]) -> None:
         """Call before the first points of these run-level series."""
 

@@ -118,6 +118,10 @@ class EpisodeEngine:
         block.guarded("the traces", work)
         return results
 
+    def end(self, calls: Calls) -> None:
+        """The writer closes."""
+        self._late_terms.add_stored_terms(calls, only_if_due=False)
+
     def _number(self, block: StepBlock, first_unused: Ints | None, accept: Callable[[Steps], None]) -> Steps:
         flags = block.terminated, block.truncated, block.valid
         return self.tracker.advance(
@@ -206,6 +210,8 @@ class EpisodeEngine:
             earlier, was_known = results.get(result, (values, False))
             results[result] = np.where(known, values, earlier), (known & ended.whole) | was_known
         store_results(calls, block, ended.column, ended.episode, rl_step, time, results)
+        if block.source.has_terms:
+            block.guarded("the terms", partial(self._late_terms.add_stored_terms, calls, only_if_due=True))
         return results
 
 

@@ -1,7 +1,9 @@
 """A term of the reward is 0 in every episode that lacks it, so that its mean is that over all episodes."""
 
+import math
 import pickle
 import tempfile
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,8 +20,9 @@ from metrana.write.calls.episode_calls import log_episode_rows
 from metrana.write.calls.state import Calls
 from metrana.write.calls.streams import RETURN
 from metrana.write.calls.validation import CheckedLabels
-from metrana.write.episodes.step_block import Result, Results, Source, Total, Totals
+from metrana.write.episodes.step_block import TERM_PREFIX, Result, Results, Source, Total, Totals
 
+_SECS_BETWEEN_LOOKS = 30.0  # each look makes a logging call wait for the store
 _BYTES_IN_MEMORY = 1_000_000  # of each agent's list of episodes, beyond which the list moves to a temporary file
 
 
@@ -36,10 +39,14 @@ class EndedEpisodes(NamedTuple):
 
 
 class LateTerms:
-    """The terms of each of a writer's agents, in training and in evaluation."""
+    """The terms of each of a writer's agents, in training and in evaluation.
+
+    A rare term may come only in another process, or have come before a resume. So it also looks in the store.
+    """
 
     def __init__(self) -> None:
-        self._agents: dict[tuple[bool, CheckedLabels], _AgentTerms] = defaultdict(_AgentTerms)
+        self._agents: dict[CheckedLabels, _AgentTerms] = defaultdict(_AgentTerms)  # by all their series' labels
+        self._looked_at = -math.inf
 
     def complete(self, calls: Calls, source: Source, episodes: EndedEpisodes, totals: Totals, results: Results) -> None:
         """Add the missing zeros to the `results` of these episodes, and log those of a new term in the earlier ones."""
@@ -51,16 +58,29 @@ class LateTerms:
                 continue
             # Where something could not be read, a term that is missing may not have been 0.
             measured = reduce(np.logical_and, (~totals[key][1] for key in keys if key.is_fault), returns[1])
-            terms = self._agents[source.evaluation, labels]
-            if new := [key.result.name for key in keys if key.is_term and key.result.name not in terms.names]:
-                terms.names.update(dict.fromkeys(new))
-                for earlier in terms.earlier_episodes():
-                    _log_zeros(calls, tuple(source.identity(name, Scale.EPISODE, labels) for name in new), earlier)
+            series_labels = source.identity(RETURN, Scale.EPISODE, labels).labels
+            self._add_terms(calls, series_labels, [key.result.name for key in keys if key.is_term])
+            terms = self._agents[series_labels]
             for name in terms.names:
                 values, known = results.get(Result(name, labels)) or (np.zeros(len(measured)), measured)
                 results[Result(name, labels)] = values, known | measured
             if len(chosen := measured.nonzero()[0]):
                 terms.remember(episodes if len(chosen) == len(measured) else episodes.take(chosen))
+
+    def add_stored_terms(self, calls: Calls, *, only_if_due: bool) -> None:
+        if self._agents and not (only_if_due and time.monotonic() < self._looked_at + _SECS_BETWEEN_LOOKS):
+            self._looked_at = time.monotonic()
+            for identity in calls.past.result_series(TERM_PREFIX):
+                # One that this writer has logged, and that is not among the terms, was logged by hand.
+                if identity.labels in self._agents and identity not in calls.streams.by_identity:
+                    self._add_terms(calls, identity.labels, [identity.metric])
+
+    def _add_terms(self, calls: Calls, labels: CheckedLabels, names: list[str]) -> None:
+        terms = self._agents[labels]
+        if new := [name for name in names if name not in terms.names]:
+            terms.names.update(dict.fromkeys(new))
+            for earlier in terms.earlier_episodes():
+                _log_zeros(calls, tuple(SeriesIdentity(name, Scale.EPISODE, labels) for name in new), earlier)
 
 
 def _log_zeros(calls: Calls, series: tuple[SeriesIdentity, ...], episodes: EndedEpisodes) -> None:

@@ -51,6 +51,7 @@ class _StoredRound:
 
     Attributes:
         cause: Why it was stored before it was known to be complete, or None.
+        padding: `[T, N]`, the entries at which none of its agents acted.
         after: Its environments' state just after it, by which later steps in them are noticed.
     """
 
@@ -68,7 +69,7 @@ class _Group:
         self.columns = columns
         self.evaluation = columns.source.evaluation
         self.agents: set[CheckedLabels] = {()}  # of its last round, which the next is expected to have too
-        self.has_rounds = False
+        self.latest: Round | None = None  # that has been stored
         self.waiting: Round | None = None
         self.stored: _StoredRound | None = None
         self.afterwards: list[Callable[[], None]] = []
@@ -82,9 +83,14 @@ class _Group:
             self._names = frozenset(self.columns.env_ids)
         return self._names
 
+    def forget_details(self) -> None:
+        """No agent can join its latest round any more."""
+        if self.stored is not None:
+            self.stored.round.rollouts, self.stored = [], None
+
     def is_overdue(self) -> bool:
         assert self.waiting is not None
-        expects_more = self.has_rounds or self.waiting.has_gaps()
+        expects_more = self.latest is not None or self.waiting.has_gaps()
         patience = _PATIENCE_FOR_EXPECTED_AGENTS_SECS if expects_more else _PATIENCE_SECS
         return time.monotonic() >= self.waiting.called_at + patience
 
@@ -109,7 +115,9 @@ class _Rollouts:
         group = self._groups.get(rollout.env_ids) or self._add_group(calls, rollout.env_ids)
         self._source.has_terms |= rollout.has_terms
         current, stored = group.waiting, group.stored
-        if current is None and stored is not None and stored.round.takes(rollout):
+        if current is None and group.latest is not None and group.latest.takes(rollout):
+            if stored is None:
+                raise _too_late(rollout)
             if not self._join_late(calls, group, stored, rollout):
                 self._wait(calls, group, self._round_apart(calls, stored, rollout), rollout)
         else:
@@ -173,7 +181,7 @@ class _Rollouts:
         self._stop_waiting(calls, group)
         current.agents = {one.labels for one in rollouts}
         expected, group.agents = group.agents, current.agents
-        group.has_rounds = True
+        group.latest = current
         counted = numbered.steps.stepped
         if current.counted_before is not None:  # its open episodes lack the steps of the agents that came earlier
             counted = counted & ~current.counted_before
@@ -219,11 +227,7 @@ class _Rollouts:
         if numbered is None:
             if stored.cause is Cause.AUTOMATIC:
                 return False
-            raise MetranaValidationError(
-                f"labels={dict(rollout.labels)} comes after the other agents have settled this rollout's steps and "
-                "episodes, and does not fit them. Log every agent in every rollout, with valid=False where it is "
-                "absent, and do not flush between them."
-            )
+            raise _too_late(rollout)
         current.agents.add(rollout.labels)
         if stored.cause is not None:
             current.rollouts.append(replace(rollout, traces={}, finals={}).copy())
@@ -271,7 +275,7 @@ class _Rollouts:
         if group.stored is None:
             self._joinable.append(group)
             if len(self._joinable) > _MOST_ROUNDS:
-                self._joinable.popleft().stored = None
+                self._joinable.popleft().forget_details()
         valid = numbered.block.valid
         padding = np.zeros_like(numbered.kept) if valid is None else ~valid
         group.stored = _StoredRound(current, numbered, padding, cause, self._state_of(calls, group))
@@ -324,6 +328,14 @@ class _EvaluationRollouts(_Rollouts):
     """Evaluation has episodes of its own, and is not counted in `total_env_steps`."""
 
     evaluation = True
+
+
+def _too_late(rollout: Rollout) -> MetranaValidationError:
+    return MetranaValidationError(
+        f"labels={dict(rollout.labels)} comes after the other agents have settled this rollout's steps and "
+        "episodes, and does not fit them. Log every agent in every rollout, with valid=False where it is "
+        "absent, and do not flush between them."
+    )
 
 
 def _count_labels(calls: Calls, first_id: str, *, resumed: bool) -> CountLabels:

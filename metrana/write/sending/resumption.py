@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from metrana.model.errors import MetranaStoreError
 from metrana.model.series import TOTAL_ENV_STEPS, SeriesIdentity
-from metrana.store.names import identity_to_json
+from metrana.store.names import identity_from_json, identity_to_json
 from metrana.write.sending.flusher import Flusher
 from metrana.write.sending.link import Link
 from metrana.write.sending.outbox import Outbox, warn
 
 OUTAGE_PATIENCE_SECS = 30.0  # how long into an outage a call waits: a server's restart is ridden out, but no more
+_MOST_ASKED_ABOUT = 200_000  # environments; more would notice other writers in a larger vector, for more memory
 _RETRY_SECS = 0.25
 
 Positions = dict[str, Sequence[int]]  # by environment: the episode, env step and RL step of a series' last point
@@ -115,8 +116,14 @@ class Resumption:
             self._asked_about.clear()
         if self._environments is None:
             return [-1, -1]
+        if len(self._asked_about) >= _MOST_ASKED_ABOUT:
+            self._asked_about.clear()
         self._asked_about.add(name)
         return self._environments.get(name, [-1, -1])
+
+    def result_series(self, prefix: str) -> list[SeriesIdentity]:
+        """The stored series of results whose names begin with this; none if the store does not answer."""
+        return list(map(identity_from_json, self._ask("read_result_series", needed=False, prefix=prefix) or ()))
 
     def _decide_rewind(self, names: Iterable[str], series: Iterable[SeriesIdentity], *, is_writing: bool) -> None:
         """The first points that this writer logs decide for good, since a later rewind would take real progress."""
