@@ -45,6 +45,7 @@ nav:
       - import-export.md
       - housekeeping.md
       - upgrading.md
+      - Changelog: CHANGELOG.md
   - API reference:
       - reference/logging.md
       - reference/queries.md

@@ -14,8 +14,8 @@ from metrana.model.series import SeriesIdentity
 from metrana.store.databases.bulk import as_columns, in_groups, insert_rows, read_rows, replacing
 from metrana.store.databases.engine import database_of
 from metrana.store.databases.expressions import among_ids
-from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT, NamedPoints
-from metrana.store.points import Points
+from metrana.store.names import NamedPoints
+from metrana.store.points import ENVIRONMENT_MASK, SERIES_SHIFT, Points
 from metrana.store.tables import NO_EPISODE, descriptions, environments, series, streams
 
 UNSET = -(2**62)  # the episode of a stream that has no point
@@ -97,10 +97,10 @@ class RunIds:
 
     def coded(self, connection: sa.Connection, named: NamedPoints, episodic: Episodic = None) -> Points:
         """The points, with codes made of the store's ids. Given `episodic`, it creates what is missing."""
-        codes = named.points.environment
+        codes = named.points.stream
         series_ids = self.series_ids(connection, named.series, episodic)[codes >> SERIES_SHIFT]
         environment_ids = self.environment_ids(connection, named.environments, create=episodic is not None)
-        return named.points._replace(environment=series_ids << SERIES_SHIFT | environment_ids[codes & ENVIRONMENT_MASK])
+        return named.points._replace(stream=series_ids << SERIES_SHIFT | environment_ids[codes & ENVIRONMENT_MASK])
 
     def positions(self, connection: sa.Connection, codes: Ints) -> Ints:
         """Each stream's highest episode, env step and RL step, as three rows; (UNSET, 0, 0) if it has no point."""

@@ -7,11 +7,7 @@ import numpy as np
 
 from metrana.model.arrays import Ints, group_sizes, group_starts
 from metrana.model.series import SeriesIdentity
-from metrana.store.points import Points, grouped
-
-# A stream is one series in one environment. Its code is a number for each of the two, in one integer.
-SERIES_SHIFT = 34
-ENVIRONMENT_MASK = 2**SERIES_SHIFT - 1
+from metrana.store.points import ENVIRONMENT_MASK, SERIES_SHIFT, Points, grouped
 
 StreamGroup = tuple[tuple[SeriesIdentity, ...], tuple[str, ...]]  # each of these series in each of these environments
 StreamSet = Mapping[SeriesIdentity, Collection[str]]
@@ -39,7 +35,7 @@ def pick(items: Sequence[Any], indexes: Ints) -> tuple[Any, ...]:
 
 
 class NamedPoints(NamedTuple):
-    """`points.environment` holds codes made of indexes into the two lists.
+    """`points.stream` holds codes made of indexes into the two lists.
 
     Where the values are `[N, S]`, a code gives the first of S consecutive series.
     """
@@ -51,14 +47,14 @@ class NamedPoints(NamedTuple):
     def compacted(self) -> "NamedPoints":
         """The same, sorted by stream and without the names that no point uses."""
         points = grouped(self.points)
-        first = group_starts(points.environment)
-        codes = points.environment[first]
+        first = group_starts(points.stream)
+        codes = points.stream[first]
         series, series_index = np.unique(codes >> SERIES_SHIFT, return_inverse=True)
         environments, environment_index = np.unique(codes & ENVIRONMENT_MASK, return_inverse=True)
         series = (series[:, None] + np.arange(points.width)).ravel()
         compact = series_index * points.width << SERIES_SHIFT | environment_index
         if not np.array_equal(compact, codes):
-            points = points._replace(environment=np.repeat(compact, group_sizes(first, len(points.value))))
+            points = points._replace(stream=np.repeat(compact, group_sizes(first, len(points.value))))
         return NamedPoints(pick(self.series, series), pick(self.environments, environments), points)
 
     def narrowed(self) -> "NamedPoints":
@@ -75,7 +71,7 @@ class NamedPoints(NamedTuple):
         return self.series[code >> SERIES_SHIFT], self.environments[code & ENVIRONMENT_MASK]
 
     def stream_groups(self) -> list[StreamGroup]:
-        codes = np.sort(self.points.environment[group_starts(self.points.environment)])
+        codes = np.sort(self.points.stream[group_starts(self.points.stream)])
         groups = []
         for part in np.split(codes, group_starts(codes >> SERIES_SHIFT))[1:]:
             lead, whole = part[0] >> SERIES_SHIFT, len(part) == len(self.environments)

@@ -1,20 +1,21 @@
-"""Points as columns, the form in which they enter and leave segments."""
+"""Points as columns: the form in which steps reach the store, and in which points of every scale leave it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from metrana.model.arrays import Floats, Ints, join_arrays
 
+# A *stream* is one series in one environment. Its *code* is a number for each of the two, in one integer.
+SERIES_SHIFT = 34
+ENVIRONMENT_MASK = 2**SERIES_SHIFT - 1
+
 
 class Points(NamedTuple):
-    """Each environment's points stand together, in the order in which they were logged.
+    """On the way to the store, `value` may be `[N, S]`: the values of S series that share these positions."""
 
-    On the way to the store, `value` may be `[N, S]`: the values of S series that share these positions.
-    """
-
-    environment: Ints
+    stream: Ints  # codes, made of the store's ids unless these are the points of a `NamedPoints`
     episode: Ints
     env_step: Ints
     rl_step: Ints
@@ -26,6 +27,18 @@ class Points(NamedTuple):
             return Points._make(column[selection] for column in self)
         indexes = selection.nonzero()[0] if selection.dtype == bool else selection
         return Points._make(column.take(indexes, axis=0) for column in self)
+
+    def in_series(self, series_ids: Ints | int) -> "Points":
+        """For points whose codes so far hold only their environments' ids."""
+        return self._replace(stream=self.stream | series_ids << SERIES_SHIFT)
+
+    @property
+    def series_id(self) -> Ints:
+        return self.stream >> SERIES_SHIFT
+
+    @property
+    def environment_id(self) -> Ints:
+        return self.stream & ENVIRONMENT_MASK
 
     @property
     def width(self) -> int:
@@ -57,7 +70,8 @@ def no_points() -> Points:
     return Points(nothing, nothing, nothing, nothing, nothing, np.empty(0))
 
 
-def concatenate(parts: Sequence[Points]) -> Points:
+def concatenate(parts: Iterable[Points]) -> Points:
+    """The columns cannot be written to."""
     return Points(*(join_arrays(column) for column in zip(*parts, strict=True)))
 
 
@@ -69,8 +83,8 @@ def joined_columns(entries: list[tuple[Any, ...]]) -> list[Any]:
 
 
 def grouped(points: Points) -> Points:
-    """The points with each environment's together, their order otherwise kept."""
-    keys = points.environment
+    """The points with each stream's together, their order otherwise kept."""
+    keys = points.stream
     if (keys[1:] >= keys[:-1]).all():
         return points
     if (span := keys - keys.min()).max() < 2**16:
@@ -79,9 +93,9 @@ def grouped(points: Points) -> Points:
 
 
 def first_out_of_order(points: Points) -> int | None:
-    """The first point that fails to advance in (episode, env_step), or goes back in RL step, in its environment."""
+    """The first point that fails to advance in (episode, env_step), or goes back in RL step, in its stream."""
     episode, env_step, rl_step = points.episode, points.env_step, points.rl_step
     advances = (episode[1:] > episode[:-1]) | ((episode[1:] == episode[:-1]) & (env_step[1:] > env_step[:-1]))
     advances &= rl_step[1:] >= rl_step[:-1]
-    advances |= points.environment[1:] != points.environment[:-1]
+    advances |= points.stream[1:] != points.stream[:-1]
     return None if advances.all() else int(advances.argmin()) + 1

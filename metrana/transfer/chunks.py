@@ -11,8 +11,8 @@ from metrana.model.arrays import Ints
 from metrana.model.clock import now_micros
 from metrana.model.limits import MAX_POSITION, MAX_SERIES_PER_RUN
 from metrana.model.series import Scale, SeriesIdentity
-from metrana.store.names import SERIES_SHIFT, NamedPoints
-from metrana.store.points import Points
+from metrana.store.names import NamedPoints
+from metrana.store.points import SERIES_SHIFT, Points
 from metrana.store.records.batch import Batch
 from metrana.store.records.episode_points import EpisodePoints
 from metrana.store.records.run_points import RunColumns, RunPoints
@@ -102,6 +102,13 @@ def new_chunk(size: int, columns: Mapping[str, Any]) -> Chunk:
     return chunk
 
 
+def chunk_of(points: Points) -> Chunk:
+    """From the points that a store gives, with its ids for codes."""
+    environment = np.where(points.environment_id == 0, ABSENT, points.environment_id)
+    columns = points.series_id, environment, *points[1:]
+    return new_chunk(len(points.value), dict(zip(POINT.names or (), columns, strict=False)))
+
+
 def milliseconds(seconds: Any) -> int:
     is_time = isinstance(seconds, int | float) and 0 < seconds * 1000 <= MAX_POSITION
     return round(seconds * 1000) if is_time else NO_TIME
@@ -146,5 +153,5 @@ def as_batch(chunk: Chunk, codebook: Codebook) -> Batch:
     return Batch(
         StepPoints(NamedPoints(series, environments, points.take(stepwise))),
         EpisodePoints.of_points(NamedPoints(series, environments, points.take(~stepwise & ~run_level))),
-        RunPoints(series, RunColumns(own.environment, own.env_step, own.rl_step, own.timestamp, logged_at, own.value)),
+        RunPoints(series, RunColumns(own.stream, own.env_step, own.rl_step, own.timestamp, logged_at, own.value)),
     )

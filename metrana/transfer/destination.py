@@ -167,7 +167,10 @@ class Target:
         name = None if environment == ABSENT else codebook.environments.keys[environment]
         digest, codes = codebook.series.keys[series].identity.digest, {"series": series, "environment": environment}
         found = stream_points(self.connection, self.run.id, digest, name, first, last)
-        return join([chunks.new_chunk(len(columns["value"]), {**columns, **codes}) for columns in found])
+        stored = join(list(map(chunks.chunk_of, found)))
+        for field, code in codes.items():
+            stored[field] = code
+        return stored
 
     def write(self, chunk: Chunk, codebook: Codebook, place: Place, repeats: Repeats, *, starts_file: bool) -> None:
         """`chunk` is in STREAM_ORDER."""

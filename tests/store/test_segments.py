@@ -35,7 +35,7 @@ def random_points(rng):
 def test_points_survive_cutting_and_packing_bit_for_bit(dialect):
     for seed in range(60):
         points = random_points(np.random.default_rng(seed))
-        starts = (np.diff(points.episode, prepend=-1) != 0) | (np.diff(points.environment, prepend=-1) != 0)
+        starts = (np.diff(points.episode, prepend=-1) != 0) | (np.diff(points.stream, prepend=-1) != 0)
         first, columns = cut(points, starts)
         every = np.arange(len(first))
         columns.update(statistics(points.value, first, columns["size"]))

@@ -134,7 +134,7 @@ def test_every_table_is_carried_rebuilt_or_known_to_serve_live_writers_only():
     attributes = {"attribute_paths", "attribute_versions", "replaced_attributes"}
     carried = contents.PARTS.keys() - {"environment_attributes", "evaluation_attributes"} | attributes
     rebuilt |= {"trace_sizes"}
-    of_live_writers = {"writers", "stream_claims", "rewinds", "tag_changes"}
+    of_live_writers = {"deleted_runs", "writers", "stream_claims", "rewinds", "tag_changes"}
     assert {f"mt_{name}" for name in (*carried, *rebuilt, *of_live_writers)} == set(tables.metadata.tables)
 
 

@@ -10,7 +10,7 @@ import pytest
 import metrana
 from metrana.write.control import control_of
 from metrana.write.sending import pace
-from metrana.write.sending.turns import quick_turns
+from metrana.write.sending.flusher import quick_turns
 from tests.write.stored import Counter, Stored, wait_until
 
 

@@ -15,7 +15,8 @@ from metrana.read.scope import Scope, StoredRun
 from metrana.read.sql import run_series
 from metrana.read.sql.point_rows import Slice
 from metrana.read.sql.windows import ids_at
-from metrana.store.segments.reading import Found, decode
+from metrana.store.points import Points
+from metrana.store.segments.reading import decode
 from metrana.store.tables import HUGE, NO_EPISODE
 
 _NON_FINITE_TESTS: dict[str, Callable[[Floats], Flags]] = {"nan": np.isnan, "inf": np.isposinf, "neg_inf": np.isneginf}
@@ -28,12 +29,12 @@ def of_environments(scope: Scope, built: Slice, buckets_count: int, include_time
         points = points.take(points.rl_step == built.at.number)
     else:
         wanted = np.array([episode or 0 for episode in episodes.values()], dtype=np.int64)
-        points = points.take(points.episode == wanted[ranks(points.environment, episodes)])
-    points = points.take(np.lexsort((points.env_step, points.episode, points.series, points.environment)))
+        points = points.take(points.episode == wanted[ranks(points.environment_id, episodes)])
+    points = points.take(np.lexsort((points.env_step, points.episode, points.series_id, points.environment_id)))
     x = points.env_step if episodes is not None else _rollout_indexes(points)
     grid = Grid.over(int(x.min()), int(x.max()), buckets_count) if len(x) else Grid(0, 0)
     labels = grid.low + (x - grid.low) // int(grid.width) * int(grid.width)
-    first = _starts(points.environment, points.series, labels)
+    first = _starts(points.environment_id, points.series_id, labels)
     last = points.take(np.append(first, len(x))[1:] - 1)
 
     quantities = _statistics(points.value, first)
@@ -42,16 +43,16 @@ def of_environments(scope: Scope, built: Slice, buckets_count: int, include_time
         if episodes is not None:
             quantities["rl_step"] = pd.array(last.rl_step, dtype="Int64")
         else:
-            stepless = np.isin(last.series, ids_at(built.series, Scale.EPISODE))
+            stepless = np.isin(last.series_id, ids_at(built.series, Scale.EPISODE))
             quantities["episode"] = dtypes.optional_ints(last.episode, last.episode == NO_EPISODE)
             quantities["env_step"] = dtypes.optional_ints(last.env_step, stepless)
     non_finite_flags = {
         kind: np.logical_or.reduceat(test(points.value), first) for kind, test in _NON_FINITE_TESTS.items()
     }
     levels = ["environment", "rollout_idx" if episodes is None else "env_step"]
-    owners, names = ranks(last.environment, built.environments), list(built.environments.values())
+    owners, names = ranks(last.environment_id, built.environments), list(built.environments.values())
     frame = _with_attrs(
-        built.series, grid, levels, names, (owners, labels[first], last.series), quantities, non_finite_flags
+        built.series, grid, levels, names, (owners, labels[first], last.series_id), quantities, non_finite_flags
     )
     if episodes is not None:
         current = ((name, episodes[id_]) for id_, name in built.environments.items())
@@ -151,8 +152,8 @@ def _starts(*keys: Ints) -> Ints:
     return np.flatnonzero(changes)
 
 
-def _rollout_indexes(points: Found) -> Ints:
-    first, count = _starts(points.environment, points.series), len(points.value)
+def _rollout_indexes(points: Points) -> Ints:
+    first, count = _starts(points.environment_id, points.series_id), len(points.value)
     return np.arange(count) - np.repeat(first, np.diff(first, append=count))
 
 

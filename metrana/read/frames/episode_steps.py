@@ -114,7 +114,7 @@ def _cells(scope: Scope, plan: Plan, episodes: pd.DataFrame, grid: Grid) -> Iter
     for low, high in numbers.split(size // unpacked.POINTS_AT_A_TIME + 1):
         points = unpacked.fetch(scope, plan.series, Window({EPISODE: Grid(low, high)}, environments))
         row = wanted.get_indexer(
-            pd.MultiIndex.from_arrays([points.environment, points.episode, codes[points.series].to_numpy()])
+            pd.MultiIndex.from_arrays([points.environment_id, points.episode, codes[points.series_id].to_numpy()])
         )
         inside = (row >= 0) & (points.episode >= low) & (points.episode <= high)
         inside &= (points.env_step >= grid.low) & (points.env_step <= grid.high)

@@ -19,7 +19,8 @@ from metrana.read.sql.windows import EPISODE, Window, axis_of, ends_of, ids_at
 from metrana.read.timeline import At
 from metrana.store.databases.bulk import in_batches
 from metrana.store.episodes.result_search import by_sheet, has_non_finite
-from metrana.store.segments.reading import MAX_ROW_POINTS, Found, decode
+from metrana.store.points import Points, concatenate
+from metrana.store.segments.reading import MAX_ROW_POINTS, decode
 from metrana.store.tables import NO_EPISODE
 
 _ROWS_AT_A_TIME = 4096  # stored rows: more would take fewer round trips, and more memory
@@ -40,16 +41,16 @@ class _FrameMaker:
         self.keys = dict(sorted(result_keys(series).items(), key=lambda item: item[1]))
         self._step_series = ids_at(series, Scale.ENVIRONMENT_STEP)
 
-    def frame(self, points: Found) -> pd.DataFrame:
+    def frame(self, points: Points) -> pd.DataFrame:
         def names_of(ids: Ints, names: Mapping[int, str | None]) -> dtypes.Column:
             return dtypes.texts(list(names.values())).array.take(ranks(ids, names))
 
         return pd.DataFrame(
             {
-                "environment_id": dtypes.texts(names_of(points.environment, self.names)),
-                "series": dtypes.texts(names_of(points.series, self.keys)),
+                "environment_id": dtypes.texts(names_of(points.environment_id, self.names)),
+                "series": dtypes.texts(names_of(points.series_id, self.keys)),
                 "episode": dtypes.optional_ints(points.episode, points.episode == NO_EPISODE),
-                "env_step": dtypes.optional_ints(points.env_step, ~np.isin(points.series, self._step_series)),
+                "env_step": dtypes.optional_ints(points.env_step, ~np.isin(points.series_id, self._step_series)),
                 "rl_step": points.rl_step,
                 "timestamp": dtypes.times(points.timestamp),
                 "value": points.value,
@@ -69,7 +70,7 @@ class PointsQuery:
         window = Window.at(self._at, None if selection is None else list(chosen))
         self.statement = by_stream(stored_rows(scope.dialect, selected, window), list(self._maker.keys))
 
-    def _parts(self, rows_at_a_time: int) -> Iterator[Found]:
+    def _parts(self, rows_at_a_time: int) -> Iterator[Points]:
         for rows in in_batches(self._scope.connection, self.statement, rows_at_a_time):
             points = decode(rows, self._scope.dialect.name)
             if self._at is not None:
@@ -78,22 +79,22 @@ class PointsQuery:
             yield points
 
     def frame(self) -> pd.DataFrame:
-        return self._maker.frame(Found.joined([decode([], ""), *self._parts(_ROWS_AT_A_TIME)]))
+        return self._maker.frame(concatenate([decode([], ""), *self._parts(_ROWS_AT_A_TIME)]))
 
     def frames(self, chunk_points: int) -> Iterator[pd.DataFrame]:
-        held: list[Found] = []
+        held: list[Points] = []
         count = 0
         for part in self._parts(min(max(chunk_points // MAX_ROW_POINTS, 64), _ROWS_AT_A_TIME)):
             held.append(part)
             count += len(part.value)
             if count >= chunk_points:
-                ready = Found.joined(held)
+                ready = concatenate(held)
                 for start in range(0, count - chunk_points + 1, chunk_points):
                     yield self._maker.frame(ready.take(slice(start, start + chunk_points)))
                 held = [ready.take(np.arange(count - count % chunk_points, count))]
                 count %= chunk_points
         if count:
-            yield self._maker.frame(Found.joined(held))
+            yield self._maker.frame(concatenate(held))
 
 
 def non_finite(scope: Scope, run: StoredRun, series: object, max_rows: int | None) -> pd.DataFrame:
@@ -110,7 +111,7 @@ def non_finite(scope: Scope, run: StoredRun, series: object, max_rows: int | Non
         if len(best.value) == max_rows and (not max_rows or rows[0].rl_step > best.rl_step[-1]):
             break
         points = decode(rows, scope.dialect.name)
-        best = Found.joined([best, points.take(~np.isfinite(points.value))])
-        streams = ranks(best.series, maker.keys), ranks(best.environment, maker.names)
+        best = concatenate([best, points.take(~np.isfinite(points.value))])
+        streams = ranks(best.series_id, maker.keys), ranks(best.environment_id, maker.names)
         best = best.take(np.lexsort((best.env_step, best.episode, *streams, best.rl_step))[:max_rows])
     return maker.frame(best)

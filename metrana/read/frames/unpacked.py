@@ -18,18 +18,19 @@ from metrana.read.selectors import SummaryFunction
 from metrana.read.sql.lines import Lines, Unpacked
 from metrana.read.sql.point_rows import stored_rows
 from metrana.read.sql.windows import Window
-from metrana.store.segments.reading import Found, count_steps_in, decode
+from metrana.store.points import Points
+from metrana.store.segments.reading import count_steps_in, decode
 from metrana.store.tables import HUGE
 
 POINTS_AT_A_TIME = 1_000_000  # more would take fewer statements, and more memory
 
 
-def fetch(scope: Scope, series: Sequence[StoredSeries], window: Window) -> Found:
+def fetch(scope: Scope, series: Sequence[StoredSeries], window: Window) -> Points:
     """The points in the window, and some around it."""
     return decode(scope.rows(sa.select(stored_rows(scope.dialect, series, window))), scope.dialect.name)
 
 
-def summarise(points: Found, keys: list[Ints], function: SummaryFunction) -> pd.Series:
+def summarise(points: Points, keys: list[Ints], function: SummaryFunction) -> pd.Series:
     """The summary of the points that share each key, which must all be finite."""
     values = points.value
     if function in (SummaryFunction.FIRST, SummaryFunction.LAST):
@@ -73,7 +74,7 @@ def across_environments(scope: Scope, lines: Lines, plan: Unpacked) -> Iterator[
         x = getattr(points, axis)
         inside, finite = (x >= low) & (x <= high), np.isfinite(points.value)
         points = points.take(inside & finite)
-        cells = summarise(points, [grid.labels(getattr(points, axis)), points.environment], plan.function)
+        cells = summarise(points, [grid.labels(getattr(points, axis)), points.environment_id], plan.function)
         yield (
             reduce(cells, [cells.index.get_level_values(0).to_numpy()], lines.aggregations),
             int((inside & ~finite).sum()),

@@ -20,7 +20,7 @@ from metrana.store.databases.expressions import Expression, among_ids, fenced, i
 from metrana.store.databases.joins import join_in_order
 from metrana.store.segments.reading import point_rows
 
-NO_ENVIRONMENT = -1
+NO_ENVIRONMENT = 0  # in place of the environment of a run-level point; ids begin at 1
 MAX_ENVIRONMENTS = 1000  # in a slice, all of whose points are held in memory
 
 

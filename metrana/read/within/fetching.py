@@ -29,7 +29,8 @@ from metrana.read.sql.windows import Window
 from metrana.read.within.fetched import FetchedEpisode
 from metrana.store import tables
 from metrana.store.databases.expressions import whole
-from metrana.store.segments.reading import Found, decode
+from metrana.store.points import Points
+from metrana.store.segments.reading import decode
 from metrana.store.traces import trace_reading
 from metrana.store.traces.trace_packing import DamagedTraceError
 from metrana.store.traces.trace_reading import MAX_FETCHED_BYTES, EpisodeKey, StoredTraces, StoredVideo
@@ -69,7 +70,7 @@ class EpisodeReader:
         scope.evaluation = min(kinds) if scope.evaluation is None else scope.evaluation
         return EpisodeKey(*place, scope.evaluation)
 
-    def step_points(self) -> dict[str, Found]:
+    def step_points(self) -> dict[str, Points]:
         return self._points_at(Scale.ENVIRONMENT_STEP)
 
     def steps(self) -> pd.DataFrame:
@@ -110,7 +111,7 @@ class EpisodeReader:
         return list(trace_reading.list_videos(self._scope.connection, self.key))
 
     @cached_property
-    def _series(self) -> list[tuple[bool, SeriesIdentity, Found]]:
+    def _series(self) -> list[tuple[bool, SeriesIdentity, Points]]:
         """Each series with a point in the episode: whether it is of evaluation, its name without that, its points."""
         scope = self._scope
         series = {one.id: one for one in Catalog(scope, [self.run.id]).everything() if one.episodic}
@@ -120,8 +121,8 @@ class EpisodeReader:
         rows = stored_rows(scope.dialect, list(series.values()), Window(targets=target.subquery()))
         points = decode(scope.rows(sa.select(rows)), scope.dialect.name)
         points = points.take(points.episode == self._episode)
-        points = points.take(np.lexsort((points.env_step, points.series)))
-        ids, starts = np.unique(points.series, return_index=True)
+        points = points.take(np.lexsort((points.env_step, points.series_id)))
+        ids, starts = np.unique(points.series_id, return_index=True)
         listed = []
         for id_, start, end in zip(ids.tolist(), starts, [*starts[1:], None], strict=False):
             labels, identity = series[id_].labels, series[id_].identity
@@ -150,7 +151,7 @@ class EpisodeReader:
             return f"The episode's traces stop at step {last}. The rest are stored when it ends or its run closes.", ""
         return None
 
-    def _points_at(self, scale: Scale) -> dict[str, Found]:
+    def _points_at(self, scale: Scale) -> dict[str, Points]:
         kind = self.key.evaluation
         return {name.key: points for of, name, points in self._series if of == kind and name.scale is scale}
 

@@ -86,7 +86,7 @@ def _note_steps_left_behind(
             for rows in in_batches(connection, statement, _SEGMENTS_PER_FETCH):
                 points = decode(rows, dialect.name)
                 facts = {s.LAST_ENV_STEP: points.env_step, s.LAST_STEP_AT: points.rl_step}
-                episode_rows.note(s.merged(s.spans_of(points.environment * 2 + kind, points.episode, facts)))
+                episode_rows.note(s.merged(s.spans_of(points.environment_id * 2 + kind, points.episode, facts)))
 
 
 def _count_again(connection: sa.Connection, run_id: int) -> None:

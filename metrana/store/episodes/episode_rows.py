@@ -15,8 +15,7 @@ from metrana.store.episodes.episode_search import is_evaluation, row_start, step
 from metrana.store.episodes.result_rows import is_for_evaluation
 from metrana.store.episodes.value_lists import search_listed
 from metrana.store.ids import RunIds
-from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT
-from metrana.store.points import Points
+from metrana.store.points import ENVIRONMENT_MASK, SERIES_SHIFT, Points
 from metrana.store.tables import FOREVER, NONE, episode_counts, episodes
 
 # The table's columns, in the order of the rows of an array of spans. The owner stands for the first two of its key.
@@ -40,7 +39,7 @@ class EpisodeRowWriter:
         self._left: list[Ints] = []  # episodes that a stream has left, and that may therefore have stopped growing
 
     def note_steps(self, ids: RunIds, points: Points, before: Ints | None, series_groups: Ints | None = None) -> None:
-        """`points.environment` has the codes of streams, each one's points together and in order.
+        """Each stream's points must stand together, and in order.
 
         `before` has each stream's episode, env step and RL step before them; it is None if they fill a gap. Each row of
         `series_groups` has the id of a series in the points, and then those of the series that share its positions.

@@ -11,7 +11,7 @@ from metrana.store.episodes.result_rows import SLOT_BITS, ResultColumns, SheetRo
 from metrana.store.episodes.result_search import ResultSearch
 from metrana.store.episodes.spans import pair_keys
 from metrana.store.ids import RunIds
-from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT
+from metrana.store.points import ENVIRONMENT_MASK, SERIES_SHIFT
 from metrana.store.tables import SHEET_SLOTS
 
 

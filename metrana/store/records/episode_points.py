@@ -20,17 +20,8 @@ from metrana.store.episodes.result_rows import (
 )
 from metrana.store.episodes.result_search import ResultColumn, ResultSearch, by_sheet
 from metrana.store.episodes.sheet_writing import SheetWriter, stored_points_of
-from metrana.store.names import (
-    ENVIRONMENT_MASK,
-    SERIES_SHIFT,
-    NamedPoints,
-    Names,
-    StreamGroup,
-    StreamSet,
-    identity_from_json,
-    identity_to_json,
-    pick,
-)
+from metrana.store.names import NamedPoints, Names, StreamGroup, StreamSet, identity_from_json, identity_to_json, pick
+from metrana.store.points import ENVIRONMENT_MASK, SERIES_SHIFT
 from metrana.store.records.contexts import RewindContext, WriteContext
 from metrana.store.records.kind import Arrays, DoesNotFitError, Entry, Records, write_records
 from metrana.store.segments.rows import note_huge_values
@@ -72,9 +63,9 @@ class EpisodePoints(Records):
     @classmethod
     def of_points(cls, named: NamedPoints) -> "EpisodePoints":
         """`env_step` is 1 where the writer chose the episode by counting."""
-        points = named.points.take(np.argsort(named.points.environment >> SERIES_SHIFT, kind="stable"))
-        series, age = points.environment >> SERIES_SHIFT, np.arange(len(points.value))
-        place = points.environment & ENVIRONMENT_MASK, points.episode, points.rl_step, points.timestamp
+        points = named.points.take(np.argsort(named.points.stream >> SERIES_SHIFT, kind="stable"))
+        series, age = points.stream >> SERIES_SHIFT, np.arange(len(points.value))
+        place = points.stream & ENVIRONMENT_MASK, points.episode, points.rl_step, points.timestamp
         whole = ResultBlock((), *place, points.env_step, age, points.value[None])
         parts = np.split(age, group_starts(series))[1:]
         return cls(named.environments, (whole.take(at)._replace(series=(named.series[series[at[0]]],)) for at in parts))

@@ -13,8 +13,8 @@ from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.databases.expressions import among_ids
 from metrana.store.episodes.episode_rows import EpisodeRowWriter
 from metrana.store.ids import RunIds
-from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT, NamedPoints, Names, StreamGroup, StreamSet
-from metrana.store.points import Points, concatenate, grouped, no_points
+from metrana.store.names import NamedPoints, Names, StreamGroup, StreamSet
+from metrana.store.points import ENVIRONMENT_MASK, SERIES_SHIFT, Points, concatenate, grouped, no_points
 from metrana.store.records.contexts import RewindContext, WriteContext
 from metrana.store.records.kind import WEIGHT_BYTES, Arrays, DoesNotFitError, Entry, Records, write_records
 from metrana.store.segments.merging import SegmentMerger
@@ -70,8 +70,8 @@ class StepPoints(Records):
             new_series, new_environments = (
                 np.array([*map(n.get, listed)]) for n, listed in zip(numbers, names, strict=True)
             )
-            codes = new_series[points.environment >> SERIES_SHIFT] << SERIES_SHIFT
-            parts.append(points._replace(environment=codes | new_environments[points.environment & ENVIRONMENT_MASK]))
+            codes = new_series[points.stream >> SERIES_SHIFT] << SERIES_SHIFT
+            parts.append(points._replace(stream=codes | new_environments[points.stream & ENVIRONMENT_MASK]))
         return NamedPoints(list(series), list(environments), grouped(concatenate(parts)))
 
     @property
@@ -102,7 +102,7 @@ class StepPoints(Records):
             heads = positions_at(block.points, first)
             if not (fits := follows(heads, lasts)).all():
                 member, at = np.argwhere(~fits)[0].tolist()
-                identity, environment = block.name_of(block.points.environment[first[at]] + (member << SERIES_SHIFT))
+                identity, environment = block.name_of(block.points.stream[first[at]] + (member << SERIES_SHIFT))
                 raise DoesNotFitError(
                     f"{identity.key!r} in environment {environment!r} goes back: (episode, env_step, rl_step) "
                     f"{tuple(heads[:, at].tolist())} comes after {tuple(lasts[:, member, at].tolist())}"
@@ -132,8 +132,8 @@ class StepPoints(Records):
             )
             points = read_edges(connection, row.id, among_ids(segments.c.environment_id, further), last=True).points
             if len(points.value):
-                ends = np.append(group_starts(points.environment)[1:], len(points.value)) - 1
-                RunIds(context.run_id).move(connection, points.environment[ends], positions_at(points, ends))
+                ends = np.append(group_starts(points.stream)[1:], len(points.value)) - 1
+                RunIds(context.run_id).move(connection, points.stream[ends], positions_at(points, ends))
 
 
 def block_weight(count: int, width: int) -> int:
@@ -184,15 +184,15 @@ def _as_block(named: NamedPoints) -> NamedPoints:
 
 def _episodic(block: NamedPoints, first: Ints) -> list[bool]:
     episodic = np.zeros(len(block.series), dtype=bool)
-    members = (block.points.environment[first] >> SERIES_SHIFT) + np.arange(block.points.width)[:, None]
+    members = (block.points.stream[first] >> SERIES_SHIFT) + np.arange(block.points.width)[:, None]
     episodic[members] = block.points.episode[first] != NO_EPISODE
     return episodic.tolist()
 
 
 def _locate(connection: sa.Connection, ids: RunIds, block: NamedPoints, *, create: bool) -> tuple[Ints, Ints, Ints]:
     """Where each of n codes' points begin, its streams' codes `[S, n]`, and their stored positions `[3, S, n]`."""
-    first = group_starts(block.points.environment)
-    named_codes = block.points.environment[first]
+    first = group_starts(block.points.stream)
+    named_codes = block.points.stream[first]
     series_ids = ids.series_ids(connection, block.series, _episodic(block, first) if create else None)
     environment_ids = ids.environment_ids(connection, block.environments, create=create)
     codes = series_ids[(named_codes >> SERIES_SHIFT) + np.arange(block.points.width)[:, None]] << SERIES_SHIFT
@@ -206,7 +206,7 @@ def _write_block(connection: sa.Connection, context: WriteContext, block: NamedP
         _write_block(connection, context, _as_block(block.narrowed()).compacted())
         return
     sizes = group_sizes(first, len(block.points.value))
-    points, before = block.points._replace(environment=np.repeat(codes[0], sizes)), lasts[:, 0]
+    points, before = block.points._replace(stream=np.repeat(codes[0], sizes)), lasts[:, 0]
     same = positions_at(points, first) == before
     series_groups = codes[:, group_starts(codes[0] >> SERIES_SHIFT)].T >> SERIES_SHIFT
     context.memory(EpisodeRowWriter).note_steps(context.ids, points, before, series_groups)
@@ -231,6 +231,6 @@ def _take_later(context: RewindContext, row: sa.Row[Any]) -> Iterator[StepPoints
         stays = page.points.rl_step <= context.rl_step
         write_segments(connection, page.points.take(stays), page.starts_episode[stays])
         moved = page.points.take(~stays)
-        ids, indexes = np.unique(moved.environment & ENVIRONMENT_MASK, return_inverse=True)
+        ids, indexes = np.unique(moved.stream & ENVIRONMENT_MASK, return_inverse=True)
         names = [context.environment_names[i] for i in ids.tolist()]
-        yield StepPoints(NamedPoints([identity], names, moved._replace(environment=indexes)))
+        yield StepPoints(NamedPoints([identity], names, moved._replace(stream=indexes)))

@@ -10,8 +10,8 @@ import numpy as np
 import zstandard
 
 from metrana.model.errors import MetranaStoreError
-from metrana.store.names import SERIES_SHIFT, NamedPoints, identity_from_json
-from metrana.store.points import Points
+from metrana.store.names import NamedPoints, identity_from_json
+from metrana.store.points import SERIES_SHIFT, Points
 from metrana.store.records.batch import KINDS, Batch, Envelope
 from metrana.store.records.environment_attributes import EnvironmentAttributes
 from metrana.store.records.episode_points import EpisodePoints

@@ -41,7 +41,7 @@ class RunImport:
             for identity in identities:
                 self._limit.admit(identity)
         if steps and (index := first_out_of_order(points := steps.named.points)) is not None:
-            identity, environment = steps.named.name_of(points.environment[index])
+            identity, environment = steps.named.name_of(points.stream[index])
             raise MetranaValidationError(
                 f"{identity.key!r} in environment {environment!r} goes back in (episode, env_step) or in rl_step, at "
                 f"episode {points.episode[index]}, env_step {points.env_step[index]}"

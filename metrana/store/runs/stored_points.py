@@ -1,4 +1,7 @@
-"""A run's points of every scale, read back in bounded batches."""
+"""A run's points of every scale, read back in bounded batches.
+
+A run-level point has environment 0, and its step in `env_step`. A position that a point lacks is `NONE`.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,17 +11,13 @@ import sqlalchemy as sa
 
 from metrana.store import tables
 from metrana.store.databases.bulk import in_batches
+from metrana.store.databases.expressions import whole
 from metrana.store.episodes.result_rows import SLOT_BITS, SheetRows, stored_columns
 from metrana.store.episodes.result_search import ResultSearch, by_sheet, result_places
-from metrana.store.points import join_values
+from metrana.store.points import Points, join_values
 from metrana.store.segments.reading import count_steps, iter_steps
 
-# Of `series`, `environment` (both the store's ids), `episode`, `step`, `rl_step`, `timestamp` and `value`, those that
-# the points' scale has.
-PointColumns = dict[str, Any]
-
 _ROWS_PER_FETCH = 20_000
-_NAMES = {"series_id": "series", "environment_id": "environment", "env_step": "step"}
 
 
 def count_points(connection: sa.Connection, run_id: int) -> int:
@@ -31,17 +30,16 @@ def count_points(connection: sa.Connection, run_id: int) -> int:
     return sum(counts) + count_steps(connection, run_id)
 
 
-def all_points(connection: sa.Connection, run_id: int) -> Iterator[PointColumns]:
+def all_points(connection: sa.Connection, run_id: int) -> Iterator[Points]:
     """Those of one series and environment come in order."""
     yield from _run_points(connection, _of_run(tables.run_points.c.series_id, run_id))
     yield from _sheets(connection, run_id)
-    for series_ids, points in iter_steps(connection, run_id):
-        yield {"series": series_ids, **{_NAMES.get(name, name): column for name, column in points._asdict().items()}}
+    yield from iter_steps(connection, run_id)
 
 
 def stream_points(
     connection: sa.Connection, run_id: int, digest: str, environment: str | None, first: int, last: int
-) -> Iterator[PointColumns]:
+) -> Iterator[Points]:
     """A run-level series from step `first` to `last`, or an environment's `EPISODE` series between those episodes."""
     named = (tables.series.c.run_id == run_id) & (tables.series.c.digest == digest)
     if environment is None:
@@ -62,24 +60,28 @@ def _results_of(which_series: sa.ColumnElement[bool]) -> ResultSearch:
     return ResultSearch.where(lambda series_id: series_id.in_(ids))
 
 
-def _run_points(connection: sa.Connection, *where: sa.ColumnElement[bool]) -> Iterator[PointColumns]:
-    return _plain_points(connection, sa.select().where(*where), tables.run_points.c, ["series_id", "step"])
+def _run_points(connection: sa.Connection, *where: sa.ColumnElement[bool]) -> Iterator[Points]:
+    c = tables.run_points.c
+    statement = sa.select(whole(0), whole(tables.NONE), c.step).where(*where).order_by(c.series_id, c.step)
+    return _plain_points(connection, statement, c)
 
 
-def _results(connection: sa.Connection, search: ResultSearch, *where: sa.ColumnElement[bool]) -> Iterator[PointColumns]:
-    return _plain_points(connection, search.select(*where), search.c, ["series_id", "environment_id", "episode"])
+def _results(connection: sa.Connection, search: ResultSearch, *where: sa.ColumnElement[bool]) -> Iterator[Points]:
+    c = search.c
+    statement = search.select(*where).add_columns(c.environment_id, c.episode, whole(tables.NONE))
+    return _plain_points(connection, statement.order_by(c.series_id, c.environment_id, c.episode), c)
 
 
-def _plain_points(connection: sa.Connection, rows: sa.Select[Any], c: Any, key: list[str]) -> Iterator[PointColumns]:
-    names = [*key, "rl_step", "timestamp"]
-    statement = rows.add_columns(*(c[name] for name in (*names, "value", "bits"))).order_by(*(c[name] for name in key))
+def _plain_points(connection: sa.Connection, positions: sa.Select[Any], c: Any) -> Iterator[Points]:
+    """`positions` selects each point's environment, episode and env step, and `c` has its other columns."""
+    statement = positions.add_columns(c.rl_step, c.timestamp, c.series_id, c.value, c.bits)
     for batch in in_batches(connection, statement, _ROWS_PER_FETCH):
-        *columns, values, bits = zip(*batch, strict=True)
-        known = {_NAMES.get(name, name): column for name, column in zip(names, columns, strict=True)}
-        yield {**known, "value": join_values(values, bits)}
+        *integers, values, bits = zip(*batch, strict=True)
+        *place, series_ids = np.array(integers, dtype=np.int64)
+        yield Points._make([*place, join_values(values, bits)]).in_series(series_ids)
 
 
-def _sheets(connection: sa.Connection, run_id: int) -> Iterator[PointColumns]:
+def _sheets(connection: sa.Connection, run_id: int) -> Iterator[Points]:
     """Series that share rows come together, so that a copy lets them share again."""
     places = result_places(connection, tables.series.c.run_id == run_id)
     for sheet_id, slots in by_sheet(places).items():
@@ -87,11 +89,7 @@ def _sheets(connection: sa.Connection, run_id: int) -> Iterator[PointColumns]:
         for batch in in_batches(connection, statement.order_by(*tables.results.primary_key), _ROWS_PER_FETCH):
             rows = SheetRows.of_stored(batch)
             slot, at = np.nonzero(rows.slots & SLOT_BITS)
-            yield {
-                "series": np.array([slots.get(index, 0) for index in range(len(SLOT_BITS))])[slot],
-                **{
-                    _NAMES.get(name, name): getattr(rows, name)[at]
-                    for name in ("environment_id", "episode", "rl_step", "timestamp")
-                },
-                "value": rows.patterns[slot, at].view(np.float64),
-            }
+            series_ids = np.array([slots.get(index, 0) for index in range(len(SLOT_BITS))])
+            place = rows.environment_id[at], rows.episode[at], np.full(len(at), tables.NONE)
+            values = rows.patterns[slot, at].view(np.float64)
+            yield Points(*place, rows.rl_step[at], rows.timestamp[at], values).in_series(series_ids[slot])

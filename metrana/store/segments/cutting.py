@@ -35,7 +35,7 @@ def cut(points: Points, starts_episode: NDArray[np.bool_]) -> tuple[Ints, Column
     stride = cell_sizes[kept]
     return first, {
         "rl_step": points.rl_step[first],
-        "environment_id": points.environment[first],
+        "environment_id": points.stream[first],
         "episode": points.episode[first],
         "env_step": points.env_step[first],
         "rl_span": rl_span,
@@ -70,7 +70,7 @@ def zones_of(columns: Columns) -> Columns:
 def _cell_starts(points: Points, huge: NDArray[np.bool_] | None) -> Ints:
     """A cell is the consecutive points that share an environment, an episode and an RL step."""
     begins = np.ones(len(points.value), dtype=bool)
-    np.not_equal(points.environment[1:], points.environment[:-1], out=begins[1:])
+    np.not_equal(points.stream[1:], points.stream[:-1], out=begins[1:])
     begins[1:] |= points.episode[1:] != points.episode[:-1]
     begins[1:] |= points.rl_step[1:] != points.rl_step[:-1]
     if huge is not None:
@@ -94,7 +94,7 @@ def _continues_stride(
     if not linked.any():
         return joins
     at = slice(None) if len(cells) == len(starts_episode) else cells
-    environment, episode, rl_step = points.environment[at], points.episode[at], points.rl_step[at]
+    environment, episode, rl_step = points.stream[at], points.episode[at], points.rl_step[at]
     episode_jump, rl_jump = np.diff(episode), np.diff(rl_step)
     along_episodes = episode_jump != 0
     linked &= (environment[1:] == environment[:-1]) & (along_episodes != (rl_jump != 0))

@@ -139,7 +139,7 @@ class _RecentSegments:
         stored = count - (len(self._batches[-1].starts_segment) if unwritten else 0)
         old = join_segmented(self._batches)
         self._batches.clear()
-        order = np.argsort(old.points.environment, kind="stable")
+        order = np.argsort(old.points.stream, kind="stable")
         old = old.take(order)
         first, columns = cut(old.points, old.starts_episode)
         old_first, is_row = np.flatnonzero(old.starts_segment), old.starts_segment & (order < stored)

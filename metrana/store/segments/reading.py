@@ -1,42 +1,22 @@
 """Steps as points: the statements that fetch their rows, and the unpacking."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
 
-from metrana.model.arrays import Floats, Ints
 from metrana.store import tables
 from metrana.store.databases.bulk import in_batches
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, whole
-from metrana.store.points import Points, join_values
+from metrana.store.points import Points, concatenate, join_values
 from metrana.store.segments.cutting import MAX_SEGMENT_POINTS
 from metrana.store.segments.packing import packed_columns, unpack
 from metrana.store.segments.searching import Region
 
 MAX_ROW_POINTS = MAX_SEGMENT_POINTS
 _ROWS_PER_FETCH = 1000
-
-
-class Found(NamedTuple):
-    """Points of several series, as columns."""
-
-    environment: Ints
-    episode: Ints
-    env_step: Ints
-    rl_step: Ints
-    timestamp: Ints
-    value: Floats
-    series: Ints
-
-    def take(self, selection: Any) -> "Found":
-        return Found(*(column[selection] for column in self))
-
-    @classmethod
-    def joined(cls, parts: Iterable["Found"]) -> "Found":
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def point_rows(
@@ -66,28 +46,28 @@ def point_rows(
     return (sa.union_all(steps, *others) if others else steps).subquery()
 
 
-def decode(rows: Sequence[Any], dialect: str) -> Found:
+def decode(rows: Sequence[Any], dialect: str) -> Points:
     """The points of `point_rows`, in the rows' order."""
     is_plain = np.array([row[-4] is None for row in rows], dtype=bool)
     segments, plain = [row for row in rows if row[-4] is not None], [row for row in rows if row[-4] is None]
     points, sizes = unpack(segments, dialect)
-    unpacked = Found(*points, np.repeat(np.array([row[-3] for row in segments], dtype=np.int64), sizes))
+    unpacked = points.in_series(np.repeat(np.array([row[-3] for row in segments], dtype=np.int64), sizes))
     if not plain:
         return unpacked
     fields = list(zip(*plain, strict=True))
     place: list[Any] = [np.array(field, dtype=np.int64) for field in fields[:5]]
-    single = Found._make([*place, join_values(*fields[-2:]), np.array(fields[-3], dtype=np.int64)])
+    single = Points._make([*place, join_values(*fields[-2:])]).in_series(np.array(fields[-3], dtype=np.int64))
     origin = np.concatenate([np.repeat(np.flatnonzero(~is_plain), sizes), np.flatnonzero(is_plain)])
-    return Found.joined([unpacked, single]).take(np.argsort(origin, kind="stable"))
+    return concatenate([unpacked, single]).take(np.argsort(origin, kind="stable"))
 
 
-def iter_steps(connection: sa.Connection, run_id: int) -> Iterator[tuple[Ints, Points]]:
-    """Every step of a run, in batches, with each one's series id. Those of one series and environment come in order."""
+def iter_steps(connection: sa.Connection, run_id: int) -> Iterator[Points]:
+    """Every step of a run, in batches. Those of one series and environment come in order."""
     segments, dialect = tables.segments, connection.dialect.name
     statement = sa.select(*packed_columns(segments, dialect), segments.c.series_id).where(_in_run(run_id))
     for rows in in_batches(connection, statement.order_by(*segments.primary_key), _ROWS_PER_FETCH):
         points, sizes = unpack(rows, dialect)
-        yield np.repeat([row[-1] for row in rows], sizes), points
+        yield points.in_series(np.repeat([row[-1] for row in rows], sizes))
 
 
 def count_steps(connection: sa.Connection, run_id: int) -> int:

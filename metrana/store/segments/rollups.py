@@ -9,7 +9,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.model.arrays import Ints, distinct, group_sizes, group_starts
-from metrana.store.names import SERIES_SHIFT
+from metrana.store.points import SERIES_SHIFT
 from metrana.store.segments.cutting import Columns
 from metrana.store.tables import BLOCK_RL_STEPS, rollups, segments, series, zones
 

@@ -1,4 +1,4 @@
-"""Reading and writing segment rows. Here `Points.environment` holds stream codes, so one call covers many series.
+"""Reading and writing segment rows. One call covers many series.
 
 S series that are logged in the same calls share their positions, and form a *series group*. A code then names only the
 first of them, and the values are `[N, S]`. `series_groups` has a row of S series ids for each group.
@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from metrana.model.arrays import Ints, distinct, group_starts, join_arrays
 from metrana.store.databases.bulk import copy_rows, delete_rows, in_groups, insert_rows, read_rows
 from metrana.store.databases.expressions import among_ids
-from metrana.store.names import ENVIRONMENT_MASK, SERIES_SHIFT
-from metrana.store.points import Points, concatenate
+from metrana.store.points import ENVIRONMENT_MASK, SERIES_SHIFT, Points, concatenate
 from metrana.store.segments.cutting import Columns, cut, statistics, zones_of
 from metrana.store.segments.packing import pack_positions, pack_values, packed_columns, unpack
 from metrana.store.segments.rollups import withdraw_rollups
@@ -61,7 +60,7 @@ def episode_starts(points: Points, first: Ints, first_starts: Any) -> Flags:
 
 def write_segments(connection: sa.Connection, points: Points, starts_episode: Flags) -> None:
     if len(points.value):
-        series_groups = distinct(points.environment >> SERIES_SHIFT)[:, None]
+        series_groups = distinct(points.series_id)[:, None]
         insert_segments(connection, series_groups, points, *cut(points, starts_episode))
 
 
@@ -118,12 +117,8 @@ def delete_segments(connection: sa.Connection, firsts: Points, series_groups: In
     """Delete the segments that begin with these points, and the zones that this leaves empty."""
     if not len(firsts.value):
         return
-    members = (
-        firsts.environment[None] >> SERIES_SHIFT
-        if series_groups is None
-        else members_of(series_groups, firsts.environment)
-    )
-    series_ids, environment_ids = members.ravel(), firsts.environment & ENVIRONMENT_MASK
+    members = firsts.stream[None] >> SERIES_SHIFT if series_groups is None else members_of(series_groups, firsts.stream)
+    series_ids, environment_ids = members.ravel(), firsts.environment_id
     places = {
         "rl_step": firsts.rl_step,
         "environment_id": environment_ids,
@@ -154,7 +149,7 @@ def read_segments(
     )
     rows = sorted(connection.execute(statement), key=lambda row: row.environment_id)
     points, sizes = unpack(rows, connection.dialect.name)
-    points = points._replace(environment=points.environment | series_id << SERIES_SHIFT)
+    points = points.in_series(series_id)
     first = np.cumsum(sizes) - sizes
     starts = episode_starts(points, first, [bool(row.starts_episode) for row in rows])
     return SegmentedPoints(points, starts, flags_at(first, len(starts)))

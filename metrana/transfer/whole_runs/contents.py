@@ -18,7 +18,7 @@ from metrana.store.records.batch import KINDS
 from metrana.store.records.parts import RUN_PARTS, PartRows
 from metrana.store.runs.stored_points import all_points, count_points
 from metrana.transfer import chunks
-from metrana.transfer.chunks import ABSENT, Chunk, Codebook, RunSeries, new_chunk
+from metrana.transfer.chunks import ABSENT, Chunk, Codebook, RunSeries
 
 RUN_FIELDS = ("experiment", "description", "status", "created_at", "heartbeat_at")
 PARTS = {part.name: part for part in (*RUN_PARTS, *(part for kind in KINDS for part in kind.parts))}
@@ -68,7 +68,7 @@ class StoredRun(Contents):
             codes["series"][key] = codebook.series.of(RunSeries(SeriesIdentity.from_row(*identity)))
         for key, name in stored(tables.environments, "name"):
             codes["environment"][key] = codebook.environments.of(name)
-        parts = (new_chunk(len(columns["value"]), columns) for columns in all_points(self._connection, self._id))
+        parts = map(chunks.chunk_of, all_points(self._connection, self._id))
         for first in parts:
             waiting = [first]
             while sum(map(len, waiting)) < chunks.CHUNK_POINTS and (part := next(parts, None)) is not None:

@@ -8,7 +8,7 @@ import numpy as np
 from metrana.model.arrays import Ints
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_ATTRIBUTE_LENGTH
-from metrana.model.passwords import without_passwords
+from metrana.model.text import without_passwords
 from metrana.store.names import pick
 from metrana.store.records.environment_attributes import (
     CELL_WEIGHT,

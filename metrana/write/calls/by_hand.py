@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from metrana.model.series import Scale
-from metrana.store.names import ENVIRONMENT_MASK
+from metrana.store.points import ENVIRONMENT_MASK
 from metrana.write.calls.state import Calls
 from metrana.write.calls.streams import REWARD, is_evaluation
 from metrana.write.calls.validation import check_environments, series_identity

@@ -11,7 +11,8 @@ import numpy as np
 
 from metrana.model.arrays import Ints, group_starts
 from metrana.model.series import SeriesIdentity
-from metrana.store.names import SERIES_SHIFT, Names, pick
+from metrana.store.names import Names, pick
+from metrana.store.points import SERIES_SHIFT
 from metrana.write.calls.environments import Environments
 from metrana.write.calls.tracks import Track
 

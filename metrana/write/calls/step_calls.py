@@ -12,7 +12,7 @@ from metrana.model.arrays import Floats, Ints
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import Scale, SeriesIdentity
-from metrana.store.names import SERIES_SHIFT
+from metrana.store.points import SERIES_SHIFT
 from metrana.store.records.kind import Entry
 from metrana.store.tables import NO_EPISODE
 from metrana.write.calls.buffer import pack_float

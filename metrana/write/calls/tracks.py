@@ -9,7 +9,8 @@ from metrana.model.arrays import Ints
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.model.totals import Slots
 from metrana.store.ids import UNSET
-from metrana.store.names import SERIES_SHIFT, Names
+from metrana.store.names import Names
+from metrana.store.points import SERIES_SHIFT
 from metrana.write.calls.environments import Progress, with_room
 
 # Whether a stored series has episodes, and by environment its last (episode, env step, RL step).

@@ -3,6 +3,7 @@
 import logging
 import time
 
+from metrana.model.clock import StoreClock
 from metrana.model.errors import MetranaRunTakenOverError
 from metrana.store.databases.database import cause_of
 from metrana.store.records.batch import Batch, Envelope
@@ -10,7 +11,6 @@ from metrana.write.calls.state import Calls
 from metrana.write.handle import Handle
 from metrana.write.sending.outbox import Outbox, warn
 from metrana.write.sending.resumption import Resumption
-from metrana.write.sending.store_clock import StoreClock
 
 HEARTBEAT_SECS = 10.0
 

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from metrana.model.clock import now_micros
+from metrana.model.clock import StoreClock, now_micros
 from metrana.model.errors import MetranaNotInitializedError, MetranaStoreError
 from metrana.write.calls.buffer import MAX_WEIGHT, WAKE_WEIGHT, Buffer
 from metrana.write.calls.state import Calls, Cause
@@ -21,7 +21,6 @@ from metrana.write.sending.relay import RelayLink, Transport
 from metrana.write.sending.replay import replay_before_joining
 from metrana.write.sending.sender import Sender
 from metrana.write.sending.spool import Spool, spool_roots
-from metrana.write.sending.store_clock import StoreClock
 
 _FOREVER = float("inf")
 _T = TypeVar("_T")

@@ -1,1 +1,0 @@
-from metrana.model.text import without_passwords as without_passwords

@@ -1,1 +1,0 @@
-from metrana.model.clock import StoreClock as StoreClock

@@ -1,1 +1,0 @@
-from metrana.write.sending.flusher import quick_turns as quick_turns
