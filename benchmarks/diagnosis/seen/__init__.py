@@ -1,0 +1,1 @@
+"""The trainings that the checks may be tuned on."""
