@@ -237,8 +237,10 @@ class Narrator:
         changed, others = sides if direction < 0 else sides[::-1]
         if not affected.is_partial:
             return wording.everywhere(self._shares(changed)), None
-        means = (self._measurer.mean(group, self.at) for group in (changed, others))
-        return wording.in_part(self._shares(changed), *means), self._example(changed, direction)
+        steps = self.at if len(affected.rows) == len(self._periods.window) else self._span(affected.rows)
+        size = Movement(self._measurer.share(changed, self.baseline), self._measurer.share(changed, steps))
+        means = (self._measurer.mean(group, steps) for group in (changed, others))
+        return wording.in_part(size, *means, dated=steps != self.at), self._example(changed, direction)
 
     @cached_property
     def _results(self) -> tuple[Ints, dict[str, Floats]]:

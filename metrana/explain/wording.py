@@ -194,7 +194,7 @@ def _opening(who: str, share: Attributed | None, overall: Movement) -> _Phrase:
     names = ("shortfall", "excess") if _has_trend(overall) else ("fall", "rise")
     whole = f"the {names[overall.deviation > 0]}"
     if share.value > 1.15:
-        return _Phrase(f"More than {whole} is in {who}", (share,))
+        return _Phrase(f"More than all of {whole} is in {who}", (share,))
     return _Phrase(f"{'All' if share.value >= 0.995 else percent(share.value)} of {whole} is in {who}", (share,))
 
 
@@ -273,9 +273,11 @@ def everywhere(size: Movement | None) -> Sentence:
     return Sentence(f"It changed everywhere: {_beyond(size)}.", (size.before, size.after))
 
 
-def in_part(size: Movement, changed: Measured, others: Measured) -> Sentence:
+def in_part(size: Movement, changed: Measured, others: Measured, *, dated: bool) -> Sentence:
+    """`dated` if the figures are of only the start of the headline's range."""
     inside, outside = numbers(changed.value, others.value)
-    text = f"Only some episodes changed: {_beyond(size)}. Those average {inside}, and the others {outside}."
+    when = f" in {_when(changed)}" if dated else ""
+    text = f"Only some episodes changed: {_beyond(size)}{when}. Those average {inside}, and the others {outside}."
     return Sentence(text, (size.before, size.after, changed, others))
 
 

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from benchmarks.faults import scoring, simulated, trained
+from benchmarks.faults import identical, scoring, simulated, trained
 from metrana.explain.stats import changes
 from metrana.explain.stats.forecasts import chernoff_scores
+from metrana.explain.stats.level_shifts import is_counter, level_shifts
 from metrana.explain.stats.population import Column, Population
 
 STEP, SLOT = np.repeat(np.arange(60), 100), np.tile(np.arange(100), 60)
@@ -108,3 +109,81 @@ def test_tail_scores_are_normal_for_normal_values_and_low_among_disasters():
     assert (
         chernoff_scores(disasters, np.array([0.99]), np.array([1.0]))[0] < 3.1
     )  # ten standard deviations, once in 100
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_environments_that_each_failed_once_are_not_blamed(seed):
+    has_failed = between(40, 40) & (np.random.default_rng(seed).random(len(STEP)) < 0.2)
+    (change,) = search(NOISE - 16 * has_failed)
+    assert (change.first, change.last, change.assessment.verdict) == (40, 40, "unexplained")
+
+
+def test_of_the_environments_that_failed_only_those_that_did_so_repeatedly_are_named():
+    (change,) = search(NOISE - 16 * ((between(40, 45) & (SLOT < 3)) | (between(42, 42) & (SLOT == 50))))
+    assert change.assessment.clauses == ((0, "in", (0, 1, 2)),)
+
+
+@pytest.mark.parametrize(
+    ("values", "verdict"),
+    [
+        (200 - 180.0 * between(40, 45) * (DRAWN < 0.15), "unexplained"),
+        (NOISE - 8 * between(40, 45) * (DRAWN < 0.83), "unexplained"),
+        (NOISE + STEP / 3 - 9 * (STEP >= 25) * (DRAWN < 0.2), "unexplained"),
+        (NOISE - 0.6 * between(40, 45), "everywhere"),
+        (NOISE - 30 * between(40, 45) * DRAWN, "everywhere"),
+        (200 - 180.0 * between(40, 45) * (DRAWN < 0.97), "everywhere"),
+    ],
+    ids=["a few", "most", "while learning", "a small shift", "each by its own amount", "nearly all"],
+)
+def test_it_is_everywhere_only_if_no_sizeable_part_held(values, verdict):
+    assert [change.assessment.verdict for change in search(values)] == [verdict]
+
+
+def test_a_dip_that_comes_and_goes_in_stages_is_one_change():
+    (change,) = search(NOISE - np.interp(STEP, [29, 30, 31, 37, 38, 39], [0, 3, 9, 9, 3, 0]))
+    assert (change.kind, change.first, change.last) == ("dip", 30, 38)
+
+
+@pytest.mark.parametrize("end", [20, 59])
+def test_a_success_rate_that_peaks_early_and_slides_is_a_drop(end):
+    falls = [
+        one.kind for one in search(1.0 * (np.interp(STEP, [0, 6, end], [0.1, 0.99, 0.08]) > DRAWN)) if one.direction < 0
+    ]
+    assert falls == ["drop"]
+
+
+@pytest.mark.training
+@pytest.mark.parametrize(("task", "seed"), [("pendulum", 12), ("pendulum", 24)])
+def test_watch_neither_blames_nor_stops_a_healthy_training_that_levels_off(task, seed):
+    population = identical.with_idle_attributes(identical.train(task, seed), seed)
+    assert identical.outcome(population) == "healthy" and scoring.watch(population, 8) == (False, False)
+
+
+TIME = np.arange(300)
+WOBBLE = NOISE[:300]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (np.where(TIME < 40, 0.001, 0.3), [(40, 300, 1)]),
+        (0.005 * np.exp(WOBBLE / 2) + 12.6 * (TIME == 65), [(65, 66, 1)]),
+        (60 * np.exp(WOBBLE / 8 - np.minimum(TIME, 18) / 5) + 60 * (TIME >= 18), [(18, 300, 1)]),
+        (np.where((TIME >= 100) & (TIME < 150), 0, 0.6 + WOBBLE / 100), [(100, 150, -1)]),
+        (WOBBLE + 4 * (TIME >= 200), [(200, 300, 1)]),
+        (WOBBLE, []),
+        (np.exp(WOBBLE), []),
+        (np.exp(-TIME / 30), []),
+        (1e-3 * (1 - TIME / 300), []),
+        (1e-3 * (1 + np.cos(TIME / 300 * np.pi)), []),
+        (1.0 * (TIME % 25 == 24), []),
+    ],
+    ids=["step", "spike", "after a decay", "dip", "small", "noise", "heavy", "decay", "linear", "cosine", "periodic"],
+)
+def test_level_shifts(values, expected):
+    assert [(shift.start, shift.end, shift.direction) for shift in level_shifts(values)] == expected
+
+
+def test_a_counter_is_told_from_a_series_that_jumps():
+    assert is_counter(TIME * 2048.0) and is_counter(np.cumsum(np.exp(WOBBLE)))
+    assert not is_counter(np.where(TIME < 40, 0.001, 0.3)) and not is_counter(TIME + 1e4 * (TIME > 50))

@@ -6,13 +6,16 @@ import numpy as np
 
 from metrana.explain.stats.forecasts import Deviation
 from metrana.explain.stats.periods import Periods
-from metrana.explain.stats.population import Floats, mixed_within_buckets
+from metrana.explain.stats.population import Floats, Ints, mixed_within_buckets
 
 # The share of the window that must have held for a change not to be everywhere. Less is the tail of a shift of all.
 SIZEABLE = 0.1
 # How far the episodes on the good side of the threshold may move and still have held, as a part of the mean's change.
 # If all episodes of a normal distribution shift, those move by 0.36 of the shift or more.
 _HELD = 0.22
+# A minority must also stay within this part of its own standard deviation. It may else be the lucky tail of a fall of
+# all episodes, which piles up just above the threshold.
+_HELD_AS_MINORITY = 0.3
 # A part that moves widens the distribution. Less widening than this is common when all episodes move.
 _WIDER = 1.25
 _NEARLY_AS_GOOD = 0.97  # of the best threshold's score; a lower one gives rounder thresholds that separate less well
@@ -24,13 +27,29 @@ class Affected(NamedTuple):
     low: float
     high: float
     is_partial: bool  # the episodes on the good side of it are many, and as they were
+    rows: Ints  # of the window, in which this was judged
 
 
 def affected_by(periods: Periods, overall: Deviation) -> Affected | None:
-    """None if all values are equal."""
+    """None if no threshold tells the window from what came before."""
+    found = _in_first_rows(periods, overall, len(periods.window))
+    if (found is None or not found.is_partial) and periods.trend and periods.has_widened:
+        # While the run learns on, no one threshold fits a long window. One may fit its start.
+        steps = periods.population.step[periods.window]
+        count = int(np.searchsorted(steps, steps[: len(periods.recent)][-1], side="right"))
+        if (at_start := _in_first_rows(periods, overall, count)) and at_start.is_partial:
+            return at_start
+    return found
+
+
+def _in_first_rows(periods: Periods, overall: Deviation, count: int) -> Affected | None:
+    rows, bucket = periods.window[:count], periods.bucket[periods.split :][:count] - periods.start
+    expected = overall.expected
+    if count < len(periods.window):
+        expected = float(overall.forecast.at(periods.population.step[rows]).mean())
     # Signed so that the change is a fall.
     sign = 1.0 if overall.error < 0 else -1.0
-    before, now = (sign * periods.population.value[rows] for rows in (periods.recent, periods.window))
+    before, now = (sign * periods.population.value[side] for side in (periods.recent, rows))
     levels = np.unique(np.concatenate([before, now]))
     if len(levels) < 2:
         return None
@@ -44,14 +63,15 @@ def affected_by(periods: Periods, overall: Deviation) -> Affected | None:
     worse = np.flatnonzero(score < _NEARLY_AS_GOOD * score[best])
     low, high = levels[worse[worse < best].max(initial=-1) + 1], levels[worse[worse > best].min(initial=len(score))]
 
-    threshold, bucket = low / 2 + high / 2, periods.bucket[periods.split :] - periods.start
+    threshold = low / 2 + high / 2
     is_partial = (
         np.mean(now >= threshold) >= SIZEABLE
         # If the good episodes are those of other RL steps, all episodes changed, for a part of the time.
         and mixed_within_buckets(np.bincount(bucket, now >= threshold)[:, None], np.bincount(bucket))[0]
-        and _has_held(before, now, threshold, sign * overall.expected)
+        and _has_held(before, now, threshold, sign * expected)
     )
-    return Affected(*sorted([float(sign * low), float(sign * high)]), bool(is_partial))
+    low, high = sorted([float(sign * low), float(sign * high)])
+    return Affected(low, high, bool(is_partial), rows)
 
 
 def _has_held(before: Floats, now: Floats, threshold: float, expected: float) -> bool:
@@ -64,6 +84,8 @@ def _has_held(before: Floats, now: Floats, threshold: float, expected: float) ->
     lost = abs(moved - np.clip(moved, *sorted([0.0, expected - before.mean()])))
     margin = 2 * np.sqrt(was.var() / len(was) + still.var() / len(still))
     allowed = _HELD * (expected - now.mean())
+    if 2 * len(still) < len(now):
+        allowed = min(allowed, max(_HELD_AS_MINORITY * was.std(), allowed / 10))
     # Where noise leaves it open, the width of the distribution decides.
     noise_of_variance = ((before - before.mean()) ** 2).std() * np.sqrt(1 / len(before) + 1 / len(now))
     is_wider = now.var() > max(_WIDER * before.var(), before.var() + 3 * noise_of_variance)

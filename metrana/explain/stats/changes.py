@@ -9,7 +9,7 @@ import numpy as np
 from metrana.explain.stats.forecasts import FEWEST_BUCKETS, Statistic, deviation
 from metrana.explain.stats.gradual import deepest_decline, is_only_a_plateau, is_only_curvature
 from metrana.explain.stats.periods import SMALLEST_BUCKET
-from metrana.explain.stats.population import Ints, Population, time_buckets
+from metrana.explain.stats.population import Ints, Population, centred, time_buckets
 from metrana.explain.stats.screening import shortlist
 from metrana.explain.stats.verdicts import (
     FEWEST_FOR_NOTHING,
@@ -251,6 +251,9 @@ def _extent(population: Population, usable: Ints, found: Assessment) -> tuple[in
     end = start + int(within[-1]) + 1
     rows, bucket = np.concatenate([history, window, later]), np.concatenate([before, within + start, after + end])
     statistic = found.statistic(rows, bucket, start)
+    if found.verdict == "unexplained" and found.periods.has_widened:
+        # Learning may bring the mean back while a part of the episodes still fails. Their spread shows that.
+        statistic = Statistic.of_mean(statistic.x, bucket, np.abs(centred(population.value[rows], bucket)))
     # Twice, since the first edges give a better estimate of the change's size.
     for _ in range(2):
         moved = deviation(statistic.part(0, end), start)

@@ -74,7 +74,7 @@ def is_only_a_plateau(found: Assessment) -> bool:
     """A curve that levels off stays below its trend for good. A long fall of all episodes begins with a step down."""
     periods = found.periods
     assert periods is not None
-    if found.findings or found.direction > 0 or len(periods.window) <= 2 * len(periods.recent):
+    if found.findings or found.direction > 0 or periods.has_widened or len(periods.window) <= 2 * len(periods.recent):
         return False
     mean, start = found.statistic(periods.rows, periods.bucket, periods.start), periods.start
     before, after = mean.part(start - 3, start), mean.part(start, start + 3)

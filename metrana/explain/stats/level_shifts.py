@@ -10,14 +10,15 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from metrana.explain.stats.forecasts import MAD_OF_NORMAL
-from metrana.explain.stats.population import Floats
+from metrana.explain.stats.population import Floats, Mask
 
 FEWEST_POINTS = 9  # three for a level, five jumps to compare with, and the shift
 _LEVEL = 3  # the points whose median a jump is measured from; with three, one spike does not move it
 _MEMORY = 20  # past jumps. With more, the wild start of a training would hide later shifts for longer.
-# A jump must be twice the largest recent one, and have this robust score. Lower ones flag heavy-tailed noise.
+# A jump must be twice the largest recent one, and have this score. Lower ones flag heavy-tailed noise.
 _RECORD, _LEAST_SCORE = 2.0, 6.0
+# A rise by this factor counts even if the series, while it was larger, had greater jumps. A lower one flags a noisy KL.
+_MANYFOLD = 5
 _LEAST_SIZE = 0.02  # as a part of the level, since a series without noise gives any jump a high score
 _MOST_ALIKE = 4  # a series with more jumps of about the same size is one that jumps all the time
 _BEFORE = 5  # the points that a shift is described from
@@ -30,7 +31,7 @@ class LevelShift(NamedTuple):
     start: int
     end: int
     direction: float
-    score: float  # the jump, in robust standard deviations of recent jumps
+    score: float  # the jump, in standard deviations of recent jumps
 
 
 def level_shifts(values: Floats) -> list[LevelShift]:
@@ -53,7 +54,7 @@ def is_counter(values: Floats) -> bool:
     return bool(len(steps) and steps.min() >= 0 and np.mean(steps > 0) > 0.5 and 3 * steps.max() < steps.sum())
 
 
-def _jumps(values: Floats) -> tuple[Floats, Floats]:
+def _jumps(values: Floats) -> tuple[Floats, Mask]:
     """Each value less the level before it, and whether that is a record."""
     jumps = pd.Series(values) - pd.Series(values).rolling(_LEVEL).median().shift()
     largest = jumps.abs().rolling(_MEMORY, min_periods=FEWEST_POINTS - _LEVEL - 1).max().shift()
@@ -61,18 +62,27 @@ def _jumps(values: Floats) -> tuple[Floats, Floats]:
 
 
 def _onsets(values: Floats) -> Iterator[tuple[int, float, float]]:
+    """The place, direction and score of each jump that begins a shift."""
     jumps, is_record = _jumps(values)
+    in_logs = None
     if values.min() > 0:
-        # The noise of a positive series, such as a KL divergence, is mostly in proportion to its level.
-        is_record = is_record & _jumps(np.log(values))[1]
+        # The noise of a positive series, such as a loss, is mostly in proportion to its level.
+        in_logs, is_record_in_logs = _jumps(np.log(values))
+        is_record = is_record_in_logs & (is_record | (in_logs > np.log(_MANYFOLD)))
     for place in np.flatnonzero(is_record).tolist():
-        jump, past = jumps[place], jumps[max(place - _MEMORY, _LEVEL) : place]
-        level, usual = abs(values[place] - jump), np.median(past)
-        noise = max(np.median(np.abs(past - usual)) / MAD_OF_NORMAL, past.std(), 1e-6 * abs(jump))
-        score = (jump - usual) * np.sign(jump) / max(noise, _LEAST_SIZE / _LEAST_SCORE * level)
-        is_alike = jumps * np.sign(jump) >= abs(jump) / 2
+        scale, score = jumps, _score(jumps, place, _LEAST_SIZE * abs(values[place] - jumps[place]))
+        if in_logs is not None and (log_score := _score(in_logs, place, _LEAST_SIZE)) > score:
+            scale, score = in_logs, log_score
+        is_alike = scale * np.sign(scale[place]) >= abs(scale[place]) / 2
         if score >= _LEAST_SCORE and np.count_nonzero(is_alike[1:] & ~is_alike[:-1]) <= _MOST_ALIKE:
-            yield place, float(np.sign(jump)), float(score)
+            yield place, float(np.sign(jumps[place])), score
+
+
+def _score(jumps: Floats, place: int, least_size: float) -> float:
+    """How far a jump is from the recent ones, in their standard deviations. One below `least_size` cannot pass."""
+    jump, past = jumps[place], jumps[max(place - _MEMORY, _LEVEL) : place]
+    noise = max(past.std(), least_size / _LEAST_SCORE, 1e-6 * abs(jump))
+    return float((jump - np.median(past)) * np.sign(jump) / noise)
 
 
 def _located(values: Floats, near: int, width: int, direction: float, score: float) -> LevelShift:

@@ -60,6 +60,12 @@ class Periods:
         return history[steps >= min(steps[-1] - width + 1, steps[-_RECENT_EPISODES:][0])]
 
     @cached_property
+    def has_widened(self) -> bool:
+        """Whether the episodes of a bucket lie twice as far apart in the window as they did, as when a part fails."""
+        distances = np.abs(centred(self.values, self.bucket))
+        return bool(distances[self.split :].mean() > 2 * distances[: self.split].mean())
+
+    @cached_property
     def bins(self) -> Ints:
         return self.population.clause_index.bins.take(self.rows, axis=1)
 
