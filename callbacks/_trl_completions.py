@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from numbers import Real
 from typing import Any
 
@@ -134,7 +135,7 @@ def _token_results(trainer: GRPOTrainer, batch: ScoredBatch, at: int) -> dict[st
         "prompt_length": len(batch.prompt_ids[at]),
     }
     if batch.logprobs is not None:
-        known = [value for value, own in zip(batch.logprobs[at], by_model, strict=False) if own and value is not None]
+        known = [value for value in compress(batch.logprobs[at], by_model) if value is not None]
         results |= {"mean_logprob": math.fsum(known) / len(known)} if known else {}
     if trainer.tools:
         results["tool_calls"] = sum(len(message.get("tool_calls") or ()) for message in batch.completions[at])

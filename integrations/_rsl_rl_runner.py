@@ -29,7 +29,7 @@ def runner_iteration() -> Iteration | None:
             break
         if frame.f_code.co_name == "learn":
             variables = frame.f_locals
-            runner, number = variables.get("self"), variables.get("it")
+            runner, number = variables.get("self", object()), variables.get("it")
             if hasattr(runner, "current_learning_iteration") and isinstance(number, int):
                 checkpoint = runner.current_learning_iteration if number else -1
                 return Iteration(number, checkpoint, getattr(runner, "cfg", {}).get("num_steps_per_env"))

@@ -27,8 +27,10 @@ class Actor:
 
 
 class Batch:
-    """Attributes:
-    steps: The TensorDict, with time as its last axis.
+    """A collector's batch, or the result of `env.rollout`.
+
+    Attributes:
+        steps: The TensorDict, with time as its last axis.
     """
 
     def __init__(self, steps: TensorDictBase) -> None:
@@ -47,7 +49,7 @@ class Batch:
     def flags(self) -> StepFlags:
         steps, after = self.steps, self.steps["next"]
         agents_after, agents_before = (self._agent_flags(place, "done") for place in (after, steps))
-        done = self._one_each(after["done"]) if "done" in after else agents_after.all(axis=1)
+        done = self._one_each(after["done"]) if "done" in after else np.asarray(agents_after.all(axis=1))
         if "terminated" in after:
             terminated = done & self._one_each(after["terminated"])
         else:
@@ -66,8 +68,8 @@ class Batch:
             done=done,
             terminated=terminated,
             truncated=truncated,
-            agent_was_done=agents_before.any(axis=1),
-            agent_is_done=agents_after.any(axis=1),
+            agent_was_done=np.asarray(agents_before.any(axis=1)),
+            agent_is_done=np.asarray(agents_after.any(axis=1)),
             ids=ids if env_index is None else None,
             env_index=env_index,
             is_split=mask is not None,

@@ -8,7 +8,8 @@ the environment whose open trajectory it carries on, by TorchRL's trajectory ids
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count, islice, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -57,8 +58,15 @@ class Placement:
     index: np.ndarray  # `[N, T]`: places in the list of steps, or -1
     after_reset: np.ndarray  # the environment's open episode was given up
     doubtful: np.ndarray | None = None  # each row's last step, left out of `index`, if its truncation may be false
-    continued: set[int] = field(default_factory=set)  # the slots that carry on a trajectory
+    continued: set[int] = field(default_factory=set)  # slots that carry on a trajectory; it has all that were in doubt
     warning: str | None = None
+
+
+class _Closed(NamedTuple):
+    """A trajectory that is thought to be over."""
+
+    cause: str  # what it means if it comes again
+    state: int | None  # in which it stopped, if that is known
 
 
 class Trajectories:
@@ -73,19 +81,46 @@ class Trajectories:
         self._asynchronous = asynchronous
         self._open: dict[int, int] = {}  # by slot, the id of its open trajectory
         self._doubtful: set[int] = set()  # the slots whose latest step may or may not have ended its trajectory
-        self._closed: dict[int, str] = {}  # ids that must not come again, each with what it means if it does
+        self._closed: dict[int, _Closed] = {}  # by id
         self._step_count = self._sequence_length = self._highest_id = 0  # of the previous batch
-        self._last_states: dict[int, int] = {}  # by slot, if the previous batch was split by trajectory
+        self._last_states: dict[int, int] = {}  # by slot, where batches are split by trajectory
         self._false_ends = 0
 
     def lose_open_episodes(self) -> None:
         """Call when a batch was placed but not recorded."""
-        self._close(list(self._open.values()), "")
+        self._close(self._open, "")
         self._open, self._doubtful = dict.fromkeys(self._open, _LOST), set()
 
     def place(self, flags: StepFlags, after_reset: bool) -> Placement:
+        """`after_reset` says that every environment begins a new episode, whatever the ids say."""
         if after_reset:
             self._open, self._closed = dict.fromkeys(self._open, _LOST), {}
+        return self._place_rows(flags) or self._place_sequences(flags, after_reset)
+
+    def _place_rows(self, flags: StepFlags) -> Placement | None:
+        """The usual case, with no loop over environments: each row carries on that row of the previous batch."""
+        is_usual = (
+            (len(flags.real), flags.row_length) == (self._step_count, self._sequence_length)
+            and not (flags.is_split or self._asynchronous or self._doubtful or flags.agent_is_done.any())
+            and flags.real.all()
+            and not flags.truncated[flags.row_length - 1 :: flags.row_length].all()
+        )
+        if flags.ids is None or not is_usual:
+            return None
+        ids, done = flags.ids.reshape(-1, flags.row_length), flags.done.reshape(-1, flags.row_length)
+        slots, open_ids = (np.fromiter(column, int) for column in (self._open.keys(), self._open.values()))
+        if (
+            slots.max(initial=0) >= len(ids)
+            or (ids[slots, 0] != open_ids).any()
+            or ((ids[:, 1:] != ids[:, :-1]) != done[:, :-1]).any()
+            or not self._closed.keys().isdisjoint(ids[:, 0].tolist())
+        ):
+            return None
+        (slots,) = (~done[:, -1]).nonzero()
+        self._open = dict(zip(slots.tolist(), ids[slots, -1].tolist(), strict=True))
+        return Placement(np.arange(len(ids)), np.arange(ids.size).reshape(ids.shape), np.zeros(len(ids), dtype=bool))
+
+    def _place_sequences(self, flags: StepFlags, after_reset: bool) -> Placement:
         warning = None
         if flags.ids is None:
             slots, sequences = _by_row_or_index(flags)
@@ -108,9 +143,8 @@ class Trajectories:
         self.sets_truncated |= not continued.isdisjoint(self._doubtful)
         ended = {slot: self._open.pop(slot, _LOST) for slot in self._doubtful - continued}
         given_up = {slot: self._open[slot] for slot in slots if slot in self._open and slot not in continued}
-        self._close(list(ended.values()), _CUT_BY_SET_TRUNCATED)
-        trusted = [known for slot, known in given_up.items() if slot == 0 or not flags.is_split]  # not renumbered
-        self._close(trusted, _WORKERS_TAKE_TURNS)
+        self._close(ended, _CUT_BY_SET_TRUNCATED)
+        self._close(given_up, _WORKERS_TAKE_TURNS)
         kept = [_after_first_end(steps, flags) if old else steps for steps, old in zip(sequences, stale, strict=True)]
         doubtful = self._note_open(flags, slots, sequences, kept)
         rows = [steps[:-1] for steps in kept] if doubtful is not None else kept
@@ -122,24 +156,26 @@ class Trajectories:
 
         An open trajectory is then known by its state: it begins with the observation that it stopped at.
         """
-        (places,) = flags.real.nonzero()
-        highest, self._highest_id = self._highest_id, int(ids[places].max())
-        if not self._last_states or self._asynchronous or ids[places].min() > highest:  # all new ids mean a reset
+        if not flags.is_split or self._asynchronous:
             return
+        (places,) = flags.real.nonzero()
         starts = np.flatnonzero(np.r_[True, np.diff(ids[places]) != 0])
         first_ids = ids[places[starts]].tolist()
         by_state: dict[int, dict[int, int]] = {}  # the trajectories that begin in a state: their starts, and their ids
         for state, start, first in zip(flags.states(places[starts], False), starts.tolist(), first_ids, strict=True):
             by_state.setdefault(state, {})[start] = first
+            if first in self._closed and self._closed[first].state not in (None, state):
+                del self._closed[first]  # another trajectory has its number now
+        highest, self._highest_id = self._highest_id, max(first_ids)
+        if min(first_ids) > highest:  # nothing but new ids means a reset
+            return
         for slot, known in list(self._open.items()):
             fitting = by_state.get(self._last_states.get(slot, 0), {})
             if known < 0 or known in fitting.values():
                 continue
             if fitting and slot not in self._doubtful:
-                self._open[slot] = fitting.pop(
-                    min(fitting, key=lambda start: abs(start - slot * self._sequence_length))
-                )
-                self._closed.clear()
+                usual_start = slot * self._sequence_length
+                self._open[slot] = fitting.pop(min(fitting, key=lambda start: abs(start - usual_start)))
             elif known in first_ids:
                 self._open[slot] = _OUTDATED
 
@@ -159,7 +195,7 @@ class Trajectories:
         is_even = bool(new_id[::length].all()) and (length > 1 or flags.real.all())
         begins[::length] |= is_even
         self._step_count, self._sequence_length = len(places), length if is_even else 0
-        return np.split(places, begins.nonzero()[0][1:])
+        return [places[start:stop] for start, stop in pairwise([*begins.nonzero()[0].tolist(), len(places)])]
 
     def _match(self, first_ids: list[int], mid_episode: list[bool]) -> list[int | None]:
         """For each sequence, the slot whose open trajectory it carries on, if any."""
@@ -190,7 +226,7 @@ class Trajectories:
 
     def _learn_from(self, returned: list[int]) -> str | None:
         """These trajectories were thought to be over. The result says why."""
-        causes = {self._closed.get(known) for known in returned}
+        causes = {self._closed[known].cause for known in returned if known in self._closed}
         self._asynchronous |= _WORKERS_TAKE_TURNS in causes
         self._false_ends += _CUT_BY_SET_TRUNCATED in causes
         if self._false_ends > 1:  # once is enough to learn a layout, but not the turns of workers
@@ -202,7 +238,8 @@ class Trajectories:
     ) -> np.ndarray | None:
         """Note each slot's trajectory after this batch. The result is `Placement.doubtful`."""
         last = np.array([steps[-1] for steps in sequences])
-        self._last_states = dict(zip(slots, flags.states(last, True), strict=True)) if flags.is_split else {}
+        if flags.is_split:
+            self._last_states.update(zip(slots, flags.states(last, True), strict=True))
         # `set_truncated` marks every last step. Only the next batch's ids show which of them were ends.
         doubtful = flags.ids is not None and bool(flags.truncated[last].all()) and not flags.terminated[last].all()
         goes_on = ~(flags.terminated[last] if doubtful else flags.done[last])
@@ -218,11 +255,17 @@ class Trajectories:
             return None
         earlier = flags.real & flags.truncated & ~flags.terminated
         earlier[last] = False
-        self._close(flags.ids[earlier].tolist() if not self.sets_truncated else [], _CUT_BY_SET_TRUNCATED)
+        if not self.sets_truncated:  # if the layout is not known yet, one of these may be a sequence's last step too
+            (places,) = earlier.nonzero()
+            states = flags.states(places, True) if flags.is_split else [None] * len(places)
+            for known, state in zip(flags.ids[places].tolist(), states, strict=True):
+                self._closed[known] = _Closed(_CUT_BY_SET_TRUNCATED, state)
         return np.array([steps[-1] if len(steps) else -1 for steps in kept])
 
-    def _close(self, ids: list[int], cause: str) -> None:
-        self._closed.update((known, cause) for known in ids if known >= 0)
+    def _close(self, ids_by_slot: dict[int, int], cause: str) -> None:
+        for slot, known in ids_by_slot.items():
+            if known >= 0:
+                self._closed[known] = _Closed(cause, self._last_states.get(slot))
         if len(self._closed) > _MOST_CLOSED_IDS:
             self._closed = dict(islice(self._closed.items(), _MOST_CLOSED_IDS // 2, None))
 

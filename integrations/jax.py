@@ -62,7 +62,7 @@ def log_rollout(
             whose condition is mapped needs that condition here.
         keep: Which episodes keep their traces: "all" or a `metrana.Keep`. By default the run's rule.
         strict: Raise on a fault during training instead of warning once.
-        **options: Those of `Run.log_rollout`, such as `terms`, `traces` and `attributes`.
+        **options: Those of `Run.log_rollout`, such as `terms` and `attributes`. A trace may be any pytree.
 
     Examples:
         >>> import jax
@@ -75,6 +75,7 @@ def log_rollout(
         5.0
     """
     keep = None if keep is None else as_keep(keep)
+    options |= {name: _as_mappings(options[name]) for name in ("traces", "finals") if name in options}
     arguments = dict(rewards=rewards, terminated=terminated, truncated=truncated, done=done, rl_step=rl_step, **options)
     size = len(as_rollout(time_axis=time_axis, **jax.tree.map(_stand_in, arguments)).env_ids)
 
@@ -120,6 +121,16 @@ def log(
         run.log(jax.tree.map(_mean, *(part["values"] for part in given)), step=given[0]["step"])
 
     _log_from_program(store, "the values", run, run_index, when, {"values": dict(values), "step": step}, strict)
+
+
+def _as_mappings(tree: object) -> object:
+    """Any pytree, such as a tuple or a dataclass of observations, as nested dicts."""
+    children, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    if tree is None or isinstance(tree, list) or (children and children[0][1] is tree):
+        return tree
+    return {
+        jax.tree_util.keystr(path, simple=True): _as_mappings(child) for path, child in children if child is not None
+    }
 
 
 def _mean(first: Any, *others: Any) -> Any:

@@ -128,6 +128,26 @@ def test_brax_time_limits_falls_and_terms(run, store):
                 }
 
 
+def test_observations_of_every_structure(run, store):
+    from flax import struct
+
+    @struct.dataclass
+    class Seen:
+        pair: tuple
+        parts: dict
+        absent: None = None
+
+    seen = Seen((jnp.ones((1, 2)), jnp.full((1, 3), 2)), {"image": jnp.full((1, 2, 2), 3, jnp.uint8)})
+    jax.jit(lambda seen: one_step(run, jnp.ones(()), traces={"observation": seen}, strict=True))(seen)
+    run.close()
+    traces = QueryClient(store).fetch_episode("run", "env-0", 0).traces
+    assert {name: array.tolist() for name, array in traces.items()} == {
+        "observation/pair/0": [[1, 1]],
+        "observation/pair/1": [[2, 2, 2]],
+        "observation/parts/image": [[[3, 3], [3, 3]]],
+    }
+
+
 def test_braxs_flags_in_the_place_of_gymnasiums_are_named(run):
     done = jnp.ones((2, 4))
     with pytest.warns(MetranaWarning, match="done="):

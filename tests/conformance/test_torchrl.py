@@ -212,6 +212,43 @@ def test_agents_that_die(store, resets):
     assert_stored(store, episodes)
 
 
+def test_agents_that_take_turns_are_paid_on_each_others_moves(store):
+    from pettingzoo.classic.tictactoe import tictactoe
+
+    env, moves = envs.PettingZooWrapper(tictactoe.env(), use_mask=True, categorical_actions=True), iter([0, 3, 1, 4, 2])
+
+    def play(batch):
+        return batch.update(dict.fromkeys([(name, "action") for name in env.group_map], torch.tensor([next(moves)])))
+
+    with metrana.init("run", store=store) as run:
+        MetranaCollectorHook(run, strict=True)(env.rollout(9, play, trust_policy=True), after_reset=True)
+    with metrana.query.QueryClient(store) as client:
+        episode = client.fetch_episode("run", "env-0", 0)
+    winner, loser = (f"reward{{agent=player_{at}_0,policy=player_{at}}}" for at in (1, 2))
+    assert episode.results == {
+        f"episode_{winner}": 1,
+        f"episode_{loser}": -1,
+        "episode_length": 5,
+        "episode_truncated": 0,
+    }
+    assert episode.steps[loser].dropna().to_dict() == {1: 0, 3: 0, 4: -1}
+
+
+def test_a_nested_observation_with_a_text_part(store):
+    def structure(array):
+        return {"where": array[..., :2], "when": {"step": array[..., 2:]}}
+
+    def nested(collected):
+        batch = collected.clone()
+        for place in (batch, batch["next"]):
+            place["observation"] = structure(place.pop("observation"))
+            place["observation", "mission"] = "reach the goal"
+        return batch
+
+    record(store, collector(batched(), postproc=nested), options())
+    assert_stored(store, expected(histories(), options(), structure=structure))
+
+
 def as_in_group(name):
     return name.replace("red", "team_0,policy=team").replace("green", "team_1,policy=team")
 
