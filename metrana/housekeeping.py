@@ -12,7 +12,11 @@ from metrana.store.databases.engine import database_at
 from metrana.store.formats.revisions import REVISIONS, revision_of
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.store.runs.deleting import hide_family, purge_deleted_runs
+from metrana.store.runs.owners import check_may_change
+from metrana.store.runs.rows import RunRow
 from metrana.store.runs.siblings import lock_family, rename_family
+from metrana.store.server_connection import run_errand
+from metrana.store.tokens import Grant
 from metrana.write.calls.validation import check_name
 
 __all__ = ["delete_run", "reclaim_space", "rename_run", "upgrade"]
@@ -31,7 +35,7 @@ def rename_run(
     Args:
         run_name: The name that it has now.
         new_name: The name that it is to have.
-        store: A SQLite path or a Postgres URL. The default is `$METRANA_URL`, else `./metrana.db`.
+        store: A SQLite path, or the URL of Postgres or a server. The default is `$METRANA_URL`, else `./metrana.db`.
         project_name: The project that holds the run.
         workspace_name: The workspace that holds the project.
 
@@ -42,11 +46,21 @@ def rename_run(
         >>> metrana.init("ppo-1").close()
         >>> metrana.rename_run("ppo-1", "baseline")
     """
+    location = StoreLocation.of(store)
+    if not location.is_server:
+        return rename_in_database(location, run_name, project_name, workspace_name, new_name)
     check_name("new_name", new_name, MAX_RUN_NAME_LENGTH)
-    _check_names(run_name, project_name, workspace_name)
-    with _existing(StoreLocation.of(store)) as engine, engine.begin() as connection:
-        family = lock_family(connection, run_name, project_name, workspace_name)
-        rename_family(connection, family, new_name)
+    run_errand(location, "rename_run", new_name=new_name, **_checked_names(run_name, project_name, workspace_name))
+
+
+def rename_in_database(
+    location: StoreLocation, name: str, project: str, workspace: str, new_name: str, grant: Grant | None = None
+) -> None:
+    """With a `grant`, only if it allows that."""
+    check_name("new_name", new_name, MAX_RUN_NAME_LENGTH)
+    _checked_names(name, project, workspace)
+    with changing(location) as engine, engine.begin() as connection:
+        rename_family(connection, _lock_family_as(connection, name, project, workspace, grant), new_name)
 
 
 def delete_run(
@@ -64,7 +78,7 @@ def delete_run(
 
     Args:
         run_name: The run.
-        store: A SQLite path or a Postgres URL. The default is `$METRANA_URL`, else `./metrana.db`.
+        store: A SQLite path, or the URL of Postgres or a server. The default is `$METRANA_URL`, else `./metrana.db`.
         project_name: The project that holds the run.
         workspace_name: The workspace that holds the project.
         force: Delete it even if it is still running.
@@ -77,10 +91,21 @@ def delete_run(
         >>> metrana.delete_run("ppo-1")
         ['ppo-1']
     """
-    _check_names(run_name, project_name, workspace_name)
-    with _existing(StoreLocation.of(store)) as engine:
+    location = StoreLocation.of(store)
+    if not location.is_server:
+        return delete_in_database(location, run_name, project_name, workspace_name, force)
+    names = _checked_names(run_name, project_name, workspace_name)
+    return run_errand(location, "delete_run", force=bool(force), **names)
+
+
+def delete_in_database(
+    location: StoreLocation, name: str, project: str, workspace: str, force: bool, grant: Grant | None = None
+) -> list[str]:
+    """With a `grant`, only if it allows that."""
+    _checked_names(name, project, workspace)
+    with changing(location) as engine:
         with engine.begin() as connection:
-            family = lock_family(connection, run_name, project_name, workspace_name)
+            family = _lock_family_as(connection, name, project, workspace, grant)
             hide_family(connection, family, force=force)
         purge_deleted_runs(engine)
     return [member.name for member in family]
@@ -90,7 +115,7 @@ def reclaim_space(store: StoreLike = None) -> int:
     """Rewrite the store without its unused space. Writers wait or spool meanwhile.
 
     Args:
-        store: A SQLite path or a Postgres URL. The default is `$METRANA_URL`, else `./metrana.db`.
+        store: A SQLite path, or the URL of Postgres or a server. The default is `$METRANA_URL`, else `./metrana.db`.
 
     Returns:
         The bytes freed.
@@ -104,7 +129,9 @@ def reclaim_space(store: StoreLike = None) -> int:
         True
     """
     location = StoreLocation.of(store)
-    with _existing(location) as engine:
+    if location.is_server:
+        return run_errand(location, "reclaim_space")
+    with changing(location) as engine:
         purge_deleted_runs(engine)
         return max(database_at(location).vacuum(engine, location), 0)
 
@@ -115,7 +142,7 @@ def upgrade(store: StoreLike = None, *, progress: bool = False) -> bool:
     Logging to a store upgrades it too. Afterwards, earlier versions cannot open the store.
 
     Args:
-        store: A SQLite path or a Postgres URL. The default is `$METRANA_URL`, else `./metrana.db`.
+        store: A SQLite path, or the URL of Postgres or a server. The default is `$METRANA_URL`, else `./metrana.db`.
         progress: Show progress bars on standard error.
 
     Returns:
@@ -127,6 +154,9 @@ def upgrade(store: StoreLike = None, *, progress: bool = False) -> bool:
         False
     """
     location = StoreLocation.of(store)
+    if location.is_server:
+        run_errand(location, "greet")
+        return False  # a server upgrades its store when it starts
     engine = open_in_any_format(location)
     with engine.connect() as connection:
         is_older = revision_of(connection) != REVISIONS[-1]
@@ -137,8 +167,9 @@ def upgrade(store: StoreLike = None, *, progress: bool = False) -> bool:
 
 
 @contextmanager
-def _existing(location: StoreLocation) -> Iterator[sa.Engine]:
-    open_in_any_format(location).dispose()  # a writer would create a mistyped store
+def changing(location: StoreLocation, *, create: bool = False) -> Iterator[sa.Engine]:
+    if not create:
+        open_in_any_format(location).dispose()  # a writer would create a mistyped store
     engine = open_for_writing(location)
     try:
         yield engine
@@ -148,7 +179,20 @@ def _existing(location: StoreLocation) -> Iterator[sa.Engine]:
         engine.dispose()
 
 
-def _check_names(name: str, project: str, workspace: str) -> None:
-    check_name("run_name", name, 2 * MAX_RUN_NAME_LENGTH)  # a sibling's name is longer than its run's
-    check_name("project_name", project, MAX_SCOPE_NAME_LENGTH)
-    check_name("workspace_name", workspace, MAX_SCOPE_NAME_LENGTH)
+def _lock_family_as(
+    connection: sa.Connection, name: str, project: str, workspace: str, grant: Grant | None
+) -> list[RunRow]:
+    if grant is not None:
+        grant.check_workspace(workspace)  # first, since the error for a wrong name suggests others
+    family = lock_family(connection, name, project, workspace)
+    if grant is not None:
+        check_may_change(connection, family[0], grant)
+    return family
+
+
+def _checked_names(name: str, project: str, workspace: str) -> dict[str, str]:
+    return {
+        "name": check_name("run_name", name, 2 * MAX_RUN_NAME_LENGTH),  # a sibling's name is longer than its run's
+        "project": check_name("project_name", project, MAX_SCOPE_NAME_LENGTH),
+        "workspace": check_name("workspace_name", workspace, MAX_SCOPE_NAME_LENGTH),
+    }

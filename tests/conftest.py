@@ -3,7 +3,7 @@ import gc
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import postgres
+from tests.support import postgres, served
 from tests.support.parts import missing_part
 from tests.support.ray_session import ray_session  # noqa: F401  (keeps Ray on loopback before any test imports it)
 
@@ -11,6 +11,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = filter(served.is_wanted, items)
 
 
 def pytest_collection_finish():
@@ -28,12 +32,27 @@ def postgres_server():
         yield server
 
 
-@pytest.fixture(scope="session", params=["sqlite", "postgres"])
+@pytest.fixture(scope="session")
+def team_servers():
+    with served.TeamServers() as servers:
+        yield servers
+
+
+@pytest.fixture(scope="session", params=["sqlite", "postgres", "served-sqlite", "served-postgres"])
 def new_store(request, tmp_path_factory):
-    """Makes the address of a store that does not exist yet, on each database in turn."""
-    if request.param == "postgres":
-        return request.getfixturevalue("postgres_server").new_store
-    return lambda: str(tmp_path_factory.mktemp("store") / "metrana.db")
+    """Makes the address of an empty store, on each database in turn. `served.py` says which tests get a server's."""
+
+    def new_database():
+        if request.param.endswith("postgres"):
+            return request.getfixturevalue("postgres_server").new_store()
+        return str(tmp_path_factory.mktemp("store") / "metrana.db")
+
+    if request.param.endswith("postgres"):
+        request.getfixturevalue("postgres_server")
+    if request.param.startswith("served"):
+        servers = request.getfixturevalue("team_servers")
+        return lambda: servers.serve(new_database())
+    return new_database
 
 
 @pytest.fixture
@@ -44,7 +63,7 @@ def store(new_store):
 @pytest.fixture(scope="session", autouse=True)
 def _away_from_the_users_own_data(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("METRANA_URL", "METRANA_DISABLED", "METRANA_SPOOL"):
+        for name in ("METRANA_URL", "METRANA_DISABLED", "METRANA_SPOOL", "METRANA_TOKEN", "METRANA_ALLOW_HTTP"):
             patch.delenv(name, raising=False)
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield

@@ -6,7 +6,7 @@ import click
 import sqlalchemy as sa
 
 import metrana
-from metrana.cli import explaining, managing, moving, reading
+from metrana.cli import explaining, managing, moving, reading, team
 from metrana.cli.replay_command import replay
 from metrana.cli.terminal import harmless_lines
 from metrana.model.errors import MetranaError, MetranaWarning, worded_for
@@ -42,7 +42,15 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 @click.group(
     "metrana",
     cls=_Metrana,
-    commands=[*reading.COMMANDS, replay, *explaining.COMMANDS, reading.report, *managing.COMMANDS, *moving.COMMANDS],
+    commands=[
+        *reading.COMMANDS,
+        replay,
+        *explaining.COMMANDS,
+        reading.report,
+        *managing.COMMANDS,
+        *moving.COMMANDS,
+        *team.COMMANDS,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(metrana.__version__, message="metrana %(version)s")

@@ -37,7 +37,7 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[_Command], _Command
 
 
 store = click.option(
-    "--store", metavar="PATH|URL", help="A SQLite file or a Postgres URL.  [default: $METRANA_URL, else ./metrana.db]"
+    "--store", metavar="PATH|URL", help="SQLite file, Postgres or server.  [default: $METRANA_URL, else ./metrana.db]"
 )
 project = together(
     click.option("--project", "project_name", metavar="NAME", default="default", show_default=True),

@@ -16,6 +16,7 @@ from metrana.explain.stats.forecasts import FEWEST_BUCKETS
 from metrana.explain.stats.population import Population
 from metrana.read import checks
 from metrana.read.reader import Reader
+from metrana.read.remote import runs_beside_the_store
 from metrana.read.scope import Scope
 from metrana.read.within.non_finite_traces import non_finite_with_traces
 
@@ -57,7 +58,10 @@ class Watcher:
 
     def look(self, *, is_live: bool) -> list[News]:
         """What is new since the last look."""
-        return self._reader.answer(lambda scope: [*self._non_finite(scope), *self._changes(scope, is_live)])
+        state = {name: value for name, value in vars(self).items() if name != "_reader"}
+        news, state = _look(self._reader, state, is_live)
+        vars(self).update(state)
+        return news
 
     def _non_finite(self, scope: Scope) -> Iterator[News]:
         if not self._has_told_non_finite:
@@ -107,6 +111,15 @@ class Watcher:
             subjects, last = now.subjects | told.subjects, max(now.last, told.last)
             now = _Told(min(now.first, told.first), last, now.direction, subjects, now.is_fatal or told.is_fatal)
         self._told.append(now)
+
+
+@runs_beside_the_store
+def _look(reader: Reader, state: dict[str, object], is_live: bool) -> tuple[list[News], dict[str, object]]:
+    """A server remembers nothing between looks, so the watcher's state goes there and comes back."""
+    watcher = Watcher.__new__(Watcher)
+    vars(watcher).update(state)
+    news = reader.answer(lambda scope: [*watcher._non_finite(scope), *watcher._changes(scope, is_live)])
+    return news, vars(watcher)
 
 
 def is_lasting_fall(population: Population, change: Change) -> bool:

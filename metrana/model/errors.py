@@ -53,6 +53,10 @@ class MetranaStoreError(MetranaError):
     """The store is missing, unreachable, not a store, or of a format that this version cannot use."""
 
 
+class RefusedError(MetranaStoreError):
+    """A team's server will not do it, however often it is asked. Users catch it as a `MetranaStoreError`."""
+
+
 class MetranaMissingExtraError(MetranaError, ImportError):
     """An optional dependency is not installed."""
 

@@ -5,7 +5,9 @@ import re
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 HIDDEN = "***"
+TOKEN_PREFIX = "mtr_"  # of a user's token for a team's server, so that it is known wherever it stands
 
+_TOKEN = re.compile(TOKEN_PREFIX + "[0-9a-f]{48}")
 _PASSWORD_WORD = r"pass(?:word|wd|phrase)"
 _QUOTED = r"""'(?:[^'\\]|\\.){0,200}'|"(?:[^"\\]|\\.){0,200}\""""
 # In each pattern the first group comes before the password. Repeats are bounded, so that time stays linear.
@@ -40,7 +42,11 @@ def without_passwords(text: str) -> str:
     if "@" in text or "pass" in text.lower():
         for pattern in _PASSWORDS:
             text = pattern.sub(rf"\1{HIDDEN}", text)
-    return text
+    return without_tokens(text)
+
+
+def without_tokens(text: str) -> str:
+    return _TOKEN.sub(HIDDEN, text) if TOKEN_PREFIX in text else text
 
 
 def names_a_password(key: str) -> bool:

@@ -14,6 +14,7 @@ from metrana.explain import calls as explain_calls
 from metrana.model.errors import QueryValueError
 from metrana.model.series import Scale
 from metrana.query import environment_calls, run_calls
+from metrana.query.forwarding import forwarding_to_a_server
 from metrana.query.statements import Statements
 from metrana.read import checks, listings, run_groups
 from metrana.read.arguments import Aggregations, AttributeColumns, GroupBy, Series, Summaries, SummaryColumns
@@ -32,17 +33,19 @@ from metrana.read.within.fetched import FetchedEpisode
 from metrana.read.within.non_finite_traces import non_finite_with_traces
 from metrana.store.access import open_for_reading
 from metrana.store.location import StoreLike, StoreLocation
+from metrana.store.server_connection import ServerConnection
 
 _Self = TypeVar("_Self", bound="QueryClient")
 
 
+@forwarding_to_a_server
 class QueryClient:
     """Reads a store, during training or after. Each call sees one snapshot, and threads may share a client.
 
     A frame keeps the warnings that its call gave in `attrs["warnings"]`.
 
     Args:
-        store: A SQLite path or a database URL. The default is `$METRANA_URL`, else `./metrana.db`.
+        store: A SQLite path, or the URL of Postgres or a server. The default is `$METRANA_URL`, else `./metrana.db`.
         workspace_name: The workspace whose runs are read.
         project_name: The project whose runs are read.
         max_series: An aggregate with more lines than this is refused.
@@ -77,8 +80,10 @@ class QueryClient:
             max_points=checks.integer(max_points, "max_points", 1),
             timeout_secs=timeout_secs,
             location=location,
-            engine=open_for_reading(location),
+            source=ServerConnection(location) if location.is_server else open_for_reading(location),
         )
+        if self._reader.server is not None:
+            self._reader.server.greet()
 
     @property
     def engine(self) -> sa.Engine:
@@ -88,7 +93,7 @@ class QueryClient:
     @property
     def sql(self) -> Statements:
         """The SQLAlchemy statements behind the calls."""
-        return Statements(self._reader)
+        return Statements(replace(self._reader, source=self.engine))
 
     def scoped(
         self: _Self,
@@ -135,7 +140,7 @@ class QueryClient:
             >>> client = QueryClient()
             >>> client.close()
         """
-        self._reader.engine.dispose()
+        self._reader.source.dispose()
 
     def __enter__(self: _Self) -> _Self:
         return self

@@ -11,9 +11,11 @@ from metrana.read.frames import bucket_frames, line_frames, table_frames
 from metrana.read.frames.point_frames import PointsQuery
 from metrana.read.grid import checked_chart_buckets
 from metrana.read.reader import Reader, issue_warnings
+from metrana.read.remote import runs_beside_the_store
 from metrana.read.scope import Scope
 from metrana.read.selections import Environments
 from metrana.read.sql import aggregate, envs, episodes, info, point_rows, table
+from metrana.read.sql.across_episodes import across_episodes
 from metrana.read.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange
 
 
@@ -99,6 +101,17 @@ def points(scope: Scope, run: str, series: Series, environments: Environments, a
     if (frame := query.frame()).empty:
         cautions.of_nothing(scope, stored, at, filtered=not query.has_environments)
     return frame
+
+
+@runs_beside_the_store
+def curves_with_gaps(
+    reader: Reader, run: str, request: aggregate.Request, *, of_episodes: bool, evaluation: bool
+) -> pd.DataFrame:
+    """For a chart: an aggregate that is NaN where all that was logged is NaN or infinite."""
+    build = across_episodes if of_episodes else aggregate.across_environments
+    return reader.answer(
+        lambda scope: aggregate_curves(scope, run, request, build, line_frames.read_with_gaps), evaluation=evaluation
+    )
 
 
 def point_chunks(

@@ -306,7 +306,8 @@ def _of_no_runs(scope: Scope, experiment: str | None) -> None:
     """Says why no run is listed, unless the caller's filter does."""
     c = tables.runs.c
     experiments = scope.values(sa.select(c.experiment).where(scope.in_project).distinct())
-    if not experiments and (elsewhere := scope.rows(sa.select(c.workspace, c.project).order_by(c.id.desc()).limit(1))):
+    newest = sa.select(c.workspace, c.project).where(scope.visible).order_by(c.id.desc()).limit(1)
+    if not experiments and (elsewhere := scope.rows(newest)):
         message = f"the project {scope.project!r} of workspace {scope.workspace!r} has no runs."
         scope.warn(
             EmptyResultWarning, message + " The newest is in project {1!r} of workspace {0!r}.".format(*elsewhere[0])

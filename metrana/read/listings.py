@@ -49,7 +49,7 @@ class SeriesDefinition:
 
 
 def workspaces(scope: Scope) -> list[str]:
-    return _distinct_names(scope, tables.runs.c.workspace)
+    return _distinct_names(scope, tables.runs.c.workspace, scope.visible)
 
 
 def projects(scope: Scope) -> list[str]:

@@ -3,8 +3,9 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
 from typing import Literal, TypeVar
@@ -13,17 +14,20 @@ import numpy as np
 import pandas as pd
 import sqlalchemy as sa
 
-from metrana.model.errors import MetranaStoreError, QueryTimeoutError, QueryValueError, worded_for
+from metrana.model.errors import MetranaStoreError, MetranaWarning, QueryTimeoutError, QueryValueError, worded_for
 from metrana.read import checks
 from metrana.read.scope import Scope
-from metrana.store.databases.engine import database_at
+from metrana.store.databases.engine import database_of
 from metrana.store.databases.joins import reusing_aliases
 from metrana.store.formats.revisions import revision_of
 from metrana.store.location import StoreLocation
+from metrana.store.server_connection import ServerConnection
 
 _Result = TypeVar("_Result")
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+_collected: ContextVar[list[MetranaWarning] | None] = ContextVar("collected_warnings", default=None)
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Reader:
     """The connections and settings behind a `QueryClient`. Threads may share one."""
 
     location: StoreLocation
-    engine: sa.Engine
+    source: sa.Engine | ServerConnection
     workspace: str
     project: str
     max_series: int
@@ -39,6 +43,17 @@ class Reader:
     timeout_secs: float | None
     evaluation: bool | None = None
     advice_for: Literal["portal"] | None = None  # who reads the advice in `attrs["warnings"]`, if not a Python user
+    sees_one_workspace: bool = False  # so that nothing names a run or a project of another
+
+    @property
+    def server(self) -> ServerConnection | None:
+        return self.source if isinstance(self.source, ServerConnection) else None
+
+    @property
+    def engine(self) -> sa.Engine:
+        if isinstance(self.source, ServerConnection):
+            raise MetranaStoreError(f"`sql` and `engine` need the database itself, and {self.location} is a server")
+        return self.source
 
     def evaluation_or_default(self, evaluation: object) -> bool | None:
         """A call's `evaluation` argument, checked. None stands for the reader's own setting."""
@@ -50,7 +65,7 @@ class Reader:
     def snapshot(self, project_name: str | None = None, evaluation: bool | None = None) -> Iterator[Scope]:
         """A scope that sees the store as it is now. Its warnings are left to the caller."""
         project = self.project if project_name is None else checks.text(project_name, "project_name")
-        evaluation, database = self.evaluation_or_default(evaluation), database_at(self.location)
+        evaluation, database = self.evaluation_or_default(evaluation), database_of(self.engine)
         try:
             with self.engine.connect() as connection, database.time_limit(connection, self.timeout_secs):
                 revision_of(connection)  # refuses a newer format, and keeps an upgrade waiting
@@ -61,6 +76,7 @@ class Reader:
                     max_series=self.max_series,
                     max_points=self.max_points,
                     evaluation=evaluation,
+                    sees_one_workspace=self.sees_one_workspace,
                 )
         except RecursionError:
             raise QueryValueError("the query is nested too deeply") from None
@@ -98,10 +114,28 @@ class Reader:
 
 
 def issue_warnings(scope: Scope) -> None:
+    warn_at_caller(scope.warnings.values())
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[list[MetranaWarning]]:
+    """For a server: the warnings of this thread's queries go to the list, and are not issued."""
+    collected: list[MetranaWarning] = []
+    before = _collected.set(collected)
+    try:
+        yield collected
+    finally:
+        _collected.reset(before)
+
+
+def warn_at_caller(given: Iterable[MetranaWarning]) -> None:
     """Issue them at the line where the user's code called this package."""
+    if (collected := _collected.get()) is not None:
+        collected += given
+        return
     level = 1
     frame: FrameType = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         frame, level = frame.f_back, level + 1
-    for warning in scope.warnings.values():
+    for warning in given:
         warnings.warn(warning, stacklevel=level)

@@ -37,6 +37,7 @@ class Scope:
     max_points: int
     builds_only: bool = False  # the call hands out its statement, which will run on another snapshot
     evaluation: bool | None = None  # the only kind of data that the call reads, if it asks for one
+    sees_one_workspace: bool = False
     kinds_read: set[bool] = field(default_factory=set)  # else, whether each series read so far is evaluation data
     known: dict[object, Any] = field(default_factory=dict)  # answers that several steps of the call need
     warnings: dict[str, MetranaWarning] = field(default_factory=dict)
@@ -48,6 +49,11 @@ class Scope:
     @property
     def in_project(self) -> Expression:
         return sa.and_(runs.c.workspace == self.workspace, runs.c.project == self.project)
+
+    @property
+    def visible(self) -> Expression:
+        """The runs that may be mentioned. Whatever looks beyond the project must keep to them."""
+        return runs.c.workspace == self.workspace if self.sees_one_workspace else sa.true()
 
     def rows(self, statement: sa.Executable) -> list[Any]:
         return list(self.connection.execute(statement).all())
@@ -66,7 +72,8 @@ class Scope:
         place = {"workspace": self.workspace, "project": self.project, "name": name}
         if rows := self.once((StoredRun, *place.values()), lambda: self.connection.execute(_RUN, place).all()):
             return StoredRun(*rows[0])
-        elsewhere = self.rows(sa.select(runs.c.workspace, runs.c.project).where(runs.c.name == name).limit(1))
+        of_that_name = sa.select(runs.c.workspace, runs.c.project).where(runs.c.name == name, self.visible)
+        elsewhere = self.rows(of_that_name.limit(1))
         if elsewhere:
             hint = " There is one in project {1!r} of workspace {0!r}.".format(*elsewhere[0])
         else:

@@ -6,11 +6,9 @@ import numpy as np
 
 from metrana.model.series import EVALUATION_LABEL, Scale
 from metrana.query import Label, QueryClient, RLStepRange, SeriesQuery, SeriesSummary
-from metrana.query.environment_calls import aggregate_curves
+from metrana.query.environment_calls import curves_with_gaps
 from metrana.read.display.charts import Line
-from metrana.read.frames.line_frames import read_with_gaps
-from metrana.read.sql.across_episodes import across_episodes
-from metrana.read.sql.aggregate import Request, across_environments
+from metrana.read.sql.aggregate import Request
 
 _BUCKETS = 200  # more would show finer detail, in a larger file
 
@@ -26,10 +24,7 @@ def environment_lines(
         group_by=list(map(Label, label_keys)),
         buckets_count=_BUCKETS,
     )
-    build = across_episodes if scale is Scale.EPISODE else across_environments
-    frame = client._reader.answer(
-        lambda scope: aggregate_curves(scope, run, request, build, read_with_gaps), evaluation=evaluation
-    )
+    frame = curves_with_gaps(client._reader, run, request, of_episodes=scale is Scale.EPISODE, evaluation=evaluation)
     groups = [(name, frame)]
     if label_keys:
         labels = frame.index.droplevel(-1)

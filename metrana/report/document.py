@@ -6,12 +6,15 @@ from typing import Any
 
 import pandas as pd
 
+from metrana.explain import Explanation
 from metrana.explain.calls import changes_explained
 from metrana.model.errors import MetranaWarning, QueryValueError, suggest
 from metrana.model.series import EVALUATION_LABEL, Scale
 from metrana.query import QueryClient, RLStepRange, SeriesQuery, SeriesSummary
 from metrana.read.display.charts import chart
 from metrana.read.display.markup import Markup, frame_table, table, tag
+from metrana.read.reader import Reader
+from metrana.read.remote import runs_beside_the_store
 from metrana.report.curves import environment_lines, run_level_lines
 
 _Metric = tuple[bool, Scale, str]  # whether it is of evaluation, its scale and its name
@@ -127,9 +130,7 @@ class _Sections:
     def _story(self, key: _Metric, episodes: int) -> Iterator[object]:
         """The main curve, the explanations of its most marked changes, and the worst episodes."""
         series, evaluation = SeriesQuery(key[2]).with_scale(Scale.EPISODE), key[0]
-        changes, explanations = self._client._reader.answer(
-            lambda scope: changes_explained(scope, self._run, series, _MOST_CHANGES), evaluation=evaluation
-        )
+        changes, explanations = _changes_explained(self._client._reader, self._run, series, evaluation)
         marked = changes.nlargest(_MOST_CHANGES, "score")
         yield self._curve(key, marked=_ranges(changes), is_large=True)
         yield tag("h2", "Findings")
@@ -198,3 +199,10 @@ def _charts(heading: str, items: list[Any], draw: Any) -> Iterator[object]:
     if items:
         yield tag("h2", heading), tag("div", list(map(draw, items[:_MOST_CHARTS])), class_="charts")
         yield _left_out(len(items) - _MOST_CHARTS, "series")
+
+
+@runs_beside_the_store
+def _changes_explained(
+    reader: Reader, run: str, series: SeriesQuery, evaluation: bool
+) -> tuple[pd.DataFrame, list[Explanation]]:
+    return reader.answer(lambda scope: changes_explained(scope, run, series, _MOST_CHANGES), evaluation=evaluation)

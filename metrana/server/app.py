@@ -12,9 +12,9 @@ from fastapi import FastAPI
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.datastructures import State
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Lifespan, Receive, Scope, Send
 
-from metrana.model.errors import MetranaValidationError
+from metrana.model.errors import MetranaStoreError, MetranaValidationError
 from metrana.query import QueryClient
 from metrana.server import (
     limits,
@@ -69,13 +69,9 @@ def create_app(
     if token is not None and not re.fullmatch(r"[\w.~+/=-]+", token, re.ASCII):
         raise MetranaValidationError("token must be one or more letters, digits and characters of _.~+/=-")
     location = StoreLocation.of(store)
-
-    def connect() -> QueryClient:
-        client = QueryClient(location, max_series=max_series, max_points=max_points, timeout_secs=timeout_secs)
-        client._reader = replace(client._reader, advice_for="portal")
-        return client
-
-    served = ServedStore(location, max_points, connect)
+    if location.is_server:
+        raise MetranaStoreError(f"{location} is a team's server, which has the portal itself: open it in a browser")
+    served = served_store(location, timeout_secs, max_series, max_points)
     with contextlib.suppress(*([NoStoreError] if wait else [])):
         served.client.close()  # so that a store that cannot be read is reported at once
 
@@ -84,6 +80,30 @@ def create_app(
         yield
         served.release()
 
+    app = new_app(served, lifespan)
+    if location.path is not None:
+        app.add_middleware(ReleaseWhenIdle, store=served)
+    hosts = [allowed_hosts] if isinstance(allowed_hosts, str) else list(allowed_hosts)
+    app.add_middleware(Guard, token=token, allowed_hosts=hosts)
+    return app
+
+
+def served_store(
+    location: StoreLocation,
+    timeout_secs: float | None = limits.TIMEOUT_SECS,
+    max_series: int = limits.MAX_SERIES,
+    max_points: int = limits.MAX_POINTS,
+) -> "ServedStore":
+    def connect() -> QueryClient:
+        client = QueryClient(location, max_series=max_series, max_points=max_points, timeout_secs=timeout_secs)
+        client._reader = replace(client._reader, advice_for="portal")
+        return client
+
+    return ServedStore(location, max_points, connect)
+
+
+def new_app(served: "ServedStore", lifespan: Lifespan[FastAPI]) -> FastAPI:
+    """The routes that read. The caller adds a guard."""
     # FastAPI's own documentation pages load their scripts from the internet.
     app = FastAPI(
         title="metrana", version="1", description=_DESCRIPTION, docs_url=None, redoc_url=None, lifespan=lifespan
@@ -99,10 +119,6 @@ def create_app(
     mimetypes.add_type("text/javascript", ".js")
     app.mount("/portal", StaticFiles(directory=_PORTAL))
     handle_errors(app)
-    if location.path is not None:
-        app.add_middleware(ReleaseWhenIdle, store=served)
-    hosts = [allowed_hosts] if isinstance(allowed_hosts, str) else list(allowed_hosts)
-    app.add_middleware(Guard, token=token, allowed_hosts=hosts)
     return app
 
 

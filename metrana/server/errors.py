@@ -7,8 +7,21 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from metrana.model.errors import MetranaQueryError, MetranaStoreError, QueryNotFoundError, QueryTimeoutError, worded_for
+from metrana.model.errors import (
+    MetranaError,
+    MetranaQueryError,
+    MetranaStoreError,
+    QueryNotFoundError,
+    QueryTimeoutError,
+    RefusedError,
+    worded_for,
+)
+from metrana.model.text import without_tokens
+from metrana.store.records.wire import DamagedBatchError, NewerBatchError
+from metrana.store.runs.delivery import RunGoneError
+from metrana.store.server_connection import MEDIA_TYPE
 
 _CODES = {
     400: "invalid_argument",
@@ -26,10 +39,14 @@ _MOST_CAUSES = 5
 _LONGEST_MESSAGE = 4_000
 
 
-def error_response(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+def error_response(
+    status: int, message: str, headers: Mapping[str, str] | None = None, error: type[Exception] | None = None
+) -> Response:
+    """`error` is for a Python client to raise."""
+    body = {"code": _CODES.get(status, "unknown"), "message": without_tokens(message[:_LONGEST_MESSAGE])}
     # ASCII, since a message may quote a lone surrogate.
-    body = json.dumps({"code": _CODES.get(status, "unknown"), "message": message[:_LONGEST_MESSAGE]})
-    return Response(body, status, headers, "application/json")
+    text = json.dumps(body if error is None else {**body, "error": error.__name__})
+    return Response(text, status, headers, "application/json")
 
 
 def _cause(problem: Mapping[str, Any]) -> str:
@@ -43,6 +60,12 @@ def _cause(problem: Mapping[str, Any]) -> str:
 def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         return error_response(400, "; ".join(map(_cause, error.errors()[:_MOST_CAUSES])))
+    if isinstance(error, ClientDisconnect):
+        return error_response(400, "the caller has gone")
+    if isinstance(error, RefusedError):
+        return error_response(403, str(error))
+    if request.headers.get("content-type") == MEDIA_TYPE and (response := _explain_to_python(error)):
+        return response
     if isinstance(error, HTTPException):
         return error_response(error.status_code, f"{request.method} {request.url.path}: {error.detail}", error.headers)
     if isinstance(error, MetranaQueryError):
@@ -50,9 +73,25 @@ def _explain(request: Request, error: Exception) -> Response:
         return error_response(status, worded_for("portal", error))
     if isinstance(error, MetranaStoreError):
         return error_response(503, worded_for("portal", error))
+    if isinstance(error, MetranaError):
+        return error_response(400, worded_for("portal", error))
     return error_response(500, "metrana has a fault. The server's log has the details.")
 
 
+def _explain_to_python(error: Exception) -> Response | None:
+    if isinstance(error, HTTPException):
+        return error_response(error.status_code, error.detail, error.headers)
+    if isinstance(error, DamagedBatchError):
+        return error_response(400, str(error))
+    if isinstance(error, NewerBatchError):
+        return error_response(400, "the batch is from a newer version of metrana-sql than the server's")
+    if isinstance(error, RunGoneError | QueryNotFoundError):
+        return error_response(404, str(error), error=type(error))
+    if isinstance(error, MetranaError) and not isinstance(error, MetranaStoreError):
+        return error_response(400, str(error), error=type(error))
+    return None
+
+
 def handle_errors(app: FastAPI) -> None:
-    for kind in (RequestValidationError, HTTPException, MetranaQueryError, MetranaStoreError, Exception):
+    for kind in (RequestValidationError, HTTPException, ClientDisconnect, MetranaError, Exception):
         app.add_exception_handler(kind, _explain)

@@ -1,6 +1,5 @@
 """Who may ask, and how much they may send."""
 
-import ipaddress
 import re
 import secrets
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from metrana.server.errors import error_response
 from metrana.server.limits import MAX_BODY_BYTES
+from metrana.store.location import address_of, is_loopback
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::(\d{1,5}))?")
 _HEADERS = {
@@ -20,19 +20,6 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
 }
-
-
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return None
-    return getattr(address, "ipv4_mapped", None) or address
-
-
-def is_loopback(host: str) -> bool:
-    address = _address(host)
-    return host.lower() == "localhost" if address is None else address.is_loopback
 
 
 class Guard:
@@ -53,7 +40,10 @@ class Guard:
             await send(message)
 
         request = Request(scope)
-        answer = self._check_caller(request) or _check_media_type(request)
+        answer = await self._check_caller(request)
+        if answer is None and self._reads_own_body(request):
+            return await self._app(scope, receive, send_with_headers)
+        answer = answer or _check_media_type(request)
         body = b"" if answer else await _read_body(receive)
         if len(body) > MAX_BODY_BYTES:
             answer = error_response(413, f"the body is larger than the limit of {MAX_BODY_BYTES:,} bytes")
@@ -64,7 +54,10 @@ class Guard:
 
         await (answer or self._app)(scope, replay, send_with_headers)
 
-    def _check_caller(self, request: Request) -> Response | None:
+    def _reads_own_body(self, request: Request) -> bool:
+        return False
+
+    async def _check_caller(self, request: Request) -> Response | None:
         header = request.headers.get("host", "")
         match = _HOST.fullmatch(header.lower())
         if not match or not self._knows(match[1] or match[2]):
@@ -75,13 +68,13 @@ class Guard:
             return self._check_token(request, self._token, f"metrana-token-{match[3] or ''}")
         # Checked here too, for an app that was handed to some other server.
         reached_at = (request.scope.get("server") or ("",))[0]
-        if _address(reached_at) is not None and not is_loopback(reached_at):
+        if address_of(reached_at) is not None and not is_loopback(reached_at):
             return error_response(403, "this server has no token, so it answers on loopback only")
         return None
 
     def _knows(self, host: str) -> bool:
         """Another site's page can reach us only under that site's name, by pointing it at this machine."""
-        return is_loopback(host) or host in self._allowed_hosts or bool(self._token and _address(host))
+        return is_loopback(host) or host in self._allowed_hosts or bool(self._token and address_of(host))
 
     @staticmethod
     def _check_token(request: Request, token: str, cookie: str) -> Response | None:

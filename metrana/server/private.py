@@ -21,7 +21,7 @@ from metrana import query
 from metrana.model.errors import MetranaQueryError, QueryValueError, worded_for
 from metrana.read.timeline import Range
 from metrana.server import limits
-from metrana.server.requests import InProject, Int64, Items, Limit, Message
+from metrana.server.requests import InProject, Int64, Items, Limit, Message, shown_store
 from metrana.server.responses import cells, json_float, utc_text
 from metrana.server.surveys import RunNames
 from metrana.transfer import safe_csv
@@ -167,7 +167,7 @@ def call(body: Call, request: Request) -> Response:
     else:
         # As pairs, since JavaScript would reorder keys that look like numbers.
         content = {"value": _plain(list(result.items()) if isinstance(result, dict) else result)}
-    return _json({**content, "python": body.python(str(request.app.state.location))})
+    return _json({**content, "python": body.python(shown_store(request))})
 
 
 @router.post("/csv")

@@ -1,6 +1,7 @@
 """The bodies of the JSON API's requests."""
 
 import re
+from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import Request
@@ -9,6 +10,7 @@ from pydantic.alias_generators import to_camel
 
 from metrana.query import AttributeFilter, Episode, EpisodeRange, QueryClient, RLStep, RLStepRange
 from metrana.server import limits
+from metrana.store.tokens import Grant
 
 _Item = TypeVar("_Item")
 
@@ -98,12 +100,34 @@ class AttrFilter(Message):
         return AttributeFilter(self.prefix_path, self.regex, [kind.removeprefix(KIND_PREFIX) for kind in self.kinds])
 
 
+def grant_in(request: Request) -> Grant | None:
+    """What the caller's token allows. None unless this is a team's server."""
+    return getattr(request.state, "grant", None)
+
+
+def client_for(request: Request, workspace: str, project: str) -> QueryClient:
+    """Every route that reads gets its client here, so that none can pass a token's workspace."""
+    client = request.app.state.client.scoped(workspace_name=workspace, project_name=project)
+    if (grant := grant_in(request)) is not None:
+        grant.check_workspace(workspace)
+        client._reader = replace(client._reader, sees_one_workspace=grant.workspace is not None)
+    return client
+
+
+def shown_store(request: Request) -> str:
+    """The address by which the caller would reach the store from Python. A team's database is not theirs to know."""
+    if grant_in(request) is None:
+        return str(request.app.state.location)
+    scheme = "https" if request.headers.get("x-forwarded-proto") == "https" else request.url.scheme
+    return str(request.base_url.replace(scheme=scheme)).rstrip("/")
+
+
 class InProject(Message):
     workspace: str = "default"
     project: str = "default"
 
     def client(self, request: Request) -> QueryClient:
-        return request.app.state.client.scoped(workspace_name=self.workspace, project_name=self.project)
+        return client_for(request, self.workspace, self.project)
 
 
 class OfOneKind(InProject):

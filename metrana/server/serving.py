@@ -15,9 +15,9 @@ from urllib.parse import urlencode
 import uvicorn
 
 from metrana.model.errors import MetranaError, MetranaWarning
+from metrana.model.text import TOKEN_PREFIX
 from metrana.server.app import create_app
-from metrana.server.guard import is_loopback
-from metrana.store.location import StoreLike
+from metrana.store.location import StoreLike, is_loopback
 
 DEFAULT_PORT = 8000
 
@@ -31,6 +31,8 @@ class Access(NamedTuple):
     @classmethod
     def of(cls, host: str, token: str | None) -> "Access":
         token = token or os.environ.get("METRANA_TOKEN") or None
+        if token is not None and token.strip().startswith(TOKEN_PREFIX):
+            token = None  # a user's, for a team's server: the link would show it
         if is_loopback(host):
             return cls(token, [host])
         own_name = socket.gethostname()
@@ -74,7 +76,7 @@ def serve(
     access = Access.of(host, token)
     names = [allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts
     app = create_app(store, token=access.token, allowed_hosts=[*access.names, *names], wait=wait)
-    with _listen(host, port) as listener, warnings.catch_warnings():
+    with listen(host, port) as listener, warnings.catch_warnings():
         # They reach the page, or the caller, with each answer.
         warnings.simplefilter("ignore", MetranaWarning)
         link = access.link(listener.getsockname()[1])
@@ -93,7 +95,7 @@ def serve(
             gc.unfreeze()
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:

@@ -14,7 +14,7 @@ from metrana.read.grid import Grid
 from metrana.read.scope import Scope
 from metrana.read.sql import runs as run_sql
 from metrana.server import limits
-from metrana.server.requests import InProject, InRun, Int64, Items
+from metrana.server.requests import InProject, InRun, Int64, Items, grant_in, shown_store
 from metrana.store import tables
 from metrana.store.access import open_in_any_format
 from metrana.store.databases.expressions import among_ids, whole
@@ -51,15 +51,18 @@ class OfMetric(InRun):
 @router.post("/store")
 def describe_store(body: Visit, request: Request) -> dict[str, Any]:
     """The store's projects and the visited run. Each has a `stamp`, which changes whenever its data may have."""
-    location = request.app.state.location
+    location, grant = request.app.state.location, grant_in(request)
+    if grant is not None and grant.workspace not in (None, body.workspace):
+        # The page begins in the default workspace, and learns from this answer which it may go to.
+        body = Visit(workspace=grant.workspace or "", project="", run=None)
     try:
         with body.client(request)._reader.snapshot() as scope:
-            return {"location": str(location), "exists": True, **_survey(scope, body.run)}
+            return {"location": shown_store(request), "exists": True, **_survey(scope, body.run)}
     except MetranaStoreError:
         try:
             open_in_any_format(location).dispose()
         except NoStoreError:
-            return {"location": str(location), "exists": False, "projects": [], "stamp": "", "run": None}
+            return {"location": shown_store(request), "exists": False, "projects": [], "stamp": "", "run": None}
         raise
 
 
@@ -71,7 +74,7 @@ def _survey(scope: Scope, name: str | None) -> dict[str, Any]:
     imported = sa.select(sa.func.sum(imports.points)).where(imports.run_id == c.id).scalar_subquery()
     progress = c.heartbeat_at, c.rewinds, batches, imported
     identity = c.id, c.uid, c.workspace, c.project, c.name, c.sibling_of
-    rows = scope.rows(sa.select(*identity, status.label("status"), *progress).order_by(c.id))
+    rows = scope.rows(sa.select(*identity, status.label("status"), *progress).where(scope.visible).order_by(c.id))
     projects = sorted({(row.workspace, row.project) for row in rows})
     found: dict[str, Any] = {"projects": projects, "stamp": _digest(rows), "run": None}
     for run in (

@@ -1,5 +1,6 @@
 """Where a store is."""
 
+import ipaddress
 import os
 import re
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from metrana.model.errors import MetranaStoreError
 
 _DEFAULT_PATH = "metrana.db"
 _SECRET_PARAMETERS = ("password", "sslpassword")
+_SERVER_SCHEMES = ("http", "https")
 
 # Text that was meant for a database server: libpq's keywords, a scheme with no //, user:password@, or host:port/.
 _KEYWORD = r"(?:host|hostaddr|port|dbname|database|server|user|password|service|sslmode)\s*="
@@ -56,13 +58,24 @@ class StoreLocation:
         backend = url.drivername.partition("+")[0]
         if backend == "sqlite":
             return cls._of_path(url.database or "")
+        if backend.lower() in _SERVER_SCHEMES:
+            return cls._of_server(url)
         if backend not in ("postgres", "postgresql"):
-            raise MetranaStoreError(f"a store is SQLite or Postgres, not {backend!r}")
+            raise MetranaStoreError(f"a store is SQLite, Postgres or an http(s) server, not {backend!r}")
         if "@" in (url.host or ""):
             raise MetranaStoreError("store is not a valid URL: write an @ in the password as %40")
         if not isinstance(schema := url.query.get("schema", "-"), str) or not 0 < len(schema.encode()) < 64:
             raise MetranaStoreError("the schema in a store's URL must be one name of 1 to 63 bytes")
         return cls(url.set(drivername="postgresql+psycopg"))
+
+    @classmethod
+    def _of_server(cls, url: sa.URL) -> "StoreLocation":
+        """The token takes the place of a password, and is then kept out of messages and pickles as one is."""
+        if url.query or not re.fullmatch(r"[\w.:%-]+", url.host or "") or not 0 < (url.port or 80) < 65536:
+            raise MetranaStoreError("store is not a valid URL of a server, such as https://host:8000")
+        token = url.password or (url.username if url.username != "token" else None) or _token_of_environment()
+        folder = (url.database or "").strip("/") or None
+        return cls(sa.URL.create(url.drivername.lower(), "token", token, url.host, url.port, folder))
 
     @classmethod
     def _of_path(cls, path: str) -> "StoreLocation":
@@ -71,8 +84,18 @@ class StoreLocation:
         return cls(sa.URL.create("sqlite", database=os.path.abspath(os.path.expanduser(path))))
 
     @property
+    def is_server(self) -> bool:
+        """Whether it is a team's server, and not a database."""
+        return self.url.drivername in _SERVER_SCHEMES
+
+    @property
+    def token(self) -> str | None:
+        """For a server: the one that it was given, else `$METRANA_TOKEN`."""
+        return self.url.password or _token_of_environment()
+
+    @property
     def path(self) -> Path | None:
-        """The SQLite file; None for Postgres."""
+        """The SQLite file; None for Postgres and for a server."""
         return Path(self.url.database or "") if self.url.drivername == "sqlite" else None
 
     @property
@@ -83,11 +106,31 @@ class StoreLocation:
     def __str__(self) -> str:
         if self.path is not None:
             return str(self.path)
+        if self.is_server:
+            return self.url._replace(username=None, password=None).render_as_string()
         shown = self.url.set(drivername="postgresql").difference_update_query(_SECRET_PARAMETERS)
         return shown.render_as_string(hide_password=True)
 
     def __repr__(self) -> str:
         return f"StoreLocation({str(self)!r})"
+
+
+def _token_of_environment() -> str | None:
+    return os.environ.get("METRANA_TOKEN", "").strip() or None
+
+
+def address_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """None for a name."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def is_loopback(host: str) -> bool:
+    address = address_of(host)
+    return host.lower() == "localhost" if address is None else address.is_loopback
 
 
 StoreLike = str | os.PathLike[str] | sa.URL | StoreLocation | None

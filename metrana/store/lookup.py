@@ -1,7 +1,7 @@
 """Looking at a run without joining it."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -11,6 +11,7 @@ from metrana.store.formats.revisions import NoStoreError
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.store.runs import rows as runs
 from metrana.store.runs.enrolment import database_millis
+from metrana.store.server_connection import run_errand
 from metrana.store.tables import CRASHED_AFTER_MILLIS, run_attributes, run_points, series
 from metrana.store.tables import runs as runs_table
 
@@ -21,6 +22,7 @@ class RunState(NamedTuple):
     status: str  # "crashed" too
     latest_rl_step: int | None  # the highest of any point, in an environment or of the run as a whole
     attributes: dict[str, AttributeValue | None]  # those that were asked for
+    workspace: str
 
 
 def find_run(
@@ -33,8 +35,17 @@ def find_run(
     attributes: Iterable[str] = (),
 ) -> RunState | None:
     """The run of this uid, or else of this name. None means that the name is free. Nothing is created or changed."""
+    location = StoreLocation.of(store)
+    if location.is_server:
+        place = {"project_name": project_name, "workspace_name": workspace_name}
+        found = run_errand(location, "find_run", insist=True, name=name, uid=uid, attributes=list(attributes), **place)
+        if found is None:
+            return None
+        state = RunState(*found)
+        stored: dict[str, Any] = state.attributes
+        return state._replace(attributes={path: decode_attribute(*columns) for path, columns in stored.items()})
     try:
-        engine = open_in_any_format(StoreLocation.of(store))
+        engine = open_in_any_format(location)
     except NoStoreError:
         return None
     try:
@@ -60,6 +71,5 @@ def _state(connection: sa.Connection, run: runs.RunRow, paths: list[str]) -> Run
     stored = {row.path: decode_attribute(row.kind, row.int_value, row.text_value) for row in rows}
     silent = run.status == "running" and database_millis(connection) - run.heartbeat_at > CRASHED_AFTER_MILLIS
     latest = max((step for step in steps if step is not None), default=None)
-    return RunState(
-        run.uid, run.name, "crashed" if silent else run.status, latest, {path: stored.get(path) for path in paths}
-    )
+    attributes = {path: stored.get(path) for path in paths}
+    return RunState(run.uid, run.name, "crashed" if silent else run.status, latest, attributes, run.workspace)

@@ -84,4 +84,6 @@ class NamedPoints(NamedTuple):
 
     @classmethod
     def decode(cls, fields: Any, arrays: Sequence[Any]) -> "NamedPoints":
+        if len({len(array) for array in arrays}) != 1 or arrays[0].ndim != 1:
+            raise ValueError("the columns differ in length")
         return cls(tuple(map(identity_from_json, fields[0])), tuple(fields[1]), Points(*arrays))

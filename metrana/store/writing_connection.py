@@ -23,7 +23,7 @@ STUCK_SECS = 60.0  # after which a Postgres transaction is given up
 _TURN_SECS = 15.0  # at least, for another run of this process to finish its transaction
 _ATTEMPT_MILLIS = 50  # for SQLite's lock. Between attempts, a fork or another run of this process gets its turn.
 
-_connections: dict[StoreLocation, "WritingConnection"] = {}
+_connections: dict[tuple[StoreLocation, int], "WritingConnection"] = {}
 _registry_lock = threading.RLock()
 _held_over_fork: list["WritingConnection"] = []
 
@@ -39,23 +39,25 @@ class WritingConnection:
         self.location = location
         self._engine = new_engine(location, "write")
         self._lock = threading.RLock()
-        self._users = 0
+        self._users = self._lane = 0
         self._is_current = False  # whether the store is known to have the current format
 
     @staticmethod
-    def acquire(location: StoreLocation) -> "WritingConnection":
+    def acquire(location: StoreLocation, lane: int = 0) -> "WritingConnection":
+        """Each `lane` has a connection of its own, for a server that writes many runs at once."""
         with _registry_lock:
-            if location not in _connections:
-                _connections[location] = (_ToPostgres if location.path is None else _ToSqlite)(location)
-            _connections[location]._users += 1
-            return _connections[location]
+            if (connection := _connections.get((location, lane))) is None:
+                connection = (_ToPostgres if location.path is None else _ToSqlite)(location)
+                _connections[location, lane], connection._lane = connection, lane
+            connection._users += 1
+            return connection
 
     def release(self) -> None:
         with _registry_lock:
             self._users -= 1
-            if self._users or _connections.get(self.location) is not self:
+            if self._users or _connections.get((self.location, self._lane)) is not self:
                 return
-            del _connections[self.location]
+            del _connections[self.location, self._lane]
         self._close()
 
     @contextlib.contextmanager

@@ -8,6 +8,7 @@ from metrana.query import QueryClient
 from metrana.store import tables
 from tests.query.agreement import Interview
 from tests.query.histories import History
+from tests.support.served import database_behind
 
 # For a longer search, with more questions of each history too: METRANA_TEST_SEEDS=20 pytest tests/query -k random
 SEEDS = range(int(os.environ.get("METRANA_TEST_SEEDS", "1")))
@@ -44,7 +45,7 @@ _written = {}
 def world(request, new_store):
     """A store of random runs, beside the naive model of each."""
     store = new_store()
-    if (key := ("://" in store, request.param)) not in _written:
+    if (key := (store.partition("://")[0] == "http", "://" in database_behind(store), request.param)) not in _written:
         _written[key] = store, *_write_runs(store, request.param)
     store, runs, odd_runs = _written[key]
     with QueryClient(store) as client:

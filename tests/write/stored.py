@@ -16,12 +16,13 @@ from metrana.store.location import StoreLocation
 from metrana.store.points import join_values
 from metrana.store.segments.packing import packed_columns, unpack
 from metrana.write.calls.run_point_calls import log_run_points
+from tests.support.served import database_behind
 from tests.write.stored_episodes import attribute_versions, check_episodes, result_points
 
 
 @contextlib.contextmanager
 def reading(store):
-    engine = open_for_reading(StoreLocation.of(store))
+    engine = open_for_reading(StoreLocation.of(database_behind(store)))
     try:
         with engine.connect() as connection:
             yield connection
@@ -156,6 +157,7 @@ class Stored:
         self.versions = attribute_versions(self._rows, self.run, self.environments)
         rows = self._rows(tables.run_attributes.c.run_id, [self.run.id])
         self.attributes = {r.path: decode_attribute(r.kind, r.int_value, r.text_value) for r in rows if r.kind}
+        self.owner = self.attributes.pop("sys/owner", None)
 
     def _check_episodes(self):
         ids = {row.name: key for key, row in self.environments.items()}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from metrana.model.errors import MetranaStoreError
 from metrana.store.databases.database import Database, Mode
 from metrana.store.databases.postgres_database import Postgres
 from metrana.store.databases.sqlite_database import Sqlite
@@ -24,6 +25,8 @@ def database_of(connection: sa.Connection | sa.Engine) -> Database:
 
 
 def database_at(location: StoreLocation) -> Database:
+    if location.is_server:
+        raise MetranaStoreError(f"this needs the database itself, and {location} is a team's server")
     return _DATABASES[location.url.get_backend_name()]
 
 

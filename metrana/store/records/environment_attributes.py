@@ -176,7 +176,7 @@ class EnvironmentAttributes(Records):
 
     @classmethod
     def decode(cls, fields: Any, arrays: Arrays) -> Records:
-        versions = Versions._make([*arrays[:-2], np.array(fields[2], dtype=object)[arrays[-2]]])
+        versions = Versions._make([*arrays[:-2], np.fromiter(fields[2], object)[arrays[-2]]])
         return cls(fields[0], list(map(tuple, fields[1])), versions, arrays[-1])
 
     def write(self, connection: sa.Connection, context: WriteContext) -> None:

@@ -1,7 +1,8 @@
-"""Batches as bytes, for the spool and the relay: a checksum, a JSON header, then raw arrays. Never pickle."""
+"""Batches as bytes, for the spool and the network: a checksum, a JSON header, then raw arrays. Never pickle."""
 
 import json
 import math
+import re
 import struct
 import zlib
 from typing import Any
@@ -10,8 +11,10 @@ import numpy as np
 import zstandard
 
 from metrana.model.errors import MetranaStoreError
+from metrana.model.limits import MAX_SERIES_PER_RUN
 from metrana.store.names import NamedPoints, identity_from_json
 from metrana.store.points import SERIES_SHIFT, Points
+from metrana.store.records import sizing
 from metrana.store.records.batch import KINDS, Batch, Envelope
 from metrana.store.records.environment_attributes import EnvironmentAttributes
 from metrana.store.records.episode_points import EpisodePoints
@@ -23,6 +26,12 @@ _MAGIC = b"metrana2"
 _FIRST_MAGIC = b"metrana1"
 _PREFIX = struct.Struct("<8sIQ")  # the magic, the checksum of all that follows, the header's length
 _NEWER = "the batch was written by a newer version of metrana-sql, which can store it: pip install -U metrana-sql"
+_NUMERIC_TYPE = re.compile(r"[<>|][biuf][1248]")
+_ENVELOPE_ROOM = 1000  # bytes and JSON items: more than any envelope takes
+
+MAX_ENCODED_BYTES = sizing.MAX_BYTES + (sizing.MAX_BYTES >> 7)  # compression makes random bytes a little longer
+# What code that trusts its input raises when the input is not what it should be.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, AssertionError)
 
 
 class DamagedBatchError(MetranaStoreError):
@@ -34,31 +43,54 @@ class NewerBatchError(MetranaStoreError):
 
 
 def encode(envelope: Envelope, batch: Batch) -> bytes:
-    records, pieces = {}, []
-    for part in batch:
-        fields, arrays = part.encode()
-        records[part.name] = fields, [(array.dtype.str, array.shape) for array in arrays]
-        pieces += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays]
+    records, arrays = _flattened(batch)
     header = json.dumps({"envelope": envelope, "records": records}).encode()
+    pieces = [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays]
     body = zstandard.compress(b"".join([header, *pieces]), 1)
     return _PREFIX.pack(_MAGIC, zlib.crc32(body), len(header)) + body
 
 
-def decode(data: bytes) -> tuple[Envelope, Batch]:
+def within_limits(batch: Batch) -> list[Batch]:
+    """The batch, in as many pieces as a bounded `decode` needs."""
+    records, arrays = _flattened(batch)
+    header = json.dumps(records).encode()
+    size = max(len(header) + sum(array.nbytes for array in arrays), sizing.repeated_text_size(batch))
+    if max(size - sizing.MAX_BYTES, sizing.count_json_items(header) - sizing.MAX_JSON_ITEMS) <= -_ENVELOPE_ROOM:
+        return [batch]
+    halves = sizing.halves(batch)
+    return halves if len(halves) == 1 else [piece for half in halves for piece in within_limits(half)]
+
+
+def _flattened(batch: Batch) -> tuple[dict[str, Any], list[np.ndarray]]:
+    records, all_arrays = {}, list[np.ndarray]()
+    for part in batch:
+        fields, arrays = part.encode()
+        records[part.name] = fields, [(array.dtype.str, array.shape) for array in arrays]
+        all_arrays += arrays
+    return records, all_arrays
+
+
+def decode(data: bytes, *, bounded: bool = False) -> tuple[Envelope, Batch]:
+    """`bounded` is for bytes from the network: it refuses, before expanding them, those past the limits of `sizing`."""
     magic, checksum, offset = _PREFIX.unpack_from(data.ljust(_PREFIX.size, b"\0"))
     if magic[:-1] == _MAGIC[:-1] and magic[-1:].isalnum() and magic > _MAGIC:
         raise NewerBatchError(_NEWER)
-    if magic not in (_MAGIC, _FIRST_MAGIC) or not offset or checksum != zlib.crc32(data[_PREFIX.size :]):
+    packed, known = memoryview(data)[_PREFIX.size :], (_MAGIC,) if bounded else (_MAGIC, _FIRST_MAGIC)
+    if magic not in known or not offset or checksum != zlib.crc32(packed):
         raise DamagedBatchError("the batch is damaged")
     try:
-        body = (zstandard.decompress if magic == _MAGIC else zlib.decompress)(data[_PREFIX.size :])
-        header = json.loads(body[:offset])
-    except (ValueError, zlib.error, zstandard.ZstdError):  # the checksum does not cover the prefix
+        if bounded and not 0 < zstandard.frame_content_size(packed) <= sizing.MAX_BYTES:
+            raise DamagedBatchError(f"the batch does not declare a size of at most {sizing.MAX_BYTES:,} bytes")
+        body = (zstandard.decompress if magic == _MAGIC else zlib.decompress)(packed)
+        if bounded and sizing.count_json_items(body[:offset]) > sizing.MAX_JSON_ITEMS:
+            raise DamagedBatchError(f"the batch's header has more than {sizing.MAX_JSON_ITEMS:,} items")
+        header = json.loads(body[:offset].decode())
+        if len(header["envelope"]) > len(Envelope._fields):
+            raise NewerBatchError(_NEWER)
+        batch = (_decode_records if magic == _MAGIC else _decode_0001)(header, memoryview(body)[offset:])
+        return Envelope(*header["envelope"]), batch
+    except (*MALFORMED, zlib.error, zstandard.ZstdError):  # the checksum covers neither the prefix nor a forgery
         raise DamagedBatchError("the batch is damaged") from None
-    if len(header["envelope"]) > len(Envelope._fields):
-        raise NewerBatchError(_NEWER)
-    batch = (_decode_records if magic == _MAGIC else _decode_0001)(header, memoryview(body)[offset:])
-    return Envelope(*header["envelope"]), batch
 
 
 def _decode_records(header: dict[str, Any], body: memoryview) -> Batch:
@@ -68,6 +100,11 @@ def _decode_records(header: dict[str, Any], body: memoryview) -> Batch:
             raise NewerBatchError(_NEWER)
         arrays = []
         for dtype, shape in layouts:
+            # An empty array of a huge shape takes no bytes here, and could take any number later.
+            longest = len(body) if all(shape) else MAX_SERIES_PER_RUN
+            is_plain = len(shape) <= 4 and all(type(size) is int and 0 <= size <= longest for size in shape)
+            if not (is_plain and _NUMERIC_TYPE.fullmatch(dtype)):
+                raise DamagedBatchError("the batch is damaged: it has an array of an impossible type or shape")
             arrays.append(np.frombuffer(body, dtype, math.prod(shape), offset).astype(dtype[1:]).reshape(shape))
             offset += arrays[-1].nbytes
         records.append(kinds[name].decode(fields, arrays))

@@ -43,6 +43,8 @@ class WithinEpisodes(Rows[_Row]):
     def decode(cls, fields: Any, arrays: Arrays) -> Records:
         rows: list[Any] = [cls.row(*row) for row in fields]
         if "data" in cls.table.c:
+            if any(row.data < 0 for row in rows) or sum(row.data for row in rows) != arrays[0].nbytes:
+                raise ValueError("the rows' sizes do not add up to their bytes")
             ends = np.cumsum([row.data for row in rows]).tolist()
             rows = [
                 row._replace(data=arrays[0][end - row.data : end].tobytes())

@@ -51,7 +51,7 @@ def purge_deleted_runs(engine: sa.Engine) -> None:
         run_ids = connection.scalars(sa.select(deleted_runs.c.run_id)).all()
     by_owner: dict[str, list[sa.Table]] = {name: [] for name in (*_OWNERS, "run_id")}
     for table in tables.metadata.tables.values():
-        if table not in (runs, deleted_runs, tables.numbers):
+        if table not in (runs, deleted_runs, tables.numbers, tables.tokens):
             # The first such column leads the table's key, or an index.
             owner = next(column.name for column in table.c if column.name in by_owner)
             by_owner["run_id" if "run_id" in table.c else owner].append(table)

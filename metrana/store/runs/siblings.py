@@ -15,7 +15,7 @@ from metrana.store.tables import runs
 
 
 def create_sibling(connection: sa.Connection, run: RunRow, kind: str) -> RunRow:
-    """A new run `<name>.<kind>-<n>` with the run's attributes and descriptions, for data that must leave it."""
+    """A new run `<name>.<kind>-<n>` with the run's owner, attributes and descriptions, for data that must leave it."""
     for number in itertools.count(1):
         try:
             sibling = create_run(
@@ -32,7 +32,8 @@ def create_sibling(connection: sa.Connection, run: RunRow, kind: str) -> RunRow:
             break
         except MetranaRunAlreadyExistsError:
             continue
-    for table in (tables.run_attributes, tables.run_attribute_versions, tables.tag_changes, tables.descriptions):
+    about = tables.run_attributes, tables.run_attribute_versions, tables.tag_changes, tables.descriptions
+    for table in (*about, tables.run_owners):
         # Whatever the sibling is given later wins over a copy, however long ago it was logged.
         fresh = {"run_id": sa.literal(sibling.id), "logged_at": sa.literal(0)}
         copied = sa.select(*(fresh.get(column.name, column) for column in table.c)).where(table.c.run_id == run.id)

@@ -141,7 +141,7 @@ def _start_writer(location: StoreLocation, run: dict[str, Any], writer_uid: str,
 
 @contextlib.contextmanager
 def _link_to(location: StoreLocation, *, create: bool = False) -> Iterator[Link]:
-    with contextlib.closing(open_link(location, create=create)) as link:
+    with contextlib.closing(open_link(location, create=create, insist=True)) as link:
         try:
             yield link
         except MetranaError:

@@ -2,8 +2,9 @@
 
 from metrana.store.location import StoreLocation
 from metrana.write.sending.link import DirectLink, Link
+from metrana.write.sending.server_link import ServerLink
 
 
-def open_link(location: StoreLocation, *, create: bool = False) -> Link:
-    """With `create`, the store is created or upgraded now, if need be."""
-    return DirectLink(location, create=create)
+def open_link(location: StoreLocation, *, create: bool = False, insist: bool = False) -> Link:
+    """With `create`, a database is created or upgraded now, if need be. `insist` waits for a server that restarts."""
+    return ServerLink(location, insist=insist) if location.is_server else DirectLink(location, create=create)

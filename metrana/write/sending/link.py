@@ -42,11 +42,11 @@ class Link(Protocol):
 class DirectLink:
     """For one writer, in a process that can reach the store."""
 
-    def __init__(self, location: StoreLocation, *, create: bool = False) -> None:
+    def __init__(self, location: StoreLocation, *, create: bool = False, lane: int = 0) -> None:
         if create:
             open_for_writing(location).dispose()
         self._location, self._file = location, identify_file(location)
-        self._database = WritingConnection.acquire(location)
+        self._database = WritingConnection.acquire(location, lane)
         self._delivery = Delivery()
 
     def ask(self, question: str, **arguments: object) -> Any:

@@ -5,7 +5,7 @@ import time
 import warnings
 from collections import deque
 
-from metrana.model.errors import MetranaWarning
+from metrana.model.errors import MetranaWarning, RefusedError
 from metrana.store.databases.database import cause_of
 from metrana.store.records.batch import Batch, Envelope
 from metrana.store.runs.delivery import Receipt, RunGoneError
@@ -50,6 +50,7 @@ class Outbox:
         self.spool = spool
         self.failure: str | None = None  # why the store last failed, until it works again
         self.failing_since = 0.0
+        self.refused = False  # the failure is a server's refusal, which waiting will not end
         self.gone = False  # the run has been deleted from the store
         self.receipt: Receipt | None = None  # the store's reply to the latest batch
         self.unreported_loss: str | None = None  # for `flush` or `close` to raise
@@ -126,7 +127,7 @@ class Outbox:
         now = time.monotonic()
         if self.failure is None:
             self.failing_since = began or now
-        self.failure = cause_of(error)
+        self.failure, self.refused = cause_of(error), isinstance(error, RefusedError)
         if "no password supplied" in self.failure:
             self.failure += ". A pickled run holds no password: set METRANA_URL or PGPASSWORD for this process"
         self._retry_at = now + min((now - self.failing_since) / 4, _LONGEST_PAUSE_SECS)
@@ -153,7 +154,7 @@ class Outbox:
             _logger.debug("a batch could not be delivered", exc_info=True)
             self.note_failure(error, began)
             return False
-        self.failure = None
+        self.failure, self.refused = None, False
         if receipt.skipped and not self._loss_summary:
             self._warn_once("skipped", gap_warning(receipt))
         self.receipt = receipt
@@ -170,7 +171,13 @@ class Outbox:
         except Exception as error:
             self._keep_in_memory(error)
             return
-        if self.failure is not None and not self.gone and (warn_at_once or self._patience_left() <= 0):
+        if self.refused:
+            self._warn_once(
+                "refused",
+                f"{self.failure}. Nothing is lost: this batch and those after it stay in {self.spool.folder}. "
+                f"Once that is put right, run `{self._sync_command}` on this host.",
+            )
+        elif self.failure is not None and not self.gone and (warn_at_once or self._patience_left() <= 0):
             self._warn_once(
                 "moved" if self._moved else "failing",
                 f"cannot write to the store {self._store} ({self.failure}). Nothing is lost: batches go to "

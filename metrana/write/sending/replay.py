@@ -2,13 +2,15 @@
 
 from typing import NamedTuple
 
-from metrana.model.errors import MetranaStoreError
+from metrana.model.errors import MetranaStoreError, RefusedError
 from metrana.store.access import open_in_any_format
 from metrana.store.databases.database import cause_of
 from metrana.store.databases.sqlite_connections import BUSY_TIMEOUT_SECS
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.store.records.batch import Batch, Envelope
 from metrana.store.runs.delivery import Receipt, RunGoneError, receipt_if_stored
+from metrana.store.server_connection import run_errand
+from metrana.write.sending.connecting import open_link
 from metrana.write.sending.link import DirectLink, Link
 from metrana.write.sending.outbox import gap_warning, warn
 from metrana.write.sending.spool import Spool, UnreadableSpoolError, find_spools, spool_roots
@@ -59,7 +61,7 @@ def sync(store: StoreLike = None) -> SyncReport:
     upgraded, but only if there is something to store.
 
     Args:
-        store: A SQLite path or a Postgres URL. The default is `$METRANA_URL`, else `./metrana.db`.
+        store: A SQLite path, or the URL of Postgres or a server. The default is `$METRANA_URL`, else `./metrana.db`.
 
     Returns:
         How many batches and points were stored, for which runs, and why anything had to be left.
@@ -73,8 +75,10 @@ def sync(store: StoreLike = None) -> SyncReport:
         SyncReport(batches=0, points=0, runs=(), left=())
     """
     location = StoreLocation.of(store)
-    link = _LookFirstLink(location)
+    link = open_link(location) if location.is_server else _LookFirstLink(location)
     try:
+        if location.is_server:
+            run_errand(location, "greet")  # so that a wrong address or token is reported even with nothing to send
         return _replay(link, find_spools(location), location)
     except MetranaStoreError:
         raise
@@ -108,6 +112,8 @@ def _replay(link: Link, spools: list[Spool], location: StoreLocation | None) -> 
         except RunGoneError:
             if spool.folder.parent == spool_roots(location)[0]:
                 left.append(f"{spool.folder} is for a run that is not in this store: a deleted one, or another store's")
+        except RefusedError as error:
+            left.append(f"{spool.folder}: {error}.")
         except UnreadableSpoolError as error:
             left.append(str(error))
     return SyncReport(batches, points, tuple(runs), tuple(left))

@@ -6,6 +6,7 @@ import time
 from metrana.model.clock import StoreClock
 from metrana.model.errors import MetranaRunTakenOverError
 from metrana.store.databases.database import cause_of
+from metrana.store.records import wire
 from metrana.store.records.batch import Batch, Envelope
 from metrana.write.calls.state import Calls
 from metrana.write.handle import Handle
@@ -46,15 +47,18 @@ class Sender:
         self._seems_interrupted = signalled or (self._seems_interrupted and not batch)
         if status == "running" and self._seems_interrupted:
             status = "interrupted"
-        if has_news := bool(batch) or closing or status != self._sent_status:
-            self._sequence += 1
-        elif time.monotonic() - self._sent_at < HEARTBEAT_SECS:
+        has_news = bool(batch) or closing or status != self._sent_status
+        if not has_news and time.monotonic() - self._sent_at < HEARTBEAT_SECS:
             return
         self._sent_status, self._sent_at = status, time.monotonic()
         self.sent_points += batch.points
-        sequence, times = self._sequence if has_news else 0, (began_at + self._clock.offset, self._calls.now())
-        envelope = Envelope(self.handle.uid, self._uid, sequence, self.handle.rewinds, *times, status, closing)
-        self._outbox.post(envelope, batch, patient=patient)
+        times = began_at + self._clock.offset, self._calls.now()
+        pieces = wire.within_limits(batch) if self.handle.location.is_server else [batch]
+        for piece in pieces:
+            self._sequence += has_news
+            sequence, is_last = self._sequence if has_news else 0, closing and piece is pieces[-1]
+            envelope = Envelope(self.handle.uid, self._uid, sequence, self.handle.rewinds, *times, status, is_last)
+            self._outbox.post(envelope, piece, patient=patient)
         self._read_receipt()
 
     def catch_up(self, *, patient: bool) -> None:

@@ -182,7 +182,8 @@ class Writer:
                     raise TimeoutError
                 self._flusher.call(lambda: self.sender.catch_up(patient=True), deadline)
                 if outbox.waiting and outbox.failure is not None:
-                    if timeout_secs is None and time.monotonic() > began + resumption.OUTAGE_PATIENCE_SECS:
+                    is_overdue = timeout_secs is None and time.monotonic() > began + resumption.OUTAGE_PATIENCE_SECS
+                    if is_overdue or outbox.refused:
                         raise TimeoutError
                     time.sleep(0.1)
         except TimeoutError:

@@ -1,6 +1,6 @@
 """The third format. It only adds tables, so a store of format 0002 can be read as it is."""
 
-from metrana.store.formats.migrations.parts_0003 import runs_0003, traces_0003
+from metrana.store.formats.migrations.parts_0003 import access_0003, runs_0003, traces_0003
 
 revision = "0003"
 down_revision = "0002"
@@ -8,4 +8,5 @@ down_revision = "0002"
 
 def upgrade() -> None:
     runs_0003.upgrade()
+    access_0003.upgrade()
     traces_0003.upgrade()

@@ -1,0 +1,135 @@
+"""Running the suite's own tests through a team's server.
+
+One process on loopback serves every store of the session, each under a path of its own. By default the files in
+`IN_CI` run through it, on SQLite. With `METRANA_TEST_SERVER=all`, all those in `ALL` do, on both databases.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from collections import OrderedDict
+
+import pytest
+
+IN_CI = ("tests/query/test_reference_examples.py", "tests/query/test_cautions.py")
+ALL = ("tests/",)
+# They look at a database's files, locks or statements, or at a store that does not exist.
+NEED_A_DATABASE = ()
+
+_databases = {}  # by the server's URL, as messages show it
+
+
+def is_wanted(item):
+    kind = getattr(item, "callspec", None) and item.callspec.params.get("new_store")
+    if not str(kind).startswith("served"):
+        return True
+    if item.nodeid.startswith(NEED_A_DATABASE):
+        return False
+    if os.environ.get("METRANA_TEST_SERVER") == "all":
+        return item.nodeid.startswith(ALL)
+    return kind == "served-sqlite" and item.nodeid.startswith(IN_CI)
+
+
+def database_behind(store):
+    from metrana.store.location import StoreLocation
+
+    return _databases.get(str(StoreLocation.of(store)), store)
+
+
+def new_token(database, user, role="write", workspace=None):
+    from metrana.housekeeping import changing
+    from metrana.store.location import StoreLocation
+    from metrana.store.tokens import Grant, create_token
+
+    with changing(StoreLocation.of(database), create=True) as engine, engine.begin() as connection:
+        return create_token(connection, Grant(user, role, workspace))
+
+
+def with_token(url, token):
+    return url.replace("://", f"://{token}@", 1)
+
+
+class TeamServers:
+    """Use as a context manager."""
+
+    def __enter__(self):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._port, command = listener.getsockname()[1], [sys.executable, "-m", __name__, str(listener.fileno())]
+            root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+            self._process = subprocess.Popen(command, pass_fds=[listener.fileno()], stdin=subprocess.PIPE, cwd=root)
+        self._patch = pytest.MonkeyPatch()
+        self._lend_engines()
+        return self
+
+    def __exit__(self, *_):
+        self._patch.undo()
+        self._process.kill()
+        self._process.communicate()
+
+    def url_of(self, database):
+        url = f"http://127.0.0.1:{self._port}/{len(_databases)}"
+        _databases[url] = str(database)
+        self._process.stdin.write(f"{database}\n".encode())
+        self._process.stdin.flush()
+        return url
+
+    def serve(self, database):
+        """The URL, with the token of a user who writes and is no administrator."""
+        token = new_token(database, "tester")
+        return with_token(self.url_of(database), token)
+
+    def _lend_engines(self):
+        """Many tests check an answer against SQL of their own. Give them the database that is behind the server."""
+        from metrana.query import QueryClient
+
+        real = QueryClient.engine.fget
+
+        def engine(client):
+            location = client._reader.location
+            if not location.is_server or location.url.port != self._port:
+                return real(client)
+            if "lent" not in vars(client._reader.server):
+                client._reader.server.lent = QueryClient(database_behind(location))
+            return client._reader.server.lent.engine
+
+        self._patch.setattr(QueryClient, "engine", property(engine))
+
+
+class _ByPath:
+    """An ASGI application that hands `/N/...` to the team's application of the Nth database on standard input."""
+
+    _MOST_OPEN = 6
+
+    def __init__(self):
+        self._databases, self._open, self._opening = [], OrderedDict(), asyncio.Lock()
+
+    async def __call__(self, scope, receive, send):
+        from metrana.server import create_team_app
+
+        number = int(scope["path"].split("/")[1])
+        async with self._opening:
+            while len(self._databases) <= number:
+                self._databases.append(sys.stdin.readline().strip())
+            if number not in self._open:
+                app, running = create_team_app(self._databases[number]), contextlib.AsyncExitStack()
+                await running.enter_async_context(app.router.lifespan_context(app))
+                self._open[number] = app, running
+            self._open.move_to_end(number)
+            if len(self._open) > self._MOST_OPEN:
+                await self._open.popitem(last=False)[1][1].aclose()
+        await self._open[number][0]({**scope, "root_path": f"/{number}"}, receive, send)
+
+
+if __name__ == "__main__":
+    import warnings
+
+    import uvicorn
+
+    import metrana
+
+    warnings.simplefilter("ignore", metrana.MetranaWarning)
+    uvicorn.run(_ByPath(), fd=int(sys.argv[1]), log_level="warning", lifespan="off", ws="none", interface="asgi3")
