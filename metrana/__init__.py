@@ -53,7 +53,7 @@ from metrana.write.run import Run
 from metrana.write.sending.replay import SyncReport, sync
 from metrana.write.traces.media_calls import VideoWriter
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "EarlierEpisodeWarning",
