@@ -12,10 +12,9 @@ from metrana.store.names import Names
 from metrana.store.records.contexts import WriteContext
 from metrana.store.records.kind import Entry, Records
 from metrana.store.records.within_episodes import WithinEpisodes, whole_table
+from metrana.store.tables import VIDEO_CHUNK_BYTES
 
 _log = logging.getLogger("metrana")
-
-VIDEO_CHUNK_BYTES = 1 << 20  # in one row: smaller rows make a seek cheaper, and a whole video slower to read
 
 
 class MediaPlace(NamedTuple):

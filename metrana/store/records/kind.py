@@ -97,7 +97,7 @@ class Records(ABC):
 
     @classmethod  # noqa: B027
     def rewind(cls, context: RewindContext) -> None:
-        """RewindContext what is stored after `context.rl_step` to the sibling run."""
+        """Move what is stored after `context.rl_step` to the sibling run."""
 
 
 def write_records(

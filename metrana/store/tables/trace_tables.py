@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from metrana.store.tables.definitions import Id, Text, column, metadata
 
 WHOLE_EPISODE = -1  # the `env_step` of a text or a video that belongs to no one step
+VIDEO_CHUNK_BYTES = 1 << 20  # in one row: smaller rows make a seek cheaper, and a whole video slower to read
 
 
 def _episode_key() -> list[sa.Column[Any]]:

@@ -12,7 +12,6 @@ from metrana.model.errors import Advice, QueryValueError
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store import tables
 from metrana.store.databases.bulk import in_batches
-from metrana.store.records.episode_media import VIDEO_CHUNK_BYTES
 from metrana.store.traces.trace_packing import Field, unpack
 
 MAX_FETCHED_BYTES = 4_000_000_000  # of one episode's traces, once decompressed
@@ -146,7 +145,7 @@ class StoredVideo(NamedTuple):
     def read(self, connection: sa.Connection, start: int = 0, end: int | None = None) -> bytes:
         """Its bytes from `start` up to `end`, which is left out."""
         c, end = tables.videos.c, self.size if end is None else end
-        wanted = c.byte_offset.between(start - VIDEO_CHUNK_BYTES + 1, end - 1)
+        wanted = c.byte_offset.between(start - tables.VIDEO_CHUNK_BYTES + 1, end - 1)
         chunks = connection.execute(sa.select(c.byte_offset, c.data).where(self.rows, wanted).order_by(c.byte_offset))
         return b"".join(data[max(start - offset, 0) : end - offset] for offset, data in chunks)
 
