@@ -1,7 +1,10 @@
 """What a saved model remembers of its run, and what follows when the run has gone further than the model."""
 
+import functools
+import os
 import warnings
 import weakref
+from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
@@ -9,6 +12,8 @@ from metrana import Run
 from metrana.model.errors import MetranaWarning
 from metrana.model.series import TOTAL_ENV_STEPS
 from metrana.recording import RecordingOptions
+from metrana.recording.guard import Guard
+from metrana.store.records.events import CHECKPOINT
 from metrana.write.control import control_of
 
 # Attributes of the model, so that `save` and `load` carry them.
@@ -16,11 +21,34 @@ RUN_NAME = "metrana_run_name"
 _RL_STEP = "metrana_rl_step"
 
 _trained_here: "weakref.WeakSet[Run]" = weakref.WeakSet()
+_runs: "weakref.WeakKeyDictionary[BaseAlgorithm, weakref.ref[Run]]" = weakref.WeakKeyDictionary()
 
 
 def note_rl_step(model: BaseAlgorithm, rl_step: int) -> None:
     """Note the RL step of the model's latest update."""
     setattr(model, _RL_STEP, rl_step)
+
+
+def watch_saves(model: BaseAlgorithm, run: Run) -> None:
+    """Have each `save` of this model logged as an event, for as long as the run is open."""
+    _wrap_save()
+    _runs[model] = weakref.ref(run)
+
+
+@functools.cache
+def _wrap_save() -> None:
+    """On the class, since `save` would pickle a method that was set on the model."""
+    save, guard = BaseAlgorithm.save, Guard(False)
+
+    @functools.wraps(save)
+    def save_and_log(self: BaseAlgorithm, path: Any, *arguments: Any, **keywords: Any) -> None:
+        save(self, path, *arguments, **keywords)
+        with guard.watch("the checkpoint"):
+            if self in _runs and (run := _runs[self]()) is not None and not run.closed:
+                text = path if isinstance(path, str | os.PathLike) else None
+                run.log_event(CHECKPOINT, text, getattr(self, _RL_STEP, None))
+
+    BaseAlgorithm.save = save_and_log  # type: ignore[method-assign]
 
 
 def line_up_with_model(run: Run, model: BaseAlgorithm, options: RecordingOptions, *, rewind: bool | None) -> bool:

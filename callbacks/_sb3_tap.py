@@ -9,14 +9,18 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
+from metrana.model.summaries import Bounds
 from metrana.recording import Recorder
 from metrana.recording.batches import as_batched_info, shares, split
 from metrana.recording.probe import LocalProbes, Probe, ProbeReading, ProbeRequest, ReadProbes, probe_workers
 from metrana.recording.readings import Failed, read_batched_attributes
+from metrana.recording.summaries import EpisodeSteps, bounds_of, copied_parts
 from metrana.recording.values import as_array, as_float, snapshot
 from metrana.write.gathering.shortcut import NO_SHORTCUT, RewardShortcut
 
 _TAP = "_metrana_tap"
+_MOST_TAPED_BYTES = 1 << 20  # a longer tape is shared out less often, and takes more memory
+_MOST_TAPED_STEPS = 256
 _ARRAY = np.ndarray
 _NOTHING: Mapping[str, Any] = {}
 # Not in the tap itself, which is pickled with its environment.
@@ -28,11 +32,12 @@ _CLOSE_LISTENERS: "weakref.WeakKeyDictionary[Tap, Callable[[], Callable[[], None
 class Episode:
     """An episode that the tap saw begin."""
 
-    __slots__ = ("attributes", "reward", "start", "steps")
+    __slots__ = ("attributes", "held", "reward", "start", "steps")
 
     def __init__(self, attributes: Any = None, start: Any = None) -> None:
         self.attributes, self.start = attributes, start
         self.steps, self.reward = 0, 0.0
+        self.held: EpisodeSteps | None = None
 
 
 # One environment's part in a step of the vector: its episode, env step, reward, done, info and metrics' readings.
@@ -54,8 +59,12 @@ class Tap:
 
     def __init__(self, venv: Any, fresh: Sequence[bool]) -> None:
         self._venv, self._step_wait, self._reset = venv, venv.step_wait, venv.reset
-        self._step_async: Any = None  # replaced only for traces
-        self._observations: Any = None  # the latest, while they are traced
+        self._step_async: Any = None  # replaced only for traces and summaries
+        self._observations: Any = None  # the latest, while they are traced or summarised
+        self._is_tracing = False
+        self._tape: list[tuple[Any, Any]] | None = None  # observations and actions that no episode has been given yet
+        self._tape_room = 0
+        self._bounds: Mapping[str, Bounds] = {}
         self._actions: Any = None
         self._size = len(fresh)
         self._episodes = [Episode() if is_fresh else None for is_fresh in fresh]
@@ -89,10 +98,14 @@ class Tap:
         """Take that recorder's metrics, attributes and traces from now on."""
         base, options = self._venv.unwrapped, recorder.options
         wanted = bool(recorder.metrics) or options.env_attributes is not None
-        if options.record:
+        self._is_tracing, self._tape = bool(options.record), [] if options.summaries else None
+        self._bounds = bounds_of(self._venv.action_space)
+        if options.watches:
             model = self._model()
             normalize = model.get_vec_normalize_env()
             self._observations = snapshot(model._last_obs if normalize is None else normalize.get_original_obs())
+            size = sum(part.nbytes for part in copied_parts("observation", self._observations).values())
+            self._tape_room = min(_MOST_TAPED_STEPS, _MOST_TAPED_BYTES // max(size, 1))
             if self._step_async is None:
                 self._step_async, self._venv.step_async = self._venv.step_async, self.step_async
         self._reads_each_step = bool(recorder.metrics)
@@ -107,10 +120,21 @@ class Tap:
     def stop_reading(self) -> None:
         """Only count steps from now on, and run none of the user's code."""
         self.leave_shortcut()
+        self._share_tape()
+        self._tape, self._is_tracing = None, False
         base, had_probes = self._venv.unwrapped, self._read_probes is not None
         self._read_probes = self._model = self._observations = None
         if had_probes and isinstance(base, DummyVecEnv | SubprocVecEnv) and not getattr(base, "closed", False):
             _probe(base, ProbeRequest())
+
+    def open_episodes(self) -> list[Episode | None]:
+        """Each environment's, with all that it has seen and done so far."""
+        self._share_tape()
+        latest = copied_parts("observation", self._observations) if self._tape is not None else {}
+        for slot, episode in enumerate(self._episodes) if latest else ():
+            if episode is not None:
+                self._held_by(episode).seen = {name: part[slot] for name, part in latest.items()}
+        return self._episodes
 
     def is_at(self, slot: int, episode: Episode | None, env_step: int) -> bool:
         return episode is not None and episode is self._episodes[slot] and episode.steps == env_step
@@ -132,6 +156,7 @@ class Tap:
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
         self.leave_shortcut()
+        self._share_tape()
         result = self._reset(*args, **kwargs)
         self._episodes[:] = [Episode() for _ in self._episodes]
         if self._observations is not None:
@@ -153,7 +178,7 @@ class Tap:
         _CLOSE_LISTENERS[self] = weakref.WeakMethod(method)
 
     def step_async(self, actions: Any) -> None:
-        self._actions = snapshot(actions)
+        self._actions = actions.copy() if type(actions) is _ARRAY else snapshot(actions)
         self._step_async(actions)
 
     def step_wait(self) -> Any:
@@ -169,10 +194,17 @@ class Tap:
                 # Any difference other than the rounding is a wrapper's work, and stands.
                 if probe.reward != rewards[slot] and np.float32(probe.reward) == rewards[slot]:
                     rewards[slot] = as_float(probe.reward)
+            before = self._observations
+            if before is not None:
+                self._observations = result[0].copy() if type(result[0]) is _ARRAY else snapshot(result[0])
+                if (tape := self._tape) is not None:
+                    tape.append((before, self._actions))
+                    if True in ended or len(tape) > self._tape_room:
+                        self._share_tape()
             if self.shortcut.room and True not in ended and type(rewards[-1]) is float and len(rewards) == self._size:
                 self.held = [time(), *rewards]
             else:
-                self._note_step(result[0], rewards, ended, result[3])
+                self._note_step(before, rewards, ended, result[3])
         except Exception as error:
             self.leave_shortcut()
             self.fault = error
@@ -183,7 +215,7 @@ class Tap:
         if self.shortcut is not NO_SHORTCUT:
             self.leave_shortcut()
         probed = self._read_probes(ended) if self._read_probes and (self._reads_each_step or True in ended) else None
-        traced = None if self._observations is None else self._trace(observations, ended, infos)
+        traced = self._trace(observations, ended, infos) if self._is_tracing and observations is not None else None
         steps = self._advance(rewards, ended, infos, probed, traced)
         if self._model and (model := self._model()) is not None:
             self.steps[model.num_timesteps + len(steps)] = steps
@@ -212,8 +244,25 @@ class Tap:
             for slot, episode in fresh.items():
                 episode.attributes, episode.start = probed[slot].attributes, probed[slot].start
 
-    def _trace(self, observations: Any, ended: list[bool], infos: Sequence[Mapping[str, Any]]) -> Any:
-        before, self._observations = self._observations, snapshot(observations)
+    def _share_tape(self) -> None:
+        """Give each episode its own environment's steps."""
+        if not self._tape:
+            return
+        taped, self._tape = self._tape, []
+        for root, batches in zip(("observation", "action"), zip(*taped, strict=True), strict=True):
+            each = [{root: batch} if type(batch) is _ARRAY else copied_parts(root, batch) for batch in batches]
+            for name in each[0]:
+                steps = np.array([parts[name] for parts in each])
+                for slot, episode in enumerate(self._episodes) if steps.shape[1:2] == (self._size,) else ():
+                    if episode is not None:
+                        self._held_by(episode).extend(name, steps[:, slot])
+
+    def _held_by(self, episode: Episode) -> EpisodeSteps:
+        if episode.held is None:
+            episode.held = EpisodeSteps((), self._bounds)
+        return episode.held
+
+    def _trace(self, before: Any, ended: list[bool], infos: Sequence[Mapping[str, Any]]) -> Any:
         finals = [info.get("terminal_observation") if done else None for done, info in zip(ended, infos, strict=True)]
         slots = list(range(len(ended)))
         observed = shares(before, slots, self._venv.observation_space)

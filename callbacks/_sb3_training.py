@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from metrana import Run
 from metrana.recording import EnvironmentRecorder, LoopClock, Recorder, RecordingOptions
 from metrana.write.control import control_of
@@ -14,7 +16,8 @@ from metrana.write.gathering.events import EpisodeEnd
 from metrana.write.gathering.shortcut import NO_SHORTCUT
 from metrana.write.traces.blocks import end_open_episodes
 
-from ._sb3_checkpoints import note_rl_step
+from ._sb3_checkpoints import note_rl_step, watch_saves
+from ._sb3_learner import LearnerWatch
 from ._sb3_logger import LoggerWatch
 from ._sb3_tap import Episode, Tap
 
@@ -32,6 +35,7 @@ class Training:
         self.guard = self._recorder.guard
         self._reward_channels = [self._recorder.channels().reward]
         self._tap: Tap | None = None
+        self._learner: LearnerWatch | None = None
         self._logger = LoggerWatch(self._recorder)
         self._newly_logged = self._logger.new
         self._environments: list[EnvironmentRecorder] = []
@@ -69,13 +73,17 @@ class Training:
             run.log_config({"sb3": _settings(model)})
         with self.guard.watch("the logger's values"):
             self._logger.start(model, self._clock.total)
+        with self.guard.watch("the learner's state"):
+            self._learner = LearnerWatch(model)
+            watch_saves(model, run)
         with self.guard.watch("the environments"):
             self._tap = Tap.of(model, was_reset)
             self._tap.before_close(self._store_everything)
             # Episodes carry on only if nothing else has written these environments, or rewound them, meanwhile.
             if self._tap is not earlier_tap or recorder.rl_step != self._next_rl_step:
                 recorder.forget_environments()
-                self._environments = [EnvironmentRecorder(recorder, env_id) for env_id in env_ids]
+                self._environments = [EnvironmentRecorder(recorder, env_id, summarises=False) for env_id in env_ids]
+                recorder.environments.add(self)
                 self._episodes, self._shortcut = [None] * len(env_ids), NO_SHORTCUT
             self._tap.start_reading(recorder)
 
@@ -83,6 +91,7 @@ class Training:
         if self._recorder.disabled:
             return
         if self._in_rollout:
+            self._store_learner_state()
             self._logger.store()
             self._clock.rl_step += 1
         self._in_rollout = True
@@ -102,9 +111,14 @@ class Training:
 
     def stop(self, model: Any = None) -> None:
         """`model` is given if its `learn` ended well."""
+        if model is None:
+            self._recorder.report_non_finite()
         self.active = False
         if self._recorder.disabled:
             return
+        if model is not None:
+            self._store_learner_state(is_last=True)
+        self._learner = None
         self._logger.stop()
         self._clock.close()
         self._next_rl_step = self._recorder.rl_step + self._in_rollout
@@ -114,6 +128,19 @@ class Training:
             with self.guard.watch("the environments"):
                 self._tap.stop_reading()
         self._recorder.warn_of_unseen_names()
+
+    def report_non_finite(self) -> None:
+        """SB3 raises over a NaN observation, so the episode that has one never ends."""
+        for slot, episode in enumerate(self._tap.open_episodes()) if self._tap and self.active else ():
+            is_followed = episode is self._episodes[slot] or not self._environments[slot].running
+            if episode is not None and episode.held is not None and is_followed:
+                self._recorder.put_open_aggregates(np.array([slot]), episode.held.so_far())
+
+    def _store_learner_state(self, *, is_last: bool = False) -> None:
+        if self._learner is not None and self._in_rollout:
+            with self.guard.watch("the learner's state"):
+                if state := self._learner.read(is_last=is_last):
+                    self._recorder.log_results(state)
 
     def _store_everything(self) -> None:
         """The environment is being closed, after which Isaac Sim ends the process without running `atexit`."""
@@ -168,6 +195,7 @@ class Training:
         return True
 
     def _end(self, environment: EnvironmentRecorder, episode: Episode, info: Mapping[str, Any]) -> None:
+        environment.held = {} if episode.held is None else {None: episode.held}
         ending = environment.end(truncated=info.get("TimeLimit.truncated", False))
         summary = info.get("episode")
         if ending and environment.whole and isinstance(summary, dict) and "r" in summary:

@@ -54,6 +54,7 @@ class Clocked:
         if not self._clock.started:
             return
         self._hand_over()
+        recorder.report_non_finite()
         self._clock.close()
         if not control.closed:
             with recorder.guard.watch("to the run"):

@@ -12,6 +12,10 @@ from metrana.recording.values import as_array
 
 Row = dict[str, Any]
 
+# These bound the memory taken on the device. Lower limits make the host wait for it more often.
+_MOST_ROWS = 128
+_MOST_KEPT_BYTES = 256 << 20
+
 
 class DeviceSteps:
     """Rows of nested dicts. Their tensors are cloned where they are, and become NumPy arrays in `take`."""
@@ -19,6 +23,20 @@ class DeviceSteps:
     def __init__(self) -> None:
         self.rows: list[Row] = []
         self._places: dict[Any, list[tuple[Row, Any]]] = defaultdict(list)
+        self._kept_bytes = 0
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.rows) >= _MOST_ROWS or self._kept_bytes >= _MOST_KEPT_BYTES
+
+    def kept_on_device(self, value: Any) -> Any:
+        """A copy of the tensors in an observation or an action, which `take` leaves where they are."""
+        if isinstance(value, Mapping):
+            return {key: self.kept_on_device(part) for key, part in value.items()}
+        if not isinstance(value, torch.Tensor):
+            return None
+        self._kept_bytes += value.numel() * value.element_size()
+        return value.detach().clone()
 
     def add(self, row: Mapping[str, Any], begun: Row | None = None) -> None:
         """`begun` is the part of this row that `copied` gave earlier."""
@@ -27,7 +45,7 @@ class DeviceSteps:
     def take(self) -> list[Row]:
         """The rows so far. Tensors of one shape and type cross to the host together."""
         rows, places = self.rows, self._places
-        self.rows, self._places = [], defaultdict(list)
+        self.rows, self._places, self._kept_bytes = [], defaultdict(list), 0
         for alike in places.values():
             stacked = as_array(torch.stack([holder[key] for holder, key in alike]))
             for (holder, key), array in zip(alike, stacked, strict=True):

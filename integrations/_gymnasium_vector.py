@@ -109,18 +109,18 @@ class VectorRecording:
                 mask = np.isin(np.arange(self._size), as_array(indices))
             self._restarting = self._restarting & ~mask
             self._begin(mask, result[1], None)
-            if recorder.options.record:
+            if recorder.options.watches:
                 self._observe(result[0])
         return result
 
     def copy_of(self, actions: Any) -> Any:
         """Call before the step: simulators clip and scale actions in place."""
-        if self._recorder.options.record and self._clock.started:
+        if self._recorder.options.watches and self._clock.started:
             try:
                 return self._environments.copy_actions(by_part(actions, self._spaces[1]))
             except Exception as error:
                 self._recorder.guard.report("the actions", error)
-        return {}
+        return None
 
     def step(self, actions: Any, result: Any) -> Any:
         """`actions` is what `copy_of` gave."""
@@ -154,8 +154,12 @@ class VectorRecording:
         self._clock.tick(int(np.count_nonzero(stepped)))
         environments.step(stepped, rewards, actions)
         replaced = done if any_done and self._mode == SAME_STEP else None
+        info = info if self._rounded_infos is None else self._rounded_infos.restored(info)
         if options.info_keys or options.terms:
             self._record_info(stepped, replaced, info)
+        if any_done and info:
+            final = None if replaced is None else _final_info(info)
+            environments.add_success(stepped & done, info if final is None else final)
         if options.metrics:
             self._record_metrics(stepped, replaced, probed)
         finals = self._finals(done & stepped, observations, info) if any_done and options.record else None
@@ -163,7 +167,7 @@ class VectorRecording:
         begun = restarting if replaced is None else replaced
         if np.count_nonzero(begun):
             self._begin(begun, info, probed)
-        if options.record:
+        if options.watches:
             self._observe(observations)
         self._clock.tock()
 
@@ -175,7 +179,6 @@ class VectorRecording:
             self._recorder.guard.report("the observations", error)
 
     def _record_info(self, stepped: np.ndarray, replaced: np.ndarray | None, info: Any) -> None:
-        info = info if self._rounded_infos is None else self._rounded_infos.restored(info)
         final = None if replaced is None else _final_info(info)
         if replaced is None or final is None:
             self._environments.add_info(stepped, info)

@@ -38,10 +38,16 @@ class RolloutRecorder(Recorder):
 
 class RowRecording:
     def __init__(
-        self, recorder: RolloutRecorder, clock: LoopClock, env_ids: Sequence[str], term_names: Sequence[str]
+        self,
+        recorder: RolloutRecorder,
+        clock: LoopClock,
+        env_ids: Sequence[str],
+        term_names: Sequence[str],
+        action_space: Any,
     ) -> None:
         self._recorder, self._clock, self._size = recorder, clock, len(env_ids)
         self._vector = VectorRecorder(recorder, env_ids)
+        self._vector.spaces = None, action_space
         self._terms = [recorder.channels().term(name, name) for name in term_names]
         self._terminations: dict[str, Channel] = {}
 
@@ -60,6 +66,10 @@ class RowRecording:
         with self._recorder.guard.watch("the reward's terms"):
             self._check_terms(rows[-1])
 
+    def report_non_finite(self) -> None:
+        self._vector.report_non_finite()
+        self._recorder.hand_over()
+
     def abandon(self, error: Exception) -> None:
         """The open episodes may lack a step now. Each environment is recorded again from its next episode."""
         self._vector.abandon()
@@ -73,9 +83,11 @@ class RowRecording:
         if "terminated" in row:  # a fall at the very last step is a fall
             terminated = terminated | (done & self._flags(row["terminated"]))
         self._clock.tick(self._size)
-        if "observation" in row:
-            vector.observe(row["observation"])
-        vector.step(stepped, row["rewards"], vector.copy_actions(row.get("action")))
+        observations, actions = row.get("on_device", (None, None))
+        vector.observe(row.get("observation"), observations)
+        vector.step(stepped, row["rewards"], vector.copy_actions(row.get("action"), actions))
+        if "success" in row:
+            vector.add_success(stepped & done, row["success"])
         for channel, values in zip(self._terms, row.get("terms", ()), strict=True):
             vector.add(channel, values, stepped)
         for name, fired in row.get("terminations", {}).items():

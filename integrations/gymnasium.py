@@ -101,7 +101,7 @@ class MetranaWrapper(_Recording, gymnasium.Wrapper):
         (env_id,) = self._set_up(run, RecordingOptions.of(type(self).__name__, options), 1, steps_per_rl_step)
         self._policy = PolicyValues(self._recorder, ())
         self._environment = EnvironmentRecorder(self._recorder, env_id)
-        self._unwrapped = env.unwrapped
+        self._unwrapped, self._watches = env.unwrapped, self._recorder.options.watches
 
     @property
     def spec(self) -> Any:
@@ -122,14 +122,14 @@ class MetranaWrapper(_Recording, gymnasium.Wrapper):
                 getattr(self.env, "action_space", None),
             )
         self._environment.reset(self._unwrapped, result[1], start=start)
-        if recorder.options.record:
+        if recorder.options.watches:
             self._environment.observe(result[0])
         return result
 
     def step(self, action: Any) -> Any:
         """Step the environment, and record the step."""
-        environment, record = self._environment, self._recorder.options.record
-        if record:
+        environment, watches = self._environment, self._watches
+        if watches:
             environment.act(action)
         result = self.env.step(action)
         self._policy.calls += 1
@@ -141,7 +141,7 @@ class MetranaWrapper(_Recording, gymnasium.Wrapper):
             self._policy.miss()
             self._report_step_after_end()
         environment.step(self._unwrapped, reward, info)
-        if record:
+        if watches:
             environment.observe(observation)
         if terminated or truncated:
             environment.end(truncated=not terminated)

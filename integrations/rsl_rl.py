@@ -26,8 +26,6 @@ from ._rsl_rl_runner import progress_of, rank, runner_iteration
 
 __all__ = ["MetranaVecEnvWrapper"]
 
-_MOST_WAITING_STEPS = 128  # bounds the memory taken on the device, if an RL step is long
-
 
 class MetranaVecEnvWrapper(Clocked):
     """Records a `VecEnv` as `env-0`, `env-1` and so on, and changes nothing that it returns.
@@ -79,7 +77,7 @@ class MetranaVecEnvWrapper(Clocked):
         self._follows_runner = steps_per_rl_step is not None and not options.evaluation
         self._has_stepped = False
         self._latest_rl_step = self.rl_step - 1  # of these environments' latest steps; -1 if the run has none
-        control_of(run).before_close(self._hand_over)
+        control_of(run).before_close(self._before_close)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_env"), name)
@@ -129,7 +127,7 @@ class MetranaVecEnvWrapper(Clocked):
             self._fail(error)
         self._steps += 1
         self._latest_rl_step, self._has_stepped = self._clock.rl_step, True
-        if (self._period and self._steps % self._period == 0) or len(self._waiting.rows) >= _MOST_WAITING_STEPS:
+        if (self._period and self._steps % self._period == 0) or self._waiting.is_full:
             self._hand_over()
         self._clock.tock()
         return result
@@ -141,6 +139,7 @@ class MetranaVecEnvWrapper(Clocked):
 
     def close(self) -> Any:
         """Store the steps that wait, and close the environment."""
+        self._before_close()
         self._stop()
         self._recording = None
         return self._env.close() if hasattr(self._env, "close") else None
@@ -176,7 +175,7 @@ class MetranaVecEnvWrapper(Clocked):
         finally:
             self._clock = LoopClock(self._recorder, self._env_ids, steps_per_rl_step=self._period)
             self._latest_rl_step = self._clock.rl_step - 1
-            control.before_close(self._hand_over)
+            control.before_close(self._before_close)
 
     def _note_fragments(self) -> None:
         """An episode whose clock is already running has lost some of its steps, as under `init_at_random_ep_len`."""
@@ -187,22 +186,32 @@ class MetranaVecEnvWrapper(Clocked):
     def _begin(self) -> None:
         if self._clock.start():
             self._recorder.forget_environments()
-            self._recording = RowRecording(self._recorder, self._clock, self._env_ids, self._managers.term_names)
+            self._recording = RowRecording(
+                self._recorder,
+                self._clock,
+                self._env_ids,
+                self._managers.term_names,
+                getattr(self._simulator, "single_action_space", None),
+            )
         if self._recording is not None:
             with self._recorder.guard.watch("a reset"):
                 self._waiting.add({"attributes": self._attributes({})})
 
     def _before_step(self, actions: Any) -> Row:
         """Copied now, since simulators clip actions and overwrite observations in place."""
+        row: Row = {}
+        observed = self._observed[0] if isinstance(self._observed, tuple) else self._observed
         if self._recorder.options.record:
             with self._recorder.guard.watch("the traces"):
-                observed = self._observed[0] if isinstance(self._observed, tuple) else self._observed
                 chosen = {
                     "observation": self._chosen("observation", observed),
                     "action": self._chosen("action", actions),
                 }
-                return self._waiting.copied({name: value for name, value in chosen.items() if value is not None})
-        return {}
+                row = self._waiting.copied({name: value for name, value in chosen.items() if value is not None})
+        if self._recorder.options.summaries:
+            with self._recorder.guard.watch("the summaries"):
+                row["on_device"] = self._waiting.kept_on_device(observed), self._waiting.kept_on_device(actions)
+        return row
 
     def _row(self, rewards: Any, dones: Any, extras: Mapping[str, Any]) -> Row:
         options = self._recorder.options
@@ -212,6 +221,8 @@ class MetranaVecEnvWrapper(Clocked):
             row["time_outs"] = extras["time_outs"]
         if options.info_keys or options.terms:
             row["info"] = self._info(extras)
+        if success := {key: extras[key] for key in self._recorder.success_keys if key in extras}:
+            row["success"] = success
         if self._metrics:
             row["metrics"] = {metric.name: metric.take(self._simulator) for metric in self._metrics}
         if (final := self._chosen("observation", extras.get("final_obs"))) is not None:
@@ -251,6 +262,11 @@ class MetranaVecEnvWrapper(Clocked):
                 self._fail(error)
             else:
                 self._recording.record(rows)
+
+    def _before_close(self) -> None:
+        self._hand_over()
+        if self._recording is not None:
+            self._recording.report_non_finite()
 
     def _fail(self, error: Exception) -> None:
         assert self._recording is not None

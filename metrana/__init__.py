@@ -25,6 +25,7 @@ from metrana.model.errors import (
     QueryTimeoutError,
     QueryTypeError,
     QueryValueError,
+    SampledSummariesWarning,
     UnevenRunsWarning,
     VaryingAttributeWarning,
 )
@@ -79,6 +80,7 @@ __all__ = [
     "QueryTypeError",
     "QueryValueError",
     "Run",
+    "SampledSummariesWarning",
     "Scale",
     "SyncReport",
     "UnevenRunsWarning",

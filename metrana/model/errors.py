@@ -113,6 +113,10 @@ class MissingTracesWarning(MetranaWarning):
     """An episode's traces were not kept, or some of them were cut short."""
 
 
+class SampledSummariesWarning(MetranaWarning):
+    """A query reads summaries of observations or actions, which only a sample of the episodes has."""
+
+
 class MixedEvaluationWarning(MetranaWarning):
     """Training and evaluation share an environment, and the result mixes their episodes."""
 

@@ -6,9 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from metrana.model.aggregates import Aggregates, Reduced
 from metrana.model.arrays import Ints
+from metrana.model.summaries import SummaryLayout
 
 Slots = slice | Ints  # places in a tracker's arrays; a slice has a start and a stop, and no step
+
+# Values in one row of a block, from which a pass for each row is quicker than sorting the steps by episode.
+_WIDE_ROW = 4096
 
 
 class Tally(NamedTuple):
@@ -50,15 +55,20 @@ class EpisodeBins:
     ) -> None:
         self.slots = slots
         self.ended_totals: dict[Hashable, Tally] = {}
+        self.ended_aggregates: dict[SummaryLayout, Aggregates] = {}
+        self.summarised: set[SummaryLayout] = set()  # those to which this block has added
         self._width, self._ended = stepped.shape[1], len(columns)
         self._unused = self._width + self._ended
         self._stepped, self._earlier_ends, self._columns, self._places = stepped, earlier_ends, columns, places
 
-    def close_totals(self, open_totals: dict[Hashable, Tally]) -> None:
+    def close_totals(self, open_totals: dict[Hashable, Tally], aggregates: dict[SummaryLayout, Aggregates]) -> None:
         """Move what was totalled before this block to the episodes that end in it."""
         (carried,) = (self._places == 0).nonzero()
-        columns = self._columns[carried]
-        slots = columns + self.slots.start if isinstance(self.slots, slice) else self.slots[columns]
+        slots = self._slots_of(self._columns[carried])
+        for layout, running in aggregates.items():
+            if np.count_nonzero(running.counts[slots]):
+                self.ended_aggregates_of(layout).put(carried, running.take(slots))
+                running.clear(slots)
         for key, tally in open_totals.items():
             if np.count_nonzero(counts := tally.counts[slots]):
                 ended = self.ended_totals[key] = Tally.empty(self._ended, tally.how)
@@ -87,6 +97,56 @@ class EpisodeBins:
         running.counts[slots] += sizes[:width]
         if self._ended:
             self.ended_totals[key] = Tally(totals[width:-1], ended.counts + sizes[width:-1], running.how)
+
+    def ended_aggregates_of(self, layout: SummaryLayout) -> Aggregates:
+        if layout not in self.ended_aggregates:
+            self.ended_aggregates[layout] = Aggregates.empty(layout, self._ended)
+        return self.ended_aggregates[layout]
+
+    def add_steps(
+        self, layout: SummaryLayout, running: Aggregates, values: np.ndarray, present: np.ndarray | None
+    ) -> None:
+        """Add a block's `[T, N, ...]` values to the aggregates of the open episodes and of the ended ones."""
+        counted = self._stepped if present is None else self._stepped & present
+        bins = self._of_entries.reshape(counted.shape)
+        if values[0].size >= _WIDE_ROW:
+            for row in range(len(values)):
+                self._add_row(layout, running, Aggregates.of_steps(layout, values[row]), bins[row], counted[row])
+        elif len(in_order := bins.T[counted.T]):
+            starts = np.flatnonzero(np.append(True, in_order[1:] != in_order[:-1]))
+            runs = Aggregates.of_runs(layout, values.swapaxes(0, 1)[counted.T], starts)
+            self._add_to_bins(layout, running, in_order[starts], runs)
+
+    def add_reduced(self, running: Aggregates, reduced: Reduced) -> None:
+        bins = self._of_entries.reshape(self._stepped.shape)[reduced.rows, reduced.columns]
+        self._add_to_bins(reduced.layout, running, bins, reduced.aggregates)
+
+    def _add_row(
+        self, layout: SummaryLayout, running: Aggregates, step: Aggregates, bins: Ints, counted: np.ndarray
+    ) -> None:
+        """All columns are added to in place, and the few that should not have been are then put back."""
+        self.summarised.add(layout)
+        (others,) = (~counted | (bins >= self._width)).nonzero()
+        if 2 * len(others) > len(bins):
+            self._add_to_bins(layout, running, np.where(counted, bins, self._unused), step)
+        elif len(others):
+            before = running.take(slots := self._slots_of(others))
+            running.add(self.slots, step)
+            running.put(slots, before)
+            self._add_to_bins(layout, running, np.where(counted, bins, self._unused)[others], step.take(others))
+        else:
+            running.add(self.slots, step)
+
+    def _add_to_bins(self, layout: SummaryLayout, running: Aggregates, bins: Ints, parts: Aggregates) -> None:
+        self.summarised.add(layout)
+        is_open = bins < self._width
+        if is_open.any():
+            running.add(self._slots_of(bins[is_open]), parts.take(is_open))
+        if (has_ended := ~is_open & (bins < self._unused)).any():
+            self.ended_aggregates_of(layout).add(bins[has_ended] - self._width, parts.take(has_ended))
+
+    def _slots_of(self, columns: Ints) -> Ints:
+        return columns + self.slots.start if isinstance(self.slots, slice) else self.slots[columns]
 
     @cached_property
     def _of_entries(self) -> Ints:

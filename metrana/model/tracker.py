@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from metrana.model.aggregates import Aggregates, Reduced
 from metrana.model.arrays import Ints
 from metrana.model.errors import MetranaValidationError
+from metrana.model.summaries import SummaryLayout
 from metrana.model.totals import EpisodeBins, Slots, Tally
 
 SAME_STEP, NEXT_STEP, DISABLED = AUTORESET_MODES = ("SameStep", "NextStep", "Disabled")
@@ -45,9 +47,10 @@ class SavedEpisodes(NamedTuple):
     whole: np.ndarray
     restarting: np.ndarray
     totals: dict[Hashable, Tally]
+    aggregates: dict[SummaryLayout, Aggregates]
 
 
-_STATE = SavedEpisodes._fields[:-1]
+_STATE = SavedEpisodes._fields[:-2]
 _NO_NUMBERS, _NO_FLAGS = np.zeros(0, dtype=np.int64), np.zeros(0, dtype=bool)
 _NONE_ENDED = Ended(_NO_NUMBERS, _NO_NUMBERS, _NO_NUMBERS, _NO_NUMBERS, _NO_FLAGS, _NO_FLAGS)
 
@@ -74,12 +77,14 @@ class EpisodeTracker:
         length: That episode's steps so far, and so the next `env_step`.
         whole: Whether that episode has been seen from its first step.
         restarting: Whether its next entry is only a reset, as under next-step autoreset.
+        aggregates: Those of its observations and actions so far.
     """
 
     def __init__(self) -> None:
         self.episode, self.length = _NO_NUMBERS, _NO_NUMBERS
         self.whole, self.restarting = _NO_FLAGS, _NO_FLAGS
         self._totals: dict[Hashable, Tally] = {}
+        self.aggregates: dict[SummaryLayout, Aggregates] = {}
         self._free: list[int] = []  # the next to be used is last
 
     def allocate(self, first_episodes: Sequence[int] | Ints) -> Ints:
@@ -95,23 +100,24 @@ class EpisodeTracker:
         return slots
 
     def release(self, slots: Ints) -> None:
-        for tally in self._totals.values():
-            tally.clear(slots)
+        self._clear(slots)
         self._free += slots[::-1].tolist()
 
     def save(self, slots: Slots) -> SavedEpisodes:
         totals = {key: tally.take(slots) for key, tally in self._totals.items() if tally.counts[slots].any()}
-        return SavedEpisodes._make([*(getattr(self, name)[slots].copy() for name in _STATE), totals])
+        aggregates = {layout: one.take(slots) for layout, one in self.aggregates.items() if one.counts[slots].any()}
+        return SavedEpisodes._make([*(getattr(self, name)[slots].copy() for name in _STATE), totals, aggregates])
 
     def restore(self, slots: Slots, saved: SavedEpisodes) -> None:
         """Put back what `save` gave, in the same slots or in others, of this tracker or of another."""
         for name in _STATE:
             getattr(self, name)[slots] = getattr(saved, name)
-        for tally in self._totals.values():
-            tally.clear(slots)
+        self._clear(slots)
         for key, kept in saved.totals.items():
             tally = self._running_total(key, kept.how)
             tally.values[slots], tally.counts[slots] = kept.values, kept.counts
+        for layout, aggregates in saved.aggregates.items():
+            self._running_aggregates(layout).put(slots, aggregates)
 
     def reset(self, slots: Slots, *, from_step: int = 0) -> None:
         """Begin an episode in these slots, abandoning any that are open.
@@ -120,8 +126,7 @@ class EpisodeTracker:
         """
         self.episode[slots] += self.length[slots] > 0  # a reset that no step followed uses up no number
         self.length[slots], self.whole[slots], self.restarting[slots] = from_step, from_step == 0, False
-        for tally in self._totals.values():
-            tally.clear(slots)
+        self._clear(slots)
 
     def split(self, slots: Ints, episodes: Ints) -> None:
         """Give the rest of these slots' open episodes new numbers. Neither part is whole."""
@@ -211,6 +216,13 @@ class EpisodeTracker:
         """
         steps.bins.add(key, self._running_total(key, how), values, present)
 
+    def add_steps(self, steps: Steps, layout: SummaryLayout, values: np.ndarray, present: np.ndarray | None) -> None:
+        """As `add`, for `[T, N, ...]` observations or actions. The ended episodes' aggregates are in `steps.bins`."""
+        steps.bins.add_steps(layout, self._running_aggregates(layout), values, present)
+
+    def add_reduced(self, steps: Steps, reduced: Reduced) -> None:
+        steps.bins.add_reduced(self._running_aggregates(reduced.layout), reduced)
+
     @staticmethod
     def totals(steps: Steps) -> dict[Hashable, tuple[np.ndarray, np.ndarray]]:
         """For each key, the totals of the episodes that ended in a block, and which of them are known.
@@ -233,11 +245,23 @@ class EpisodeTracker:
         for name in _STATE:
             setattr(self, name, longer(getattr(self, name)))
         self._totals = {key: Tally(longer(t.values), longer(t.counts), t.how) for key, t in self._totals.items()}
+        for layout, aggregates in self.aggregates.items():
+            self.aggregates[layout] = Aggregates.joined([aggregates, Aggregates.empty(layout, added)])
+
+    def _clear(self, slots: Slots) -> None:
+        for running in (*self._totals.values(), *self.aggregates.values()):
+            running.clear(slots)
+
+    def _running_aggregates(self, layout: SummaryLayout) -> Aggregates:
+        if layout not in self.aggregates:
+            self.aggregates[layout] = Aggregates.empty(layout, len(self.episode))
+        return self.aggregates[layout]
 
     def _close_totals(self, bins: EpisodeBins) -> None:
         # Agents come and go, so the keys that no open episode has any more are dropped.
         self._totals = {key: tally for key, tally in self._totals.items() if np.count_nonzero(tally.counts)}
-        bins.close_totals(self._totals)
+        self.aggregates = {layout: one for layout, one in self.aggregates.items() if np.count_nonzero(one.counts)}
+        bins.close_totals(self._totals, self.aggregates)
 
     def _running_total(self, key: Hashable, how: str) -> Tally:
         if (tally := self._totals.get(key)) is None:

@@ -15,6 +15,7 @@ from metrana.model.errors import (
     QueryTimeoutError,
     QueryTypeError,
     QueryValueError,
+    SampledSummariesWarning,
     UnevenRunsWarning,
     VaryingAttributeWarning,
 )
@@ -71,6 +72,7 @@ __all__ = [
     "RLStepRange",
     "ReplayError",
     "RunsSelection",
+    "SampledSummariesWarning",
     "Scale",
     "SeriesDefinition",
     "SeriesFilter",

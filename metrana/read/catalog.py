@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import re2
 import sqlalchemy as sa
 
-from metrana.model.errors import Advice, NoMatchingSeriesWarning, QueryValueError, suggest
+from metrana.model.errors import Advice, NoMatchingSeriesWarning, QueryValueError, SampledSummariesWarning, suggest
 from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
+from metrana.model.summaries import ROOTS, SummaryLayout
 from metrana.read import arguments, checks
 from metrana.read.scope import Scope
 from metrana.read.selections import MetricFilter
@@ -18,6 +19,8 @@ from metrana.store import tables
 from metrana.store.databases.expressions import Expression, among_ids, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.result_search import ResultColumn, series_with_places
+from metrana.store.summaries.reading import StoredLayout, read_layouts
+from metrana.store.summaries.search import SummaryColumn
 
 _Selector = TypeVar("_Selector", bound=Selector)
 
@@ -33,6 +36,7 @@ class StoredSeries(NamedTuple):
     has_huge: bool
     description: str | None
     column: ResultColumn | None = None  # of an EPISODE series
+    summary: SummaryColumn | None = None  # of a value of episodes' summaries, whose `id` is negative
 
     @property
     def labels(self) -> dict[str, str]:
@@ -65,8 +69,33 @@ def _read_series(scope: Scope, statement: sa.Select[Any]) -> list[StoredSeries]:
     stored = []
     for id_, run_id, metric, scale, labels, *rest, sheet_id, slot in scope.rows(statement):
         column = None if sheet_id is None else ResultColumn(sheet_id, slot)
-        stored.append(StoredSeries._make((id_, run_id, SeriesIdentity.from_row(metric, scale, labels), *rest, column)))
+        stored.append(
+            StoredSeries._make((id_, run_id, SeriesIdentity.from_row(metric, scale, labels), *rest, column, None))
+        )
     return sorted(stored, key=lambda series: (series.identity, series.run_id))
+
+
+def _layouts(scope: Scope, run_ids: tuple[int, ...]) -> list[StoredLayout]:
+    return scope.once((StoredLayout, run_ids), lambda: read_layouts(scope.connection, run_ids))
+
+
+def _summary_series(scope: Scope, run_ids: tuple[int, ...], metric: str) -> list[StoredSeries]:
+    """The values of summaries that have this name, as series. Only a selector that names them ever sees them."""
+    matched = []
+    for stored in _layouts(scope, run_ids) if metric.startswith(ROOTS) else ():
+        places = _places(stored.layout) if metric.startswith(stored.layout.name) else {}
+        if metric in places:
+            column = SummaryColumn(stored.run_id, stored.key, places[metric], len(places), scope.dialect)
+            ids: dict[SummaryColumn, int] = scope.once(SummaryColumn, dict)
+            identity, series_id = stored.layout.identity(metric), ids.setdefault(column, -1 - len(ids))
+            # Nothing records whether a summary holds a value so large that a sum could overflow.
+            matched.append(StoredSeries(series_id, stored.run_id, identity, True, True, None, None, column))
+    return matched
+
+
+@lru_cache(maxsize=32)
+def _places(layout: SummaryLayout) -> dict[str, int]:
+    return {metric: place for place, metric in enumerate(layout.metrics())}
 
 
 def result_keys(selected: Iterable[StoredSeries]) -> dict[int, str]:
@@ -112,6 +141,7 @@ class Catalog:
             self._warn_of_no_match(selector, scale, namesakes)
         elif self._scope.evaluation is None:
             self._scope.kinds_read.update(series.is_evaluation for series in matched)
+        self._warn_of_sampling(matched)
         if self._by_episode and not all(series.episodic for series in matched):
             raise QueryValueError(
                 f"series {selector.metric!r} is non-episodic (it was logged with episode=None), so it cannot be "
@@ -155,7 +185,28 @@ class Catalog:
         return self._having("scale", *(scale.value for scale in scales))
 
     def _named(self, metric: str) -> list[StoredSeries]:
-        return self._having("metric", metric)
+        logged = self._having("metric", metric)
+        taken = {(series.run_id, series.identity) for series in logged}
+        summaries = _summary_series(self._scope, self._run_ids, metric)
+        return logged + [series for series in summaries if (series.run_id, series.identity) not in taken]
+
+    def _summary_metrics(self, selector: Selector) -> list[str]:
+        """The names of summaries' values that the selector could mean, if it begins as they do."""
+        if not selector.metric.startswith(ROOTS) or selector.scale not in (None, Scale.EPISODE):
+            return []
+        layouts = [stored.layout for stored in _layouts(self._scope, self._run_ids) if Scale.EPISODE in self._readable]
+        kind = bool(self._scope.evaluation)
+        return [metric for one in layouts if selector._accepts(dict(one.labels), kind) for metric in _places(one)]
+
+    def _warn_of_sampling(self, matched: list[StoredSeries]) -> None:
+        if used := {series.summary[:2] for series in matched if series.summary}:
+            for stored in _layouts(self._scope, self._run_ids):
+                if stored.sampled and stored[:2] in used:
+                    self._scope.warn(
+                        SampledSummariesWarning,
+                        f"only a sample of the episodes has summaries of {stored.layout.name!r}, to save space. "
+                        "The others have no value, and pass no comparison.",
+                    )
 
     def _having(self, column: str, *values: str) -> list[StoredSeries]:
         scope = self._scope
@@ -184,7 +235,10 @@ class Catalog:
             for series in self._at([selector.scale] if selector.scale else self._readable)
             if pattern.fullmatch(series.identity.metric) and self._accepts(selector, series)
         )
-        return [selector._with(metric=metric) for metric in dict.fromkeys(fitting)] or [selector]
+        # So that `action*` does not bring hundreds of values, a pattern must name a component or a statistic.
+        is_exact = "[" in selector.metric or not selector.metric.endswith("*")
+        summaries = filter(pattern.fullmatch, self._summary_metrics(selector) if is_exact else ())
+        return [selector._with(metric=metric) for metric in dict.fromkeys([*fitting, *summaries])] or [selector]
 
     def _expand(self, wanted: MetricFilter) -> list[SeriesQuery]:
         stored = self.everything()
@@ -219,7 +273,7 @@ class Catalog:
     def _is_ambiguous(self, matched: list[StoredSeries]) -> bool:
         if max(Counter(series.run_id for series in matched).values(), default=0) < 2:
             return False
-        if matched[0].identity.scale is Scale.ML_STEP:
+        if matched[0].identity.scale is Scale.ML_STEP or any(series.summary for series in matched):
             return True
         environments, streams = tables.environments, tables.streams
         of_selector = among_ids(streams.c.series_id, [series.id for series in matched])
@@ -237,7 +291,9 @@ class Catalog:
         if not namesakes:
             c = tables.series.c
             metrics = self._scope.values(sa.select(c.metric).where(among_ids(c.run_id, self._run_ids)).distinct())
-            exists = suggest(selector.metric, metrics) or " Nothing has been logged."
+            exists = (
+                suggest(selector.metric, [*metrics, *self._summary_metrics(selector)]) or " Nothing has been logged."
+            )
         elif not at_scale:
             scales = sorted({series.identity.scale.value for series in namesakes})
             exists = f" {selector.metric!r} exists at the scale {' and '.join(scales)}."

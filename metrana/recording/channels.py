@@ -25,11 +25,16 @@ class Channels:
         self._labels, self._guard, self._record = labels, guard, record
         self._known: dict[tuple[str, str], Channel] = {}
         self.terms: dict[str, Channel] = {}
+        self.labels = tuple(sorted((labels or {}).items()))
         self.reward = self.series("reward", "sum", REWARD)
 
     def series(self, name: str, how: str | None = None, subject: str | None = None) -> Channel:
         """A fault of `subject` in an episode withholds the `EPISODE` point that `how` would give."""
         return self._known.get(("series", name)) or self._add("series", name, how, subject)
+
+    def result(self, name: str) -> Channel:
+        """A channel whose last value in an episode is that episode's result. Its steps are not stored."""
+        return self._known.get(("result", name)) or self._add("result", name, "last", None)
 
     def fault(self, subject: str) -> Channel:
         """A channel that stores nothing, and marks the episodes in which `subject` could not be read."""
@@ -46,7 +51,7 @@ class Channels:
     def traces(self, root: str, value: Any, space: Any = None) -> dict[Channel, np.ndarray]:
         """Copies of the arrays in an "observation" or an "action", as far as `record` names them."""
         arrays = {}
-        for name, part in _parts(root, value, space):
+        for name, part in parts_of(root, value, space):
             if channel := self._known.get(("trace", name)) or self._add_trace(name):
                 try:
                     array = np.array(as_array(part))
@@ -83,14 +88,14 @@ def is_under(name: str, path: str) -> bool:
     return name == path or name.startswith(f"{path}/")
 
 
-def _parts(name: str, value: Any, space: Any) -> Iterator[tuple[str, Any]]:
+def parts_of(name: str, value: Any, space: Any) -> Iterator[tuple[str, Any]]:
     """The leaves of a value of a `Dict` or `Tuple` space. The space, if known, tells a tuple from an array."""
     spaces = getattr(space, "spaces", None)
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _parts(f"{name}/{key}", item, spaces.get(key) if isinstance(spaces, Mapping) else None)
+            yield from parts_of(f"{name}/{key}", item, spaces.get(key) if isinstance(spaces, Mapping) else None)
     elif isinstance(value, tuple) if space is None else isinstance(spaces, tuple) and isinstance(value, tuple | list):
         for index, item in enumerate(value):
-            yield from _parts(f"{name}/{index}", item, spaces[index] if spaces and index < len(spaces) else None)
+            yield from parts_of(f"{name}/{index}", item, spaces[index] if spaces and index < len(spaces) else None)
     elif value is not None:
         yield name, value

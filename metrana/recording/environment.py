@@ -6,11 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from metrana.model.summaries import Bounds
 from metrana.recording.channels import REWARD, Channels, term_subject
 from metrana.recording.episode_metrics import EpisodeMetric
 from metrana.recording.readings import ATTRIBUTES_SUBJECT, Failed, Reading, copied, read_attributes
 from metrana.recording.recorder import Recorder
-from metrana.recording.values import VECTOR_INFO_KEYS, as_float, entries, flatten_results, is_absent, look_up
+from metrana.recording.summaries import EpisodeSteps, bounds_of, copied_parts
+from metrana.recording.values import (
+    VECTOR_INFO_KEYS,
+    as_float,
+    as_success,
+    entries,
+    flatten_results,
+    is_absent,
+    look_up,
+)
 from metrana.write.episodes.step_block import Channel
 from metrana.write.gathering.events import STEP_WEIGHT, EpisodeEnd, EpisodeStart, Restart
 
@@ -18,12 +28,13 @@ Policies = Mapping[Any, Any] | Callable[[Any], Any] | None
 Points = dict[Channel, Any]
 
 _NOT_AGENTS = ("__all__", "__common__")
+_NOTHING: Mapping[str, Any] = {}
 
 
 class EnvironmentRecorder:
     """Records one environment: `reset`, then `step` or `step_agents` for each step, then `end`.
 
-    `env` is what metrics and `env_attributes` are given, so pass the unwrapped one. If the options `record` anything,
+    `env` is what metrics and `env_attributes` are given, so pass the unwrapped one. If `options.watches`,
     call `observe` after the reset and after each step, and `act` before each step. Environments take their slots in
     the order they are made in.
 
@@ -32,16 +43,26 @@ class EnvironmentRecorder:
         running: Whether an episode is open. Steps outside one are ignored.
         whole: Whether that episode has been recorded from its first step.
         spaces: The observation space and the action space, if they are known.
-        only_rewards: Whether the options ask nothing else of a step, so that steps may go into a `RewardShortcut`.
+        action_space_of: Gives an agent's action space, if that is known.
+        held: By agent, what it has seen and done in this episode, for its summaries.
+        only_rewards: Whether the options ask nothing else of `step`, so that steps may go into a `RewardShortcut`.
     """
 
-    def __init__(self, recorder: Recorder, env_id: str) -> None:
+    def __init__(self, recorder: Recorder, env_id: str, *, summarises: bool = True) -> None:
+        """With `summarises=False`, the adapter fills `held` itself before `end`."""
         self.env_id = env_id
         self.length = 0
         self.running = False
         self.whole = True
         self.spaces: tuple[Any, Any] = None, None
+        self.action_space_of: Callable[[Any], Any] | None = None
+        self.held: dict[Any, EpisodeSteps] = {}
+        self._bounds: dict[Any, Mapping[str, Bounds]] = {}
+        self._traces, self._summarises = bool(recorder.options.record), summarises and recorder.options.summaries
+        self._policies: Policies = None
+        self._infos: dict[Any, Any] = {}  # each agent's latest
         self._recorder = recorder
+        recorder.environments.add(self)
         self._slot = recorder.add_environments([env_id])
         self._unlabelled = recorder.channels()  # for an environment without agents
         self._agents: dict[Any, Channels] = {}
@@ -75,6 +96,8 @@ class EnvironmentRecorder:
         recorder = self._recorder
         if recorder.disabled:
             return
+        self.report_non_finite()
+        self.held, self._infos = {}, {}
         if self.running or from_step:
             recorder.put((Restart([self._slot], from_step),))
         self.length, self.running, self.whole = from_step, True, from_step == 0
@@ -97,14 +120,29 @@ class EnvironmentRecorder:
     def observe(self, observation: Any, agent: Any = None, policies: Policies = None) -> None:
         """Note what the next action will be chosen from, or what the last step returned."""
         if self.running and agent not in _NOT_AGENTS:
-            channels = self._unlabelled if agent is None else self._channels(agent, policies)
-            self._observed[agent] = channels.traces("observation", observation, self.spaces[0])
+            if self._summarises:
+                held = self.held.get(agent)
+                held = self._begin_held(agent, policies) if held is None else held
+                held.seen = copied_parts("observation", observation, self.spaces[0])
+            if self._traces:
+                channels = self._unlabelled if agent is None else self._channels(agent, policies)
+                self._observed[agent] = channels.traces("observation", observation, self.spaces[0])
 
     def act(self, action: Any, agent: Any = None, policies: Policies = None) -> None:
         """Note an action of the coming step. With it goes the observation that it was chosen from."""
         if self.running and action is not None:
-            channels = self._unlabelled if agent is None else self._channels(agent, policies)
-            self._acted |= self._observed.pop(agent, {}) | channels.traces("action", action, self.spaces[1])
+            if self._summarises:
+                held = self.held.get(agent)
+                held = self._begin_held(agent, policies) if held is None else held
+                held.add({**held.seen, **copied_parts("action", action, self.spaces[1])})
+                held.seen = _NOTHING
+            if self._traces:
+                channels = self._unlabelled if agent is None else self._channels(agent, policies)
+                self._acted |= self._observed.pop(agent, {}) | channels.traces("action", action, self.spaces[1])
+
+    def report_non_finite(self) -> None:
+        for held in self.held.values() if self.running else ():
+            self._recorder.put_open_aggregates(np.array([self._slot]), held.so_far())
 
     def step(self, env: Any, reward: Any, info: Any = None, *, readings: Mapping[str, Any] | None = None) -> None:
         """Record a single-agent step, while `env` is as that step left it.
@@ -113,6 +151,7 @@ class EnvironmentRecorder:
         """
         if not self.running:
             return
+        self._infos[None] = info
         if self.only_rewards and self._opening is None and isinstance(reward, float):
             self.length += 1  # the common case, in as few calls as can be
             recorder = self._recorder
@@ -139,6 +178,8 @@ class EnvironmentRecorder:
         if not self.running:
             return
         points: Points = {}
+        self._infos.update(infos or ())
+        self._policies = policies
         infos = infos if infos and self._reads_info else {}
         for agent in {**rewards, **infos} if infos else rewards:
             if agent not in _NOT_AGENTS:
@@ -150,25 +191,49 @@ class EnvironmentRecorder:
         if not self.running:
             return None
         recorder, results = self._recorder, results or {}
+        self._read_success(results)
         for metric in self._metrics if self.whole else ():
             results |= metric.end()
         final: Points = {}
         for observed in self._observed.values():
             final |= observed
         ending = EpisodeEnd(self._slot, bool(truncated), recorder.rl_step, time_ns() // 1_000_000, results, final)
+        if not self.whole:
+            self.report_non_finite()
+        ending.held = held = [steps for agent in self.held.values() for steps in agent.values()] if self.whole else []
+        self.held = {}
         self.running = False
-        recorder.put((ending,), STEP_WEIGHT + (_weight(final) if final else 0))
+        recorder.put((ending,), STEP_WEIGHT + (_weight(final) if final else 0) + sum(steps.weight for steps in held))
         return ending
 
     def abandon(self) -> None:
         """Drop the episode without beginning another, as when some of its steps could not be seen."""
         if self.running:
+            self.report_non_finite()
             self.running = False
             self._recorder.put((Restart([self._slot]),))
 
     def reward_channels(self, agents: Iterable[Any], policies: Policies) -> list[Channel]:
         """The agents' channels for a `RewardShortcut` of this episode. Keys such as "__all__" are left out."""
         return [self._channels(agent, policies).reward for agent in agents if agent not in _NOT_AGENTS]
+
+    def _begin_held(self, agent: Any, policies: Policies) -> EpisodeSteps:
+        if agent not in self._bounds:
+            self._bounds[agent] = {}
+            with self._recorder.guard.watch("the action bounds"):
+                known = self.action_space_of is not None and agent is not None
+                self._bounds[agent] = bounds_of(self.action_space_of(agent) if known else self.spaces[1])  # type: ignore[misc]
+        labels = () if agent is None else self._channels(agent, policies).labels
+        held = self.held[agent] = EpisodeSteps(labels, self._bounds[agent])
+        return held
+
+    def _read_success(self, results: Points) -> None:
+        for agent, info in self._infos.items():
+            for key in self._recorder.success_keys if info and isinstance(info, Mapping) else ():
+                if key in info and (value := as_success(info[key])) is not None:
+                    is_shared = agent is None or agent in _NOT_AGENTS
+                    channels = self._unlabelled if is_shared else self._channels(agent, self._policies)
+                    results.setdefault(channels.result(key), value)
 
     def _channels(self, agent: Any, policies: Policies) -> Channels:
         if agent not in self._agents:

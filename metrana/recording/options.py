@@ -17,6 +17,7 @@ InfoKeys = bool | Iterable[str] | Mapping[str, str | None] | None
 Names = str | Iterable[str] | None
 AttributeFunction = Callable[[Any, Any], Mapping[str, Any] | None]
 
+SUCCESS_KEYS = ("is_success", "success")
 INFO_REDUCTIONS = ("sum", "mean", "min", "max", "first", "last")
 OWN_SERIES = ("reward", "episode_reward", "episode_length", "episode_truncated")
 
@@ -29,6 +30,7 @@ class RecordingKeywords(TypedDict, total=False):
         info_keys: The `info` entries to keep: a list, `True` for every number, or a mapping from keys to reductions.
         env_attributes: A function of the unwrapped environment and its reset `info` that returns a mapping.
         record: The traces to keep: "observation", "action", or parts such as "observation/position".
+        summaries: Whether episodes keep summaries of their observations and actions, as they do by default.
         terms: The `info` entries that are parts of the reward, or dicts of them.
         keep: Which episodes keep their traces: "all" or a `metrana.Keep`. By default the run's rule.
         step_every: Keep the steps of one episode in this many. Episode series are always kept.
@@ -42,6 +44,7 @@ class RecordingKeywords(TypedDict, total=False):
     info_keys: InfoKeys
     env_attributes: AttributeFunction | None
     record: Names
+    summaries: bool
     terms: Names
     keep: Keep | str | None
     step_every: int
@@ -61,16 +64,18 @@ class RecordingOptions:
     strict: bool = False
     evaluation: bool = False
     env_prefix: str | None = None
-    # A checkpoint of version 0.1 lacks these three, and so reads the defaults.
+    # A checkpoint of version 0.1 lacks these four, and so reads the defaults.
     record: Names = ()
     terms: Names = ()
     keep: Keep | str | None = None
+    summaries: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "metrics", _checked_metrics(self.metrics))
         object.__setattr__(self, "info_keys", _checked_info_keys(self.info_keys))
         object.__setattr__(self, "step_every", whole_number("step_every", self.step_every, least=1))
         object.__setattr__(self, "evaluation", bool(self.evaluation))
+        object.__setattr__(self, "summaries", bool(self.summaries))
         object.__setattr__(self, "record", _checked_record(self.record))
         object.__setattr__(self, "terms", checked_names("terms", self.terms))
         object.__setattr__(self, "keep", None if self.keep is None else as_keep(self.keep))
@@ -102,6 +107,16 @@ class RecordingOptions:
         refuse_unknown(adapter, keywords, [*names, *inspect.signature(init).parameters], refused)
         options = cls(**{name: value for name, value in keywords.items() if name in names})
         return options, {name: value for name, value in keywords.items() if name not in names}
+
+    @property
+    def watches(self) -> bool:
+        """Whether observations and actions are wanted, for traces or for summaries."""
+        return self.summaries or bool(self.record)
+
+    @property
+    def success_keys(self) -> tuple[str, ...]:
+        """The entries of an episode's last `info` that become its results. A metric of that name comes first."""
+        return tuple(key for key in SUCCESS_KEYS if key not in (self.metrics or ()))
 
     @property
     def replays(self) -> bool:

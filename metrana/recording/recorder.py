@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Protocol
 
+import numpy as np
+
+from metrana.model.aggregates import Aggregates
 from metrana.model.errors import MetranaValidationError
 from metrana.model.keep import as_keep
 from metrana.model.series import TOTAL_ENV_STEPS
+from metrana.model.summaries import SummaryLayout
 from metrana.recording.channels import Channels, is_under
 from metrana.recording.guard import Guard
 from metrana.recording.options import RecordingOptions
@@ -17,7 +22,7 @@ from metrana.recording.readings import MetricReader
 from metrana.recording.values import flatten_results
 from metrana.write.control import RunControl, control_of
 from metrana.write.episodes.step_block import Source
-from metrana.write.gathering.events import MAX_WAITING_VALUES, STEP_WEIGHT, NewEnvironments
+from metrana.write.gathering.events import MAX_WAITING_VALUES, STEP_WEIGHT, NewEnvironments, OpenAggregates
 from metrana.write.gathering.shortcut import NO_SHORTCUT
 from metrana.write.gathering.step_backlog import StepBacklog
 from metrana.write.run import Run
@@ -28,6 +33,11 @@ Labels = dict[str, str] | None
 # The backlogs of recorders that were dropped without `stop`. The garbage collector must not take the writer's lock.
 _orphans: list[tuple[weakref.ref[RunControl], Backlog]] = []
 _recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
+
+
+class HasOpenEpisodes(Protocol):
+    def report_non_finite(self) -> None:
+        """Hand over the summaries of open episodes that have had a NaN or an infinity."""
 
 
 class Recorder:
@@ -47,6 +57,7 @@ class Recorder:
     ) -> None:
         self.options = options = options or RecordingOptions()
         self.rl_step = rl_step
+        self.success_keys = options.success_keys
         self.guard = guard or Guard(options.strict)
         self.disabled = run.disabled
         self.metrics = [
@@ -71,6 +82,7 @@ class Recorder:
         self.stop()
         options = self.options
         self._env_ids: list[str] = []
+        self.environments: weakref.WeakSet[HasOpenEpisodes] = weakref.WeakSet()
         keep = control_of(self.run).keep if options.keep is None else options.keep
         source = Source("An integration", options.evaluation)
         source.has_terms = bool(options.terms)
@@ -116,6 +128,7 @@ class Recorder:
             if (writer := control.for_points() if self._has_put else control.active()) is not self._attached_to:
                 self._attached_to = writer
                 control.attach(backlog)
+                control.before_close(partial(_report_open_episodes, weakref.ref(self)))
                 control.note_recorded(self._env_ids)
                 while _orphans:
                     owner, orphan = _orphans.pop()
@@ -139,10 +152,22 @@ class Recorder:
             control = control_of(self.run)
             try:
                 if not control.closed:
+                    self.report_non_finite()
                     self.collect()
             finally:
                 self._attached_to = self._reached = None
                 control.detach(self.backlog)
+
+    def report_non_finite(self) -> None:
+        """Call when open episodes may never end. A NaN in an observation often ends the process instead."""
+        with self.guard.watch("the summaries"):
+            for environment in list(self.environments):
+                environment.report_non_finite()
+
+    def put_open_aggregates(self, slots: np.ndarray, so_far: Iterable[tuple[SummaryLayout, Aggregates]]) -> None:
+        events = [OpenAggregates(slots, self.rl_step, *one) for one in so_far if one[1].has_non_finite().any()]
+        if events:
+            self.put(events)
 
     def __del__(self) -> None:
         if self._attached_to is not None:
@@ -205,6 +230,11 @@ class Recorder:
             f"The {metric.subject} is read from a vector that resets an environment within its last step, so each "
             "episode's last step is left out of it. To keep that step, put the value in info and use info_keys.",
         )
+
+
+def _report_open_episodes(reference: weakref.ref[Recorder]) -> None:
+    if (recorder := reference()) is not None and recorder._attached_to is not None:
+        recorder.report_non_finite()
 
 
 def _end_shortcuts() -> None:

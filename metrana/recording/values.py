@@ -56,6 +56,14 @@ def as_float(value: Any) -> float:
     return float(array.item())
 
 
+def as_success(value: Any) -> float | None:
+    """None for what is not one number. Nobody asked for this entry, so that is no fault."""
+    try:
+        return as_float(value)
+    except (TypeError, ValueError):
+        return None
+
+
 def entry_names(name: str, shape: tuple[int, ...]) -> list[str]:
     """The series of an array's entries, in the order of `ravel`."""
     if np.prod(shape) > MAX_ENTRIES:

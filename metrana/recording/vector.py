@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from time import time_ns
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,25 @@ from metrana.recording.episode_metrics import EpisodeMetric, metric_points, redu
 from metrana.recording.history import History
 from metrana.recording.readings import ATTRIBUTES_SUBJECT, Failed, MetricReader
 from metrana.recording.recorder import Recorder
-from metrana.recording.values import VECTOR_INFO_KEYS, as_floats
-from metrana.write.episodes.step_block import Channel
-from metrana.write.gathering.events import STEP_WEIGHT, EpisodeEnd, EpisodeStart, NoResults, Restart, VectorStep
+from metrana.recording.summaries import VectorSummaries, bounds_of
+from metrana.recording.values import VECTOR_INFO_KEYS, as_floats, snapshot
+from metrana.write.episodes.step_block import Channel, Result
+from metrana.write.gathering.events import (
+    STEP_WEIGHT,
+    EpisodeEnd,
+    EpisodeStart,
+    NoResults,
+    ReducedEpisodes,
+    Restart,
+    VectorStep,
+)
+
+
+class Actions(NamedTuple):
+    """Copies of one step's actions."""
+
+    traced: Mapping[Channel, np.ndarray] = {}
+    summarised: Mapping[str, Any] = {}
 
 
 class _BatchedMetric:
@@ -36,14 +52,18 @@ class VectorRecorder:
 
     Attributes:
         running: The environments that are in an episode. Only they may step.
-        spaces: One environment's observation space and action space, if they are known.
+        summaries: None if the options ask for none.
     """
 
     def __init__(self, recorder: Recorder, env_ids: Sequence[str], probed: Iterable[str] = ()) -> None:
         size = self._size = len(env_ids)
         recorder.add_environments(env_ids)
         self.running = np.zeros(size, dtype=bool)
-        self.spaces: tuple[Any, Any] = None, None
+        self.summaries = VectorSummaries(size) if recorder.options.summaries else None
+        self._spaces: tuple[Any, Any] = None, None
+        self._seen: dict[Channel, np.ndarray] = {}  # the observations that `summaries` has left to the engine
+        self._has_seen = np.zeros(size, dtype=bool)  # whose latest observations it has counted
+        recorder.environments.add(self)
         self._recorder = recorder
         self._channels = recorder.channels()
         self._stepped = self.running
@@ -55,6 +75,18 @@ class VectorRecorder:
         self._probed = [
             [EpisodeMetric(recorder, metric) for _ in env_ids] for metric in recorder.metrics if metric.name in probed
         ]
+
+    @property
+    def spaces(self) -> tuple[Any, Any]:
+        """One environment's observation space and action space, if they are known."""
+        return self._spaces
+
+    @spaces.setter
+    def spaces(self, spaces: tuple[Any, Any]) -> None:
+        self._spaces = spaces
+        if self.summaries is not None:
+            with self._recorder.guard.watch("the action bounds"):
+                self.summaries.bounds = bounds_of(spaces[1])
 
     def reset(self, mask: np.ndarray, attributes: Mapping[str, Any] | Failed | None = None, starts: Any = None) -> None:
         """Begin an episode in these environments, abandoning any that run.
@@ -81,7 +113,10 @@ class VectorRecorder:
         """Drop these environments' episodes without beginning others, as when some of their steps could not be seen."""
         (slots,) = (self.running & mask).nonzero()
         if len(slots):
-            self.running[slots] = False
+            if self.summaries is not None:
+                self._report_non_finite(slots)
+                self.summaries.take(slots)
+            self.running[slots] = self._has_seen[slots] = False
             self._recorder.put((Restart(slots),))
 
     def withhold_results(self, mask: np.ndarray) -> None:
@@ -90,23 +125,45 @@ class VectorRecorder:
         if len(slots):
             self._recorder.put((NoResults(slots),))
 
-    def observe(self, observations: Any) -> None:
-        """Note what the next actions will be chosen from: after a reset, and after each `finish`."""
-        self._observed = self._batched_traces("observation", observations, self.spaces[0])
+    def observe(self, observations: Any, on_device: Any = None) -> None:
+        """Note what the next actions will be chosen from: after a reset, and after each `finish`.
 
-    def copy_actions(self, actions: Any) -> dict[Channel, np.ndarray]:
-        return self._batched_traces("action", actions, self.spaces[1])
+        `on_device` is summarised in their place, where only what is traced has been copied to the host.
+        """
+        if self._recorder.options.record:
+            self._observed = self._batched_traces("observation", observations, self._spaces[0])
+        if self.summaries is not None:
+            parts = self.summaries.parts(
+                "observation", observations if on_device is None else on_device, self._spaces[0]
+            )
+            self._seen = self.summaries.add(parts, self.running & ~self._has_seen)
+            self._has_seen = self.running.copy()
 
-    def step(self, mask: np.ndarray, rewards: Any, actions: Mapping[Channel, np.ndarray] | None = None) -> None:
+    def copy_actions(self, actions: Any, on_device: Any = None) -> Actions:
+        traced = self._batched_traces("action", actions, self._spaces[1]) if self._recorder.options.record else {}
+        if self.summaries is None:
+            return Actions(traced)
+        parts = self.summaries.parts("action", actions if on_device is None else on_device, self._spaces[1])
+        return Actions(traced, {name: snapshot(part) for name, part in parts.items()})
+
+    def report_non_finite(self) -> None:
+        self._report_non_finite(np.flatnonzero(self.running))
+
+    def step(self, mask: np.ndarray, rewards: Any, actions: Actions | None = None) -> None:
         """Begin a step of these running environments. `actions` is what `copy_actions` gave before they took it."""
         self._stepped, self._values = mask, {}
         try:
             self._values[self._channels.reward] = np.array(as_floats(rewards)).reshape(self._size), mask
         except Exception as error:
             self._withhold_result(REWARD, [Fault(error, mask)])
-        if self._recorder.options.record:
-            traces = {**self._observed, **(actions or {})}
-            self._values.update((channel, (array, mask)) for channel, array in traces.items())
+        arrays = {**self._observed, **self._seen, **(actions.traced if actions else {})}
+        if self.summaries is not None:
+            arrays |= self.summaries.add(actions.summarised if actions else {}, mask)
+            self._seen, self._has_seen = {}, self._has_seen & ~mask
+            if self.summaries.bounds and not (backlog := self._recorder.backlog).bounds:
+                backlog.bounds = {Result(name): pair for name, pair in self.summaries.bounds.items()}
+        for channel, array in arrays.items():
+            self._values[channel] = array, mask
 
     def add(self, channel: Channel, values: np.ndarray, present: np.ndarray) -> None:
         """Give the step one channel's values, which the caller must not change afterwards."""
@@ -132,6 +189,15 @@ class VectorRecorder:
         for key in recorder.options.terms or ():
             for column in self._look_up(key, info, key, mask, term_subject(key), recorder.unseen_terms):
                 self.add(channels.term(key, column.name), column.values, column.mask)
+
+    def add_success(self, ended: np.ndarray, info: Any) -> None:
+        """Take the success of the episodes that this step ends, from a batched `info` or a list of them."""
+        info = as_batched_info(info, self._size)
+        for key in self._recorder.success_keys:
+            value, has_key = look_up_batched(info, key, ended)
+            for name, values, present in () if value is None else columns(key, value, has_key, []):
+                if name == key:
+                    self.add(self._channels.result(key), values, present)
 
     def add_metrics(self, mask: np.ndarray, env: Any) -> None:
         """Read the metrics that are not probed. `mask` leaves out the environments that have been reset since."""
@@ -176,11 +242,17 @@ class VectorRecorder:
             *self._openings,
         ]
         for slot in np.flatnonzero(done).tolist() if recorder.metrics or finals else ():
-            final = self._channels.traces("observation", (finals or {}).get(slot), self.spaces[0])
+            final = self._channels.traces("observation", (finals or {}).get(slot), self._spaces[0])
             events.append(EpisodeEnd(slot, not terminated[slot], recorder.rl_step, time, self._reductions(slot), final))
+        if self.summaries is not None and (reduced := self.summaries.take(done.nonzero()[0]) if done.any() else ()):
+            events.append(ReducedEpisodes(reduced))
         self.running, self._openings = self.running & ~done, []
         weight = sum(max(array.size, array.nbytes // 8) + 8 for array, _ in values.values())
         recorder.put(events, STEP_WEIGHT + max(weight, self._size))
+
+    def _report_non_finite(self, slots: np.ndarray) -> None:
+        if self.summaries is not None and len(slots):
+            self._recorder.put_open_aggregates(slots, self.summaries.so_far(slots, self._seen))
 
     def _reductions(self, slot: int) -> dict[Channel, float]:
         results: dict[Channel, float] = {}

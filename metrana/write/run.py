@@ -1,5 +1,6 @@
 """`Run`: the logging calls."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from types import TracebackType
@@ -19,6 +20,7 @@ from metrana.write.argument_types import (
 )
 from metrana.write.calls.attribute_calls import change_tags, log_environment_attributes
 from metrana.write.calls.episode_calls import log_episodes
+from metrana.write.calls.event_calls import log_event
 from metrana.write.calls.flattening import flatten_attributes, flatten_config
 from metrana.write.calls.run_point_calls import log_run_points
 from metrana.write.calls.state import Calls
@@ -217,6 +219,8 @@ class Run:
         finals: NamedArrays | None = None,
         after_reset: bool = False,
         done: Values | None = None,
+        results: NamedArrays | None = None,
+        action_bounds: tuple[Values, Values] | Mapping[str, tuple[Values, Values]] | None = None,
     ) -> None:
         """Log a trainer's buffer. Episodes, their steps and their returns are counted for you, from call to call.
 
@@ -236,12 +240,15 @@ class Run:
             terms: Names to arrays shaped like `rewards`: the parts of the reward. Each becomes the trace
                 `terms/<name>`, and its sum the episode result of that name.
             traces: Names to arrays shaped like `rewards`, with any further axes, such as observations and actions.
+                Episodes keep summaries of those named `observation` and `action`, and of their parts.
             attributes: Names to `[N]` arrays, or arrays shaped like `rewards`. An episode takes its first step's.
             evaluation: Whether these are evaluation episodes.
             labels: Which agent this is. Make one call for each agent, before those of the next rollout.
             finals: Like `traces`, but read only where an episode ends: what the trace was after that step.
             after_reset: All these environments were reset before this rollout, so open episodes are abandoned.
             done: In place of `terminated`, a flag that is also True where `truncated` is, as Brax has it.
+            results: Names to arrays shaped like `rewards`, such as success. An episode's result is its last step's.
+            action_bounds: `(low, high)` of the trace `action`, or such pairs by the names of its parts.
 
         Examples:
             >>> rewards, done = np.ones((5, 2)), np.zeros((5, 2), bool)
@@ -271,6 +278,8 @@ class Run:
                 labels=labels,
                 after_reset=after_reset,
                 done=done,
+                results=results,
+                action_bounds=action_bounds,
             )
             self._control.log(rollouts.log_rollout, rollout, self._control.keep)
 
@@ -391,6 +400,22 @@ class Run:
             {'friction': 0.5, 'map': 'maze'}
         """
         self._control.log(log_environment_attributes, env_id, value, episode, None, evaluation)
+
+    def log_event(self, kind: str, text: str | os.PathLike[str] | None = None, rl_step: int | None = None) -> None:
+        """Put something on the run's timeline. Resumes, rewinds and changes of config are there without being logged.
+
+        Args:
+            kind: Any name, such as "checkpoint".
+            text: What happened, or a path.
+            rl_step: The last RL step before it. By default the latest that was logged.
+
+        Examples:
+            >>> with metrana.init("ppo-1") as run:
+            ...     run.log_event("checkpoint", "models/50.pt", rl_step=50)
+            >>> QueryClient().fetch_events("ppo-1")[["rl_step", "kind", "text"]].values.tolist()
+            [[50, 'checkpoint', 'models/50.pt']]
+        """
+        self._control.log(log_event, kind, text, rl_step)
 
     def log_config(self, config: object) -> None:
         """Set run attributes under `config/`. An entry that cannot be stored is left out, with a warning.

@@ -7,6 +7,7 @@ the last part, and `best` the highest such mean. One last point, or one lucky ep
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import sqlalchemy as sa
 
 from metrana.model.series import Scale
@@ -18,6 +19,7 @@ from metrana.store import tables
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import unindexed, whole
 from metrana.store.databases.joins import alias_of, join_in_order
+from metrana.store.episodes.value_lists import listed
 
 PARTS = 10
 
@@ -27,11 +29,14 @@ def pieces_of_runs(dialect: Dialect, series: Sequence[StoredSeries], functions: 
     if not ids_at(series, Scale.EPISODE):
         return pieces.run_pieces(series)
     piece_rows = pieces.pieces(dialect, series, Window(), ["series_id", "rl_step", *pieces.columns_for(functions)])
-    return _with_run(piece_rows)
+    return _with_run(piece_rows, series)
 
 
-def _with_run(piece_rows: sa.Subquery) -> sa.Subquery:
+def _with_run(piece_rows: sa.Subquery, series: Sequence[StoredSeries]) -> sa.Subquery:
     owner = alias_of(tables.series)
+    if any(one.summary for one in series):  # which that table does not list
+        ids, run_ids = listed(*np.array([(one.id, one.run_id) for one in series]).T).c
+        owner = sa.select(ids.label("id"), run_ids.label("run_id")).subquery()
     joined = join_in_order(piece_rows, owner, owner.c.id == piece_rows.c.series_id)
     return sa.select(piece_rows, owner.c.run_id, piece_rows.c.rl_step.label("step")).select_from(joined).subquery()
 
@@ -50,7 +55,7 @@ def _totals(dialect: Dialect, series: Sequence[StoredSeries], run_ids: sa.Select
     if run_ids is not None and len(series) > 1:
         theirs = sa.select(tables.series.c.id).where(tables.series.c.run_id.in_(run_ids))
         sums = sums.where(unindexed(c.series_id).in_(theirs))
-    return _with_run(sums.subquery())
+    return _with_run(sums.subquery(), series)
 
 
 def build(dialect: Dialect, series: Sequence[StoredSeries], run_ids: sa.Select[Any] | None = None) -> sa.Select[Any]:

@@ -34,7 +34,7 @@ def ids_at(series: Sequence[StoredSeries], scale: Scale) -> list[int]:
 
 def results_of(series: Sequence[StoredSeries]) -> ResultSearch:
     """A search for the points of those that are at the scale EPISODE."""
-    return ResultSearch.of({one.id: one.column for one in series if one.column})
+    return ResultSearch.of({one.id: column for one in series if (column := one.column or one.summary)})
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""The traces' share of `find_non_finite`."""
+"""The traces' and summaries' share of `find_non_finite`."""
 
 import json
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,8 @@ from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
 from metrana.read.frames import dtypes, point_frames
 from metrana.read.scope import Scope, StoredRun
 from metrana.store import tables
+from metrana.store.databases.expressions import among_ids
+from metrana.store.summaries.reading import read_layouts, read_non_finite
 
 
 def non_finite_with_traces(scope: Scope, run: StoredRun, series: object, max_rows: int | None) -> pd.DataFrame:
@@ -33,6 +36,7 @@ def non_finite_with_traces(scope: Scope, run: StoredRun, series: object, max_row
         for *where, metric, labels, evaluation, components in scope.rows(statement)
         for index, value in json.loads(components).items()
     ]
+    rows += _of_summaries(scope, run, max_rows)
     if not rows:
         return points
     environment, episode, env_step, rl_step, timestamp, name, value = zip(*rows, strict=True)
@@ -42,7 +46,7 @@ def non_finite_with_traces(scope: Scope, run: StoredRun, series: object, max_row
             "environment_id": dtypes.texts(environment),
             "series": dtypes.texts(name),
             "episode": dtypes.optional_ints(episode, present),
-            "env_step": dtypes.optional_ints(env_step, present),
+            "env_step": dtypes.optional_ints([at or 0 for at in env_step], [at is None for at in env_step]),
             "rl_step": np.array(rl_step, dtype=np.int64),
             "timestamp": dtypes.times(timestamp),
             "value": dtypes.floats(value),
@@ -50,6 +54,34 @@ def non_finite_with_traces(scope: Scope, run: StoredRun, series: object, max_row
     )
     both = pd.concat([faults, points]) if len(points) else faults
     return both.sort_values("rl_step", kind="stable")[:max_rows].reset_index(drop=True)
+
+
+def _of_summaries(scope: Scope, run: StoredRun, max_rows: int | None) -> list[tuple[Any, ...]]:
+    """For what was summarised and not traced. A summary does not know the step within its episode."""
+    rows, c, faults = [], tables.environments.c, tables.trace_faults.c
+    for stored in read_layouts(scope.connection, [run.id]):
+        layout, is_evaluation = stored.layout, EVALUATION_LABEL in dict(stored.layout.labels)
+        if scope.evaluation in (None, is_evaluation) and (bad := read_non_finite(scope.connection, stored, max_rows)):
+            ids = {one.environment_id for one in bad}
+            names = dict(scope.rows(sa.select(c.id, c.name).where(among_ids(c.id, ids))))
+            of_name = faults.metric == layout.name, faults.evaluation == int(is_evaluation)
+            with_fault = sa.select(faults.environment_id, faults.episode).where(among_ids(faults.environment_id, ids))
+            traced = set(map(tuple, scope.rows(with_fault.where(*of_name))))
+            rows += [
+                (
+                    names[one.environment_id],
+                    one.episode,
+                    None,
+                    one.rl_step,
+                    one.timestamp,
+                    layout.identity(name).key,
+                    value,
+                )
+                for one in bad
+                if one[:2] not in traced
+                for name, value in one.components.items()
+            ]
+    return rows
 
 
 def _name(component: str, labels_json: str, evaluation: int) -> str:

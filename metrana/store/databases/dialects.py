@@ -62,6 +62,10 @@ class Dialect(ABC):
     def slice_statistic(self, name: str, segment: sa.FromClause, start: Expression, stop: Expression) -> Expression:
         """A statistic of the finite ones among a segment's points `start` to `stop - 1`; NULL or 0 if there is none."""
 
+    @abstractmethod
+    def element(self, data: Expression, index: Expression, size: Expression) -> Expression:
+        """One of `size` big-endian floats in a binary value, whose length tells their type. NULL for NaN."""
+
     def among_texts(self, column: Expression, texts: Collection[str]) -> Expression:
         """Both databases limit the number of parameters, so a long list takes one."""
         return column.in_(list(texts) if len(texts) <= _MAX_BOUND_VALUES else self.texts(texts))

@@ -82,9 +82,27 @@ class PostgresDialect(Dialect):
         c, ends = segment.c, (sa.cast(end, sa.Integer) for end in (start, stop))
         return Template(_slice_template(name), c.values32, c.values64, *ends, c.size)
 
+    def element(self, data: Expression, index: Expression, size: Expression) -> Expression:
+        single, double = _float_template(4, 23), _float_template(8, 52)
+        return Template(f"CASE WHEN length({{0}}) = 4 * {{2}} THEN {single} ELSE {double} END", data, index, size)
+
     def _quotient(self, value: Expression, divisor: Expression) -> Expression:
         underflows = sa.func.abs(value) < divisor * real(5e-324)
         return sa.case((underflows, real(0)), else_=super()._quotient(value, divisor))
+
+
+def _float_template(width: int, fraction_bits: int) -> str:
+    """Postgres has no cast from bytes to a float, so this takes one apart as IEEE 754 defines it."""
+    raw = f"substring({{0}} FROM ({{1}} * {width} + 1)::int FOR {width})"
+    bits = f"('x' || encode({raw}, 'hex'))::bit({8 * width})::bigint"
+    top, one = 2 ** (8 * width - 1 - fraction_bits) - 1, 2**fraction_bits
+    fields = f"bits >> {8 * width - 1} AS negative, (bits >> {fraction_bits}) & {top} AS e, bits & {one - 1} AS f"
+    finite = f"(f + least(e, 1) * {one})::float8 * power(2::float8, greatest(e, 1) - {top // 2 + fraction_bits})"
+    magnitude = f"CASE WHEN e < {top} THEN {finite} WHEN f = 0 THEN 'Infinity'::float8 END"
+    return (
+        f"(SELECT CASE WHEN negative = 0 THEN 1 ELSE -1 END * {magnitude} "
+        f"FROM (SELECT {fields} FROM (SELECT {bits} AS bits OFFSET 0) AS raw) AS fields)"
+    )
 
 
 # Statistics of a part of a segment's values.

@@ -51,3 +51,7 @@ class SqliteDialect(Dialect):
     def slice_statistic(self, name: str, segment: sa.FromClause, start: Expression, stop: Expression) -> Expression:
         c, function = segment.c, getattr(sa.func, f"metrana_slice_{name}")
         return function(sa.func.coalesce(c.values32, c.values64), c.size, c.non_finite, start, stop, type_=sa.Double)
+
+    def element(self, data: Expression, index: Expression, size: Expression) -> Expression:
+        width = sa.func.length(data).op("/")(size).self_group()
+        return sa.func.metrana_float(sa.func.substr(data, width * index + whole(1), width), type_=sa.Double)

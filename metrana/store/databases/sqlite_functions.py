@@ -2,6 +2,7 @@
 
 import math
 import sqlite3
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ def register(connection: sqlite3.Connection) -> None:
     """Make the functions available on this connection."""
     sqlite_slices.register(connection)
     connection.create_function("metrana_quantile", 2, _quantile)
+    connection.create_function("metrana_float", 1, _float)
     aggregates: dict[str, tuple[int, Any]] = {
         "first": (3, _First),
         "last": (3, _Last),
@@ -26,6 +28,11 @@ def register(connection: sqlite3.Connection) -> None:
     }
     for name, (arguments, aggregate) in aggregates.items():
         connection.create_aggregate(f"metrana_{name}", arguments, aggregate)
+
+
+def _float(data: bytes | None) -> float | None:
+    """SQLite turns a NaN into NULL."""
+    return struct.unpack(">f" if len(data) == 4 else ">d", data)[0] if data else None
 
 
 class _First:

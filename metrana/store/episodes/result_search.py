@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from metrana.store import tables
 from metrana.store.databases.expressions import Expression, among_ids, is_finite, unindexed, whole
 from metrana.store.databases.joins import alias_of, join_in_order
+from metrana.store.summaries.search import SummaryColumn, summary_rows
 
 
 class ResultColumn(NamedTuple):
@@ -35,8 +36,23 @@ class ResultSearch:
     place: tuple[sa.FromClause, Expression] | None = None  # the series' columns, where the statement looks them up
 
     @classmethod
-    def of(cls, series: Mapping[int, ResultColumn]) -> "ResultSearch":
+    def of(cls, series: Mapping[int, ResultColumn | SummaryColumn]) -> "ResultSearch":
         """For these series, by id."""
+        results = {key: column for key, column in series.items() if isinstance(column, ResultColumn)}
+        if len(results) == len(series):
+            return cls._of_results(results)
+        rows = summary_rows({key: column for key, column in series.items() if isinstance(column, SummaryColumn)})
+        place = None if rows.places is None else (rows.places, sa.true())
+        searches = [cls(_Columns(rows.columns), rows.row, rows.conditions, place)]
+        if not results:
+            return searches[0]
+        searches.append(cls._of_results(results))
+        each = (one.select().add_columns(*(one.c[name].label(name) for name in rows.columns)) for one in searches)
+        both = sa.union_all(*each).subquery()
+        return cls(_Columns(both.c.items()), both, (sa.true(),))
+
+    @classmethod
+    def _of_results(cls, series: Mapping[int, ResultColumn]) -> "ResultSearch":
         if len(series) != 1:
             return cls.where(lambda series_id: among_ids(series_id, series))
         row, ((sheet_id, slot),) = alias_of(tables.results), series.values()

@@ -10,10 +10,12 @@ from metrana.store.records.contexts import WriteContext
 from metrana.store.records.environment_attributes import EnvironmentAttributes
 from metrana.store.records.episode_media import Texts, Videos
 from metrana.store.records.episode_points import EpisodePoints
+from metrana.store.records.events import Events
 from metrana.store.records.kind import Records
 from metrana.store.records.run_attributes import Descriptions, RunAttributes, Tags
 from metrana.store.records.run_points import RunPoints
 from metrana.store.records.step_points import StepPoints
+from metrana.store.records.summaries import Summaries
 from metrana.store.records.trace_parts import ReplacedTraces, TraceFaults, TraceParts
 
 # In the order in which they are written. Attributes come before points, which may belong to later episodes.
@@ -30,6 +32,8 @@ KINDS: tuple[type[Records], ...] = (
     TraceFaults,
     Texts,
     Videos,
+    Summaries,
+    Events,
 )
 
 _Kind = TypeVar("_Kind", bound=Records)

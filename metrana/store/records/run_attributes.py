@@ -1,13 +1,16 @@
 """What describes a run as a whole: its attributes, its tags and its metrics' descriptions."""
 
+from collections.abc import Iterator
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from metrana.model.attributes import StoredAttribute, decode_attribute, encode_attribute
 from metrana.store import tables
-from metrana.store.databases.bulk import as_columns, insert_rows, read_rows, replacing, replacing_older
+from metrana.store.databases.bulk import as_columns, in_groups, insert_rows, read_rows, replacing, replacing_older
 from metrana.store.records.contexts import RewindContext, WriteContext
+from metrana.store.records.events import CONFIG, Event, add_events
 from metrana.store.records.kind import Rows
 from metrana.store.tables import TAGS_PATH, run_attributes, series, tag_changes
 from metrana.store.tables import run_attribute_versions as versions
@@ -41,10 +44,11 @@ class RunAttributes(Rows[RunAttribute]):
         return RunAttribute(*fields)._replace(value=StoredAttribute(*fields[2]))
 
     def write(self, connection: sa.Connection, context: WriteContext) -> None:
-        run_id, attributes = context.run_id, self.rows
+        run_id, attributes = context.run_id, sorted(self.rows, key=lambda attribute: attribute.logged_at)
+        add_events(connection, run_id, list(_config_changes(connection, run_id, attributes)))
         current: dict[str, tuple[Any, ...]] = {}
         history: dict[tuple[str, int], tuple[Any, ...]] = {}
-        for path, logged_rl_step, value, logged_at in sorted(attributes, key=lambda attribute: attribute.logged_at):
+        for path, logged_rl_step, value, logged_at in attributes:
             rl_step = -1 if logged_rl_step is None else logged_rl_step
             current[path] = (run_id, path, *value, logged_at)
             history[path, rl_step] = (run_id, path, rl_step, *value, logged_at)
@@ -68,6 +72,27 @@ class RunAttributes(Rows[RunAttribute]):
             last = sa.select(*(versions.c[name] for name in names)).where(of_run, versions.c.path == path)
             last = last.order_by(versions.c.logged_at.desc(), versions.c.rl_step.desc()).limit(1)
             connection.execute(sa.insert(current).from_select(names, last))
+
+
+def _config_changes(connection: sa.Connection, run_id: int, attributes: list[RunAttribute]) -> Iterator[Event]:
+    """A value that replaces another, once training has begun. A new key is no change."""
+    config = [attribute for attribute in attributes if attribute.path.startswith("config/")]
+    c, latest = run_attributes.c, {}
+    for paths in in_groups(list({attribute.path for attribute in config if attribute.rl_step is not None})):
+        stored = sa.select(c.path, c.logged_at, *c[_VALUE_COLUMNS]).where(c.run_id == run_id, c.path.in_(paths))
+        latest |= {path: (at, StoredAttribute(*value)) for path, at, *value in connection.execute(stored)}
+    for path, rl_step, value, logged_at in config:
+        earlier_at, earlier = latest.get(path, (0, value))
+        if logged_at >= earlier_at:
+            latest[path] = logged_at, value
+            before, after = _plain(earlier), _plain(value)
+            if rl_step is not None and rl_step >= 0 and value != earlier and before != after:
+                yield Event(rl_step, CONFIG, path, before, after, logged_at=logged_at)
+
+
+def _plain(stored: StoredAttribute) -> object:
+    value = decode_attribute(stored.kind, stored.int_value, stored.text_value)
+    return sorted(value) if isinstance(value, set) else value.isoformat() if isinstance(value, datetime) else value
 
 
 class Tags(Rows[TagChange]):

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from metrana.model.errors import MetranaStoreError
 from metrana.store.records.batch import Batch, Envelope, finish_writing
 from metrana.store.records.contexts import WriteContext
+from metrana.store.records.events import withdraw_resumes
 from metrana.store.records.kind import DoesNotFitError, write_records
 from metrana.store.runs.backfill import backfill
 from metrana.store.runs.claims import Claims
@@ -92,6 +93,8 @@ class Delivery:
                 self._valid_for = (*self._valid_for[:2], envelope.sequence)
         if fresh or not envelope.sequence:
             update_writer(connection, writer, envelope.sealed_at, **changes)
+            if writer.peers > 1 and writer.latest_time and target is run and not (rewound or envelope.closing):
+                withdraw_resumes(connection, run.id, writer.latest_time, envelope.sealed_at)
             if target is not None and not (rewound and target is run):
                 _record_heartbeat(connection, target, envelope, late, writer.clock)
         displaced = None

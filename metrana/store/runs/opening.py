@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from metrana.model.errors import MetranaRunAlreadyExistsError
+from metrana.store.records.events import RESUME, Event, add_events
 from metrana.store.runs import rows as runs
 from metrana.store.runs.delivery import lock_run
 from metrana.store.runs.enrolment import database_millis, enrol, update_writer
@@ -63,14 +64,18 @@ def resume_run(
     left undone, and `later` gives that data's environments and run-level series.
     """
     row, later = lock_run(connection, run), None
+    is_repeat = _is_enrolled(connection, row, writer)
     if rl_step is not None:
-        is_repeat = _is_enrolled(connection, row, writer)
         is_needed, later = _judge_rewind(connection, row, rl_step, may_share, environments, last_heartbeat)
         if is_needed and not is_repeat:
             row = rewind(connection, row, rl_step)
     details = {"experiment": experiment, "description": description}
     opened = _enrol_writer(connection, row, writer, **{key: text for key, text in details.items() if text is not None})
-    return {**describe_run(connection, run), **opened, "later": later and list(map(sorted, later))}
+    described = describe_run(connection, run)
+    reached = rl_step if later else described["latest_rl_step"]
+    if reached is not None and not is_repeat:
+        add_events(connection, row.id, [Event(reached, RESUME, logged_at=opened["store_time"])])
+    return {**described, **opened, "later": later and list(map(sorted, later))}
 
 
 def read_silence(connection: sa.Connection, run: str, rl_step: int) -> dict[str, Any]:

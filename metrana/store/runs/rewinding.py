@@ -10,6 +10,8 @@ from metrana.store.episodes.episode_rewinding import rewind_episodes
 from metrana.store.ids import refresh_environments
 from metrana.store.records.batch import KINDS, finish_writing
 from metrana.store.records.contexts import RewindContext
+from metrana.store.records.events import REWIND, Event, add_events
+from metrana.store.runs.enrolment import store_time
 from metrana.store.runs.rows import RunRow, latest_rl_step, select_run, update_run
 from metrana.store.runs.siblings import create_sibling
 from metrana.store.tables import environments, rewinds, run_points, runs, series, streams
@@ -25,6 +27,8 @@ def rewind(connection: sa.Connection, run: RunRow, rl_step: int) -> RunRow:
         kind.has_gone_further(connection, run.id, rl_step) for kind in KINDS
     ):
         _move_to_sibling(RewindContext(connection, run.id, rewound_sibling(connection, run, number).id, rl_step))
+        event = Event(rl_step, REWIND, before=latest, after=rl_step, logged_at=store_time(connection, run.id))
+        add_events(connection, run.id, [event])
     return run._replace(rewinds=number, generation=run.generation + 1)
 
 

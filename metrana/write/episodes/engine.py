@@ -16,6 +16,7 @@ from metrana.write.calls.state import Calls
 from metrana.write.calls.streams import REWARD, is_evaluation
 from metrana.write.episodes.late_terms import EndedEpisodes, LateTerms
 from metrana.write.episodes.step_block import (
+    EndedAggregates,
     Finals,
     NumberedBlock,
     Result,
@@ -26,6 +27,7 @@ from metrana.write.episodes.step_block import (
 )
 from metrana.write.episodes.step_counter import StepCounter
 from metrana.write.episodes.storing import store_results, store_series, store_traces
+from metrana.write.episodes.summarising import Summariser
 
 _log = logging.getLogger("metrana")
 
@@ -42,6 +44,7 @@ class EpisodeEngine:
     def __init__(self) -> None:
         self.tracker = EpisodeTracker()
         self.step_counter = StepCounter()
+        self.summariser = Summariser(self.tracker)
         self._late_terms = LateTerms()
         self._warned_of_sharing = False
 
@@ -102,18 +105,22 @@ class EpisodeEngine:
         results: Results | None = None,
         finals: Finals = (),
         starts: Starts = (),
+        aggregates: EndedAggregates = (),
         traced: StepBlock | None = None,
     ) -> Results:
-        """Store the results of the episodes that ended, and hand over the traces. Returns those results.
+        """Store the results and summaries of the episodes that ended, and hand over the traces. Returns those results.
 
         Args:
             results: Any besides the totals of the block's channels.
             finals: An index into `steps.ended`, and what that episode's traces were after its last step.
             starts: A column, an episode whose first step is in this block, and what repeats its reset.
+            aggregates: Those of ended episodes' observations and actions, besides the block's own.
             traced: The part of the block whose traces have not been handed over yet, if that is not all of it.
         """
         block = numbered.block
         results = self._store_results(calls, numbered, results or {}) if len(numbered.steps.ended.column) else {}
+        if block.source.has_summaries or aggregates:
+            block.guarded("the summaries", partial(self._store_summaries, calls, numbered, aggregates))
         work = partial(store_traces, calls, self.tracker, numbered, traced or block, results, finals, starts)
         block.guarded("the traces", work)
         return results
@@ -132,6 +139,7 @@ class EpisodeEngine:
         for channel, (values, present) in block.values.items():
             if (total := channel.total) is not None:
                 self.tracker.add(steps, total, values, present, total.how)
+        block.guarded("the summaries", partial(self.summariser.add, block, steps))
 
     def _note_steps(self, calls: Calls, numbered: NumberedBlock) -> None:
         block, steps = numbered.block, numbered.steps
@@ -185,15 +193,17 @@ class EpisodeEngine:
             self.tracker.split(slots, taken[is_overtaken] + 1)
         return taken + 1
 
+    def _store_summaries(self, calls: Calls, numbered: NumberedBlock, given: EndedAggregates) -> None:
+        self.summariser.note_size(numbered)
+        if len(numbered.steps.ended.column):
+            self.summariser.store(calls, numbered, *_when_ended(numbered), given)
+        if numbered.steps.bins.summarised:
+            rl_step = int(np.max(numbered.block.rl_step))
+            self.summariser.store_open_non_finite(calls, numbered, rl_step, time_ns() // 1_000_000)
+
     def _store_results(self, calls: Calls, numbered: NumberedBlock, given: Results) -> Results:
         block, steps = numbered.block, numbered.steps
-        ended, shape = steps.ended, (max(len(steps.stepped), 1), len(block.env_ids))
-        rl_step, time = (
-            np.full(len(ended.row), column)
-            if isinstance(column, int)
-            else np.broadcast_to(column, shape)[ended.row, ended.column]
-            for column in (block.rl_step, time_ns() // 1_000_000 if block.time is None else block.time)
-        )
+        ended, (rl_step, time) = steps.ended, _when_ended(numbered)
         totals = cast(Totals, self.tracker.totals(steps))
         results = {
             total.result: (values, known & ~totals[total.fault][1] if total.fault in totals else known)
@@ -217,6 +227,19 @@ class EpisodeEngine:
 
 class _MovedError(Exception):
     """Numbering a block again would move steps that are stored."""
+
+
+def _when_ended(numbered: NumberedBlock) -> tuple[Ints, Ints]:
+    """The RL step and the time of each episode that ended."""
+    block, ended = numbered.block, numbered.steps.ended
+    shape = max(len(numbered.steps.stepped), 1), len(block.env_ids)
+    rl_step, time = (
+        np.full(len(ended.row), column)
+        if isinstance(column, int)
+        else np.broadcast_to(column, shape)[ended.row, ended.column]
+        for column in (block.rl_step, time_ns() // 1_000_000 if block.time is None else block.time)
+    )
+    return rl_step, time
 
 
 def _kept(block: StepBlock, steps: Steps) -> np.ndarray:

@@ -1,14 +1,16 @@
 """Checks of `log_rollout`'s arguments. They come out as NumPy arrays with time as the first axis."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from metrana.model.aggregates import Reduced
 from metrana.model.errors import MetranaValidationError
 from metrana.model.series import EVALUATION_LABEL
+from metrana.model.summaries import Bounds, as_bounds, is_action, is_summarised
 from metrana.model.tracker import NEXT_STEP, SAME_STEP, autoreset_mode
 from metrana.write.calls.arrays import check_size
 from metrana.write.calls.flattening import check_expanded_size
@@ -52,6 +54,15 @@ class Rollout:
     has_truncated: bool  # given beside `terminated`
     step_every: int
     reductions: Mapping[str, str]
+    results: Arrays
+    summarised: Arrays  # observations and actions that are not among the traces
+    reduced: Sequence[Reduced]
+    bounds: Mapping[str, Bounds]
+
+    def without_traces(self) -> "Rollout":
+        """With all that its episodes' results and summaries are made from."""
+        summarised = {name: array for name, array in self.traces.items() if is_summarised(name)}
+        return replace(self, traces={}, finals={}, summarised=self.summarised | summarised)
 
     def copy(self) -> "Rollout":
         def copied(value: Any) -> Any:
@@ -81,12 +92,18 @@ def checked_rollout(
     labels: object,
     after_reset: object,
     done: object = None,
+    results: object = None,
+    action_bounds: object = None,
+    summarised: Mapping[str, object] | None = None,
+    reduced: Sequence[Reduced] = (),
     step_every: int = 1,
     reductions: Mapping[str, str] | None = None,
 ) -> Rollout:
-    """Takes the arguments of `Run.log_rollout`, and two for adapters, which have checked them.
+    """Takes the arguments of `Run.log_rollout`, and some for adapters, which have checked them.
 
     Args:
+        summarised: Like `traces`, for observations and actions that are only to be summarised.
+        reduced: Such values that are aggregates already.
         step_every: Store the steps and traces of the episodes where `(episode + column) % step_every == 0`.
         reductions: For some of `series`, how to reduce an episode's values to a result of the same name.
     """
@@ -115,7 +132,16 @@ def checked_rollout(
         has_truncated=truncated is not None and done is None,
         step_every=step_every,
         reductions=reductions or {},
+        results={name: shape.reals(at, one) for name, at, one in _entries("results", results)},
+        summarised={name: shape.trace(at, one) for name, at, one in _entries("summarised", summarised)},
+        reduced=reduced,
+        bounds={},
     )
+    if action_bounds is not None:
+        rollout.bounds = _checked_bounds(action_bounds, rollout.summarised | rollout.traces)
+    taken = {"reward", "episode_reward", "episode_length", "episode_truncated", *rollout.terms, *rollout.reductions}
+    if shared := sorted(rollout.results.keys() & taken):
+        raise MetranaValidationError(f"results cannot use the name {shared[0]!r}, which log_rollout writes itself")
     check_expanded_size("attributes", [one.tolist() for one in rollout.attributes.values() if one.dtype.kind == "O"])
     if "reward" in rollout.series:
         raise MetranaValidationError("series cannot use the name 'reward', under which rewards are stored")
@@ -156,6 +182,29 @@ def _entries(argument: str, given: object) -> list[tuple[str, str, object]]:
         raise refuse(argument, "a mapping of names to arrays", given)
     leaves = mapping_leaves(argument, given).items()
     return [(check_name(f"a name in {argument}", name), f"{argument}[{name!r}]", value) for name, value in leaves]
+
+
+def _checked_bounds(given: object, traces: Arrays) -> dict[str, Bounds]:
+    """From one pair for all actions, or from a mapping with one for each of some traces."""
+    actions = {name: array.shape[2:] for name, array in traces.items() if is_action(name)}
+    bounds = {}
+    for name, pair in (given if isinstance(given, Mapping) else dict.fromkeys(actions or ["action"], given)).items():
+        if name not in actions:
+            raise MetranaValidationError(f"action_bounds is for the trace {name!r}, but traces has no such action")
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise refuse("action_bounds", "a pair (low, high)", pair)
+        sides = [as_numbers("action_bounds", side) for side in pair]
+        try:
+            low, high = (np.broadcast_to(side, actions[name]) for side in sides)
+        except ValueError:
+            shapes = " and ".join(str(list(side.shape)) for side in sides)
+            raise MetranaValidationError(
+                f"action_bounds has the shapes {shapes}, but one step of {name!r} has {list(actions[name])}"
+            ) from None
+        if "c" in (low.dtype.kind, high.dtype.kind) or not (low <= high).all():
+            raise MetranaValidationError("action_bounds must be real numbers (low, high), with no low above its high")
+        bounds[name] = as_bounds(low, high)
+    return bounds
 
 
 def _end_flags(shape: "_Shape", terminated: object, truncated: object, done: object) -> tuple[np.ndarray, np.ndarray]:

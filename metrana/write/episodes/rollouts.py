@@ -105,6 +105,7 @@ class _Rollouts:
 
     def __init__(self) -> None:
         self._source = Source("log_rollout", self.evaluation)
+        self._source.summarises_traces = True
         self._groups: dict[tuple[str, ...], _Group] = {}
         self._grouped = 0  # environments, over all groups
         self._joinable: deque[_Group] = deque()
@@ -195,8 +196,8 @@ class _Rollouts:
         finally:
             for action in afterwards:
                 replace(block, report=_report).guarded("text, video or attributes", action)
-        # A revision needs the flags and the totalled values again, but not the bulky traces.
-        current.rollouts = [replace(one, traces={}, finals={}) for one in rollouts] if cause else []
+        # A revision needs the flags and the totalled and summarised values again, but not the other traces.
+        current.rollouts = [one.without_traces() for one in rollouts] if cause else []
         block.values = {}
 
     def _finish(
@@ -230,7 +231,7 @@ class _Rollouts:
             raise _too_late(rollout)
         current.agents.add(rollout.labels)
         if stored.cause is not None:
-            current.rollouts.append(replace(rollout, traces={}, finals={}).copy())
+            current.rollouts.append(rollout.without_traces().copy())
             self._remember(calls, group, current, numbered, stored.cause)
             more = np.count_nonzero(numbered.steps.stepped) - np.count_nonzero(steps.stepped)
             self._count(calls, int(more), current.rl_step)

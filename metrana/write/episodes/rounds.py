@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from functools import lru_cache, reduce
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,16 @@ from metrana.write.calls.state import Calls
 from metrana.write.calls.streams import REWARD
 from metrana.write.calls.validation import CheckedLabels
 from metrana.write.episodes.rollout_arguments import Rollout
-from metrana.write.episodes.step_block import Channel, Column, Finals, ReportFault, Source, StepBlock
+from metrana.write.episodes.step_block import (
+    Channel,
+    ChannelKind,
+    Column,
+    Finals,
+    ReportFault,
+    Result,
+    Source,
+    StepBlock,
+)
 
 _CACHED_CHANNELS = 4096  # enough for hundreds of agents with a dozen series each
 
@@ -73,6 +82,10 @@ class Round:
                 values[_channel(name, one.labels, "trace", "sum")] = array, present
             for name, array in one.traces.items():
                 values[_channel(name, one.labels, "trace", None)] = array, present
+            for name, array in one.summarised.items():
+                values[_channel(name, one.labels, "summary", None)] = array, present
+            for name, array in one.results.items():
+                values[_channel(name, one.labels, "result", "last")] = array, present
         return StepBlock(
             **self.columns._asdict(),
             terminated=terminated,
@@ -84,6 +97,8 @@ class Round:
             next_step_reset=first.autoreset == NEXT_STEP,
             step_every=first.step_every,
             phases=0 if first.step_every == 1 else np.arange(len(first.env_ids)),
+            bounds={Result(name, one.labels): pair for one in rollouts for name, pair in one.bounds.items()},
+            reduced=[part for one in rollouts for part in one.reduced],
             report=report,
         )
 
@@ -152,7 +167,7 @@ def _flags(rollouts: Sequence[Rollout]) -> tuple[np.ndarray, np.ndarray, np.ndar
 
 
 @lru_cache(maxsize=_CACHED_CHANNELS)
-def _channel(name: str, labels: CheckedLabels, kind: Literal["series", "trace"], how: str | None) -> Channel:
+def _channel(name: str, labels: CheckedLabels, kind: ChannelKind, how: str | None) -> Channel:
     return Channel(name, dict(labels), kind, how)
 
 

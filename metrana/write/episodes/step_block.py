@@ -7,15 +7,19 @@ from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from metrana.model.aggregates import Aggregates, Reduced
 from metrana.model.arrays import Ints
 from metrana.model.keep import Keep
 from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
+from metrana.model.summaries import Bounds, SummaryLayout
 from metrana.model.totals import Slots
 from metrana.model.tracker import SavedEpisodes, Steps
 from metrana.write.calls.streams import RETURN, REWARD
 from metrana.write.calls.validation import CheckedLabels
 
 TERM_PREFIX = "terms/"
+
+ChannelKind = Literal["series", "trace", "result", "summary", "fault"]
 
 _Key = TypeVar("_Key")
 _source_numbers = itertools.count()
@@ -43,14 +47,15 @@ class Channel:
     """One quantity that steps have, such as an agent's reward.
 
     Attributes:
-        kind: How its steps are stored. A "fault" is not: it marks the steps at which others could not be read.
+        kind: How its steps are stored. Those of the other kinds are not: a "result" only gives its episode result, a
+            "summary" only its episode's summary, and a "fault" marks the steps at which others could not be read.
         how: The reduction that gives its episode result, if it has one.
         fault: The channel that, if an episode has it at any step, withholds that result.
     """
 
     name: str
     labels: dict[str, str] | None = None
-    kind: Literal["series", "trace", "fault"] = "series"
+    kind: ChannelKind = "series"
     how: str | None = None
     fault: "Channel | None" = None
     result: Result = field(init=False)
@@ -72,6 +77,7 @@ Results = dict[Result, tuple[np.ndarray, np.ndarray]]  # for each episode that e
 Totals = dict[Total, tuple[np.ndarray, np.ndarray]]  # likewise
 Finals = Sequence[tuple[int, Mapping[Channel, np.ndarray]]]  # an index into `Ended`, and traces after the last step
 Starts = Sequence[tuple[int, int, Mapping[str, object]]]  # a column, an episode, and what repeats its reset
+EndedAggregates = Sequence[tuple[SummaryLayout, Ints, Aggregates]]  # with distinct indexes into `Ended`
 ReportFault = Callable[[str, Exception], None]  # what could not be stored, and why
 
 
@@ -86,6 +92,8 @@ class Source:
         self.number = next(_source_numbers)
         self.has_terms = False  # so that a term that it has not given yet is 0, and not unmeasured
         self.has_traces = False
+        self.has_summaries = False
+        self.summarises_traces = False  # an adapter hands over what is to be summarised apart from them
 
     def identity(self, name: str, scale: Scale, labels: CheckedLabels) -> SeriesIdentity:
         if self.evaluation:
@@ -103,6 +111,8 @@ class StepBlock:
         time: Milliseconds since the epoch; None for now.
         step_every: Store the steps of the episodes where `(episode + phase) % step_every == 0`.
         phases: For that rule, one for each column.
+        bounds: Those of the actions among `values`, where they are known.
+        reduced: Observations and actions that come as aggregates, in place of `values`.
         report: Takes what could not be stored, while the rest is. With None, a refused series raises, and the block
             changes nothing.
     """
@@ -121,6 +131,8 @@ class StepBlock:
     next_step_reset: bool = False
     step_every: int = 1
     phases: Ints | int = 0
+    bounds: Mapping[Result, Bounds] = field(default_factory=dict)
+    reduced: Sequence[Reduced] = ()
     report: ReportFault | None = None
 
     def of_kind(self, kind: str) -> dict[Channel, Column]:

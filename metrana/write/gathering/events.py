@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from metrana.model.aggregates import Aggregates, Reduced
+from metrana.model.summaries import SummaryLayout
 from metrana.write.episodes.step_block import Channel
+from metrana.write.gathering.held_steps import HeldSteps
 
 # After this many, a recorder has its backlog drained. More would take memory, and fewer make each value dearer to log.
 MAX_WAITING_VALUES = 2**19
@@ -88,6 +91,7 @@ class EpisodeEnd:
     Attributes:
         results: Its `EPISODE` points besides the channels' own reductions.
         final: The observation that its last step returned.
+        held: Its observations and actions, for its summaries.
         episode: Its number, which the backlog fills in.
     """
 
@@ -97,7 +101,23 @@ class EpisodeEnd:
     time: int
     results: Mapping[Channel, float]
     final: Mapping[Channel, Any]
+    held: Sequence[HeldSteps] = ()
     episode: int | None = None
+
+
+class ReducedEpisodes(NamedTuple):
+    """Follows a `VectorStep`: the aggregates of the episodes that it ended. Their `rows` are not filled in."""
+
+    reduced: Sequence[Reduced]
+
+
+class OpenAggregates(NamedTuple):
+    """Those of these environments' open episodes, which may never end, to be stored if they are not finite."""
+
+    slots: np.ndarray
+    rl_step: int
+    layout: SummaryLayout
+    aggregates: Aggregates
 
 
 class LateValues(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from metrana.model.aggregates import Reduced
 from metrana.model.tracker import Steps
 from metrana.write.episodes.step_block import Channel, Column, ReportFault
 from metrana.write.gathering.events import MAX_WAITING_VALUES, STEP_WEIGHT, EpisodeEnd, EpisodeStart, Step, VectorStep
@@ -44,6 +45,7 @@ class StepStack:
     def __init__(self) -> None:
         self.openings: list[tuple[int, EpisodeStart]] = []  # each with the row of its first step
         self.endings: dict[tuple[int, int], EpisodeEnd] = {}  # by row and slot
+        self.reduced: list[Reduced] = []
         self.vector_steps: list[VectorStep] = []
         # For each step of a single environment: its slot, RL step and time, and how many points it has.
         self.slots: list[int] = []

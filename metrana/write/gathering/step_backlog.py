@@ -3,19 +3,21 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
+from time import time_ns
 from typing import Any
 
 import numpy as np
 
 from metrana.model.arrays import Ints
 from metrana.model.keep import Keep
+from metrana.model.summaries import Bounds
 from metrana.model.tracker import SavedEpisodes, Steps
 from metrana.store.names import pick
 from metrana.write.calls.attribute_calls import log_attribute_rows
 from metrana.write.calls.environments import as_slice
 from metrana.write.calls.state import Calls, Cause
 from metrana.write.episodes.engine import EpisodeEngine, NumberedBlock
-from metrana.write.episodes.step_block import Channel, Column, Results, Source, StepBlock
+from metrana.write.episodes.step_block import Channel, Column, Result, Results, Source, StepBlock
 from metrana.write.episodes.step_counter import CountLabels
 from metrana.write.episodes.storing import store_series
 from metrana.write.gathering.events import (
@@ -24,10 +26,13 @@ from metrana.write.gathering.events import (
     LateValues,
     NewEnvironments,
     NoResults,
+    OpenAggregates,
+    ReducedEpisodes,
     Restart,
     StepCount,
     VectorStep,
 )
+from metrana.write.gathering.held_steps import aggregates_of
 from metrana.write.gathering.shortcut import RewardShortcut
 from metrana.write.gathering.stacking import RecentPositions, StackedSteps, StepStack
 from metrana.write.traces.blocks import note_values
@@ -45,6 +50,7 @@ class StepBacklog:
         count: The latest `StepCount` that was appended.
         faults: What could not be stored, and why, for the appender to take and report.
         recent: Set it before the first step, if there may be `LateValues`.
+        bounds: Those of the actions in channels of the kind "summary".
         echo: If it is a list, it gets `(episode, env_step or None, channel, value)` for every point.
     """
 
@@ -57,6 +63,7 @@ class StepBacklog:
         self.faults: list[tuple[str, Exception]] = []
         self.recent: RecentPositions | None = None
         self.echo: list[tuple[int, int | None, Channel, float]] | None = None
+        self.bounds: Mapping[Result, Bounds] = {}
         self._source, self._keep, self._count_labels = source, keep, count_labels
         self._step_every, self._first_slot = step_every, first_slot
         self._env_ids: tuple[str, ...] = ()
@@ -127,6 +134,12 @@ class StepBacklog:
                     engine.tracker.reset(self._tracker_slots[event.slots], from_step=event.from_step)
                 else:
                     engine.tracker.whole[self._tracker_slots[event.slots]] = False
+            elif kind is ReducedEpisodes:
+                row = stack.latest_row([0])
+                stack.reduced += [one._replace(rows=np.full(len(one.columns), row)) for one in event.reduced]
+            elif kind is OpenAggregates:
+                stack = self._store(calls, engine, stack) if stack else stack
+                self._store_unfinished(calls, engine, event)
             elif kind is StepCount:
                 count = event
                 if count.has_grown:
@@ -161,6 +174,7 @@ class StepBacklog:
         except Exception as error:  # the ids are refused
             self._report("the steps", error)
             return StepStack()
+        block.bounds, block.reduced = self.bounds, stack.reduced
         numbered = engine.advance(calls, block)
         steps, ended = numbered.steps, numbered.steps.ended
         if self.recent is not None:
@@ -185,6 +199,17 @@ class StepBacklog:
             return
         block.slots, block.rl_step = self._tracker_slots[[ending.slot]], ending.rl_step
         self._finish(calls, engine, engine.end_episodes(block, ending.truncated), {0: ending})
+
+    def _store_unfinished(self, calls: Calls, engine: EpisodeEngine, event: OpenAggregates) -> None:
+        try:
+            env_ids = pick(self._env_ids, event.slots)
+            episodes = engine.tracker.episode[self._tracker_slots[event.slots]]
+            place = env_ids, calls.streams.environments.numbers_of(env_ids), episodes, event.rl_step
+            engine.summariser.store_unfinished(
+                calls, self._source, event.layout, event.aggregates, *place, time_ns() // 1_000_000
+            )
+        except Exception as error:
+            self._report("the summaries", error)
 
     def _block(self, calls: Calls, stacked: StackedSteps) -> StepBlock:
         env_ids = self._env_ids if len(stacked.slots) == len(self._env_ids) else pick(self._env_ids, stacked.slots)
@@ -217,8 +242,9 @@ class StepBacklog:
         """`endings` is by the index in `steps.ended`."""
         episodes, finals = numbered.steps.ended.episode, []
         given: Results = {}
+        held = [(index, steps) for index, ending in endings.items() for steps in ending.held]
         for index, ending in endings.items():
-            ending.episode = int(episodes[index])
+            ending.episode, ending.held = int(episodes[index]), ()
             if ending.final:
                 finals.append((index, ending.final))
                 ending.final = {}  # an adapter may hold on to the ending, for its number
@@ -227,7 +253,9 @@ class StepBacklog:
                     if channel.result not in given:
                         given[channel.result] = np.zeros(len(episodes)), np.zeros(len(episodes), dtype=bool)
                     given[channel.result][0][index], given[channel.result][1][index] = value, True
-        results = engine.finish(calls, numbered, results=given, finals=finals, starts=starts)
+        results = engine.finish(
+            calls, numbered, results=given, finals=finals, starts=starts, aggregates=list(aggregates_of(held))
+        )
         if self.echo is not None:
             for (name, labels), (values, known) in results.items():
                 channel = Channel(name, dict(labels))

@@ -1,5 +1,0 @@
-"""Traces."""
-
-
-def upgrade() -> None:
-    pass

@@ -1,0 +1,1 @@
+"""Episodes' summaries of observations and actions."""
