@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from metrana.model.device_aggregates import is_on_device
+from metrana.recording.options import SUCCESS_KEYS
 from metrana.recording.values import as_array, entry_names, leaves
 
 from ._torchrl_trajectories import StepFlags
@@ -15,6 +17,17 @@ from ._torchrl_trajectories import StepFlags
 Arrays = dict[str, np.ndarray]
 
 _FLAGS = ("done", "terminated", "truncated")
+_NOT_OBSERVED = (
+    *_FLAGS,
+    *SUCCESS_KEYS,
+    "reward",
+    "episode_reward",
+    "step_count",
+    "is_init",
+    "mask",
+    "action_mask",
+    "info",
+)
 
 
 @dataclass
@@ -134,6 +147,24 @@ class Batch:
                     raise ValueError(f"{path!r} has shape {list(array.shape)}, which must begin with {list(shape)}")
                 arrays[path] = array.reshape(self._size, *array.shape[len(shape) :])
         return arrays
+
+    def summarised(self, actor: Actor) -> dict[str, Any]:
+        """The actor's action and observation, each left on its device.
+
+        Without the key "observation", it is made of the entries that both the root and "next" have, flags apart.
+        """
+        before = actor.before
+        keys = ["observation"]
+        if not has(before, "observation"):
+            shared = sorted(set(before.keys()) & set(actor.after.keys()))
+            keys = [key for key in shared if key not in (*_NOT_OBSERVED, *self._groups) and not key.startswith("_")]
+        named = {key if key == "observation" else f"observation/{key}": before.get(key) for key in keys}
+        parts = {}
+        for path, leaf in leaves("", {**named, "action": before.get("action", None)}):
+            if isinstance(leaf, torch.Tensor) and not (leaf.is_nested or leaf.is_complex()):
+                steps = leaf.detach().reshape(self._size, *leaf.shape[self.steps.ndim :])
+                parts[path] = steps if is_on_device(steps) else as_array(steps)
+        return parts
 
     def _states(self, places: np.ndarray, after: bool) -> list[int]:
         before, following = self.steps, self.steps["next"]

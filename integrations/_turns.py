@@ -95,10 +95,14 @@ class PendingTurns:
         all_is_usual = len(waiting) == len(self._open) and str not in map(type, self._earned.values())
         return [move.agent for move in waiting] if all_is_usual else []
 
-    def go_round(self, shortcut: RewardShortcut, rewards: Any) -> None:
+    def go_round(self, shortcut: RewardShortcut, rewards: Any, observation: Any, action: Any) -> None:
         """`up_next` has moved again. Record its earlier move, which then stands for the new one."""
         agent, earned, waiting = self.up_next, self._earned, self._waiting
         shortcut += time(), earned.pop(agent, 0.0)
+        if (move := waiting[0]).action is not None:
+            self._environment.observe(move.observation, agent, self._policies)
+            self._environment.act(move.action, agent, self._policies)
+        move.observation, move.action = observation, action
         waiting.rotate(-1)
         self.up_next = waiting[0].agent
         for agent in rewards:

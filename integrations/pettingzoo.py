@@ -61,7 +61,7 @@ class _Recording(Clocked):
         super().__init__(env)  # type: ignore[call-arg]
         (self._env_id,) = self._set_up(run, RecordingOptions.of(type(self).__name__, options), 1, steps_per_rl_step)
         self._policies, self._unwrapped, self._state = policies, env.unwrapped, _holder_of_state(env)
-        self._traced, self._shortcut = bool(self._recorder.options.record), NO_SHORTCUT
+        self._watches, self._shortcut = self._recorder.options.watches, NO_SHORTCUT
 
     def close(self) -> Any:
         """Store all that was recorded, then close the environment."""
@@ -83,6 +83,7 @@ class _Recording(Clocked):
         if self._clock.start():
             self._recorder.forget_environments()
             self._environment = EnvironmentRecorder(self._recorder, self._env_id)
+            self._environment.action_space_of = self.env.action_space
             self._hand_over_when_the_run_closes()
         if self._clock.started:
             self._environment.reset(self._unwrapped, infos)
@@ -150,7 +151,7 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
 
     def step(self, actions: Any) -> Any:
         """Step the environment, and record the step."""
-        if self._traced and self._clock.started:
+        if self._watches and self._clock.started:
             with self._recorder.guard.watch("the actions"):
                 for agent in self.env.agents:
                     if agent not in self._done:
@@ -162,10 +163,11 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
                 if [*result[1]] == self._agents and USUAL_NUMBERS.issuperset(map(type, row)):
                     if not self._state.agents:
                         shortcut += row
-                        self._environment.end(truncated=_cut_short(result[3], result[2], result[3]))
+                        self._environment.end(truncated=_cut_short(result[3], result[2], result[3]), infos=result[4])
                         return result
                     if True not in result[2].values() and True not in result[3].values():
                         shortcut += row
+                        self._observe(result[0])
                         return result
             except Exception as error:
                 self._drop_episode(error)
@@ -200,7 +202,7 @@ class MetranaParallelWrapper(_Recording, BaseParallelWrapper):
             self._environment.end(truncated=_cut_short(flagged - padded, terminations, truncations))
 
     def _observe(self, observations: Any, padded: Collection[Any] = ()) -> None:
-        if not self._traced:
+        if not self._watches:
             return
         with self._recorder.guard.watch("the observations"):
             for agent in observations:
@@ -242,7 +244,7 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
     def observe(self, agent: Any) -> Any:
         """The agent's observation. The wrapper never asks for one itself, since that could draw random numbers."""
         observation = self.env.observe(agent)
-        if self._traced and self._turns is not None and agent == self._state.agent_selection:
+        if self._watches and self._turns is not None and agent == self._state.agent_selection:
             with self._recorder.guard.watch("an observation"):
                 self._observed = snapshot(observation)
         return observation
@@ -258,9 +260,10 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
             return self.env.step(action)
         shortcut, state = self._shortcut, self._state
         if len(shortcut) < shortcut.room and action is not None and (agent := turns.up_next) == state.agent_selection:
+            made, self._observed = (self._observed, snapshot(action) if self._watches else None), None
             result = self.env.step(action)
             try:
-                turns.go_round(shortcut, state.rewards)
+                turns.go_round(shortcut, state.rewards, *made)
                 if state.terminations.get(agent, True) or state.truncations.get(agent):
                     self._end_if_over(turns)
             except Exception as error:
@@ -286,7 +289,7 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
         if action is None and (env.terminations[agent] or env.truncations[agent]):
             self._owed = dict(env._cumulative_rewards)
             return None
-        return Turn(agent, 0, observed, snapshot(action) if self._traced else None)
+        return Turn(agent, 0, observed, snapshot(action) if self._watches else None)
 
     def _end_turn(self, turns: PendingTurns, move: Turn | None) -> None:
         env, recorder = self._state, self._recorder
@@ -315,7 +318,7 @@ class MetranaAECWrapper(_Recording, BaseWrapper):
                 return False
         self._turns = None
         turns.finish(self._state.infos, ended=True)
-        self._environment.end(truncated=_cut_short(truncations, terminations, truncations))
+        self._environment.end(truncated=_cut_short(truncations, terminations, truncations), infos=self._state.infos)
         return True
 
     def _hand_over(self) -> None:

@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NoReturn, cast
 
 import numpy as np
@@ -22,7 +23,7 @@ from metrana.recording.options import (
     is_metric,
     whole_number,
 )
-from metrana.recording.values import leaves
+from metrana.recording.values import as_array, leaves
 from metrana.write.control import control_of
 
 with needs_extra("torchrl"):
@@ -54,6 +55,9 @@ class _ActorSteps:
     terms: Arrays = field(default_factory=dict)
     traces: Arrays = field(default_factory=dict)
     finals: Arrays = field(default_factory=dict)
+    results: Arrays = field(default_factory=dict)
+    summaries: dict[str, Any] = field(default_factory=dict)
+    action_bounds: dict[str, tuple[Any, Any]] | None = None
     attributes: dict[str, Any] = field(default_factory=dict)
     reductions: dict[str, str] = field(default_factory=dict)
 
@@ -62,7 +66,7 @@ class _ActorSteps:
         in_order = np.array_equal(index.ravel(), np.arange(len(self.rewards))) and index.shape[1] > 1
 
         def arranged(value: Any) -> Any:
-            if isinstance(value, np.ndarray):
+            if hasattr(value, "shape"):
                 return value.reshape(*index.shape, *value.shape[1:]) if in_order else value[index]
             return {name: arranged(item) for name, item in value.items()} if isinstance(value, dict) else value
 
@@ -76,6 +80,7 @@ class MetranaCollectorHook:
 
     Args:
         run: What `metrana.init` returned.
+        action_spec: The environment's, so that summaries know the bounds of its actions.
         asynchronous: Whether each batch is one worker's, as from a `MultiAsyncCollector`.
         **options: The recording options, which `RecordingKeywords` lists. `record`, `terms` and `info_keys` name keys
             of the batch. `env_attributes` and each of `metrics` is a function of the batch, and gives tensors shaped
@@ -92,7 +97,9 @@ class MetranaCollectorHook:
         10
     """
 
-    def __init__(self, run: Run, *, asynchronous: bool = False, **options: Unpack[RecordingKeywords]) -> None:
+    def __init__(
+        self, run: Run, *, asynchronous: bool = False, action_spec: Any = None, **options: Unpack[RecordingKeywords]
+    ) -> None:
         self._traced = checked_names("record", options.pop("record", None))  # any key, not only the usual two
         self._options = RecordingOptions.of("MetranaCollectorHook", options)
         if self._options.info_keys is True:
@@ -103,6 +110,7 @@ class MetranaCollectorHook:
                     f"metrics[{name!r}] reads an environment, which no batch holds. Give a function of the batch."
                 )
         self._recorder = Recorder(checked_run(run), replace(self._options, metrics=None))
+        self._action_spec = action_spec
         self._trajectories = Trajectories(asynchronous)
         self._held: tuple[np.ndarray, int, list[dict[str, Any]]] | None = None  # slots, RL step, actors' last steps
         self._process = os.getpid()
@@ -186,6 +194,7 @@ class MetranaCollectorHook:
             "env_id": [f"{options.prefix}-{slot}" for slot in slots.tolist()],
             "evaluation": options.evaluation,
             "step_every": options.step_every,
+            "summarises_traces": False,
         }
         rollouts = [
             as_rollout(**arguments, **shared, rl_step=rl_step, time_axis=1, after_reset=after_reset)
@@ -229,6 +238,15 @@ class MetranaCollectorHook:
                     group = f"{key}/" if isinstance(look_up(actor.after, key), Mapping) else ""
                     terms = entries(batch.after_step(actor, key))
                     steps.terms |= {name.removeprefix(group): values for name, values in terms.items()}
+        with watch("the summaries"):
+            steps.summaries = batch.summarised(actor) if self._options.summaries else {}
+            if "action" in steps.summaries and (bounds := _bounds(self._action_spec, actor, steps.summaries["action"])):
+                steps.action_bounds = {"action": bounds}
+        for key in self._options.success_keys:
+            for path in filter(partial(has, actor.after), (key, f"info/{key}")):
+                with watch(f"result {key!r}"):
+                    if len(values := entries(batch.after_step(actor, path))) == 1:
+                        steps.results[key] = values.popitem()[1]
         for key in self._traced:
             with watch(f"trace {key!r}"):
                 if not is_for_others(key):
@@ -251,6 +269,17 @@ class MetranaCollectorHook:
         for steps in read if read[0].labels else read[:1]:  # with no reward of its own, the environment has no series
             steps.series |= series
             steps.reductions |= dict.fromkeys(series, "last")
+
+
+def _bounds(spec: Any, actor: Actor, actions: Any) -> tuple[Any, Any] | None:
+    """One actor's. A spec has the batch's shape in front, and that of a group of agents ends with theirs."""
+    if actor.labels and hasattr(spec, "keys"):
+        spec = spec[actor.labels["policy"], "action"]
+    if not hasattr(spec, "low"):
+        return None
+    index = int(actor.labels["agent"].rpartition("_")[2]) if actor.labels else 0
+    low, high = (as_array(side).reshape(-1, *actions.shape[1:]) for side in (spec.low, spec.high))
+    return low[index % len(low)], high[index % len(high)]
 
 
 def _let_agents_end_early(batch: Batch, actors: list[Actor], read: list[_ActorSteps], flags: StepFlags) -> None:

@@ -189,7 +189,7 @@ class Recording:
             if (function := recorder.options.env_attributes) is not None:
                 info = result[1] if isinstance(result, tuple) else None
                 reset["reading"] = read_attributes(function, _unwrapped(env), info)
-            if recorder.options.record and isinstance(result, tuple):
+            if recorder.options.watches and isinstance(result, tuple):
                 self._instances[id(env)].observations = snapshot(result[0])
             reset["attributes"] = sampled_types(_unwrapped(env))
 
@@ -214,11 +214,11 @@ class Recording:
         episodes = self._running_episode(instance, env)
         self._clock.tick()
         self._stepped_in = self._recorder.rl_step
-        traced = self._recorder.options.record
-        for agent, action in actions.items() if traced and isinstance(actions, Mapping) else ():
+        watches = self._recorder.options.watches
+        for agent, action in actions.items() if watches and isinstance(actions, Mapping) else ():
             episodes.act(action, agent, self._policies)
         episodes.step_agents(env, rewards, infos, self._policies)
-        self._observe(episodes, result[0] if traced else None)
+        self._observe(episodes, result[0] if watches else None)
         if terminated or truncated:
             episodes.end(truncated and not terminated)
         if self._print_metrics:

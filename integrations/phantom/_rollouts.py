@@ -90,7 +90,7 @@ def _export(recorder: Recorder, rollout: Any, metrics: Mapping[str, Any], polici
     episode.reset(rollout, attributes=rollout_attributes(rollout))
     truncated = True
     for step in rollout.steps:
-        if recorder.options.record:  # a rollout's step holds the observations that its actions were chosen from
+        if recorder.options.watches:  # a rollout's step holds the observations that its actions were chosen from
             for agent, action in step.actions.items():
                 episode.observe(step.observations.get(agent), agent, policies)
                 episode.act(action, agent, policies)

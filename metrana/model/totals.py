@@ -8,6 +8,7 @@ import numpy as np
 
 from metrana.model.aggregates import Aggregates, Reduced
 from metrana.model.arrays import Ints
+from metrana.model.device_aggregates import reduce_groups
 from metrana.model.summaries import SummaryLayout
 
 Slots = slice | Ints  # places in a tracker's arrays; a slice has a start and a stop, and no step
@@ -109,7 +110,11 @@ class EpisodeBins:
         """Add a block's `[T, N, ...]` values to the aggregates of the open episodes and of the ended ones."""
         counted = self._stepped if present is None else self._stepped & present
         bins = self._of_entries.reshape(counted.shape)
-        if values[0].size >= _WIDE_ROW:
+        if not isinstance(values, np.ndarray):  # a tensor on a GPU
+            used = np.unique(bins[counted])
+            groups = np.where(counted, used.searchsorted(bins), len(used)).ravel()
+            self._add_to_bins(layout, running, used, reduce_groups(layout, values.flatten(0, 1), groups, len(used)))
+        elif values[0].size >= _WIDE_ROW:
             for row in range(len(values)):
                 self._add_row(layout, running, Aggregates.of_steps(layout, values[row]), bins[row], counted[row])
         elif len(in_order := bins.T[counted.T]):

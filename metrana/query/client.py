@@ -22,6 +22,7 @@ from metrana.read.frames import comparison, episode_steps, score_frames
 from metrana.read.frames.bootstrap import Estimate
 from metrana.read.listings import AttributeDefinition, MetricDefinition, SeriesDefinition
 from metrana.read.reader import Reader
+from metrana.read.run_records import events_frame, summaries_frame
 from metrana.read.selections import AttributeFilter, Environments, Filter, MetricFilter, OrderBy, Runs
 from metrana.read.selectors import SeriesQuery, SeriesSummary, SummaryFunction
 from metrana.read.sql import aggregate, envs, info, table
@@ -620,6 +621,49 @@ class QueryClient:
         return self._reader.answer(
             lambda scope: non_finite_with_traces(scope, scope.run(run), series, limit), project_name, evaluation
         )
+
+    def list_episode_summaries(
+        self, run: str, *, evaluation: bool | None = None, project_name: str | None = None
+    ) -> pd.DataFrame:
+        """The components of observations and actions that the run's episodes have summaries of.
+
+        A selector names one of their values as `component/statistic`, at the scale `EPISODE`.
+
+        Args:
+            run: The run's name.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            `component`, `labels`, `statistics`, an action's bounds `low` and `high`, and `sampled`.
+
+        Examples:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_rollout([1.0], [True], rl_step=0, time_axis=None, traces={"observation": [[0.5, 2.0]]})
+            >>> list(QueryClient().list_episode_summaries("ppo")["component"])
+            ['observation[0]', 'observation[1]']
+        """
+        return self._reader.answer(lambda scope: summaries_frame(scope, scope.run(run)), project_name, evaluation)
+
+    def fetch_events(self, run: str, *, project_name: str | None = None) -> pd.DataFrame:
+        """The run's resumes, rewinds and changes of config, and what `log_event` logged, by RL step.
+
+        Args:
+            run: The run's name.
+            project_name: Another project than the client's.
+
+        Returns:
+            `rl_step` (the last before the event, or -1), `kind`, `subject`, `before`, `after`, `text` and `timestamp`.
+
+        Examples:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_config({"lr": 0.1})
+            ...     run.log_rollout([1.0], [True], rl_step=7, time_axis=None)
+            ...     run.log_config({"lr": 0.5})
+            >>> QueryClient().fetch_events("ppo")[["rl_step", "subject", "before", "after"]].values.tolist()
+            [[7, 'config/lr', 0.1, 0.5]]
+        """
+        return self._reader.answer(lambda scope: events_frame(scope, scope.run(run)), project_name)
 
     # Changes and their causes
 

@@ -1,5 +1,6 @@
 """Recording one environment, a step at a time."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from time import time_ns
 from typing import Any
@@ -186,11 +187,17 @@ class EnvironmentRecorder:
                 self._read(points, self._channels(agent, policies), rewards.get(agent), infos.get(agent))
         self._put(points, env, readings)
 
-    def end(self, truncated: bool = False, *, results: Points | None = None) -> EpisodeEnd | None:
-        """End the episode after its last step. `results` are further `EPISODE` points."""
+    def end(
+        self, truncated: bool = False, *, results: Points | None = None, infos: Mapping[Any, Any] | None = None
+    ) -> EpisodeEnd | None:
+        """End the episode after its last step. `results` are further `EPISODE` points.
+
+        `infos` has the agents' last, where those have not been given to `step_agents`.
+        """
         if not self.running:
             return None
         recorder, results = self._recorder, results or {}
+        self._infos.update(infos or ())
         self._read_success(results)
         for metric in self._metrics if self.whole else ():
             results |= metric.end()
@@ -215,14 +222,14 @@ class EnvironmentRecorder:
 
     def reward_channels(self, agents: Iterable[Any], policies: Policies) -> list[Channel]:
         """The agents' channels for a `RewardShortcut` of this episode. Keys such as "__all__" are left out."""
+        self._policies = policies
         return [self._channels(agent, policies).reward for agent in agents if agent not in _NOT_AGENTS]
 
     def _begin_held(self, agent: Any, policies: Policies) -> EpisodeSteps:
         if agent not in self._bounds:
             self._bounds[agent] = {}
-            with self._recorder.guard.watch("the action bounds"):
-                known = self.action_space_of is not None and agent is not None
-                self._bounds[agent] = bounds_of(self.action_space_of(agent) if known else self.spaces[1])  # type: ignore[misc]
+            with contextlib.suppress(LookupError, NotImplementedError, AttributeError):  # it has none for this agent
+                self._bounds[agent] = bounds_of(self.action_space_of(agent) if self.action_space_of else self.spaces[1])
         labels = () if agent is None else self._channels(agent, policies).labels
         held = self.held[agent] = EpisodeSteps(labels, self._bounds[agent])
         return held

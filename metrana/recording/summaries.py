@@ -7,9 +7,9 @@ import numpy as np
 
 from metrana.model.aggregates import Aggregates, Reduced
 from metrana.model.arrays import Ints
+from metrana.model.device_aggregates import DeviceAggregates
 from metrana.model.summaries import Bounds, SummaryLayout, as_bounds
 from metrana.recording.channels import parts_of
-from metrana.recording.device_aggregates import DeviceAggregates
 from metrana.recording.values import SCALARS, as_array
 from metrana.write.calls.validation import CheckedLabels
 from metrana.write.episodes.step_block import Channel, Result

@@ -59,10 +59,11 @@ class SlotLog:
         self._cut_short = False
         self._policies: Callable[[Any], Any] | None = None
 
-    def begin(self, env: Any, info: Any, env_step: int) -> None:
+    def begin(self, tap: Tap, info: Any, env_step: int) -> None:
         """If `env_step` is not 0, as after a rewind, the rest of the episode is stored and it gets no return."""
         self.next_step = env_step
-        self._recorder.reset(env, info, from_step=env_step)
+        self._recorder.action_space_of = tap.action_space_of
+        self._recorder.reset(tap.environment(self._slot), info, from_step=env_step)
 
     def add(self, tap: Tap, env: Any, step: Step) -> None:
         env_step, reward, info, self._cut_short, self._policies = step
@@ -101,7 +102,7 @@ class RunnerLog:
 
     def __init__(self, runner_index: int, options: RecordingOptions) -> None:
         self.tap: Tap | None = None
-        self.traced = bool(options.record)
+        self.traced = options.watches
         self._runner_index = runner_index
         self._options = options
         self._guard = _CollectingGuard(options.strict)
@@ -137,7 +138,7 @@ class RunnerLog:
             return
         self._reset_infos[slot] = self.tap.reset_info(slot, episode)
         if self._slots is not None:
-            self._slots[slot].begin(self.tap.environment(slot), self._reset_infos[slot], env_step=0)
+            self._slots[slot].begin(self.tap, self._reset_infos[slot], env_step=0)
 
     def take_step(self, slot: int, episode: Any) -> None:
         """Unlike the other events it catches its faults itself, which saves a call at every step."""
@@ -148,7 +149,7 @@ class RunnerLog:
             if self._slots is not None:
                 log = self._slots[slot]
                 if log.next_step != step[0]:
-                    log.begin(tap.environment(slot), self._reset_infos.get(slot), step[0])
+                    log.begin(tap, self._reset_infos.get(slot), step[0])
                 log.add(tap, tap.environment(slot) if self._options.metrics else None, step)
         except Exception as error:
             self.fault(error)

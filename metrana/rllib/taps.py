@@ -22,7 +22,7 @@ Step = tuple[int, Any, Any, bool, Callable[[Any], Any] | None]
 
 
 class PendingTraces:
-    """Observations and actions for traces, by slot and then by agent. A single agent is None."""
+    """Observations and actions for traces and summaries, by slot and then by agent. A single agent is None."""
 
     def __init__(self) -> None:
         self.pending: dict[int, dict[Any, Any]] = {}  # what each agent has seen and not yet acted on
@@ -81,6 +81,9 @@ class VectorTap:
 
     def environment(self, slot: int) -> Any:
         return _unwrapped(self._environments, slot)
+
+    def action_space_of(self, agent: Any) -> Any:
+        return self._spaces[1] if agent is None else self.environment(0).get_action_space(agent)
 
     def reset_info(self, slot: int, episode: Any) -> Any:
         self._unreported.discard(slot)  # under next-step autoreset, a reset arrives as a step
@@ -154,6 +157,11 @@ class BaseEnvTap:
 
     def environment(self, slot: int) -> Any:
         return _unwrapped(self._base_env.get_sub_environments(), slot)
+
+    def action_space_of(self, agent: Any) -> Any:
+        space = self._base_env.action_space
+        by_agent = getattr(space, "spaces", space)
+        return by_agent[agent] if isinstance(by_agent, Mapping) and agent in by_agent else space
 
     def reset_info(self, slot: int, episode: Any) -> Any:
         if self.traces:

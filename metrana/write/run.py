@@ -220,6 +220,7 @@ class Run:
         after_reset: bool = False,
         done: Values | None = None,
         results: NamedArrays | None = None,
+        summaries: NamedArrays | None = None,
         action_bounds: tuple[Values, Values] | Mapping[str, tuple[Values, Values]] | None = None,
     ) -> None:
         """Log a trainer's buffer. Episodes, their steps and their returns are counted for you, from call to call.
@@ -248,7 +249,9 @@ class Run:
             after_reset: All these environments were reset before this rollout, so open episodes are abandoned.
             done: In place of `terminated`, a flag that is also True where `truncated` is, as Brax has it.
             results: Names to arrays shaped like `rewards`, such as success. An episode's result is its last step's.
-            action_bounds: `(low, high)` of the trace `action`, or such pairs by the names of its parts.
+            summaries: Like `traces`, for an `observation` or an `action` of which only summaries are wanted. Torch's
+                tensors are reduced on their device.
+            action_bounds: `(low, high)` of `action`, or such pairs by the names of its parts.
 
         Examples:
             >>> rewards, done = np.ones((5, 2)), np.zeros((5, 2), bool)
@@ -279,6 +282,7 @@ class Run:
                 after_reset=after_reset,
                 done=done,
                 results=results,
+                summaries=summaries,
                 action_bounds=action_bounds,
             )
             self._control.log(rollouts.log_rollout, rollout, self._control.keep)

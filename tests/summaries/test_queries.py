@@ -34,13 +34,16 @@ def questions(name):
     return [
         lambda c: c.fetch_rl_episodes("run-0", series_summaries=[average, f"{reward}:avg"]),
         lambda c: c.fetch_rl_episodes("run-1", filter=f"{average} > 0.5"),
-        lambda c: c.fetch_rl_episodes("run-1", order_by=f"{average} DESC", max_rows=3),
-        lambda c: c.fetch_rl_environments("run-0", series_summaries=[f"{series}:max", f"{series}:last"]),
+        lambda c: c.fetch_rl_episodes("run-1", order_by=f"{average} DESC", max_episodes=3),
+        lambda c: c.fetch_rl_envs("run-0", series_summaries=[f"{series}:max", f"{series}:last"]),
         lambda c: c.aggregate_rl_episodes("run-0", average, x_range=RLStepRange(0, 3)),
         lambda c: c.aggregate_rl_episodes("run-1", average, x_range=EpisodeRange(0, 7)),
-        lambda c: c.fetch_rl_series("run-0", None, [series, reward], at=RLStep(0)),
-        lambda c: c.fetch_rl_series("run-1", None, series, at=Episode(2)),
-        lambda c: c.compare_runs(both, average),
+        lambda c: c.fetch_rl_env_points("run-0", [series, reward], at=RLStep(0)),
+        lambda c: c.fetch_rl_env_points("run-1", series, at=Episode(2)),
+        lambda c: c.fetch_rl_env_float_series_buckets("run-1", ["env-0"], series, at=EpisodeRange(0, 7)),
+        lambda c: c.aggregate_rl_env_series("run-1", series, RLStepRange(0, 3)),
+        lambda c: c.compare_scores({"both": both}, series),
+        lambda c: c.compare_runs({"both": both}, average, RLStepRange(0, 3)),
         lambda c: c.fetch_runs(series_summaries=[f"{series}:final", f"{series}:min"]),
         lambda c: c.find_non_finite("run-0", series=series),
     ]
@@ -60,7 +63,7 @@ def test_a_summary_answers_as_a_result_does(client):
 
 
 def test_only_a_selector_that_names_them_sees_summaries(client):
-    assert not [one for one in client.list_rl_series("run-0") if "observation" in str(one)]
+    assert not [one for one in client.list_rl_env_series("run-0") if "observation" in str(one)]
     with pytest.warns(metrana.NonFiniteWarning):
         table = client.fetch_rl_episodes("run-0", series_summaries=["observation[*]/min(scale=EPISODE):avg"])
     assert len([name for name in table.columns if "/min" in str(name)]) == 2

@@ -57,7 +57,10 @@ def summaries(
     episodes: EpisodeValues, series: Mapping[SeriesSummary, StoredSeries]
 ) -> tuple[dict[SeriesSummary, Floats], int]:
     """Each of one EPISODE series, and the number of non-finite points that they skip."""
-    results, columns = episodes.results({one.id: one.column for one in series.values() if one.column}), {}
+    results, columns = (
+        episodes.results({one.id: at for one in series.values() if (at := one.column or one.summary)}),
+        {},
+    )
     for summary, one in series.items():
         values = results[one.id][0]
         shown = {SummaryFunction.COUNT: 1.0, SummaryFunction.STD: np.nan}.get(summary.function, values)

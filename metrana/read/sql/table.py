@@ -114,7 +114,6 @@ def build(source: Source, request: Request) -> Table:
     place = [page.c[name] for name in ("environment_key", "episode", "current_episode") if name in page.c]
     gathered_paths = {path for path in paths if place and path not in attributes.fields}
     gathered = single_result_series(source.catalog, summaries) if "episode" in page.c else {}
-    gathered = {summary: series for summary, series in gathered.items() if series.summary is None}
     computed = [summary for summary in summaries if summary not in gathered]
     tagged = [lookup(path, Value.tagged).label(f"a{n}") for n, path in enumerate(paths) if path not in gathered_paths]
     statement, joined = with_summaries(computed, *shown, *tagged)

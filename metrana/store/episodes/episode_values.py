@@ -20,6 +20,7 @@ from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.episodes.attribute_search import VersionSearch
 from metrana.store.episodes.result_search import ResultColumn, by_sheet
 from metrana.store.episodes.value_lists import in_lists
+from metrana.store.summaries.search import SummaryColumn
 
 # Wanted episodes this close are read as one range. A wider gap saves searches, and reads more unwanted episodes.
 _WIDEST_GAP = 8
@@ -69,16 +70,29 @@ class EpisodeValues:
         columns = np.append(kinds, UNSET), np.array([*numbers, None], np.float64), np.array([*texts, None], object)
         return Packed(*(column[index] for column in columns))
 
-    def results(self, series: Mapping[int, ResultColumn]) -> dict[int, tuple[Floats, NDArray[np.bool_]]]:
+    def results(
+        self, series: Mapping[int, ResultColumn | SummaryColumn]
+    ) -> dict[int, tuple[Floats, NDArray[np.bool_]]]:
         """For each series by id, its values, with NaN where it has none, and where it has one."""
-        by_series = {}
-        for sheet_id, slots in by_sheet(series).items():
+        by_series = self._summaries({key: one for key, one in series.items() if isinstance(one, SummaryColumn)})
+        of_results = {key: one for key, one in series.items() if isinstance(one, ResultColumn)}
+        for sheet_id, slots in by_sheet(of_results).items():
             statements = (_of_sheet(sheet_id, list(slots), ranges) for ranges in self._ranges)
             coded, *columns = self._fetch(statements, 1 + len(slots))
             at, masks = np.divmod(np.array(coded, dtype=np.int64), 1 << tables.SHEET_SLOTS)
             for (slot, series_id), values in zip(slots.items(), columns, strict=True):
                 has = masks >> slot & 1 != 0
                 by_series[series_id] = self._lined_up(at[has], np.array(values, dtype=np.float64)[has])
+        return by_series
+
+    def _summaries(self, series: Mapping[int, SummaryColumn]) -> dict[int, tuple[Floats, NDArray[np.bool_]]]:
+        by_series = {}
+        for run_id, layout in {column[:2] for column in series.values()}:
+            wanted = {key: column for key, column in series.items() if column[:2] == (run_id, layout)}
+            statements = (_of_layout(run_id, layout, list(wanted.values()), ranges) for ranges in self._ranges)
+            places, *columns = self._fetch(statements, 1 + len(wanted))
+            for key, values in zip(wanted, columns, strict=True):
+                by_series[key] = self._lined_up(np.array(places, dtype=np.int64), np.array(values, dtype=np.float64))
         return by_series
 
     def _lined_up(self, places: Ints, values: Floats) -> tuple[Floats, NDArray[np.bool_]]:
@@ -116,3 +130,11 @@ def _of_sheet(sheet_id: int, slots: list[int], ranges: sa.FromClause) -> sa.Sele
     joined = join_in_order(ranges, row, row.c.sheet_id == whole(sheet_id), *_within(ranges, row.c))
     coded = _place(ranges, row.c.episode) * whole(1 << tables.SHEET_SLOTS) + row.c.slots
     return sa.select(coded, *(row.c[f"value{slot}"] for slot in slots)).select_from(joined)
+
+
+def _of_layout(run_id: int, layout: int, columns: list[SummaryColumn], ranges: sa.FromClause) -> sa.Select[Any]:
+    row = alias_of(tables.summaries)
+    chosen = row.c.run_id == whole(run_id), row.c.layout == whole(layout), row.c.whole == whole(1)
+    values = (one.dialect.element(row.c.data, whole(one.place), whole(one.size)) for one in columns)
+    joined = join_in_order(ranges, row, *chosen, *_within(ranges, row.c))
+    return sa.select(_place(ranges, row.c.episode), *values).select_from(joined)

@@ -31,6 +31,8 @@ from metrana.write.episodes.summarising import Summariser
 
 _log = logging.getLogger("metrana")
 
+_Ends = tuple[Ints, Ints]  # the RL step and the time of each episode that ended
+
 _LENGTH, _TRUNCATED = Result("episode_length"), Result("episode_truncated")
 
 
@@ -118,9 +120,10 @@ class EpisodeEngine:
             traced: The part of the block whose traces have not been handed over yet, if that is not all of it.
         """
         block = numbered.block
-        results = self._store_results(calls, numbered, results or {}) if len(numbered.steps.ended.column) else {}
+        ends = _when_ended(numbered) if len(numbered.steps.ended.column) else None
+        results = self._store_results(calls, numbered, ends, results or {}) if ends else {}
         if block.source.has_summaries or aggregates:
-            block.guarded("the summaries", partial(self._store_summaries, calls, numbered, aggregates))
+            block.guarded("the summaries", partial(self._store_summaries, calls, numbered, ends, aggregates))
         work = partial(store_traces, calls, self.tracker, numbered, traced or block, results, finals, starts)
         block.guarded("the traces", work)
         return results
@@ -193,17 +196,19 @@ class EpisodeEngine:
             self.tracker.split(slots, taken[is_overtaken] + 1)
         return taken + 1
 
-    def _store_summaries(self, calls: Calls, numbered: NumberedBlock, given: EndedAggregates) -> None:
+    def _store_summaries(
+        self, calls: Calls, numbered: NumberedBlock, ends: _Ends | None, given: EndedAggregates
+    ) -> None:
         self.summariser.note_size(numbered)
-        if len(numbered.steps.ended.column):
-            self.summariser.store(calls, numbered, *_when_ended(numbered), given)
+        if ends:
+            self.summariser.store(calls, numbered, *ends, given)
         if numbered.steps.bins.summarised:
             rl_step = int(np.max(numbered.block.rl_step))
             self.summariser.store_open_non_finite(calls, numbered, rl_step, time_ns() // 1_000_000)
 
-    def _store_results(self, calls: Calls, numbered: NumberedBlock, given: Results) -> Results:
+    def _store_results(self, calls: Calls, numbered: NumberedBlock, ends: _Ends, given: Results) -> Results:
         block, steps = numbered.block, numbered.steps
-        ended, (rl_step, time) = steps.ended, _when_ended(numbered)
+        ended, (rl_step, time) = steps.ended, ends
         totals = cast(Totals, self.tracker.totals(steps))
         results = {
             total.result: (values, known & ~totals[total.fault][1] if total.fault in totals else known)
@@ -229,8 +234,7 @@ class _MovedError(Exception):
     """Numbering a block again would move steps that are stored."""
 
 
-def _when_ended(numbered: NumberedBlock) -> tuple[Ints, Ints]:
-    """The RL step and the time of each episode that ended."""
+def _when_ended(numbered: NumberedBlock) -> _Ends:
     block, ended = numbered.block, numbered.steps.ended
     shape = max(len(numbered.steps.stepped), 1), len(block.env_ids)
     rl_step, time = (

@@ -1,13 +1,13 @@
 """Checks of `log_rollout`'s arguments. They come out as NumPy arrays with time as the first axis."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from metrana.model.aggregates import Reduced
+from metrana.model.device_aggregates import is_on_device
 from metrana.model.errors import MetranaValidationError
 from metrana.model.series import EVALUATION_LABEL
 from metrana.model.summaries import Bounds, as_bounds, is_action, is_summarised
@@ -55,20 +55,22 @@ class Rollout:
     step_every: int
     reductions: Mapping[str, str]
     results: Arrays
-    summarised: Arrays  # observations and actions that are not among the traces
-    reduced: Sequence[Reduced]
+    summarised: Arrays  # observations and actions; those on a GPU stay tensors
     bounds: Mapping[str, Bounds]
 
     def without_traces(self) -> "Rollout":
         """With all that its episodes' results and summaries are made from."""
-        summarised = {name: array for name, array in self.traces.items() if is_summarised(name)}
-        return replace(self, traces={}, finals={}, summarised=self.summarised | summarised)
+        return replace(self, traces={}, finals={})
 
     def copy(self) -> "Rollout":
+        copies: dict[int, Any] = {}  # a trace is among the summarised too
+
         def copied(value: Any) -> Any:
             if isinstance(value, dict):
                 return {name: copied(array) for name, array in value.items()}
-            return value.copy() if isinstance(value, np.ndarray) else value
+            if id(value) not in copies and hasattr(value, "shape"):
+                copies[id(value)] = value.copy() if isinstance(value, np.ndarray) else value.clone()
+            return copies.get(id(value), value)
 
         return replace(self, **{name: copied(value) for name, value in vars(self).items()})
 
@@ -94,16 +96,15 @@ def checked_rollout(
     done: object = None,
     results: object = None,
     action_bounds: object = None,
-    summarised: Mapping[str, object] | None = None,
-    reduced: Sequence[Reduced] = (),
+    summaries: object = None,
+    summarises_traces: bool = True,
     step_every: int = 1,
     reductions: Mapping[str, str] | None = None,
 ) -> Rollout:
     """Takes the arguments of `Run.log_rollout`, and some for adapters, which have checked them.
 
     Args:
-        summarised: Like `traces`, for observations and actions that are only to be summarised.
-        reduced: Such values that are aggregates already.
+        summarises_traces: Whether traces named as observations and actions are summarised.
         step_every: Store the steps and traces of the episodes where `(episode + column) % step_every == 0`.
         reductions: For some of `series`, how to reduce an episode's values to a result of the same name.
     """
@@ -133,12 +134,16 @@ def checked_rollout(
         step_every=step_every,
         reductions=reductions or {},
         results={name: shape.reals(at, one) for name, at, one in _entries("results", results)},
-        summarised={name: shape.trace(at, one) for name, at, one in _entries("summarised", summarised)},
-        reduced=reduced,
+        summarised={name: shape.summarised(at, one) for name, at, one in _entries("summaries", summaries)},
         bounds={},
     )
+    if others := [name for name in rollout.summarised if not is_summarised(name)]:
+        raise MetranaValidationError(f"summaries takes 'observation', 'action' and their parts, not {others[0]!r}")
+    for name, array in rollout.traces.items() if summarises_traces else ():
+        if is_summarised(name) and array.dtype.kind != "c":
+            rollout.summarised.setdefault(name, array)
     if action_bounds is not None:
-        rollout.bounds = _checked_bounds(action_bounds, rollout.summarised | rollout.traces)
+        rollout.bounds = _checked_bounds(action_bounds, rollout.summarised)
     taken = {"reward", "episode_reward", "episode_length", "episode_truncated", *rollout.terms, *rollout.reductions}
     if shared := sorted(rollout.results.keys() & taken):
         raise MetranaValidationError(f"results cannot use the name {shared[0]!r}, which log_rollout writes itself")
@@ -186,11 +191,11 @@ def _entries(argument: str, given: object) -> list[tuple[str, str, object]]:
 
 def _checked_bounds(given: object, traces: Arrays) -> dict[str, Bounds]:
     """From one pair for all actions, or from a mapping with one for each of some traces."""
-    actions = {name: array.shape[2:] for name, array in traces.items() if is_action(name)}
+    actions = {name: tuple(array.shape[2:]) for name, array in traces.items() if is_action(name)}
     bounds = {}
     for name, pair in (given if isinstance(given, Mapping) else dict.fromkeys(actions or ["action"], given)).items():
         if name not in actions:
-            raise MetranaValidationError(f"action_bounds is for the trace {name!r}, but traces has no such action")
+            raise MetranaValidationError(f"action_bounds is for {name!r}, which is not among the traces or summaries")
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise refuse("action_bounds", "a pair (low, high)", pair)
         sides = [as_numbers("action_bounds", side) for side in pair]
@@ -277,6 +282,16 @@ class _Shape:
         if array.shape[: len(self._shape)] != self._shape:
             raise self._misfit(argument, array, "begin with that of")
         return self._by_time(array)
+
+    def summarised(self, argument: str, value: Any) -> np.ndarray:
+        if is_on_device(value) and not value.is_complex():
+            array = value.detach()
+            if tuple(array.shape[: len(self._shape)]) != self._shape:
+                raise self._misfit(argument, array, "begin with that of")
+            return self._by_time(array)
+        if (array := self.trace(argument, value)).dtype.kind == "c":
+            raise MetranaValidationError(f"{argument} must hold real numbers, not complex ones")
+        return array
 
     def attribute(self, argument: str, value: object) -> np.ndarray:
         """A value for each entry, or in a single row one for each environment."""

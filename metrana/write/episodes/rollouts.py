@@ -105,7 +105,6 @@ class _Rollouts:
 
     def __init__(self) -> None:
         self._source = Source("log_rollout", self.evaluation)
-        self._source.summarises_traces = True
         self._groups: dict[tuple[str, ...], _Group] = {}
         self._grouped = 0  # environments, over all groups
         self._joinable: deque[_Group] = deque()

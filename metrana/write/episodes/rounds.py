@@ -98,7 +98,6 @@ class Round:
             step_every=first.step_every,
             phases=0 if first.step_every == 1 else np.arange(len(first.env_ids)),
             bounds={Result(name, one.labels): pair for one in rollouts for name, pair in one.bounds.items()},
-            reduced=[part for one in rollouts for part in one.reduced],
             report=report,
         )
 

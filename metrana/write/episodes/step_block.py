@@ -93,7 +93,6 @@ class Source:
         self.has_terms = False  # so that a term that it has not given yet is 0, and not unmeasured
         self.has_traces = False
         self.has_summaries = False
-        self.summarises_traces = False  # an adapter hands over what is to be summarised apart from them
 
     def identity(self, name: str, scale: Scale, labels: CheckedLabels) -> SeriesIdentity:
         if self.evaluation:

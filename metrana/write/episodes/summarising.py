@@ -10,7 +10,7 @@ import numpy as np
 from metrana.model.aggregates import Aggregates
 from metrana.model.arrays import Ints
 from metrana.model.series import Scale
-from metrana.model.summaries import SummaryLayout, is_summarised
+from metrana.model.summaries import SummaryLayout
 from metrana.model.tracker import EpisodeTracker, Steps
 from metrana.store.names import pick
 from metrana.store.records.events import SAMPLING
@@ -44,14 +44,12 @@ class Summariser:
         self._has_sampled = False
 
     def add(self, block: StepBlock, steps: Steps) -> None:
-        for channel, (values, present) in block.values.items():
-            is_traced = channel.kind == "trace" and block.source.summarises_traces and is_summarised(channel.name)
-            if (is_traced or channel.kind == "summary") and values.dtype.kind in "biuf":
-                shape, is_bytes = values.shape[2:], values.dtype == np.uint8
-                layout = SummaryLayout.of(*channel.result, shape, is_bytes, block.bounds.get(channel.result))
-                if values.size and self._admits(layout):
-                    block.source.has_summaries = True
-                    self._tracker.add_steps(steps, layout, values, present)
+        for channel, (values, present) in block.of_kind("summary").items():
+            shape, is_bytes = tuple(values.shape[2:]), str(values.dtype).endswith("uint8")
+            layout = SummaryLayout.of(*channel.result, shape, is_bytes, block.bounds.get(channel.result))
+            if all(shape) and self._admits(layout):
+                block.source.has_summaries = True
+                self._tracker.add_steps(steps, layout, values, present)
         for reduced in block.reduced:
             if self._admits(reduced.layout):
                 block.source.has_summaries = True

@@ -11,6 +11,11 @@ from metrana.model.arrays import Ints
 from metrana.model.summaries import SummaryLayout
 
 
+def is_on_device(value: Any) -> bool:
+    """Whether it is a tensor of torch's that the host could only read through a copy."""
+    return hasattr(value, "detach") and value.device.type != "cpu"
+
+
 def step_columns(layout: SummaryLayout, values: Any) -> list[Any]:
     """The columns of `Aggregates.of_steps`, for a tensor `[steps, ...]`, on its device."""
     torch = sys.modules["torch"]
@@ -27,6 +32,18 @@ def step_columns(layout: SummaryLayout, values: Any) -> list[Any]:
         low, high = _bounds_on_device(layout, flat.device, flat.dtype if flat.is_floating_point() else wide)
         columns.append((flat <= low) | (flat >= high))
     return columns
+
+
+def reduce_groups(layout: SummaryLayout, values: Any, groups: Ints, count: int) -> Aggregates:
+    """The aggregates of a tensor `[steps, ...]`, by each step's group. Steps of the group `count` are left out."""
+    torch = sys.modules["torch"]
+    index, reduced = torch.as_tensor(groups, device=values.device)[:, None].expand(-1, layout.width), []
+    for kind, column in enumerate(step_columns(layout, values)):
+        column = column if kind < 2 else column.to(widest_float(values))
+        empty = column.new_full((count + 1, layout.width), EMPTY[kind])
+        how = ("amin", "amax")[kind] if kind < 2 else "sum"
+        reduced.append(empty.scatter_reduce_(0, index, column, how)[:count].cpu().numpy())
+    return Aggregates(np.bincount(groups, minlength=count)[:count], reduced)
 
 
 def widest_float(tensor: Any) -> Any:
