@@ -16,6 +16,7 @@ from metrana.store.records.episode_points import EpisodePoints
 from metrana.store.records.kind import Records, Rows
 from metrana.store.records.run_points import RunPoints
 from metrana.store.records.step_points import StepPoints
+from metrana.store.records.summaries import Summaries
 
 # The largest things that cannot be cut are a video of 200 MB, and a text whose JSON takes 120 MB. Higher limits would
 # let one request take more of a server's memory.
@@ -80,6 +81,13 @@ def _(records: StepPoints) -> list[Records]:
     if len(records.blocks) > 1:
         return [StepPoints(block) for block in records.blocks]
     return [StepPoints(records.blocks[0].take(half)) for half in _in_two(len(records.blocks[0].points.value))]
+
+
+@_halves.register
+def _(records: Summaries) -> list[Records]:
+    if len(records.blocks) > 1:
+        return [Summaries([block]) for block in records.blocks]
+    return [Summaries([records.blocks[0].take(half)]) for half in _in_two(records.changes)]
 
 
 @_halves.register

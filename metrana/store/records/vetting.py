@@ -26,6 +26,7 @@ from metrana.model.attributes import (
     unpack_attribute,
 )
 from metrana.model.series import Scale, SeriesIdentity
+from metrana.model.summaries import SummaryLayout, is_summarised
 from metrana.model.text import is_storable
 from metrana.store.points import first_out_of_order
 from metrana.store.records import sizing, wire
@@ -33,9 +34,11 @@ from metrana.store.records.batch import Batch, Envelope
 from metrana.store.records.environment_attributes import EnvironmentAttributes
 from metrana.store.records.episode_media import Videos
 from metrana.store.records.episode_points import EpisodePoints
+from metrana.store.records.events import Event, Events
 from metrana.store.records.kind import Records, Rows
 from metrana.store.records.run_points import RunPoints
 from metrana.store.records.step_points import StepPoints
+from metrana.store.records.summaries import Summaries
 
 UID = re.compile(r"[0-9a-f]{32}")
 
@@ -88,6 +91,8 @@ def _(records: Rows) -> int:
     _vet_rows(records.rows)
     if isinstance(records, Videos):
         _vet_chunks(records)
+    if isinstance(records, Events):
+        _vet_events(records.rows)
     return max(getattr(row, "logged_at", 0) for row in records.rows)
 
 
@@ -152,6 +157,44 @@ def _(records: EnvironmentAttributes) -> int:
     times = versions.number[(versions.kind == TIMESTAMP) & ~has_text]
     _demand(((times >= _ATTRIBUTE_TIMES[0]) & (times < _ATTRIBUTE_TIMES[1])).all(), "a time is out of range")
     return int(versions.logged_at.max())
+
+
+@_vet.register
+def _(records: Summaries) -> int:
+    for block in records.blocks:
+        layout, count = _vetted_layout(block.layout), len(block.values)
+        _vet_names(block.environments)
+        is_listed = type(block.environments) is list and len(block.environments) == count
+        _demand(is_listed and type(block.sampled) is bool, "its summaries are malformed")
+        episode, rl_step, timestamp, whole, finite = block.place
+        _vet_integers(count, episode, rl_step)
+        _vet_integers(count, timestamp, high=_LATEST_TIMESTAMP)
+        _vet_integers(count, whole, finite, high=1)
+        fits = block.values.shape == (count, layout.width * len(layout.statistics))
+        _demand(fits and block.values.dtype in (np.float32, np.float64), "its summaries do not fit their layout")
+    return 0
+
+
+def _vetted_layout(text: str) -> SummaryLayout:
+    """It must read back, or every listing of the run's series would fail."""
+    name, labels, shape, is_image, bounds = SummaryLayout.from_json(text)
+    _vet_series([SeriesIdentity(name, Scale.EPISODE, labels)], Scale.EPISODE)
+    _demand(all(len(label) == 2 for label in labels), "a summary's label is malformed")
+    _demand(len(shape) <= 64 and all(type(size) is int and size > 0 for size in shape), "a shape is impossible")
+    _demand(all(type(bound) is float for side in bounds or () for bound in side), "an action's bound is no number")
+    layout = SummaryLayout.of(name, labels, shape, is_image is True, bounds)
+    _demand(is_summarised(name) and layout.to_json() == text, "a summary's layout is malformed")
+    return layout
+
+
+def _vet_events(events: Sequence[Event]) -> None:
+    _vet_names([event.kind for event in events])
+    for event in events:
+        _demand(event.rl_step >= -1 and event.logged_at >= 0, "an event's step or time is out of range")
+        _demand(len(event.text) <= limits.MAX_ATTRIBUTE_LENGTH, "an event's text is too long")
+        _demand(
+            (event.subject, event.before, event.after) == ("", None, None), "only the store notes changes of config"
+        )
 
 
 def _vet_integers(count: int, *columns: np.ndarray, low: int = 0, high: int = limits.MAX_POSITION) -> None:
