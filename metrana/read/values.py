@@ -1,7 +1,7 @@
 """A query's arguments and results as bytes, between a client and a team's server: JSON, then raw arrays.
 
 It is never pickle. Besides plain values, arrays and frames, it knows only the classes of this package's reading side,
-and it rebuilds their objects field by field, without calling any code of theirs.
+and it rebuilds their objects field by field. Of their code it calls only the checks that an argument makes of itself.
 """
 
 import dataclasses
@@ -42,7 +42,7 @@ def encode(value: object, *, as_arguments: bool = False) -> bytes:
 def decode(data: bytes, *, as_arguments: bool = False) -> Any:
     """Arguments come from anybody with a token, so they hold no array or frame, whose size could be a lie."""
     end = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(data)[0]
-    decoder = (_Decoder if as_arguments else _ResultDecoder)(memoryview(data)[end:])
+    decoder = (_ArgumentDecoder if as_arguments else _ResultDecoder)(memoryview(data)[end:])
     return decoder.value(json.loads(data[_HEADER_LENGTH.size : end]))
 
 
@@ -216,6 +216,14 @@ class _Decoder:
             raise TypeError(f"{name} has other fields in this version")
         if state:
             vars(made).update(zip(state, self._each(list(state.values())), strict=True))
+        return made
+
+
+class _ArgumentDecoder(_Decoder):
+    def read_ours(self, module: str, name: str, base: Any, state: dict[str, Any]) -> object:
+        made = super().read_ours(module, name, base, state)
+        if check := getattr(type(made), "__post_init__", None):
+            check(made)
         return made
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -71,8 +72,9 @@ def _message(warnings: list[MetranaWarning], **content: object) -> bytes:
 def _prepared(request: Request, body: bytes) -> Callable[[], object]:
     try:
         name, settings, arguments, keywords = values.decode(body, as_arguments=True)
-        client = _client(request, **settings)
-        return functools.partial(_find(client, name), *arguments, **keywords)
+        function = _find(_client(request, **settings), name)
+        inspect.signature(function).bind(*arguments, **keywords)
+        return functools.partial(function, *arguments, **keywords)
     except MetranaError:
         raise
     except RecursionError:
@@ -81,9 +83,18 @@ def _prepared(request: Request, body: bytes) -> Callable[[], object]:
         raise MetranaStoreError("the server cannot read the call. It may run another version of metrana-sql") from None
 
 
-def _client(request: Request, workspace: str, project: str, timeout_secs: float | None, **settings: Any) -> QueryClient:
+def _client(
+    request: Request,
+    workspace: str,
+    project: str,
+    max_series: int,
+    max_points: int,
+    timeout_secs: float | None,
+    evaluation: bool | None,
+) -> QueryClient:
     """With the caller's own limits, so that it gets what it would from the database."""
-    client = client_for(request, workspace, project).scoped(**settings)
+    client = client_for(request, workspace, project)
+    client = client.scoped(max_series=max_series, max_points=max_points, evaluation=evaluation)
     if timeout_secs is not None and not 0 < checks.number(timeout_secs, "timeout_secs") < 1e9:
         raise ValueError(timeout_secs)
     client._reader = replace(client._reader, timeout_secs=timeout_secs, advice_for=None)

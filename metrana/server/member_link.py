@@ -47,6 +47,8 @@ _REMEMBERED_WRITERS = 1024  # each costs the memory of its caches; a forgotten o
 class MemberLink(link.DirectLink):
     def ask_as(self, grant: Grant, question: str, arguments: dict[str, Any]) -> Any:
         answer, writes, patience = QUESTIONS[question]
+        if "workspace" in arguments:
+            grant.check_workspace(arguments["workspace"])
 
         def work(connection: sa.Connection) -> Any:
             try:
@@ -84,7 +86,6 @@ class MemberLink(link.DirectLink):
 
 
 def _create_as(connection: sa.Connection, grant: Grant, arguments: dict[str, Any]) -> dict[str, Any]:
-    grant.check_workspace(arguments["workspace"])
     if "existing" not in (opened := opening.create_run(connection, **arguments)):
         run = lock_run(connection, arguments["run"])
         set_owner(connection, run, arguments["writer"], grant.user)

@@ -9,6 +9,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from metrana.model.errors import MetranaStoreError
+from metrana.model.text import TOKEN_PREFIX, without_tokens
 
 _DEFAULT_PATH = "metrana.db"
 _SECRET_PARAMETERS = ("password", "sslpassword")
@@ -20,6 +21,10 @@ _MISSPELT_ADDRESS = re.compile(
     rf"\s*{_KEYWORD}(?:[^/\\]*$|.*[\s;]{_KEYWORD})|(?:[^/\\]*[\s;])?(?:password|pwd)\s*="
     r"|\s*(?:(?:postgres|postgresql|sqlite|jdbc)(?:\+\w+)?(?:[:;]|//)|(?:localhost|[\w-]+(?:\.[\w-]+)+|[a-z][\w-]*(?=:5432)):\d+/|(?![a-z]:[/\\])[^/\\:]*:.*@)",
     re.IGNORECASE,
+)
+# Text that was meant for a team's server: a scheme with no //, or host:port alone.
+_MISSPELT_SERVER = re.compile(
+    r"\s*(?:https?(?::|//)|(?:localhost|[\w-]+(?:\.[\w-]+)+|[a-z][\w-]*(?=:8000)):\d+\s*$)", re.IGNORECASE
 )
 
 
@@ -51,6 +56,11 @@ class StoreLocation:
                 "store looks like a database's address, but is not a URL. Write postgresql://user:password@host:5432/name"
                 " for Postgres. For a SQLite file of that very name, give its absolute path."
             )
+        if isinstance(store, str) and _is_meant_for_a_server(store[:4096]) and not os.path.isfile(store):
+            raise MetranaStoreError(
+                "store looks like a server's address, but is not a URL. Write https://host:8000, and set METRANA_TOKEN."
+                " For a SQLite file of that very name, give its absolute path."
+            )
         return cls._of_path(os.fspath(store))
 
     @classmethod
@@ -73,7 +83,10 @@ class StoreLocation:
         """The token takes the place of a password, and is then kept out of messages and pickles as one is."""
         if url.query or not re.fullmatch(r"[\w.:%-]+", url.host or "") or not 0 < (url.port or 80) < 65536:
             raise MetranaStoreError("store is not a valid URL of a server, such as https://host:8000")
-        token = url.password or (url.username if url.username != "token" else None) or _token_of_environment()
+        if without_tokens(shown := f"{url.host}/{url.database}") != shown:
+            raise MetranaStoreError("a token does not go after the host in a server's URL: set METRANA_TOKEN")
+        as_user = url.username if (url.username or "").startswith(TOKEN_PREFIX) else None
+        token = url.password or as_user or _token_of_environment()
         folder = (url.database or "").strip("/") or None
         return cls(sa.URL.create(url.drivername.lower(), "token", token, url.host, url.port, folder))
 
@@ -113,6 +126,10 @@ class StoreLocation:
 
     def __repr__(self) -> str:
         return f"StoreLocation({str(self)!r})"
+
+
+def _is_meant_for_a_server(text: str) -> bool:
+    return bool(_MISSPELT_SERVER.match(text)) or without_tokens(text) != text
 
 
 def _token_of_environment() -> str | None:

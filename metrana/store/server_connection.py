@@ -34,22 +34,26 @@ class ServerAwayError(MetranaStoreError):
     """The server did not answer, and may soon."""
 
 
+def token_to_send(location: StoreLocation) -> str:
+    """Raises `RefusedError` if there is none, or if it would cross a network unencrypted. It goes by the text alone."""
+    if (token := location.token) is None:
+        raise RefusedError(f"the server {location} needs a token: set METRANA_TOKEN")
+    if not re.fullmatch(r"[!-~]+", token):
+        raise RefusedError(f"the token for {location} has a space or an odd character in it")
+    is_allowed = os.environ.get("METRANA_ALLOW_HTTP", "").strip().lower() in ("1", "true", "yes")
+    if location.url.drivername == "http" and not (is_loopback(location.url.host or "") or is_allowed):
+        raise RefusedError(
+            f"a token is not sent to {location}, since anybody on the network could read it. "
+            "Use https://, or on a network that you trust set METRANA_ALLOW_HTTP=1"
+        )
+    return token
+
+
 class ServerConnection:
     """Threads may share one. Each request has a socket to itself, which is kept for a later one."""
 
     def __init__(self, location: StoreLocation) -> None:
-        self._location, url, token = location, location.url, location.token
-        if token is None:
-            raise RefusedError(f"the server {location} needs a token: set METRANA_TOKEN")
-        if not re.fullmatch(r"[!-~]+", token):
-            raise RefusedError(f"the token for {location} has a space or an odd character in it")
-        is_allowed = os.environ.get("METRANA_ALLOW_HTTP", "").strip().lower() not in ("", "0", "false", "no")
-        if url.drivername == "http" and not (is_loopback(url.host or "") or is_allowed):
-            raise RefusedError(
-                f"a token is not sent to {location}, since anybody on the network could read it. "
-                "Use https://, or on a network that you trust set METRANA_ALLOW_HTTP=1"
-            )
-        self._headers = {"Authorization": f"Bearer {token}", "Content-Type": MEDIA_TYPE}
+        self._location, url = location, location.url
         self._root = (f"/{quote(url.database)}" if url.database else "") + ROUTES
         self._idle: list[http.client.HTTPConnection] = []
         self._process = os.getpid()
@@ -100,8 +104,7 @@ class ServerConnection:
             connection.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "_idle"):
-            self.dispose()
+        self.dispose()
 
     def __reduce__(self) -> Any:
         raise TypeError("a connection to a server holds a token, so it cannot be pickled")
@@ -109,6 +112,8 @@ class ServerConnection:
     def _send(
         self, route: str, body: bytes, timeout_secs: float | None
     ) -> tuple[http.client.HTTPConnection, http.client.HTTPResponse]:
+        # Not when the object is made: a pickled run that lacks its token must still be able to log, to its spool.
+        headers = {"Authorization": f"Bearer {token_to_send(self._location)}", "Content-Type": MEDIA_TYPE}
         if self._process != os.getpid():  # the parent's sockets
             self._process = os.getpid()
             self.dispose()
@@ -119,7 +124,7 @@ class ServerConnection:
                 connection, was_idle = self._connect(), False
             try:
                 connection.sock.settimeout(timeout_secs)
-                connection.request("POST", f"{self._root}/{route}", body, self._headers)
+                connection.request("POST", f"{self._root}/{route}", body, headers)
                 return connection, connection.getresponse()
             except BaseException as error:
                 connection.close()

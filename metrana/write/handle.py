@@ -77,7 +77,8 @@ def with_password(bare: StoreLocation) -> StoreLocation:
 def _account(location: StoreLocation) -> tuple[object, ...]:
     url = location.url
     parameters = map(url.query.get, ("user", "host", "hostaddr", "port", "service"))
-    return url.drivername, url.username, url.host, url.port or 5432, *parameters
+    path = [url.database] if location.is_server else []  # one proxy may lead to several servers
+    return url.drivername, url.username, url.host, url.port or 5432, *parameters, *path
 
 
 def _variable_for(bare: StoreLocation) -> str:
