@@ -1,5 +1,6 @@
 """The manual's pages, and the code blocks in them."""
 
+import difflib
 import re
 import subprocess
 import sys
@@ -32,6 +33,37 @@ def blocks(page):
     ]
 
 
+def printed_blocks(page):
+    """The blocks that show output: each `text` block right after Python that prints, or after `<!-- printed -->`."""
+    text, fences = read(page), list(_FENCE.finditer(read(page)))
+    return [
+        fence[3]
+        for previous, fence in zip([None, *fences], fences, strict=False)
+        if fence[2] == "text"
+        and (
+            text[: fence.start()].rstrip().endswith("<!-- printed -->")
+            or (
+                previous
+                and previous[2] == "python"
+                and "print(" in previous[3]
+                and not text[previous.end() : fence.start()].strip()
+            )
+        )
+    ]
+
+
+def unprinted_lines(page, output, *, exact):
+    """The lines of a page's output blocks that it did not print. A page may wrap them.
+
+    A training's figures differ between machines, so without `exact` it is enough that a line has the same form.
+    """
+    shown = [" ".join(line.split()) for block in printed_blocks(page) for line in block.splitlines()]
+    if exact:
+        return [line for line in shown if line not in " ".join(output.split())]
+    forms = [re.sub(r"[\d.,]+", "#", " ".join(line.split())) for line in output.splitlines()]
+    return [line for line in shown if not difflib.get_close_matches(re.sub(r"[\d.,]+", "#", line), forms, cutoff=0.7)]
+
+
 def prose(page):
     return _FENCE.sub("", read(page))
 
@@ -56,6 +88,7 @@ def run_page(page, folder):
     return subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, capture_output=True, text=True)
 
 
-def assert_page_runs(page, folder):
+def assert_page_runs(page, folder, *, exact=True):
     done = run_page(page, folder)
     assert done.returncode == 0, f"{done.stdout[-1000:]}\n{done.stderr[-4000:]}"
+    assert unprinted_lines(page, done.stdout, exact=exact) == [], f"it printed:\n{done.stdout[-4000:]}"

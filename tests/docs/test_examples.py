@@ -1,6 +1,6 @@
 import pytest
 
-from tests.docs.pages import assert_page_runs, page_name, run_page, runnable_pages
+from tests.docs.pages import assert_page_runs, page_name, run_page, runnable_pages, unprinted_lines
 
 
 @pytest.mark.slow
@@ -12,7 +12,19 @@ def test_page_runs(page, tmp_path):
 @pytest.mark.training
 @pytest.mark.parametrize("page", runnable_pages("training"), ids=page_name)
 def test_training_page_runs(page, tmp_path):
-    assert_page_runs(page, tmp_path)
+    assert_page_runs(page, tmp_path, exact=False)
+
+
+def test_output_that_a_page_does_not_print_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    blocks = [
+        "<!-- printed -->\n```text\nfell to\n44\n```",
+        "```python\nprint(x)\n```",
+        "```text\nin RL steps 40-47\n```",
+    ]
+    page.write_text("\n\n".join([*blocks, "A signature:", "```text\nexplain(run)\n```"]))
+    assert unprinted_lines(page, "fell to 44 in RL steps 40-47", exact=True) == []
+    assert unprinted_lines(page, "fell to 45 in RL steps 40-43", exact=True) == ["44", "in RL steps 40-47"]
 
 
 @pytest.mark.parametrize(
