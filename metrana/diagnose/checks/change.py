@@ -1,0 +1,30 @@
+"""A change of the return that no other check accounts for. Those that one does are merged into its finding."""
+
+from collections.abc import Iterator
+
+from metrana.diagnose.finding import Finding, Unchecked
+from metrana.diagnose.run_data import RunData
+
+# With no cause to show for it, a fall is a fault only if it took this part of what the run had gained, for this part
+# of the run. Lower figures would blame the forgetting that healthy learners recover from.
+_DEEP, _LONG = 0.6, 0.25
+_ADVICE = "See the timeline for what else moved then, and `explain` for the episodes concerned."
+
+
+def change(run: RunData) -> Iterator[Finding]:
+    returns, outcome = run.signal("return"), run.outcome
+    if returns is None or not outcome.is_known:
+        raise Unchecked("Log more episodes, each with its episode_reward.")
+    first, last = returns.span
+    collapse = next((one for one in outcome.falls if one.is_lasting and one.depth >= _DEEP / 2), None)
+    is_fault = bool(collapse and collapse.depth >= _DEEP and last - collapse.halfway >= _LONG * (last - first))
+    for listed in run.changes:
+        is_fall = listed.kind in ("dip", "drop")
+        is_collapse = bool(collapse and is_fall and listed.steps[1] >= collapse.halfway >= listed.steps[0] - outcome.slack)
+        example = run.example(returns, listed.steps, 0.05 if is_fall else 0.95)
+        steps, text, condition = listed.steps, listed.text, listed.condition
+        yield Finding(is_collapse and is_fault, steps, returns.name, text, _ADVICE, "", condition, example, True)
+        collapse = None if is_collapse else collapse
+    if collapse:
+        steps, text = (collapse.began, collapse.last), outcome.of_fall(collapse).text
+        yield Finding(is_fault, steps, returns.name, text, _ADVICE, "", "", run.example(returns, steps), True)

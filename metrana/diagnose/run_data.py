@@ -1,0 +1,175 @@
+"""What a check is given: one run as arrays."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from metrana.diagnose.figures import Axis
+from metrana.diagnose.outcome import Outcome
+from metrana.diagnose.series import EVER, Series
+from metrana.diagnose.signals import TERMS, stands_for_success
+from metrana.explain.facts import Span
+from metrana.explain.stats.population import Floats, Ints, Population
+from metrana.model.series import SeriesIdentity
+from metrana.read.selectors import Selector
+
+
+class Example(NamedTuple):
+    """An episode to look at."""
+
+    environment_id: str
+    episode: int
+
+
+class Episodes(NamedTuple):
+    """The training episodes with a finite return, in the order in which they ended. Each agent has a row of its own."""
+
+    population: Population  # their RL steps, environments, attributes and labels
+    numbers: Ints  # each one's number in its environment
+    selector: Selector  # of the return
+
+    def example(self, row: int) -> Example:
+        names = self.population.columns[0].levels or ()
+        return Example(str(names[self.population.environment[row]]), int(self.numbers[row]))
+
+
+class Summaries(NamedTuple):
+    """Each component of the observations or the actions, in each episode that has summaries: `[episodes, components]`."""
+
+    components: Sequence[SeriesIdentity]
+    rows: Ints  # places in `RunData.episodes`, in order
+    low: Floats
+    high: Floats
+    mean: Floats
+    is_sample: bool = False  # whether only some of the stored summaries were read
+    bounds: tuple[Floats, Floats] | None = None  # of actions: the least and the greatest that each component may be
+    at_bound: Floats | None = None  # of actions: the share of an episode's steps at or beyond a bound
+
+    @property
+    def names(self) -> list[str]:
+        """Such as `observation[3]`, or `observation[3]{agent=red}`."""
+        return [one.key for one in self.components]
+
+
+class Event(NamedTuple):
+    """A row of the timeline."""
+
+    rl_step: int
+    kind: str
+    subject: str
+    before: object
+    after: object
+    text: str
+
+
+class NonFinite(NamedTuple):
+    """The first NaN or infinity of a series or a component."""
+
+    name: str
+    rl_step: int
+    is_nan: bool
+    example: Example | None  # None for a run-level series
+    role: str | None = None
+    is_lasting: bool = False  # whether the newest point of a run-level series is not finite either
+
+
+class ListedChange(NamedTuple):
+    """A change of the return, as `find_changes` lists it."""
+
+    kind: str
+    steps: Span
+    condition: str
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class RunData:
+    """One run, as a check sees it.
+
+    Attributes:
+        name: The run's name.
+        series: The episodes' results and the run-level series, by name.
+        roles: For each role that the run fills, its series, with the role's sign. Use `signal` or `signals`.
+        episodes: The episodes' environments and attributes. None if the run has only run-level series.
+        observations: The summaries of the observations, if it has any.
+        actions: The summaries of the actions, if it has any.
+        events: Resumes, rewinds, changes of config and logged events, in order.
+        non_finite: The first NaN or infinity of each series, in order.
+        changes: What `find_changes` lists.
+        config: The run's attributes under `config/`.
+        peers: The runs to compare with. They have only their return and success, unless this run is behind them.
+        is_live: Whether it is still running.
+        axis: What its steps count: `"RL step"`, or `"step"` if it has only run-level series.
+    """
+
+    name: str
+    series: Mapping[str, Series]
+    roles: Mapping[str, Sequence[Series]]
+    episodes: Episodes | None = None
+    observations: Summaries | None = None
+    actions: Summaries | None = None
+    events: Sequence[Event] = ()
+    non_finite: Sequence[NonFinite] = ()
+    changes: Sequence[ListedChange] = ()
+    config: Mapping[str, object] = field(default_factory=dict)
+    peers: Sequence["RunData"] = ()
+    is_live: bool = False
+    axis: Axis = "RL step"
+
+    def signals(self, role: str) -> Sequence[Series]:
+        """The series of a role: none, one, or one for each policy."""
+        return self.roles.get(role, ())
+
+    def signal(self, role: str) -> Series | None:
+        """The first series of a role, or None."""
+        return next(iter(self.signals(role)), None)
+
+    @cached_property
+    def terms(self) -> list[Series]:
+        """The reward's terms."""
+        return [one for name, one in self.series.items() if name.startswith(TERMS) and one.rows is not None]
+
+    @cached_property
+    def success(self) -> Series | None:
+        """Success, or else a reward term that stands for it."""
+        standing_in = (one for one in self.terms if stands_for_success(one.name) and one.values.min() >= 0)
+        return self.signal("success") or next(standing_in, None)
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        """How the training went: its falls, and whether it is behind its peers."""
+        returns = [one for peer in self.peers if (one := peer.signal("return"))]
+        return Outcome(self.signal("return"), self.signal("success"), returns, self.is_live)
+
+    def namesakes(self, series: Series) -> list[Series]:
+        """The same series in each peer that has it."""
+        theirs = ((one for filled in peer.roles.values() for one in filled) for peer in self.peers)
+        pools = ([*signals, *peer.series.values()] for signals, peer in zip(theirs, self.peers, strict=True))
+        return [same for pool in pools if (same := next((one for one in pool if one.name == series.name), None))]
+
+    def of_episodes(self, name: str, values: Floats, rows: Ints | None = None) -> Series:
+        """A series of these values: one for each episode, or for each of `rows`. NaN stands for no value."""
+        assert self.episodes is not None
+        known = np.isfinite(values)
+        rows = np.flatnonzero(known) if rows is None else rows[known]
+        return Series(self.name, name, self.episodes.population.step[rows], values[known].astype(float), rows)
+
+    def by_row(self, series: Series) -> Floats:
+        """A series' value in each episode, with NaN where it has none."""
+        assert self.episodes is not None and series.rows is not None
+        values = np.full(len(self.episodes.numbers), np.nan)
+        values[series.rows] = series.values
+        return values
+
+    def example(self, series: Series | None, steps: Span = EVER, quantile: float = 0.25) -> Example | None:
+        """The episode at a quantile of a series' values in these RL steps. By default a poor one, but no freak."""
+        if self.episodes is None or series is None or series.rows is None:
+            return None
+        places = series.places(steps)
+        order = np.argsort(series.values[places], kind="stable")
+        if not len(order):
+            return None
+        return self.episodes.example(series.rows[places][order[round(quantile * (len(order) - 1))]])
