@@ -38,8 +38,13 @@ def read(scope: Scope, name: str, against: object, given: Mapping[str, str], mos
     changed = {one.subject for one in data.events if one.kind == "config"}
     others = peers.seeds(scope, run, changed) if against is None else peers.named(scope, run, against)
     # Together they may take half as much memory as the run itself.
-    readers = [RunReader(scope, one, given, max(most // (2 * len(others)), FEWEST_EPISODES_READ), is_peer=True) for one in others]
-    outlines = [(one, outline) for one in readers if (outline := one.outline()).signal("return") and outline.axis == data.axis]
+    readers = [
+        RunReader(scope, one, given, max(most // (2 * len(others)), FEWEST_EPISODES_READ), is_peer=True)
+        for one in others
+    ]
+    outlines = [
+        (one, outline) for one in readers if (outline := one.outline()).signal("return") and outline.axis == data.axis
+    ]
     data = replace(data, peers=[outline for _, outline in outlines])
     if data.outcome.lag:
         data = replace(data, peers=[one.in_full() for one, _ in outlines])

@@ -23,7 +23,9 @@ def by_cause(findings: Sequence[Finding], outcome: Outcome) -> list[Finding]:
         effects = [one for one in pending if one is not cause and _accounts_for(cause, one, outcome)]
         pending = [one for one in pending if one is not cause and not any(one is effect for effect in effects)]
         # Later stages of one curriculum are no news.
-        if not any((one.check, one.subject) == ("task_change", cause.subject) == (cause.check, one.subject) for one in causes):
+        if not any(
+            (one.check, one.subject) == ("task_change", cause.subject) == (cause.check, one.subject) for one in causes
+        ):
             causes.append(_with_effects(cause, effects))
     return sorted(causes, key=lambda one: (not one.is_fault, not one.is_fault and _is_idle(one)))
 
@@ -43,7 +45,15 @@ def _next_cause(pending: Sequence[Finding], slack: int) -> Finding:
     if sure:
         first = min(one.steps[0] for one in sure)
         return min((one for one in sure if one.steps[0] <= first + slack), key=_rank)
-    return min(pending, key=lambda one: (not (one.is_fault or one.check in _EVENTS), one.check in _OF_THE_RETURN, one.is_symptom, _rank(one)))
+    return min(
+        pending,
+        key=lambda one: (
+            not (one.is_fault or one.check in _EVENTS),
+            one.check in _OF_THE_RETURN,
+            one.is_symptom,
+            _rank(one),
+        ),
+    )
 
 
 def _accounts_for(cause: Finding, effect: Finding, outcome: Outcome) -> bool:
@@ -60,7 +70,9 @@ def _accounts_for(cause: Finding, effect: Finding, outcome: Outcome) -> bool:
     if cause.check == "task_change":
         is_part = effect.check in ("reward_hacking", "odd_run") or effect.subject in cause.subject
         is_gentle = begins_with and not cause.is_symptom and effect.check not in ("non_finite", *_EVENTS)
-        return is_gentle or (is_part and overlaps and not (effect.check == "odd_run" and effect.is_fault) and effect.check not in _EVENTS)
+        return is_gentle or (
+            is_part and overlaps and not (effect.check == "odd_run" and effect.is_fault) and effect.check not in _EVENTS
+        )
     if cause.check == "resume" and begins_with:
         return effect.check != "resume"
     if not cause.is_fault:
@@ -75,12 +87,17 @@ def _accounts_for(cause: Finding, effect: Finding, outcome: Outcome) -> bool:
 
 def _with_effects(cause: Finding, effects: list[Finding]) -> Finding:
     effects = sorted(effects, key=lambda one: (one.is_symptom, one.steps[0]))
-    told = [one for one in effects if one.check not in (*_OF_THE_RETURN, "weak_slice") and (one.is_fault or one.consequence)]
+    told = [
+        one for one in effects if one.check not in (*_OF_THE_RETURN, "weak_slice") and (one.is_fault or one.consequence)
+    ]
     is_fault = cause.is_fault or (cause.check == "resume" and any(one.is_fault for one in effects))
     return replace(
         cause,
         is_fault=is_fault,
-        evidence=joined(cause.evidence, *(one.evidence for one in told[:_MOST_EFFECTS] if cause.check != "task_change")),
-        consequence=cause.consequence or next((one.consequence for one in effects if one.consequence and cause.check != "reward_hacking"), ""),
+        evidence=joined(
+            cause.evidence, *(one.evidence for one in told[:_MOST_EFFECTS] if cause.check != "task_change")
+        ),
+        consequence=cause.consequence
+        or next((one.consequence for one in effects if one.consequence and cause.check != "reward_hacking"), ""),
         example=cause.example or next((one.example for one in effects if one.example), None),
     )

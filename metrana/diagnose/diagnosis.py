@@ -104,7 +104,9 @@ class Diagnosis:
             >>> QueryClient().diagnose("tiny").to_dict()["findings"]
             []
         """
-        return {name: plain(getattr(self, name)) for name in (*(one.name for one in fields(self)), "has_fault", "sentences")}
+        return {
+            name: plain(getattr(self, name)) for name in (*(one.name for one in fields(self)), "has_fault", "sentences")
+        }
 
 
 def lines_of(finding: Mapping[Any, Any]) -> list[str]:

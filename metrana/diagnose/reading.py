@@ -50,7 +50,9 @@ class RunReader:
         for role, name in given.items():
             if not is_peer and role not in {*self._result_roles, *self._run_roles}:
                 known = sorted(results | metrics)
-                raise QueryValueError(f"signals names {name!r}, which the run {run.name!r} lacks.{suggest(name, known)}")
+                raise QueryValueError(
+                    f"signals names {name!r}, which the run {run.name!r} lacks.{suggest(name, known)}"
+                )
 
     @cached_property
     def measurer(self) -> Measurer | None:
@@ -73,7 +75,9 @@ class RunReader:
         data = self._data(tuple(signals.ROLES))
         layouts = summary_reading.training_layouts(self._scope, self._run)
         if self.measurer and data.episodes:
-            observations, actions = (summary_reading.read(self._scope, layouts, self.measurer, name) for name in ("observation", "action"))
+            observations, actions = (
+                summary_reading.read(self._scope, layouts, self.measurer, name) for name in ("observation", "action")
+            )
             data = replace(data, observations=observations, actions=actions)
         if self._is_peer:
             return data
@@ -98,7 +102,9 @@ class RunReader:
         wanted = {name for names in by_result.values() for name in names} | set(() if is_outline else self._terms)
         results = dict(self._results(measurer, wanted)) if measurer else {}
         wanted = {name for names in by_run.values() for name in names}
-        stored = [one for one in self._run_level if one.identity.metric in wanted or not (self._is_peer or _is_idle(one))]
+        stored = [
+            one for one in self._run_level if one.identity.metric in wanted or not (self._is_peer or _is_idle(one))
+        ]
         curves = {curve.name: curve for curve in run_series.read(self._scope, self._run, stored) if len(curve.steps)}
         # Without episodes nothing has RL steps, and the series' own steps are what they have in common.
         axis: Axis = "RL step" if measurer or any(one.axis == "RL step" for one in curves.values()) else "step"
@@ -110,7 +116,10 @@ class RunReader:
         keys = [(one.identity.metric, one.identity.key) for one in stored]
         filled = {
             **{role: [(results.get(name), sign) for name, sign in names.items()] for role, names in by_result.items()},
-            **{role: [(points.get(key), names[name]) for name, key in keys if name in names] for role, names in by_run.items()},
+            **{
+                role: [(points.get(key), names[name]) for name, key in keys if name in names]
+                for role, names in by_run.items()
+            },
         }
         signed = {role: [_signed(one, sign) for one, sign in pairs if one] for role, pairs in filled.items()}
         episodes = None
@@ -163,9 +172,16 @@ class RunReader:
         for series_id, step, rl_step, first_nan, last_good, last in self._scope.rows(statement):
             if step is not None:
                 identity, curve = by_id[series_id].identity, data.series.get(by_id[series_id].identity.key)
-                is_by_own_step = data.axis == "step" or abs(step - rl_step) <= 2 or (curve and curve.span[1] == last_good)
-                role, is_lasting = roles.get(identity.metric), last_good is not None and last_good < last or last_good is None
-                yield NonFinite(identity.key, step if is_by_own_step else rl_step, first_nan == step, None, role, is_lasting)
+                is_by_own_step = (
+                    data.axis == "step" or abs(step - rl_step) <= 2 or (curve and curve.span[1] == last_good)
+                )
+                role, is_lasting = (
+                    roles.get(identity.metric),
+                    last_good is not None and last_good < last or last_good is None,
+                )
+                yield NonFinite(
+                    identity.key, step if is_by_own_step else rl_step, first_nan == step, None, role, is_lasting
+                )
 
 
 _IDLE = re.compile(r"time|fps|_per_s|throughput|perf/|^by_timestep/|total_env_steps|num_|_ms$|n_updates", re.IGNORECASE)

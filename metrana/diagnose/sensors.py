@@ -51,7 +51,9 @@ def first_episodes(seen: Summaries, steps: Ints) -> tuple[Floats, Floats]:
     return seen.low[:count], seen.high[:count]
 
 
-def departures(seen: Summaries, steps: Ints, is_long: Mask, peers: Sequence[tuple[Floats, Floats]]) -> Iterator[Departure]:
+def departures(
+    seen: Summaries, steps: Ints, is_long: Mask, peers: Sequence[tuple[Floats, Floats]]
+) -> Iterator[Departure]:
     """`is_long` says which episodes have enough steps to vary. `peers` are their first episodes."""
     if len(steps) < _FEWEST_BEFORE + _FEWEST_AFFECTED:
         return
@@ -69,7 +71,9 @@ def departures(seen: Summaries, steps: Ints, is_long: Mask, peers: Sequence[tupl
             *_apart_from_rest(low, high, is_known),
         ]
         if found:
-            yield max(found, key=lambda one: (one.is_sure, one.kind == "stuck", one.strength))._replace(component=component)
+            yield max(found, key=lambda one: (one.is_sure, one.kind == "stuck", one.strength))._replace(
+                component=component
+            )
 
 
 def _scaled(low: Floats, high: Floats, kind: Kind, usual_range: float) -> Floats:
@@ -121,7 +125,9 @@ def _beyond_past(low: Floats, high: Floats, starts: Ints, is_known: Mask) -> Ite
             margin, past = _margin(margins, kind), np.maximum.accumulate(levels)[judged - 2]
             found = (
                 _from_block(values, starts[block - 1], level, margin, kind, is_median=levels is middles)
-                for block, level in zip(judged[levels[judged] > past + margin][:5], past[levels[judged] > past + margin], strict=False)
+                for block, level in zip(
+                    judged[levels[judged] > past + margin][:5], past[levels[judged] > past + margin], strict=False
+                )
             )
             if departure := next(filter(None, found), None):
                 yield departure
@@ -134,7 +140,9 @@ def _block_medians(values: Floats, starts: Ints, counts: Ints) -> Floats:
     return np.sort(values[places], axis=1)[:, 15]
 
 
-def _from_block(values: Floats, start: int, past: float, margin: float, kind: Kind, *, is_median: bool) -> Departure | None:
+def _from_block(
+    values: Floats, start: int, past: float, margin: float, kind: Kind, *, is_median: bool
+) -> Departure | None:
     is_affected = values > past + (margin / 2 if is_median else margin)
     is_affected[:start] = False
     places = np.flatnonzero(is_affected)
@@ -170,7 +178,9 @@ def _apart_from_rest(low: Floats, high: Floats, is_known: Mask) -> Iterator[Depa
         yield Departure(0, "smaller", "rest", is_usable & ~is_above, strength)
 
 
-def _unlike_peers(own: tuple[Floats, Floats], peers: Sequence[tuple[Floats, Floats]], is_known: Mask) -> Iterator[Departure]:
+def _unlike_peers(
+    own: tuple[Floats, Floats], peers: Sequence[tuple[Floats, Floats]], is_known: Mask
+) -> Iterator[Departure]:
     if not peers or not np.isfinite([one.sum() for ends in (own, *peers) for one in ends]).all():
         return
     ranges = [float(np.median(high - low)) for low, high in peers]
@@ -181,7 +191,9 @@ def _unlike_peers(own: tuple[Floats, Floats], peers: Sequence[tuple[Floats, Floa
     kinds: tuple[Kind, ...] = ("larger", "smaller", "higher", "lower")
     for kind in kinds if usual_range else ():
         theirs = [np.median(_scaled(*ends, kind, usual_range)) for ends in peers]
-        margin = max(_margin(_BEYOND_EXTREME, kind) * (0.8 if kind in ("larger", "smaller") else 2), 2 * float(np.ptp(theirs)))
+        margin = max(
+            _margin(_BEYOND_EXTREME, kind) * (0.8 if kind in ("larger", "smaller") else 2), 2 * float(np.ptp(theirs))
+        )
         if (excess := float(np.median(_scaled(*own, kind, usual_range)) - max(theirs))) > margin:
             yield Departure(0, kind, "peers", is_known, min(excess / margin, 10.0))
             return

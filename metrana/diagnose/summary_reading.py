@@ -44,13 +44,24 @@ def read(scope: Scope, layouts: Sequence[StoredLayout], measurer: Measurer, trac
 
     def columns(statistic: str) -> Floats:
         blank = (np.full((is_present.sum(), width), np.nan, np.float32) for width in widths)
-        return np.hstack([one[statistic][is_present] if statistic in one else none for (one, _), none in zip(parts, blank, strict=True)])
+        return np.hstack(
+            [
+                one[statistic][is_present] if statistic in one else none
+                for (one, _), none in zip(parts, blank, strict=True)
+            ]
+        )
 
-    components = [SeriesIdentity.of(name, Scale.EPISODE, dict(one.layout.labels)) for one in layouts for name in one.layout.components]
+    components = [
+        SeriesIdentity.of(name, Scale.EPISODE, dict(one.layout.labels))
+        for one in layouts
+        for name in one.layout.components
+    ]
     summaries = Summaries(components, rows[is_present], columns("min"), columns("max"), columns("mean"), stride > 1)
     if not any(one.layout.bounds for one in layouts):
         return summaries
-    ends = [one.layout.bounds or ([-np.inf] * width, [np.inf] * width) for one, width in zip(layouts, widths, strict=True)]
+    ends = [
+        one.layout.bounds or ([-np.inf] * width, [np.inf] * width) for one, width in zip(layouts, widths, strict=True)
+    ]
     low, high = (np.concatenate(side) for side in zip(*ends, strict=True))
     return summaries._replace(bounds=(low, high), at_bound=columns("at_bound"))
 

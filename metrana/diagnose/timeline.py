@@ -19,7 +19,9 @@ def timeline(run: RunData) -> list[Event]:
     run_level = [one for one in (roles | {**run.series, **roles}).values() if one.rows is None]
     shifts = [event for one in run_level[:_MOST_SERIES] for event in _shifts(one)]
     # An event comes after the RL step that it is dated by.
-    dated = [(one.rl_step, place, one) for place, part in enumerate([[*_of_return(run)], shifts, run.events]) for one in part]
+    dated = [
+        (one.rl_step, place, one) for place, part in enumerate([[*_of_return(run)], shifts, run.events]) for one in part
+    ]
     return [event for *_, event in sorted(dated, key=lambda one: one[:2])]
 
 

@@ -1,7 +1,7 @@
 """`QueryClient`: the signature and the reference text of each call. The work is done in the modules that it calls."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import pandas as pd
 import sqlalchemy as sa
 
+from metrana.diagnose import Check, Diagnosis
+from metrana.diagnose import calls as diagnose_calls
 from metrana.explain import Explanation
 from metrana.explain import calls as explain_calls
 from metrana.model.errors import QueryValueError
@@ -666,6 +668,43 @@ class QueryClient:
         return self._reader.answer(lambda scope: events_frame(scope, scope.run(run)), project_name)
 
     # Changes and their causes
+
+    def diagnose(
+        self,
+        run: str,
+        *,
+        against: Runs = None,
+        signals: Mapping[str, str] | None = None,
+        checks: Sequence[Check] | None = None,
+        max_episodes: int = 200_000,
+        project_name: str | None = None,
+    ) -> Diagnosis:
+        """Name what broke a training: in the learner, the sensors, the reward, the task or a resume.
+
+        Args:
+            run: The run's name.
+            against: The runs to compare with. By default those of its experiment whose config differs only in a seed.
+            signals: The series that fill roles, where their names are unusual, such as `{"kl": "my/name"}`.
+            checks: Checks of your own, which run beside the built-in ones.
+            max_episodes: Beyond this many episodes, a sample is read.
+            project_name: Another project than the client's.
+
+        Returns:
+            A `Diagnosis`, which prints as sentences. Its `findings` hold the same for a program.
+
+        Examples:
+            >>> ids, noise = [f"env-{slot}" for slot in range(8)], np.random.default_rng(0).normal(size=(40, 8))
+            >>> with metrana.init("broken") as run:
+            ...     for step, returns in enumerate(noise):
+            ...         returns += 10 * min(step, 10) * (step <= 25)
+            ...         run.log_rl_episode("episode_reward", returns, rl_step=step, episode=step, env_id=ids)
+            ...         run.log({"approx_kl": 12.0 if step == 25 else 0.01}, step=step)
+            >>> QueryClient().diagnose("broken").findings[["check", "severity", "from_rl_step"]].values.tolist()
+            [['unstable_updates', 'fault', 25]]
+        """
+        return self._reader.answer(
+            lambda scope: diagnose_calls.diagnose(scope, run, against, signals, checks, max_episodes), project_name
+        )
 
     def explain(
         self,

@@ -17,7 +17,10 @@ class Training:
         shape, self.step = (STEPS, ENVIRONMENTS), np.arange(STEPS)
         self.late = self.step >= ONSET
         learned = 1 - np.exp(-self.step / 6)
-        self.terms = {"goal": 20 + 170 * learned[:, None] + random.normal(0, 8, shape), "proximity": np.full(shape, 5.0)}
+        self.terms = {
+            "goal": 20 + 170 * learned[:, None] + random.normal(0, 8, shape),
+            "proximity": np.full(shape, 5.0),
+        }
         self.results = {"is_success": 1.0 * (random.random(shape) < 0.05 + 0.94 * learned[:, None])}
         self.attributes = {"wind": random.uniform(0, 10, shape).round(3)}
         self.observation = random.normal(size=(*shape, LENGTH, 3)).astype(np.float32)

@@ -53,7 +53,9 @@ def test_the_findings_are_the_causes_and_their_numbers_are_true(store, name):
                 listed = client.fetch_rl_episodes(name, filter=row.condition, ended_in=steps)
                 during = episodes[episodes["rl_step"].between(row.from_rl_step, row.to_rl_step)]
                 assert len(listed) == passing(during, row.condition).sum() > 0
-                assert (row.environment_id, row.episode) in zip(listed["environment_id"], listed["episode"], strict=True)
+                assert (row.environment_id, row.episode) in zip(
+                    listed["environment_id"], listed["episode"], strict=True
+                )
     for event in timeline(data):
         if event.kind == "series":
             check_text(event.text, trainings)

@@ -13,7 +13,9 @@ from metrana.explain.facts import Span
 # A spread of this many times its start has grown without limit. A healthy policy's may rise by half before it falls.
 _GROWN, _HOPELESS = 2.5, 20
 _PINNED = 0.8  # of an episode's steps. A new Gaussian policy has about a third of its actions beyond the bounds.
-_SPREAD = "Lower the entropy bonus, or bound the policy's standard deviation. Clipped actions give it no reason to shrink."
+_SPREAD = (
+    "Lower the entropy bonus, or bound the policy's standard deviation. Clipped actions give it no reason to shrink."
+)
 _BOUNDS = "Check how actions are scaled to the action space, and the size of the observations that the policy is given."
 
 
@@ -27,7 +29,15 @@ def action_saturation(run: RunData) -> Iterator[Finding]:
         if grown := excursions.lasts_from(series, spread > _GROWN * start):
             rising = excursions.lasts_from(series, spread > 1.2 * start) or grown
             evidence = series.movement(series.part(0, 0), series.part(0.95, 1))
-            yield from _judged(run, series.name, rising, evidence, _SPREAD, is_odd=True, is_hopeless=bool(spread[-1] > _HOPELESS * start[-1]))
+            yield from _judged(
+                run,
+                series.name,
+                rising,
+                evidence,
+                _SPREAD,
+                is_odd=True,
+                is_hopeless=bool(spread[-1] > _HOPELESS * start[-1]),
+            )
             return
     if actions:
         yield from _at_bounds(run, actions)
@@ -62,7 +72,9 @@ def _is_usual(run: RunData, component: int, share: float) -> bool:
     """Whether peers that do better have their actions at the bounds about as often."""
     assert run.actions is not None
     same = [peer.actions for peer in run.peers if peer.actions and peer.actions.components == run.actions.components]
-    theirs = [np.nanmean(one.at_bound[-max(len(one.rows) // 4, 1) :, component]) for one in same if one.at_bound is not None]
+    theirs = [
+        np.nanmean(one.at_bound[-max(len(one.rows) // 4, 1) :, component]) for one in same if one.at_bound is not None
+    ]
     return bool(theirs) and share < np.median(theirs) + 0.05 and share < 0.95
 
 

@@ -20,7 +20,9 @@ def change(run: RunData) -> Iterator[Finding]:
     is_fault = bool(collapse and collapse.depth >= _DEEP and last - collapse.halfway >= _LONG * (last - first))
     for listed in run.changes:
         is_fall = listed.kind in ("dip", "drop")
-        is_collapse = bool(collapse and is_fall and listed.steps[1] >= collapse.halfway >= listed.steps[0] - outcome.slack)
+        is_collapse = bool(
+            collapse and is_fall and listed.steps[1] >= collapse.halfway >= listed.steps[0] - outcome.slack
+        )
         example = run.example(returns, listed.steps, 0.05 if is_fall else 0.95)
         steps, text, condition = listed.steps, listed.text, listed.condition
         yield Finding(is_collapse and is_fault, steps, returns.name, text, _ADVICE, "", condition, example, True)

@@ -89,7 +89,9 @@ def _equal_groups(run: RunData, returns: Series) -> Finding | None:
     if is_mastered or harm is None:
         advice = "If these prompts are solved, drop them or add harder ones."
         return Finding(False, steps, series.name, evidence, advice, condition=condition, is_symptom=True)
-    advice = "Read a group. If its completions are alike, raise the temperature; if not, check the grader, or ease the task."
+    advice = (
+        "Read a group. If its completions are alike, raise the temperature; if not, check the grader, or ease the task."
+    )
     example = run.example(series, steps, 0)
     return Finding(harm.is_grave, steps, series.name, evidence, advice, harm.text, condition, example)
 

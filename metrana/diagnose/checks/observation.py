@@ -25,7 +25,13 @@ from metrana.read.selectors import SeriesFilter
 
 _MOST_JUDGED = 12  # of the departures; each costs a pass over the episodes
 _NEARLY_ALL = 0.9
-_WORDS = {"stuck": "stuck", "larger": "much larger", "smaller": "much smaller", "higher": "shifted up", "lower": "shifted down"}
+_WORDS = {
+    "stuck": "stuck",
+    "larger": "much larger",
+    "smaller": "much smaller",
+    "higher": "shifted up",
+    "lower": "shifted down",
+}
 _QUANTITIES = {"stuck": "range", "larger": "size", "smaller": "size", "higher": "mean", "lower": "mean"}
 _DESCRIPTIONS = {"range": "its range", "size": "its largest size", "mean": "its mean"}
 _ADVICE = "Find where {} is computed, and check its unit, its offset and that it is updated at each step."
@@ -34,24 +40,38 @@ _ADVICE = "Find where {} is computed, and check its unit, its offset and that it
 def observation(run: RunData) -> Iterator[Finding]:
     seen, returns = run.observations, run.signal("return")
     if seen is None or returns is None or run.episodes is None:
-        raise Unchecked('Log the observations: an adapter does by default, and log_rollout takes traces={"observation": ...}.')
+        raise Unchecked(
+            'Log the observations: an adapter does by default, and log_rollout takes traces={"observation": ...}.'
+        )
     steps, length = run.episodes.population.step[seen.rows], run.signal("length")
-    is_long = run.by_row(length)[seen.rows] >= 5 if length and length.rows is not None else np.ones(len(steps), dtype=bool)
-    theirs = [(peer, peer.observations) for peer in run.peers if peer.observations and peer.observations.names == seen.names]
-    starts = [sensors.first_episodes(one, peer.episodes.population.step[one.rows]) for peer, one in theirs if peer.episodes]
+    is_long = (
+        run.by_row(length)[seen.rows] >= 5 if length and length.rows is not None else np.ones(len(steps), dtype=bool)
+    )
+    theirs = [
+        (peer, peer.observations) for peer in run.peers if peer.observations and peer.observations.names == seen.names
+    ]
+    starts = [
+        sensors.first_episodes(one, peer.episodes.population.step[one.rows]) for peer, one in theirs if peer.episodes
+    ]
     departures = sensors.departures(seen, steps, is_long, starts)
     strongest = sorted(departures, key=lambda one: -one.strength)[:_MOST_JUDGED]
     found = [finding for one in strongest if (finding := _judged(run, seen, returns, one))]
     if found:
         best = min(found, key=lambda one: (not one.is_fault, one.is_symptom, one.steps[0]))
         best = next(one for one in found if _is_with(run, one, best))
-        if others := list(dict.fromkeys(one.subject for one in found if _is_with(run, one, best) and one.subject != best.subject)):
-            best = replace(best, evidence=joined(best.evidence, f"Also out of the ordinary: {wording.listed(others[:5])}."))
+        if others := list(
+            dict.fromkeys(one.subject for one in found if _is_with(run, one, best) and one.subject != best.subject)
+        ):
+            best = replace(
+                best, evidence=joined(best.evidence, f"Also out of the ordinary: {wording.listed(others[:5])}.")
+            )
         yield best
 
 
 def _is_with(run: RunData, one: Finding, best: Finding) -> bool:
-    return (one.is_fault, one.is_symptom) == (best.is_fault, best.is_symptom) and abs(one.steps[0] - best.steps[0]) <= run.outcome.slack
+    return (one.is_fault, one.is_symptom) == (best.is_fault, best.is_symptom) and abs(
+        one.steps[0] - best.steps[0]
+    ) <= run.outcome.slack
 
 
 def _quantity(run: RunData, seen: Summaries, component: int, statistic: str) -> Series:
@@ -99,7 +119,9 @@ def _judged(run: RunData, seen: Summaries, returns: Series, found: Departure) ->
             consequence = say("In {0:when} they scored {0}, and the rest {1}.", hit.mean(late), rest.mean(late))
         # Failed episodes may differ just because they failed. A broken sensor is far off, or stays in its environments.
         is_pinned = bool(_environments(run, seen, is_inside, steps))
-        is_sure = is_pinned or (found.is_sure and (found.kind != "stuck" or found.beside == "past" or _is_steady(quantity, inside)))
+        is_sure = is_pinned or (
+            found.is_sure and (found.kind != "stuck" or found.beside == "past" or _is_steady(quantity, inside))
+        )
         is_fault = (is_worse or (is_fault and found.beside == "past")) and is_sure
         if not is_sure:
             return None
@@ -109,7 +131,9 @@ def _judged(run: RunData, seen: Summaries, returns: Series, found: Departure) ->
         return None
     condition = (_environments(run, seen, is_inside, steps) or _as_filter(where)) if is_some else ""
     example = run.example(hit, span) or run.example(returns, span)
-    return Finding(is_fault, span, name, evidence, _ADVICE.format(name), consequence, condition, example, not found.is_sure)
+    return Finding(
+        is_fault, span, name, evidence, _ADVICE.format(name), consequence, condition, example, not found.is_sure
+    )
 
 
 def _has_gained(run: RunData, returns: Series, hit: Series, steps: Span) -> bool:

@@ -29,7 +29,9 @@ def odd_run(run: RunData) -> Iterator[Finding]:
     evidence, subject = f"This run has been behind its peers since {run.axis} {lag.since}.", returns.name
     if first and steps and steps[0] <= lag.since:
         subject = first.name
-        evidence = joined(evidence, "The first signal to differ:", excursions.beside_peers(first, run.namesakes(first), steps))
+        evidence = joined(
+            evidence, "The first signal to differ:", excursions.beside_peers(first, run.namesakes(first), steps)
+        )
     yield Finding(
         is_fault=_is_beyond_luck(run, returns, lag),
         steps=(lag.since, lag.own.steps[1]),
@@ -63,7 +65,10 @@ def _apart(series: Series, theirs: list[Series]) -> Span | None:
         return None
     blocks = series.blocks(1 if series.rows is None else 10, _PARTS)
     parts = [blocks.span(place, place + 1) for place in range(len(blocks.means))]
-    own, levels = np.array([series.median(one) for one in parts]), np.array([[peer.median(one) for peer in theirs] for one in parts])
+    own, levels = (
+        np.array([series.median(one) for one in parts]),
+        np.array([[peer.median(one) for peer in theirs] for one in parts]),
+    )
     low, high = levels.min(axis=1), levels.max(axis=1)
     margin = np.maximum(2 * (high - low), 0.25 * np.abs(levels).max(axis=1))
     lasting = [one for one in stretches((own < low - margin) | (own > high + margin)) if one[1] - one[0] >= 3]

@@ -15,7 +15,9 @@ from metrana.explain.facts import Span
 # What is left of the starting value when it has vanished. Healthy policies get there too, but only as they succeed.
 _VANISHED = 0.1
 _BESIDE_PEERS = 0.3  # the same, as a part of what the least random peer has at that time
-_ADVICE = "Raise the entropy bonus or the exploration, or lower the learning rate. Check the signs in the policy's loss."
+_ADVICE = (
+    "Raise the entropy bonus or the exploration, or lower the learning rate. Check the signs in the policy's loss."
+)
 
 
 def policy_collapse(run: RunData) -> Iterator[Finding]:
@@ -74,7 +76,9 @@ def _one_action(run: RunData) -> Iterator[tuple[Series, Span, Text]]:
     if actions is None or length is None or length.rows is None:
         return
     is_long = run.by_row(length)[actions.rows] >= 5
-    widest = run.of_episodes("action/range", np.where(is_long, (actions.high - actions.low).max(axis=1), np.nan), actions.rows)
+    widest = run.of_episodes(
+        "action/range", np.where(is_long, (actions.high - actions.low).max(axis=1), np.nan), actions.rows
+    )
     if len(widest) < 20:
         return
     is_still = widest.values <= 0.01 * widest.values.max()

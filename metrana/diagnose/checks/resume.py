@@ -20,7 +20,9 @@ _RESTORE = "Check that the checkpoint restores everything: the weights, the opti
 
 
 def resume(run: RunData) -> Iterator[Finding]:
-    for step, grouped in groupby((one for one in run.events if one.kind in _KINDS and one.rl_step >= 0), lambda one: one.rl_step):
+    for step, grouped in groupby(
+        (one for one in run.events if one.kind in _KINDS and one.rl_step >= 0), lambda one: one.rl_step
+    ):
         events = sorted(grouped, key=lambda one: _KINDS.index(one.kind))
         is_resume = events[-1].kind != "config"
         lost = [found for role in _STATE for one in run.signals(role) if (found := _jump(role, one, step))]
@@ -63,8 +65,13 @@ def _harm(run: RunData, step: int, *, has_lost_state: bool, is_resume: bool) -> 
     if fall and fall.began >= step - outcome.slack:
         # The first episodes to end after a restart are the short ones, which can look like a brief dip.
         is_real = fall.last - step > outcome.slack
-        return outcome.of_fall(fall), fall.is_lasting or (is_resume and (has_lost_state or (is_real and fall.depth > _DEEP)))
+        return outcome.of_fall(fall), fall.is_lasting or (
+            is_resume and (has_lost_state or (is_real and fall.depth > _DEEP))
+        )
     lag = outcome.lag
-    if lag and step - outcome.slack <= lag.since <= step + (3 if has_lost_state or not is_resume else 1) * outcome.slack:
+    if (
+        lag
+        and step - outcome.slack <= lag.since <= step + (3 if has_lost_state or not is_resume else 1) * outcome.slack
+    ):
         return outcome.of_lag(lag), has_lost_state or not is_resume
     return None, False

@@ -55,7 +55,9 @@ def _against_success(run: RunData, returns: Series, success: Series) -> Finding 
     gain = say("The return {}, while {}.", moved(returns.mean(before), returns.mean(late)), lost)
     length = run.signal("completion_length")
     has_grown = length and length.mean(late).value > 1.5 * length.mean(before).value
-    evidence = joined(gain, term and term.movement(before, late), length.movement(before, late) if length and has_grown else None)
+    evidence = joined(
+        gain, term and term.movement(before, late), length.movement(before, late) if length and has_grown else None
+    )
     subject, example = (term or returns).name, run.example(term or returns, late, 0.9)
     return Finding(is_fault, (first, late[1]), subject, evidence, _ADVICE.format(subject), example=example)
 

@@ -16,7 +16,9 @@ from metrana.read.conditions import AttrFilter
 
 _CURRICULUM = re.compile(r"curricul|difficult|(^|[/_])(level|stage)s?($|[/_])", re.IGNORECASE)
 _LEAST_SHIFT = 0.5  # of the attribute's standard deviation; less would let any drift explain a fall
-_ADVICE = "If the task was meant to get harder, compare returns within one level. If learning stalls, take smaller steps."
+_ADVICE = (
+    "If the task was meant to get harder, compare returns within one level. If learning stalls, take smaller steps."
+)
 
 
 def task_change(run: RunData) -> Iterator[Finding]:

@@ -9,7 +9,9 @@ from metrana.diagnose.finding import Finding, Unchecked
 from metrana.diagnose.run_data import RunData
 
 _SHORTEST, _FEWEST = 10, 10  # the steps of a limit, and the episodes that reach it; less could be the task's own rule
-_ADVICE = "If that is a time limit, report it as truncated, so that the learner still counts the value of the last state."
+_ADVICE = (
+    "If that is a time limit, report it as truncated, so that the learner still counts the value of the last state."
+)
 
 
 def time_limit(run: RunData) -> Iterator[Finding]:
@@ -27,7 +29,9 @@ def time_limit(run: RunData) -> Iterator[Finding]:
     evidence = say(template, ended.count(), truncated.count(), limit)
     # A horizon may be a part of the task. It is not if the peers are cut off there, and do better.
     theirs = run.namesakes(truncated)
-    harm = run.outcome.harm(ended.span, run.outcome.slack) if theirs and all(one.values.any() for one in theirs) else None
+    harm = (
+        run.outcome.harm(ended.span, run.outcome.slack) if theirs and all(one.values.any() for one in theirs) else None
+    )
     if harm:
         evidence = joined(evidence, "Its peers have truncations.")
     is_fault, example = bool(harm and harm.is_grave), run.example(ended, quantile=1)

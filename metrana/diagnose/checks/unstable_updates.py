@@ -32,7 +32,9 @@ _LIMITS = {
     "gradient_norm": _Limits(100, 0, np.inf, 100),
 }
 _STILL_KL = 1e-6  # an update that moves the policy less than this does nothing
-_TOO_LARGE = "Lower the learning rate or the epochs for each batch, clip the gradient, or stop an update at a target KL."
+_TOO_LARGE = (
+    "Lower the learning rate or the epochs for each batch, clip the gradient, or stop an update at a target KL."
+)
 _TOO_SMALL = "The policy hardly moves. Check the learning rate and its schedule, and that gradients reach the policy."
 
 
@@ -78,7 +80,9 @@ def _too_large(run: RunData, role: str, series: Series) -> Finding | None:
     if not (judged := excursions.worst(run, candidates)):
         return None
     steps, harm = judged
-    is_insane = np.count_nonzero(series.within(steps) > limits.insane) >= 3 or series.within(steps).max() > 4 * limits.insane
+    is_insane = (
+        np.count_nonzero(series.within(steps) > limits.insane) >= 3 or series.within(steps).max() > 4 * limits.insane
+    )
     if not is_insane and (harm is None or harm.kind == "no_learning"):
         return None
     before, peak = excursions.just_before(series, steps[0]), excursions.highest(series, steps)

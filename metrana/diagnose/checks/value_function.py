@@ -14,15 +14,22 @@ from metrana.diagnose.series import Series
 _BEYOND, _HOPELESS = 3, 100
 _BLIND = 0.1  # an explained variance that is as good as none
 _BESIDE_PEERS = 10  # times the largest of the peers' values; their losses, being squares, may differ by its square
-_DIVERGED = "Check that values stop at a terminal state, that the discount is below 1, and that the target network lags."
-_UNFIT = "Check the value targets: the discount, the order of the steps and the episodes' ends. Normalise large rewards."
+_DIVERGED = (
+    "Check that values stop at a terminal state, that the discount is below 1, and that the target network lags."
+)
+_UNFIT = (
+    "Check the value targets: the discount, the order of the steps and the episodes' ends. Normalise large rewards."
+)
 
 
 def value_function(run: RunData) -> Iterator[Finding]:
     sized = [(role, one) for role in ("value", "value_loss") for one in run.signals(role) if len(one) >= 10]
     fits = [one for one in run.signals("explained_variance") if len(one) >= 10]
     found = [
-        *(_diverged(run, one, np.sqrt(np.abs(one.values)) if role == "value_loss" else one.values) for role, one in sized),
+        *(
+            _diverged(run, one, np.sqrt(np.abs(one.values)) if role == "value_loss" else one.values)
+            for role, one in sized
+        ),
         *(_never_explains(run, one) for one in fits),
         *(_unlike_peers(run, one, 2 if role == "value_loss" else 1) for role, one in sized),
     ]

@@ -29,7 +29,9 @@ def weak_slice(run: RunData) -> Iterator[Finding]:
     # Each against the episodes of its own time, so that a slice which only came late is not weak for that.
     errors = centred(population.value[rows], time_buckets(population.step[rows], 20))
     candidates = [_of_attributes(population, rows, errors), _of_environments(population, rows, errors)]
-    found = [finding for clauses in candidates if clauses and (finding := _judged(run, episodes, returns, clauses, late))]
+    found = [
+        finding for clauses in candidates if clauses and (finding := _judged(run, episodes, returns, clauses, late))
+    ]
     yield from found[:1]
     if len(population.columns) == 1:
         raise Unchecked("Only environments were compared. Log what differs between episodes as attributes.")
@@ -101,7 +103,9 @@ def _judged(run: RunData, episodes: Episodes, returns: Series, clauses: Slice, l
     # Agents may have opposite aims. And a slice whose share moves is a curriculum's newest level, or an outcome.
     is_fault = column.source != "label" and _has_steady_share(returns, inside)
     is_fault &= bool(has_fallen or (is_unlearned and gain > high.std() and not run.is_live))
-    advice = "Look at what sets these episodes apart. Check that they can be solved, and that the policy can observe it."
+    advice = (
+        "Look at what sets these episodes apart. Check that they can be solved, and that the policy can observe it."
+    )
     example = run.example(weak, late)
     return Finding(is_fault, steps, column.name, evidence, advice, condition=condition, example=example)
 
