@@ -96,7 +96,7 @@ class Diagnosis:
         """The diagnosis as values that JSON can hold.
 
         Returns:
-            Each attribute by name, with `has_fault` and `sentences`. A frame is a list of rows, and a missing value None.
+            Each attribute by name, with `has_fault` and `sentences`. A frame is a list of rows.
 
         Examples:
             >>> with metrana.init("tiny") as run:

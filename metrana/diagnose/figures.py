@@ -1,4 +1,4 @@
-"""The numbers of a diagnosis. Each says what it was measured from, and a sentence carries the numbers that it states."""
+"""The numbers of a diagnosis. Each says what it was measured from, and a sentence carries those that it states."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -18,7 +18,7 @@ from metrana.explain import run_series
 from metrana.explain.calls import WHOLE_RUN
 from metrana.explain.measuring import Measurer
 from metrana.explain.narrating import Narrator
-from metrana.explain.source import Sample, Source
+from metrana.explain.source import Source
 from metrana.explain.stats import changes
 from metrana.model.errors import QueryValueError, suggest
 from metrana.model.series import Scale
@@ -177,7 +177,7 @@ class RunReader:
                 )
                 role, is_lasting = (
                     roles.get(identity.metric),
-                    last_good is not None and last_good < last or last_good is None,
+                    last_good != last,
                 )
                 yield NonFinite(
                     identity.key, step if is_by_own_step else rl_step, first_nan == step, None, role, is_lasting

@@ -37,7 +37,7 @@ class Episodes(NamedTuple):
 
 
 class Summaries(NamedTuple):
-    """Each component of the observations or the actions, in each episode that has summaries: `[episodes, components]`."""
+    """Each component of the observations or the actions, as arrays of `[episodes, components]`."""
 
     components: Sequence[SeriesIdentity]
     rows: Ints  # places in `RunData.episodes`, in order

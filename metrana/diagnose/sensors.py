@@ -1,4 +1,4 @@
-"""The search for components of the observation that are out of the ordinary. `checks.observation` judges what it finds."""
+"""The search for components of the observation that are out of the ordinary. `checks.observation` judges them."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -12,7 +12,7 @@ from metrana.explain.stats.population import Floats, Ints, Mask
 Kind = Literal["stuck", "larger", "smaller", "higher", "lower"]
 
 _FEWEST_BEFORE, _FEWEST_AFFECTED, _SMALLEST_BLOCK = 25, 5, 5  # episodes
-# How far a component must go: beyond the most extreme episode so far, or with its median beyond the most extreme median.
+# How far a component must go: beyond the most extreme episode so far, or by its median beyond the furthest median.
 # For a size these are factors, and for a shift parts of an episode's usual range. Lower ones find milder faults, and
 # blame the sensor more often for what a bad policy does.
 _BEYOND_EXTREME = {"larger": 3.0, "smaller": 3.0, "higher": 0.25, "lower": 0.25}

@@ -1,4 +1,4 @@
-"""The built-in checks. Each is a function from `RunData` to findings, and bears the name that its findings are given."""
+"""The built-in checks. Each is a function from `RunData` to findings, and its findings bear its name."""
 
 from metrana.diagnose.checks.action_saturation import action_saturation
 from metrana.diagnose.checks.change import change

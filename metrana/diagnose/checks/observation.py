@@ -187,7 +187,7 @@ def _as_filter(where: str) -> str:
 
 
 def _environments(run: RunData, seen: Summaries, is_inside: Floats, steps: Span) -> str:
-    """The condition for a set of environments that holds nearly all these episodes and nearly no others, if any does."""
+    """The condition for the environments that hold nearly all these episodes and nearly no others, if any do."""
     assert run.episodes is not None
     population = run.episodes.population
     during = (population.step[seen.rows] >= steps[0]) & (population.step[seen.rows] <= steps[1])

@@ -37,7 +37,7 @@ def odd_run(run: RunData) -> Iterator[Finding]:
         steps=(lag.since, lag.own.steps[1]),
         subject=subject,
         evidence=evidence,
-        advice="Compare its code and its machine with the peers'. If they are the same, the method depends on the seed.",
+        advice="Compare its code and its machine with the peers'. If they are the same, it depends on the seed.",
         consequence=run.outcome.of_lag(lag).text,
         example=run.example(returns, lag.own.steps),
         is_symptom=True,

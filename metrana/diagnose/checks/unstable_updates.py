@@ -1,4 +1,4 @@
-"""Updates that are far too large or too small: by the KL, the clipped share, the gradient's norm or the learning rate."""
+"""Updates that are far too large or too small, by the KL, the clipped share, the gradient or the learning rate."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -116,6 +116,6 @@ def _is_improving(weak: Series, late: Span, gain: float) -> bool:
 
 
 def _has_steady_share(returns: Series, inside: Mask) -> bool:
-    """Whether the slice was there from the start, and is not dying out. Short episodes raise its share as others last."""
+    """Whether the slice was there from the start, and is not dying out. It may grow, if its episodes are short."""
     early, late = (returns.share(inside, "", returns.part(*ends)).value for ends in ((0, 0.1), (2 / 3, 1)))
     return 0 < early < 0.9 and late > early / 2
