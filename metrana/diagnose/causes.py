@@ -66,7 +66,8 @@ def _accounts_for(cause: Finding, effect: Finding, outcome: Outcome) -> bool:
         return False
     if effect.check == "change" and (cause.is_fault or cause.check in _EVENTS or not effect.is_fault):
         is_news = cause.check == "change" or (not cause.is_fault and cause.check != "task_change" and not begins_with)
-        return overlaps and effect.steps[0] >= first - 3 * slack and not is_news
+        is_same_slice = bool(cause.condition) and cause.condition == effect.condition
+        return overlaps and (effect.steps[0] >= first - 3 * slack or is_same_slice) and not is_news
     if cause.check == "task_change":
         is_part = effect.check in ("reward_hacking", "odd_run") or effect.subject in cause.subject
         is_gentle = begins_with and not cause.is_symptom and effect.check not in ("non_finite", *_EVENTS)
@@ -90,6 +91,7 @@ def _with_effects(cause: Finding, effects: list[Finding]) -> Finding:
     told = [
         one for one in effects if one.check not in (*_OF_THE_RETURN, "weak_slice") and (one.is_fault or one.consequence)
     ]
+    told = [one for one in told if one.subject not in cause.evidence]
     is_fault = cause.is_fault or (cause.check == "resume" and any(one.is_fault for one in effects))
     return replace(
         cause,

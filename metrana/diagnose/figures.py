@@ -61,7 +61,7 @@ def joined(*texts: str | None) -> Text:
 def moved(before: Figure, after: Figure, *, is_share: bool = False) -> Text:
     """Such as "fell from 200 in RL steps 55-64 to 9 in RL step 66". The verb comes from the two values."""
     values = before.value, after.value
-    old, new = map(wording.percent, values) if is_share or after.statistic == "share" else wording.numbers(*values)
+    old, new = (wording.percent(one) if is_share else wording.numbers(one)[0] for one in values)
     if old == new:
         return Text(f"was {old} in both {before:when} and {after:when}", (before, after))
     verb = "fell" if after.value < before.value else "rose"

@@ -121,7 +121,7 @@ class RunReader:
                 for role, names in by_run.items()
             },
         }
-        signed = {role: [_signed(one, sign) for one, sign in pairs if one] for role, pairs in filled.items()}
+        signed = {role: [_signed(one, sign, role) for one, sign in pairs if one] for role, pairs in filled.items()}
         episodes = None
         if measurer and len(measurer.sample.values):
             episodes = Episodes(measurer.population, measurer.sample.episode, measurer.source.selector)
@@ -203,5 +203,5 @@ def _told(event: Event) -> Event:
     return event._replace(text=sentences.get(event.kind, event.text or event.kind))
 
 
-def _signed(series: Series, sign: int) -> Series:
-    return series if sign > 0 else replace(series, values=-series.values, sign=-1)
+def _signed(series: Series, sign: int, role: str) -> Series:
+    return series if sign > 0 else replace(series, values=-series.values, negated_as=role)

@@ -49,11 +49,11 @@ class Series:
         run: The run's name.
         name: The name under which it is stored.
         steps: The RL step of each value. An episode belongs to the one in which it ended.
-        values: The values, times `sign`.
+        values: The values, with the sign that its role has.
         rows: For episodes, their places in `RunData.episodes`. None for a run-level series.
         weights: For a run-level series, how many points each value is the mean of.
         where: The condition that its episodes pass, if they are not all of them.
-        sign: -1 if the trainer logs the negative of what the role means.
+        negated_as: The role that it fills, if the trainer logs the negative of that.
         axis: What the steps count.
     """
 
@@ -64,14 +64,14 @@ class Series:
     rows: Ints | None = None
     weights: Ints | None = None
     where: str = ""
-    sign: int = 1
+    negated_as: str = ""
     axis: Axis = "RL step"
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __format__(self, style: str) -> str:
-        return self.name if self.sign > 0 else f"minus {self.name}"
+        return f"The {self.negated_as} (minus {self.name})" if self.negated_as else self.name
 
     @property
     def span(self) -> Span:
@@ -125,7 +125,7 @@ class Series:
     def _figure(self, statistic: str, steps: Span, value: float) -> Figure:
         held = self.steps[self.places(steps)]
         steps = (int(held[0]), int(held[-1])) if len(held) else steps
-        quantity = self.name if self.sign > 0 else f"-{self.name}"
+        quantity = f"-{self.name}" if self.negated_as else self.name
         return Figure(statistic, self.run, quantity, steps, float(value), self.where, self.axis)  # type: ignore[arg-type]
 
     def movement(self, before: Span, after: Span, *, is_share: bool = False) -> Text:

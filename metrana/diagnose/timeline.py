@@ -15,8 +15,10 @@ _MOST_POINTS = 500  # a longer series is searched by the means of its blocks
 
 
 def timeline(run: RunData) -> list[Event]:
-    roles = {one.name: one for filled in run.roles.values() for one in filled}
-    run_level = [one for one in (roles | {**run.series, **roles}).values() if one.rows is None]
+    with_role = {one.name for filled in run.roles.values() for one in filled}
+    run_level = sorted(
+        (one for one in run.series.values() if one.rows is None), key=lambda one: one.name not in with_role
+    )
     shifts = [event for one in run_level[:_MOST_SERIES] for event in _shifts(one)]
     # An event comes after the RL step that it is dated by.
     dated = [
@@ -28,7 +30,7 @@ def timeline(run: RunData) -> list[Event]:
 def _event(series: Series, before: Span, after: Span) -> Event:
     old, new = series.mean(before), series.mean(after)
     text = say("{} {}.", series, moved(old, new))
-    return Event(new.steps[0], "series", series.name, series.sign * old.value, series.sign * new.value, text)
+    return Event(new.steps[0], "series", series.name, old.value, new.value, text)
 
 
 def _shifts(series: Series) -> Iterator[Event]:

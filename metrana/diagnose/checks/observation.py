@@ -103,7 +103,7 @@ def _judged(run: RunData, seen: Summaries, returns: Series, found: Departure) ->
     else:
         return None
     own = quantity.only(inside, where).mean(steps) if found.beside != "peers" else quantity.mean(steps)
-    part = say("{} of the", share) if found.beside != "peers" else "the"
+    part = say("{} of the", share) if found.beside != "peers" else "its"
     evidence = say(template, own, name, _WORDS[found.kind], part, _DESCRIPTIONS[statistic], own, usual)
 
     span = quantity.span if found.beside == "peers" else steps
