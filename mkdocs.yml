@@ -30,6 +30,7 @@ nav:
       - traces.md
       - durability.md
   - Reading:
+      - diagnose.md
       - explain.md
       - queries.md
       - runs.md

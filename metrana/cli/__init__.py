@@ -6,7 +6,7 @@ import click
 import sqlalchemy as sa
 
 import metrana
-from metrana.cli import explaining, managing, moving, reading, team
+from metrana.cli import diagnosing, explaining, managing, moving, reading, team
 from metrana.cli.replay_command import replay
 from metrana.cli.terminal import harmless_lines
 from metrana.model.errors import MetranaError, MetranaWarning, worded_for
@@ -45,6 +45,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     commands=[
         *reading.COMMANDS,
         replay,
+        diagnosing.diagnose,
         *explaining.COMMANDS,
         reading.report,
         *managing.COMMANDS,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -26,9 +26,16 @@ def _signals(context: click.Context, parameter: click.Parameter, given: tuple[st
 
 @click.command()
 @click.argument("run")
-@click.option("--against", multiple=True, metavar="RUN", help="A run to compare with. Repeatable.  [default: its seeds]")
 @click.option(
-    "--signal", "signals", multiple=True, metavar="ROLE=NAME", callback=_signals, help="The series of a role. Repeatable."
+    "--against", multiple=True, metavar="RUN", help="A run to compare with. Repeatable.  [default: its seeds]"
+)
+@click.option(
+    "--signal",
+    "signals",
+    multiple=True,
+    metavar="ROLE=NAME",
+    callback=_signals,
+    help="The series of a role. Repeatable.",
 )
 @click.option("--timeline", is_flag=True, help="Also print what happened, in order.")
 @click.option(
@@ -75,17 +82,20 @@ class FaultWatcher:
         self._suspected: set[str] = set()
         self._told = {"change", "non_finite"}  # `watch` has rules of its own for a fall and for a NaN
 
-    def look(self, *, is_last: bool) -> list[str]:
-        """The new faults. Each look is another chance of a false alarm, so until the last one it takes two in a row."""
-        from metrana.diagnose.diagnosis import lines_of
+    def look(self, *, is_last: bool) -> list[dict[Any, Any]]:
+        """The new faults, as rows of `findings`.
 
+        Each look is another chance of a false alarm, so until the last one a fault must show twice in a row.
+        """
         latest = self._client.get_rl_info(self._run).latest_rl_step or 0
         if latest < self._next_look and not is_last:
             return []
         self._next_look = max(latest * _GROWTH, latest + 1)
         findings = self._client.diagnose(self._run, max_episodes=self._max_episodes).findings
         faults = [one for one in findings.to_dict("records") if one["severity"] == "fault"]
-        news = [one for one in faults if one["check"] not in self._told and (is_last or one["check"] in self._suspected)]
+        news = [
+            one for one in faults if one["check"] not in self._told and (is_last or one["check"] in self._suspected)
+        ]
         self._suspected = {one["check"] for one in faults}
         self._told |= {one["check"] for one in news}
-        return ["\n".join(lines_of(one)) for one in news]
+        return news

@@ -20,6 +20,7 @@ from metrana.server import (
     limits,
     private,
     rpc_definitions,
+    rpc_diagnosis,
     rpc_environments,
     rpc_episodes,
     rpc_explanations,
@@ -109,7 +110,7 @@ def new_app(served: "ServedStore", lifespan: Lifespan[FastAPI]) -> FastAPI:
         title="metrana", version="1", description=_DESCRIPTION, docs_url=None, redoc_url=None, lifespan=lifespan
     )
     app.state = served
-    for module in (rpc_environments, rpc_definitions, rpc_series, rpc_episodes, rpc_explanations):
+    for module in (rpc_environments, rpc_definitions, rpc_series, rpc_episodes, rpc_explanations, rpc_diagnosis):
         app.include_router(module.router, prefix="/v1", responses={"4XX": {"model": Error}})
     for module in (private, surveys):
         app.include_router(module.router, prefix="/private", include_in_schema=False)

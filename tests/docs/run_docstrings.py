@@ -22,6 +22,7 @@ from examples.local_ray import keep_ray_local
 CORE_MODULES = [
     "metrana",
     "metrana.query",
+    "metrana.diagnose",
     "metrana.metrics",
     "metrana.plot",
     "metrana.server",

@@ -285,6 +285,6 @@ def test_aggregate_keys_keep_their_types(rpc):
 
 def test_the_openapi_document_has_every_rpc_and_nothing_private(http):
     document = http.get("/openapi.json").json()
-    assert len(document["paths"]) == 18
+    assert len(document["paths"]) == 19
     assert all(path.startswith("/v1/") for path in document["paths"])
     assert "HTTPValidationError" not in json.dumps(document)

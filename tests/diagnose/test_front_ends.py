@@ -1,0 +1,48 @@
+"""The command, the route and `watch` give what the call gives."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+from fastapi.testclient import TestClient
+
+from metrana.cli import main
+from metrana.query import QueryClient
+from metrana.server import create_app
+from tests.diagnose import cases
+from tests.diagnose.runs import ONSET, Training
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("diagnose") / "metrana.db")
+    cases.one_huge_update(broken := Training())
+    broken.log("broken", path)
+    Training(1).log("healthy", path)
+    return path
+
+
+def invoke(store, *arguments):
+    return CliRunner().invoke(main, [*arguments, "--store", store], catch_exceptions=False)
+
+
+def test_the_command_exits_with_3_for_a_fault(path):
+    found = QueryClient(path).diagnose("broken", against="healthy")
+    printed = invoke(path, "diagnose", "broken", "--against", "healthy")
+    assert (printed.exit_code, printed.stdout) == (3, f"{found}\n")
+    as_json = invoke(path, "diagnose", "broken", "--against", "healthy", "--format", "json")
+    assert json.loads(as_json.stdout) == found.to_dict()
+    assert found.timeline["text"][0] in invoke(path, "diagnose", "broken", "--timeline").stdout
+    healthy = invoke(path, "diagnose", "healthy")
+    assert healthy.exit_code == 0 and healthy.stdout.startswith("No fault found.\n")
+    assert "Not checked: odd_run." in healthy.stdout
+    assert "ROLE=NAME" in invoke(path, "diagnose", "healthy", "--signal", "kl").stderr
+
+
+def test_the_route_gives_the_same_as_the_call(path):
+    with TestClient(create_app(path), base_url="http://localhost") as http:
+        answer = http.post("/v1/rl-diagnosis:get", json={"run": "broken"}).json()
+        refused = http.post("/v1/rl-diagnosis:get", json={"run": "broken", "signals": {"kl": "nope"}})
+    assert answer["hasFault"] and answer["sentences"] == list(QueryClient(path).diagnose("broken").sentences)
+    assert (answer["findings"][0]["check"], answer["findings"][0]["fromRlStep"]) == ("unstable_updates", f"{ONSET - 1}")
+    assert refused.status_code == 400 and "lacks" in refused.json()["message"]
