@@ -10,7 +10,7 @@ from metrana.cli import options
 from metrana.cli.terminal import counted, harmless
 
 # Reading these from `transfer` would load pandas for every command.
-IMPORT_FORMATS = ("tune", "monitor", "tensorboard", "phantom", "table", "evaluations", "verl")
+IMPORT_FORMATS = ("tune", "monitor", "tensorboard", "phantom", "table", "evaluations", "verl", "trl")
 EXPORT_FORMATS = ("parquet", "csv")
 
 _runs = click.option("--run", "runs", metavar="NAME", multiple=True, help="Repeatable.  [default: the whole project]")
@@ -27,7 +27,7 @@ def _roles(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dic
     return columns or None
 
 
-def _report(results: Iterable[Any], verb: str) -> None:
+def _report(results: "Iterable[transfer.Transferred]", verb: str) -> None:
     lines = [f"{harmless(result.run)}: {counted(result.points, 'point')} {verb}" for result in results]
     click.echo("\n".join(lines) or "There are no runs.")
 
@@ -55,8 +55,8 @@ def _report(results: Iterable[Any], verb: str) -> None:
 def import_(path: str, **given: Any) -> None:
     """Import a log file, or a tree of them.
 
-    It reads the logs of Stable-Baselines3, Ray Tune, TensorBoard, W&B, Spinning Up, Transformers, verl and
-    Phantom, and CSV, JSON or Parquet tables. A second import adds only what is new.
+    It reads the logs of Stable-Baselines3, Ray Tune, TensorBoard, W&B, Spinning Up, Transformers, TRL, verl
+    and Phantom, and CSV, JSON or Parquet tables. A second import adds only what is new.
     """
     _report(transfer.import_path(path, **given), "added")
 

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,28 +12,17 @@ from metrana.model.errors import MetranaValidationError
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.transfer.destination import Transferred, open_destination, open_for_import
 from metrana.transfer.files.cells import Block, rows_per_block
-from metrana.transfer.import_job import Feed, Job
-from metrana.transfer.problems import Place, option, progress_bar
-from metrana.transfer.readers import evaluations, monitor, phantom, tabular, tensorboard, tune, verl
-from metrana.transfer.readers.finding import ARCHIVE, discover
-from metrana.transfer.readers.naming import folder_jobs, runs_of
-from metrana.transfer.readers.table_points import Options, find_layout, table_chunks
+from metrana.transfer.finding import discover
+from metrana.transfer.folders import import_logs
+from metrana.transfer.job import Feed, Job
+from metrana.transfer.problems import Place, progress_bar
+from metrana.transfer.readers.tabular import feed_rows
+from metrana.transfer.table_points import Options, find_layout, table_chunks
 from metrana.transfer.whole_runs import archive
 from metrana.transfer.whole_runs.contents import stored_runs
-from metrana.transfer.whole_runs.csv_export import write_csv
+from metrana.transfer.whole_runs.exporting import check_free, write_csv
 
-# In the order in which they run: a rewind must not move another format's points, and evaluations go by the monitors.
-_READERS: dict[str, Callable[[Sequence[Path], Job], None]] = {
-    ARCHIVE: archive.read,
-    "tune": tune.read,
-    "tensorboard": tensorboard.read,
-    "monitor": monitor.read,
-    "evaluations": evaluations.read,
-    "phantom": phantom.read,
-    "verl": verl.read,
-    "table": tabular.read,
-}
-IMPORT_FORMATS = ("tune", "monitor", "tensorboard", "phantom", "table", "evaluations", "verl")
+IMPORT_FORMATS = ("tune", "monitor", "tensorboard", "phantom", "table", "evaluations", "verl", "trl")
 EXPORT_FORMATS = ("parquet", "csv")
 
 
@@ -57,7 +46,8 @@ def import_path(
 ) -> list[Transferred]:
     """Import a log file, or every log under a folder, in one transaction. Each log becomes a run.
 
-    Importing again adds only what is new. On an error the store is left as it was.
+    Importing again adds only what is new. A folder's files that cannot be read are left out, each with a warning. On an
+    error the store is left as it was.
 
     Args:
         path: A file, a folder, or a Parquet export.
@@ -89,10 +79,7 @@ def import_path(
             open_for_import(location, workspace_name, project_name, replace) as destination,
             progress_bar(progress, "Importing", sum(map(os.path.getsize, logs)), "B") as bar,
         ):
-            for folder in folder_jobs(logs, root, Job(destination, options, bar.update, run_name, experiment_name)):
-                for kind, files, job in runs_of(folder, list(_READERS), alone=root in logs):
-                    _READERS[kind](files, job)
-                destination.finish_targets()
+            import_logs(logs, root, Job(destination, options, bar.update, run_name, experiment_name))
     except (OSError, UnicodeError) as error:
         raise MetranaValidationError(f"cannot import {root}: {error}") from error
     return destination.outcome()
@@ -138,12 +125,14 @@ def import_frame(
         progress_bar(progress, "Importing", len(frame), " rows") as bar,
     ):
         job = Job(destination, options, bar.update, run_name, experiment_name, run_name, run_name is not None)
-        parts = (range(len(frame))[at : at + size] for at in range(0, len(frame), size))
-        blocks = (Block(place, header, frame.iloc[rows.start : rows.stop], np.array(rows)) for rows in parts)
+
+        def blocks() -> Iterator[Block]:
+            for rows in (range(len(frame))[at : at + size] for at in range(0, len(frame), size)):
+                yield Block(place, header, frame.iloc[rows.start : rows.stop], np.array(rows))
+                bar.update(len(rows))
+
         with Feed(job, place) as feed:
-            for chunk in table_chunks(blocks, layout, job.codebook):
-                feed.add(chunk)
-                bar.update(min(size, len(frame) - bar.n))
+            feed_rows(table_chunks(blocks(), layout, job.codebook), layout, feed)
     return destination.outcome()
 
 
@@ -183,7 +172,7 @@ def export_runs(
     if format not in EXPORT_FORMATS:
         raise MetranaValidationError(f"format must be one of {', '.join(EXPORT_FORMATS)}, not {format!r}")
     try:
-        _check_free(target, overwrite, location)
+        check_free(target, overwrite, location)
         with stored_runs(location, workspace_name, project_name, runs, siblings=format == "parquet") as chosen:
             target.parent.mkdir(parents=True, exist_ok=True)
             with (
@@ -193,7 +182,7 @@ def export_runs(
                 made = Path(scratch, "new")
                 (write_csv if format == "csv" else archive.write)(chosen, made, bar.update)
                 if target.exists():
-                    _check_free(target, overwrite, location)
+                    check_free(target, overwrite, location)
                     target.rename(Path(scratch, "old"))
                 made.rename(target)
     except OSError as error:
@@ -241,14 +230,3 @@ def copy_runs(
     ):
         project.restore(chosen, bar.update)
     return project.outcome()
-
-
-def _check_free(target: Path, overwrite: bool, location: StoreLocation) -> None:
-    if target.is_dir() and not set(os.listdir(target)) <= archive.FILE_NAMES:
-        raise MetranaValidationError(f"{target} is a folder with other files. Name a new one, such as runs.parquet")
-    if target.exists() and not (target.is_dir() or target.is_file()):
-        raise MetranaValidationError(f"{target} is not a regular file")
-    if location.path is not None and target.resolve() == location.path.resolve():
-        raise MetranaValidationError(f"{target} is the store itself")
-    if not overwrite and (target.is_file() or (target.is_dir() and os.listdir(target))):
-        raise MetranaValidationError(f"{target} exists. To replace it, use {option('--overwrite', 'overwrite=True')}")

@@ -1,11 +1,16 @@
-"""Points on their way in or out: records with codes for their series and environment."""
+"""Points between a file and the store, as records of a fixed size.
+
+The store's `Points` are columns of one scale. A file mixes scales, comes in any order and can exceed memory, so its
+points are records that `Sorter` writes to disk as they are, each with its line for error messages. The digests in the
+ledger and in exports are hashes of these bytes, so `POINT` cannot change. `chunk_of` and `as_batch` convert.
+"""
 
 import hashlib
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from metrana.model.arrays import Ints
 from metrana.model.clock import now_micros
@@ -65,8 +70,8 @@ class Codebook:
     def __init__(self) -> None:
         self.series: Codes[RunSeries] = Codes()
         self.environments: Codes[str] = Codes()
-        self.repeating: set[int] = set()  # series that are expected to have several values at one step
-        self._checked: dict[tuple[Any, ...], int] = {}
+        self.repeating: set[int] = set()  # series whose several values at one step are all kept, as episodes
+        self._checked: dict[tuple[str, Scale, _Labels, str | None], int] = {}
 
     def series_code(
         self, place: Place, line: int | None, metric: str, scale: Scale, labels: _Labels = (), run: str | None = None
@@ -95,7 +100,7 @@ class Codebook:
         return copy
 
 
-def new_chunk(size: int, columns: Mapping[str, Any]) -> Chunk:
+def new_chunk(size: int, columns: Mapping[str, ArrayLike]) -> Chunk:
     chunk = np.full((size, POINT.itemsize // 8), ABSENT, dtype=np.int64).view(POINT).reshape(size)
     for name, column in columns.items():
         chunk[name] = column
@@ -109,9 +114,8 @@ def chunk_of(points: Points) -> Chunk:
     return new_chunk(len(points.value), dict(zip(POINT.names or (), columns, strict=False)))
 
 
-def milliseconds(seconds: Any) -> int:
-    is_time = isinstance(seconds, int | float) and 0 < seconds * 1000 <= MAX_POSITION
-    return round(seconds * 1000) if is_time else NO_TIME
+def milliseconds(seconds: float | None) -> int:
+    return round(seconds * 1000) if seconds is not None and 0 < seconds * 1000 <= MAX_POSITION else NO_TIME
 
 
 def join(chunks: list[Chunk]) -> Chunk:
@@ -119,7 +123,7 @@ def join(chunks: list[Chunk]) -> Chunk:
     return np.concatenate([np.empty(0, np.int64), *(chunk.view(np.int64) for chunk in chunks)]).view(POINT)
 
 
-def starts_of_groups(*columns: NDArray[Any]) -> NDArray[np.bool_]:
+def starts_of_groups(*columns: NDArray[np.generic]) -> NDArray[np.bool_]:
     """For each row, whether it is the first or differs from the one before."""
     starts = np.arange(len(columns[0])) == 0
     for column in columns:
@@ -136,6 +140,14 @@ def split_by(chunk: Chunk, codes: Ints) -> Iterator[tuple[int, Chunk]]:
     return zip(codes[first].tolist(), np.split(chunk, first[1:]), strict=False)
 
 
+def split_by_run(chunk: Chunk, codebook: Codebook) -> Iterator[tuple[str | None, Chunk]]:
+    """The points of each run that a file's rows name, in their order."""
+    runs: dict[str | None, int] = {}
+    codes = np.array([runs.setdefault(key.run, len(runs)) for key in codebook.series.keys], dtype=np.int64)
+    names = list(runs)
+    return ((names[code], part) for code, part in split_by(chunk, codes[chunk["series"]]))
+
+
 def is_stepwise(chunk: Chunk) -> NDArray[np.bool_]:
     """Which points are at the scale of environment steps."""
     return (chunk["environment"] != ABSENT) & (chunk["step"] != ABSENT)
@@ -148,10 +160,9 @@ def as_batch(chunk: Chunk, codebook: Codebook) -> Batch:
     codes = np.where(run_level, chunk["series"], chunk["series"] << SERIES_SHIFT | chunk["environment"])
     step = np.maximum(chunk["step"], 0)
     points = Points(codes, chunk["episode"], step, chunk["rl_step"], chunk["timestamp"], chunk["value"])
-    own = points.take(run_level)
-    logged_at = np.full(len(own.value), now_micros())
+    codes, _, steps, rl_steps, times, values = points.take(run_level)
     return Batch(
         StepPoints(NamedPoints(series, environments, points.take(stepwise))),
         EpisodePoints.of_points(NamedPoints(series, environments, points.take(~stepwise & ~run_level))),
-        RunPoints(series, RunColumns(own.stream, own.env_step, own.rl_step, own.timestamp, logged_at, own.value)),
+        RunPoints(series, RunColumns(codes, steps, rl_steps, times, np.full(len(values), now_micros()), values)),
     )

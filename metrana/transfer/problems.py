@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -13,13 +13,29 @@ from metrana.model.errors import MetranaValidationError, MetranaWarning
 Advance = Callable[[int], object]  # moves a progress bar
 
 
+class UnreadableFileError(MetranaValidationError):
+    """The cause lies in one file alone, so the others of its folder can still be imported."""
+
+    path: str | Path
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, MetranaWarning, stacklevel=3)
+
+
 class Place(NamedTuple):
     """A file or a frame, and what its positions are called."""
 
     name: str | Path
     unit: str = "line"
 
-    def error(self, cause: str, position: int | None = None) -> MetranaValidationError:
+    def error(self, cause: str, position: int | None = None) -> UnreadableFileError:
+        error = UnreadableFileError(self._message(cause, position))
+        error.path = self.name
+        return error
+
+    def conflict(self, cause: str, position: int | None = None) -> MetranaValidationError:
+        """The file can be read, but does not agree with the store or the options. That stops the whole import."""
         return MetranaValidationError(self._message(cause, position))
 
     @contextmanager
@@ -31,7 +47,7 @@ class Place(NamedTuple):
             raise self.error(str(error), position) from error
 
     def warn(self, cause: str, position: int | None = None) -> None:
-        warnings.warn(self._message(cause, position), MetranaWarning, stacklevel=2)
+        warn(self._message(cause, position))
 
     def warn_of_cut(self, position: int) -> None:
         self.warn(f"this last {self.unit} is cut off, so it is left out; everything before it is kept", position)
@@ -40,7 +56,7 @@ class Place(NamedTuple):
         return f"{self.name}: {cause}" if position is None else f"{self.name}, {self.unit} {position}: {cause}"
 
 
-def progress_bar(progress: bool | None, title: str, total: int, unit: str) -> Any:
+def progress_bar(progress: bool | None, title: str, total: int, unit: str) -> tqdm:
     disable = None if progress is None else not progress  # with None, it shows only on a terminal
     return tqdm(desc=title, total=total, unit=unit, unit_scale=True, disable=disable, leave=False)
 

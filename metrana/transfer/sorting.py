@@ -4,7 +4,6 @@ import bisect
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from metrana.transfer import chunks
 from metrana.transfer.chunks import POINT, Chunk
 
 STREAM_ORDER = ("series", "environment", "episode", "step")
+# More samples make the chunks that come back more even in size, and take more memory.
 _SAMPLES_PER_CHUNK = 128
 
 
@@ -21,7 +21,7 @@ class Sorter:
     def __init__(self, keys: Sequence[str] = STREAM_ORDER) -> None:
         self._keys, self._file = list(keys), tempfile.TemporaryFile(prefix="metrana-")  # noqa: SIM115
         self._waiting: list[Chunk] = []
-        self._stretches: list[tuple[range, Chunk]] = []  # of the file, each sorted, with a sample of its points
+        self._sorted_ranges: list[tuple[range, Chunk]] = []  # of the file, each sorted, with a sample of its points
 
     def __del__(self) -> None:
         self._file.close()
@@ -35,9 +35,9 @@ class Sorter:
         """Points with equal keys are always in one chunk."""
         if self._waiting:
             self._spill()
-        if not self._stretches:
+        if not self._sorted_ranges:
             return
-        unread, samples = map(list, zip(*self._stretches, strict=True))
+        unread, samples = map(list, zip(*self._sorted_ranges, strict=True))
         bounds = in_order(chunks.join(samples), self._keys)[_SAMPLES_PER_CHUNK::_SAMPLES_PER_CHUNK]
         for bound in [*bounds[self._keys].tolist(), (math.inf,)]:
             parts = []
@@ -53,13 +53,13 @@ class Sorter:
         chunk, self._waiting = in_order(chunks.join(self._waiting), self._keys), []
         start, gap = self._file.tell() // POINT.itemsize, max(chunks.CHUNK_POINTS // _SAMPLES_PER_CHUNK, 1)
         self._file.write(chunk.view(np.uint8).data)
-        self._stretches.append((range(start, start + len(chunk)), chunk[::gap].copy()))
+        self._sorted_ranges.append((range(start, start + len(chunk)), chunk[::gap].copy()))
 
     def _read(self, start: int, count: int) -> Chunk:
         self._file.seek(start * POINT.itemsize)
         return np.frombuffer(self._file.read(count * POINT.itemsize), POINT)
 
-    def _key_at(self, index: int) -> Any:
+    def _key_at(self, index: int) -> tuple[int, ...]:
         return self._read(index, 1)[self._keys].item()
 
 

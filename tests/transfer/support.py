@@ -47,3 +47,18 @@ def refused(store, match):
     with pytest.raises(MetranaError, match=match):
         yield
     assert all_rows(store) == before
+
+
+def write_events(folder, start, scalars):
+    """The event file of a job that began `start` seconds into the test, and logged a (tag, step, value) each 10 ms."""
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import RecordWriter
+
+    folder.mkdir(parents=True, exist_ok=True)
+    start += 1_700_000_000
+    writer = RecordWriter(str(path := folder / f"events.out.tfevents.{start:.3f}.host"))
+    for index, (tag, step, value) in enumerate(scalars):
+        summary = {"value": [{"tag": tag, "simple_value": value}]}
+        writer.write(Event(wall_time=start + index / 100, step=step, summary=summary).SerializeToString())
+    writer.close()
+    return path

@@ -152,3 +152,55 @@ def test_a_store_that_a_job_creates_during_the_first_import_keeps_both_runs(data
         warnings.showwarning = log_meanwhile
         assert import_path(write(tmp_path / "run.csv", "step,loss\n0,1"), store=database) == [Transferred("run", 1)]
     assert [curve(database, run, "loss") for run in ("live", "run")] == [{0: 5}, {0: 1}]
+
+
+def test_files_that_cannot_be_read_cost_only_themselves(store, tmp_path):
+    write(tmp_path / "logs" / "a" / "loss.csv", "step,loss\n0,1\n")
+    write(tmp_path / "logs" / "b" / "0.monitor.csv", "r,l,t\n1,10,1\n")
+    broken = {
+        "a/reward.csv": "step,reward\n0,1\n1,oops\n",
+        "a/data.parquet": "PAR1",
+        "b/evaluations.npz": "PK\x03\x04",
+        "c/trainer_state.json": '{"log_history": [{"step": 1},]}\n',
+        "d/_metrana_runs.json": "{",
+    }
+    for name, text in broken.items():
+        write(tmp_path / "logs" / name, text)
+    with pytest.warns(MetranaWarning) as caught:
+        assert runs(tmp_path / "logs", store) == {"a": 1, "b": 3}
+    for name in broken:
+        assert sum(f"left out: {tmp_path / 'logs' / name}" in str(warning.message) for warning in caught) == 1, name
+    with QueryClient(store) as client:
+        assert sorted(client.fetch_runs().name) == ["a", "b"]
+    with refused(store, "a comma follows the last item"):
+        import_path(tmp_path / "logs" / "c", store=store)
+
+
+@pytest.mark.parametrize(
+    ("files", "prefixes"),
+    [
+        (["ppo/walk.csv", "sac/walk.csv"], ["ppo/", "sac/"]),
+        (["ppo.csv", "sac.csv"], ["results/ppo/", "results/sac/"]),
+    ],
+)
+def test_separate_logs_whose_runs_are_seeds_never_share_one(database, tmp_path, files, prefixes):
+    for value, name in enumerate(files):
+        rows = "".join(f"{step + value},{value},{seed}\n" for seed in (1, 2) for step in (0, 100))
+        write(tmp_path / "results" / name, f"step,reward,seed\n{rows}")
+    for added in (2, 0):
+        expected = {f"{prefix}{seed}": added for prefix in prefixes for seed in (1, 2)}
+        assert runs(tmp_path / "results", database, columns={"run": "seed"}) == expected
+    assert curve(database, f"{prefixes[1]}2", "reward") == {1: 1, 101: 1}
+
+
+def test_seeds_of_a_log_that_is_imported_later_get_runs_of_their_own(database, tmp_path):
+    for value, (name, expected) in enumerate([("ppo", "1"), ("sac", "sac/walk/1")]):
+        path = write(tmp_path / name / "walk.csv", f"step,reward,seed\n{value},{value},1\n")
+        assert [runs(path, database, columns={"run": "seed"}) for _ in range(2)] == [{expected: 1}, {expected: 0}]
+    assert curve(database, "1", "reward") == {0: 0}
+
+
+def test_tables_that_name_the_same_run_and_hold_other_series_share_it(database, tmp_path):
+    for metric in ("loss", "reward"):
+        write(tmp_path / "results" / f"{metric}.csv", f"run,step,{metric}\nppo,0,1\n")
+    assert runs(tmp_path / "results", database) == {"ppo": 2}

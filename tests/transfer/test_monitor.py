@@ -120,6 +120,19 @@ def test_many_episodes_cross_chunk_boundaries(database, tmp_path, tiny_chunks):
         (HEAD.replace("1700000000", "1700000099") + "1,10,1\n2,20,2\n3,30,3\n", "rewritten.*new t_start"),
         (HEAD + "1,10,1\n9,20,2\n3,30,3\n", "rewritten.*rows have changed"),
         (HEAD + "1,10,1\n", "rewritten.*fewer points"),
+    ],
+)
+def test_a_rewritten_file_is_refused_and_its_neighbour_is_not_kept(database, tmp_path, text, cause):
+    path = write(tmp_path / "run" / "1.monitor.csv", HEAD + "1,10,1\n2,20,2\n")
+    import_path(path.parent, store=database)
+    write(path.with_name("0.monitor.csv"), HEAD + "7,70,7\n")
+    with refused(database, rf"1\.monitor\.csv.*{cause}"):
+        import_path(write(path, text).parent, store=database)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
         (HEAD + "1,10,1\n2,20,2\n3,30,3.04,40,4\n5,50,5\n", "line 5: it has 5 cells .* spliced"),
         (HEAD + "1,10,1\n2,20,2\n343\n5,50,5\n", "line 5: it has 1 cell"),
         (HEAD + "1,10,1\n2,20,2\n\0\0\0003,30,3\n", "line 5: it holds NUL"),
@@ -127,12 +140,15 @@ def test_many_episodes_cross_chunk_boundaries(database, tmp_path, tiny_chunks):
         (HEAD + "1,10,1\n2,20,2\n3.03.0,30,3\n", "line 5: '3.03.0' in column 'r' is not a number"),
     ],
 )
-def test_a_rewritten_or_broken_file_is_refused_and_its_neighbour_is_not_kept(database, tmp_path, text, cause):
+def test_a_broken_file_is_left_out_and_keeps_what_it_gave_before(database, tmp_path, text, cause):
     path = write(tmp_path / "run" / "1.monitor.csv", HEAD + "1,10,1\n2,20,2\n")
     import_path(path.parent, store=database)
     write(path.with_name("0.monitor.csv"), HEAD + "7,70,7\n")
     with refused(database, rf"1\.monitor\.csv.*{cause}"):
-        import_path(write(path, text).parent, store=database)
+        import_path(write(path, text).parent, store=database, replace=True)
+    with pytest.warns(MetranaWarning, match=rf"left out: .*1\.monitor\.csv.*{cause}"):
+        assert import_path(path.parent, store=database) == [Transferred("run", 3)]
+    assert env_points(database, "run", "episode_reward", columns=["value"]) == [(7,), (1,), (2,)]
 
 
 def test_a_later_jobs_rows_stay_after_the_earlier_ones(database, tmp_path):

@@ -134,8 +134,11 @@ def test_every_table_is_carried_rebuilt_or_known_to_serve_live_writers_only():
     attributes = {"attribute_paths", "attribute_versions", "replaced_attributes"}
     carried = contents.PARTS.keys() - {"environment_attributes", "evaluation_attributes"} | attributes
     rebuilt |= {"trace_sizes"}
-    of_live_writers = {"deleted_runs", "writers", "stream_claims", "rewinds", "tag_changes"}
-    assert {f"mt_{name}" for name in (*carried, *rebuilt, *of_live_writers)} == set(tables.metadata.tables)
+    of_live_writers = {"deleted_runs", "writers", "stream_claims", "rewinds", "tag_changes", "writer_users"}
+    of_the_store = {"tokens"}
+    assert {f"mt_{name}" for name in (*carried, *rebuilt, *of_live_writers, *of_the_store)} == set(
+        tables.metadata.tables
+    )
 
 
 def test_what_was_imported_is_remembered_through_export_and_copy(database, store, tmp_path):

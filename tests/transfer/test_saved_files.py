@@ -166,3 +166,25 @@ def test_line_numbers_hold_across_blocks_blank_lines_and_quoted_line_ends(databa
     )
     with refused(database, f"line 705: {cause}"):
         import_path(write(tmp_path / "run.csv", text), store=database)
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("row", ["Total,3,1237.375\n", "\nTOTAL:,,1237.375\n"])
+def test_a_row_of_totals_gives_no_points(database, tmp_path, name, row):
+    path = write(tmp_path / name, FILES[name] + row)
+    if name == "points.csv":  # where it stands in the column of environments
+        with refused(database, "looks like a row of totals"):
+            import_path(path, store=database)
+        return
+    with pytest.warns(MetranaWarning, match="sums up the others"):
+        import_path(path, store=database, run_name="run")
+    assert env_points(database, "run", "episode_reward", columns=["value"]) == [(value,) for value in VALUES]
+
+
+@pytest.mark.parametrize("name", ["trainer_state.JSON", "Trainer_State.json"])
+def test_a_trainers_state_is_known_in_any_letter_case(database, tmp_path, name):
+    path = write(tmp_path / "run" / name, '{"global_step": 2, "log_history": [{"step": 1, "loss": 0.5}]}')
+    assert [import_path(place, store=database) for place in (path, path.parent)] == [
+        [Transferred("run", added)] for added in (1, 0)
+    ]
+    assert curve(database, "run", "loss") == {1: 0.5}

@@ -38,12 +38,13 @@ def test_both_styles_of_torchs_writer_and_a_file_that_grows(store, tmp_path):
     assert curve(store, "run", "new") == {7: 0.1}
 
 
-def test_a_resumed_jobs_values_win_with_a_warning(database, tmp_path):
+def test_a_resumed_jobs_values_win_and_the_earlier_ones_are_set_aside(database, tmp_path):
     events(tmp_path / "run", {0: 1, 1: 2}, ".a")
     events(tmp_path / "run", {1: 3, 2: 4}, ".b")
-    with pytest.warns(MetranaWarning, match="'train/loss' at step 1 is 3.0.*later value is kept"):
+    with pytest.warns(MetranaWarning, match="1 of its points move to run.rewound"):
         import_path(tmp_path / "run", store=database)
     assert curve(database, "run", "train/loss") == {0: 1, 1: 3, 2: 4}
+    assert curve(database, "run.rewound-1", "train/loss") == {1: 2}
 
 
 def test_a_cut_file_is_kept_up_to_there_and_a_damaged_one_is_refused(database, tmp_path):
@@ -85,7 +86,7 @@ def test_a_resume_with_a_purge_step_leaves_what_tensorboard_shows(store, tmp_pat
         with SummaryWriter(str(tmp_path / "run"), purge_step=purge_step, filename_suffix=suffix) as writer:
             for step in steps:
                 writer.add_scalar("loss", purge_step, step)
-    with pytest.warns(MetranaWarning, match="5 points move to run.rewound"):
+    with pytest.warns(MetranaWarning, match="5 of its points move to run.rewound"):
         assert import_path(tmp_path / "run", store=store) == [Transferred("run", 3 if in_between else 8)]
     assert import_path(tmp_path / "run", store=store) == [Transferred("run", 0)]
     assert curve(store, "run", "loss") == {0: 0, 10: 0, 20: 0, 30: 0, 40: 0, 45: 45, 55: 45, 65: 45}

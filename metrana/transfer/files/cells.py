@@ -22,7 +22,7 @@ from metrana.transfer.problems import Place, column_option, option
 
 Flags = NDArray[np.bool_]
 
-_CELLS_PER_BLOCK = 1_000_000
+_CELLS_PER_BLOCK = 1_000_000  # more cells make fewer calls to pandas, and take more memory
 _EPOCH = datetime(1970, 1, 1)
 _QUARTER_HOUR = 900_000
 _NO_TIMES = f"To do without times, use {column_option('timestamp', '')}"
@@ -54,7 +54,7 @@ class Block:
     decimal: str | None = "."  # None where it could be either
     date_orders: list[str] = field(default_factory=lambda: ["month", "day"])  # a file's blocks share and narrow it
 
-    def error(self, row: Any, column: int, cause: str) -> MetranaValidationError:
+    def error(self, row: int | np.integer, column: int, cause: str) -> MetranaValidationError:
         cell = self.frame.iloc[int(row), column]
         text = "" if pd.isna(cell) is True else str(cell)
         subject = repr(text if len(text) <= 60 else text[:57] + "...") if text else "the empty cell"
@@ -187,7 +187,7 @@ def is_number(cell: str) -> bool:
 def decimal_mark(cells: Iterable[str]) -> str | None:
     """The mark of the first cell that can be read in only one way."""
     readings = (_readings(_normal(cell)) for cell in cells if "." in cell or "," in cell)
-    return next((mark for found in readings if len(found) == 1 for mark in found), None)
+    return next((mark for by_mark in readings if len(by_mark) == 1 for mark in by_mark), None)
 
 
 def _normal(cell: str) -> str:

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -17,9 +17,14 @@ from metrana.transfer.files.cells import Block, decimal_mark, is_number
 from metrana.transfer.files.text_files import LONGEST_LINE, count_lines
 from metrana.transfer.problems import Place
 
+if TYPE_CHECKING:
+    from _csv import Reader
+
 _SEPARATORS = "\t;,|"
-_HEAD_LINES = 200
-_RECENT_ROWS = 20
+_HEAD_LINES = 200  # searched for the header: more allow a longer title, and cost time on every file
+_RECENT_ROWS = 20  # with which a last line is compared, to tell whether it is cut off
+_SUMMARY = re.compile(r"(?i)(?:(?:grand |sub)?totals?|sum|(average|mean|min|max|median))\s*:?")
+_MOST_SUMMARY_ROWS = 5  # at a table's end
 # Before 3.1, pandas's default parser can be off in the last bit.
 _EXACT = {"float_precision": "round_trip"} if [*map(int, pd.__version__.split(".")[:2])] < [3, 1] else {}
 
@@ -39,7 +44,6 @@ class DelimitedText:
     default_names: Sequence[str]  # the header of a file that starts with as many numbers
     separator: str
     decimal: str | None
-    as_first_release: bool  # which took a short last number for one that is cut off
 
     def __post_init__(self) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))  # Tune writes long lists in one cell
@@ -73,6 +77,7 @@ class DelimitedText:
         """The rows below the header. `text_columns` are never read as numbers, so `007` stays as it is."""
         date_orders = ["month", "day"]
         for text, lines in map(self._full_rows, self.source):
+            text, lines = self._without_summary(text, lines, text_columns)
             if len(lines):
                 decimal = self.decimal or self._find_decimal(text, lines, text_columns)
                 types = dict.fromkeys(text_columns, object) if decimal else object
@@ -80,6 +85,26 @@ class DelimitedText:
                 if len(frame):
                     yield Block(self.place, self.header, frame, lines[frame.index], True, decimal, date_orders)
                 self._recent = text[-1 << 16 :]
+
+    def _without_summary(self, text: str, lines: Ints, text_columns: Collection[int]) -> tuple[str, Ints]:
+        """People add a row such as "Total" below a table. Its numbers are no points."""
+        for _ in range(min(_MOST_SUMMARY_ROWS, len(lines) - (not self._recent))):
+            start = text.rfind("\n", 0, -1) + 1
+            cells = [cell.strip() for cell in next(_reader([text[start:]], self.separator), [])]
+            column, word = next(((index, cell) for index, cell in enumerate(cells) if cell), (0, ""))
+            if not (summary := _SUMMARY.fullmatch(word)) or len(cells) < len(self.header):
+                break
+            above = _reader(_split(self._recent + text[:start]), self.separator)
+            if any(row[column : column + 1] == [word] for row in above):
+                break  # it is one of the column's values
+            if column in text_columns:  # where it could be the name of a metric or an environment
+                if summary[1] or word.islower():
+                    break
+                cause = f"{word!r} in column {self.header[column]!r} looks like a row of totals"
+                raise self.place.error(f"{cause}. Delete the row or, if it holds points, rename it", lines[-1])
+            self.place.warn(f"the row {word!r} sums up the others, so it is left out", lines[-1])
+            text, lines = text[:start], lines[:-1]
+        return text, lines
 
     def _parse(self, text: str, lines: Ints, **how: Any) -> pd.DataFrame:
         how |= {"sep": self.separator, "skipinitialspace": True, "keep_default_na": False, "na_values": [""]}
@@ -135,7 +160,7 @@ class DelimitedText:
         width, cell, recent = len(self.header), row[-1].strip(), _split(self._recent + "".join(kept.values()))
         above = [other[-1].strip() for other in _reader(recent[-_RECENT_ROWS:], self.separator) if len(other) == width]
         is_cut = len(row) < width or (written.count('"') % 2 == 1 and not count_lines(written))
-        if written.endswith('"') and not is_cut and not self.as_first_release:
+        if written.endswith('"') and not is_cut:
             return False
         if len(row) == width and cell not in above and all(above):
             if not above:
@@ -143,12 +168,8 @@ class DelimitedText:
             elif not all(map(is_number, above)):
                 is_cut |= any(other.startswith(cell) for other in above)
             # A monitor's last cell is a time, which is good enough without its decimals.
-            elif not is_number(cell) or (cell[-1] in ".," and (self.as_first_release or self.header[-1] != "t")):
+            elif not is_number(cell) or (cell[-1] in ".," and self.header[-1] != "t"):
                 is_cut = True
-            elif self.as_first_release:
-                lengths = [len(other.lstrip("-")) for other in above]
-                fixed_width = len(above) >= 5 and min(lengths) == max(lengths) >= 4
-                is_cut |= (fixed_width or min(lengths) >= 6) and len(cell.lstrip("-")) < min(lengths) - 1 + fixed_width
         if is_cut:
             self.place.warn_of_cut(line)
         else:
@@ -160,7 +181,7 @@ def _split(text: str) -> list[str]:
     return io.StringIO(text, newline="").readlines()
 
 
-def _reader(lines: Iterable[str], separator: str) -> Any:
+def _reader(lines: Iterable[str], separator: str) -> "Reader":
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,10 @@ from metrana.model.extras import needs_extra
 from metrana.transfer.files.cells import Block
 from metrana.transfer.problems import Place
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
 
 def is_parquet(path: Path) -> bool:
     with path.open("rb") as file:
@@ -19,7 +23,7 @@ def is_parquet(path: Path) -> bool:
 
 
 @contextmanager
-def parquet_file(path: Path) -> Iterator[Any]:
+def parquet_file(path: Path) -> Iterator["pq.ParquetFile"]:
     with needs_extra("parquet"):
         import pyarrow as pa
         import pyarrow.parquet as pq
@@ -32,17 +36,17 @@ def parquet_file(path: Path) -> Iterator[Any]:
         raise Place(path).error(f"it cannot be read as Parquet: {error}") from error
 
 
-def range_index(file: Any) -> dict[str, range]:
+def range_index(file: "pq.ParquetFile") -> dict[str, range]:
     """pandas keeps an index of evenly spaced integers in the file's metadata, and not as a column."""
     indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
     ranges = {str(i["name"]): range(i["start"], i["stop"], i["step"]) for i in indexes if isinstance(i, dict)}
     return {name: values for name, values in ranges.items() if len(values) == file.metadata.num_rows}
 
 
-def arrow_blocks(batches: Iterable[Any], header: Sequence[str], place: Place) -> Iterator[Block]:
+def arrow_blocks(batches: Iterable["pa.RecordBatch"], header: Sequence[str], place: Place) -> Iterator[Block]:
     """Rows are counted from 0."""
 
-    def series(column: Any) -> pd.Series:
+    def series(column: "pa.Array") -> pd.Series:
         if column.type in ("float16", "float32", "float64"):
             # A null is no value, and a NaN is one.
             values = column.to_numpy(zero_copy_only=False).astype(np.float64)

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from metrana.model.limits import MAX_ATTRIBUTE_NESTING
 from metrana.transfer.problems import Advance, Place, option
 
-BLOCK_CHARACTERS = 4 << 20
+BLOCK_CHARACTERS = 4 << 20  # larger blocks parse slightly faster, and take more memory
 LONGEST_LINE = 256 << 20
 # No decoded text holds a lone surrogate, so one can mark bad bytes until their line is known.
 _BAD_BYTES = "\udcff"
@@ -72,9 +72,12 @@ def json_objects(blocks: Iterable[str], place: Place) -> Iterator[tuple[int, dic
                 value, end = decoder.raw_decode(text, start)
             except json.JSONDecodeError as error:
                 rest = text[error.pos :]
-                if not rest.strip() or not count_lines(rest):
+                in_last_token = error.msg.startswith("Unterminated") or not re.search(r"[,\]}]", rest)
+                if not rest.strip() or (in_last_token and not count_lines(rest)):
                     break  # the next block may hold the rest
                 cause = f"this is not valid JSON ({error.msg}): it is edited, damaged, or two records are spliced"
+                if re.search(r",\s*[\]}]\Z", text[start : error.pos + 1]) or "trailing comma" in error.msg:
+                    cause = "this is not valid JSON: a comma follows the last item of a list or an object. Delete it"
                 raise place.error(cause, line + count_lines(text[start : error.pos])) from None
             except (RecursionError, ValueError) as error:
                 raise place.error(f"this JSON cannot be read: {error}", line) from None
@@ -87,7 +90,7 @@ def json_objects(blocks: Iterable[str], place: Place) -> Iterator[tuple[int, dic
         place.warn_of_cut(line + count_lines(text.rstrip()))
 
 
-def leaves(name: str, value: Any, *, into_lists: bool = False, depth: int = 0) -> Iterator[tuple[str, Any]]:
+def leaves(name: str, value: object, *, into_lists: bool = False, depth: int = 0) -> Iterator[tuple[str, object]]:
     """The plain values inside a JSON value, with their keys joined by `/`."""
     if not (isinstance(value, dict) or (into_lists and isinstance(value, list))):
         yield name, value

@@ -1,1 +1,1 @@
-"""One module for each format that can be imported. Each has `read(files, job)`, for the files of one folder."""
+"""The formats that can be imported. A format's reader takes the files of one folder, and their job."""

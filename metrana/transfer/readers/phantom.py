@@ -9,7 +9,7 @@ from typing import Any
 from metrana.model.series import Scale
 from metrana.transfer.chunks import ABSENT, NO_TIME, milliseconds
 from metrana.transfer.files.text_files import as_float, leaves
-from metrana.transfer.import_job import Feed, Job
+from metrana.transfer.job import Feed, Job
 from metrana.transfer.problems import Place
 
 _Value = tuple[str, Scale, str | None, int, float]  # metric, scale, agent, step, value

@@ -1,63 +1,140 @@
 """The scalars in TensorBoard event files."""
 
-import re
 import struct
+import tempfile
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from metrana.model.extras import needs_extra
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import Scale
-from metrana.transfer.chunks import ABSENT, Chunk, join, milliseconds, split_by
-from metrana.transfer.import_job import Feed, Job
+from metrana.transfer import chunks
+from metrana.transfer.chunks import ABSENT, POINT, Chunk, milliseconds
+from metrana.transfer.job import Feed, Job
 from metrana.transfer.problems import REPLACE, Place
+from metrana.transfer.repeats import CLEANRL_TAG, EpisodeCopies
+from metrana.transfer.restarts import find_attempts, set_aside
 
 _FRAMING_BYTES = 16  # around each record: its length and two checksums
-# CleanRL logs these at the end of every episode, so several can share a step. The suffix is a player's.
-_OF_AN_EPISODE = re.compile(r"(?:charts/)?episodic_(return|length)(?:-(.+))?")
-_EPISODE_METRICS = {"return": "episode_reward", "length": "episode_length"}
 
 
-def read(files: Sequence[Path], job: Job) -> None:
-    next_episodes: dict[int, int] = {}  # by series
-    has_monitors = bool(job.monitor_files())  # which hold the same episodes
+class _EventFile:
+    """A file's scalars. They wait in a temporary file, since where they go depends on the folder's other files."""
 
-    def with_episodes(chunk: Chunk) -> Chunk:
-        parts, codebook, environment = [chunk], job.codebook, job.codebook.environments.of("default")
-        for code, points in split_by(chunk.copy(), chunk["series"]):
-            if not has_monitors and (tag := _OF_AN_EPISODE.fullmatch(codebook.series.keys[code].identity.metric)):
-                labels = (("agent", tag[2]),) if tag[2] else ()
-                series = codebook.series_code(place, None, _EPISODE_METRICS[tag[1]], Scale.EPISODE, labels)
-                if series not in next_episodes:
-                    next_episodes[series] = len(job.target().stored(codebook, series, environment))
-                points["series"], points["environment"], points["step"] = series, environment, ABSENT
-                points["episode"] = next_episodes[series] + np.arange(len(points))
-                next_episodes[series] += len(points)
-                codebook.repeating.add(code)
-                parts.append(points)
-        return join(parts)
+    def __init__(self, path: Path, job: Job, spool: IO[bytes]) -> None:
+        self.path, self.place = path, Place(path, "record")
+        self._spool, self._offset, self.size = spool, spool.seek(0, 2), 0
+        purges: dict[int, int] = {}
+        points = self._parse(job, purges)
+        while part := list(islice(points, chunks.CHUNK_POINTS // 4)):
+            spool.write(np.array(part, dtype=POINT).tobytes())
+        self.attempts = find_attempts(self, purges)
 
-    def on_rewind(moved: int) -> None:
-        next_episodes.clear()
-        if moved and any("tfevents" not in row.source for row in job.earlier_files()):
-            raise place.error(f"it goes back in a run that holds other files too. Start the run afresh with {REPLACE}")
-        if moved:
-            place.warn(f"the job was resumed from an earlier step: {moved:,} points move to {job.run_name}.rewound-N")
+    def __iter__(self) -> Iterator[Chunk]:
+        return self.points(0, self.size)
 
-    # The names begin with the time of creation, so where a resumed job repeats a step, its value wins.
-    for path in sorted(files):
-        with Feed(job, place := Place(path, "record"), "warn") as feed:
-            feed.adjust, feed.on_rewind = with_episodes, on_rewind
-            for record, tag, step, seconds, value in _scalars(path, place, job):
-                if tag is None:
-                    feed.rewind(max(step, 0) - 1)
-                elif 0 <= step <= MAX_POSITION:
-                    series = job.codebook.series_code(place, record, tag, Scale.ML_STEP)
-                    feed.append(series, ABSENT, ABSENT, step, step, milliseconds(seconds), value, record)
-                else:
-                    raise place.error(f"{tag!r} has the step {step}, which is not from 0 to 2^53", record)
+    def points(self, start: int, stop: int) -> Iterator[Chunk]:
+        for first in range(start, stop, size := chunks.CHUNK_POINTS // 4):
+            self._spool.seek(self._offset + first * POINT.itemsize)
+            yield np.frombuffer(self._spool.read(min(size, stop - first) * POINT.itemsize), POINT).copy()
+
+    def _parse(self, job: Job, purges: dict[int, int]) -> Iterator[tuple[float, ...]]:
+        for record, tag, step, seconds, value in _scalars(self.path, self.place, job):
+            if tag is None:
+                purges[self.size] = min(max(step, 0), purges.get(self.size, MAX_POSITION))
+            elif 0 <= step <= MAX_POSITION:
+                series = job.codebook.series_code(self.place, record, tag, Scale.ML_STEP)
+                self.size += 1
+                yield series, ABSENT, ABSENT, step, step, milliseconds(seconds), value, record
+            else:
+                raise self.place.error(f"{tag!r} has the step {step}, which is not from 0 to 2^53", record)
+
+
+def read(paths: Sequence[Path], job: Job) -> None:
+    with tempfile.TemporaryFile(prefix="metrana-") as spool:
+        # The names begin with the time of creation.
+        files, in_run = [_EventFile(path, job, spool) for path in sorted(paths)], list[_EventFile]()
+        known = [file for file in files if job.destination.has_had(job.run_name, file.path.name)]
+        separate: list[tuple[_EventFile, Job]] = []
+        for file in files:
+            beside = job.beside(file.path.name.rpartition("tfevents.")[2])
+            # A file cannot be put before one that the run has had.
+            is_late = file not in known and any(_repeats(other, file) for other in known if other.path > file.path)
+            is_concurrent = any(_repeats(file, other, meanwhile=True) for other in in_run)
+            if not (is_late or is_concurrent or job.destination.has_had(beside.run_name, file.path.name)):
+                in_run.append(file)
+            elif file in known:
+                cause = f"it is another job's log, yet the run {job.run_name!r} holds its start"
+                file.place.warn(f"left out: {cause}. To separate the two, use {REPLACE}")
+            else:
+                file.place.warn(f"another job logged the same steps, so this file is the run {beside.run_name!r}")
+                separate.append((file, beside))
+        _read_run(in_run, job)
+        for file, beside in separate:
+            _read_run([file], beside)
+
+
+def _repeats(file: _EventFile, earlier: _EventFile, *, meanwhile: bool = False) -> bool:
+    """Whether it goes over the earlier file's steps again; with `meanwhile`, while that was still being written."""
+    return any(
+        not meanwhile or attempt.start_time < curve.last_time
+        for attempt in file.attempts[:1]
+        for before in earlier.attempts[-1:]
+        for curve in attempt.overlaps(before)
+    )
+
+
+def _read_run(files: Sequence[_EventFile], job: Job) -> None:
+    has_other_files = any("tfevents" not in row.source for row in job.earlier_files())
+    copies, logged, purge_steps = _episode_copies(files, job), set[int](), list[int]()
+    for file in files:
+        with Feed(job, file.place, "warn") as feed:
+            feed.copies = copies
+            stops = [*(attempt.start for attempt in file.attempts[1:]), file.size]
+            for attempt, stop in zip(file.attempts, stops, strict=False):
+                purge_steps += [] if attempt.purge_step is None else [attempt.purge_step]
+                if not attempt.series:
+                    continue
+                feed.write()
+                known, target = feed.ledger().known_points, job.target()
+                new = {code for code, series in attempt.series.items() if series.first_index >= known}
+                moved = target.rewind(min(purge_steps) - 1) if purge_steps and attempt.start >= known else 0
+                # A table beside the event files can be ahead of them, which is no restart.
+                moved += set_aside(target, job.codebook, attempt, new & logged if has_other_files else new, copies)
+                if moved and has_other_files:
+                    cause = "it goes back in a run that holds other files too"
+                    raise file.place.conflict(f"{cause}. Start the run afresh with {REPLACE}")
+                if moved:
+                    cause = "the job was resumed from an earlier step, or started again"
+                    file.place.warn(f"{cause}: {moved:,} of its points move to {job.run_name}.rewound-N")
+                for chunk in file.points(attempt.start, stop):
+                    feed.add(chunk)
+                logged, purge_steps = logged | attempt.series.keys(), []
+
+
+def _episode_copies(files: Sequence[_EventFile], job: Job) -> EpisodeCopies:
+    """CleanRL's episodes, unless monitor files hold them, and every other series in which a value would be lost."""
+    copies, repeating, series = EpisodeCopies(job.codebook), set[int](), set[int]()
+    lone_values: dict[tuple[int, int], float] = {}  # by series and step, of the attempts that logged a series once
+    for attempt in (attempt for file in files for attempt in file.attempts):
+        for code, progress in attempt.series.items():
+            value = progress.last_value
+            differs = not progress.advances and lone_values.setdefault((code, progress.first_step), value) != value
+            repeating |= {code} if progress.repeats or differs else set()
+            series.add(code)
+    has_monitors, place = bool(job.monitor_files()), Place(job.home)
+    for code in sorted(series):
+        is_cleanrl = CLEANRL_TAG.fullmatch(job.codebook.series.keys[code].identity.metric)
+        if is_cleanrl and has_monitors:
+            job.codebook.repeating.add(code)
+        elif is_cleanrl or code in repeating:
+            copies.add(code, place)
+    copies.warn(repeating, place)
+    return copies
 
 
 def _scalars(path: Path, place: Place, job: Job) -> Iterator[tuple[int, str | None, int, float, float]]:

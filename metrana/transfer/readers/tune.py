@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,11 @@ from metrana.model.limits import MAX_POSITION
 from metrana.model.rllib_results import without_placeholders
 from metrana.model.series import TOTAL_ENV_STEPS, Scale
 from metrana.transfer.chunks import ABSENT, NO_TIME, milliseconds
+from metrana.transfer.configs import as_config, json_config
 from metrana.transfer.files.cells import Block
 from metrana.transfer.files.delimited import normal_name
 from metrana.transfer.files.text_files import as_float, leaves, looks_like_json, peek
-from metrana.transfer.import_job import Feed, Job
+from metrana.transfer.job import Feed, Job
 from metrana.transfer.problems import Place
 
 ITERATION = "training_iteration"
@@ -34,11 +36,12 @@ _Result = tuple[int, dict[str, float]]  # a line, and its numbers by key
 def read(files: Sequence[Path], job: Job) -> None:
     for path in files:
         place, params = Place(path), path.with_name("params.json")
-        if path.name == "progress.csv" and job.destination.has_had(job.run_name, "result.json"):
+        if path.name.lower() == "progress.csv" and job.destination.has_had(job.run_name, "result.json"):
             job.target()
             place.warn("left out: the run has been imported from result.json, which holds more")
             continue
-        job.read_config(params)
+        config = json_config(params, job.options.encoding)
+        job = replace(job, config=job.config | config)
         is_json = path.suffix.lower() == ".json" or looks_like_json(peek(path, job.options.encoding))
         results = _json_results(path, job, with_config=not params.is_file()) if is_json else _csv_results(path, job)
         with Feed(job, place, "replace") as feed:
@@ -49,10 +52,17 @@ def read(files: Sequence[Path], job: Job) -> None:
 def _json_results(path: Path, job: Job, *, with_config: bool) -> Iterator[_Result]:
     for line, result in job.objects(path):
         if with_config and isinstance(result.get("config"), dict):
-            job.target().set_config(result["config"], Place(path))
+            job.target().set_config(as_config(result["config"].copy, path))
             with_config = False
         entries = leaves("", {key: result[key] for key in result if key not in _NOT_RESULTS})
-        yield line, {key: as_float(value) for key, value in entries if type(value) in (int, float)}
+        yield (
+            line,
+            {
+                key: as_float(value)
+                for key, value in entries
+                if isinstance(value, int | float) and type(value) is not bool
+            },
+        )
 
 
 def _csv_results(path: Path, job: Job) -> Iterator[_Result]:
@@ -77,7 +87,7 @@ def _holds_numbers(block: Block, column: int) -> bool:
 
 
 def _feed_results(results: Iterator[_Result], feed: Feed, place: Place, job: Job) -> None:
-    # The ledger has always counted RLlib's "no value" NaNs, so they get no line and are dropped behind it.
+    # RLlib's "no value" NaNs count in the ledger's digest but are no points. They get no line, and are dropped by it.
     feed.adjust = lambda chunk: chunk[chunk["line"] != ABSENT]
     last_iteration, last_time = -1, None
     for line, numbers in results:

@@ -17,9 +17,8 @@ from metrana.store.records.parts import PartRows
 from metrana.transfer import chunks
 from metrana.transfer.chunks import ABSENT, Chunk, Codebook
 from metrana.transfer.files.parquet import arrow_blocks, parquet_file
-from metrana.transfer.import_job import Job
 from metrana.transfer.problems import ANOTHER_NAME, Advance, Place
-from metrana.transfer.readers.table_points import Options, find_layout, table_chunks
+from metrana.transfer.table_points import Options, find_layout, table_chunks
 from metrana.transfer.whole_runs.contents import PARTS, RUN_FIELDS, Contents, Fingerprint
 
 MANIFEST = "_metrana_runs.json"
@@ -131,8 +130,9 @@ class ArchivedRun(Contents):
             raise Place(self._folder).error(f"the run {self.name!r} is not as it was exported: {cause}. {how}")
 
 
-def read(files: Sequence[Path], job: Job) -> None:
-    place = Place((folder := files[0].parent) / MANIFEST)
+def archived_runs(folder: Path, new_name: str | None) -> list[ArchivedRun]:
+    """An export's runs, checked against their fingerprints."""
+    place = Place(folder / MANIFEST)
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format"] != FORMAT:
@@ -142,14 +142,13 @@ def read(files: Sequence[Path], job: Job) -> None:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise place.error(f"it is damaged: {error!r}") from error
-    if job.given_name is not None and sum(run.sibling_of is None for run in runs) > 1:
-        raise Place(folder).error(f"it holds several runs, so do without {ANOTHER_NAME}")
+    if new_name is not None and sum(run.sibling_of is None for run in runs) > 1:
+        raise Place(folder).conflict(f"it holds several runs, so do without {ANOTHER_NAME}")
     old = runs[0].name if runs else ""
     for run in runs:
         run.verify()
-        if (new := job.given_name) is not None:
+        if new_name is not None:
             names = (run.name, run.sibling_of or "")
-            run.name, parent = (new + (n.removeprefix(old) if n.startswith(old) else f".{n}") for n in names)
+            run.name, parent = (new_name + (n.removeprefix(old) if n.startswith(old) else f".{n}") for n in names)
             run.sibling_of = run.sibling_of and parent
-    bytes_per_point = sum(path.stat().st_size for path in files) / max(sum(run.size for run in runs), 1)
-    job.destination.restore(runs, lambda points: job.advance(int(points * bytes_per_point)))
+    return runs

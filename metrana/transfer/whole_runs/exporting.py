@@ -1,19 +1,34 @@
-"""Points as one long CSV file."""
+"""Where an export may be written, and the export of points as one long CSV file."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from metrana.model.errors import MetranaValidationError
 from metrana.model.series import Scale
+from metrana.store.location import StoreLocation
 from metrana.transfer.chunks import ABSENT, Codebook, split_by
-from metrana.transfer.problems import Advance
+from metrana.transfer.problems import Advance, option
 from metrana.transfer.safe_csv import format_row
+from metrana.transfer.whole_runs import archive
 from metrana.transfer.whole_runs.contents import Contents
 
 _HEADER = "run,metric,scale,labels,environment_id,episode,env_step,step,rl_step,timestamp_ms,value\n"
-_ROWS_PER_WRITE = 5_000
+_ROWS_PER_WRITE = 5_000  # more rows make fewer calls, and a longer string in memory
 _STEPS = {Scale.ML_STEP: ",%d", Scale.EPISODE: ",", Scale.ENVIRONMENT_STEP: "%d,"}  # under env_step and step
+
+
+def check_free(target: Path, overwrite: bool, location: StoreLocation) -> None:
+    if target.is_dir() and not set(os.listdir(target)) <= archive.FILE_NAMES:
+        raise MetranaValidationError(f"{target} is a folder with other files. Name a new one, such as runs.parquet")
+    if target.exists() and not (target.is_dir() or target.is_file()):
+        raise MetranaValidationError(f"{target} is not a regular file")
+    if location.path is not None and target.resolve() == location.path.resolve():
+        raise MetranaValidationError(f"{target} is the store itself")
+    if not overwrite and (target.is_file() or (target.is_dir() and os.listdir(target))):
+        raise MetranaValidationError(f"{target} exists. To replace it, use {option('--overwrite', 'overwrite=True')}")
 
 
 def write_csv(runs: Sequence[Contents], path: Path, advance: Advance) -> None:

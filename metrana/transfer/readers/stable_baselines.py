@@ -1,29 +1,36 @@
-"""Stable-Baselines3's monitor files: one environment a file, one episode a row."""
+"""Stable-Baselines3's episodes.
+
+A monitor file is one environment, with a row for each episode. The `evaluations.npz` of its EvalCallback has a row for
+each evaluation and a column for each episode.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 
 from metrana.model.attributes import encode_attribute
 from metrana.model.limits import MAX_POSITION
-from metrana.model.series import TOTAL_ENV_STEPS, Scale
-from metrana.transfer.chunks import ABSENT, Chunk, RunSeries, join, new_chunk, starts_of_groups
+from metrana.model.series import EVALUATION_LABEL, TOTAL_ENV_STEPS, Scale
+from metrana.transfer.chunks import ABSENT, NO_TIME, Chunk, RunSeries, join, new_chunk, starts_of_groups
 from metrana.transfer.files.delimited import DelimitedText, normal_name
-from metrana.transfer.import_job import Job, Ledger
+from metrana.transfer.job import Feed, Job
+from metrana.transfer.ledger import Ledger
 from metrana.transfer.problems import Place
-from metrana.transfer.readers.table_points import MetricColumns
 from metrana.transfer.sorting import Sorter
+from metrana.transfer.table_points import MetricColumns
 
-SUFFIX = "monitor.csv"
+MONITOR_SUFFIX = "monitor.csv"
+_EVALUATION_METRICS = {"results": "episode_reward", "ep_lengths": "episode_length", "successes": "is_success"}
 _NEVER = 2**62
 _STANDARD = ("r", "l", "t")
 # Until the episodes are numbered, `step` holds the time of an episode's end in microseconds.
 _TIME_ORDER = ("step", "rl_step", "environment", "episode")
 
 
-def read(files: Sequence[Path], job: Job) -> None:
+def read_monitors(files: Sequence[Path], job: Job) -> None:
     files = sorted(files, key=lambda path: (len(path.name), path.name))
     place = Place(files[0].parent)
     if len(set(map(_environment_name, files))) < len(files):
@@ -53,12 +60,12 @@ def _stage_stored_after(time: int, length: int, job: Job, by_time: Sorter) -> tu
     """Add the stored episodes that ended after `time`. Give the RL step and the total steps of those that did not."""
     target, codebook, last_rl_step, total = job.target(), job.codebook, 0, 0.0
     stored = sorted(job.destination.series_of(target.run.name))
-    own = [codebook.series.of(RunSeries(key)) for key in stored if key.scale is Scale.EPISODE and not key.labels]
-    for environment in {codebook.environments.of(_environment_name(path)) for path in job.monitor_files() if own}:
+    results = [codebook.series.of(RunSeries(key)) for key in stored if key.scale is Scale.EPISODE and not key.labels]
+    for environment in {codebook.environments.of(_environment_name(path)) for path in job.monitor_files() if results}:
         ends = target.stored(codebook, length, environment)
         ends = ends[ends["timestamp"] <= time]
         last_rl_step, total = int(ends["rl_step"].max(initial=last_rl_step)), total + ends["value"].sum()
-        later = join([target.stored(codebook, series, environment, first=len(ends)) for series in own])
+        later = join([target.stored(codebook, series, environment, first=len(ends)) for series in results])
         later["step"] = later["timestamp"] * 1000
         by_time.add(later)
     return last_rl_step, total
@@ -82,17 +89,18 @@ def _start_time(preamble: str) -> float | None:
 
 
 def _environment_name(path: Path) -> str:
-    prefix = path.name[: -len(SUFFIX)].rstrip(".") if path.name.lower().endswith(SUFFIX) else path.stem
+    prefix = path.name[: -len(MONITOR_SUFFIX)].rstrip(".") if path.name.lower().endswith(MONITOR_SUFFIX) else path.stem
     return f"env-{prefix}" if prefix.isdecimal() else prefix or "default"
 
 
 def _stage(path: Path, start: float | None, fallback: float, job: Job, by_time: Sorter) -> int:
     """Add a file's new episodes, and give the time at which the first of them ended."""
     table, target = _open(path, job), job.target()
-    ledger = Ledger(target, path.name, table.place)
-    if ledger.known is not None and start is not None and abs(start - ledger.known.started_at) > 1e-4:
+    ledger = Ledger(target.connection, target.run, path.name, table.place)
+    known_start = ledger.known.started_at if ledger.known else None
+    if known_start is not None and start is not None and abs(start - known_start) > 1e-4:
         raise ledger.rewritten("it has a new t_start")
-    start = ledger.known.started_at if ledger.known is not None else fallback if start is None else start
+    start = known_start if known_start is not None else fallback if start is None else start
     target.times.append(round(start * 1000))
     first_end = _NEVER
     for chunk in _episodes(table, start, path, job) if table.header else ():
@@ -103,7 +111,7 @@ def _stage(path: Path, start: float | None, fallback: float, job: Job, by_time: 
         first_end = int(fresh["step"].min(initial=first_end))
         by_time.add(fresh)
     task = re.search(r'env_id"+\s*:\s*"+([^"]+)"', table.preamble)
-    if not (ledger.known and ledger.known.points) and first_end < _NEVER and task and task[1] != "None":
+    if not ledger.known_points and first_end < _NEVER and task and task[1] != "None":
         target.writer.write_env_attributes([(_environment_name(path), "task", 0, None, encode_attribute(task[1]))])
     ledger.save(job.origin, start)
     return first_end
@@ -137,3 +145,36 @@ def _episodes(table: DelimitedText, start: float, path: Path, job: Job) -> Itera
         stream = {"series": series[which], "environment": environment}
         yield new_chunk(len(rows), {**stream, **at, "value": values, "line": block.lines[rows]})
         count += len(block.lines)
+
+
+def read_evaluations(files: Sequence[Path], job: Job) -> None:
+    def to_rl_steps(chunk: Chunk) -> Chunk:
+        """Monitors count RL steps in episodes. An evaluation goes with the last that had ended by its time."""
+        series = job.codebook.series_code(place, None, TOTAL_ENV_STEPS, Scale.ML_STEP)
+        totals = job.target().stored(job.codebook, series, ABSENT)
+        chunk["rl_step"] = np.append(0, totals["step"])[np.searchsorted(totals["value"], chunk["rl_step"], "right")]
+        return chunk
+
+    for path in files:
+        place = Place(path, "evaluation")
+        try:
+            with np.load(path, allow_pickle=False) as arrays:
+                steps, shape = arrays["timesteps"].astype(np.int64), arrays["results"].shape[:2]
+                columns = {
+                    name: arrays[key].reshape(shape) for key, name in _EVALUATION_METRICS.items() if key in arrays
+                }
+            columns["timesteps"] = steps.reshape(shape[0], 1).repeat(shape[1], axis=1)
+            values = np.stack(list(columns.values()), axis=-1).astype(np.float64).ravel()
+            if ((steps < 0) | (steps > MAX_POSITION)).any():
+                raise ValueError("its timesteps are not from 0 to 2^53")
+        except (KeyError, ValueError, TypeError, IndexError, EOFError, BadZipFile) as error:
+            raise place.error(f"it is not a whole evaluations.npz of Stable-Baselines3: {error}") from error
+        episode, which = np.divmod(np.arange(len(values)), len(columns))
+        labels, row = ((EVALUATION_LABEL, "true"),), episode // max(shape[1], 1)
+        series = np.array([job.codebook.series_code(place, None, name, Scale.EPISODE, labels) for name in columns])
+        stream = {"series": series[which], "environment": job.codebook.environments.of("eval-0")}
+        at = {"episode": episode, "rl_step": steps[row], "timestamp": NO_TIME, "line": row + 1}
+        with Feed(job, place) as feed:
+            feed.adjust = to_rl_steps if job.monitor_files() else feed.adjust
+            feed.add(new_chunk(len(values), {**stream, **at, "value": values}))
+        job.advance(path.stat().st_size)

@@ -1,11 +1,12 @@
 import hashlib
 import json
 
+import pandas as pd
 import pytest
 
 from metrana.query import QueryClient
 from metrana.transfer import Transferred, copy_runs, import_path
-from tests.transfer.support import env_points, refused, write
+from tests.transfer.support import curve, env_points, refused, write
 
 SUM, GREETING = "What is 2 + 2?", "Gr\u00fc\u00df mich"
 IDS = {text: "prompt-" + hashlib.sha256(text.encode()).hexdigest()[:12] for text in (SUM, GREETING)}
@@ -48,3 +49,21 @@ def test_a_prompt_is_an_environment_and_each_completion_an_episode(store, databa
 def test_a_record_that_is_no_rollout_is_refused(database, tmp_path, change, cause):
     with refused(database, rf"1\.jsonl, line 2: .*{cause}"):
         import_path(rollouts(tmp_path / "run", 1, (SUM, "4", 1, {}), (SUM, "4", 1, change)), store=database)
+
+
+@pytest.mark.filterwarnings("error::metrana.MetranaWarning")
+def test_a_trl_output_folder_gives_its_curves_and_its_completions(database, tmp_path):
+    history = [{"step": 1, "reward": 0.5}, {"step": 2, "reward": 0.75}]
+    write(tmp_path / "out" / "trainer_state.json", json.dumps({"log_history": history}))
+    (folder := tmp_path / "out" / "completions").mkdir()
+    for step in (1, 2):
+        table = {"step": step, "prompt": SUM, "completion": ["4", "5"], "right": [1.0, None], "advantage": [0.5, -0.5]}
+        pd.DataFrame(table).to_parquet(folder / f"completions_{step:05d}.parquet")
+    assert [import_path(tmp_path / "out", store=database) for _ in range(2)] == [
+        [Transferred("out", n)] for n in (8, 0)
+    ]
+    assert curve(database, "out", "reward") == {1: 0.5, 2: 0.75}
+    assert env_points(database, "out", "terms/right") == [(IDS[SUM], 0, 1, 1), (IDS[SUM], 2, 2, 1)]
+    assert env_points(database, "out", "advantage", columns=["value"]) == [(0.5,), (-0.5,)] * 2
+    with QueryClient(database) as client:
+        assert client.fetch_episode("out", IDS[SUM], 3).texts == {"prompt": SUM, "completion": "5"}

@@ -88,8 +88,10 @@ class Layout:
     metrics: "MetricColumns | None"
     scale: Scale | None  # None where each row has its own
     renamed: Mapping[str, tuple[str | None, str]] = field(default_factory=dict)  # a column's run and metric
+    has_unused_columns: bool = False
     step_may_lack: bool = False
-    step_may_repeat: bool = False
+    step_may_repeat: bool = False  # a tool wrote it, and may have written a step again
+    is_download: bool = False  # of one curve, from TensorBoard's page
 
     @property
     def text_columns(self) -> list[int]:
@@ -101,6 +103,7 @@ class MetricColumns:
 
     def __init__(self, place: Place, required: Mapping[int, str], optional: Mapping[int, str]) -> None:
         self._names, self._undecided = {**required, **optional}, set(optional)
+        self.has_dropped_text = False
         names = list(self._names.values())
         if len(set(names)) < len(names):
             raise place.error(f"two columns are named {next(name for name in names if names.count(name) > 1)!r}")
@@ -110,7 +113,7 @@ class MetricColumns:
         for column in sorted(self._undecided):
             if block.holds_only_text(column):
                 self._undecided.remove(column)
-                name = self._names.pop(column)
+                name, self.has_dropped_text = self._names.pop(column), True
                 how = option(f"--label {name}", f"labels=[{name!r}]")
                 block.place.warn(f"column {name!r} holds text, so it is left out. In a table, {how} makes it a label")
         if not self._names:
@@ -124,36 +127,44 @@ class MetricColumns:
 
 def find_layout(header: Sequence[str], options: Options, place: Place) -> Layout:
     def index_of(name: object) -> int:
-        found = [index for index, other in enumerate(header) if other == str(name)]
-        found = found or [index for index, other in enumerate(header) if normal_name(other) == normal_name(str(name))]
-        if len(found) > 1:
+        matches = [index for index, other in enumerate(header) if other == str(name)]
+        matches = matches or [
+            index for index, other in enumerate(header) if normal_name(other) == normal_name(str(name))
+        ]
+        if len(matches) > 1:
             raise place.error(f"two columns are named {name!r}")
-        if not found:
+        if not matches:
             raise place.error(f"it has no column {name!r}.{suggest(str(name), header)}")
-        return found[0]
+        return matches[0]
 
     roles = {role: index_of(name) for role, name in options.columns.items() if name not in (None, "")}
     labels, metrics = [index_of(name) for name in options.labels], [index_of(name) for name in options.metrics]
     free = {i: name for i, name in enumerate(header) if name and i not in (*roles.values(), *labels, *metrics)}
     for role in (role for role in ROLES if role not in options.columns):
-        found = [index for index, name in free.items() if ROLE_OF.get(normal_name(name)) == role]
-        if len(found) > 1:
-            first, second = (header[index] for index in found[:2])
+        matches = [index for index, name in free.items() if ROLE_OF.get(normal_name(name)) == role]
+        if len(matches) > 1:
+            first, second = (header[index] for index in matches[:2])
             raise place.error(f"both {first!r} and {second!r} could be the {role}. Use {column_option(role, first)}")
-        if found:
-            roles[role] = found[0]
-            del free[found[0]]
+        if matches:
+            roles[role] = matches[0]
+            del free[matches[0]]
     scale = _scale(roles, header, place)
     if "metric" not in roles and "series" not in roles:
         required = {index: header[index] for index in [*metrics, roles.pop("value", None)] if index is not None}
-        return Layout(roles, labels, MetricColumns(place, required, {} if options.metrics else free), scale)
+        return Layout(
+            roles,
+            labels,
+            MetricColumns(place, required, {} if options.metrics else free),
+            scale,
+            has_unused_columns=bool(options.metrics and free),
+        )
     if "value" not in roles or options.metrics:
         role = "metric" if "metric" in roles else "series"
         how = f"If so, name the values with {column_option('value', 'NAME')}; if not, use {column_option(role, '')}"
         raise place.error(f"column {header[roles[role]]!r} seems to name each row's metric. {how}")
     if free:
         place.warn(f"columns with no role are left out: {str([*free.values()])[1:-1]}. {A_LABEL} makes one a label")
-    return Layout(roles, labels, None, scale)
+    return Layout(roles, labels, None, scale, has_unused_columns=bool(free))
 
 
 def _scale(roles: Mapping[str, int], header: Sequence[str], place: Place) -> Scale | None:
