@@ -67,4 +67,5 @@ RUN_PARTS = (
     table_part("run_attributes", tables.run_attributes, f"path {_VALUE}"),
     table_part("run_attribute_versions", tables.run_attribute_versions, f"path rl_step {_VALUE}"),
     table_part("imports", tables.imports, "source origin points digest started_at"),
+    table_part("run_owners", tables.run_owners, "user_name"),
 )
