@@ -15,9 +15,9 @@ import metrana
 from benchmarks import product
 from benchmarks.figures import Figure, digits, ratio
 from benchmarks.setting import DATABASES, Setting
-from tests.support.first_release import FOLDER, first_release_environment
 
 CHECKOUT = Path(__file__).parents[1]
+FOLDER = CHECKOUT / ".venv-release"  # where `scripts/install release` puts the first release
 IS_FIRST_RELEASE = FOLDER.resolve() in Path(metrana.__file__).resolve().parents
 WRITE_HEADINGS = ["Shape", "Database", "Now", "First release", "First / now", "Bytes now", "Bytes, first release"]
 
@@ -33,7 +33,9 @@ class Written(NamedTuple):
 
 def start(first: bool, function: Callable[..., Any], *arguments: Any) -> subprocess.Popen[bytes]:
     """Start a function of an importable module. With `first`, `import metrana` gives the first release there."""
-    paths = filter(None, [(first_release_environment() if first else os.environ).get("PYTHONPATH")])
+    if first and not (FOLDER / "metrana").is_dir():
+        raise RuntimeError("The first release is not installed. Run `scripts/install release`.")
+    paths = filter(None, [str(FOLDER) if first else None, os.environ.get("PYTHONPATH")])
     process = subprocess.Popen(
         [sys.executable, "-m", __name__],
         stdin=subprocess.PIPE,
