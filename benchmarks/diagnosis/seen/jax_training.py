@@ -82,7 +82,7 @@ class _Job:
                 rl_step=rl_step,
                 time_axis=0,
                 terms=rollout["terms"] if len(rollout["terms"]) > 1 else None,
-                traces={"observation": rollout["observation"], "action": rollout["command"]},
+                summaries={"observation": rollout["observation"], "action": rollout["command"]},
                 attributes=rollout["attributes"],
                 results=None if rollout["success"] is None else {"success": rollout["success"]},
                 action_bounds=(-1, 1) if task.continuous else None,

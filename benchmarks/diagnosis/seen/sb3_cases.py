@@ -111,6 +111,7 @@ class Training:
                 if "Expected parameter" not in str(error):
                     raise
                 scores.append(np.nan)
+                callback.run.close("failed")  # as the end of the process would
             finally:
                 model.env.close()
 
