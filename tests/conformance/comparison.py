@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
+import pytest
 
 from metrana.model.errors import MissingTracesWarning, NoMatchingSeriesWarning
 from metrana.query import QueryClient, SeriesQuery
@@ -21,6 +22,7 @@ class Episode:
     traces: dict = field(default_factory=dict)  # {name: {env_step: array}}; an array's type counts, a float's does not
     final: dict = field(default_factory=dict)
     texts: dict = field(default_factory=dict)
+    summaries: dict = field(default_factory=dict)  # by names such as `action[0]/max{agent=red}`, to float32's precision
 
 
 def assert_stored(store, episodes, *, run="run", evaluation=False):
@@ -32,8 +34,11 @@ def assert_stored(store, episodes, *, run="run", evaluation=False):
         present = [key for key, episode in episodes.items() if episode.steps or episode.results]
         assert sorted(zip(listed["environment_id"], listed["episode"], strict=True)) == sorted(present)
         points = _points(client, run, evaluation)
+        summaries = _summaries(client, run, evaluation)
+        assert summaries.keys() <= set(present)
         for key in present:
             try:
+                _assert_summaries(summaries[key], episodes[key])
                 _assert_episode(client.fetch_episode(run, *key, evaluation=evaluation), points[key], episodes[key])
             except AssertionError as error:
                 raise AssertionError(f"in episode {key[1]} of {key[0]}: {error}") from error
@@ -64,11 +69,30 @@ def _points(client, run, evaluation):
             warnings.simplefilter("ignore", NoMatchingSeriesWarning)  # a series of training alone, or of evaluation
             rows = client.fetch_rl_env_points(run, series)
         for row in rows.itertuples():
-            name = row.series.replace("{evaluation=true}", "").replace(",evaluation=true", "")
-            position = name.replace("evaluation=true,", ""), None if scale == "EPISODE" else row.env_step
+            position = _without_evaluation(row.series), None if scale == "EPISODE" else row.env_step
             assert position not in points[row.environment_id, row.episode]
             points[row.environment_id, row.episode][position] = row.value, row.rl_step
     return points
+
+
+def _summaries(client, run, evaluation):
+    """By episode, `{name: (value, rl_step)}`."""
+    summaries, listed = defaultdict(dict), client.list_episode_summaries(run, evaluation=evaluation)
+    names = {f"{row.component}/{statistic}" for row in listed.itertuples() for statistic in row.statistics}
+    series = [SeriesQuery(name).with_scale("EPISODE").with_evaluation(evaluation) for name in names]
+    for row in client.fetch_rl_env_points(run, series).itertuples() if series else ():
+        summaries[row.environment_id, row.episode][_without_evaluation(row.series)] = row.value, row.rl_step
+    return summaries
+
+
+def _without_evaluation(name):
+    return name.replace("{evaluation=true}", "").replace(",evaluation=true", "").replace("evaluation=true,", "")
+
+
+def _assert_summaries(stored, episode):
+    assert {name: value for name, (value, _) in stored.items()} == pytest.approx(episode.summaries, rel=1e-6, abs=1e-7)
+    if stored and episode.rl_steps is not None:
+        assert {rl_step for _, rl_step in stored.values()} == {episode.rl_steps[-1]}, "the RL step of the summaries"
 
 
 def _assert_episode(stored, points, episode):

@@ -24,6 +24,7 @@ def step(slots, state, _):
         "truncated": script.truncated(*at),
         "terms": {name: value + jnp.zeros(len(slots)) for name, value in script.terms(*at).items()},
         "series": {"info/energy": script.energy(*at)},
+        "results": {"is_success": script.success(*at)},
         "traces": {"observation": observed, "action": state[1]},
         "finals": {"observation": final},
         "attributes": {"level": script.level(slots, state[0])},

@@ -55,6 +55,7 @@ class ScriptedVecEnv(VecEnv):
             "time_outs": torch.tensor(truncated),
             "final_obs": self.get_observations(),
             "energy": torch.tensor([info["energy"] for info in infos]),
+            "is_success": torch.tensor([info["is_success"] for info in infos]),
             "parts": {name: torch.tensor([info["parts"][name] for info in infos]) for name in infos[0]["parts"]},
         }
         # `time_outs` cannot say that an episode also terminated, but a termination manager can.

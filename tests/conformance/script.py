@@ -50,6 +50,11 @@ def height(slot, episode, step):
     return 2 * slot + episode + step / 2
 
 
+def success(slot, episode, step, agent=0):
+    """An entry of `info` at every step. An episode's result is that of its last."""
+    return (slot + episode // 2 + step + agent) % 2 == 0
+
+
 def level(slot, episode):
     """An attribute of the episode, which the reset's `info` has too."""
     return (slot + episode // 2) % 3
@@ -175,7 +180,8 @@ class ScriptedTeam(Scripted):
 
 
 def info(slot, episode, step, agent=0):
-    return {"energy": energy(slot, episode, step, agent), "parts": terms(slot, episode, step, agent), "note": "text"}
+    at = slot, episode, step, agent
+    return {"energy": energy(*at), "parts": terms(*at), "is_success": success(*at), "note": "text"}
 
 
 def acting(team, slot, episode, step):
@@ -206,7 +212,7 @@ def resumed(first, checkpoint, second):
     return joined
 
 
-def expected(histories, given, *, structure=np.array, policies=None, finals=True):
+def expected(histories, given, *, structure=np.array, policies=None, finals=True, bounds=None, successes=True):
     """The episodes that a store must hold, by environment id and number.
 
     Args:
@@ -214,11 +220,17 @@ def expected(histories, given, *, structure=np.array, policies=None, finals=True
         given: What `options` returned. Of most options, only whether it is there counts.
         policies: By agent, its `policy` label.
         finals: Whether the framework shows the observation that ended an episode.
+        bounds: By the name of an action or of its part, the least and the greatest value that its space allows.
+        successes: Whether the environment passes on the script's `is_success`.
     """
     episodes = {}
     for position, (env_id, history) in enumerate(histories.items()):
         for number, play in enumerate(play for play in history if play.actions):
             episode = episodes[env_id, number] = _expected_episode(play, given, structure, policies or {}, finals)
+            if play.ended and given.get("summaries", True):
+                episode.summaries = _expected_summaries(play, structure, policies or {}, bounds or {})
+            if not successes:
+                episode.results = {name: one for name, one in episode.results.items() if "is_success" not in name}
             if (number + position) % given.get("step_every", 1):
                 episode.steps, episode.traces, episode.final = {}, {}, {}
     return episodes
@@ -227,19 +239,19 @@ def expected(histories, given, *, structure=np.array, policies=None, finals=True
 def _expected_episode(play, given, structure, policies, finals):
     slot, number = play.slot, play.episode
     steps, traces, final, sums = defaultdict(dict), defaultdict(dict), {}, defaultdict(float)
-    is_team = isinstance(play.actions[0], Mapping) and "red" in play.actions[0]
+    recorded = given.get("record", ())
 
     def observed(step, agent):
-        return _parts("observation", structure(np.array(observation(slot, number, step, agent), np.float32)), given)
+        return _parts("observation", structure(np.array(observation(slot, number, step, agent), np.float32)), recorded)
 
     for step, actions in enumerate(play.actions):
         if "metrics" in given:
             steps["height"][step] = height(slot, number, step)
-        for name, action in actions.items() if is_team else [(None, actions)]:
-            agent, labels = (AGENTS.index(name), labels_of(name, policies)) if is_team else (0, "")
+        for agent, labels, action in _by_agent(actions, policies):
             at = slot, number, step, agent
             steps[f"reward{labels}"][step] = reward(*at)
             sums[f"episode_reward{labels}"] += reward(*at)
+            sums[f"is_success{labels}"] = success(*at)
             if "info_keys" in given:
                 steps[f"info/energy{labels}"][step] = energy(*at)
                 if isinstance(given["info_keys"], Mapping):
@@ -247,7 +259,7 @@ def _expected_episode(play, given, structure, policies, finals):
             for term, value in terms(*at).items() if "terms" in given else ():
                 traces[f"terms/{term}{labels}"][step] = value
                 sums[f"terms/{term}{labels}"] += value
-            for path, array in (observed(step, agent) | _parts("action", action, given)).items():
+            for path, array in (observed(step, agent) | _parts("action", action, recorded)).items():
                 traces[f"{path}{labels}"][step] = array
             if play.ended and finals:
                 final |= {f"{path}{labels}": array for path, array in observed(step + 1, agent).items()}
@@ -265,16 +277,45 @@ def _expected_episode(play, given, structure, policies, finals):
     )
 
 
+def _expected_summaries(play, structure, policies, bounds):
+    """Of each action, and of the observation that it was chosen from."""
+    taken, summaries = defaultdict(list), {}
+    for step, actions in enumerate(play.actions):
+        for agent, labels, action in _by_agent(actions, policies):
+            seen = structure(np.array(observation(play.slot, play.episode, step, agent), np.float32))
+            for root, value in (("observation", seen), ("action", action)):
+                for path, array in _parts(root, value, [root]).items():
+                    taken[path, labels].append(array)
+    for (path, labels), arrays in taken.items():
+        steps = np.array(arrays, float)
+        components = {f"{path}{list(at) or ''}": steps[(..., *at)] for at in np.ndindex(steps.shape[1:])}
+        for name, values in ({path: steps} if steps.ndim > 3 else components).items():
+            statistics = {"min": values.min(), "max": values.max(), "mean": values.mean()}
+            if path.startswith("action"):
+                statistics["std"] = values.std()
+            if path in bounds:
+                statistics["at_bound"] = np.mean((values <= bounds[path][0]) | (values >= bounds[path][1]))
+            summaries |= {f"{name}/{statistic}{labels}": value for statistic, value in statistics.items()}
+    return summaries
+
+
+def _by_agent(actions, policies):
+    """Each acting agent's number, labels and action."""
+    if isinstance(actions, Mapping) and actions.keys() <= set(AGENTS):
+        return [(AGENTS.index(name), labels_of(name, policies), action) for name, action in actions.items()]
+    return [(0, "", actions)]
+
+
 def labels_of(agent, policies):
     return f"{{agent={agent},policy={policies[agent]}}}" if agent in policies else f"{{agent={agent}}}"
 
 
-def _parts(path, value, given):
-    """The numeric arrays in an observation or an action, by path, as far as `record` names them."""
+def _parts(path, value, paths):
+    """The numeric arrays in an observation or an action, by path, as far as `paths` name them."""
     if isinstance(value, Mapping | tuple):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        return {name: array for key, item in items for name, array in _parts(f"{path}/{key}", item, given).items()}
-    wanted = any(f"{path}/".startswith(f"{name}/") for name in given.get("record", ()))
+        return {name: array for key, item in items for name, array in _parts(f"{path}/{key}", item, paths).items()}
+    wanted = any(f"{path}/".startswith(f"{name}/") for name in paths)
     return {path: np.array(value)} if wanted and not isinstance(value, str) else {}
 
 

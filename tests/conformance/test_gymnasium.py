@@ -75,7 +75,7 @@ def test_every_structure_through_time_limits_and_resets(store, kind, structure):
     make = partial(ScriptedEnv, structure=STRUCTURES[structure], actions=PAIR_OF_ACTIONS)
     played = played_and_closed(store, kind, options(), make=make)
     assert any(play.actions and not play.ended for history in played.values() for play in history[:-1])
-    assert_stored(store, expected(played, options(), structure=STRUCTURES[structure][1]))
+    assert_stored(store, expected(played, options(), structure=STRUCTURES[structure][1], bounds={"action/1": (-1, 1)}))
     assert_total_env_steps(store, played)
 
 
@@ -87,7 +87,7 @@ def test_environments_in_worker_processes(store, mode, shared_memory):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("given", [{}, options(step_every=2)], ids=["bare", "thinned"])
+@pytest.mark.parametrize("given", [{}, options(step_every=2), {"summaries": False}], ids=["bare", "thinned", "none"])
 def test_fewer_options_store_less(store, kind, given):
     played = played_and_closed(store, kind, given)
     assert_stored(store, expected(played, given))
@@ -125,7 +125,7 @@ def test_a_part_that_is_no_array_costs_only_itself(store, kind, space, odd):
 @pytest.mark.parametrize("kind", [NEXT_STEP, SAME_STEP])
 def test_an_observation_that_is_only_text(store, kind):
     make, given = partial(ScriptedEnv, structure=(spaces.Text(9), lambda array: "go")), options(record=["action"])
-    assert_stored(store, expected(played_and_closed(store, kind, given, make=make), given))
+    assert_stored(store, expected(played_and_closed(store, kind, given, make=make), given, structure=str))
 
 
 @pytest.mark.parametrize("kind", [*BOTH_WRAPPERS, SAME_STEP])

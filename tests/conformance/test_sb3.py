@@ -90,7 +90,8 @@ def test_training_across_calls_of_learn(store, algorithm, make_env, structure, g
         model.learn(2 * STEPS, callback=[recording(store, given), clock], reset_num_timesteps=reset)
     played = histories(env)
     env.close()
-    assert_stored(store, expected(played, given, structure=STRUCTURES[structure][1]))
+    bounds = {"action": (-2, 2)} if algorithm is sac else {}
+    assert_stored(store, expected(played, given, structure=STRUCTURES[structure][1], bounds=bounds))
     assert_total_env_steps(store, played)
 
 

@@ -96,7 +96,7 @@ def test_a_collector(store, layout):
         for env_id, plays in played.items():
             last = episodes[env_id, len(plays) - 1]
             if last.results.get("episode_truncated"):
-                last.results, last.final = {}, {}
+                last.results, last.final, last.summaries = {}, {}, {}
     assert_stored(store, episodes)
     assert_total_env_steps(store, played)
 
@@ -204,9 +204,9 @@ def test_agents_that_die(store, resets):
     env = envs.SerialEnv(2, [partial(wrap, team) for team in teams])
     source = collectors.Collector(env, frames_per_batch=6, total_frames=48, reset_at_each_iter=resets)
     record(store, source, given)
-    episodes = expected({f"env-{team.slot}": team.history for team in teams}, given)
+    episodes = expected({f"env-{team.slot}": team.history for team in teams}, given, successes=False)
     for episode in episodes.values():
-        for part in ("steps", "results", "traces", "final"):
+        for part in ("steps", "results", "traces", "final", "summaries"):
             named = getattr(episode, part).items()
             setattr(episode, part, {as_in_group(name): value for name, value in named})
     assert_stored(store, episodes)

@@ -30,18 +30,20 @@ class ScriptedEnv(EnvBase):
         numbers = {name: Unbounded(1) for name in ("energy", "height", "level", "parts.progress", "parts.effort")}
         self.observation_spec = Composite({tuple(name.split(".")): spec for name, spec in numbers.items()})
         self.observation_spec["observation"] = Unbounded(3)
+        self.observation_spec["is_success"] = Categorical(2, (1,), dtype=torch.bool)
         self.action_spec, self.reward_spec = Unbounded(1), Unbounded(1)
         flags = ("done", "terminated", "truncated")
         self.done_spec = Composite({name: Categorical(2, (1,), dtype=torch.bool) for name in flags})
 
     def _reset(self, tensordict, **_):
         self.episode, self.steps = self.episode + (self.steps > 0), 0
-        return self._observed(energy=-1.0, height=-1.0, parts={"progress": 0.0, "effort": 0.0})
+        return self._observed(energy=-1.0, height=-1.0, is_success=False, parts={"progress": 0.0, "effort": 0.0})
 
     def _step(self, tensordict):
         at, self.steps = (self.slot, self.episode, self.steps), self.steps + 1
         flags = {"terminated": script.terminated(*at), "truncated": script.truncated(*at)}
         numbers = {"energy": script.energy(*at), "height": script.height(*at), "reward": script.reward(*at)}
+        numbers["is_success"] = script.success(*at)
         return self._observed(**flags, **numbers, done=any(flags.values()), parts=script.terms(*at))
 
     def _observed(self, parts, **numbers):
