@@ -28,6 +28,7 @@ nav:
       - rollouts.md
       - attributes.md
       - traces.md
+      - summaries.md
       - durability.md
   - Reading:
       - diagnose.md

@@ -9,7 +9,7 @@ import torch
 from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from metrana.recording.normaliser import normaliser_state
+from metrana.recording.normaliser import running_moments_state
 
 # An off-policy model may update at every step. Reading it more often, or on more states, would slow its training.
 _RL_STEPS_BETWEEN_READINGS = 100
@@ -34,16 +34,10 @@ class LearnerWatch:
         return self._normaliser() | self._q_values()
 
     def _normaliser(self) -> dict[str, float]:
-        state: dict[str, float] = {}
-        if (normalize := self._model.get_vec_normalize_env()) is not None:
-            if normalize.norm_obs:
-                parts = normalize.obs_rms if isinstance(normalize.obs_rms, Mapping) else {"": normalize.obs_rms}
-                for part, running in parts.items():
-                    state |= normaliser_state(running.count, running.mean, running.var, part)
-            if normalize.norm_reward:
-                state["normaliser/return_var"] = float(normalize.ret_rms.var)
-                state.setdefault("normaliser/count", float(normalize.ret_rms.count))
-        return state
+        if (normalize := self._model.get_vec_normalize_env()) is None:
+            return {}
+        observations = normalize.obs_rms if normalize.norm_obs else None
+        return running_moments_state(observations, normalize.ret_rms if normalize.norm_reward else None)
 
     def _q_values(self) -> dict[str, float]:
         """The mean value of some transitions from all over the replay buffer."""

@@ -1,6 +1,7 @@
 """The callback that records every completion of TRL's `GRPOTrainer`."""
 
 import inspect
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from metrana.model.extras import needs_extra
 from metrana.model.series import TOTAL_ENV_STEPS
 from metrana.recording import Guard, Names, Recorder, RecordingOptions
 from metrana.recording.options import checked_names
+from metrana.store.records.events import CHECKPOINT
 from metrana.write.control import control_of
 
 with needs_extra("trl"):
@@ -117,6 +119,13 @@ class MetranaGRPOCallback(TrainerCallback):
             }
             with self._guard.watch("the trainer's logs"):
                 self._open().recorder.log_results(named, state.global_step)
+
+    def on_save(self, args: GRPOConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Put the checkpoint on the run's timeline."""
+        if state.is_world_process_zero:
+            with self._guard.watch("the checkpoint"):
+                path = os.path.join(args.output_dir or "", f"checkpoint-{state.global_step}")
+                self._open().recorder.run.log_event(CHECKPOINT, path, state.global_step)
 
     def on_evaluate(self, args: GRPOConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """Close the run that an evaluation outside `train` has opened."""

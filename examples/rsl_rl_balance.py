@@ -73,7 +73,6 @@ if __name__ == "__main__":
             env_attributes=lambda env, extras: {"length": env.length},
         )
         runner = OnPolicyRunner(env, settings)
-        runner.iteration_callbacks.append(env.log_iteration)
         runner.learn(iterations)
 
     with QueryClient() as client:

@@ -8,7 +8,7 @@ import inspect
 import os
 import weakref
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from metrana import Run
 
@@ -19,6 +19,7 @@ class Iteration(NamedTuple):
     number: int
     checkpoint: int  # the latest iteration that the model has learned from; -1 for none
     steps: int | None  # of its rollout
+    runner: Any
 
 
 def runner_iteration() -> Iteration | None:
@@ -32,7 +33,7 @@ def runner_iteration() -> Iteration | None:
             runner, number = variables.get("self", object()), variables.get("it")
             if hasattr(runner, "current_learning_iteration") and isinstance(number, int):
                 checkpoint = runner.current_learning_iteration if number else -1
-                return Iteration(number, checkpoint, getattr(runner, "cfg", {}).get("num_steps_per_env"))
+                return Iteration(number, checkpoint, getattr(runner, "cfg", {}).get("num_steps_per_env"), runner)
         frame = frame.f_back
     return None
 

@@ -18,6 +18,7 @@ with needs_extra("gymnasium"):
     import gymnasium
 
 from ._clocked import Clocked
+from ._gymnasium_normalisers import Normalisers
 from ._gymnasium_vector import BEFORE_1_0, VectorRecording, VectorWrapper, is_batched
 
 __all__ = ["MetranaVectorWrapper", "MetranaWrapper"]
@@ -99,7 +100,7 @@ class MetranaWrapper(_Recording, gymnasium.Wrapper):
             raise MetranaValidationError(f"env must be a gymnasium.Env, not {type(env).__name__}.")
         super().__init__(env)
         (env_id,) = self._set_up(run, RecordingOptions.of(type(self).__name__, options), 1, steps_per_rl_step)
-        self._policy = PolicyValues(self._recorder, ())
+        self._policy, self._normalisers = PolicyValues(self._recorder, ()), Normalisers(self._recorder)
         self._environment = EnvironmentRecorder(self._recorder, env_id)
         self._unwrapped, self._watches = env.unwrapped, self._recorder.options.watches
 
@@ -129,6 +130,8 @@ class MetranaWrapper(_Recording, gymnasium.Wrapper):
     def step(self, action: Any) -> Any:
         """Step the environment, and record the step."""
         environment, watches = self._environment, self._watches
+        if self._normalisers.rl_step != self._recorder.rl_step:
+            self._normalisers.note(self.env)
         if watches:
             environment.act(action)
         result = self.env.step(action)
@@ -190,7 +193,7 @@ class MetranaVectorWrapper(_Recording, VectorWrapper):
             super().__init__(env if isinstance(env, gymnasium.vector.VectorEnv) else gymnasium.vector.VectorEnv())
         self.env = env
         env_ids = self._set_up(run, RecordingOptions.of(type(self).__name__, options), self.num_envs, steps_per_rl_step)
-        self._policy = PolicyValues(self._recorder, (self.num_envs,))
+        self._policy, self._normalisers = PolicyValues(self._recorder, (self.num_envs,)), Normalisers(self._recorder)
         self._recording = VectorRecording(env, self._recorder, self._clock, self._policy, env_ids, autoreset_mode)
 
     @property
@@ -204,6 +207,8 @@ class MetranaVectorWrapper(_Recording, VectorWrapper):
 
     def step(self, actions: Any) -> Any:
         """Step the environments, and record the steps."""
+        if self._normalisers.rl_step != self._recorder.rl_step:
+            self._normalisers.note(self.env)
         return self._recording.step(self._recording.copy_of(actions), self.env.step(actions))
 
     def close(self, **kwargs: Any) -> Any:
@@ -228,6 +233,8 @@ class MetranaVectorWrapper(_Recording, VectorWrapper):
 
         def step_async(self, actions: Any) -> Any:
             """Begin a step."""
+            if self._normalisers.rl_step != self._recorder.rl_step:
+                self._normalisers.note(self.env)
             self._actions = self._recording.copy_of(actions)
             return self.env.step_async(actions)
 

@@ -20,6 +20,7 @@ with needs_extra("jax"):
     import jax
 
 from ._jax_host_calls import call_on_host
+from ._jax_images import add_images, without_images
 from ._rollout_logging import as_rollout, store_rollout
 
 __all__ = ["log", "log_rollout"]
@@ -62,7 +63,8 @@ def log_rollout(
             whose condition is mapped needs that condition here.
         keep: Which episodes keep their traces: "all" or a `metrana.Keep`. By default the run's rule.
         strict: Raise on a fault during training instead of warning once.
-        **options: Those of `Run.log_rollout`, such as `terms` and `attributes`. A trace may be any pytree.
+        **options: Those of `Run.log_rollout`, such as `terms` and `attributes`. A trace or a summarised
+            value may be any pytree.
 
     Examples:
         >>> import jax
@@ -75,17 +77,21 @@ def log_rollout(
         5.0
     """
     keep = None if keep is None else as_keep(keep)
-    options |= {name: _as_mappings(options[name]) for name in ("traces", "finals") if name in options}
+    options |= {name: _as_mappings(options[name]) for name in ("traces", "finals", "summaries") if name in options}
     arguments = dict(rewards=rewards, terminated=terminated, truncated=truncated, done=done, rl_step=rl_step, **options)
     size = len(as_rollout(time_axis=time_axis, **jax.tree.map(_stand_in, arguments)).env_ids)
+    arguments, images = without_images(arguments, leading_axes=np.ndim(rewards))
 
     def store(run: Run, parts: Parts) -> None:
         for device, part in enumerate(parts):
             if part is None:
                 continue
+            image_steps = part.pop("image_steps", {})
             if len(parts) > 1:
                 part["env_id"] = _ids_on_device(as_rollout(time_axis=time_axis, **part).env_ids, device, size, options)
-            store_rollout(run, as_rollout(time_axis=time_axis, **part), keep)
+            rollout = as_rollout(time_axis=time_axis, **part)
+            add_images(rollout, images, image_steps, time_axis)
+            store_rollout(run, rollout, keep)
 
     _log_from_program(store, "a rollout", run, run_index, when, arguments, strict)
 

@@ -21,6 +21,7 @@ with needs_extra("rsl-rl"):
 from ._clocked import Clocked
 from ._device_steps import DeferredMetric, DeviceSteps, Row
 from ._managers import Managers
+from ._rsl_rl_learner import LearnerWatch
 from ._rsl_rl_rows import RolloutRecorder, RowRecording
 from ._rsl_rl_runner import progress_of, rank, runner_iteration
 
@@ -133,9 +134,9 @@ class MetranaVecEnvWrapper(Clocked):
         return result
 
     def log_iteration(self, runner: Any, iteration: int, losses: Mapping[str, Any], stats: Mapping[str, Any]) -> None:
-        """Store an update's losses at the RL step of its rollout. Append it to `runner.iteration_callbacks`."""
-        prefix = f"rank{self._rank}" if self._rank else ""  # each rank has losses of its own
-        self._recorder.log_results({"Loss": losses, **stats}, max(self._latest_rl_step, 0), prefix=prefix)
+        """Store an update's losses at the RL step of its rollout. For a runner that the wrapper does not follow."""
+        if not LearnerWatch.is_attached(runner):
+            self._log_update({"Loss": losses, **stats})
 
     def close(self) -> Any:
         """Store the steps that wait, and close the environment."""
@@ -143,6 +144,13 @@ class MetranaVecEnvWrapper(Clocked):
         self._stop()
         self._recording = None
         return self._env.close() if hasattr(self._env, "close") else None
+
+    def _log_update(self, results: Mapping[str, Any]) -> None:
+        prefix = f"rank{self._rank}" if self._rank else ""  # each rank has losses of its own
+        self._recorder.log_results(results, self._rl_step_of_update(), prefix=prefix)
+
+    def _rl_step_of_update(self) -> int:
+        return max(self._latest_rl_step, 0)
 
     def _follow_runner(self) -> None:
         iteration = runner_iteration()
@@ -161,6 +169,7 @@ class MetranaVecEnvWrapper(Clocked):
         if rl_step != self._clock.rl_step:
             self._hand_over()
             self._clock.rl_step, self._steps = rl_step, 0
+        LearnerWatch.attach(iteration.runner, self)
 
     def _rewind(self, rl_step: int) -> None:
         self._hand_over()

@@ -1,5 +1,6 @@
 """A hook that records the batches of a TorchRL collector."""
 
+import inspect
 import os
 import weakref
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from metrana.model.errors import MetranaValidationError
 from metrana.model.extras import needs_extra
 from metrana.model.series import TOTAL_ENV_STEPS
 from metrana.recording import Recorder
+from metrana.recording.normaliser import normaliser_state
 from metrana.recording.options import (
     RecordingKeywords,
     RecordingOptions,
@@ -28,6 +30,7 @@ from metrana.write.control import control_of
 
 with needs_extra("torchrl"):
     from tensordict import TensorDictBase
+    from torchrl.envs import EnvBase
 
 from ._rollout_logging import as_rollout, store_rollout
 from ._torchrl_batches import Actor, Arrays, Batch, entries, has, look_up
@@ -80,7 +83,8 @@ class MetranaCollectorHook:
 
     Args:
         run: What `metrana.init` returned.
-        action_spec: The environment's, so that summaries know the bounds of its actions.
+        env: For the bounds of its actions and the state of its `VecNormV2`. By default that of the collector whose
+            `post_collect_hook` this is.
         asynchronous: Whether each batch is one worker's, as from a `MultiAsyncCollector`.
         **options: The recording options, which `RecordingKeywords` lists. `record`, `terms` and `info_keys` name keys
             of the batch. `env_attributes` and each of `metrics` is a function of the batch, and gives tensors shaped
@@ -98,7 +102,7 @@ class MetranaCollectorHook:
     """
 
     def __init__(
-        self, run: Run, *, asynchronous: bool = False, action_spec: Any = None, **options: Unpack[RecordingKeywords]
+        self, run: Run, *, asynchronous: bool = False, env: EnvBase | None = None, **options: Unpack[RecordingKeywords]
     ) -> None:
         self._traced = checked_names("record", options.pop("record", None))  # any key, not only the usual two
         self._options = RecordingOptions.of("MetranaCollectorHook", options)
@@ -110,7 +114,7 @@ class MetranaCollectorHook:
                     f"metrics[{name!r}] reads an environment, which no batch holds. Give a function of the batch."
                 )
         self._recorder = Recorder(checked_run(run), replace(self._options, metrics=None))
-        self._action_spec = action_spec
+        self._env = self._stepped_env = env
         self._trajectories = Trajectories(asynchronous)
         self._held: tuple[np.ndarray, int, list[dict[str, Any]]] | None = None  # slots, RL step, actors' last steps
         self._process = os.getpid()
@@ -144,6 +148,10 @@ class MetranaCollectorHook:
             elif rl_step is None:
                 stored = recorder.run.get_last_step(TOTAL_ENV_STEPS) or 0
                 self._rl_step = max(self._rl_step, stored, _TRAINING_RL_STEPS.get(recorder.run, 0))
+            env = self._stepped_env = _env_of_calling_collector() if self._env is None else self._env
+            if env is not None and not evaluation:
+                with recorder.guard.watch("the normaliser's state"):
+                    recorder.log_results(_normalisers(env), self._rl_step, prefix=self._options.env_prefix or "")
             try:
                 self._record(Batch(batch), bool(after_reset))
             except Exception:
@@ -240,7 +248,7 @@ class MetranaCollectorHook:
                     steps.terms |= {name.removeprefix(group): values for name, values in terms.items()}
         with watch("the summaries"):
             steps.summaries = batch.summarised(actor) if self._options.summaries else {}
-            if "action" in steps.summaries and (bounds := _bounds(self._action_spec, actor, steps.summaries["action"])):
+            if "action" in steps.summaries and (bounds := _bounds(self._stepped_env, actor, steps.summaries["action"])):
                 steps.action_bounds = {"action": bounds}
         for key in self._options.success_keys:
             for path in filter(partial(has, actor.after), (key, f"info/{key}")):
@@ -271,10 +279,30 @@ class MetranaCollectorHook:
             steps.reductions |= dict.fromkeys(series, "last")
 
 
-def _bounds(spec: Any, actor: Actor, actions: Any) -> tuple[Any, Any] | None:
+def _env_of_calling_collector() -> EnvBase | None:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    is_torchrls = frame is not None and frame.f_globals.get("__name__", "").startswith("torchrl.")
+    env = getattr(frame.f_locals.get("self"), "env", None) if frame and is_torchrls else None
+    return env if isinstance(env, EnvBase) else None
+
+
+def _normalisers(env: EnvBase) -> dict[str, float]:
+    """One for each key that a `VecNormV2` normalises. That of "observation" needs no name."""
+    state: dict[str, float] = {}
+    for transform in env.modules():
+        if type(transform).__name__ == "VecNormV2" and transform.stateful and transform._count is not None:
+            means, scales = (dict(leaves("", one)) for one in (transform.loc, transform.scale))
+            for key, count in leaves("", transform._count):
+                state |= normaliser_state(count, means[key], scales[key].square(), key if key != "observation" else "")
+    return state
+
+
+def _bounds(env: EnvBase | None, actor: Actor, actions: Any) -> tuple[Any, Any] | None:
     """One actor's. A spec has the batch's shape in front, and that of a group of agents ends with theirs."""
-    if actor.labels and hasattr(spec, "keys"):
-        spec = spec[actor.labels["policy"], "action"]
+    key = (actor.labels["policy"], "action") if actor.labels else "action"
+    spec = None if env is None else env.full_action_spec.get(key, None)
     if not hasattr(spec, "low"):
         return None
     index = int(actor.labels["agent"].rpartition("_")[2]) if actor.labels else 0

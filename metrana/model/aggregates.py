@@ -15,6 +15,8 @@ Rows = slice | Ints | np.ndarray
 _COMBINE = (np.minimum, np.maximum, np.add, np.add, np.add)
 EMPTY = (np.inf, -np.inf, 0.0, 0.0, 0.0)
 
+_CACHED_BYTES = 400_000  # reduced at a time: more would leave the processor's cache, and less take more calls
+
 
 @dataclass(slots=True)
 class Aggregates:
@@ -68,6 +70,28 @@ class Aggregates:
                 else:
                     columns.append(combine.reduceat(column, starts, axis=0, dtype=dtype))
         return cls(np.diff(starts, append=len(values)), columns)
+
+    @classmethod
+    def of_columns(cls, layout: SummaryLayout, values: np.ndarray) -> "Aggregates":
+        """A row for each column of `[T, N, ...]`. T must be small, since float32 values are summed as float32."""
+        rows, size = values.shape[:2]
+        reduced = cls.empty(layout, size)
+        reduced.counts += rows
+        if not np.can_cast(values.dtype, np.float32):
+            reduced.columns[:2] = [column.astype(np.float64) for column in reduced.columns[:2]]
+        is_quick = values.dtype == np.float32 and not layout.is_image and "std" not in layout.statistics
+        at_once = max(_CACHED_BYTES // values[:, 0].nbytes, 1)
+        with np.errstate(all="ignore"):
+            for start in range(0, size, at_once):
+                some = values[:, start : start + at_once]
+                steps = cls.of_steps(layout, np.ascontiguousarray(some).reshape(-1, *some.shape[2:]))
+                for combine, column, given in zip(_COMBINE, reduced.columns, steps.columns, strict=False):
+                    given, out = given.reshape(rows, -1, layout.width), column[start : start + at_once]
+                    if combine is np.add and is_quick and np.isfinite(total := given.sum(axis=0)).all():
+                        out[:] = total
+                    else:
+                        combine.reduce(given, axis=0, dtype=out.dtype, out=out)
+        return reduced
 
     @classmethod
     def joined(cls, parts: Sequence["Aggregates"]) -> "Aggregates":

@@ -15,6 +15,7 @@ Slots = slice | Ints  # places in a tracker's arrays; a slice has a start and a 
 
 # Values in one row of a block, from which a pass for each row is quicker than sorting the steps by episode.
 _WIDE_ROW = 4096
+_ROWS_AT_ONCE = 32  # of such a block. More would round a sum more, and have more columns in which an episode ends.
 
 
 class Tally(NamedTuple):
@@ -115,16 +116,34 @@ class EpisodeBins:
             groups = np.where(counted, used.searchsorted(bins), len(used)).ravel()
             self._add_to_bins(layout, running, used, reduce_groups(layout, values.flatten(0, 1), groups, len(used)))
         elif values[0].size >= _WIDE_ROW:
-            for row in range(len(values)):
-                self._add_row(layout, running, Aggregates.of_steps(layout, values[row]), bins[row], counted[row])
-        elif len(in_order := bins.T[counted.T]):
-            starts = np.flatnonzero(np.append(True, in_order[1:] != in_order[:-1]))
-            runs = Aggregates.of_runs(layout, values.swapaxes(0, 1)[counted.T], starts)
-            self._add_to_bins(layout, running, in_order[starts], runs)
+            for start in range(0, len(values), _ROWS_AT_ONCE):
+                rows = slice(start, start + _ROWS_AT_ONCE)
+                self._add_wide(layout, running, values[rows], bins[rows], counted[rows])
+        else:
+            self._add_sorted(layout, running, values, bins, counted)
 
     def add_reduced(self, running: Aggregates, reduced: Reduced) -> None:
         bins = self._of_entries.reshape(self._stepped.shape)[reduced.rows, reduced.columns]
         self._add_to_bins(reduced.layout, running, bins, reduced.aggregates)
+
+    def _add_wide(
+        self, layout: SummaryLayout, running: Aggregates, values: np.ndarray, bins: Ints, counted: np.ndarray
+    ) -> None:
+        unbroken = (counted & (bins == bins[0])).all(axis=0)
+        if len(values) > 2 and unbroken.mean() > 0.75:
+            self._add_row(layout, running, Aggregates.of_columns(layout, values), bins[0], unbroken)
+            self._add_sorted(layout, running, values, bins, counted & ~unbroken)
+        else:
+            for row in range(len(values)):
+                self._add_row(layout, running, Aggregates.of_steps(layout, values[row]), bins[row], counted[row])
+
+    def _add_sorted(
+        self, layout: SummaryLayout, running: Aggregates, values: np.ndarray, bins: Ints, counted: np.ndarray
+    ) -> None:
+        if len(in_order := bins.T[counted.T]):
+            starts = np.flatnonzero(np.append(True, in_order[1:] != in_order[:-1]))
+            runs = Aggregates.of_runs(layout, values.swapaxes(0, 1)[counted.T], starts)
+            self._add_to_bins(layout, running, in_order[starts], runs)
 
     def _add_row(
         self, layout: SummaryLayout, running: Aggregates, step: Aggregates, bins: Ints, counted: np.ndarray

@@ -30,6 +30,7 @@ Points = dict[Channel, Any]
 
 _NOT_AGENTS = ("__all__", "__common__")
 _NOTHING: Mapping[str, Any] = {}
+_ARRAY, _INTS = np.ndarray, (int, np.int64)
 
 
 class EnvironmentRecorder:
@@ -59,6 +60,7 @@ class EnvironmentRecorder:
         self.action_space_of: Callable[[Any], Any] | None = None
         self.held: dict[Any, EpisodeSteps] = {}
         self._bounds: dict[Any, Mapping[str, Bounds]] = {}
+        self._room = 0  # of the latest `EpisodeSteps`, which the next will need too
         self._traces, self._summarises = bool(recorder.options.record), summarises and recorder.options.summaries
         self._policies: Policies = None
         self._infos: dict[Any, Any] = {}  # each agent's latest
@@ -124,7 +126,8 @@ class EnvironmentRecorder:
             if self._summarises:
                 held = self.held.get(agent)
                 held = self._begin_held(agent, policies) if held is None else held
-                held.seen = copied_parts("observation", observation, self.spaces[0])
+                is_array = type(observation) is _ARRAY
+                held.seen = observation.copy() if is_array else copied_parts("observation", observation, self.spaces[0])
             if self._traces:
                 channels = self._unlabelled if agent is None else self._channels(agent, policies)
                 self._observed[agent] = channels.traces("observation", observation, self.spaces[0])
@@ -135,8 +138,15 @@ class EnvironmentRecorder:
             if self._summarises:
                 held = self.held.get(agent)
                 held = self._begin_held(agent, policies) if held is None else held
-                held.add({**held.seen, **copied_parts("action", action, self.spaces[1])})
+                if (kind := type(action)) is _ARRAY:
+                    made = action.copy()
+                else:
+                    made = action if kind in _INTS else copied_parts("action", action, self.spaces[1])
+                held.pairs.append((held.seen, made))
                 held.seen = _NOTHING
+                if len(held.pairs) > held.room:
+                    held.sort_pairs()
+                    self._room = held.room
             if self._traces:
                 channels = self._unlabelled if agent is None else self._channels(agent, policies)
                 self._acted |= self._observed.pop(agent, {}) | channels.traces("action", action, self.spaces[1])
@@ -207,6 +217,8 @@ class EnvironmentRecorder:
         ending = EpisodeEnd(self._slot, bool(truncated), recorder.rl_step, time_ns() // 1_000_000, results, final)
         if not self.whole:
             self.report_non_finite()
+        for agent in self.held.values():
+            agent.sort_pairs()
         ending.held = held = [steps for agent in self.held.values() for steps in agent.values()] if self.whole else []
         self.held = {}
         self.running = False
@@ -231,7 +243,7 @@ class EnvironmentRecorder:
             with contextlib.suppress(LookupError, NotImplementedError, AttributeError):  # it has none for this agent
                 self._bounds[agent] = bounds_of(self.action_space_of(agent) if self.action_space_of else self.spaces[1])
         labels = () if agent is None else self._channels(agent, policies).labels
-        held = self.held[agent] = EpisodeSteps(labels, self._bounds[agent])
+        held = self.held[agent] = EpisodeSteps(labels, self._bounds[agent], self._room)
         return held
 
     def _read_success(self, results: Points) -> None:

@@ -1,6 +1,6 @@
 """Gathering observations and actions for episodes' summaries. What is not numbers is passed over in silence."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from metrana.model.aggregates import Aggregates, Reduced
 from metrana.model.arrays import Ints
 from metrana.model.device_aggregates import DeviceAggregates
-from metrana.model.summaries import Bounds, SummaryLayout, as_bounds
+from metrana.model.summaries import ROOTS, Bounds, SummaryLayout, as_bounds
 from metrana.recording.channels import parts_of
 from metrana.recording.values import SCALARS, as_array
 from metrana.write.calls.validation import CheckedLabels
@@ -63,14 +63,26 @@ class EpisodeSteps(dict[str, HeldSteps]):
     """What one agent saw and did in one episode, by name.
 
     Attributes:
-        seen: The parts of its latest observation, which count once it has acted on them.
+        seen: Its latest observation, which counts once it has acted on it: an array, or a dict of parts.
+        pairs: Observations and actions in that form, or ints, which `sort_pairs` has not yet put under their names.
+        room: Call `sort_pairs` once there are more of them than this.
     """
 
-    __slots__ = ("_bounds", "_labels", "seen")
+    __slots__ = ("_bounds", "_labels", "pairs", "room", "seen")
 
-    def __init__(self, labels: CheckedLabels = (), bounds: Mapping[str, Bounds] | None = None) -> None:
-        self._labels, self._bounds = labels, bounds or {}
-        self.seen: Mapping[str, Any] = {}
+    def __init__(self, labels: CheckedLabels = (), bounds: Mapping[str, Bounds] | None = None, room: int = 0) -> None:
+        self._labels, self._bounds, self.room = labels, bounds or {}, room
+        self.seen: Any = {}
+        self.pairs: list[tuple[Any, Any]] = []
+
+    def sort_pairs(self) -> None:
+        pairs, self.pairs = self.pairs, []
+        for root, values in zip(ROOTS, zip(*pairs, strict=True), strict=False):
+            if dict not in map(type, values):
+                self.extend(root, values)
+            else:
+                for value in values:
+                    self.add(value if type(value) is dict else {root: value})
 
     def add(self, parts: Mapping[str, Any]) -> None:
         for name, value in parts.items():
@@ -79,7 +91,7 @@ class EpisodeSteps(dict[str, HeldSteps]):
             if len(held.values) > held.room:
                 held.fold()
 
-    def extend(self, name: str, steps: np.ndarray) -> None:
+    def extend(self, name: str, steps: np.ndarray | Sequence[Any]) -> None:
         held = self.get(name) or self._begin(name, steps[0])
         held.values.extend(steps)
         if len(held.values) > held.room:
@@ -88,7 +100,8 @@ class EpisodeSteps(dict[str, HeldSteps]):
     def so_far(self) -> list[tuple[SummaryLayout, Aggregates]]:
         """The aggregates of an open episode, with the observation that it has not acted on. The episode may go on."""
         waiting = EpisodeSteps(self._labels, self._bounds)
-        waiting.add(self.seen)
+        waiting.add(self.seen if type(self.seen) is dict else {"observation": self.seen})
+        self.sort_pairs()
         totals: dict[SummaryLayout, Aggregates] = {}
         for held in (*self.values(), *waiting.values()):
             held.fold()
@@ -99,6 +112,7 @@ class EpisodeSteps(dict[str, HeldSteps]):
 
     def _begin(self, name: str, example: Any) -> HeldSteps:
         self[name] = held = HeldSteps(Result(name, self._labels), self._bounds.get(name), example)
+        self.room = held.room if len(self) == 1 else min(self.room, held.room)
         return held
 
 

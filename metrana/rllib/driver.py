@@ -7,16 +7,18 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from metrana.model.errors import MetranaStoreError, MetranaValidationError
+from metrana.model.errors import MetranaStoreError, MetranaValidationError, RefusedError
 from metrana.model.rllib_results import without_placeholders
 from metrana.recording import Guard, Recorder, flatten_results
 from metrana.recording.guard import RecordingError
 from metrana.rllib.groups import RunnerGroup, collect, samples_ahead
 from metrana.rllib.link import OpenRun, RunLink
+from metrana.rllib.normalisers import filter_state
 from metrana.rllib.patching import watch, wrap
 from metrana.rllib.resuming import RunRequest, Trial, checkpoint_entry
 from metrana.rllib.runner import Briefing, RunnerFaults, brief_runner, commit_runner
 from metrana.rllib.settings import Settings
+from metrana.store.records.events import CHECKPOINT
 from metrana.write.control import control_of
 from metrana.write.lifecycle.shutdown import status_after
 
@@ -49,7 +51,7 @@ class AlgorithmLog:
         self._trial = Trial.being_constructed(algorithm)
         self._loaded: dict[str, Any] | None = None  # the entry of a checkpoint that training has not yet resumed from
         self._rl_step = 0  # the highest that the runners were given
-        self._stepping = False
+        self._stepping = self._saving = False
         self._failure: str | None = None  # the status after the latest iteration, if that raised
         self._replies: list[Any] = []
 
@@ -67,6 +69,9 @@ class AlgorithmLog:
         wrap(algorithm, "step", log._step)
         wrap(algorithm, "log_result", log._log_result)
         wrap(algorithm, "cleanup", log._cleanup)
+        for method in ("save", "save_to_path"):
+            if hasattr(algorithm, method):
+                wrap(algorithm, method, log._save)
         log._watch_runners()
         current_stack = getattr(algorithm.config, "enable_env_runner_and_connector_v2", False)
         watch(algorithm, "get_state" if current_stack else "__getstate__", log._add_to_state)
@@ -125,7 +130,22 @@ class AlgorithmLog:
                     self._recorder.log_results(numbers, self._rl_step)
                     if (total := total_env_steps(numbers)) is not None:
                         self._recorder.log_total_env_steps(total, self._rl_step)
+                with self._guard.watch("the normaliser's state"):
+                    group = RunnerGroup.of(self._algorithm, evaluation=False)
+                    self._recorder.log_results(filter_state(self._algorithm, group and group.local), self._rl_step)
                 self._commit_all()
+
+    def _save(self, save: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        is_nested, self._saving = self._saving, True  # `save` calls `save_to_path`, with a temporary folder
+        try:
+            result = save(*arguments, **keywords)
+        finally:
+            self._saving = is_nested
+        if self._open is not None and self._loaded is None and not is_nested:
+            with self._guard.watch("the checkpoint"):
+                path = getattr(getattr(result, "checkpoint", None), "path", result)
+                self._open.run.log_event(CHECKPOINT, path if isinstance(path, str) else None, self._rl_step)
+        return result
 
     def _cleanup(self, cleanup: Callable[[], None]) -> None:
         try:
@@ -163,7 +183,8 @@ class AlgorithmLog:
                 request = RunRequest(settings.run, settings.init_arguments, iteration, self._loaded, trial)
                 self._open = OpenRun(request, settings.home_node)
             except MetranaStoreError as error:
-                if not iteration:  # a mistake in the set-up, and raising costs no training yet
+                # Either is a mistake in the set-up, which will not pass. Going on would train unrecorded.
+                if not iteration or isinstance(error, RefusedError):
                     raise
                 if settings.lacks_password and "password" in str(error):
                     raise MetranaStoreError(

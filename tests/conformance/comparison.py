@@ -58,6 +58,13 @@ def run_series(store, key, *, run="run"):
     return {step: value for (_, step), value in frame[key].dropna().items()}
 
 
+def stored_events(store, *, run="run"):
+    """Each as `(rl_step, kind, text)`, with "" for no text."""
+    with QueryClient(store) as client:
+        events = client.fetch_events(run)
+    return list(zip(events["rl_step"], events["kind"], events["text"].fillna(""), strict=True))
+
+
 def _points(client, run, evaluation):
     """By episode, `{(series, env_step or None): (value, rl_step)}`."""
     points = defaultdict(dict)

@@ -16,7 +16,7 @@ from metrana import MetranaWarning
 from metrana.integrations.gymnasium import MetranaVectorWrapper, MetranaWrapper
 from metrana.query import QueryClient
 from tests.conformance import script
-from tests.conformance.comparison import assert_stored, assert_total_env_steps
+from tests.conformance.comparison import assert_stored, assert_total_env_steps, run_series
 from tests.conformance.gymnasium_envs import NUMBERS, STRUCTURES, ScriptedEnv
 from tests.conformance.script import expected, options
 
@@ -133,6 +133,46 @@ def test_one_of_is_stored_as_its_choice_and_its_value(store, kind):
     structure = spaces.OneOf([spaces.Discrete(9)] * 2), lambda array: (np.int64(array[1] % 2), np.int64(array[2]))
     played = played_and_closed(store, kind, options(), make=partial(ScriptedEnv, structure=structure))
     assert_stored(store, expected(played, options(), structure=structure[1]))
+
+
+@pytest.mark.parametrize("kind", BOTH_WRAPPERS)
+@pytest.mark.parametrize("inside", [False, True])
+def test_normalisers_on_either_side(store, kind, inside):
+    wrappers = gymnasium.wrappers if kind == "single" else gymnasium.wrappers.vector
+    recording = MetranaWrapper if kind == "single" else MetranaVectorWrapper
+    with metrana.init("run", store=store) as run:
+        env = ScriptedEnv() if kind == "single" else SyncVectorEnv([partial(ScriptedEnv, slot) for slot in range(SIZE)])
+        layers = [partial(recording, run=run, steps_per_rl_step=1, strict=True), wrappers.NormalizeObservation]
+        env = layers[not inside](inner := layers[inside](env))
+        moments, env = (inner if inside else env).obs_rms, wrappers.NormalizeReward(env)
+        env.reset()
+        states = []
+        for _ in range(3):
+            states.append((moments.count, moments.mean.mean(), moments.var.mean(), env.return_rms.var))
+            env.step(env.action_space.sample())
+    for name, values in zip(("count", "mean", "var", "return_var"), zip(*states, strict=True), strict=True):
+        assert run_series(store, f"normaliser/{name}") == pytest.approx(dict(enumerate(values)))
+
+
+@pytest.mark.parametrize("kind", BOTH_WRAPPERS)
+def test_actions_at_their_bounds_and_a_nan_that_ends_the_process(store, kind):
+    def spoilt(array):
+        return np.float32([0, 3, np.nan]) if array.tolist() == [0, 3, 1] else array
+
+    make = partial(ScriptedEnv, structure=(NUMBERS, spoilt), actions=spaces.Box(-0.5, 0.5, (2,)))
+    actions = np.float32([0.5, 0.25])
+    with pytest.raises(ZeroDivisionError), metrana.init("run", store=store) as run:
+        env = wrapped(kind, run, {"strict": True}, make=make)
+        observation, _ = env.reset()
+        while not np.isnan(observation).any():
+            observation, _, *ends, _ = env.step(actions if kind == "single" else np.tile(actions, (SIZE, 1)))
+            if kind == "single" and any(ends):
+                env.reset()
+        raise ZeroDivisionError
+    assert_stored(store, expected(histories(env), {}, bounds={"action": (-0.5, 0.5)}))
+    with QueryClient(store) as client:
+        non_finite = client.find_non_finite("run")[["environment_id", "episode", "series"]]
+    assert non_finite.values.tolist() == [["env-0", 3, "observation[2]"]]
 
 
 class WholeNumbers(ScriptedEnv):

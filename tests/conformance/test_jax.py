@@ -148,6 +148,29 @@ def test_observations_of_every_structure(run, store):
     }
 
 
+@pytest.mark.parametrize("time_axis", [0, 1])
+def test_images_are_reduced_before_they_leave_the_device(run, store, time_axis):
+    rng, done, valid = np.random.default_rng(0), np.zeros((5, 2), bool), np.ones((5, 2), bool)
+    done[[1, 4], 0], done[4, 1], valid[2, 1] = True, True, False
+    images, speeds = rng.integers(0, 256, (5, 2, 3, 3, 1), np.uint8), rng.normal(size=(5, 2, 2)).astype(np.float32)
+
+    def logged(images, speeds, done, valid):
+        given = {"summaries": {"observation": (images, speeds)}, "valid": valid, "labels": {"agent": "a"}}
+        log_rollout(run, done, done, rl_step=0, time_axis=time_axis, strict=True, **given)
+
+    arrays = [one.swapaxes(0, time_axis) for one in (images, speeds, done, valid)]
+    assert max(operand.aval.size for operand in jax.make_jaxpr(logged)(*arrays).eqns[-1].invars) == 5 * 2 * 3
+    jax.jit(logged)(*arrays)
+    run.close()
+    episodes = [([0, 1], 0), ([2, 3, 4], 0), ([0, 1, 3, 4], 1)]
+    with QueryClient(store) as client:
+        for name, values in (("observation/0", images), ("observation/1[1]", speeds[..., 1])):
+            for statistic in ("min", "max", "mean"):
+                points = client.fetch_rl_env_points("run", f"{name}/{statistic}(scale=EPISODE)")
+                assert set(points["series"]) == {f"{name}/{statistic}{{agent=a}}"}
+                assert list(points["value"]) == pytest.approx([getattr(values[at], statistic)() for at in episodes])
+
+
 def test_braxs_flags_in_the_place_of_gymnasiums_are_named(run):
     done = jnp.ones((2, 4))
     with pytest.warns(MetranaWarning, match="done="):

@@ -11,7 +11,7 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from metrana import MetranaWarning
 from metrana.rllib.groups import RunnerGroup
 from tests.conformance import script
-from tests.conformance.comparison import assert_stored, assert_total_env_steps, run_series
+from tests.conformance.comparison import assert_stored, assert_total_env_steps, run_series, stored_events
 from tests.conformance.gymnasium_envs import NUMBERS, STRUCTURES, ScriptedEnv
 from tests.conformance.script import AGENTS, ScriptedTeam, expected, options
 from tests.rllib.configs import IS_OLDEST_RAY, built, recording, save, tiny, with_evaluation
@@ -158,6 +158,25 @@ def test_a_resumed_run_holds_one_history(tmp_path, old_stack, checkpoint):
     assert_stored(store, expected(joined, UNTRACED))
     assert_total_env_steps(store, joined)
     assert list(run_series(store, "total_env_steps", run="run.rewound-1")) == list(range(checkpoint + 1, 3))
+    events = [event for event in stored_events(store) if event[1] != "config"]
+    assert events == [(1, "checkpoint", saved)] * checkpoint + [(checkpoint, "rewind", ""), (checkpoint, "resume", "")]
+
+
+def test_the_state_of_a_filter(tmp_path, old_stack):
+    store = str(tmp_path / "metrana.db")
+    config = tiny(recording(store, strict=True), old_stack=old_stack, env=Solo)
+    if old_stack:
+        config.observation_filter = "MeanStdFilter"
+    else:
+        from ray.rllib.connectors.env_to_module import MeanStdFilter
+
+        config.env_runners(env_to_module_connector=lambda *_, **__: MeanStdFilter())
+    with built(config) as algorithm:
+        train_scripted(algorithm, 2, old_stack)
+        played = histories(algorithm, old_stack)
+    assert_stored(store, expected(played, {}))
+    counts, steps = run_series(store, "normaliser/count"), run_series(store, "total_env_steps")
+    assert steps[1] <= counts[1] < counts[2] and counts[2] >= steps[2]
 
 
 def test_two_remote_runners(new_store, ray_session):

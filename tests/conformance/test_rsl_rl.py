@@ -10,7 +10,7 @@ import metrana
 from metrana import MetranaValidationError, MetranaWarning
 from metrana.query import QueryClient
 from tests.conformance import script
-from tests.conformance.comparison import assert_stored, assert_total_env_steps, run_series
+from tests.conformance.comparison import assert_stored, assert_total_env_steps, run_series, stored_events
 from tests.support.in_process import assert_docstrings_run, run_example
 
 pytestmark = pytest.mark.training
@@ -44,16 +44,14 @@ def wrapped(simulator, run, given=None, steps_per_rl_step=ROLLOUT):
     return MetranaVecEnvWrapper(simulator, run, steps_per_rl_step=steps_per_rl_step, **(given or options()))
 
 
-def runner_of(env):
+def runner_of(env, **settings):
     from rsl_rl.runners import OnPolicyRunner
 
     from examples.rsl_rl_balance import runner_settings
 
     torch.manual_seed(0)
     algorithm = {"class_name": "PPO", "num_learning_epochs": 1, "num_mini_batches": 1}
-    runner = OnPolicyRunner(env, {**runner_settings(), "num_steps_per_env": ROLLOUT, "algorithm": algorithm})
-    runner.iteration_callbacks += [env.log_iteration] if hasattr(env, "log_iteration") else []
-    return runner
+    return OnPolicyRunner(env, {**runner_settings(), "num_steps_per_env": ROLLOUT, "algorithm": algorithm, **settings})
 
 
 def walk(env, steps):
@@ -84,6 +82,24 @@ def test_training_and_evaluation(store, step_every):
     assert_stored(store, expected(histories(evaluation, "eval")), evaluation=True)
     assert_total_env_steps(store, histories(training))
     assert run_series(store, "Loss/value") == losses
+
+
+@pytest.mark.parametrize("as_a_callback_too", [False, True])
+def test_the_learner_its_normaliser_and_its_checkpoints(store, tmp_path, as_a_callback_too):
+    from examples.rsl_rl_balance import runner_settings
+
+    with metrana.init("run", store=store) as run:
+        env = wrapped(ScriptedVecEnv(), run, {"strict": True})
+        runner = runner_of(env, actor={**runner_settings()["actor"], "obs_normalization": True})
+        runner.iteration_callbacks += [env.log_iteration] * as_a_callback_too
+        runner.learn(2)
+        runner.save(tmp_path / "model.pt")
+    runner.save(tmp_path / "after the run.pt")
+    normaliser = runner.alg.actor.obs_normalizer
+    assert run_series(store, "actor/normaliser/count") == {0: 3 * ROLLOUT, 1: 6 * ROLLOUT}
+    assert run_series(store, "actor/normaliser/mean")[1] == pytest.approx(normaliser.mean.mean().item())
+    assert run_series(store, "Optimizer/learning_rate")[1] == runner.alg.learning_rate
+    assert stored_events(store) == [(1, "checkpoint", str(tmp_path / "model.pt"))]
 
 
 @pytest.mark.parametrize(("checkpoint", "rewind"), [(1, None), (1, 1), (3, None), (-1, None)])

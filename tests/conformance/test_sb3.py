@@ -19,7 +19,7 @@ from metrana.callbacks.sb3 import MetranaSB3Callback
 from metrana.integrations.gymnasium import MetranaWrapper
 from metrana.query import QueryClient
 from tests.conformance import script
-from tests.conformance.comparison import assert_stored, assert_total_env_steps, run_series
+from tests.conformance.comparison import assert_stored, assert_total_env_steps, run_series, stored_events
 from tests.conformance.gymnasium_envs import STRUCTURES, ScriptedEnv
 from tests.conformance.script import expected, options
 
@@ -93,6 +93,13 @@ def test_training_across_calls_of_learn(store, algorithm, make_env, structure, g
     bounds = {"action": (-2, 2)} if algorithm is sac else {}
     assert_stored(store, expected(played, given, structure=STRUCTURES[structure][1], bounds=bounds))
     assert_total_env_steps(store, played)
+    if (normalize := model.get_vec_normalize_env()) is not None:
+        part = "position/" if structure == "dict" else ""
+        moments = normalize.obs_rms["position"] if part else normalize.obs_rms
+        assert run_series(store, f"{part}normaliser/count")[6] == moments.count
+        assert run_series(store, f"{part}normaliser/var")[6] == pytest.approx(moments.var.mean())
+    if algorithm is not ppo:
+        assert 6 in run_series(store, "train/q_mean")
 
 
 def test_what_cannot_be_read_costs_only_itself(store):
@@ -137,6 +144,10 @@ def test_a_resumed_run_holds_one_history(store, tmp_path, algorithm, checkpoint)
     with QueryClient(store) as client:
         assert client.list_run_attributes("run")["config/job"] == 50
     assert run_series(store, "train/n_updates") == {k: k for k in range(1, checkpoint + 4)}
+    events = [event[:2] for event in stored_events(store)]
+    assert ((2, "checkpoint") in events) == (checkpoint > 0)
+    assert ((checkpoint, "rewind") in events) == (checkpoint < 4)
+    assert [rl_step for rl_step, kind in events if kind == "resume"] == [checkpoint]
     if checkpoint < 4:
         assert list(run_series(store, "total_env_steps", run="run.rewound-1")) == list(range(checkpoint + 1, 5))
 

@@ -10,7 +10,7 @@ import metrana
 from metrana import MetranaValidationError, MetranaWarning
 from metrana.metrics import SimpleEnvMetric
 from tests.conformance import script
-from tests.conformance.comparison import assert_stored, assert_total_env_steps
+from tests.conformance.comparison import assert_stored, assert_total_env_steps, run_series
 from tests.conformance.script import expected
 from tests.support.in_process import assert_docstrings_run, run_example
 
@@ -188,6 +188,20 @@ def test_evaluation_leaves_out_the_padding_after_an_early_end(store):
     played = {f"eval-{slot}": history(slot, [BATCHES - 1], script.length(slot, 0)) for slot in range(SIZE)}
     assert_stored(store, expected(played, options()), evaluation=True)
     assert_total_env_steps(store, histories())
+
+
+def test_the_collectors_environment_gives_the_bounds_and_the_normaliser(store):
+    from torchrl.data import Bounded
+
+    base = ScriptedEnv()
+    base.action_spec = Bounded(0, 3, (1,))
+    env = base.append_transform(normaliser := envs.VecNormV2(["height"], decay=1.0))
+    with metrana.init("run", store=store) as run:
+        list(collector(env, post_collect_hook=MetranaCollectorHook(run, strict=True)))
+    assert_stored(store, expected(histories(1), {}, bounds={"action": (0, 3)}))
+    assert run_series(store, "height/normaliser/mean")[BATCHES - 1] == pytest.approx(normaliser.loc["height"].item())
+    counts = run_series(store, "height/normaliser/count")
+    assert min(np.diff([0, *counts.values()])) >= STEPS and len(counts) == BATCHES
 
 
 def test_equal_episodes_of_one_step_are_no_padding(store):

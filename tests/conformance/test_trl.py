@@ -13,7 +13,7 @@ import pytest
 import metrana
 from metrana import MetranaValidationError, MetranaWarning
 from metrana.query import QueryClient, RLStepRange
-from tests.conformance.comparison import Episode, assert_stored, run_series
+from tests.conformance.comparison import Episode, assert_stored, run_series, stored_events
 from tests.docs.pages import ROOT
 from tests.support import language_model
 from tests.support.in_process import assert_docstrings_run, run_example
@@ -193,6 +193,7 @@ def test_a_resume_from_an_earlier_checkpoint_and_a_restart(store, tmp_path, chec
     second.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2") if checkpoint else None)
     callback.run.close()
     assert_completions(store, before[: 4 * checkpoint] + after)
+    assert ((2, "checkpoint", str(tmp_path / "checkpoint-2")) in stored_events(store)) == (checkpoint == 2)
 
 
 def test_the_batch_of_a_step_that_crashes_is_stored(store, tmp_path):

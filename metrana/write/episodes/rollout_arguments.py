@@ -1,12 +1,13 @@
 """Checks of `log_rollout`'s arguments. They come out as NumPy arrays with time as the first axis."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from metrana.model.aggregates import Reduced
 from metrana.model.device_aggregates import is_on_device
 from metrana.model.errors import MetranaValidationError
 from metrana.model.series import EVALUATION_LABEL
@@ -57,6 +58,7 @@ class Rollout:
     results: Arrays
     summarised: Arrays  # observations and actions; those on a GPU stay tensors
     bounds: Mapping[str, Bounds]
+    reduced: Sequence[Reduced] = ()  # observations that an adapter has reduced on their device
 
     def without_traces(self) -> "Rollout":
         """With all that its episodes' results and summaries are made from."""

@@ -98,6 +98,7 @@ class Round:
             step_every=first.step_every,
             phases=0 if first.step_every == 1 else np.arange(len(first.env_ids)),
             bounds={Result(name, one.labels): pair for one in rollouts for name, pair in one.bounds.items()},
+            reduced=[reduced for one in rollouts for reduced in one.reduced],
             report=report,
         )
 

@@ -27,7 +27,7 @@ _MOST_INFINITE = 100  # episodes kept just for an infinity; past that it is like
 _ROW_BYTES = 70  # that a stored summary takes besides its values, with its index entry
 
 _SAMPLED = (
-    "Summaries of observations and actions would add more than a quarter to this run's size, so only some episodes "
+    "Summaries of observations and actions could add more than a quarter to this run's size, so only some episodes "
     "keep them: at least one in ten, and every one with a NaN."
 )
 
