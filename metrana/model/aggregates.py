@@ -15,7 +15,7 @@ Rows = slice | Ints | np.ndarray
 _COMBINE = (np.minimum, np.maximum, np.add, np.add, np.add)
 EMPTY = (np.inf, -np.inf, 0.0, 0.0, 0.0)
 
-_CACHED_BYTES = 400_000  # reduced at a time: more would leave the processor's cache, and less take more calls
+_CACHED_BYTES = 1_500_000  # reduced at a time: more would leave the processor's cache, and less take more calls
 
 
 @dataclass(slots=True)
@@ -75,23 +75,22 @@ class Aggregates:
     def of_columns(cls, layout: SummaryLayout, values: np.ndarray) -> "Aggregates":
         """A row for each column of `[T, N, ...]`. T must be small, since float32 values are summed as float32."""
         rows, size = values.shape[:2]
-        reduced = cls.empty(layout, size)
-        reduced.counts += rows
-        if not np.can_cast(values.dtype, np.float32):
-            reduced.columns[:2] = [column.astype(np.float64) for column in reduced.columns[:2]]
-        is_quick = values.dtype == np.float32 and not layout.is_image and "std" not in layout.statistics
+        is_plain = not layout.is_image and len(layout.statistics) == 3  # its steps' columns are just its values
+        exact = np.float32 if np.can_cast(values.dtype, np.float32) else np.float64
+        types = [exact, exact, values.dtype if is_plain and values.dtype == np.float32 else np.float64, float, float]
+        columns = [np.empty((size, layout.width), dtype) for dtype in types[: len(layout.statistics)]]
         at_once = max(_CACHED_BYTES // values[:, 0].nbytes, 1)
         with np.errstate(all="ignore"):
             for start in range(0, size, at_once):
                 some = values[:, start : start + at_once]
-                steps = cls.of_steps(layout, np.ascontiguousarray(some).reshape(-1, *some.shape[2:]))
-                for combine, column, given in zip(_COMBINE, reduced.columns, steps.columns, strict=False):
-                    given, out = given.reshape(rows, -1, layout.width), column[start : start + at_once]
-                    if combine is np.add and is_quick and np.isfinite(total := given.sum(axis=0)).all():
-                        out[:] = total
-                    else:
-                        combine.reduce(given, axis=0, dtype=out.dtype, out=out)
-        return reduced
+                steps = [some] * 3 if is_plain else cls.of_steps(layout, some.reshape(-1, *some.shape[2:])).columns
+                for combine, column, given in zip(_COMBINE, columns, steps, strict=False):
+                    out = column[start : start + at_once]
+                    combine.reduce(given.reshape(rows, *out.shape), axis=0, dtype=out.dtype, out=out)
+            if columns[2].itemsize < 8 and len(at := np.flatnonzero(~np.isfinite(columns[2]).all(axis=1))):
+                columns[2] = columns[2].astype(np.float64)  # the sum may only have overflowed
+                columns[2][at] = values[:, at].reshape(rows, len(at), -1).sum(axis=0, dtype=np.float64)
+        return cls(np.full(size, rows), columns)
 
     @classmethod
     def joined(cls, parts: Sequence["Aggregates"]) -> "Aggregates":

@@ -25,7 +25,8 @@ def client(store):
                 twin = observations[..., 1].reshape(2, 3, 3).max(axis=1).repeat(3, axis=0)
                 arrays = {"traces": {"observation": observations}, "results": {TWIN: twin}}
                 run.log_rollout(rng.normal(size=(6, 3)), done, rl_step=rl_step, time_axis=0, **arrays)
-    return QueryClient(store=store)
+    with QueryClient(store=store) as client:
+        yield client
 
 
 def questions(name):

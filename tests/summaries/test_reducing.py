@@ -35,7 +35,7 @@ def ended_episodes(done, valid, next_step):
 @pytest.mark.parametrize(
     "way", ["narrow", "wide", "wide and short", pytest.param("device", marks=pytest.mark.training)]
 )
-@pytest.mark.parametrize(("seed", "dtype"), enumerate([np.float32, np.float64, np.int16]))
+@pytest.mark.parametrize(("seed", "dtype"), [(0, np.float32), (1, np.float64), (2, np.int16)])
 def test_random_rollouts(file, monkeypatch, way, seed, dtype):
     rng, shape, next_step = np.random.default_rng(seed), (150, 12), seed == 1
     seen = (rng.normal(size=(*shape, 400 if "wide" in way else 3)) * 50 + 1000).astype(dtype)
