@@ -15,7 +15,8 @@ SECTION = "summaries"
 
 _OBSERVED, _ACTED = 235, 12  # components, as a quadruped on rough terrain has
 _ROLLOUTS = 100  # by when most environments have ended two episodes
-_CARTPOLE_STEPS = 100_000
+_SERIES_SHARE = 0.2  # of those, where each takes 18 MB
+_CARTPOLE_STEPS = 200_000
 
 
 def wide(store: str, size: float, *, summarised: bool, as_series: bool) -> float:
@@ -36,7 +37,7 @@ def wide(store: str, size: float, *, summarised: bool, as_series: bool) -> float
 
 
 def wide_series(store: str, size: float, summarised: bool) -> float:
-    return wide(store, size, summarised=summarised, as_series=True)
+    return wide(store, size * _SERIES_SHARE, summarised=summarised, as_series=True)
 
 
 def wide_terms(store: str, size: float, summarised: bool) -> float:

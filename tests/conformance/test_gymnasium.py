@@ -148,7 +148,7 @@ def test_normalisers_on_either_side(store, kind, inside):
         env.reset()
         states = []
         for _ in range(3):
-            states.append((moments.count, moments.mean.mean(), moments.var.mean(), env.return_rms.var))
+            states.append((moments.count, moments.mean.mean(), moments.var.mean(), float(env.return_rms.var)))
             env.step(env.action_space.sample())
     for name, values in zip(("count", "mean", "var", "return_var"), zip(*states, strict=True), strict=True):
         assert run_series(store, f"normaliser/{name}") == pytest.approx(dict(enumerate(values)))

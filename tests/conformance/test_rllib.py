@@ -159,7 +159,10 @@ def test_a_resumed_run_holds_one_history(tmp_path, old_stack, checkpoint):
     assert_total_env_steps(store, joined)
     assert list(run_series(store, "total_env_steps", run="run.rewound-1")) == list(range(checkpoint + 1, 3))
     events = [event for event in stored_events(store) if event[1] != "config"]
-    assert events == [(1, "checkpoint", saved)] * checkpoint + [(checkpoint, "rewind", ""), (checkpoint, "resume", "")]
+    assert (
+        events
+        == [(1, "checkpoint", saved)] * checkpoint + [(checkpoint, "rewind", "")] + [(1, "resume", "")] * checkpoint
+    )
 
 
 def test_the_state_of_a_filter(tmp_path, old_stack):

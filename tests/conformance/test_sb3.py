@@ -147,7 +147,7 @@ def test_a_resumed_run_holds_one_history(store, tmp_path, algorithm, checkpoint)
     events = [event[:2] for event in stored_events(store)]
     assert ((2, "checkpoint") in events) == (checkpoint > 0)
     assert ((checkpoint, "rewind") in events) == (checkpoint < 4)
-    assert [rl_step for rl_step, kind in events if kind == "resume"] == [checkpoint]
+    assert [rl_step for rl_step, kind in events if kind == "resume"] == [checkpoint] * (checkpoint > 0)
     if checkpoint < 4:
         assert list(run_series(store, "total_env_steps", run="run.rewound-1")) == list(range(checkpoint + 1, 5))
 
