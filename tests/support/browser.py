@@ -1,10 +1,13 @@
 """Headless Chromium that can reach loopback only, and a portal for it to look at."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 HOW_TO_GET_CHROMIUM = "Chromium was not found. Install it (apt-get install chromium) or Chrome, and put it on PATH."
 
@@ -38,6 +41,17 @@ def find_chromium():
 
 
 @contextmanager
+def _launcher():
+    """One file that starts Chromium through `only_tcp.py`, since Playwright takes a path and no command."""
+    only_tcp = [sys.executable, "-I", str(Path(__file__).with_name("only_tcp.py"))] if sys.platform == "linux" else []
+    with tempfile.TemporaryDirectory() as folder:
+        launcher = Path(folder, "chromium")
+        launcher.write_text(f'#!/bin/sh\nexec {shlex.join([*only_tcp, find_chromium()])} "$@"\n')
+        launcher.chmod(0o700)
+        yield launcher
+
+
+@contextmanager
 def chromium():
     """A Playwright browser."""
     from playwright.sync_api import sync_playwright
@@ -45,8 +59,9 @@ def chromium():
     if find_chromium() is None:
         raise RuntimeError(HOW_TO_GET_CHROMIUM)
     with (
+        _launcher() as launcher,
         sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=find_chromium(), args=_FLAGS) as browser,
+        playwright.chromium.launch(executable_path=launcher, args=_FLAGS) as browser,
     ):
         yield browser
 
