@@ -19,8 +19,8 @@ from metrana.store import tables
 from metrana.store.databases.expressions import Expression, among_ids, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.result_search import ResultColumn, series_with_places
+from metrana.store.episodes.summary_search import SummaryColumn
 from metrana.store.summaries.reading import StoredLayout, read_layouts
-from metrana.store.summaries.search import SummaryColumn
 
 _Selector = TypeVar("_Selector", bound=Selector)
 

@@ -19,8 +19,8 @@ from metrana.store.databases.expressions import Expression, whole
 from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.episodes.attribute_search import VersionSearch
 from metrana.store.episodes.result_search import ResultColumn, by_sheet
+from metrana.store.episodes.summary_search import SummaryColumn
 from metrana.store.episodes.value_lists import in_lists
-from metrana.store.summaries.search import SummaryColumn
 
 # Wanted episodes this close are read as one range. A wider gap saves searches, and reads more unwanted episodes.
 _WIDEST_GAP = 8

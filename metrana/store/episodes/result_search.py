@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from metrana.store import tables
 from metrana.store.databases.expressions import Expression, among_ids, is_finite, unindexed, whole
 from metrana.store.databases.joins import alias_of, join_in_order
-from metrana.store.summaries.search import SummaryColumn, summary_rows
+from metrana.store.episodes.summary_search import SummaryColumn, summary_rows
 
 
 class ResultColumn(NamedTuple):

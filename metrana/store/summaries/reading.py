@@ -1,4 +1,4 @@
-"""Reading summaries whole, as arrays. `episodes/result_search.py` gives one of their values to SQL."""
+"""Reading summaries whole, as arrays. `episodes/summary_search.py` gives one of their values to SQL."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
