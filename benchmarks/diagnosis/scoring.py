@@ -64,9 +64,12 @@ def score(
     chosen = [record for key, record in known.items() if record.unseen == unseen and only in key]
     if not chosen:
         raise SystemExit(f"{folder} holds no such trainings; generate them first")
+    twins = {record.key: key_of(record.trainer, record.task, record.twin) for record in chosen if record.twin}
+    if absent := sorted(set(twins.values()) - set(known)):
+        raise SystemExit(f"harm is measured against {', '.join(absent)}, which {folder} lacks; generate them first")
     answers: dict[str, list[Answer]] = {method: [] for method in methods}
     for record in chosen:
-        twin = known[key_of(record.trainer, record.task, record.twin)] if record.twin else None
+        twin = known[twins[record.key]] if record.twin else None
         with QueryClient(str(folder / f"{record.key}.db")) as client:
             for run in record.curves:
                 hurt = twin is not None and record.was_hurt(run, twin)

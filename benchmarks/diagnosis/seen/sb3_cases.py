@@ -112,7 +112,7 @@ class Training:
                     raise
                 scores.append(np.nan)
                 callback.run.close("failed")  # as the end of the process would
-            finally:
+            else:
                 model.env.close()
 
         model = self.algorithm("MlpPolicy", vector(), seed=trial.seed, device="cpu", **self.settings)
