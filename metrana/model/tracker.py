@@ -249,8 +249,10 @@ class EpisodeTracker:
             self.aggregates[layout] = Aggregates.joined([aggregates, Aggregates.empty(layout, added)])
 
     def _clear(self, slots: Slots) -> None:
-        for running in (*self._totals.values(), *self.aggregates.values()):
-            running.clear(slots)
+        for tally in self._totals.values():
+            tally.clear(slots)
+        for aggregates in self.aggregates.values():
+            aggregates.clear(slots)
 
     def _running_aggregates(self, layout: SummaryLayout) -> Aggregates:
         if layout not in self.aggregates:

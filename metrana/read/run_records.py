@@ -32,10 +32,10 @@ def summaries_frame(scope: Scope, run: StoredRun) -> pd.DataFrame:
             low, high = layout.bounds or [(None,) * layout.width] * 2
             for component, *bounds in zip(layout.components, low, high, strict=True):
                 rows.append((component, dict(layout.labels), list(layout.statistics), *bounds, sampled))
-    component, labels, statistics, lows, highs, is_sampled = dtypes.transposed(rows, 6)
+    names, labels, statistics, lows, highs, is_sampled = dtypes.transposed(rows, 6)
     return pd.DataFrame(
         {
-            "component": dtypes.texts(component),
+            "component": dtypes.texts(names),
             "labels": pd.Series(labels, dtype=object),
             "statistics": pd.Series(statistics, dtype=object),
             "low": dtypes.floats(lows),

@@ -77,7 +77,7 @@ class RunAttributes(Rows[RunAttribute]):
 def _config_changes(connection: sa.Connection, run_id: int, attributes: list[RunAttribute]) -> Iterator[Event]:
     """A value that replaces another, once training has begun. A new key is no change."""
     config = [attribute for attribute in attributes if attribute.path.startswith("config/")]
-    c, latest = run_attributes.c, {}
+    c, latest = run_attributes.c, dict[str, tuple[int, StoredAttribute]]()
     for paths in in_groups(list({attribute.path for attribute in config if attribute.rl_step is not None})):
         stored = sa.select(c.path, c.logged_at, *c[_VALUE_COLUMNS]).where(c.run_id == run_id, c.path.in_(paths))
         latest |= {path: (at, StoredAttribute(*value)) for path, at, *value in connection.execute(stored)}
