@@ -88,6 +88,7 @@ def expected_points(journals, names=("reward", *REDUCTIONS), *, prefix="env", st
             if episode["truncated"] is not None:
                 results = {name: REDUCTIONS[name](values) for name, values in series.items() if name != "reward"}
                 results["episode_reward"] = np.cumsum(series["reward"])[-1]
+                results["success"] = not episode["truncated"]
                 results |= {"episode_length": len(episode["steps"]), "episode_truncated": episode["truncated"]}
                 points |= {(env_id, name, number, None): float(value) for name, value in results.items()}
     return points

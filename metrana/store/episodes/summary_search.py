@@ -35,7 +35,9 @@ def summary_rows(series: Mapping[int, SummaryColumn]) -> SummaryRows:
     numbers = [(series_id, *column[:4]) for series_id, column in series.items()]
     places = listed(*np.array(numbers).T) if len(numbers) > 1 else None
     series_id, run_id, layout, place, size = map(whole, numbers[0]) if places is None else places.c
-    columns: dict[str, Expression] = {name: row.c[name] for name in ("environment_id", "episode", "rl_step", "timestamp")}
+    columns: dict[str, Expression] = {
+        name: row.c[name] for name in ("environment_id", "episode", "rl_step", "timestamp")
+    }
     columns |= {
         "bits": sa.cast(sa.null(), sa.BigInteger),
         "series_id": unindexed(series_id),
