@@ -29,10 +29,13 @@ nav:
       - attributes.md
       - traces.md
       - summaries.md
+      - provenance.md
       - durability.md
+      - slurm.md
   - Reading:
       - diagnose.md
       - explain.md
+      - alerts.md
       - queries.md
       - runs.md
       - selectors.md

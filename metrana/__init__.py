@@ -51,7 +51,8 @@ from metrana.write.api import (
     remove_tags,
 )
 from metrana.write.run import Run
-from metrana.write.sending.replay import SyncReport, sync
+from metrana.write.sending.folder_sync import SyncReport
+from metrana.write.sending.replay import sync
 from metrana.write.traces.media_calls import VideoWriter
 
 __version__ = "0.3.0"

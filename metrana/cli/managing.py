@@ -1,6 +1,8 @@
 """The commands that serve, fill and tidy a store."""
 
 import shlex
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -8,7 +10,8 @@ import click
 import metrana
 from metrana.cli import options
 from metrana.cli.terminal import counted, harmless
-from metrana.store.location import StoreLocation
+from metrana.store.location import StoreLocation, offline_folder
+from metrana.write.sending.folder_sync import FolderSync
 
 
 @click.command()
@@ -52,15 +55,39 @@ def demo(**scope: Any) -> None:
 
 @click.command()
 @options.store
-def sync(store: str | None) -> None:
-    """Store what was spooled while the database was away."""
-    report = metrana.sync(store)
+@click.option("--from", "folder", metavar="FOLDER", help="An offline folder.  [default: $METRANA_OFFLINE]")
+@click.option("--follow", is_flag=True, help="Go on storing what comes to the folder, until Ctrl-C.")
+@click.option("--allow-gaps", is_flag=True, help="Store a run's rest even if an earlier part is damaged or gone.")
+def sync(store: str | None, folder: str | None, follow: bool, allow_gaps: bool) -> None:
+    """Store what offline jobs wrote, or what was spooled while the store was away."""
+    path = offline_folder() if folder is None else Path(folder).expanduser().absolute()
+    if follow:
+        if path is None:
+            raise click.UsageError("--follow needs --from FOLDER")
+        _follow(path, StoreLocation.of(store), allow_gaps)
+        return
+    report = metrana.sync(store, folder=path, allow_gaps=allow_gaps)
     if report.batches:
-        click.echo(harmless(f"Stored {counted(report.points, 'point')} of {', '.join(report.runs)}."))
+        where = f" in {StoreLocation.of(store)}" if path else ""
+        click.echo(harmless(f"Stored {counted(report.points, 'point')} of {', '.join(report.runs)}{where}."))
     elif not report.left:
         click.echo("Nothing was waiting.")
     if report.left:
-        raise click.ClickException("\n  ".join(["some data is still in the spool:", *map(harmless, report.left)]))
+        heading = f"some data is still in the {'folder' if path else 'spool'}:"
+        raise click.ClickException("\n  ".join([heading, *map(harmless, report.left)]))
+
+
+def _follow(folder: Path, location: StoreLocation, allow_gaps: bool) -> None:
+    """Prints each run's name once, and each problem when it begins."""
+    runs, problems = set[str](), tuple[str, ...]()
+    with closing(FolderSync(folder, location, allow_gaps=allow_gaps)) as syncing, suppress(KeyboardInterrupt):
+        click.echo(harmless(f"Following {folder} into {location}. Ctrl-C ends it."))
+        for report in syncing.follow():
+            for name in (name for name in report.runs if name not in runs):
+                click.echo(harmless(f"Storing {name}."))
+            for problem in (problem for problem in report.left if problem not in problems):
+                click.echo(harmless(f"Waiting: {problem}"), err=True)
+            runs, problems = runs.union(report.runs), report.left
 
 
 @click.command()

@@ -48,7 +48,7 @@ class OpenRun:
     """The run of one algorithm.
 
     Nodes are told apart by Ray's ids, not by whether they see the file: a shared disk would show it to all of them, and
-    SQLite is safe on one host only.
+    SQLite is safe on one host only. An offline folder is reached the same way, so the other nodes need not see it.
     """
 
     def __init__(self, request: RunRequest, remembered_home: str | None) -> None:
@@ -56,7 +56,7 @@ class OpenRun:
         self._home = home_node(remembered_home)
         self._relay: Any = None
         self._starting_relay = threading.Lock()  # parallel evaluation briefs from two threads
-        self._through_relay = self._is_sqlite and self._home != this_node()
+        self._through_relay = self._is_on_disk and self._home != this_node()
         if self._through_relay:
             self._take(call(self._start_relay().open, request))
             self._closes_run = request.run is None or control_of(self.run).uid != control_of(request.run).uid
@@ -65,7 +65,7 @@ class OpenRun:
             self._closes_run = self.run is not request.run
 
     def link(self, *, for_remote_runners: bool) -> RunLink:
-        if self._relay is None and for_remote_runners and self._is_sqlite and has_other_nodes():
+        if self._relay is None and for_remote_runners and self._is_on_disk and has_other_nodes():
             self._start_relay()
         return RunLink(self._token, self._handle, self._home, self._relay, self.run)
 
@@ -90,8 +90,8 @@ class OpenRun:
             call(self._relay.close, self._handle, status)
 
     @property
-    def _is_sqlite(self) -> bool:
-        return self._store is not None and self._store.path is not None
+    def _is_on_disk(self) -> bool:
+        return self._store is not None and (self._store.path or self._store.folder) is not None
 
     def _take(self, run: metrana.Run | bytes) -> None:
         self._token = uuid.uuid4().hex

@@ -70,7 +70,7 @@ class RunRequest:
         """None if nothing is to be written."""
         if self.run is not None:
             return None if self.run.disabled else control_of(self.run).location
-        return None if self.init_arguments.get("disabled") else self.init_arguments["store"]
+        return None if self.init_arguments.get("disabled") else StoreLocation.for_logging(self.init_arguments["store"])
 
     def open(self) -> metrana.Run:
         if self.store is None:

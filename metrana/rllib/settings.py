@@ -42,7 +42,7 @@ class Settings:
         origin = () if inherited is None else (inherited.home_node, inherited.keeper)
         if run is None:
             # Resolved now, since Tune's trials have another working directory and perhaps another environment.
-            init_arguments["store"] = StoreLocation.of(init_arguments.get("store"))
+            init_arguments["store"] = StoreLocation.for_logging(init_arguments.get("store"))
             strip_password(init_arguments["store"])  # so that a checkpoint loaded in this process finds the password
             return cls(options, init_arguments, None, *origin)
         checked_run(run)

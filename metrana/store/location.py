@@ -64,6 +64,15 @@ class StoreLocation:
         return cls._of_path(os.fspath(store))
 
     @classmethod
+    def for_logging(cls, store: "StoreLike" = None) -> "StoreLocation":
+        """Where a run that is opened now goes: to the folder `$METRANA_OFFLINE` if that is set, else to the store."""
+        return cls.of(store) if (folder := offline_folder()) is None else cls.of_folder(folder)
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> "StoreLocation":
+        return cls(sa.URL.create("offline", database=str(folder)))
+
+    @classmethod
     def _of_url(cls, url: sa.URL) -> "StoreLocation":
         backend = url.drivername.partition("+")[0]
         if backend == "sqlite":
@@ -112,13 +121,18 @@ class StoreLocation:
         return Path(self.url.database or "") if self.url.drivername == "sqlite" else None
 
     @property
+    def folder(self) -> Path | None:
+        """The offline folder, if it is one. That can be logged to, but not queried."""
+        return Path(self.url.database or "") if self.url.drivername == "offline" else None
+
+    @property
     def schema(self) -> str | None:
         """The Postgres schema that the URL chooses; None leaves it to the search path."""
         return str(self.url.query["schema"]) if "schema" in self.url.query else None
 
     def __str__(self) -> str:
-        if self.path is not None:
-            return str(self.path)
+        if (path := self.path or self.folder) is not None:
+            return str(path)
         if self.is_server:
             return self.url._replace(username=None, password=None).render_as_string()
         shown = self.url.set(drivername="postgresql").difference_update_query(_SECRET_PARAMETERS)
@@ -130,6 +144,14 @@ class StoreLocation:
 
 def _is_meant_for_a_server(text: str) -> bool:
     return bool(_MISSPELT_SERVER.match(text)) or without_tokens(text) != text
+
+
+def offline_folder() -> Path | None:
+    """`$METRANA_OFFLINE`, as an absolute path."""
+    text = os.environ.get("METRANA_OFFLINE", "").strip()
+    if text.lower() in ("1", "true", "yes", "on") or "://" in text:
+        raise MetranaStoreError("METRANA_OFFLINE must name a folder, such as /scratch/me/metrana")
+    return None if text.lower() in ("", "0", "false", "no", "off") else Path(text).expanduser().absolute()
 
 
 def _token_of_environment() -> str | None:

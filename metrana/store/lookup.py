@@ -9,6 +9,8 @@ from metrana.model.attributes import AttributeValue, decode_attribute
 from metrana.store.access import open_in_any_format
 from metrana.store.formats.revisions import NoStoreError
 from metrana.store.location import StoreLike, StoreLocation
+from metrana.store.offline.answers import OfflineRun
+from metrana.store.offline.files import RunFiles
 from metrana.store.runs import rows as runs
 from metrana.store.runs.enrolment import database_millis
 from metrana.store.server_connection import run_errand
@@ -36,6 +38,11 @@ def find_run(
 ) -> RunState | None:
     """The run of this uid, or else of this name. None means that the name is free. Nothing is created or changed."""
     location = StoreLocation.of(store)
+    if (folder := location.folder) is not None:
+        files = (
+            RunFiles.of_uid(folder, uid) if uid else RunFiles.named(folder, name or "", project_name, workspace_name)
+        )
+        return _state_offline(OfflineRun(files), attributes) if files.path.exists() else None
     if location.is_server:
         place = {"project_name": project_name, "workspace_name": workspace_name}
         found = run_errand(location, "find_run", insist=True, name=name, uid=uid, attributes=list(attributes), **place)
@@ -57,6 +64,17 @@ def find_run(
             return None if run is None else _state(connection, run, list(attributes))
     finally:
         engine.dispose()
+
+
+def _state_offline(run: OfflineRun, paths: Iterable[str]) -> RunState:
+    run.refresh()
+    rows = {path: run.positions.attribute(path) for path in paths}
+    values = {
+        path: None if row is None else decode_attribute(row.value.kind, row.value.int_value, row.value.text_value)
+        for path, row in rows.items()
+    }
+    latest, identity = run.positions.latest_rl_step(run_level_too=True), run.identity
+    return RunState(identity["uid"], identity["name"], run.status, latest, values, identity["workspace"])
 
 
 def _state(connection: sa.Connection, run: runs.RunRow, paths: list[str]) -> RunState:

@@ -6,6 +6,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 from metrana.model.errors import MetranaNotInitializedError, MetranaRunAlreadyExistsError
@@ -13,6 +14,7 @@ from metrana.model.keep import Keep, as_keep
 from metrana.model.limits import MAX_ATTRIBUTE_LENGTH, MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
 from metrana.model.text import without_passwords
 from metrana.store.location import StoreLike, StoreLocation
+from metrana.store.offline.files import RunFiles
 from metrana.write.calls import validation
 from metrana.write.calls.attribute_calls import change_tags
 from metrana.write.calls.flattening import check_tags, flatten_config
@@ -47,6 +49,7 @@ def init(
     Args:
         run_name: By default one is made from the time.
         store: A SQLite path or a Postgres URL, created if need be. The default is `$METRANA_URL`, else `./metrana.db`.
+            With `$METRANA_OFFLINE` set, the run goes to that folder instead.
         project_name: The project that holds the run.
         workspace_name: The workspace that holds the project.
         experiment_name: A name for runs that belong together, such as the seeds of one setting.
@@ -94,10 +97,11 @@ def init(
     )
     attributes = {} if config is None else flatten_config(config)
     checked_tags = [] if tags is None else check_tags(tags)
+    location = StoreLocation.for_logging(store)
     try:
-        writer = open_run(StoreLocation.of(store), request)
+        writer = open_run(location, request)
     except MetranaRunAlreadyExistsError:
-        raise MetranaRunAlreadyExistsError(_name_taken_message(request, store)) from None
+        raise MetranaRunAlreadyExistsError(_name_taken_message(request, store, location.folder)) from None
     run = Run(request.name, writer.handle, writer)
     if attributes or checked_tags:
         control_of(run).set_run_attributes(attributes)
@@ -122,11 +126,13 @@ def close(status: str | None = None) -> None:
         run.close(status)
 
 
-def _name_taken_message(request: RunRequest, store: StoreLike) -> str:
+def _name_taken_message(request: RunRequest, store: StoreLike, folder: Path | None) -> str:
     """The message for a name that is taken, which mostly means that a script or a notebook's cell was run again."""
     name, scope = request.name, {"project_name": request.project, "workspace_name": request.workspace}
     arguments = "".join(f", {key}={value!r}" for key, value in scope.items() if value != "default")
     delete = f"metrana.delete_run({name!r}{'' if store is None else ', store=...'}{arguments})"
+    if folder is not None:
+        delete = f"shutil.rmtree({str(RunFiles.named(folder, name, request.project, request.workspace).path)!r})"
     is_open = any(run.name == name and not run.closed for run in _opened)
     return (
         f"the run {name!r} already exists in project {request.project!r}"

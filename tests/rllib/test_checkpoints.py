@@ -5,6 +5,7 @@ import os
 import pytest
 from ray.rllib.algorithms.algorithm import Algorithm
 
+import metrana
 from metrana.callbacks import MetranaCallback
 from metrana.model.errors import MetranaRunAlreadyExistsError
 from tests.rllib.configs import build, built, recording, save, tiny, train, trained, with_evaluation
@@ -132,3 +133,21 @@ def test_building_makes_no_store(sqlite_store, old_stack):
     build(tiny(recording(sqlite_store), old_stack=old_stack)).stop()
 
     assert not os.path.exists(sqlite_store)
+
+
+def test_a_requeued_algorithm_rewinds_from_an_offline_folder_alone(sqlite_store, tmp_path, ray_session, monkeypatch):
+    monkeypatch.setenv("METRANA_OFFLINE", str(tmp_path / "offline"))
+    with built(tiny(recording(sqlite_store), old_stack=True)) as first:
+        before, checkpoint = train_past_a_checkpoint(first, tmp_path)
+        crash(first)
+    metrana.sync(sqlite_store)
+    with built(tiny(recording(sqlite_store), old_stack=True)) as second:
+        second.restore(checkpoint)
+        after = train(second, 1)
+    assert metrana.sync(sqlite_store).left == ()
+
+    stored = Stored(sqlite_store)
+    assert stored.steps_per_rl_step() == sampled_steps(before[:2] + after)
+    assert Stored(sqlite_store, "run.rewound-1").steps_per_rl_step().keys() == {3, 4}
+    assert_never_doubles_back(stored)
+    assert_returns_are_sums(stored)

@@ -14,7 +14,7 @@ from collections import OrderedDict
 
 import pytest
 
-IN_CI = ("tests/query/test_reference_examples.py", "tests/query/test_cautions.py")
+IN_CI = ("tests/offline/test_random_jobs.py", "tests/query/test_reference_examples.py", "tests/query/test_cautions.py")
 ALL = ("tests/",)
 # They look at a database's files, locks or statements, or at a store that does not exist.
 NEED_A_DATABASE = ()

@@ -17,6 +17,8 @@ from metrana.store.runs.rows import RunRow, select_run
 from metrana.store.runs.siblings import create_sibling
 from metrana.store.tables import rewinds, runs, writers
 
+REWOUND = "the run has been rewound, so what it logs after that RL step goes to the run's rewound sibling"
+
 # Every batch runs these, and building a statement takes longer than running it.
 _READ_RUN = sa.select(*(runs.c[name] for name in RunRow._fields)).where(runs.c.uid == sa.bindparam("uid"))
 _LOCK_RUN = _READ_RUN.with_for_update()
@@ -101,7 +103,7 @@ class Delivery:
         if target is not None and target is not run:
             displaced = f"a newer writer has taken over its series, so what it logs now goes to {target.name!r}"
         elif rewound:
-            displaced = "the run has been rewound, so what it logs after that RL step goes to the run's rewound sibling"
+            displaced = REWOUND
         skipped = max(envelope.sequence - writer.sequence - 1, 0)
         return Receipt(fresh, run.name, writer.peers > 1, displaced, writer.store_time, skipped)
 

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 
 from metrana.model.errors import RefusedError
-from metrana.store.runs.rows import RunRow
+from metrana.store.runs.rows import RunRow, update_run
 from metrana.store.tables import run_owners, writer_users, writers
 from metrana.store.tokens import Grant
 
@@ -16,6 +16,9 @@ _USER_OF_WRITER = sa.select(writer_users.c.user_name).where(
 
 def set_owner(connection: sa.Connection, run: RunRow, writer: str, user: str) -> None:
     """Make a new run, and its first writer, this user's."""
+    if run.sibling_of is not None and connection.scalar(_OWNER, {"run_id": run.sibling_of}) != user:
+        # An offline run with the name of another user's, who could otherwise delete the two together.
+        update_run(connection, run.id, sibling_of=None)
     connection.execute(sa.insert(run_owners).values(run_id=run.id, user_name=user))
     connection.execute(sa.insert(writer_users).values(run_id=run.id, writer_uid=writer, user_name=user))
 

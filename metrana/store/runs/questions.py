@@ -2,7 +2,8 @@
 
 A question is a function of a connection and of JSON values, whose answer is a JSON value. It must be safe to ask
 twice. A team's server relies on two of its arguments: `run`, a run's uid, by which it decides who may ask, and
-`writer`, a writer's uid, which it binds to its user.
+`writer`, a writer's uid, which it binds to its user. What a writer asks, an offline folder must answer too: see
+`metrana.store.offline.answers`.
 """
 
 from collections.abc import Callable
@@ -25,6 +26,8 @@ QUESTIONS = {
     for question in (
         Question(opening.create_run, True, _OPENING_PATIENCE_SECS),
         Question(opening.resume_run, True, _OPENING_PATIENCE_SECS),
+        Question(opening.replay_resume, True, _OPENING_PATIENCE_SECS),
+        Question(opening.read_delivered, False, _OPENING_PATIENCE_SECS),
         Question(opening.read_silence, False, _OPENING_PATIENCE_SECS),
         Question(opening.settle_rewind, True, _OPENING_PATIENCE_SECS),
         Question(resuming.describe_run),

@@ -41,16 +41,18 @@ def read_positions(connection: sa.Connection, run: str, writer: str, series: Any
 
 
 def take_streams(
-    connection: sa.Connection, run: str, writer: str, series: Any, names: list[str], version: int
+    connection: sa.Connection, run: str, writer: str, series: Any, names: list[str], version: int, at: int | None = None
 ) -> dict[str, Any]:
     """Claim a series in these environments, so that nobody else can add to it.
 
     The answer says where it stands, unless nothing has changed since `read_positions` gave this `version`.
+    `at` is when an offline job made the claim.
     """
     row, identity = lock_run(connection, run), identity_from_json(series)
     enrolled = enrol(connection, row.id, writer)
-    write_claims(connection, row.id, enrolled.id, {identity: names}, enrolled.store_time)
-    update_writer(connection, enrolled, enrolled.store_time)
+    claimed_at = enrolled.store_time if at is None else min(at, enrolled.store_time)
+    write_claims(connection, row.id, enrolled.id, {identity: names}, claimed_at)
+    update_writer(connection, enrolled, claimed_at)
     others = _others(connection, row, writer)
     positions = {} if others.version == version else _positions(connection, row.id, identity, names)
     return {**positions, "rivals": bool(others.alive)}

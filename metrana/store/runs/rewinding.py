@@ -1,11 +1,9 @@
 """Moving what a run logged after an RL step to a sibling run. Each kind of record moves its own."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from metrana.store.databases.engine import database_of
 from metrana.store.episodes.episode_rewinding import rewind_episodes
 from metrana.store.ids import refresh_environments
 from metrana.store.records.batch import KINDS, finish_writing
@@ -17,7 +15,7 @@ from metrana.store.runs.siblings import create_sibling
 from metrana.store.tables import environments, rewinds, run_points, runs, series, streams
 
 
-def rewind(connection: sa.Connection, run: RunRow, rl_step: int) -> RunRow:
+def rewind(connection: sa.Connection, run: RunRow, rl_step: int, at: int | None = None) -> RunRow:
     """Rewind a locked run, and return its new row. No sibling is made if nothing has to move."""
     number = run.rewinds + 1
     connection.execute(sa.insert(rewinds).values(run_id=run.id, number=number, rl_step=rl_step))
@@ -27,7 +25,7 @@ def rewind(connection: sa.Connection, run: RunRow, rl_step: int) -> RunRow:
         kind.has_gone_further(connection, run.id, rl_step) for kind in KINDS
     ):
         _move_to_sibling(RewindContext(connection, run.id, rewound_sibling(connection, run, number).id, rl_step))
-        event = Event(rl_step, REWIND, before=latest, after=rl_step, logged_at=store_time(connection, run.id))
+        event = Event(rl_step, REWIND, before=latest, after=rl_step, logged_at=at or store_time(connection, run.id))
         add_events(connection, run.id, [event])
     return run._replace(rewinds=number, generation=run.generation + 1)
 
@@ -35,15 +33,6 @@ def rewind(connection: sa.Connection, run: RunRow, rl_step: int) -> RunRow:
 def latest_rewind(connection: sa.Connection, run: RunRow) -> int | None:
     """The RL step to which the run was last rewound."""
     return connection.scalar(sa.select(rewinds.c.rl_step).filter_by(run_id=run.id, number=run.rewinds))
-
-
-def any_has_gone_further(
-    connection: sa.Connection, run: RunRow, environment_names: Collection[str], rl_step: int
-) -> bool:
-    """Whether one of these environments has a point after this RL step."""
-    named = database_of(connection).dialect.among_texts(environments.c.name, environment_names)
-    further = sa.exists().where(environments.c.run_id == run.id, named, environments.c.latest_rl_step > rl_step)
-    return bool(connection.scalar(sa.select(further)))
 
 
 class LaterData(NamedTuple):

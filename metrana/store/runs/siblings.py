@@ -1,6 +1,7 @@
 """A *sibling* is a run that holds data set aside from another. A run and its siblings are a *family*."""
 
-import itertools
+import contextlib
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -16,22 +17,8 @@ from metrana.store.tables import runs
 
 def create_sibling(connection: sa.Connection, run: RunRow, kind: str) -> RunRow:
     """A new run `<name>.<kind>-<n>` with the run's owner, attributes and descriptions, for data that must leave it."""
-    for number in itertools.count(1):
-        try:
-            sibling = create_run(
-                connection,
-                f"{run.name}.{kind}-{number}",
-                project=run.project,
-                workspace=run.workspace,
-                experiment=run.experiment,
-                description=run.description,
-                status="interrupted",
-                created_at=run.created_at,
-                sibling_of=run.id,
-            )
-            break
-        except MetranaRunAlreadyExistsError:
-            continue
+    columns = {name: getattr(run, name) for name in ("experiment", "description", "created_at")}
+    sibling = create_named_after(connection, run, kind, status="interrupted", **columns)
     about = tables.run_attributes, tables.run_attribute_versions, tables.tag_changes, tables.descriptions
     for table in (*about, tables.run_owners):
         # Whatever the sibling is given later wins over a copy, however long ago it was logged.
@@ -39,6 +26,16 @@ def create_sibling(connection: sa.Connection, run: RunRow, kind: str) -> RunRow:
         copied = sa.select(*(fresh.get(column.name, column) for column in table.c)).where(table.c.run_id == run.id)
         connection.execute(sa.insert(table).from_select(list(table.c), copied))
     return sibling
+
+
+def create_named_after(connection: sa.Connection, run: RunRow, kind: str, **columns: Any) -> RunRow:
+    """An empty sibling, `<name>.<kind>-<n>`."""
+    columns.update(project=run.project, workspace=run.workspace, sibling_of=run.id)
+    number = 0
+    while True:
+        number += 1
+        with contextlib.suppress(MetranaRunAlreadyExistsError):
+            return create_run(connection, f"{run.name}.{kind}-{number}", **columns)
 
 
 def lock_family(connection: sa.Connection, name: str, project: str, workspace: str) -> list[RunRow]:

@@ -175,6 +175,8 @@ class RunLife:
         if self._transport is None and path is not None and identify_file(handle.location) is None:
             hint = "" if is_on_network(path) else " A SQLite store is written from one host; use Postgres for several."
             raise MetranaStoreError(f"the store of the run {handle.name!r}, {path}, does not exist on this host.{hint}")
+        if self._transport is None and (folder := handle.location.folder) is not None and not folder.is_dir():
+            raise MetranaStoreError(f"this host does not see {folder}, the offline folder of the run {handle.name!r}")
         writer = Writer(handle, new_writer_uid(), None, StoreClock(), self._transport)
         writer.backlogs = self._backlogs
         shutdown.watch(writer)

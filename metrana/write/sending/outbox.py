@@ -7,6 +7,7 @@ from collections import deque
 
 from metrana.model.errors import MetranaWarning, RefusedError
 from metrana.store.databases.database import cause_of
+from metrana.store.location import StoreLocation
 from metrana.store.records.batch import Batch, Envelope
 from metrana.store.runs.delivery import Receipt, RunGoneError
 from metrana.write.sending import link as links
@@ -46,7 +47,7 @@ class Outbox:
     Only the flusher's thread uses it. Batches in the spool are always older than those in memory.
     """
 
-    def __init__(self, link: links.Link, spool: Spool, store: str) -> None:
+    def __init__(self, link: links.Link, spool: Spool, store: StoreLocation) -> None:
         self.spool = spool
         self.failure: str | None = None  # why the store last failed, until it works again
         self.failing_since = 0.0
@@ -186,6 +187,8 @@ class Outbox:
 
     @property
     def _sync_command(self) -> str:
+        if self._store.folder is not None:
+            return f"metrana sync --from {self._store}"
         return "metrana sync --store <its new path>" if self._moved else "metrana sync"
 
     def _warn_once(self, cause: str, message: str) -> None:

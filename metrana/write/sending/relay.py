@@ -1,4 +1,4 @@
-"""Writing through another process, for a host that cannot reach a SQLite store's file."""
+"""Writing through another process, for a host that cannot reach a SQLite store's file or an offline folder."""
 
 import json
 import threading
@@ -11,8 +11,9 @@ from metrana.store.location import StoreLike, StoreLocation
 from metrana.store.records import wire
 from metrana.store.records.batch import Batch, Envelope
 from metrana.store.runs.delivery import Receipt, RunGoneError
+from metrana.write.sending.connecting import open_link
 from metrana.write.sending.flusher import quick_turns
-from metrana.write.sending.link import DirectLink
+from metrana.write.sending.link import Link
 
 Transport = Callable[[bytes], bytes]
 
@@ -54,7 +55,7 @@ class RelayServer:
 
     def __init__(self, store: StoreLike) -> None:
         self._location = StoreLocation.of(store)
-        self._links: dict[str, DirectLink] = {}  # by writer, the least recently used first
+        self._links: dict[str, Link] = {}  # by writer, the least recently used first
         self._lock = threading.Lock()
 
     def serve(self, request: bytes) -> bytes:
@@ -81,8 +82,8 @@ class RelayServer:
             self._links.pop(envelope.writer).close()
         return receipt
 
-    def _link(self, writer: str) -> DirectLink:
-        self._links[writer] = link = self._links.pop(writer, None) or DirectLink(self._location)
+    def _link(self, writer: str) -> Link:
+        self._links[writer] = link = self._links.pop(writer, None) or open_link(self._location)
         if len(self._links) > _REMEMBERED_WRITERS:
             self._links.pop(next(iter(self._links))).close()
         return link

@@ -173,7 +173,8 @@ class Resumption:
                 return None
 
         while (answer := self._flusher.call(ask)) is None and needed:
-            if outbox.gone or outbox.failure is None or time.monotonic() > outbox.failing_since + OUTAGE_PATIENCE_SECS:
+            is_overdue = time.monotonic() > outbox.failing_since + OUTAGE_PATIENCE_SECS
+            if outbox.gone or outbox.refused or outbox.failure is None or is_overdue:
                 if not self._warned:
                     self._warned = True
                     warn(

@@ -53,7 +53,8 @@ class Sender:
         self._sent_status, self._sent_at = status, time.monotonic()
         self.sent_points += batch.points
         times = began_at + self._clock.offset, self._calls.now()
-        pieces = wire.within_limits(batch) if self.handle.location.is_server else [batch]
+        may_go_to_server = self.handle.location.is_server or self.handle.location.folder is not None
+        pieces = wire.within_limits(batch) if may_go_to_server else [batch]
         for piece in pieces:
             self._sequence += has_news
             sequence, is_last = self._sequence if has_news else 0, closing and piece is pieces[-1]

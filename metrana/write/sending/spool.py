@@ -23,6 +23,9 @@ class UnreadableSpoolError(MetranaStoreError):
 
 def spool_roots(location: StoreLocation | None) -> list[Path]:
     """Where to spool, best first. `None` stands for a store whose files this host cannot reach."""
+    if location is not None and location.folder is not None:
+        # Apart from the others, since these batches must not reach a store before the folder's earlier ones.
+        return [root / "offline" for root in spool_roots(None)]
     if chosen := os.environ.get("METRANA_SPOOL"):
         return [Path(chosen).expanduser().absolute()]
     path = location and location.path

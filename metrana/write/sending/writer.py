@@ -61,9 +61,9 @@ class Writer:
         self._pace = Pace()
         self._faults: set[type] = set()
         self._link: Link = open_link(handle.location) if transport is None else RelayLink(transport)
-        self._local_store = handle.location if transport is None else None
+        self._local_store = handle.location if transport is None or handle.location.folder else None
         spool = Spool([root / f"{handle.uid}.{uid}" for root in spool_roots(self._local_store)])
-        self._outbox = Outbox(self._link, spool, str(handle.location))
+        self._outbox = Outbox(self._link, spool, handle.location)
         self._flusher = Flusher(self._tick, self._link.cut_if_stuck)
         self.resumption = resumption.Resumption(handle.uid, uid, self._link, self._outbox, self._flusher)
         self._calls = Calls(self._buffer, self.resumption, self._collect_backlogs)

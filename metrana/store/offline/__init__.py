@@ -1,0 +1,1 @@
+"""The folder that stands in for a store on a node with no network. `files` describes its layout."""
