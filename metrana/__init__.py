@@ -2,7 +2,7 @@
 
 import pkgutil
 
-from metrana.housekeeping import delete_run, reclaim_space, rename_run, upgrade
+from metrana.housekeeping import delete_run, reclaim_space, rename_run, set_notes, tag_run, upgrade
 from metrana.model.errors import (
     EarlierEpisodeWarning,
     EmptyResultWarning,
@@ -108,7 +108,9 @@ __all__ = [
     "reclaim_space",
     "remove_tags",
     "rename_run",
+    "set_notes",
     "sync",
+    "tag_run",
     "upgrade",
 ]
 

@@ -1,25 +1,121 @@
-"""Renaming and deleting runs, reclaiming their space, and upgrading a store. `metrana` exports these."""
+"""Tagging, renaming and deleting runs, reclaiming their space, and upgrading a store. `metrana` exports these."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import sqlalchemy as sa
 
-from metrana.model.errors import MetranaStoreError
-from metrana.model.limits import MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
+from metrana.model.attributes import encode_attribute
+from metrana.model.errors import MetranaStoreError, MetranaValidationError
+from metrana.model.limits import MAX_ATTRIBUTE_LENGTH, MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
+from metrana.model.text import without_passwords
 from metrana.store.access import open_for_writing, open_in_any_format
 from metrana.store.databases.engine import database_at
 from metrana.store.formats.revisions import REVISIONS, revision_of
 from metrana.store.location import StoreLike, StoreLocation
+from metrana.store.records.batch import Batch
+from metrana.store.records.contexts import WriteContext
+from metrana.store.records.kind import write_records
+from metrana.store.records.run_attributes import RunAttribute, RunAttributes, TagChange, Tags
 from metrana.store.runs.deleting import hide_family, purge_deleted_runs
+from metrana.store.runs.enrolment import store_time
 from metrana.store.runs.owners import check_may_change
 from metrana.store.runs.rows import RunRow
 from metrana.store.runs.siblings import lock_family, rename_family
 from metrana.store.server_connection import run_errand
 from metrana.store.tokens import Grant
-from metrana.write.calls.validation import check_name
+from metrana.write.calls.flattening import check_tags
+from metrana.write.calls.validation import check_name, check_text
 
-__all__ = ["delete_run", "reclaim_space", "rename_run", "upgrade"]
+__all__ = ["delete_run", "reclaim_space", "rename_run", "set_notes", "tag_run", "upgrade"]
+
+NOTES_PATH = "sys/notes"
+
+
+def tag_run(
+    run_name: str,
+    add: str | Iterable[str] = (),
+    *,
+    remove: str | Iterable[str] = (),
+    store: StoreLike = None,
+    project_name: str = "default",
+    workspace_name: str = "default",
+) -> None:
+    """Change a run's tags without opening it. Its status stays as it is, and its writers carry on.
+
+    Args:
+        run_name: The run.
+        add: A tag, or several.
+        remove: Likewise. One that the run does not have is ignored.
+        store: A SQLite path, or the URL of Postgres or a server. The default is `$METRANA_URL`, else `./metrana.db`.
+        project_name: The project that holds the run.
+        workspace_name: The workspace that holds the project.
+
+    Examples:
+        >>> metrana.init("ppo-1", tags="draft").close()
+        >>> metrana.tag_run("ppo-1", "paper", remove="draft")
+        >>> QueryClient().list_run_attributes("ppo-1")["sys/tags"]
+        {'paper'}
+    """
+    names = _checked_names(run_name, project_name, workspace_name)
+    _annotate(store, names, add=check_tags(add), remove=check_tags(remove), notes=None)
+
+
+def set_notes(
+    run_name: str,
+    notes: str,
+    *,
+    store: StoreLike = None,
+    project_name: str = "default",
+    workspace_name: str = "default",
+) -> None:
+    """Replace a run's notes, the attribute `sys/notes`, without opening it. No resume or rewind changes them.
+
+    Args:
+        run_name: The run.
+        notes: Any text. An empty one removes the notes.
+        store: A SQLite path, or the URL of Postgres or a server. The default is `$METRANA_URL`, else `./metrana.db`.
+        project_name: The project that holds the run.
+        workspace_name: The workspace that holds the project.
+
+    Examples:
+        >>> metrana.init("ppo-1").close()
+        >>> metrana.set_notes("ppo-1", "Figure 2")
+        >>> QueryClient().list_run_attributes("ppo-1")["sys/notes"]
+        'Figure 2'
+    """
+    text = without_passwords(check_text("notes", notes, MAX_ATTRIBUTE_LENGTH))
+    _annotate(store, _checked_names(run_name, project_name, workspace_name), add=[], remove=[], notes=text)
+
+
+def _annotate(store: StoreLike, names: dict[str, str], add: list[str], remove: list[str], notes: str | None) -> None:
+    if (location := StoreLocation.of(store)).is_server:
+        run_errand(location, "annotate_run", add=add, remove=remove, notes=notes, **names)
+    else:
+        annotate_in_database(location, names["name"], names["project"], names["workspace"], add, remove, notes)
+
+
+def annotate_in_database(
+    location: StoreLocation,
+    name: str,
+    project: str,
+    workspace: str,
+    add: list[str],
+    remove: list[str],
+    notes: str | None,
+    grant: Grant | None = None,
+) -> None:
+    """With a `grant`, only if it allows that. None leaves the notes as they are."""
+    _checked_names(name, project, workspace)
+    if both := set(add := check_tags(add)) & set(remove := check_tags(remove)):
+        raise MetranaValidationError(f"the tag {min(both)!r} is both to be added and to be removed")
+    texts = [] if notes is None else [check_text("notes", notes, MAX_ATTRIBUTE_LENGTH)]
+    with changing(location) as engine, engine.begin() as connection:
+        run = _lock_family_as(connection, name, project, workspace, grant)[0]
+        now = store_time(connection, run.id)
+        tags = Tags([*(TagChange(tag, True, now) for tag in add), *(TagChange(tag, False, now) for tag in remove)])
+        noted = RunAttributes(RunAttribute(NOTES_PATH, None, encode_attribute(text or None), now) for text in texts)
+        write_records(connection, WriteContext(run.id), Batch(tags, noted))
 
 
 def rename_run(

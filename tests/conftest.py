@@ -65,6 +65,7 @@ def _away_from_the_users_own_data(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("METRANA_URL", "METRANA_DISABLED", "METRANA_SPOOL", "METRANA_TOKEN", "METRANA_ALLOW_HTTP"):
             patch.delenv(name, raising=False)
-        patch.delenv("METRANA_OFFLINE", raising=False)
+        for name in ("METRANA_OFFLINE", "METRANA_PROVENANCE", "METRANA_WEBHOOK"):
+            patch.delenv(name, raising=False)
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield

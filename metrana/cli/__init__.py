@@ -9,6 +9,7 @@ import metrana
 from metrana.cli import diagnosing, explaining, managing, moving, reading, team
 from metrana.cli.replay_command import replay
 from metrana.cli.terminal import harmless_lines
+from metrana.cli.watching import watch
 from metrana.model.errors import MetranaError, MetranaWarning, worded_for
 
 __all__ = ["main"]
@@ -47,6 +48,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
         replay,
         diagnosing.diagnose,
         *explaining.COMMANDS,
+        watch,
         reading.report,
         *managing.COMMANDS,
         *moving.COMMANDS,

@@ -1,9 +1,9 @@
-"""The command that names what broke a training, and its part in `watch`."""
+"""The command that names what broke a training."""
 
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,11 +11,9 @@ from metrana.cli import options
 from metrana.cli.terminal import harmless
 
 if TYPE_CHECKING:
-    from metrana.query import QueryClient
+    pass
 
 ALARM = 3  # the exit status for a fault; click uses 1 and 2 for errors
-# A live run is diagnosed again once it has grown by this factor. A smaller one finds a fault sooner, and costs more.
-_GROWTH = 1.05
 
 
 def _signals(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -71,31 +69,3 @@ def diagnose(
         click.echo("\n".join(map(harmless, [*found.sentences, *(["", "Timeline:"] if events else []), *events])))
     if found.has_fault:
         raise click.exceptions.Exit(ALARM)
-
-
-class FaultWatcher:
-    """Diagnoses a run as it grows, and tells each fault once."""
-
-    def __init__(self, client: QueryClient, run: str, max_episodes: int) -> None:
-        self._client, self._run, self._max_episodes = client, run, max_episodes
-        self._next_look = 0.0  # an RL step
-        self._suspected: set[str] = set()
-        self._told = {"change", "non_finite"}  # `watch` has rules of its own for a fall and for a NaN
-
-    def look(self, *, is_last: bool) -> list[dict[Any, Any]]:
-        """The new faults, as rows of `findings`.
-
-        Each look is another chance of a false alarm, so until the last one a fault must show twice in a row.
-        """
-        latest = self._client.get_rl_info(self._run).latest_rl_step or 0
-        if latest < self._next_look and not is_last:
-            return []
-        self._next_look = max(latest * _GROWTH, latest + 1)
-        findings = self._client.diagnose(self._run, max_episodes=self._max_episodes).findings
-        faults = [one for one in findings.to_dict("records") if one["severity"] == "fault"]
-        news = [
-            one for one in faults if one["check"] not in self._told and (is_last or one["check"] in self._suspected)
-        ]
-        self._suspected = {one["check"] for one in faults}
-        self._told |= {one["check"] for one in news}
-        return news

@@ -9,7 +9,8 @@ import click
 
 import metrana
 from metrana.cli import options
-from metrana.cli.terminal import counted, harmless
+from metrana.cli.terminal import counted, harmless, harmless_lines
+from metrana.housekeeping import NOTES_PATH
 from metrana.store.location import StoreLocation, offline_folder
 from metrana.write.sending.folder_sync import FolderSync
 
@@ -92,6 +93,38 @@ def _follow(folder: Path, location: StoreLocation, allow_gaps: bool) -> None:
 
 @click.command()
 @click.argument("run")
+@click.argument("tags", nargs=-1)
+@click.option("--remove", metavar="TAG", multiple=True, help="Take this tag away. Repeatable.")
+@options.scope
+def tag(run: str, tags: tuple[str, ...], remove: tuple[str, ...], **scope: Any) -> None:
+    """Add tags to a run, and print all that it has."""
+    if tags or remove:
+        metrana.tag_run(run, tags, remove=remove, **scope)
+    for one in sorted(_attributes(run, scope).get("sys/tags", ())):
+        click.echo(harmless(one))
+
+
+@click.command()
+@click.argument("run")
+@click.argument("text", required=False)
+@options.scope
+def note(run: str, text: str | None, **scope: Any) -> None:
+    """Replace a run's notes, or with no TEXT print them. An empty TEXT removes them."""
+    if text is not None:
+        metrana.set_notes(run, text, **scope)
+    elif notes := _attributes(run, scope).get(NOTES_PATH):
+        click.echo(harmless_lines(notes))
+
+
+def _attributes(run: str, scope: dict[str, Any]) -> dict[str, Any]:
+    from metrana.query import QueryClient
+
+    with QueryClient(**scope) as client:
+        return client.list_run_attributes(run)
+
+
+@click.command()
+@click.argument("run")
 @click.argument("new_name")
 @options.scope
 def rename(run: str, new_name: str, **scope: Any) -> None:
@@ -132,4 +165,4 @@ def upgrade(store: str | None) -> None:
     click.echo(harmless(f"{StoreLocation.of(store)} {'now has' if upgraded else 'already has'} the current format."))
 
 
-COMMANDS = [ui, demo, sync, upgrade, rename, delete, vacuum]
+COMMANDS = [ui, demo, sync, upgrade, tag, note, rename, delete, vacuum]

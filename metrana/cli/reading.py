@@ -399,4 +399,13 @@ def report(run: str, output: str | None, series: str | None, episodes: int, **sc
     click.echo(harmless(f"Wrote {path}."))
 
 
-COMMANDS = [runs, info, envs, episodes, buckets, aggregate, non_finite, compare, scores]
+@click.command()
+@click.argument("run")
+@click.argument("other")
+@_prints_a_frame
+def diff(client: QueryClient, run: str, other: str) -> DataFrame:
+    """Show what differs between two runs: config, commit, versions and so on."""
+    return client.diff_runs(run, other)
+
+
+COMMANDS = [runs, info, envs, episodes, buckets, aggregate, non_finite, compare, scores, diff]

@@ -31,6 +31,7 @@ _GROWTH_BETWEEN_FULL_LOOKS = 1.1  # of a run that is too large to read whole; a 
 class News(NamedTuple):
     text: str
     is_fatal: bool  # a NaN, or a fall that lasts
+    is_non_finite: bool = False
 
 
 class _Told(NamedTuple):
@@ -67,7 +68,7 @@ class Watcher:
         if not self._has_told_non_finite:
             for point in non_finite_with_traces(scope, scope.run(self._run), None, 1).to_dict("records"):
                 self._has_told_non_finite = True
-                yield News(wording.first_non_finite(point), True)
+                yield News(wording.first_non_finite(point), True, True)
 
     def _changes(self, scope: Scope, is_live: bool) -> Iterator[News]:
         try:

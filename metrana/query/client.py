@@ -18,7 +18,7 @@ from metrana.model.series import Scale
 from metrana.query import environment_calls, run_calls
 from metrana.query.forwarding import forwarding_to_a_server
 from metrana.query.statements import Statements
-from metrana.read import checks, listings, run_groups
+from metrana.read import checks, listings, provenance, run_groups
 from metrana.read.arguments import Aggregations, AttributeColumns, GroupBy, Series, Summaries, SummaryColumns
 from metrana.read.frames import comparison, episode_steps, score_frames
 from metrana.read.frames.bootstrap import Estimate
@@ -1153,6 +1153,46 @@ class QueryClient:
             {'config/lr': 0.01}
         """
         return self._reader.answer(lambda scope: listings.run_attributes(scope, run, filter), project_name)
+
+    def diff_runs(
+        self, run: str, other: str, *, filter: AttributeFilter | None = None, project_name: str | None = None
+    ) -> pd.DataFrame:
+        """What differs between two runs: first their config, then their provenance, then other attributes.
+
+        Args:
+            run, other: The runs' names.
+            filter: An `AttributeFilter`, to compare only some.
+            project_name: Another project than the client's.
+
+        Returns:
+            A row for each attribute that differs, and a column for each run. None stands where a run lacks it.
+
+        Examples:
+            >>> metrana.init("a", config={"lr": 0.1, "seed": 1}).close()
+            >>> metrana.init("b", config={"lr": 0.2, "seed": 1}).close()
+            >>> QueryClient().diff_runs("a", "b").loc["config/lr"].tolist()
+            [0.1, 0.2]
+        """
+        return self._reader.answer(lambda scope: provenance.differences(scope, run, other, filter), project_name)
+
+    def fetch_provenance(self, run: str, *, project_name: str | None = None) -> pd.DataFrame:
+        """What each start and resume of the run recorded, in order. The run's `sys/` attributes are the latest's.
+
+        Args:
+            run: The run's name.
+            project_name: Another project than the client's.
+
+        Returns:
+            `timestamp`, `rl_step` (where the run stood, or -1), `git/commit`, `git/branch`, `git/dirty`, `command`,
+            `host`, `user`, `job_id`, and `versions/<library>`.
+
+        Examples:
+            >>> metrana.init("ppo").close()
+            >>> metrana.init("ppo", resume_strategy="allow").close()
+            >>> len(QueryClient().fetch_provenance("ppo"))
+            2
+        """
+        return self._reader.answer(lambda scope: provenance.starts(scope, run), project_name)
 
     def list_metric_definitions(
         self,

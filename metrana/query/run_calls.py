@@ -1,13 +1,17 @@
 """The client's calls on whole runs: their table, and their run-level series."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import pandas as pd
+import sqlalchemy as sa
 
 from metrana.read import cautions, run_groups
 from metrana.read.arguments import Aggregations, Series
 from metrana.read.frames import bucket_frames, run_series_frames, table_frames
 from metrana.read.grid import Grid, checked_chart_buckets
+from metrana.read.reader import Reader
+from metrana.read.remote import runs_beside_the_store
 from metrana.read.scope import Scope
 from metrana.read.selections import Runs
 from metrana.read.selectors import SeriesQuery, SeriesSummary, SummaryFunction
@@ -15,6 +19,7 @@ from metrana.read.sql import runs as run_sql
 from metrana.read.sql import table
 from metrana.read.sql.run_series import checked_ends, extent
 from metrana.read.timeline import StepRange
+from metrana.store import tables
 
 
 def run_table(scope: Scope, request: table.Request, experiment: str | None, include_siblings: bool) -> pd.DataFrame:
@@ -22,6 +27,37 @@ def run_table(scope: Scope, request: table.Request, experiment: str | None, incl
     frame = table_frames.read(scope, built)
     cautions.of_runs(scope, built, request, experiment, frame)
     return frame
+
+
+@runs_beside_the_store
+def signs_of_life(reader: Reader) -> list[dict[str, Any]]:
+    """For alerts: how each run of the project is doing. Siblings that only hold data set aside are left out."""
+
+    def read(scope: Scope) -> list[dict[str, Any]]:
+        runs, writers, environments, rewinds = (
+            one.c for one in (tables.runs, tables.writers, tables.environments, tables.rewinds)
+        )
+        batches = sa.select(sa.cast(sa.func.sum(writers.sequence), sa.BigInteger)).where(writers.run_id == runs.id)
+        status = run_sql.fields(scope.dialect)["sys/status"][1]
+        reached = sa.select(sa.func.max(environments.latest_rl_step)).where(environments.run_id == runs.id)
+        columns = {
+            **{name: runs[name] for name in ("uid", "name", "status_at")},
+            "status": status,
+            "batches": batches.scalar_subquery(),
+            "rl_step": sa.case((status.in_(["failed", "crashed"]), reached.scalar_subquery())),  # where it died
+            "silent_secs": sa.cast(scope.dialect.now_micros() - runs.heartbeat_at * 1000, sa.Float) / 1e6,
+        }
+        steps: dict[str, list[int]] = {}
+        rewound = sa.select(runs.uid, rewinds.rl_step).where(rewinds.run_id == runs.id, scope.in_project)
+        for uid, rl_step in scope.rows(rewound.order_by(rewinds.number)):
+            steps.setdefault(uid, []).append(rl_step)
+        statement = sa.select(*(column.label(name) for name, column in columns.items())).where(scope.in_project)
+        rows = scope.rows(
+            statement.where(sa.or_(runs.sibling_of.is_(None), batches.scalar_subquery() >= 0)).order_by(runs.id)
+        )
+        return [{**row._asdict(), "batches": row.batches or 0, "rewinds": steps.get(row.uid, [])} for row in rows]
+
+    return reader.answer(read)
 
 
 def series_points(

@@ -161,6 +161,19 @@ def _delete_run(grant: Grant, location: StoreLocation, name: str, project: str, 
     return housekeeping.delete_in_database(location, name, project, workspace, force, grant)
 
 
+def _annotate_run(
+    grant: Grant,
+    location: StoreLocation,
+    name: str,
+    project: str,
+    workspace: str,
+    add: list[str],
+    remove: list[str],
+    notes: str | None,
+) -> None:
+    housekeeping.annotate_in_database(location, name, project, workspace, add, remove, notes, grant)
+
+
 def _reclaim_space(grant: Grant, location: StoreLocation) -> int:
     if grant.role != "admin" or grant.workspace is not None:
         raise RefusedError("only an administrator of every workspace may vacuum the store")
@@ -169,5 +182,5 @@ def _reclaim_space(grant: Grant, location: StoreLocation) -> int:
 
 _ERRANDS: dict[str, Callable[..., object]] = {
     errand.__name__.removeprefix("_"): errand
-    for errand in (_greet, _find_run, _rename_run, _delete_run, _reclaim_space)
+    for errand in (_greet, _find_run, _rename_run, _delete_run, _annotate_run, _reclaim_space)
 }

@@ -150,7 +150,7 @@ def offline_folder() -> Path | None:
     """`$METRANA_OFFLINE`, as an absolute path."""
     text = os.environ.get("METRANA_OFFLINE", "").strip()
     if text.lower() in ("1", "true", "yes", "on") or "://" in text:
-        raise MetranaStoreError("METRANA_OFFLINE must name a folder, such as /scratch/me/metrana")
+        raise MetranaStoreError("METRANA_OFFLINE must name a folder, such as /scratch/me/offline-runs")
     return None if text.lower() in ("", "0", "false", "no", "off") else Path(text).expanduser().absolute()
 
 

@@ -21,6 +21,7 @@ from metrana.write.calls.flattening import check_tags, flatten_config
 from metrana.write.calls.validation import check_name
 from metrana.write.control import control_of
 from metrana.write.lifecycle.opening import Rewind, RunRequest, check_rewind_step, open_run
+from metrana.write.provenance import Provenance, check_level
 from metrana.write.run import Run
 
 _P = ParamSpec("_P")
@@ -43,6 +44,7 @@ def init(
     rewind_to_rl_step: int | None = None,
     disabled: bool = False,
     keep: Keep | str | None = None,
+    provenance: bool | str | None = None,
 ) -> Run:
     """Open a run. The module's logging functions then act on it, until it is closed or another is opened.
 
@@ -63,6 +65,8 @@ def init(
         disabled: Make every call do nothing, as `$METRANA_DISABLED` does.
         keep: Which episodes keep their traces: `"all"`, or a `Keep`. By default all of the first 100 MB, and then about
             one episode in a hundred.
+        provenance: Whether to record the commit, the command line, the host and the like under `sys/`. `"diff"` adds
+            the uncommitted changes. The default is `$METRANA_PROVENANCE`, else True.
 
     Returns:
         The run. Close it, or use it in a `with` block; the end of the process closes it too.
@@ -97,12 +101,14 @@ def init(
     )
     attributes = {} if config is None else flatten_config(config)
     checked_tags = [] if tags is None else check_tags(tags)
-    location = StoreLocation.for_logging(store)
+    location, level = StoreLocation.for_logging(store), check_level(provenance)
     try:
         writer = open_run(location, request)
     except MetranaRunAlreadyExistsError:
         raise MetranaRunAlreadyExistsError(_name_taken_message(request, store, location.folder)) from None
     run = Run(request.name, writer.handle, writer)
+    if level:
+        control_of(run).at_first_points = Provenance(writer, with_diff=level == "diff").add_late_imports
     if attributes or checked_tags:
         control_of(run).set_run_attributes(attributes)
         writer.log(change_tags, checked_tags, True)

@@ -13,11 +13,11 @@ from click.testing import CliRunner
 
 import metrana
 from metrana.cli import main
-from metrana.model import clock
 from metrana.query import QueryClient
 from metrana.store.location import StoreLocation
 from metrana.store.lookup import find_run
 from metrana.store.offline import journal
+from metrana.write.calls import state
 from metrana.write.control import control_of
 from metrana.write.sending import folder_sync
 from metrana.write.sending.relay import RelayServer
@@ -55,7 +55,8 @@ def test_a_folder_that_cannot_be_used_is_refused(folder, file, monkeypatch):
 def test_a_run_keeps_its_own_times_and_a_killed_one_shows_as_crashed(folder, file, monkeypatch):
     real, began = time.time_ns, time.time() - 3600
     with monkeypatch.context() as patch:
-        patch.setattr(clock.time, "time_ns", lambda: real() - 3600 * 10**9)
+        for module in (time, state):
+            patch.setattr(module, "time_ns", lambda: real() - 3600 * 10**9)
         train(run := metrana.init("run"), [1])
         kill(run)
     assert find_run(StoreLocation.for_logging(), "run").status == "crashed"

@@ -48,7 +48,7 @@ def test_a_job_array_with_a_requeued_task_is_followed_into_a_store(tmp_path, fil
         finally:
             follower.kill()
     assert task(1, SLURM_RESTART_COUNT="1") == 0
-    assert metrana.sync(file, folder=tmp_path / "metrana").left == ()
+    assert metrana.sync(file, folder=tmp_path / "offline-runs").left == ()
 
     def rewards(seed, rl_steps):
         return [value for step in rl_steps for value in np.random.default_rng([seed, step]).random((16, 4))[:, 0]]

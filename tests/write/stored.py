@@ -158,6 +158,8 @@ class Stored:
         rows = self._rows(tables.run_attributes.c.run_id, [self.run.id])
         self.attributes = {r.path: decode_attribute(r.kind, r.int_value, r.text_value) for r in rows if r.kind}
         self.owner = self.attributes.pop("sys/owner", None)
+        recorded = ("sys/git/", "sys/versions/", "sys/command", "sys/host", "sys/user", "sys/job_id")
+        self.attributes = {path: value for path, value in self.attributes.items() if not path.startswith(recorded)}
 
     def _check_episodes(self):
         ids = {row.name: key for key, row in self.environments.items()}

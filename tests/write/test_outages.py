@@ -164,7 +164,7 @@ def test_the_sync_command_says_what_it_stored_and_fails_while_anything_is_left(f
 def test_what_is_dropped_is_said_loudly(file, spool, impatient, only_explicit_flushes, monkeypatch, caplog):
     spool.write_text("a file where the folder should be")
     monkeypatch.setattr(outbox, "MAX_UNSPOOLED_WEIGHT", 250)
-    run = metrana.init("run", store=file)
+    run = metrana.init("run", store=file, provenance=False)
     with locked(file):
         log(run, [0, 1, 2, 3])
     with pytest.raises(metrana.MetranaStoreError, match="6 points and 2 attributes were DROPPED"):
@@ -270,7 +270,7 @@ def default_spools(tmp_path, monkeypatch):
 
 def test_close_raises_for_what_it_dropped(file, spool, impatient, only_explicit_flushes):
     spool.write_text("a file where the folder should be")
-    run, failing = (metrana.init(name, store=file) for name in ("run", "failing"))
+    run, failing = (metrana.init(name, store=file, provenance=False) for name in ("run", "failing"))
     with locked(file):
         log(run, [0])
         with pytest.raises(metrana.MetranaStoreError, match="3 points and 1 attributes were DROPPED"):

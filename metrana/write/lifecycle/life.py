@@ -33,6 +33,7 @@ class RunLife:
     def __init__(self, handle: Handle | None, writer: Writer | None) -> None:
         self.writer = writer
         self.points_writer: Writer | None = None  # the writer, once `for_points` has nothing left to do
+        self.at_first_points: Callable[[Writer], None] | None = None
         self.disabled = handle is None
         self._opened_as = handle
         self._transport: Transport | None = None
@@ -82,6 +83,9 @@ class RunLife:
             return self.points_writer
         if (writer := self.active()) is not None and not writer.closed and shutdown.expect_points():
             self.points_writer = writer
+        if writer is not None and (callback := self.at_first_points) is not None:
+            self.at_first_points = None
+            callback(writer)
         return writer
 
     def set_run_attributes(self, attributes: dict[str, StoredAttribute]) -> None:
