@@ -25,7 +25,8 @@ def yaml_files(folder: Path, root: Path) -> dict[Path, str]:
     zoo = [path.parent for path in folder.glob("*/args.yml") if path.with_name("config.yml").exists()]
     zoo = [inner for inner in zoo if folder.name.startswith(f"{inner.name}_")]
     names = [name + suffix for name in _YAML_NAMES for suffix in (".yml", ".yaml")]
-    files = {place / name: "config" for place in (*zoo, folder) for name in names}
+    present = [{path.name.lower(): path for path in place.glob("*.[yY]*")} for place in (*zoo, folder)]
+    files = {paths[name]: "config" for paths in present for name in names if name in paths}
     files |= {folder / "params" / f"{name}.yaml": f"config/{name}" for name in ("agent", "env")}  # Isaac Lab's
     # Hydra's is at the top of a job's folder, and the logs are often further down.
     above = [folder, *(parent for parent in folder.parents if parent.is_relative_to(root))]

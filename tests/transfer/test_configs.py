@@ -32,7 +32,7 @@ def config_of(store, run):
         ),
         ({".hydra/config.yaml": "optim:\n  lr: 3e-4\nname: ${env}\n"}, {"optim/lr": 3e-4, "name": "${env}"}),
         ({"CartPole-v1_1/params/agent.yaml": "seed: 42\n"}, {"agent/seed": 42}),
-        ({"CartPole-v1_1/config.yaml": "_wandb:\n  value: {}\nlr:\n  value: 0.1\n"}, {"lr": 0.1}),
+        ({"CartPole-v1_1/config.YAML": "_wandb:\n  value: {}\nlr:\n  value: 0.1\n"}, {"lr": 0.1}),
     ],
 )
 def test_a_trainers_config_becomes_the_runs(database, tmp_path, files, expected):

@@ -10,6 +10,8 @@ import pytest
 import metrana
 from metrana.query import AttributeFilter, EpisodeRange, QueryClient, RLStepRange, SeriesQuery
 from metrana.store import tables
+from metrana.store.access import open_for_writing
+from metrana.store.location import StoreLocation
 from metrana.transfer import Transferred, copy_runs, export_runs, import_path
 from metrana.transfer.whole_runs import contents
 from metrana.write.control import control_of
@@ -139,6 +141,27 @@ def test_every_table_is_carried_rebuilt_or_known_to_serve_live_writers_only():
     assert {f"mt_{name}" for name in (*carried, *rebuilt, *of_live_writers, *of_the_store)} == set(
         tables.metadata.tables
     )
+
+
+def test_events_summaries_the_owner_and_system_attributes_are_carried(database, store, tmp_path):
+    with metrana.init("run", store=(first := tmp_path / "first.db")) as run:
+        traces = {"observation": np.arange(4.0).reshape(2, 1, 2)}
+        run.log_rollout([[1.0], [2.0]], [[False], [True]], rl_step=0, time_axis=0, traces=traces)
+        run.log_event("checkpoint", "model.zip", rl_step=0)
+    with contents.transaction(open_for_writing(place := StoreLocation.of(first)), place) as connection:
+        connection.execute(tables.run_owners.insert().values(run_id=1, user_name="owner"))
+    export_runs("run", tmp_path / "out", store=first)
+    import_path(tmp_path / "out", store=database)
+    copy_runs("run", database, store)
+
+    with QueryClient(first) as before, QueryClient(store) as after:
+        assert after.list_run_attributes("run") == before.list_run_attributes("run")
+        assert list(after.fetch_events("run")["text"]) == ["model.zip"]
+        summaries = after.list_episode_summaries("run")
+        assert len(summaries)
+        pd.testing.assert_frame_equal(summaries, before.list_episode_summaries("run"))
+    with contents.stored_runs(StoreLocation.of(store), "default", "default", "run") as [copy]:
+        assert list(copy.rows("run_owners")) == [[{"user_name": "owner"}]]
 
 
 def test_what_was_imported_is_remembered_through_export_and_copy(database, store, tmp_path):

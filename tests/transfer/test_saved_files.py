@@ -188,3 +188,16 @@ def test_a_trainers_state_is_known_in_any_letter_case(database, tmp_path, name):
         [Transferred("run", added)] for added in (1, 0)
     ]
     assert curve(database, "run", "loss") == {1: 0.5}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "metric"),
+    [
+        ("history.csv", "_STEP,LOSS,_TIMESTAMP\n3,2,1700000000\n", "LOSS"),
+        ("progress.txt", "EPOCH\tTOTALENVINTERACTS\n3\t2\n", "total_env_steps"),
+        ("chart.csv", "step,run - r,run - r__min,run - r__max\n3,2,1,4\n", "r"),
+    ],
+)
+def test_a_tools_columns_are_known_in_any_letter_case(database, tmp_path, name, text, metric):
+    import_path(write(tmp_path / "run" / name, text).parent, store=database)
+    assert curve(database, "run", metric) == {3: 2}

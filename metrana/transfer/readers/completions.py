@@ -102,6 +102,7 @@ def _completion(
     line: int, step: object, prompt: str, text: str, results: list[_Result], others: dict[str, object], place: Place
 ) -> _Completion:
     """The other numbers of a record are reward terms, and the rest attributes."""
+    step = int(step) if isinstance(step, float) and step.is_integer() else step
     if type(step) is not int or not 0 <= step <= MAX_POSITION:
         raise place.error("'step' must be a whole number from 0 to 2^53", line)
     terms = {key: value for key, value in others.items() if isinstance(value, int | float) and key not in _NEVER_TERMS}

@@ -43,7 +43,7 @@ TRAINER_STATE, SPINNING_UP = "trainer_state.json", "progress.txt"
 DOWNLOAD_NAME = re.compile(r"(?i)run[-_](.+?)-tag-(.+)\.(?:csv|json)")
 DOWNLOAD_JSON = re.compile(r"\s*\[\s*\[\s*\d{9,10}(?:\.\d+)?\s*,\s*\d+\s*,")
 _DOWNLOAD_HEADER = ["Wall time", "Step", "Value"]
-_SPINNING_UP_STEPS = "TotalEnvInteracts"
+_SPINNING_UP_STEPS = normal_name("TotalEnvInteracts")
 
 
 def read(files: Sequence[Path], folder_job: Job) -> None:
@@ -111,7 +111,7 @@ def _copy_repeats(chunk: Chunk, feed: Feed) -> None:
 def is_tools_step(path: Path, name: str) -> bool:
     """Whether a column of this normal name shows a table of W&B's or Spinning Up's."""
     is_epoch = name == "epoch" and path.name.lower() == SPINNING_UP
-    return is_epoch or name in ("_step", _SPINNING_UP_STEPS.lower()) or name.endswith("_step_min")
+    return is_epoch or name in ("_step", _SPINNING_UP_STEPS) or name.endswith("_step_min")
 
 
 @contextmanager
@@ -129,11 +129,12 @@ def open_table(path: Path, job: Job) -> Iterator[tuple[Place, Layout, Iterator[B
             if not (header := table.header):
                 raise place.error(NO_POSITION if table.preamble.strip() else "the file is empty")
             blocks = None
-        has_total = _SPINNING_UP_STEPS in header and {*names, TOTAL_ENV_STEPS}.isdisjoint(map(normal_name, header))
+        normal = list(map(normal_name, header))
+        has_total = _SPINNING_UP_STEPS in normal and {*names, TOTAL_ENV_STEPS}.isdisjoint(normal)
         layout = _layout(full := [*header, TOTAL_ENV_STEPS] if has_total else header, path, job, place, is_state)
         blocks = blocks or table.blocks(layout.text_columns)
         if has_total:
-            total = header.index(_SPINNING_UP_STEPS)
+            total = normal.index(_SPINNING_UP_STEPS)
             blocks = (replace(part, header=full, frame=part.frame.assign(total=part.frame[total])) for part in blocks)
         yield place, layout, blocks
 
@@ -166,8 +167,8 @@ def _layout(header: list[str], path: Path, job: Job, place: Place, is_state: boo
     """A known tool's columns get their roles, unless the user has said what they are."""
     options, renamed = job.options, dict[str, tuple[str | None, str]]()
     roles: dict[str, str | None] = dict.fromkeys(ROLES)
-    curves = [name for name in header if " - " in name and f"{name}__MIN" in header]
     normal = {normal_name(name): name for name in header}
+    curves = [name for name in header if " - " in name and normal_name(f"{name}__MIN") in normal]
     has_position = not options.names_for(POSITION_ROLES).isdisjoint(normal)
     is_download = normal.keys() >= set(map(normal_name, _DOWNLOAD_HEADER)) and "metric" not in normal
     if options.columns or options.metrics:
@@ -175,19 +176,18 @@ def _layout(header: list[str], path: Path, job: Job, place: Place, is_state: boo
     elif curves:  # a chart from W&B, with columns "<run> - <metric>", each followed by its band
         if re.search(r"\btime\b", header[0], re.IGNORECASE):
             raise place.error(f"its x axis is {header[0]!r}. Set the chart's x axis to a step, and download it again")
-        renamed = {name: name.rpartition(" - ")[::2] for name in curves if not name.endswith(" - _step")}
+        renamed = {name: name.rpartition(" - ")[::2] for name in curves if not name.lower().endswith(" - _step")}
         options = replace(options, columns={**roles, "step": header[0]}, metrics=list(renamed))
     elif is_download and (download := DOWNLOAD_NAME.fullmatch(path.name)):
         renamed = {normal["value"]: (None, download[2])}
     elif is_state:
         options = replace(options, columns={**roles, "step": "step"})
-    elif "_step" in header and (path.suffix.lower() == ".jsonl" or not has_position):  # a run's history from W&B
-        time = "_timestamp" if "_timestamp" in header else None
-        options = replace(options, columns={**roles, "step": "_step", "timestamp": time})
-    elif (_SPINNING_UP_STEPS in header or path.name.lower() == SPINNING_UP) and not has_position:
-        options = replace(options, columns={**roles, "step": "Epoch" if "Epoch" in header else _SPINNING_UP_STEPS})
+    elif "_step" in normal and (path.suffix.lower() == ".jsonl" or not has_position):  # a run's history from W&B
+        options = replace(options, columns={**roles, "step": normal["_step"], "timestamp": normal.get("_timestamp")})
+    elif (_SPINNING_UP_STEPS in normal or path.name.lower() == SPINNING_UP) and not has_position:
+        options = replace(options, columns={**roles, "step": normal.get("epoch", _SPINNING_UP_STEPS)})
     layout = find_layout(header, options, place)
-    is_sb3 = SB3_STEP in header and layout.scale is Scale.ML_STEP
+    is_sb3 = SB3_STEP in normal and layout.scale is Scale.ML_STEP
     is_download = is_download and len(header) == 3 and layout.scale is Scale.ML_STEP
     return replace(layout, renamed=renamed, step_may_lack=is_sb3, step_may_repeat=is_state, is_download=is_download)
 
