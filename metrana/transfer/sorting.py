@@ -60,7 +60,7 @@ class Sorter:
         return np.frombuffer(self._file.read(count * POINT.itemsize), POINT)
 
     def _key_at(self, index: int) -> tuple[int, ...]:
-        return self._read(index, 1)[self._keys].item()
+        return tuple(self._read(index, 1)[self._keys].item())
 
 
 def in_order(chunk: Chunk, keys: Sequence[str]) -> Chunk:

@@ -10,6 +10,7 @@ from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from metrana.model.attributes import encode_attribute
 from metrana.model.limits import MAX_POSITION
@@ -141,8 +142,13 @@ def _episodes(table: DelimitedText, start: float, path: Path, job: Job) -> Itera
         rows, which, values, names = columns.read(block)
         series = np.array([job.codebook.series_code(table.place, None, name, Scale.EPISODE) for name in names])
         # The highest RL step sorts a new episode after a stored one that ended at the same time.
-        at = {"episode": count + rows, "step": ended[rows], "rl_step": MAX_POSITION, "timestamp": ended[rows] // 1000}
-        stream = {"series": series[which], "environment": environment}
+        at: dict[str, ArrayLike] = {
+            "episode": count + rows,
+            "step": ended[rows],
+            "rl_step": MAX_POSITION,
+            "timestamp": ended[rows] // 1000,
+        }
+        stream: dict[str, ArrayLike] = {"series": series[which], "environment": environment}
         yield new_chunk(len(rows), {**stream, **at, "value": values, "line": block.lines[rows]})
         count += len(block.lines)
 
@@ -172,7 +178,7 @@ def read_evaluations(files: Sequence[Path], job: Job) -> None:
         episode, which = np.divmod(np.arange(len(values)), len(columns))
         labels, row = ((EVALUATION_LABEL, "true"),), episode // max(shape[1], 1)
         series = np.array([job.codebook.series_code(place, None, name, Scale.EPISODE, labels) for name in columns])
-        stream = {"series": series[which], "environment": job.codebook.environments.of("eval-0")}
+        stream: dict[str, ArrayLike] = {"series": series[which], "environment": job.codebook.environments.of("eval-0")}
         at = {"episode": episode, "rl_step": steps[row], "timestamp": NO_TIME, "line": row + 1}
         with Feed(job, place) as feed:
             feed.adjust = to_rl_steps if job.monitor_files() else feed.adjust
