@@ -26,6 +26,9 @@ _FIRST_TEST = 20
 # A bucket beside a change is a part of it if it shows a fifth of the change, with this score. Lower figures would let
 # noise widen a change; with higher ones, its first and last RL steps count as usual, or as changes of their own.
 _FRINGE, _FRINGE_SCORE = 0.2, 4.0
+# A slice with a smaller share of the episodes is narrow, as are the few prompts that a healthy policy forgets. With a
+# higher figure, more real faults would be listed below a fainter change of all episodes.
+_NARROW = 0.03
 MOST_CHANGES = 20
 FEWEST_EPISODES = 100  # of a run that is searched
 
@@ -60,9 +63,14 @@ class Change(NamedTuple):
         return self.assessment.periods is not None and not self.assessment.periods.trend
 
     @property
+    def is_narrow(self) -> bool:
+        findings = self.assessment.findings
+        return bool(findings) and all(one.kind == "rate" and one.expected_share < _NARROW for one in findings)
+
+    @property
     def prominence(self) -> float:
-        """Its evidence as a normal score, halved for a rise, which is seldom what one is looking for."""
-        return math.sqrt(max(-2 * self.assessment.log_p, 0)) * (1 if self.direction < 0 else 0.5)
+        """Its evidence as a normal score, halved for a rise and for a narrow slice, which matter less often."""
+        return math.sqrt(max(-2 * self.assessment.log_p, 0)) / 2 ** ((self.direction >= 0) + self.is_narrow)
 
 
 class Search(NamedTuple):
@@ -124,7 +132,9 @@ def _confirmed(population: Population, rows: Ints, windows: list[tuple[int, int]
     found: list[Change] = []
     tried = set()
     for first, last in windows:
-        if any(min(last, one.last) - max(first, one.first) + 1 > (last - first + 1) / 2 for one in found):
+        # A long change of a narrow slice may have a brief one of other episodes within it.
+        alike = [one for one in found if not one.is_narrow or one.last - one.first <= 2 * (last - first)]
+        if any(min(last, one.last) - max(first, one.first) + 1 > (last - first + 1) / 2 for one in alike):
             continue
         # The window is only roughly right, so its first test is not corrected for having picked it.
         rough = assess(periods_of(population, rows, first, last), most=1, alpha=_FIRST_TEST * settings.alpha)
@@ -171,6 +181,8 @@ def _each_event_once(population: Population, changes: list[Change], settings: _S
     """Joins the stages of one change, and drops the changes that are only the end of another."""
     events: list[Change] = []
     for change in sorted(changes, key=lambda one: one.first):
+        if events:
+            events[-1] = _cut_short(population, events[-1], change, settings)
         if events and _continues(population, events[-1], change):
             earlier = events.pop()
             stronger = max(earlier, change, key=lambda one: one.prominence)
@@ -183,9 +195,38 @@ def _each_event_once(population: Population, changes: list[Change], settings: _S
     return events
 
 
+def _cut_short(population: Population, rise: Change, fall: Change, settings: _Settings) -> Change:
+    """A rise as the spike that it was, if this fall soon undid it for good. Otherwise the rise as it is.
+
+    On a steep curve a statistic stays above its old forecast by learning alone, so a spike can seem to last.
+    """
+    spike = rise._replace(last=fall.first - 1, is_lasting=False)
+    is_within = rise.first < fall.first <= rise.last
+    if not (is_within and fall.direction < 0 < rise.direction and _is_brief(population, spike)):
+        return rise
+    width = max((fall.first - rise.first) // 2, 1)
+    up, down, back = (
+        _step_at(population, rise.assessment, edge, width) for edge in (rise.first, fall.first, fall.last + 1)
+    )
+    if down > -up / 2 or back > -down / 2:
+        return rise
+    return _extended(population, np.arange(len(population.step)), rise, spike.first, spike.last, settings)
+
+
+def _step_at(population: Population, found: Assessment, edge: int, width: int) -> float:
+    """How far the statistic of a change moved from the `width` RL steps before `edge` to those from it on."""
+    sides = population.between(edge - width, edge - 1), population.between(edge, edge + width - 1)
+    if not all(map(len, sides)):
+        return 0.0
+    statistic = found.statistic(np.concatenate(sides), np.repeat([0, 1], list(map(len, sides))), 1)
+    return statistic.part(1).mean - statistic.part(0, 1).mean
+
+
 def _continues(population: Population, earlier: Change, later: Change) -> bool:
     """Whether the same episodes moved the same way, from about the same time or with hardly a break."""
     if earlier.direction != later.direction:
+        return False
+    if (earlier.is_narrow or later.is_narrow) and not (earlier.assessment.findings and later.assessment.findings):
         return False
     rows = population.between(later.first, later.last)
     if later.first <= earlier.last:

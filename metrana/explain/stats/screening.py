@@ -17,6 +17,10 @@ _PHASES = 8  # parts of the run, in each of which an attribute may have another 
 _BAND_BINS = 3  # 15% of the episodes; narrower bands are more, and noisier
 _FEWEST_FOR_PAIRS = 150  # episodes in a window; with fewer, a pair of slices holds only a handful
 _LOOK_BACK = 4  # the length of the history, in windows; a longer one is less noisy, but bends more
+# Standard errors by which a slice must differ from the rest for its share to be scanned. With fewer, idle attributes
+# crowd the shortlist; with more, a change of mix between similar slices is missed.
+_DIFFERS = 3
+_OUTLIER = 4  # standard deviations; with fewer, ordinary noise would hide a handful of failures
 _NARROW_PENALTY = 0.35  # off a pair's score for each factor e by which windows are more numerous
 
 # What is scanned: the mean, the mean on a steep curve, slices' gaps, pairs' gaps, slices' shares, single members of
@@ -72,7 +76,7 @@ def shortlist(population: Population, rows: Ints) -> Shortlist:
     # slice. Shares are multiplied by 10, so that `NEGLIGIBLE` suits them.
     tables: dict[_Scan, tuple[Floats, ...]] = {"mean": of_mean((values - values.mean()) / scale)}
     tables["steep"] = tables["mean"]
-    tables["outliers"] = of_mean(10.0 * (np.abs(residuals) > 4 * residuals.std()))
+    tables["outliers"] = of_mean(10.0 * (np.abs(residuals) > _OUTLIER * residuals.std()))
     if index.clauses:
         # Of a slice and its complement only the smaller is needed, and of the broad thresholds only every other one.
         part, is_category = index.sums(bins) / len(rows), np.array([one.operator == "==" for one in index.clauses])
@@ -83,7 +87,7 @@ def shortlist(population: Population, rows: Ints) -> Shortlist:
         weight = count * (1 - share)
         tables["gap"] = weight, total, inside * (1 - share) ** 2 + (squares - inside) * share**2
         # A share matters only if the slice's episodes differ from the rest.
-        matters = np.abs(scanned.sums(bins, standard)) > 3 * np.sqrt(weight.sum(axis=0) + 1)
+        matters = np.abs(scanned.sums(bins, standard)) > _DIFFERS * np.sqrt(weight.sum(axis=0) + 1)
         if matters.any():
             tables["share"] = size, 10 * count[:, matters], 100 * weight[:, matters]
 
