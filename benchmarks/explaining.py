@@ -1,22 +1,26 @@
 """How often `explain` is right, beside a naive ranking, and what it costs beside fetching the same episodes."""
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 
 import metrana
 from benchmarks import releases
-from benchmarks.faults import scoring, simulated, trained
+from benchmarks.faults import identical, scoring, simulated, trained
 from benchmarks.faults.simulated import Case
 from benchmarks.figures import Figure, digits, print_table, ratio
 from benchmarks.importing import _peak_bytes
 from benchmarks.setting import DATABASES, Setting
+from metrana.explain.stats import changes
+from metrana.explain.stats.population import Population
 from metrana.query import AttributeFilter, QueryClient
 
 SECTION = "explain"
-FIRST_SEED = 4000  # the method was developed on lower seeds
+FIRST_SEED = 7000  # the method was developed on lower seeds
 _MODES = ("With `at`", "Without")
 
 
@@ -39,6 +43,26 @@ def rates(size: float) -> None:
     unseen = tuple(name for name in trained.FAULTS if name not in trained.TUNED_ON)
     for title, names in (("not tuned on", unseen), ("tuned on", trained.TUNED_ON)):
         print_table(f"Faults in real trainings, {title}", headings, _fault_rows(trained.train, names, seeds(25)))
+    headings = ["Task", "Course", "Runs", "`explain` names a cause", "`watch` names one", "`watch --fail` stops"]
+    print_table("Trainings of identical environments", headings, _identical_rows(seeds(100)))
+    if folder := os.environ.get("RL_TRAINED_AGENTS"):
+        blamed = [_names_a_cause(population) for _, population in identical.public_runs(Path(folder))]
+        print_table("DLR-RM/rl-trained-agents", ["Runs", "An environment is blamed"], [[len(blamed), sum(blamed)]])
+
+
+def _names_a_cause(population: Population) -> bool:
+    return any(change.assessment.findings for change in changes.search(population).changes)
+
+
+def _identical_rows(seeds: range) -> Iterator[list]:
+    for task in identical.TASKS:
+        by_course: dict[str, list[tuple[bool, ...]]] = {}
+        for seed in seeds:
+            population = identical.with_idle_attributes(identical.train(task, seed), seed)
+            alarms = _names_a_cause(population), *scoring.watch(population)
+            by_course.setdefault(identical.outcome(population), []).append(alarms)
+        for course, runs in sorted(by_course.items()):
+            yield [task, course, len(runs), *np.sum(runs, axis=0).tolist()]
 
 
 def _healthy_rows(kind: str, make: Callable[[str, int], Case], names: tuple[str, ...], seeds: range) -> Iterator[list]:

@@ -36,6 +36,18 @@ def test_a_pair_is_found_among_many_narrow_windows(seed):
     assert scoring.outcome(case, scoring.answer(case, given=False)) == "right"
 
 
+@pytest.mark.parametrize("seed", [4005, 4020])
+def test_the_end_of_a_spike_on_a_steep_curve_is_no_fall(seed):
+    case = simulated.simulate("steep rise", seed)
+    found = changes.search(case.population).changes
+    assert [(change.kind, change.first, change.last) for change in found] == [("spike", case.first, case.last)]
+
+
+def test_a_long_fall_of_one_environment_hides_no_dip_of_all():
+    found = search(NOISE - 4 * between(25, 54) * (SLOT == 7) - 1.5 * between(40, 42))
+    assert (40, 42, "everywhere") in [(change.first, change.last, change.assessment.verdict) for change in found]
+
+
 @pytest.mark.parametrize(("scenario", "seed"), [("learning", 2080), ("learning", 2082), ("curriculum", 2061)])
 def test_the_long_bend_of_a_healthy_run_is_no_change(scenario, seed):
     assert changes.search(simulated.simulate(scenario, seed).population).changes == []

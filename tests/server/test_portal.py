@@ -336,6 +336,11 @@ def test_a_change_is_marked_and_explained(portal):
     assert {row[0] for row in portal.rows("environments")} == {"env-3", "env-5"}
     expect(finding).to_contain_text('attr(firmware) == "beta"')
 
+    portal.press("3")
+    portal.arrive("episodes")
+    listed, found = portal.python("worst")["data"], portal.python("explanation")["data"]
+    assert listed.attrs["total_count"] == found.findings["episodes"][0]
+
     portal.open(project="real", run="dip")
     portal.drag("curve", 13 / 32, 17 / 32)
     expect(portal.panel("explanation")).to_contain_text("in RL steps 13\N{EN DASH}16: within the noise")

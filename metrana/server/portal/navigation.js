@@ -1,7 +1,7 @@
 // The ways from one view into the next.
 
-import { call, column, rowNumbers } from "./api.js";
-import { allOf, range } from "./selectors.js";
+import { call, column } from "./api.js";
+import { allOf, episodesIn } from "./selectors.js";
 import { current, go } from "./state.js";
 
 export const NO_STEP = { step: null, within: null, of: null };
@@ -42,18 +42,14 @@ export async function extremeEpisode(run, { series, summary, axis, filter }, env
   const frame = await call("fetch_rl_episodes", {
     ...run.scope,
     environments: environment == null ? undefined : [environment],
-    x_range: range(axis, first, last),
+    ...episodesIn(axis, first, last, completed),
     filter,
     order_by: `${summary} ${best ? "DESC" : "ASC"}`,
     completed,
-    max_episodes: 2,
+    max_episodes: 1,
   }).catch(() => null);
   if (!frame?.length) return null;
-  // An episode that overlaps the range but ends after it has its result in a later bucket.
-  const counts = (row) =>
-    !completed || axis.key === "episode" || column(frame, "last_rl_step")[row] <= (last ?? Infinity);
-  const row = rowNumbers(frame).find(counts) ?? 0;
-  return { name: column(frame, "environment_id")[row], episode: column(frame, "episode")[row] };
+  return { name: column(frame, "environment_id")[0], episode: column(frame, "episode")[0] };
 }
 
 export async function openExtreme(run, chosen, environment, bounds, best) {

@@ -57,6 +57,11 @@ export const anchor = (axis, position) => ({ type: axis.anchor, values: [positio
 
 export const range = (axis, first, last) => ({ type: axis.range, values: [first ?? null, last ?? null] });
 
+/** The argument that lists a range's episodes. Curves and findings count an ended one in the RL step of its end. */
+export const episodesIn = (axis, first, last, completed) => ({
+  [completed && axis === AXES.rl_step ? "ended_in" : "x_range"]: range(axis, first, last),
+});
+
 export const isEvaluation = (stored) => stored.labels?.evaluation === "true";
 
 /** One entry for each (scale, metric) of the stored series or definitions, the usual suspects first. */

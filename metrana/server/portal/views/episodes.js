@@ -12,7 +12,7 @@ import { nonFiniteBanner } from "../panels/non-finite.js";
 import { overlayButtons } from "../panels/ticks.js";
 import { toolbar } from "../panels/toolbar.js";
 import { choices } from "../run.js";
-import { range } from "../selectors.js";
+import { episodesIn } from "../selectors.js";
 import { go } from "../state.js";
 import { checklist } from "../widgets/controls.js";
 import { Panel } from "../widgets/panel.js";
@@ -41,7 +41,7 @@ function ranking(name, title, direction) {
     const page = state.page ?? 0;
     const request = {
       ...run.scope,
-      x_range: bounds ? range(axis, ...bounds) : undefined,
+      ...(bounds && episodesIn(axis, ...bounds, run.marksEnds)),
       filter,
       order_by: `${main.text} ${direction}`,
       ...picked.arguments,
