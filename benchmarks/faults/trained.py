@@ -29,7 +29,7 @@ FAULTS = (
     *(_BROKEN_GRADER, _WRONG_ANSWERS, _NOISY_SENSOR, _SLOPE, _CUT_SHORT, _TRUNCATED, _FLAKY_GRADER),
 )
 # The method was adjusted after seeing its answers to these. Whoever tunes it on another fault must add that one here.
-TUNED_ON = (_WEAK_MOTOR, _LATE_ACTIONS, _BROKEN_GRADER, _WRONG_ANSWERS)
+TUNED_ON = (_WEAK_MOTOR, _LATE_ACTIONS, _BROKEN_GRADER, _WRONG_ANSWERS, _TRUNCATED, _FLAKY_GRADER)
 _OF_PROMPTS = ("prompts", _BROKEN_GRADER, _WRONG_ANSWERS, _TRUNCATED, _FLAKY_GRADER)
 _SURFACES = ["concrete", "gravel", "ice"]
 

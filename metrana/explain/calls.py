@@ -196,8 +196,8 @@ def _of_no_change(measurer: Measurer, found: Search) -> Explanation:
     if found.log_windows is None:
         return without_change(measurer, "too_little_data", [_too_few_to_search(measurer)], None)
     sample, everyone = measurer.sample, measurer.everyone
-    ends = start_or_peak_and_end(sample.population.step, sample.population.value, verdicts.FEWEST_FOR_NOTHING)
-    course = Movement(*(measurer.mean(everyone, steps) for steps in ends))
+    early, late = start_or_peak_and_end(sample.population.step, sample.population.value, verdicts.FEWEST_FOR_NOTHING)
+    course = Movement(measurer.mean(everyone, early), measurer.mean(everyone, late))
     count = measurer.count(everyone, sample.steps)
     tolerance = _SLIGHT * sample.unit * centred(sample.population.value, time_buckets(sample.population.step, 10)).std()
     sentence = wording.no_change_in_run(

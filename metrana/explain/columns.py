@@ -95,7 +95,7 @@ def _condition(column: Column, clause: Clause) -> Condition:
         is_whole = abs(clause.value) <= _EXACT and clause.value == int(clause.value)
         return attribute._compare(clause.operator, int(clause.value) if is_whole else clause.value)
     if column.source == "member":
-        holds = attribute.contains(column.levels[0])
+        holds = attribute.contains(str(column.levels[0]))
         return holds if clause.value == 0 else ~holds
     if clause.value == -1:
         return ~attribute.exists()

@@ -62,7 +62,8 @@ class Measurer:
 
     def non_finite(self, steps: Span) -> Measured:
         left_out = self.sample.non_finite_steps
-        return self._fact("non_finite", self.everyone, steps, np.sum((left_out >= steps[0]) & (left_out <= steps[1])))
+        count = int(np.count_nonzero((left_out >= steps[0]) & (left_out <= steps[1])))
+        return self._fact("non_finite", self.everyone, steps, count)
 
     def _fact(
         self, statistic: Literal["count", "share", "non_finite"], group: Group, steps: Span, value: float

@@ -1,8 +1,7 @@
 """A stretch of RL steps in which many values are NaN or infinite. The statistics alone would be silent on it."""
 
 import math
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,7 +21,8 @@ from metrana.read.timeline import RLStepRange
 _SHARES = (0.5, 0.05)
 
 
-class NonFiniteStretch(NamedTuple):
+@dataclass(frozen=True)
+class NonFiniteStretch:
     count: Measured
     finite: Measured
     is_lasting: bool

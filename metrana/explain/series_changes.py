@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from metrana.explain import run_series, symptoms, wording
-from metrana.explain.explanation import CHANGE_COLUMNS, Explanation, frame_of, symptom_frame
+from metrana.explain.explanation import CHANGE_COLUMNS, Explanation, Symptom, frame_of, symptom_frame
 from metrana.explain.facts import Movement, Sentence, Span
 from metrana.explain.run_series import Curve
 from metrana.explain.stats.changes import MOST_CHANGES, ChangeKind, kind_of
@@ -40,7 +40,8 @@ def _kind(curve: Curve, shift: LevelShift) -> ChangeKind:
 
 
 def find_changes(scope: Scope, run: StoredRun, series: StoredSeries) -> pd.DataFrame:
-    curve, rows = _read(scope, run, series), []
+    curve = _read(scope, run, series)
+    rows: list[dict[str, object]] = []
     if len(curve.steps) < FEWEST_POINTS:
         scope.warn(EmptyResultWarning, wording.too_few_points(curve.name, len(curve.steps), FEWEST_POINTS))
     strongest = sorted(curve.shifts(), key=lambda shift: -shift.score)[:MOST_CHANGES]
@@ -74,7 +75,8 @@ def explain(scope: Scope, run: StoredRun, series: StoredSeries, at: Span | None)
         one for one in shifts if at is None or (curve.steps[one.start] <= at[1] and at[0] <= curve.steps[one.end - 1])
     ]
     verdict: Verdict = "nothing"
-    mean, found, notes = None, [], []
+    found: list[Symptom] = []
+    mean, notes = None, []
     if shift := max(within, key=lambda one: one.score, default=None):
         verdict, mean = "everywhere", curve.movement(shift)
         asked, at = at, mean.after.steps
@@ -114,7 +116,8 @@ def _course(curve: Curve, at: Span | None) -> Movement | Sentence:
     if at is None:
         if len(curve.steps) < FEWEST_POINTS:
             return wording.too_few_points(curve.name, len(curve.steps), FEWEST_POINTS)
-        return Movement(*map(curve.mean, start_or_peak_and_end(curve.steps, curve.means, 1)))
+        early, late = start_or_peak_and_end(curve.steps, curve.means, 1)
+        return Movement(curve.mean(early), curve.mean(late))
     start, end = int(np.searchsorted(curve.steps, at[0])), int(np.searchsorted(curve.steps, at[1], side="right"))
     if start == end or start < FEWEST_POINTS - 1:
         return wording.too_few_points_around(curve.name, at, curve.axis, FEWEST_POINTS - 1)

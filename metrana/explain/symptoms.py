@@ -66,7 +66,7 @@ def of_attributes(measurer: Measurer, periods: Periods, baseline: Span, at: Span
             continue
         if column.levels is None:
             deviation, of = periods.test_mean(column.values[periods.rows]), (f"attr({column.name})", column.values)
-            moved = Movement(*(measurer.mean(measurer.everyone, steps, of) for steps in (baseline, at)))
+            moved = Movement(measurer.mean(measurer.everyone, baseline, of), measurer.mean(measurer.everyone, at, of))
         else:
             group = measurer.in_slice((index.clauses[best],))
             deviation = periods.test_share(group.inside[periods.rows])

@@ -81,7 +81,8 @@ def _has_held(before: Floats, now: Floats, threshold: float, expected: float) ->
         return False
     # They may have followed the trend or, at a ceiling, have stayed level.
     moved = still.mean() - was.mean()
-    lost = abs(moved - np.clip(moved, *sorted([0.0, expected - before.mean()])))
+    least, most = sorted([0.0, expected - before.mean()])
+    lost = abs(moved - np.clip(moved, least, most))
     margin = 2 * np.sqrt(was.var() / len(was) + still.var() / len(still))
     allowed = _HELD * (expected - now.mean())
     if 2 * len(still) < len(now):

@@ -325,9 +325,9 @@ def _with_fringes(statistic: Statistic, start: int, end: int) -> tuple[int, int]
     excess = (statistic.total / weight - expected) * np.sign(moved.error)
     noise = np.sqrt(usual.unit_variance / weight)
     is_fringe = excess > np.maximum(_FRINGE * abs(moved.error), _FRINGE_SCORE * noise)
-    # At most half the change's length, and never the last bucket, which would make a dip a drop.
+    # At most half the change's length. One that still clearly shows in the last bucket has not passed.
     reach = (end - start + 1) // 2
-    earlier, later = is_fringe[max(start - reach, FEWEST_BUCKETS) : start][::-1], is_fringe[:-1][end : end + reach]
+    earlier, later = is_fringe[max(start - reach, FEWEST_BUCKETS) : start][::-1], is_fringe[end : end + reach]
     return start - int(np.cumprod(earlier).sum()), end + int(np.cumprod(later).sum())
 
 

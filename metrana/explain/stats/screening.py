@@ -181,7 +181,7 @@ def _broad_slices(index: ClauseIndex, share: Floats) -> list[int]:
         for column in index.searched:
             for operator in ("<", ">="):
                 if len(places := np.flatnonzero((index.column == column) & (operators == operator))):
-                    broad.append(places[np.abs(share[places] - part).argmin()])
+                    broad.append(int(places[np.abs(share[places] - part).argmin()]))
     return list(dict.fromkeys(broad))[:_MOST_BROAD_SLICES]
 
 
