@@ -176,7 +176,7 @@ def _step_scores(scan: _Scan, running: list[Floats], starts: Ints, width: int) -
 def _broad_slices(index: ClauseIndex, share: Floats) -> list[int]:
     """The places of the common categories, and of the thresholds that keep about 30% and 50% of the episodes."""
     operators = np.array([clause.operator for clause in index.clauses])
-    broad = list(np.flatnonzero((operators == "==") & (share >= 0.1) & (share <= 0.7)))
+    broad: list[int] = np.flatnonzero((operators == "==") & (share >= 0.1) & (share <= 0.7)).tolist()
     for part in (0.3, 0.5):
         for column in index.searched:
             for operator in ("<", ">="):
