@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -88,7 +89,7 @@ def set_notes(
     _annotate(store, _checked_names(run_name, project_name, workspace_name), add=[], remove=[], notes=text)
 
 
-def _annotate(store: StoreLike, names: dict[str, str], add: list[str], remove: list[str], notes: str | None) -> None:
+def _annotate(store: StoreLike, names: dict[str, Any], add: list[str], remove: list[str], notes: str | None) -> None:
     if (location := StoreLocation.of(store)).is_server:
         run_errand(location, "annotate_run", add=add, remove=remove, notes=notes, **names)
     else:
@@ -286,7 +287,7 @@ def _lock_family_as(
     return family
 
 
-def _checked_names(name: str, project: str, workspace: str) -> dict[str, str]:
+def _checked_names(name: str, project: str, workspace: str) -> dict[str, Any]:
     return {
         "name": check_name("run_name", name, 2 * MAX_RUN_NAME_LENGTH),  # a sibling's name is longer than its run's
         "project": check_name("project_name", project, MAX_SCOPE_NAME_LENGTH),

@@ -109,6 +109,9 @@ class Part(NamedTuple):
 class Appender:
     """The one process that adds to a writer's subfolder. It carries on after any other, as a restarted relay must."""
 
+    _length: int  # of the current part
+    _frames: int
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
         self._standing = Standing()

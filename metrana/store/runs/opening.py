@@ -40,7 +40,7 @@ def create_run(
     `rl_step` is that of a rewind. Nothing moves, but the job's other ranks will find it done.
     An offline run whose name is taken becomes a sibling of the run that has it.
     """
-    place = {"project": project, "workspace": workspace}
+    place: dict[str, Any] = {"project": project, "workspace": workspace}
     columns: dict[str, Any] = {"uid": run, "experiment": experiment, "description": description}
     if at is not None:
         columns["created_at"] = columns["heartbeat_at"] = min(at // 1000, database_millis(connection))

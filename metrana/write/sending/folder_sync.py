@@ -55,9 +55,10 @@ class SyncReport(NamedTuple):
     left: tuple[str, ...] = ()
 
 
-def added_up(first: SyncReport, second: SyncReport) -> SyncReport:
-    runs, left = (tuple(dict.fromkeys(one + other)) for one, other in zip(first[2:], second[2:], strict=True))
-    return SyncReport(first.batches + second.batches, first.points + second.points, runs, left)
+def added_up(*reports: SyncReport) -> SyncReport:
+    runs = dict.fromkeys(name for report in reports for name in report.runs)
+    left = dict.fromkeys(problem for report in reports for problem in report.left)
+    return SyncReport(sum(one.batches for one in reports), sum(one.points for one in reports), (*runs,), (*left,))
 
 
 class FolderSync:
@@ -122,8 +123,7 @@ class FolderSync:
         """Each new run first gets a short turn, for the batch that has its config."""
         reports = [self._take_turn(path, 0) for path in new]
         reports += [self._take_turn(path, _TURN_SECS) for path in list(self._passes)]
-        runs, left = (tuple(dict.fromkeys(name for report in reports for name in report[at])) for at in (2, 3))
-        return SyncReport(sum(one.batches for one in reports), sum(one.points for one in reports), runs, left)
+        return added_up(*reports)
 
     def _take_turn(self, path: Path, secs: float) -> SyncReport:
         steps, deadline, report = self._passes.pop(path), time.monotonic() + secs, SyncReport()

@@ -6,7 +6,7 @@ The store recognises whatever it has had before, so a sync may be killed at any 
 import contextlib
 import heapq
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,6 +49,11 @@ class _StoreIsBehindError(Exception):
 
 
 class RunSync:
+    # What `synced.json` keeps from one sync to the next.
+    _synced_to: str | None
+    _rewinds_done: int
+    _cursors: dict[str, Cursor]
+
     def __init__(self, files: RunFiles, location: StoreLocation, link: Link, *, allow_gaps: bool) -> None:
         self._files, self._location, self._link, self._allow_gaps = files, location, link, allow_gaps
         self.creation = files.creation()
@@ -84,7 +89,7 @@ class RunSync:
         folders = [self._files.path / uid for uid in writers if not self._cursors.get(uid, Cursor()).closed]
         numbers = range(self._rewinds_done + 1, len(self._rewinds) + 1)
         rewinds = [(self._rewinds[number - 1].at, partial(self._rewind_up_to, number)) for number in numbers]
-        queues = rewinds, *map(self._claims_of, folders), *map(self._steps_of, folders)
+        queues: list[Iterable[_Step]] = [rewinds, *map(self._claims_of, folders), *map(self._steps_of, folders)]
         for _, step in heapq.merge(*queues, key=lambda step: step[0]):
             yield step()
         for spool in spools:  # what a job could not write to the folder
@@ -246,9 +251,8 @@ class RunSync:
             synced_to, rewinds, cursors = json.loads((self._files.path / "synced.json").read_bytes())
         except (FileNotFoundError, ValueError):
             synced_to, rewinds, cursors = None, 0, {}
-        self._synced_to: str | None = synced_to
-        self._rewinds_done: int = rewinds
-        self._cursors: dict[str, Cursor] = {writer: Cursor(*fields) for writer, fields in cursors.items()}
+        self._synced_to, self._rewinds_done = synced_to, rewinds
+        self._cursors = {writer: Cursor(*fields) for writer, fields in cursors.items()}
 
 
 def _is_whole(part: Part, seal: Seal) -> bool:
