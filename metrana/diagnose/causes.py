@@ -12,12 +12,13 @@ _RANKS = {check.__name__: rank for rank, check in enumerate(CHECKS)}
 _EVENTS = ("resume", "task_change")  # even as notices, they account for what begins with them
 _OF_THE_RETURN = ("odd_run", "change")  # they only say that the return is low, as a cause's own text does
 _NEVER_EFFECTS = (*_EVENTS, "reward_hacking", "time_limit")
+_OF_THE_LEARNER = ("unstable_updates", "non_finite", "action_saturation", "policy_collapse", "value_function")
 _MOST_EFFECTS = 3  # that are told; more bury the cause
 
 
 def by_cause(findings: Sequence[Finding], outcome: Outcome) -> list[Finding]:
     """Faults come before notices, and the earlier of two causes first."""
-    pending, causes = list(findings), []
+    pending, causes = _promoted(findings, outcome.slack), []
     while pending:
         cause = _next_cause(pending, outcome.slack)
         effects = [one for one in pending if one is not cause and _accounts_for(cause, one, outcome)]
@@ -30,9 +31,28 @@ def by_cause(findings: Sequence[Finding], outcome: Outcome) -> list[Finding]:
     return sorted(causes, key=lambda one: (not one.is_fault, not one.is_fault and _is_idle(one)))
 
 
+def _promoted(findings: Sequence[Finding], slack: int) -> list[Finding]:
+    """A notice on the learner is a fault if it lasted until a fault that it can have caused."""
+
+    def has_led_to(notice: Finding, fault: Finding) -> bool:
+        is_effect = fault.check == "change" or (
+            not notice.is_symptom and fault.check in _OF_THE_LEARNER and not fault.is_setting and not fault.condition
+        )
+        return fault.is_fault and is_effect and notice.steps[0] - slack <= fault.steps[0] <= notice.steps[1] + slack
+
+    causes = [
+        one
+        for one in findings
+        if one.check in (*_OF_THE_LEARNER, "observation")
+        and one.check != "non_finite"
+        and any(has_led_to(one, other) for other in findings if other.check != "non_finite" or not other.example)
+    ]
+    return [replace(one, is_fault=True) if any(one is cause for cause in causes) else one for one in findings]
+
+
 def _is_idle(notice: Finding) -> bool:
     """Whether a notice says nothing on why the training went as it did."""
-    return notice.check == "change" or (notice.check in ("time_limit", "non_finite") and not notice.consequence)
+    return notice.check in _OF_THE_RETURN or (notice.check in ("time_limit", "non_finite") and not notice.consequence)
 
 
 def _rank(finding: Finding) -> int:
@@ -41,19 +61,20 @@ def _rank(finding: Finding) -> int:
 
 
 def _next_cause(pending: Sequence[Finding], slack: int) -> Finding:
-    sure = [one for one in pending if not one.is_symptom and (one.is_fault or one.check in _EVENTS)]
-    if sure:
-        first = min(one.steps[0] for one in sure)
-        return min((one for one in sure if one.steps[0] <= first + slack), key=_rank)
-    return min(
-        pending,
-        key=lambda one: (
+    def standing(one: Finding) -> tuple[bool, ...]:
+        return (
             not (one.is_fault or one.check in _EVENTS),
             one.check in _OF_THE_RETURN,
+            not one.is_fault and _is_idle(one),
             one.is_symptom,
-            _rank(one),
-        ),
-    )
+        )
+
+    best = min(map(standing, pending))
+    rivals = [one for one in pending if standing(one) == best]
+    # A symptom often has no date of its own.
+    first = min(one.steps[0] for one in rivals)
+    earliest = [one for one in rivals if one.is_symptom or one.steps[0] <= first + slack]
+    return min(earliest, key=lambda one: (_rank(one) > _RANKS["task_change"], not one.is_setting, _rank(one)))
 
 
 def _accounts_for(cause: Finding, effect: Finding, outcome: Outcome) -> bool:

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from metrana.diagnose.figures import Text, between, say
-from metrana.diagnose.outcome import Harm
 from metrana.diagnose.run_data import RunData
 from metrana.diagnose.series import Series, stretches
 from metrana.explain.facts import Span
@@ -49,10 +48,10 @@ def highest(series: Series, steps: Span) -> Span:
     return step, step
 
 
-def worst(run: RunData, candidates: Iterable[Span]) -> tuple[Span, Harm | None] | None:
+def worst(run: RunData, candidates: Iterable[Span]) -> Span | None:
     """The first of these stretches that grave harm followed; or else the first with any harm; or else the first."""
-    judged = [(steps, run.outcome.harm(steps)) for steps in candidates]
-    return max(judged, key=lambda one: (bool(one[1] and one[1].is_grave), bool(one[1])), default=None)
+    harms = {steps: run.outcome.harm(steps) for steps in candidates}
+    return max(harms, key=lambda steps: (bool((harm := harms[steps]) and harm.is_grave), bool(harm)), default=None)
 
 
 def peer_medians(run: RunData, series: Series, steps: Span) -> list[float]:

@@ -21,6 +21,8 @@ class Finding:
         condition: A filter for the episodes concerned, if they are not all of them.
         example: An episode to look at.
         is_symptom: True if many faults look like this. It is then given as a cause only where nothing else is.
+        is_setting: True if it is of a value that was set, such as a learning rate. Nothing in a training causes that,
+            so it comes before what begins with it.
         check: The name of the check's function, which `diagnose` fills in.
     """
 
@@ -33,6 +35,7 @@ class Finding:
     condition: str = ""
     example: Example | None = None
     is_symptom: bool = False
+    is_setting: bool = False
     check: str = ""
 
 

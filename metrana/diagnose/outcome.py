@@ -52,7 +52,7 @@ class Lag(NamedTuple):
 
 
 class Harm(NamedTuple):
-    kind: Literal["fall", "lag", "no_learning"]
+    kind: Literal["fall", "lag", "no_learning", "unsolved"]
     is_grave: bool  # False for a dip that passed, and for what a running training may yet grow out of
     steps: Span
     text: Text
@@ -66,6 +66,7 @@ class Outcome:
     success: Series | None
     peers: Sequence[Series]
     is_live: bool
+    has_opponents: bool = False
 
     @cached_property
     def is_known(self) -> bool:
@@ -190,13 +191,29 @@ class Outcome:
 
     @cached_property
     def is_solved(self) -> bool:
-        """Whether logged success says so."""
-        return self.success is not None and self.success.mean(self.success.part(0.8, 1)).value >= _SOLVED
+        """Whether logged success says so. Without that, whether most of the last episodes got full marks."""
+        if self.success is not None:
+            return self.success.mean(self.success.part(0.8, 1)).value >= _SOLVED
+        if not self.is_known:
+            return False
+        returns = self._returns
+        low, top = returns.values.min(), returns.values.max()
+        is_full = returns.within(returns.part(0.8, 1)) >= top - (top - low) / 100
+        return bool(top > max(low, 0) and is_full.mean() >= _SOLVED)
+
+    @cached_property
+    def has_worsened(self) -> bool:
+        """Whether it ends clearly below the untrained policy."""
+        if not self.is_known or self.has_opponents:
+            return False
+        returns = self._returns
+        start, end = returns.within(self.blocks.span(0, 1)), returns.within(returns.part(0.75, 1))
+        return z_score(start, end) > CLEAR and bool(start.mean() - end.mean() > start.std() / 4)
 
     @cached_property
     def has_learned(self) -> bool:
         """Whether the return has come a good part of the way from its start to that of the run's best episodes."""
-        if not self.is_known or self.is_solved:
+        if not self.is_known or self.is_solved or self.has_opponents:
             return True
         returns = self._returns
         start, end = returns.within(self.blocks.span(0, 1)), returns.within(returns.part(0.75, 1))
@@ -216,9 +233,44 @@ class Outcome:
         is_first = not any(one.reaches_end and one.halfway + lead < steps[0] for one in self.falls)
         if lag and is_first and steps[0] <= lag.since + max(lead, self.slack):
             found.append(self.of_lag(lag))
-        if not self.has_learned and is_first and steps[0] <= self._returns.part(0, 0.5)[1]:
-            found.append(self.no_learning())
+        if not self.is_known:
+            return None
+        if steps[1] >= self._returns.part(0.9, 1)[0] and is_first:
+            found += filter(None, [self._below_best(steps[0] - lead)])
+        if is_first and steps[0] <= self._returns.part(0, 0.5)[1]:
+            found += filter(None, [self._unsolved() if self.has_learned else self.no_learning()])
         return next((one for one in found if one.is_grave), found[0] if found else None)
+
+    def _below_best(self, since: int) -> Harm | None:
+        """Under a cause that lasts, the return may swing, and so have no single fall that reaches the end."""
+        assert self.returns is not None
+        returns, blocks, late = self._returns, self.blocks, self._returns.part(0.8, 1)
+        if len(blocks.means) < 10 or self.has_opponents:
+            return None
+        start = int(np.convolve(blocks.means, np.ones(3), "valid").argmax())
+        best = blocks.span(start, start + 3)
+        # It must have come down after the cause began, or have been at its best then.
+        just_before = returns.within((since - 2 * self.slack, since))
+        if best[1] >= late[0] or (best[1] < since and z_score(just_before, returns.within(late)) < CLEAR):
+            return None
+        old, new = returns.within(best), returns.within(late)
+        if z_score(old, new) < CLEAR or old.mean() - new.mean() < SHALLOWEST * self.scale:
+            return None
+        text = say("The return {}.", moved(self.returns.mean(best), self.returns.mean(late)))
+        return Harm("fall", True, late, text)
+
+    def _unsolved(self) -> Harm | None:
+        success = self.success
+        if success is None or self.has_opponents or success.blocks(20, 10).means.max() > _SOLVED:
+            return None
+        earlier, late = success.mean(success.part(0.5, 0.75)), success.mean(success.part(0.75, 1))
+        is_stalled = late.value < earlier.value + 0.03 and late.value < 0.5
+        return Harm(
+            "unsolved",
+            is_stalled and not self.is_live,
+            late.steps,
+            say("{0} was only {1:%} in {1:when}.", success, late),
+        )
 
     def of_fall(self, fall: Fall) -> Harm:
         assert self.returns is not None

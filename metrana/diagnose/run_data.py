@@ -12,7 +12,7 @@ from metrana.diagnose.outcome import Outcome
 from metrana.diagnose.series import EVER, Series
 from metrana.diagnose.signals import TERMS, stands_for_success
 from metrana.explain.facts import Span
-from metrana.explain.stats.population import Floats, Ints, Population
+from metrana.explain.stats.population import Floats, Ints, Population, centred
 from metrana.model.series import SeriesIdentity
 from metrana.read.selectors import Selector
 
@@ -101,6 +101,7 @@ class RunData:
         changes: What `find_changes` lists.
         config: The run's attributes under `config/`.
         peers: The runs to compare with. They have only their return and success, unless this run is behind them.
+        evaluation: The evaluation episodes, with their return and success, if the run has training episodes too.
         is_live: Whether it is still running.
         axis: What its steps count: `"RL step"`, or `"step"` if it has only run-level series.
     """
@@ -116,6 +117,7 @@ class RunData:
     changes: Sequence[ListedChange] = ()
     config: Mapping[str, object] = field(default_factory=dict)
     peers: Sequence["RunData"] = ()
+    evaluation: "RunData | None" = None
     is_live: bool = False
     axis: Axis = "RL step"
 
@@ -138,11 +140,37 @@ class RunData:
         standing_in = (one for one in self.terms if stands_for_success(one.name) and one.values.min() >= 0)
         return self.signal("success") or next(standing_in, None)
 
+    @property
+    def is_language_model(self) -> bool:
+        return any(self.signals(role) for role in ("completion_length", "group_spread", "equal_groups", "cut_off"))
+
+    def setting(self, *names: str) -> tuple[str, float] | None:
+        """The path and the value of the first number in the config whose path ends with one of these names."""
+        for path, value in self.config.items():
+            if path.rpartition("/")[2].lower() in names and isinstance(value, int | float) and "sched" not in path:
+                return path, float(value)
+        return None
+
+    @cached_property
+    def has_opponents(self) -> bool:
+        """Whether one agent gains as another loses. The mean return then says nothing of how they learn."""
+        if self.episodes is None or not any(one.source == "label" for one in self.episodes.population.columns):
+            return False
+        population = self.episodes.population
+        keys = population.environment.astype(np.int64) * (int(self.episodes.numbers.max()) + 1) + self.episodes.numbers
+        _, episode = np.unique(keys, return_inverse=True)
+        errors = population.value
+        for column in population.columns:
+            if column.source == "label":
+                errors = centred(errors, np.unique(column.values, return_inverse=True)[1])
+        # The variance of a sum is below the sum of the variances if its parts go against each other.
+        return bool(np.sum(np.bincount(episode, errors) ** 2) < 0.7 * np.sum(errors**2))
+
     @cached_property
     def outcome(self) -> Outcome:
         """How the training went: its falls, and whether it is behind its peers."""
         returns = [one for peer in self.peers if (one := peer.signal("return"))]
-        return Outcome(self.signal("return"), self.signal("success"), returns, self.is_live)
+        return Outcome(self.signal("return"), self.signal("success"), returns, self.is_live, self.has_opponents)
 
     def namesakes(self, series: Series) -> list[Series]:
         """The same series in each peer that has it."""

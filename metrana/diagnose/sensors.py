@@ -102,7 +102,9 @@ def _stuck(low: Floats, high: Floats, is_usable: Mask, steps: Ints) -> Iterator[
     if before.sum() >= _FEWEST_BEFORE and is_stuck[before].mean() <= (1 - _CONTINUOUS) / 5:
         is_affected = is_stuck & (steps >= steps[onset])
         is_all = is_affected.sum() > _CONTINUOUS * np.count_nonzero(is_usable & ~before)
-        yield Departure(0, "stuck", "past", is_affected, 2 * _SURE if is_continuous or is_all else 1.0)
+        # While a policy is still forming, it may well give up a flag or a move for good.
+        is_formed = steps[onset] - steps[0] > 0.2 * (steps[-1] - steps[0])
+        yield Departure(0, "stuck", "past", is_affected, 2 * _SURE if is_continuous or (is_all and is_formed) else 1.0)
     elif is_continuous and moving.sum() >= _FEWEST_BEFORE:
         yield Departure(0, "stuck", "rest", is_stuck, _SURE)
 
@@ -118,7 +120,9 @@ def _beyond_past(low: Floats, high: Floats, starts: Ints, is_known: Mask) -> Ite
     judged = np.flatnonzero(np.append(0, starts[:-1]) >= _FEWEST_BEFORE)
     kinds: tuple[Kind, ...] = ("larger", "smaller", "higher", "lower")
     for kind in kinds if len(judged) else ():
-        values = np.where(is_known, _scaled(low, high, kind, usual_range), -np.inf)
+        # A component that never left zero is stuck, which is judged apart.
+        is_usable = is_known & ((low != 0) | (high != 0))
+        values = np.where(is_usable, _scaled(low, high, kind, usual_range), -np.inf)
         tops = np.maximum.reduceat(values, starts)
         middles = _block_medians(values, starts, counts)
         for levels, margins in ((tops, _BEYOND_EXTREME), (middles, _BEYOND_MEDIAN)):
@@ -129,9 +133,19 @@ def _beyond_past(low: Floats, high: Floats, starts: Ints, is_known: Mask) -> Ite
                     judged[levels[judged] > past + margin][:5], past[levels[judged] > past + margin], strict=False
                 )
             )
-            if departure := next(filter(None, found), None):
+            if departure := next((one for one in found if one and _is_new_ground(low, high, one)), None):
                 yield departure
                 break
+
+
+def _is_new_ground(low: Floats, high: Floats, found: Departure) -> bool:
+    """A policy can keep to one end of the usual values, but only a shift takes the far end beyond them."""
+    if found.kind in ("larger", "smaller"):
+        return True
+    far, onset = high if found.kind == "higher" else -low, int(found.is_affected.argmax())
+    first = np.flatnonzero(found.is_affected)[:100]
+    leeway = np.nanmedian((high - low)[:onset]) / 20
+    return bool(np.quantile(far[first], 0.9) > np.nanquantile(far[:onset], 0.99) + leeway)
 
 
 def _block_medians(values: Floats, starts: Ints, counts: Ints) -> Floats:
@@ -194,6 +208,9 @@ def _unlike_peers(
         margin = max(
             _margin(_BEYOND_EXTREME, kind) * (0.8 if kind in ("larger", "smaller") else 2), 2 * float(np.ptp(theirs))
         )
+        if kind in ("higher", "lower"):
+            # A greedy policy with other initial weights leans another way.
+            margin *= 3
         if (excess := float(np.median(_scaled(*own, kind, usual_range)) - max(theirs))) > margin:
             yield Departure(0, kind, "peers", is_known, min(excess / margin, 10.0))
             return

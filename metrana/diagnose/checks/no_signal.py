@@ -30,21 +30,22 @@ def _never_reached(run: RunData, returns: Series) -> Finding | None:
     if success is None or len(success) < _FEWEST or success.rows is None:
         return None
     is_reached = success.values > 0
-    if max(is_reached.mean(), is_reached[success.places(success.part(0.75, 1))].mean()) > _RARE:
+    early, late = success.part(0, 0.1), success.part(0.75, 1)
+    # A policy that found the goal at first and then lost it had a signal.
+    if max(is_reached.mean(), *(is_reached[success.places(steps)].mean() for steps in (early, late))) > _RARE:
         return None
     if is_reached.any():
         share = success.share(run.by_row(success) > 0, f"{success.name}:last > 0")
         evidence = say("{} was above zero in only {} of {} episodes.", success, share, success.count())
     else:
         evidence = say("The goal was never reached: {} was zero in all {} episodes.", success, success.count())
-    late = success.part(0.75, 1)
     theirs = [one for one in run.namesakes(success) if len(one.within(late))]
     have_reached = bool(theirs) and all(np.mean(one.within(late) > 0) > 10 * _RARE for one in theirs)
     if have_reached:
         evidence = joined(evidence, excursions.beside_peers(success, theirs, late))
-    # A shaped return that still rises may get there, and so may a run that is still going.
-    is_fault = have_reached or not (run.is_live or run.outcome.has_learned)
+    # Returns that differ are a signal of their own, and then any fault at all would keep the run from its goal.
     is_symptom = bool(np.mean(returns.values == np.median(returns.values)) < 0.9)
+    is_fault = have_reached or not (is_symptom or run.is_live or run.outcome.has_learned)
     example = run.example(returns, late)
     return Finding(is_fault, success.span, success.name, evidence, _EXPLORE, example=example, is_symptom=is_symptom)
 

@@ -12,6 +12,7 @@ import numpy as np
 from metrana.diagnose import sensors
 from metrana.diagnose.figures import Text, between, joined, say
 from metrana.diagnose.finding import Finding, Unchecked
+from metrana.diagnose.judging import Rarity, judged, strongest
 from metrana.diagnose.outcome import CLEAR, SHALLOWEST
 from metrana.diagnose.run_data import RunData, Summaries
 from metrana.diagnose.sensors import Departure
@@ -19,12 +20,13 @@ from metrana.diagnose.series import EVER, Series, z_score
 from metrana.explain import wording
 from metrana.explain.facts import Span
 from metrana.explain.stats.candidates import roundest
-from metrana.explain.stats.population import Floats, Ints
+from metrana.explain.stats.population import Floats, Ints, Mask
 from metrana.read.conditions import AttrFilter
 from metrana.read.selectors import SeriesFilter
 
 _MOST_JUDGED = 12  # of the departures; each costs a pass over the episodes
 _NEARLY_ALL = 0.9
+_LARGE = 50  # an input that saturates a network with the usual initial weights
 _WORDS = {
     "stuck": "stuck",
     "larger": "much larger",
@@ -54,8 +56,10 @@ def observation(run: RunData) -> Iterator[Finding]:
         sensors.first_episodes(one, peer.episodes.population.step[one.rows]) for peer, one in theirs if peer.episodes
     ]
     departures = sensors.departures(seen, steps, is_long, starts)
-    strongest = sorted(departures, key=lambda one: -one.strength)[:_MOST_JUDGED]
-    found = [finding for one in strongest if (finding := _judged(run, seen, returns, one))]
+    furthest = sorted(departures, key=lambda one: -one.strength)[:_MOST_JUDGED]
+    found = [finding for one in furthest if (finding := _judged(run, seen, returns, one))]
+    if not any(one.is_fault for one in found) and (unusable := strongest(_from_the_start(run, seen, is_long))):
+        found = found if any(not one.is_symptom for one in found) else unusable
     if found:
         best = min(found, key=lambda one: (not one.is_fault, one.is_symptom, one.steps[0]))
         best = next(one for one in found if _is_with(run, one, best))
@@ -66,6 +70,46 @@ def observation(run: RunData) -> Iterator[Finding]:
                 best, evidence=joined(best.evidence, f"Also out of the ordinary: {wording.listed(others[:5])}.")
             )
         yield best
+
+
+def _from_the_start(run: RunData, seen: Summaries, is_long: Mask) -> Iterator[Finding | None]:
+    """With no better past and no better peers, a component can only be held against the others."""
+    is_known = np.isfinite(seen.low) & np.isfinite(seen.high) & is_long[:, None]
+    if not len(usable := np.flatnonzero(is_known.sum(axis=0) >= 30)):
+        return
+    low, high = (np.where(is_known, one, np.nan)[:, usable] for one in (seen.low, seen.high))
+    is_still = ~(high > low).any(axis=0)
+    is_dead = is_still & (np.nanmin(low, axis=0) == np.nanmax(low, axis=0))
+
+    def finding(rarity: Rarity, place: int, statistic: str, template: str, advice: str = _ADVICE) -> Finding | None:
+        name, quantity = seen.names[usable[place]], _quantity(run, seen, usable[place], statistic)
+        evidence = say(template, name, quantity.mean(), quantity.count())
+        return judged(run, rarity, quantity.span, name, evidence, advice.format(name))
+
+    if is_still.all():
+        # A bandit's context is rightly constant, but its episodes are seldom this long.
+        template = (
+            "No component of the observation ever changed within an episode: the range of {0} was {1} in {2} episodes."
+        )
+        yield finding("odd", 0, "range", template, "Check that the loop replaces the observation after each step.")
+    # Many dead components are padding or a one-hot code.
+    elif 0 < is_dead.sum() <= max(len(usable) // 8, 1) and _has_continuous(low, high):
+        yield finding("hint", int(is_dead.argmax()), "mean", "{0} never changed: it was {1} throughout {2} episodes.")
+    # A normaliser takes any unit, and an image is scaled by the network.
+    sizes = np.nanmedian(np.maximum(high, -low), axis=0)
+    if not run.signal("normaliser_count") and len(usable) > 1 and sizes.max() > _LARGE and not _are_bytes(low, high):
+        is_alone = sizes.max() > _LARGE * np.quantile(sizes, 0.25, method="lower")
+        template = "{0} is too large for a network: its largest size in an episode averages {1}."
+        advice = "Check the unit and the offset of {}, or normalise the observations."
+        yield finding("odd" if is_alone else "hint", int(sizes.argmax()), "size", template, advice)
+
+
+def _has_continuous(low: Floats, high: Floats) -> bool:
+    return len(np.unique(np.nan_to_num(high - low)[:200])) > 5
+
+
+def _are_bytes(low: Floats, high: Floats) -> bool:
+    return bool(np.nanmin(low) >= 0 and np.nanmax(high) <= 255 and not np.nan_to_num(high % 1).any())
 
 
 def _is_with(run: RunData, one: Finding, best: Finding) -> bool:
@@ -127,7 +171,7 @@ def _judged(run: RunData, seen: Summaries, returns: Series, found: Departure) ->
             return None
     if not is_fault and (not found.is_sure or _has_gained(run, returns, hit, span)):
         return None
-    if harm and harm.kind == "no_learning" and not found.is_sure:
+    if harm and harm.kind != "fall" and not found.is_sure:
         return None
     condition = (_environments(run, seen, is_inside, steps) or _as_filter(where)) if is_some else ""
     example = run.example(hit, span) or run.example(returns, span)

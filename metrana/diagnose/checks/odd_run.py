@@ -49,7 +49,7 @@ def _is_beyond_luck(run: RunData, returns: Series, lag: Lag) -> bool:
     if len(levels) < 2 or lag.gap < _FAR or lag.gap * outcome.scale < np.ptp(levels):
         return False
     # A run that once kept up has fallen, which is for the other checks to judge.
-    if any(one.reaches_end and one.before.value > levels.min() - _FAR * outcome.scale for one in outcome.falls):
+    if outcome.blocks.means[len(outcome.blocks.means) // 4 :].max() > levels.min() - _FAR / 2 * outcome.scale:
         return False
     # A seed that is merely late does as well as its peers did at half its age.
     first, last = returns.span[0], lag.own.steps[1]

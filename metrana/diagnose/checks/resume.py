@@ -27,7 +27,7 @@ def resume(run: RunData) -> Iterator[Finding]:
         is_resume = events[-1].kind != "config"
         lost = [found for role in _STATE for one in run.signals(role) if (found := _jump(role, one, step))]
         harm, is_fault = _harm(run, step, has_lost_state=is_resume and bool(lost), is_resume=is_resume)
-        if harm is None and not (is_resume and lost):
+        if harm is None and not (lost and events[0].kind != "config"):
             continue
         subject = events[0].subject if events[0].kind == "config" else lost[0][0] if lost else events[0].kind
         evidence = joined(*_told(events), *(text for _, text in lost[:2]))

@@ -18,7 +18,7 @@ _ADVICE = "Compare what {} pays for with what you want. Cap it, lower its weight
 
 
 def reward_hacking(run: RunData) -> Iterator[Finding]:
-    returns, success = run.signal("return"), run.success
+    returns, success = run.signal("return"), run.success or (run.evaluation and run.evaluation.success)
     if returns and success and run.outcome.is_known and (found := _against_success(run, returns, success)):
         yield found
     elif returns and (length := run.signal("completion_length")):
@@ -33,9 +33,11 @@ def _against_success(run: RunData, returns: Series, success: Series) -> Finding 
     before, level = blocks.span(peak, peak + 1), success.mean(late).value
     is_share = success is run.signal("success") and success.values.min() >= 0 and success.values.max() <= 1
     is_clear = z_score(success.within(before), success.within(late)) > CLEAR
+    pays = _failure_pays(run, returns, success, late)
     if before[1] < late[0] and is_clear and level < (1 - _LOST) * blocks.means[peak]:
         # If success matters to the return at all, a policy that merely got worse loses return with it.
-        if not returns.mean(late).value - returns.mean(before).value > -SHALLOWEST / 4 * scale:
+        change = returns.mean(late).value - returns.mean(before).value
+        if not change > (-SHALLOWEST / 4 if pays or not is_share else SHALLOWEST / 2) * scale:
             return None
         is_high = blocks.means >= blocks.means[peak] - (blocks.means[peak] - level) / 5
         first = min(int(blocks.last[np.flatnonzero(is_high)[-1]]) + 1, late[0])
@@ -45,21 +47,46 @@ def _against_success(run: RunData, returns: Series, success: Series) -> Finding 
         before, first = run.outcome.blocks.span(0, 1), success.span[0]
         theirs = [one for one in run.namesakes(success) if len(one.within(late))]
         has_gained = z_score(returns.within(late), returns.within(before)) > CLEAR and run.outcome.has_learned
-        if not (theirs and has_gained) or run.outcome.lag:
+        if not has_gained or run.outcome.lag:
             return None
-        if not level < (1 - _LOST) * min(one.mean(late).value for one in theirs) - 0.1 * is_share:
+        if pays and is_share and level < 0.5:
+            lost = say("{0} was only {1:%} in {1:when}", success, success.mean(late))
+        elif theirs and level < (1 - _LOST) * min(one.mean(late).value for one in theirs) - 0.1 * is_share:
+            lost = excursions.beside_peers(success, theirs, late, "%" if is_share else "")
+            lost = Text(lost[:-1], lost.figures)
+        else:
             return None
-        lost = excursions.beside_peers(success, theirs, late, "%" * is_share)
-        lost, is_fault = Text(lost[:-1], lost.figures), not run.is_live
+        is_fault = not run.is_live
     term = _grown_term(run, before, late)
     gain = say("The return {}, while {}.", moved(returns.mean(before), returns.mean(late)), lost)
     length = run.signal("completion_length")
     has_grown = length and length.mean(late).value > 1.5 * length.mean(before).value
     evidence = joined(
-        gain, term and term.movement(before, late), length.movement(before, late) if length and has_grown else None
+        gain,
+        term and term.movement(before, late),
+        length.movement(before, late) if length and has_grown else None,
+        pays,
     )
     subject, example = (term or returns).name, run.example(term or returns, late, 0.9)
     return Finding(is_fault, (first, late[1]), subject, evidence, _ADVICE.format(subject), example=example)
+
+
+def _failure_pays(run: RunData, returns: Series, success: Series, late: Span) -> Text | None:
+    """A sentence, if the late failures earn more than the latest successes did."""
+    if success is not run.success or success.rows is None or returns.rows is None:
+        return None
+    values = run.by_row(success)
+    won, lost = (
+        returns.only(values > 0, f"{success.name}:last > 0"),
+        returns.only(values <= 0, f"{success.name}:last <= 0"),
+    )
+    if len(won) < 3:
+        return None
+    lately = min(int(won.steps[-min(len(won), 30)]), late[0]), late[1]
+    if z_score(lost.within(late), won.within(lately)) < 2:
+        return None
+    template = "Failing pays: failures earned {0} in {0:when}, and successes {1} in {1:when}."
+    return say(template, lost.mean(late), won.mean(lately))
 
 
 def _grown_term(run: RunData, before: Span, after: Span) -> Series | None:
