@@ -1,6 +1,6 @@
 """`QueryClient.diagnose`, on one snapshot."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -34,21 +34,37 @@ def read(scope: Scope, name: str, against: object, given: Mapping[str, str], mos
     """The run with its peers, and the least fraction of episodes that was read of any of them."""
     run = scope.run(name)
     reader = RunReader(scope, run, given, most, is_peer=False)
+    # Evaluation and the peers may each take half as much memory as the run itself.
+    evaluation = RunReader(scope, run, given, max(most // 2, FEWEST_EPISODES_READ), is_peer=True, evaluation=True)
+    # A learner that works from a data set has no other episodes.
+    is_offline = evaluation.has_episodes and not reader.has_episodes
+    if is_offline:
+        reader = RunReader(scope, run, given, most, is_peer=False, evaluation=True)
     data = replace(reader.in_full(), changes=reader.listed_changes())
+    if evaluation.has_episodes and not is_offline:
+        data = replace(data, evaluation=evaluation.outline())
     changed = {one.subject for one in data.events if one.kind == "config"}
     others = peers.seeds(scope, run, changed) if against is None else peers.named(scope, run, against)
-    # Together they may take half as much memory as the run itself.
-    readers = [
-        RunReader(scope, one, given, max(most // (2 * len(others)), FEWEST_EPISODES_READ), is_peer=True)
-        for one in others
-    ]
-    outlines = [
-        (one, outline) for one in readers if (outline := one.outline()).signal("return") and outline.axis == data.axis
-    ]
-    data = replace(data, peers=[outline for _, outline in outlines])
-    if data.outcome.lag:
-        data = replace(data, peers=[one.in_full() for one, _ in outlines])
-    return data, reader.sampled
+
+    def readers(episodes: int) -> list[RunReader]:
+        return [RunReader(scope, one, given, episodes, is_peer=True, evaluation=is_offline) for one in others]
+
+    def with_peers(read: Iterable[RunData]) -> RunData:
+        return replace(data, peers=[one for one in read if one.signal("return") and one.axis == data.axis])
+
+    # A small sample shows whether the run is behind its peers, and only then are they worth reading.
+    data = with_peers(one.outline() for one in readers(FEWEST_EPISODES_READ))
+    if not (data.outcome.lag or _succeeds_less(data)):
+        return data, reader.sampled
+    in_full = readers(max(most // (2 * len(others)), FEWEST_EPISODES_READ))
+    return with_peers(one.in_full() for one in in_full), min(one.sampled for one in (reader, *in_full))
+
+
+def _succeeds_less(run: RunData) -> bool:
+    if (success := run.success) is None:
+        return False
+    late = success.part(0.75, 1)
+    return any(success.mean(late).value < 0.7 * one.mean(late).value for one in run.namesakes(success))
 
 
 def examine(data: RunData, all_checks: Sequence[Check]) -> tuple[list[Finding], dict[str, str]]:

@@ -35,7 +35,9 @@ def _promoted(findings: Sequence[Finding], slack: int) -> list[Finding]:
     """A notice on the learner is a fault if it lasted until a fault that it can have caused."""
 
     def has_led_to(notice: Finding, fault: Finding) -> bool:
-        is_effect = fault.check == "change" or (
+        # Actions go to their bounds, and entropy goes, after a collapse of any cause.
+        may_precede = not notice.is_symptom or notice.check not in ("action_saturation", "policy_collapse")
+        is_effect = (fault.check == "change" and may_precede) or (
             not notice.is_symptom and fault.check in _OF_THE_LEARNER and not fault.is_setting and not fault.condition
         )
         return fault.is_fault and is_effect and notice.steps[0] - slack <= fault.steps[0] <= notice.steps[1] + slack
@@ -85,6 +87,8 @@ def _accounts_for(cause: Finding, effect: Finding, outcome: Outcome) -> bool:
     overlaps = effect.steps[0] <= last + 2 * slack and effect.steps[1] >= first
     if effect.check not in _RANKS:
         return False
+    if effect.check == "change" and not effect.evidence:
+        return cause.is_fault or cause.consequence == effect.consequence
     if effect.check == "change" and (cause.is_fault or cause.check in _EVENTS or not effect.is_fault):
         is_news = cause.check == "change" or (not cause.is_fault and cause.check != "task_change" and not begins_with)
         is_same_slice = bool(cause.condition) and cause.condition == effect.condition

@@ -154,14 +154,14 @@ class Outcome:
         if z_score(old, new) < CLEAR or (depth := (old.mean() - new.mean()) / self.scale) < SHALLOWEST:
             return None
         reaches_end, (start, last) = end == len(loss), returns.span
-        is_lasting = reaches_end and last - began + 1 >= max(_LASTING * (last - start), 3)
+        is_lasting = reaches_end and last - began + 1 >= max(_LASTING * (last - start), 3) and not self.has_opponents
         measured = self.returns.mean(before), self.returns.mean(after)
         return Fall(began, onset, after[1], *measured, float(depth), reaches_end, is_lasting)
 
     @cached_property
     def lag(self) -> Lag | None:
         """How the run is behind its peers, if it is, by more than they differ among themselves."""
-        if not self.is_known or not self.peers:
+        if not self.is_known or not self.peers or self.has_opponents:
             return None
         assert self.returns is not None
         first, last = self.returns.span
@@ -202,9 +202,15 @@ class Outcome:
         return bool(top > max(low, 0) and is_full.mean() >= _SOLVED)
 
     @cached_property
+    def has_gained(self) -> bool:
+        """Whether it was ever well above its start."""
+        start = self._returns.within(self.blocks.span(0, 1))
+        return bool(self._levels.max() - start.mean() > min(start.std(), self.scale / 2))
+
+    @cached_property
     def has_worsened(self) -> bool:
-        """Whether it ends clearly below the untrained policy."""
-        if not self.is_known or self.has_opponents:
+        """Whether it never gained much, and ends clearly below the untrained policy."""
+        if not self.is_known or self.has_opponents or self.has_gained:
             return False
         returns = self._returns
         start, end = returns.within(self.blocks.span(0, 1)), returns.within(returns.part(0.75, 1))

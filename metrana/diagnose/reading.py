@@ -21,7 +21,7 @@ from metrana.explain.narrating import Narrator
 from metrana.explain.source import Source
 from metrana.explain.stats import changes
 from metrana.model.errors import QueryValueError, suggest
-from metrana.model.series import Scale
+from metrana.model.series import EVALUATION_LABEL, Scale
 from metrana.read import listings
 from metrana.read.catalog import Catalog, StoredSeries
 from metrana.read.scope import Scope, StoredRun
@@ -33,14 +33,24 @@ from metrana.store.tables import run_points
 
 _MOST_TERMS = 30  # each costs a column of the episodes
 _NON_FINITE_READ = 300  # points; the first NaN of a series that comes after so many others is missed
+_EVALUATION = f'label({EVALUATION_LABEL}) == "true"'
 _OF_PEERS = ("return", "success")
 
 
 class RunReader:
     """Reads a run in two stages, since a peer's signals matter only if the run turns out to be behind it."""
 
-    def __init__(self, scope: Scope, run: StoredRun, given: Mapping[str, str], most: int, *, is_peer: bool) -> None:
-        self._scope, self._run, self._most, self._is_peer = replace(scope, evaluation=False), run, most, is_peer
+    def __init__(
+        self,
+        scope: Scope,
+        run: StoredRun,
+        given: Mapping[str, str],
+        most: int,
+        *,
+        is_peer: bool,
+        evaluation: bool = False,
+    ) -> None:
+        self._scope, self._run, self._most, self._is_peer = replace(scope, evaluation=evaluation), run, most, is_peer
         stored = Catalog(self._scope, [run.id], (Scale.EPISODE, Scale.ML_STEP)).everything()
         self._run_level = [one for one in stored if one.identity.scale is Scale.ML_STEP]
         results = {one.identity.metric for one in stored if one.identity.scale is Scale.EPISODE and one.episodic}
@@ -53,6 +63,10 @@ class RunReader:
                 raise QueryValueError(
                     f"signals names {name!r}, which the run {run.name!r} lacks.{suggest(name, known)}"
                 )
+
+    @property
+    def has_episodes(self) -> bool:
+        return "return" in self._result_roles
 
     @cached_property
     def measurer(self) -> Measurer | None:
@@ -73,7 +87,7 @@ class RunReader:
 
     def in_full(self) -> RunData:
         data = self._data(tuple(signals.ROLES))
-        layouts = summary_reading.training_layouts(self._scope, self._run)
+        layouts = summary_reading.layouts_of(self._scope, self._run)
         if self.measurer and data.episodes:
             observations, actions = (
                 summary_reading.read(self._scope, layouts, self.measurer, name) for name in ("observation", "action")
@@ -133,7 +147,8 @@ class RunReader:
         for name, values in [(source.selector.metric, sample.values), *others]:
             # Larger values are left out as in a run-level series, since their squares could overflow.
             if len(rows := np.flatnonzero(np.abs(values) <= 1e100)):
-                yield name, Series(self._run.name, name, sample.population.step[rows], values[rows], rows)
+                steps, where = sample.population.step[rows], _EVALUATION * source.is_evaluation
+                yield name, Series(self._run.name, name, steps, values[rows], rows, where=where)
 
     def listed_changes(self) -> list[ListedChange]:
         if (measurer := self.measurer) is None:

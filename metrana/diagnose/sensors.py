@@ -71,9 +71,12 @@ def departures(
             *_apart_from_rest(low, high, is_known),
         ]
         if found:
-            yield max(found, key=lambda one: (one.is_sure, one.kind == "stuck", one.strength))._replace(
-                component=component
-            )
+            yield max(found, key=_preference)._replace(component=component)
+
+
+def _preference(found: Departure) -> tuple[bool, bool, float]:
+    """Of two that are beyond doubt, the one that takes in more episodes describes the fault better."""
+    return found.is_sure, found.kind == "stuck", found.is_affected.sum() if found.is_sure else found.strength
 
 
 def _scaled(low: Floats, high: Floats, kind: Kind, usual_range: float) -> Floats:
@@ -118,10 +121,11 @@ def _beyond_past(low: Floats, high: Floats, starts: Ints, is_known: Mask) -> Ite
         return
     # Each block is judged by those up to the last but one, since a fault may begin in the middle of an episode.
     judged = np.flatnonzero(np.append(0, starts[:-1]) >= _FEWEST_BEFORE)
+    # One that used to move and now stays at zero is stuck, which is judged apart. A flag is often zero.
+    is_drawn = not early.any() and len(np.unique(low[: len(early)])) > 2
+    is_usable = is_known & (is_drawn | (low != 0) | (high != 0))
     kinds: tuple[Kind, ...] = ("larger", "smaller", "higher", "lower")
     for kind in kinds if len(judged) else ():
-        # A component that never left zero is stuck, which is judged apart.
-        is_usable = is_known & ((low != 0) | (high != 0))
         values = np.where(is_usable, _scaled(low, high, kind, usual_range), -np.inf)
         tops = np.maximum.reduceat(values, starts)
         middles = _block_medians(values, starts, counts)
@@ -135,7 +139,6 @@ def _beyond_past(low: Floats, high: Floats, starts: Ints, is_known: Mask) -> Ite
             )
             if departure := next((one for one in found if one and _is_new_ground(low, high, one)), None):
                 yield departure
-                break
 
 
 def _is_new_ground(low: Floats, high: Floats, found: Departure) -> bool:

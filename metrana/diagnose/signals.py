@@ -10,24 +10,44 @@ from metrana.read import checks
 # case. A leading minus marks a series that holds the negative of its role.
 ROLES: dict[str, tuple[str, ...]] = {
     "return": ("episode_reward", "episodic_return", "ep_rew_mean", "episode_return_mean", "episode_reward_mean"),
-    "success": ("is_success", "success", "episode_success", "solved", "goal_reached", "success_rate"),
+    "success": (
+        *("is_success", "success", "episode_success", "solved", "goal_reached", "reached_goal", "success_rate"),
+        *("is_correct", "correct", "accuracy"),
+    ),
     "length": ("episode_length",),
     "truncated": ("episode_truncated",),
-    "kl": ("approx_kl", "approxkl", "kl_approx", "mean_kl_loss", "ppo_kl", "policy_kl", "kl_divergence", "kl"),
-    "reference_kl": ("train/kl", "objective/kl", "actor/kl_loss", "ref_kl"),
-    "clip_fraction": ("clip_fraction", "clipfrac", "clip_frac", "pg_clipfrac", "clip_ratio/region_mean"),
-    "gradient_norm": ("grad_norm", "gradient_norm", "grad_gnorm", "gradients_default_optimizer_global_norm"),
-    "learning_rate": ("learning_rate", "lr", "default_optimizer_learning_rate", "cur_lr"),
-    "entropy": ("-train/entropy_loss", "entropy", "policy_entropy"),
-    "action_std": ("train/std", "mean_noise_std", "policy/mean_std", "action_std", "policy_std"),
-    "exploration": ("exploration_rate", "epsilon"),
-    "value_loss": (
-        *("value_loss", "vf_loss_unclipped", "vf_loss", "v_loss", "loss/value_function", "loss/value"),
-        *("critic_loss", "loss_critic", "td_loss", "qf_loss", "qf1_loss", "q_loss"),
+    "kl": (
+        *("approx_kl", "approxkl", "kl_approx", "approxkl_avg", "approx_kl_div", "mean_kl_loss", "ppo_kl", "policy_kl"),
+        *("mean_kl", "kl_mean", "kl_divergence", "kl_div", "kl"),
     ),
-    "value": ("q_values", "qf1_values", "q_mean", "qf_mean", "mean_q", "value_mean", "value", "-train/actor_loss"),
+    "reference_kl": ("train/kl", "objective/kl", "actor/kl_loss", "ref_kl", "reference_kl", "kl_to_reference"),
+    "clip_fraction": ("clip_fraction", "clipfrac", "clip_frac", "pg_clipfrac", "clip_ratio/region_mean"),
+    "gradient_norm": (
+        *("grad_norm", "gradient_norm", "grad_gnorm", "gradients_default_optimizer_global_norm"),
+        *("actor_grad_norm", "policy_grad_norm", "gradnorm"),
+    ),
+    "learning_rate": (
+        *("learning_rate", "lr", "default_optimizer_learning_rate", "cur_lr"),
+        *("actor_lr", "policy_lr", "actor_learning_rate"),
+    ),
+    "entropy": ("-train/entropy_loss", "entropy", "policy_entropy", "dist_entropy", "mean_entropy", "entropy_mean"),
+    "action_std": (
+        *("train/std", "mean_noise_std", "policy/mean_std", "mean_policy_std", "action_std", "policy_std"),
+        *("policy/std", "actor/std"),
+    ),
+    "exploration": ("exploration_rate", "epsilon", "exploration_epsilon", "cur_epsilon", "eps"),
+    "value_loss": (
+        *("value_loss", "vf_loss_unclipped", "vf_loss", "v_loss", "loss/value_function", "loss/value", "loss/critic"),
+        *("critic_loss", "loss_critic", "critic/loss", "td_loss", "qf_loss", "qf1_loss", "q_loss", "q1_loss"),
+    ),
+    "value": (
+        *("q_values", "qf1_values", "q_mean", "qf_mean", "mean_q", "avg_q", "q_value", "q_max", "max_q"),
+        *("value_mean", "mean_value", "values/mean", "value", "-train/actor_loss"),
+    ),
     "explained_variance": ("explained_variance", "explained_var", "vf_explained_var"),
-    "policy_loss": ("policy_gradient_loss", "policy_loss", "pg_loss", "loss/surrogate", "loss_objective", "loss"),
+    "policy_loss": (
+        *("policy_gradient_loss", "policy_loss", "pg_loss", "loss/surrogate", "loss_objective", "actor_loss", "loss"),
+    ),
     "normaliser_count": ("normaliser/count", "normalizer/count", "obs_rms/count"),
     "group_spread": ("group_reward_std",),
     "equal_groups": ("frac_reward_zero_std",),

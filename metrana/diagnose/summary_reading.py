@@ -21,11 +21,12 @@ _MOST_AGENTS = 16  # whose summaries are read; each has columns of its own
 _NON_FINITE_READ = 20  # episodes
 
 
-def training_layouts(scope: Scope, run: StoredRun) -> list[StoredLayout]:
+def layouts_of(scope: Scope, run: StoredRun) -> list[StoredLayout]:
+    """Those of training, or of evaluation if the scope is."""
     stored = reading.read_layouts(scope.connection, [run.id])
-    training = [one for one in stored if (EVALUATION_LABEL, "true") not in one.layout.labels]
-    agents = list(dict.fromkeys(one.layout.labels for one in training))[:_MOST_AGENTS]
-    return [one for one in training if one.layout.labels in agents]
+    wanted = [one for one in stored if ((EVALUATION_LABEL, "true") in one.layout.labels) == scope.evaluation]
+    agents = list(dict.fromkeys(one.layout.labels for one in wanted))[:_MOST_AGENTS]
+    return [one for one in wanted if one.layout.labels in agents]
 
 
 def read(scope: Scope, layouts: Sequence[StoredLayout], measurer: Measurer, trace: str) -> Summaries | None:

@@ -17,7 +17,15 @@ def change(run: RunData) -> Iterator[Finding]:
         raise Unchecked("Log more episodes, each with its episode_reward.")
     first, last = returns.span
     collapse = next((one for one in outcome.falls if one.is_lasting and one.depth >= _DEEP / 2), None)
-    is_fault = bool(collapse and collapse.depth >= _DEEP and last - collapse.halfway >= _LONG * (last - first))
+    # A run that had gained nothing has not collapsed. It never learned, which is told below.
+    is_fault = bool(
+        outcome.has_gained
+        and collapse
+        and collapse.depth >= _DEEP
+        and last - collapse.halfway >= _LONG * (last - first)
+    )
+    if not outcome.has_learned and not run.is_live and not collapse:
+        yield Finding(False, returns.span, returns.name, "", _ADVICE, outcome.no_learning().text, is_symptom=True)
     for listed in run.changes:
         is_fall = listed.kind in ("dip", "drop")
         is_collapse = bool(

@@ -8,7 +8,7 @@ from metrana.diagnose import excursions
 from metrana.diagnose.figures import joined, say
 from metrana.diagnose.finding import Finding, Unchecked
 from metrana.diagnose.run_data import RunData
-from metrana.diagnose.series import Series
+from metrana.diagnose.series import EVER, Series
 
 _FEWEST = 50  # episodes without the goal that mean something
 _RARE = 0.01  # a success rate that is as good as never
@@ -54,13 +54,13 @@ def _constant(run: RunData, returns: Series) -> Finding | None:
     """Equal returns above zero may be full marks, as may any that the run had to learn."""
     level = returns.values[-1]
     steps = excursions.lasts_from(returns, returns.values == level)
-    if level > 0 or steps is None or returns.rows is None or run.outcome.is_solved:
+    if level > 0 or steps is None or returns.rows is None:
         return None
-    is_from_start = np.mean(returns.values == level) >= 1 - _RARE
+    is_from_start = all(np.mean(returns.within(one) == level) >= 1 - _RARE for one in (returns.part(0, 0.1), EVER))
     steps = returns.span if is_from_start else steps
     harm = run.outcome.harm(steps, run.outcome.slack)
     # A policy that got worse may always get the lowest return, but seldom exactly nothing.
-    has_stopped = level == 0 and not returns.within(steps).any() and harm is not None and harm.kind == "fall"
+    has_stopped = level == 0 and np.mean(returns.within(steps) == 0) > 0.95 and harm is not None and harm.kind == "fall"
     if len(returns.within(steps)) < _FEWEST or harm is None or not (is_from_start or has_stopped):
         return None
     if level == 0 and returns.values.min() < 0 and is_from_start:

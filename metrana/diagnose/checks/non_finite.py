@@ -41,6 +41,8 @@ def non_finite(run: RunData) -> Iterator[Finding]:
         consequence=harm.text if harm and has_fallen else "",
         example=first.example,
         is_symptom=not vital,
+        # What the environment gave is the learner's input.
+        is_setting=first.example is not None and not first.name.startswith("action"),
     )
 
 

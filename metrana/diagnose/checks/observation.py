@@ -78,8 +78,9 @@ def _from_the_start(run: RunData, seen: Summaries, is_long: Mask) -> Iterator[Fi
     if not len(usable := np.flatnonzero(is_known.sum(axis=0) >= 30)):
         return
     low, high = (np.where(is_known, one, np.nan)[:, usable] for one in (seen.low, seen.high))
-    is_still = ~(high > low).any(axis=0)
-    is_dead = is_still & (np.nanmin(low, axis=0) == np.nanmax(low, axis=0))
+    # The very first observation often comes by another way than the rest.
+    is_still = (high > low).sum(axis=0) <= (1 - _NEARLY_ALL) / 3 * np.isfinite(low).sum(axis=0)
+    is_dead = is_still & np.equal(*np.nanquantile(low, [0.03, 0.97], axis=0))
 
     def finding(rarity: Rarity, place: int, statistic: str, template: str, advice: str = _ADVICE) -> Finding | None:
         name, quantity = seen.names[usable[place]], _quantity(run, seen, usable[place], statistic)
@@ -88,13 +89,13 @@ def _from_the_start(run: RunData, seen: Summaries, is_long: Mask) -> Iterator[Fi
 
     if is_still.all():
         # A bandit's context is rightly constant, but its episodes are seldom this long.
-        template = (
-            "No component of the observation ever changed within an episode: the range of {0} was {1} in {2} episodes."
-        )
+        template = "The observation does not change within an episode: the range of {0} averages {1} in {2} episodes."
         yield finding("odd", 0, "range", template, "Check that the loop replaces the observation after each step.")
     # Many dead components are padding or a one-hot code.
     elif 0 < is_dead.sum() <= max(len(usable) // 8, 1) and _has_continuous(low, high):
-        yield finding("hint", int(is_dead.argmax()), "mean", "{0} never changed: it was {1} throughout {2} episodes.")
+        yield finding(
+            "hint", int(is_dead.argmax()), "range", "{0} is stuck at one value: its range averages {1} in {2} episodes."
+        )
     # A normaliser takes any unit, and an image is scaled by the network.
     sizes = np.nanmedian(np.maximum(high, -low), axis=0)
     if not run.signal("normaliser_count") and len(usable) > 1 and sizes.max() > _LARGE and not _are_bytes(low, high):

@@ -30,10 +30,10 @@ def policy_collapse(run: RunData) -> Iterator[Finding]:
                 *(_never_had(run, role, one) for one in spreads),
                 *(_below_peers(run, role, one) for one in spreads),
                 *(_below_peers(run, "exploration", one) for one in rates),
+                *(_settled_on_worse(run, role, one) for one in spreads),
                 *(_vanished(run, role, one) for one in spreads),
                 *(_unexplored(run, one) for one in rates),
                 _penalised(run),
-                *(_settled_on_worse(run, role, one) for one in spreads),
                 _one_action(run),
             ]
         )

@@ -47,17 +47,22 @@ def _against_success(run: RunData, returns: Series, success: Series) -> Finding 
         before, first = run.outcome.blocks.span(0, 1), success.span[0]
         theirs = [one for one in run.namesakes(success) if len(one.within(late))]
         has_gained = z_score(returns.within(late), returns.within(before)) > CLEAR and run.outcome.has_learned
-        if not has_gained or run.outcome.lag:
-            return None
         if pays and is_share and level < 0.5:
             lost = say("{0} was only {1:%} in {1:when}", success, success.mean(late))
-        elif theirs and level < (1 - _LOST) * min(one.mean(late).value for one in theirs) - 0.1 * is_share:
+        elif (
+            has_gained
+            and len(theirs) > 1
+            and _keeps_up(run, returns, late)
+            and level < (1 - _LOST) * min(one.mean(late).value for one in theirs) - 0.1 * is_share
+        ):
             lost = excursions.beside_peers(success, theirs, late, "%" if is_share else "")
             lost = Text(lost[:-1], lost.figures)
         else:
             return None
         is_fault = not run.is_live
     term = _grown_term(run, before, late)
+    if pays and first == success.span[0]:
+        term = _term_of_failures(run, success) or term
     gain = say("The return {}, while {}.", moved(returns.mean(before), returns.mean(late)), lost)
     length = run.signal("completion_length")
     has_grown = length and length.mean(late).value > 1.5 * length.mean(before).value
@@ -69,6 +74,10 @@ def _against_success(run: RunData, returns: Series, success: Series) -> Finding 
     )
     subject, example = (term or returns).name, run.example(term or returns, late, 0.9)
     return Finding(is_fault, (first, late[1]), subject, evidence, _ADVICE.format(subject), example=example)
+
+
+def _keeps_up(run: RunData, returns: Series, late: Span) -> bool:
+    return all(returns.mean(late).value >= one.mean(late).value for one in run.outcome.peers)
 
 
 def _failure_pays(run: RunData, returns: Series, success: Series, late: Span) -> Text | None:
@@ -83,10 +92,19 @@ def _failure_pays(run: RunData, returns: Series, success: Series, late: Span) ->
     if len(won) < 3:
         return None
     lately = min(int(won.steps[-min(len(won), 30)]), late[0]), late[1]
-    if z_score(lost.within(late), won.within(lately)) < 2:
+    # An early success may have been clumsy, so failures must have earned as much in its own time.
+    its_time = lately[0], won.span[1]
+    if z_score(lost.within(late), won.within(lately)) < 2 or z_score(lost.within(its_time), won.within(lately)) < -1:
         return None
     template = "Failing pays: failures earned {0} in {0:when}, and successes {1} in {1:when}."
     return say(template, lost.mean(late), won.mean(lately))
+
+
+def _term_of_failures(run: RunData, success: Series) -> Series | None:
+    """The term that pays failures most above what it pays successes."""
+    has_won = run.by_row(success) > 0
+    gaps = [(one.only(~has_won, "").mean().value - one.only(has_won, "").mean().value, one) for one in run.terms]
+    return max((pair for pair in gaps if pair[0] > 0), key=lambda pair: pair[0], default=(0, None))[1]
 
 
 def _grown_term(run: RunData, before: Span, after: Span) -> Series | None:

@@ -76,11 +76,24 @@ def _score(series: Series, before: Span, after: Span) -> float:
     if not len(old) or not len(new) or _is_clock(series):
         return 0.0
     shift, spread = abs(new.mean() - old.mean()), np.sqrt((old.var() + new.var()) / 2)
-    if shift > _LEAST_SHIFT * spread and (series.rows is None or abs(z_score(new, old)) > CLEAR):
+    if shift > _LEAST_SHIFT * spread and (series.rows is None or _is_beyond_batches(series, before, after)):
         return float(shift / max(spread, shift / 100))
     # A randomisation may widen about the same middle.
     wider = np.abs(new - old.mean()), np.abs(old - old.mean())
     return 0.5 if new.std() > 1.5 * old.std() and z_score(*wider) > CLEAR else 0.0
+
+
+def _is_beyond_batches(series: Series, before: Span, after: Span) -> bool:
+    """The episodes of one RL step may share a draw, as a prompt's completions do. So RL steps must differ too."""
+    steps, place = np.unique(series.steps, return_inverse=True)
+    means = Series("", "", steps, np.bincount(place, series.values) / np.bincount(place))
+    usual_step = np.quantile(np.abs(np.diff(means.values)), 0.8)
+    shift = abs(means.within(after).mean() - means.within(before).mean())
+    fewest = min(len(means.within(one)) for one in (before, after))
+    return (
+        abs(z_score(series.within(after), series.within(before))) > CLEAR
+        and shift > 3 * usual_step / min(fewest, 9) ** 0.5
+    )
 
 
 def _is_clock(series: Series) -> bool:

@@ -13,6 +13,7 @@ from metrana.diagnose.finding import Finding, Unchecked
 from metrana.diagnose.judging import Rarity, judged
 from metrana.diagnose.run_data import RunData
 from metrana.diagnose.series import Series
+from metrana.explain.facts import Span
 
 
 class _Limits(NamedTuple):
@@ -32,6 +33,7 @@ _LIMITS = {
     "reference_kl": _Limits(100, 1, np.inf, np.inf, 20),
     "gradient_norm": _Limits(100, 0, np.inf, np.inf, 100),
 }
+_OF_A_NETWORK = ("gradient_norm", "value_loss", "policy_loss")
 _STILL_KL = 1e-6  # an update that moves the policy less than this does nothing
 _TINY_RATE = 3e-6  # only a language model learns at less
 _GROWN = 10  # times its earlier level, for a learning rate or a gradient that never stops growing
@@ -48,7 +50,11 @@ def unstable_updates(run: RunData) -> Iterator[Finding]:
     signals = [(role, one) for role in _LIMITS for one in run.signals(role)]
     tests = _negative, _growing, _too_large, _always_high, _too_small
     seen = [finding for role, one in signals for test in tests if (finding := test(run, role, one))]
-    if seen:
+    # What follows a NaN means nothing: a ratio of NaN counts as clipped.
+    lost = min(
+        (one.rl_step for one in run.non_finite if one.is_lasting and one.is_nan and one.role in _LIMITS), default=np.inf
+    )
+    if seen := [one for one in seen if one.steps[0] < lost or one.is_setting]:
         best = min(seen, key=lambda one: (not one.is_fault, one.is_symptom, not one.consequence, one.steps[0]))
         together = [one for one in seen if _go_together(run, one, best)]
         # A learning rate that goes with it is the reason for a KL, and so is told first.
@@ -109,12 +115,15 @@ def _too_large(run: RunData, role: str, series: Series) -> Finding | None:
         earlier = np.maximum.accumulate(np.append(0, values))[np.maximum(np.arange(len(values)) - 1, 0)]
         has_jumped &= (values > limits.jump / 2 * earlier) & (np.arange(len(values)) > len(values) // 10)
     is_insane = values > limits.insane
-    if not (steps := excursions.worst(run, excursions.spans(series, has_jumped | is_insane))):
+
+    def counts(steps: Span) -> bool:
+        within, harm = series.within(steps), run.outcome.harm(steps)
+        is_far = np.count_nonzero(within > limits.insane) >= 3 or within.max() > 2 * limits.insane
+        return is_far or bool(harm and (harm.kind == "fall" or is_rate))
+
+    if not (steps := excursions.worst(run, filter(counts, excursions.spans(series, has_jumped | is_insane)))):
         return None
-    within, harm = series.within(steps), run.outcome.harm(steps)
-    is_far = np.count_nonzero(within > limits.insane) >= 3 or within.max() > 2 * limits.insane
-    if not is_far and not (harm and (harm.kind == "fall" or is_rate)):
-        return None
+    within = series.within(steps)
     first, before = (steps[0], steps[0]), excursions.just_before(series, steps[0])
     if before:
         evidence = series.movement(before, first)
@@ -131,7 +140,6 @@ def _too_large(run: RunData, role: str, series: Series) -> Finding | None:
 
 
 def _always_high(run: RunData, role: str, series: Series) -> Finding | None:
-    # A table or a linear policy takes a rate that would wreck a network, so a high one says little by itself.
     high = _LIMITS[role].high / (10 if role == "learning_rate" and run.is_language_model else 1)
     if series.median() <= high or (role == "kl" and not _OF_AN_UPDATE.search(series.name)):
         return None
@@ -139,9 +147,12 @@ def _always_high(run: RunData, role: str, series: Series) -> Finding | None:
     evidence = say("{0} was {1} in {1:when}, which is high for a neural network.", series, series.mean(steps))
     if not is_rate:
         evidence = say("{0} was {1} in {1:when}, above the usual range.", series, series.mean(steps))
-    # Only a network has a gradient or a loss to log, and a sane KL would clear the rate.
-    is_blind = not run.signal("kl") and any(run.signal(one) for one in ("gradient_norm", "value_loss", "policy_loss"))
-    rarity: Rarity = "odd" if is_rate and is_blind and series.median() > 3 * high else "hint"
+    # A table or a linear policy takes a rate that would wreck a network. The first has no loss, the second a sane KL.
+    kl = run.signal("kl")
+    is_network = kl.values.max() > _LIMITS["kl"].high if kl else any(map(run.signal, _OF_A_NETWORK))
+    if is_rate and not is_network:
+        return None
+    rarity: Rarity = "odd" if is_rate and series.median() > 3 * high else "hint"
     return judged(run, rarity, steps, series.name, evidence, _TOO_LARGE, is_setting=is_rate)
 
 
@@ -176,5 +187,9 @@ def _is_still(run: RunData, role: str, values: np.ndarray) -> bool:
         return not values.any()
     # A learner that takes one step on each batch has a KL of exactly zero, but its entropy moves.
     entropy = run.signal("entropy")
-    is_frozen = entropy is not None and np.ptp(entropy.values) <= 1e-3 * np.abs(entropy.values).max()
-    return bool(np.quantile(values, 0.95) < _STILL_KL and (is_frozen or (entropy is None and values.any())))
+    is_frozen = entropy is not None and np.ptp(entropy.values) <= 0.02 * np.abs(entropy.values).max()
+    return bool(
+        np.quantile(values, 0.95) < _STILL_KL
+        and not run.outcome.has_learned
+        and (is_frozen or (entropy is None and values.any()))
+    )

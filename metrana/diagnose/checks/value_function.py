@@ -93,13 +93,15 @@ def _diverged(run: RunData, series: Series, size: np.ndarray) -> Finding | None:
 
 
 def _never_explains(run: RunData, series: Series) -> Finding | None:
+    if not run.outcome.is_known:
+        return None
     later, loss = series.part(0.25, 1), run.signal("value_loss")
     own, theirs = np.quantile(series.within(later), 0.75), excursions.peer_medians(run, series, later)
     is_unlike_peers = bool(theirs) and min(theirs) > max(own, 0) + 0.3
-    has_fitted = loss is None or loss.median(loss.part(0.75, 1)) * _FITTED < np.quantile(loss.values, 0.95)
+    has_fitted = loss is None or np.quantile(loss.values, 0.25) * _FITTED < np.quantile(loss.values, 0.95)
     if is_unlike_peers:
         evidence = excursions.beside_peers(series, run.namesakes(series), later)
-    elif own < _BLIND and (run.outcome.harm(series.span) or not has_fitted):
+    elif own < _BLIND and not (has_fitted and (run.outcome.has_gained or not run.outcome.harm(series.span))):
         evidence = say("{0} was only {1} in {1:when}.", series, series.mean(later))
     else:
         return None

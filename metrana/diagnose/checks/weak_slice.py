@@ -32,9 +32,32 @@ def weak_slice(run: RunData) -> Iterator[Finding]:
     found = [
         finding for clauses in candidates if clauses and (finding := _judged(run, episodes, returns, clauses, late))
     ]
-    yield from found[:1]
+    yield from found[:1] or _in_evaluation(run, returns, late)
     if len(population.columns) == 1:
         raise Unchecked("Only environments were compared. Log what differs between episodes as attributes.")
+
+
+def _in_evaluation(run: RunData, returns: Series, late: Span) -> Iterator[Finding]:
+    evaluation, outcome = run.evaluation, run.outcome
+    if (
+        evaluation is None
+        or not (scores := evaluation.signal("return"))
+        or not outcome.has_learned
+        or run.has_opponents
+    ):
+        return
+    low, high = scores.within(late), returns.within(late)
+    if len(low) < _FEWEST or z_score(high, low) < CLEAR or high.mean() - low.mean() < _FAR * outcome.scale:
+        return
+    # Its episodes may be longer or harder, so it is broken only if it gained little on its own start either.
+    gain, start = high.mean() - outcome.blocks.means[0], scores.within(scores.part(0, 0))
+    has_gained = low.mean() - min(start.mean(), outcome.blocks.means[0]) > _UNLEARNED * gain
+    template = "Evaluation episodes scored {0} in {0:when}, against {1} in training."
+    evidence = say(template, scores.mean(late), returns.mean(late))
+    advice = "Check that evaluation has the trained weights, the same normaliser and the same wrappers."
+    is_fault = not (has_gained or run.is_live) and gain > high.std()
+    example = evaluation.example(scores, late)
+    yield Finding(is_fault, scores.span, "evaluation", evidence, advice, example=example, is_symptom=not is_fault)
 
 
 def _of_attributes(population: Population, rows: Ints, errors: Floats) -> Slice:
@@ -100,14 +123,24 @@ def _judged(run: RunData, episodes: Episodes, returns: Series, clauses: Slice, l
         evidence = joined(evidence, say("Their return {}.", moved(weak.mean(peak), weak.mean(late))))
     elif blocks.last[0] < late[0]:
         evidence = joined(evidence, say("Their return {}.", moved(weak.mean(blocks.span(0, 1)), weak.mean(late))))
-    # Agents may have opposite aims. And a slice whose share moves is a curriculum's newest level, or an outcome.
-    is_fault = column.source != "label" and _has_steady_share(returns, inside)
-    is_fault &= bool(has_fallen or (is_unlearned and gain > high.std() and not run.is_live))
+    # Agents may have other or opposite aims. And a slice whose share moves is a curriculum's newest level, or an outcome.
+    is_stuck = is_unlearned and gain > high.std() and not run.is_live and column.source != "label"
+    is_fault = bool(has_fallen or is_stuck) and _has_steady_share(returns, inside)
+    is_fault &= not (column.source == "label" and run.has_opponents)
     advice = (
         "Look at what sets these episodes apart. Check that they can be solved, and that the policy can observe it."
     )
     example = run.example(weak, late)
-    return Finding(is_fault, steps, column.name, evidence, advice, condition=condition, example=example)
+    return Finding(
+        is_fault,
+        steps,
+        column.name,
+        evidence,
+        advice,
+        condition=condition,
+        example=example,
+        is_symptom=not (is_fault or is_unlearned),
+    )
 
 
 def _is_improving(weak: Series, late: Span, gain: float) -> bool:
