@@ -162,6 +162,11 @@ def _from_block(
 ) -> Departure | None:
     is_affected = values > past + (margin / 2 if is_median else margin)
     is_affected[:start] = False
+    if is_median:
+        # Ordinary episodes pass this limit now and then, so it begins where most do.
+        is_affected[: start + int(np.cumsum(np.append(0, is_affected[start:] - 0.5)).argmin())] = False
+    if not is_affected.any():
+        return None
     places = np.flatnonzero(is_affected)
     if len(places) < max(_FEWEST_AFFECTED, (0.5 if is_median else 0.02) * (places[-1] - places[0])):
         return None

@@ -203,7 +203,7 @@ def _of_no_change(measurer: Measurer, found: Search) -> Explanation:
     sentence = wording.no_change_in_run(
         course, count, float(tolerance), has_non_finite=bool(len(sample.non_finite_steps))
     )
-    return without_change(measurer, "nothing", [sentence], None)
+    return without_change(measurer, "nothing", [sentence, wording.SEE_DIAGNOSIS], None)
 
 
 def _of_range(source: Source, at: Span, findings: int, most: int) -> Explanation:

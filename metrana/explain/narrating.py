@@ -156,7 +156,7 @@ class Narrator:
             measurer.source.run.name,
             measurer.source.selector.render(),
             assessment.verdict,
-            (*sentences, *([wording.ASSOCIATION] if rows else [])),
+            (*sentences, *([wording.ASSOCIATION] if rows else [wording.SEE_DIAGNOSIS] * assessment.has_changed)),
             at=RLStepRange(*self.at),
             baseline=RLStepRange(*self.baseline),
             before=self.overall.before.value,

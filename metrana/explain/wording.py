@@ -12,6 +12,7 @@ import pandas as pd
 from metrana.explain.facts import Attributed, Example, Fact, Measured, Movement, Sentence, Span
 
 ASSOCIATION = Sentence("This is an association, not proof: the cause may be something else that these episodes share.")
+SEE_DIAGNOSIS = Sentence("`diagnose` looks for a cause in the learner, the sensors, the reward and the resumes.")
 NO_TREND = Sentence("The baseline is too short or too far off to give a trend, so plain learning counts as a change.")
 TERMS = "terms/"
 _MOST_NAMES = 8

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from metrana.diagnose.diagnosis import as_html
 from metrana.explain import Explanation
 from metrana.explain.calls import changes_explained
 from metrana.model.errors import MetranaWarning, QueryValueError, suggest
@@ -39,7 +40,7 @@ details { margin: 8px 0; } summary { cursor: pointer; } video { max-width: 100%;
 
 
 def report_of(client: QueryClient, run: str, *, series: str | None = None, episodes: int = 5) -> str:
-    """A run's curves, the findings on its changes and its worst episodes, as one HTML document.
+    """A run's diagnosis, its curves, the findings on its changes and its worst episodes, as one HTML document.
 
     Args:
         client: A client of the run's store and project.
@@ -89,6 +90,7 @@ class _Sections:
             hint = suggest(series, (name for _, _, name in results))
             raise QueryValueError(f"run {self._run!r} has no episode result {series!r}.{hint}")
         yield from self._heading()
+        yield from self._diagnosis()
         if main is not None:
             yield from self._story(main, episodes)
         yield from self._non_finite()
@@ -108,6 +110,9 @@ class _Sections:
         yield tag("h1", self._run)
         yield tag("p", " · ".join(facts), class_="muted")
         yield tag("p", known.get("sys/description", ""))
+
+    def _diagnosis(self) -> Iterator[object]:
+        yield tag("h2", "Diagnosis"), as_html(self._client.diagnose(self._run))
 
     def _curve(self, key: _Metric, **drawing: Any) -> Markup:
         evaluation, scale, name = key

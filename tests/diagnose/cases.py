@@ -53,7 +53,7 @@ def collapse_without_a_trace(run):
     run.fail(run.late)
 
 
-@case(("fault", "unstable_updates", "train/approx_kl", ONSET - 1))
+@case(("fault", "unstable_updates", "train/learning_rate", ONSET - 1))
 def one_huge_update(run):
     run.signals["train/learning_rate"] *= 1 + run.step / 3
     run.signals["train/approx_kl"][ONSET - 1] = 12.6
@@ -224,3 +224,21 @@ def curriculum(run):
 def learns_less_than_its_peers(run):
     run.terms["goal"] /= 3
     run.terms["other"] = run.terms.pop("goal")
+
+
+@case(("fault", "unstable_updates", "train/learning_rate", ONSET))
+def schedule_goes_below_zero(run):
+    run.signals["train/learning_rate"] *= ONSET - 0.5 - run.step
+    run.fail(slice(ONSET + 8, None))
+
+
+@case(("fault", "observation", "observation[0]", 0))
+def observation_is_never_replaced(run):
+    run.observation[:] = run.observation[:, :, :1]
+    run.fail(run.step >= 0)
+
+
+@case(("fault", "reward_hacking", "terms/proximity", 0))
+def failing_pays_from_the_start(run):
+    run.results["is_success"] = 1.0 * (run.random.random((STEPS, ENVIRONMENTS)) < 0.15)
+    run.terms["proximity"] += 100 * (1 - run.results["is_success"])

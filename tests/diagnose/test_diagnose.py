@@ -111,6 +111,34 @@ def test_several_agents(path):
     assert first(QueryClient(path).diagnose("team")) == ["fault", "unstable_updates", "approx_kl", 25]
 
 
+@pytest.mark.parametrize(("sign", "has_fault"), [(-1, False), (1, True)])
+def test_a_flat_mean_is_no_harm_where_agents_are_opposed(path, sign, has_fault):
+    with metrana.init("game", store=path) as run:
+        for step, won in enumerate(np.random.default_rng(0).normal(size=(40, 8))):
+            for agent, returns in (("red", won), ("blue", sign * won)):
+                where = {"rl_step": step, "episode": step, "env_id": IDS, "labels": {"agent": agent}}
+                run.log_rl_episode("episode_reward", returns, **where)
+            run.log({"entropy": 0.7**step}, step=step)
+    assert QueryClient(path).diagnose("game").has_fault == has_fault
+
+
+@pytest.mark.parametrize(("learned", "expected"), [(0, [["fault", "weak_slice", "evaluation"]]), (1, [])])
+def test_evaluation_is_compared_with_training(path, learned, expected):
+    with metrana.init("judged", store=path) as run:
+        for step, noise in enumerate(np.random.default_rng(0).normal(size=(40, 2, 8))):
+            level, where = 100 - 100 * 0.8**step, {"rl_step": step, "episode": step}
+            run.log_rl_episode("episode_reward", noise[0] + level, env_id=IDS, **where)
+            ids = [f"eval-{slot}" for slot in range(8)]
+            run.log_rl_episode("episode_reward", noise[1] + learned * level, env_id=ids, evaluation=True, **where)
+    found = QueryClient(path).diagnose("judged").findings
+    assert found[["severity", "check", "subject"]].to_numpy().tolist() == expected
+
+
+def test_a_discount_above_one_comes_before_its_effects(path):
+    log_collapse("greedy", path, config={"algo": {"gamma": 1.01}})
+    assert first(QueryClient(path).diagnose("greedy")) == ["fault", "value_function", "config/algo/gamma", 0]
+
+
 def test_a_run_of_only_run_level_series_goes_by_their_steps(path):
     with metrana.init("imported", store=path) as run:
         for step, noise in enumerate(np.random.default_rng(0).normal(size=200)):

@@ -1,4 +1,4 @@
-"""The command, the route and `watch` give what the call gives."""
+"""The command, the route, the report and `watch` give what the call gives."""
 
 import json
 
@@ -8,6 +8,7 @@ from fastapi.testclient import TestClient
 
 from metrana.cli import main
 from metrana.query import QueryClient
+from metrana.report import report_of
 from metrana.server import create_app
 from tests.diagnose import cases
 from tests.diagnose.runs import ONSET, Training
@@ -46,3 +47,14 @@ def test_the_route_gives_the_same_as_the_call(path):
     assert answer["hasFault"] and answer["sentences"] == list(QueryClient(path).diagnose("broken").sentences)
     assert (answer["findings"][0]["check"], answer["findings"][0]["fromRlStep"]) == ("unstable_updates", f"{ONSET - 1}")
     assert refused.status_code == 400 and "lacks" in refused.json()["message"]
+
+
+def test_the_report_opens_with_it_and_explain_points_to_it(path):
+    with QueryClient(path) as client:
+        assert "<h2>Diagnosis</h2><p>Fault (unstable_updates)" in report_of(client, "broken", episodes=0)
+        assert "`diagnose`" in client.explain("broken").sentences[-1]
+
+
+def test_watch_tells_the_fault(path):
+    assert "Fault (unstable_updates)" in invoke(path, "watch", "broken").stdout
+    assert invoke(path, "watch", "healthy", "--fail").exit_code == 0

@@ -80,7 +80,7 @@ def _score(series: Series, before: Span, after: Span) -> float:
         return float(shift / max(spread, shift / 100))
     # A randomisation may widen about the same middle.
     wider = np.abs(new - old.mean()), np.abs(old - old.mean())
-    return 0.5 if new.std() > 1.5 * old.std() and z_score(*wider) > CLEAR else 0.0
+    return 0.5 if len(np.unique(old)) > 2 and new.std() > 1.5 * old.std() and z_score(*wider) > CLEAR else 0.0
 
 
 def _is_beyond_batches(series: Series, before: Span, after: Span) -> bool:

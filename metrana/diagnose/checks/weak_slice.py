@@ -123,7 +123,7 @@ def _judged(run: RunData, episodes: Episodes, returns: Series, clauses: Slice, l
         evidence = joined(evidence, say("Their return {}.", moved(weak.mean(peak), weak.mean(late))))
     elif blocks.last[0] < late[0]:
         evidence = joined(evidence, say("Their return {}.", moved(weak.mean(blocks.span(0, 1)), weak.mean(late))))
-    # Agents may have other or opposite aims. And a slice whose share moves is a curriculum's newest level, or an outcome.
+    # Agents may have other aims. And a slice whose share moves is the newest level of a curriculum, or an outcome.
     is_stuck = is_unlearned and gain > high.std() and not run.is_live and column.source != "label"
     is_fault = bool(has_fallen or is_stuck) and _has_steady_share(returns, inside)
     is_fault &= not (column.source == "label" and run.has_opponents)
