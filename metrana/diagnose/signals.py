@@ -12,7 +12,7 @@ ROLES: dict[str, tuple[str, ...]] = {
     "return": ("episode_reward", "episodic_return", "ep_rew_mean", "episode_return_mean", "episode_reward_mean"),
     "success": (
         *("is_success", "success", "episode_success", "solved", "goal_reached", "reached_goal", "success_rate"),
-        *("is_correct", "correct", "accuracy"),
+        *("is_correct", "correct"),
     ),
     "length": ("episode_length",),
     "truncated": ("episode_truncated",),

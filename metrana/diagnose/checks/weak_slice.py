@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from metrana.diagnose.figures import joined, moved, say
+from metrana.diagnose.figures import joined, say
 from metrana.diagnose.finding import Finding, Unchecked
 from metrana.diagnose.outcome import CLEAR
 from metrana.diagnose.run_data import Episodes, RunData
@@ -109,20 +109,19 @@ def _judged(run: RunData, episodes: Episodes, returns: Series, clauses: Slice, l
     gain = high.mean() - rest.mean(rest.part(0, 0.03)).value
     if high.mean() - low.mean() < max(_FAR * max(gain, run.outcome.scale), high.std()):
         return None
-    template = "Episodes {0} {1} scored {2} in {2:when}, against {3} for the rest. They are {4} of the episodes."
-    share = returns.share(inside, where, late)
-    evidence = say(template, "with" if condition else "of", where, weak.mean(late), rest.mean(late), share)
     blocks = weak.blocks(_FEWEST, 10)
     peak = blocks.span(best := int(blocks.means.argmax()), best + 1)
     has_fallen = blocks.means[best] - low.mean() > _FAR * run.outcome.scale and z_score(weak.within(peak), low) > CLEAR
     is_unlearned = low.mean() - blocks.means[0] < _UNLEARNED * gain and not _is_improving(weak, late, gain)
-    steps = weak.span
+    steps, earlier = weak.span, blocks.span(0, 1)
     if has_fallen:
-        is_high = blocks.means > (blocks.means[best] + low.mean()) / 2
-        steps = min(int(blocks.last[np.flatnonzero(is_high)[-1]]) + 1, late[0]), weak.span[1]
-        evidence = joined(evidence, say("Their return {}.", moved(weak.mean(peak), weak.mean(late))))
-    elif blocks.last[0] < late[0]:
-        evidence = joined(evidence, say("Their return {}.", moved(weak.mean(blocks.span(0, 1)), weak.mean(late))))
+        onset = _onset(weak, peak[0], (blocks.means[best] + low.mean()) / 2)
+        steps, earlier, late = (onset, steps[1]), (peak[0], min(peak[1], onset - 1)), (max(onset, late[0]), late[1])
+    template = "Episodes {0} {1} scored {2} in {2:when}, against {3} for the rest. They are {4} of the episodes."
+    share = returns.share(inside, where, late)
+    evidence = say(template, "with" if condition else "of", where, weak.mean(late), rest.mean(late), share)
+    if earlier[1] < late[0]:
+        evidence = joined(evidence, say("In {0:when} they had scored {0}.", weak.mean(earlier)))
     # Agents may have other aims. And a slice whose share moves is the newest level of a curriculum, or an outcome.
     is_stuck = is_unlearned and gain > high.std() and not run.is_live and column.source != "label"
     is_fault = bool(has_fallen or is_stuck) and _has_steady_share(returns, inside)
@@ -141,6 +140,14 @@ def _judged(run: RunData, episodes: Episodes, returns: Series, clauses: Slice, l
         example=example,
         is_symptom=not (is_fault or is_unlearned),
     )
+
+
+def _onset(weak: Series, since: int, middle: float) -> int:
+    """The RL step from which on its returns are most below the middle of their fall."""
+    places = weak.places((since, weak.span[1]))
+    steps, excess = weak.steps[places], np.cumsum(weak.values[places] - middle)
+    edges = np.flatnonzero(np.diff(steps)) + 1
+    return int(steps[edges[excess[edges - 1].argmax()]]) if len(edges) else since + 1
 
 
 def _is_improving(weak: Series, late: Span, gain: float) -> bool:
