@@ -54,6 +54,7 @@ nav:
   - API reference:
       - reference/logging.md
       - reference/queries.md
+      - reference/diagnosis.md
       - reference/plots.md
       - reference/metrics.md
       - reference/transfer.md

@@ -66,6 +66,9 @@ def train(run_name, seed=0):
 
 
 def investigate(client, run_name):
+    # What is wrong?
+    print(client.diagnose(run_name))
+
     # When did it go wrong, and for which episodes?
     found = client.explain(run_name)
     print(found)

@@ -61,7 +61,9 @@ def unprinted_lines(page, output, *, exact):
     if exact:
         return [line for line in shown if line not in " ".join(output.split())]
     forms = [re.sub(r"[\d.,]+", "#", " ".join(line.split())) for line in output.splitlines()]
-    return [line for line in shown if not difflib.get_close_matches(re.sub(r"[\d.,]+", "#", line), forms, cutoff=0.7)]
+    wanted = {line: re.sub(r"[\d.,]+", "#", line) for line in shown}
+    unseen = [line for line in shown if wanted[line] not in " ".join(forms)]
+    return [line for line in unseen if not difflib.get_close_matches(wanted[line], forms, cutoff=0.7)]
 
 
 def prose(page):
