@@ -109,7 +109,7 @@ class _Encoder:
         if inspect.isroutine(value):
             raise QueryTypeError("a function cannot be sent to a server, so this call needs the database itself")
         items = None
-        if isinstance(value, Iterable) and getattr(value, "ndim", 1):
+        if isinstance(value, Iterable) and getattr(value, "ndim", None) != 0:
             items = self._each(islice(value, _MOST_ITEMS + 1))
             if len(items) > _MOST_ITEMS:
                 raise QueryValueError(f"an argument has more than {_MOST_ITEMS:,} items, the limit for a server")

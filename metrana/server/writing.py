@@ -61,7 +61,7 @@ async def ask(request: Request, question: str) -> Response:
     body = await read_body(request, _MAX_QUESTION_BYTES)
 
     def work() -> object:
-        arguments = _arguments(QUESTIONS[question].answer, body, skipping=1)
+        arguments = arguments_in(body, QUESTIONS[question].answer, skipping=1)
         _check_bounds(arguments)
         return request.app.state.links.ask(grant, question, arguments)
 
@@ -74,7 +74,7 @@ async def run_errand(request: Request, errand: str) -> Response:
         raise RefusedError(f"it does not know the errand {errand[:100]!r}, and may need upgrading")
     body, function = await read_body(request, _MAX_ERRAND_BYTES), _ERRANDS[errand]
     who_and_where = grant_of(request), request.app.state.location
-    return await _work(request, lambda: function(*who_and_where, **_arguments(function, body, 2)), is_brief=False)
+    return await _work(request, lambda: function(*who_and_where, **arguments_in(body, function, 2)), is_brief=False)
 
 
 async def _work(request: Request, work: Callable[[], object], *, is_brief: bool = True) -> Response:
@@ -98,7 +98,7 @@ async def _work(request: Request, work: Callable[[], object], *, is_brief: bool 
     return Response(await anyio.to_thread.run_sync(answer, limiter=threads), media_type=MEDIA_TYPE)
 
 
-def _arguments(function: Callable[..., object], body: bytes, skipping: int) -> dict[str, Any]:
+def arguments_in(body: bytes, function: Callable[..., object], skipping: int) -> dict[str, Any]:
     """The body's fields, which must be the function's arguments after its first few, and of their types."""
     try:
         return dict(_model_of(function, skipping).model_validate_json(body, strict=True))
@@ -150,7 +150,8 @@ def _find_run(
         return None
     grant.check_workspace(state.workspace)
     stored: dict[str, Any] = {path: encode_attribute(value) for path, value in state.attributes.items()}
-    return state._replace(attributes={path: (kind, whole, text) for path, (kind, whole, _, text) in stored.items()})
+    stored = {path: (kind, whole, text) for path, (kind, whole, _, text) in stored.items()}
+    return state._replace(attributes=stored)
 
 
 def _rename_run(grant: Grant, location: StoreLocation, name: str, project: str, workspace: str, new_name: str) -> None:

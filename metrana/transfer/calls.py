@@ -1,5 +1,6 @@
 """The public calls: import, export and copy."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from metrana.transfer.readers.tabular import feed_rows
 from metrana.transfer.table_points import Options, find_layout, table_chunks
 from metrana.transfer.whole_runs import archive
 from metrana.transfer.whole_runs.contents import stored_runs
+from metrana.transfer.whole_runs.downloading import download_export
 from metrana.transfer.whole_runs.exporting import check_free, write_csv
 
 IMPORT_FORMATS = ("tune", "monitor", "tensorboard", "phantom", "table", "evaluations", "verl", "trl")
@@ -173,21 +175,30 @@ def export_runs(
         raise MetranaValidationError(f"format must be one of {', '.join(EXPORT_FORMATS)}, not {format!r}")
     try:
         check_free(target, overwrite, location)
-        with stored_runs(location, workspace_name, project_name, runs, siblings=format == "parquet") as chosen:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with (
-                tempfile.TemporaryDirectory(prefix=".metrana-", dir=target.parent) as scratch,
-                progress_bar(progress, "Exporting", sum(run.size for run in chosen), " points") as bar,
-            ):
-                made = Path(scratch, "new")
-                (write_csv if format == "csv" else archive.write)(chosen, made, bar.update)
-                if target.exists():
-                    check_free(target, overwrite, location)
-                    target.rename(Path(scratch, "old"))
-                made.rename(target)
+        if location.is_server:
+            with _draft_of(target, overwrite, location) as draft:
+                return download_export(location, workspace_name, project_name, runs, format, draft)
+        with (
+            stored_runs(location, workspace_name, project_name, runs, siblings=format == "parquet") as chosen,
+            _draft_of(target, overwrite, location) as draft,
+            progress_bar(progress, "Exporting", sum(run.size for run in chosen), " points") as bar,
+        ):
+            (write_csv if format == "csv" else archive.write)(chosen, draft, bar.update)
     except OSError as error:
         raise MetranaValidationError(f"cannot export to {target}: {error}") from error
     return [Transferred(run.name, run.size) for run in chosen]
+
+
+@contextlib.contextmanager
+def _draft_of(target: Path, overwrite: bool, location: StoreLocation) -> Iterator[Path]:
+    """A path to write to, which takes the target's place once it is whole."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".metrana-", dir=target.parent) as scratch:
+        yield (draft := Path(scratch, "new"))
+        if target.exists():
+            check_free(target, overwrite, location)
+            target.rename(Path(scratch, "old"))
+        draft.rename(target)
 
 
 def copy_runs(
