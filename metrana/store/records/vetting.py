@@ -6,6 +6,7 @@ The kinds of record trust their input, since a writer checks each call. A server
 import functools
 import itertools
 import json
+import math
 import re
 import types
 import typing
@@ -36,9 +37,11 @@ from metrana.store.records.episode_media import Videos
 from metrana.store.records.episode_points import EpisodePoints
 from metrana.store.records.events import Event, Events
 from metrana.store.records.kind import Records, Rows
+from metrana.store.records.run_attributes import RunAttributes
 from metrana.store.records.run_points import RunPoints
 from metrana.store.records.step_points import StepPoints
 from metrana.store.records.summaries import Summaries
+from metrana.store.tables import TAGS_PATH
 
 UID = re.compile(r"[0-9a-f]{32}")
 
@@ -46,7 +49,13 @@ _MAX_SEQUENCE = 2**40
 _STATUSES = (None, "running", "finished", "failed", "interrupted")
 _LATEST_TIMESTAMP = 9_200_000_000_000  # in milliseconds; pandas holds none later
 _ATTRIBUTE_TIMES = (-62_135_596_800_000_000, 253_402_300_800_000_000)  # in microseconds: the years 1 to 9999
-_NAME_FIELDS = ("environment", "path", "metric", "tag")
+_NAME_FIELDS = ("environment", "path", "metric", "tag", "name")
+_POSITIONS = (-limits.MAX_POSITION, limits.MAX_POSITION)  # a negative one stands for none
+_FIELD_RANGES = {
+    **dict.fromkeys(("episode", "env_step", "rl_step", "first_rl_step"), _POSITIONS),
+    "evaluation": (0, 1),
+    "timestamp": (0, _LATEST_TIMESTAMP),
+}
 
 
 class VettedBatch(typing.NamedTuple):
@@ -91,6 +100,8 @@ def _(records: Rows) -> int:
     _vet_rows(records.rows)
     if isinstance(records, Videos):
         _vet_chunks(records)
+    if isinstance(records, RunAttributes):
+        _demand(all(row.path != TAGS_PATH for row in records.rows), "it sets the tags as an attribute")
     if isinstance(records, Events):
         _vet_events(records.rows)
     return max(getattr(row, "logged_at", 0) for row in records.rows)
@@ -101,7 +112,11 @@ def _(records: StepPoints) -> int:
     for series, environments, points in records.blocks:
         _vet_series(series, Scale.ENVIRONMENT_STEP)
         _vet_names(environments, distinct=True)
-        count = len(points.value)
+        count, together = (
+            len(points.value),
+            [series[at : at + points.width] for at in range(0, len(series), points.width)],
+        )
+        _demand(all(len(set(group)) == len(group) for group in together), "a series is logged together with itself")
         _vet_values(points.value, (count, points.width))
         _vet_integers(count, points.stream, high=2**62)
         _vet_integers(count, points.episode, low=-1)
@@ -244,7 +259,8 @@ def _vet_chunks(videos: Videos) -> None:
 
 def _vet_rows(rows: Sequence[Any]) -> None:
     """Named tuples of one class: each field must have the type that the class gives it, and fit its column."""
-    for (field, allowed), column in zip(_field_types(type(rows[0])).items(), zip(*rows, strict=True), strict=True):
+    kind: type = type(rows[0])
+    for (field, allowed), column in zip(_field_types(kind).items(), zip(*rows, strict=True), strict=True):
         found = set(map(type, column))
         _demand(allowed is None or found <= allowed, f"a record's {field} has the wrong type")
         if field in _NAME_FIELDS:
@@ -252,9 +268,19 @@ def _vet_rows(rows: Sequence[Any]) -> None:
         elif str in found:
             _demand(all(map(is_storable, _of_type(str, column))), f"a record's {field} cannot be stored")
         if int in found:
-            _demand(all(-(2**63) <= number < 2**63 for number in _of_type(int, column)), f"a {field} is out of range")
+            low, high = _FIELD_RANGES.get(field, (-(2**63), 2**63 - 1))
+            _demand(all(low <= one <= high for one in _of_type(int, column)), f"a record's {field} is out of range")
+        if field in ("labels", "components"):
+            for text in set(column):
+                _vet_mapping(field, json.loads(text))
         for value in _of_type(StoredAttribute, column):
             _vet_attribute(value)
+
+
+def _vet_mapping(field: str, mapping: dict[str, str]) -> None:
+    _vet_names([*mapping, *mapping.values()], shortest=0)
+    if field == "components":
+        _demand(not any(math.isfinite(float(value)) for value in mapping.values()), "a trace's fault is a finite value")
 
 
 def _of_type(kind: type, values: Iterable[Any]) -> list[Any]:
