@@ -7,6 +7,7 @@ from metrana.query import QueryClient, QueryValueError
 from metrana.store import tables
 from metrana.store.access import open_for_reading, open_for_writing
 from metrana.store.location import StoreLocation
+from tests.support.served import database_behind
 
 
 def fill(store, name, steps=10, **options):
@@ -22,7 +23,7 @@ def fill(store, name, steps=10, **options):
 
 
 def contents(store):
-    engine = open_for_reading(StoreLocation.of(store))
+    engine = open_for_reading(StoreLocation.of(database_behind(store)))
     with engine.connect() as connection:
         rows = {
             table: sorted(map(repr, connection.execute(sa.select(table)))) for table in tables.metadata.sorted_tables
@@ -32,7 +33,7 @@ def contents(store):
 
 
 def names(store, project="default"):
-    engine = open_for_reading(StoreLocation.of(store))
+    engine = open_for_reading(StoreLocation.of(database_behind(store)))
     with engine.connect() as connection:
         found = set(connection.scalars(sa.select(tables.runs.c.name).where(tables.runs.c.project == project)))
     engine.dispose()
@@ -103,7 +104,7 @@ def test_a_sibling_can_be_deleted_alone(store):
 def test_a_running_run_is_deleted_only_by_force_or_once_it_has_crashed(store):
     for name in ("live", "crashed"):
         metrana.init(name, store=store).close()
-    engine = open_for_writing(StoreLocation.of(store))
+    engine = open_for_writing(StoreLocation.of(database_behind(store)))
     with engine.begin() as connection:
         connection.execute(sa.update(tables.runs).values(status="running"))
         connection.execute(sa.update(tables.runs).where(tables.runs.c.name == "crashed").values(heartbeat_at=0))

@@ -18,11 +18,12 @@ from metrana.store.access import open_for_writing
 from metrana.store.location import StoreLocation
 from tests.docs.pages import ROOT, read
 from tests.support import postgres
+from tests.support.served import database_behind
 
 
 def select(store, query):
     """The header and the rows, from Python's own sqlite3 or from psql."""
-    if "://" not in store:
+    if "://" not in (store := database_behind(store)):
         with contextlib.closing(sqlite3.connect(store)) as database:
             cursor = database.execute(query)
             return [column[0] for column in cursor.description], cursor.fetchall()

@@ -1,8 +1,11 @@
+import contextlib
+
 import pytest
 from fastapi.testclient import TestClient
 
 from metrana.server import create_app
 from tests.server import samples
+from tests.server.team import Team
 from tests.support import browser as browsers
 from tests.support.parts import missing_part
 
@@ -50,3 +53,15 @@ def browser():
         missing_part(browsers.HOW_TO_GET_CHROMIUM)
     with browsers.chromium() as launched:
         yield launched
+
+
+@pytest.fixture(scope="session")
+def team(team_servers, tmp_path_factory):
+    with contextlib.closing(Team(tmp_path_factory.mktemp("team") / "metrana.db", team_servers)) as team:
+        yield team
+
+
+@pytest.fixture
+def own_spool(tmp_path, monkeypatch):
+    monkeypatch.setenv("METRANA_SPOOL", str(tmp_path / "spool"))
+    return tmp_path / "spool"

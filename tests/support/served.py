@@ -1,12 +1,14 @@
 """Running the suite's own tests through a team's server.
 
-One process on loopback serves every store of the session, each under a path of its own. By default the files in
+One process on loopback serves every store of the session, each under a path of its own. By default the tests in
 `IN_CI` run through it, on SQLite. With `METRANA_TEST_SERVER=all`, all those in `ALL` do, on both databases.
 """
 
 import asyncio
 import contextlib
 import os
+import re
+import signal
 import socket
 import subprocess
 import sys
@@ -14,10 +16,39 @@ from collections import OrderedDict
 
 import pytest
 
-IN_CI = ("tests/offline/test_random_jobs.py", "tests/query/test_reference_examples.py", "tests/query/test_cautions.py")
-ALL = ("tests/",)
-# They look at a database's files, locks or statements, or at a store that does not exist.
-NEED_A_DATABASE = ()
+IN_CI = (
+    "tests/cli/",
+    "tests/offline/test_random_jobs.py",
+    "tests/query/test_cautions.py",
+    "tests/query/test_reference_examples.py",
+    "tests/write/test_mixed_logging.py",
+    "tests/write/test_outages.py::test_a_late_replay",
+    "tests/write/test_outages.py::test_a_resume_replays_first",
+    "tests/write/test_outages.py::test_sync_replays_exactly_once",
+    "tests/write/test_writers.py",
+)
+ALL = ("tests/cli/", "tests/offline/", "tests/query/", "tests/traces/", "tests/write/", "tests/test_housekeeping.py")
+LEFT_OUT = (
+    # They patch or watch the code that runs beside the database, which is in another process.
+    "test_a_delete_that_is_stopped_",
+    "test_a_sample_is_that_share_",
+    "test_commits_between_a_querys_statements_",
+    "test_curves_from_unpacked_points_",
+    "test_texts_stand_beside_their_episodes",
+    "test_the_run_has_rollups_",
+    "test_the_statements_do_not_grow_",
+    # They need the database itself: to copy runs, to relay, to serve it, or for it to be absent or of another format.
+    "test_a_missing_store_",
+    "test_a_newer_store_",
+    "test_batches_that_are_lost_repeated_",
+    "test_candidates_are_replaced_through_a_relay_",
+    "test_copy_export_and_delete",
+    "test_episode_routes.py",
+    "test_evaluation_that_shares_an_id_",
+    # They need an administrator's token.
+    "_outlasts_a_vacuum",
+    "test_reclaim_space_",
+)
 
 _databases = {}  # by the server's URL, as messages show it
 
@@ -26,7 +57,7 @@ def is_wanted(item):
     kind = getattr(item, "callspec", None) and item.callspec.params.get("new_store")
     if not str(kind).startswith("served"):
         return True
-    if item.nodeid.startswith(NEED_A_DATABASE):
+    if any(name in item.nodeid for name in LEFT_OUT):
         return False
     if os.environ.get("METRANA_TEST_SERVER") == "all":
         return item.nodeid.startswith(ALL)
@@ -50,6 +81,34 @@ def new_token(database, user, role="write", workspace=None):
 
 def with_token(url, token):
     return url.replace("://", f"://{token}@", 1)
+
+
+class ServerProcess:
+    """`metrana serve` on a free port of loopback, which it keeps when it is started again. Use as a context manager."""
+
+    def __init__(self, database, *options, log=None):
+        self._arguments, self._log, self._port = ["--store", str(database), *map(str, options)], log, "0"
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        """Returns once it listens. Requests wait from then until it is ready."""
+        command = [sys.executable, "-m", "metrana", "serve", "--port", self._port, *self._arguments]
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=self._log, text=True, start_new_session=True
+        )
+        self.url, self._port = re.search(r"https?://127.0.0.1:(\d+)", self.process.stdout.readline()).group(0, 1)
+
+    def kill(self):
+        """As a crash would, with its workers."""
+        if self.process.returncode is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.communicate()
 
 
 class TeamServers:

@@ -22,6 +22,7 @@ from metrana.write.control import control_of
 from metrana.write.sending import outbox
 from tests.cli.test_commands import invoke
 from tests.support.postgres import PostgresServer
+from tests.support.served import database_behind
 from tests.write.processes import run_script
 from tests.write.stored import Stored, run_names, wait_until
 
@@ -36,6 +37,7 @@ def spool(tmp_path, monkeypatch):
 
 @contextlib.contextmanager
 def locked(store):
+    store = database_behind(store)
     if path := StoreLocation.of(store).path:
         connection, statement = sqlite3.connect(path, timeout=60, isolation_level=None), "BEGIN IMMEDIATE"
     else:

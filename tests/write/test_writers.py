@@ -14,6 +14,7 @@ from metrana.store.runs import rows as runs
 from metrana.write.calls.attribute_calls import log_environment_attributes
 from metrana.write.control import control_of
 from metrana.write.sending.relay import RelayServer
+from tests.support.served import database_behind
 from tests.write.stored import Stored, reading, run_names, wait_until
 
 
@@ -22,7 +23,7 @@ def handle_on(run):
 
 
 def change_run(store, change, **columns):
-    engine = open_for_writing(StoreLocation.of(store))
+    engine = open_for_writing(StoreLocation.of(database_behind(store)))
     with engine.begin() as connection:
         change(connection, runs.find_run(connection, "run").id, **columns)
     engine.dispose()
@@ -205,7 +206,7 @@ def test_deleting_a_run_leaves_no_row_and_stops_its_writer(store):
 
     with reading(store) as connection:
         kept = [table for table in tables.metadata.tables.values() if connection.execute(sa.select(table)).first()]
-    assert kept == [tables.numbers]
+    assert set(kept) - {tables.tokens} == {tables.numbers}
     metrana.init("run", store=store).close()
     run.log("loss", 2)
     for call in (run.flush, lambda: run.log("loss", 3)):
