@@ -47,6 +47,7 @@ nav:
       - sql.md
   - Stores:
       - postgres.md
+      - server.md
       - import-export.md
       - housekeeping.md
       - upgrading.md
