@@ -71,7 +71,8 @@ def with_password(bare: StoreLocation) -> StoreLocation:
                 if _account(known := StoreLocation.of(address)) == _account(bare):
                     secrets = {name: value for name, value in known.url.query.items() if name in _SECRET_PARAMETERS}
                     return StoreLocation(bare.url.update_query_dict(secrets)._replace(password=known.url.password))
-    return bare
+    # With `$METRANA_TOKEN`, which processes on other hosts, such as RLlib's runners, may get only from this one.
+    return StoreLocation(bare.url._replace(password=bare.token)) if bare.is_server else bare
 
 
 def _account(location: StoreLocation) -> tuple[object, ...]:

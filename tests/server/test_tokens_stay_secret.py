@@ -15,6 +15,7 @@ from metrana.query import QueryClient
 from metrana.server.serving import Access
 from metrana.store.location import StoreLocation
 from metrana.store.server_connection import token_to_send
+from metrana.write.handle import pickle_with_password
 from tests.cli.test_commands import invoke
 from tests.support.postgres import free_port
 from tests.support.served import ServerProcess, new_token, with_token
@@ -132,6 +133,7 @@ def test_a_pickled_run_takes_it_from_where_it_is_loaded(team, own_spool):
     log_once(0)  # as in a child, which inherits the environment
     with only_with(METRANA_TOKEN=team.tokens["alice"]):
         log_once(1)
+        assert team.tokens["alice"].encode() in pickle_with_password(pickle.loads(pickled))  # as runners get it
     with only_with(), pytest.warns(metrana.MetranaWarning, match="needs a token: set METRANA_TOKEN. Nothing is lost"):
         log_once(2)
     assert Stored(team.database, "pickled").points == {"loss": {0: 1, 1: 1}}
