@@ -194,7 +194,7 @@ def test_nobody_else_changes_a_run(team, alices, user, reason):
             attempt()
     assert reason in team.deliver(user, heartbeat(alices)).json()["message"]
     given = {"run": alices, "writer": uuid.uuid4().hex, "name": RUN, "project": "default", "workspace": WORKSPACE}
-    by_type = {str: "x", int: 0, bool: True, list: ["x"]}
+    given["add"], by_type = ["a tag"], {str: "x", int: 0, bool: True, list: []}
     changes = {f"questions/{name}": (question.answer, 1) for name, question in QUESTIONS.items()}
     changes |= {f"errands/{name}": (errand, 2) for name, errand in _ERRANDS.items() if name not in NO_RUN_CHANGES}
     for route, (function, skipped) in changes.items():
