@@ -47,11 +47,11 @@ def test_rllib_with_a_remote_runner_and_a_checkpoint_that_holds_no_token(served,
         with pytest.raises(metrana.MetranaStoreError, match="needs a token: set METRANA_TOKEN"):
             second.train()
         monkeypatch.setenv("METRANA_TOKEN", served.removeprefix("http://").partition("@")[0])
-        results += train(second, 1)
+        results = train(second, 1)
     finally:
         second.stop()
-    assert Stored(served).steps_per_rl_step() == sampled_steps(results)
-    assert Stored(served, "run.rewound-1").steps_per_rl_step() == {2: sampled[2]}
+    assert Stored(served).steps_per_rl_step() == sampled  # it had finished, so it is left as it was
+    assert Stored(served, "run.resumed-1").steps_per_rl_step() == sampled_steps(results)
 
 
 @pytest.mark.training
