@@ -113,7 +113,8 @@ class Outcome:
         """In order. A fall within an earlier one, from which the run had partly recovered, is listed too."""
         if not self.is_known:
             return []
-        found, start, means = [], 0, self.blocks.means
+        found: list[Fall] = []
+        start, means = 0, self.blocks.means
         while start < len(means) - 1:
             levels = np.append(means[start], self._levels[start + 1 :])
             peaks = np.maximum.accumulate(levels)

@@ -117,13 +117,18 @@ def _judged(run: RunData, episodes: Episodes, returns: Series, clauses: Slice, l
     if has_fallen:
         onset = _onset(weak, peak[0], (blocks.means[best] + low.mean()) / 2)
         steps, earlier, late = (onset, steps[1]), (peak[0], min(peak[1], onset - 1)), (max(onset, late[0]), late[1])
+    # With no others left beside it, the slice only tells the time.
+    if len(rest.within(late)) < _FEWEST or not len(weak.within(late)):
+        return None
     template = "Episodes {0} {1} scored {2} in {2:when}, against {3} for the rest. They are {4} of the episodes."
     share = returns.share(inside, where, late)
     evidence = say(template, "with" if condition else "of", where, weak.mean(late), rest.mean(late), share)
     if earlier[1] < late[0]:
         evidence = joined(evidence, say("In {0:when} they had scored {0}.", weak.mean(earlier)))
     # Agents may have other aims. And a slice whose share moves is the newest level of a curriculum, or an outcome.
-    is_stuck = is_unlearned and gain > high.std() and not run.is_live and column.source != "label"
+    # Every bank of prompts has some that the model cannot answer.
+    may_be_unlearnable = column.source == "label" or (column.source == "environment" and run.is_language_model)
+    is_stuck = is_unlearned and gain > high.std() and not (run.is_live or may_be_unlearnable)
     is_fault = bool(has_fallen or is_stuck) and _has_steady_share(returns, inside)
     is_fault &= not (column.source == "label" and run.has_opponents)
     advice = (
