@@ -117,7 +117,7 @@ class RunIds:
             self._count_as_early(int(positions[2].max()))
         environment_ids = codes & ENVIRONMENT_MASK
         order = np.flatnonzero(~_advance_together(connection, codes, before, positions))
-        order = order[environment_ids[order].argsort(kind="stable")]  # the table's own, so each page is visited once
+        order = order[environment_ids[order].argsort(kind="stable")]  # the key's order, so each page is visited once
         rows = {"environment_id": environment_ids[order], "series_id": codes[order] >> SERIES_SHIFT}
         rows.update(zip(_POSITION_COLUMNS, positions[:, order], strict=True))
         insert_rows(connection, streams, rows, replacing(*_POSITION_COLUMNS))

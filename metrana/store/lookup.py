@@ -45,10 +45,10 @@ def find_run(
         return _state_offline(OfflineRun(files), attributes) if files.path.exists() else None
     if location.is_server:
         place = {"project_name": project_name, "workspace_name": workspace_name}
-        found = run_errand(location, "find_run", insist=True, name=name, uid=uid, attributes=list(attributes), **place)
-        if found is None:
+        answer = run_errand(location, "find_run", insist=True, name=name, uid=uid, attributes=list(attributes), **place)
+        if answer is None:
             return None
-        state = RunState(*found)
+        state = RunState(*answer)
         stored: dict[str, Any] = state.attributes
         return state._replace(attributes={path: decode_attribute(*columns) for path, columns in stored.items()})
     try:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metrana.model.arrays import Ints, group_sizes, group_starts
+from metrana.model.arrays import Flags, Ints, group_sizes, group_starts
 from metrana.model.series import SeriesIdentity
 from metrana.store.points import ENVIRONMENT_MASK, SERIES_SHIFT, Points, grouped
 
@@ -22,10 +22,10 @@ def identity_from_json(fields: list[Any]) -> SeriesIdentity:
 
 
 class Names:
-    """What the numbers in one writer's buffer entries stand for. The lists only grow."""
+    """What the numbers in one writer's buffer entries stand for. An idle environment's number may be used again."""
 
     def __init__(self) -> None:
-        self.series: list[SeriesIdentity] = []  # those that share their positions stand together, so some recur
+        self.series: list[SeriesIdentity] = []  # a series group's are adjacent, so some recur after a split
         self.environments: list[str] = []
         self.run_series: list[SeriesIdentity] = []
 
@@ -64,7 +64,7 @@ class NamedPoints(NamedTuple):
         codes = (codes + (np.arange(width)[:, None] << SERIES_SHIFT)).ravel()
         return self._replace(points=Points._make([codes, *(np.tile(p, width) for p in positions), values.T.ravel()]))
 
-    def take(self, selection: Any) -> "NamedPoints":
+    def take(self, selection: slice | Ints | Flags) -> "NamedPoints":
         return self._replace(points=self.points.take(selection)).compacted()
 
     def name_of(self, code: int) -> tuple[SeriesIdentity, str]:

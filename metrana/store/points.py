@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metrana.model.arrays import Floats, Ints, join_arrays
+from metrana.model.arrays import Flags, Floats, Ints, join_arrays
 
 # A *stream* is one series in one environment. Its *code* is a number for each of the two, in one integer.
-SERIES_SHIFT = 34
+SERIES_SHIFT = 34  # bits for the environment, which leaves 29 for the series
 ENVIRONMENT_MASK = 2**SERIES_SHIFT - 1
 
 
@@ -22,7 +22,7 @@ class Points(NamedTuple):
     timestamp: Ints
     value: Floats
 
-    def take(self, selection: Any) -> "Points":
+    def take(self, selection: slice | Ints | Flags) -> "Points":
         if isinstance(selection, slice):
             return Points._make(column[selection] for column in self)
         indexes = selection.nonzero()[0] if selection.dtype == bool else selection

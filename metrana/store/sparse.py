@@ -46,7 +46,7 @@ def lengthen(elements: Floats, count: Ints, size: Ints) -> Floats:
     """The inverse of `shorten`."""
     if not (is_short := count < size).any():
         return elements
-    index, own_count = index_within_groups(size), np.repeat(count, size)
+    index, count_by_point = index_within_groups(size), np.repeat(count, size)
     start = np.repeat(np.cumsum(count) - count, size)
     masked = np.flatnonzero(np.repeat(is_short & (count > 1), size))
     word, bit = np.divmod(index[masked], MASK_BITS)
@@ -54,7 +54,7 @@ def lengthen(elements: Floats, count: Ints, size: Ints) -> Floats:
     differs[masked] = elements[start[masked] + 1 + word].astype(np.int64) >> bit & 1
     seen = np.cumsum(differs)
     rank = seen - (seen - differs)[np.arange(len(index)) - index]
-    short_index = differs * np.minimum(np.repeat(_mask_words(size), size) + rank, own_count - 1)
+    short_index = differs * np.minimum(np.repeat(_mask_words(size), size) + rank, count_by_point - 1)
     return elements[start + np.where(np.repeat(is_short, size), short_index, index)]
 
 

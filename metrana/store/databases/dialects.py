@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from metrana.store.databases.expressions import LARGEST, Expression, real, whole
 
-_MAX_BOUND_VALUES = 200
+_MAX_BOUND_VALUES = 200  # in an IN list. A longer list is one parameter, which is slower to search but has no limit.
 
 
 class Dialect(ABC):

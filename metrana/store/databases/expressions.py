@@ -1,4 +1,4 @@
-"""Pieces of SQL that read the same on both databases."""
+"""SQL expressions that read the same on both databases."""
 
 import sys
 from collections.abc import Iterable

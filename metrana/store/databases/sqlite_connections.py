@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 
 from metrana.store.databases import sqlite_functions
 
-BUSY_TIMEOUT_SECS = 30.0
+BUSY_TIMEOUT_SECS = 30.0  # for a lock: more would outlast longer transactions, and report a stuck process later
 
 
 class Connection(sqlite3.Connection):

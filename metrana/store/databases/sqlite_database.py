@@ -1,4 +1,4 @@
-"""SQLite."""
+"""`Database` for SQLite: locks, journal modes, time limits and bulk statements."""
 
 import contextlib
 import functools
@@ -25,6 +25,7 @@ from metrana.store.tables import numbers
 
 OLDEST_SQLITE = (3, 26, 0)
 
+# Waits for another process that is setting the store up. Longer ones suit a slow disk, and report a stuck one later.
 _OPENING_SECS = 120.0
 _CREATION_SECS = 30.0
 

@@ -13,7 +13,7 @@ from metrana.store.databases.bulk import in_batches
 from metrana.store.databases.expressions import Expression, among_ids, whole
 from metrana.store.databases.joins import alias_of, join_in_order
 
-_ROWS_PER_FETCH = 20_000
+_ROWS_PER_FETCH = 20_000  # more would take fewer round trips, and more memory
 
 
 class Value(NamedTuple):

@@ -19,7 +19,7 @@ from metrana.store.segments.reading import decode, point_rows
 from metrana.store.segments.searching import Region
 from metrana.store.tables import NONE, environments, episode_counts, episodes
 
-_SEGMENTS_PER_FETCH = 1000
+_SEGMENTS_PER_FETCH = 1000  # more would take fewer round trips, and more memory
 
 
 def rewind_episodes(connection: sa.Connection, run_id: int, rl_step: int) -> None:

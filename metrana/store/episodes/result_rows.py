@@ -1,4 +1,4 @@
-"""Writing EPISODE points. Series that began together share rows, since a row costs far more than a value in it."""
+"""Writing EPISODE points. Up to eight series, a *sheet*, share rows, since a row costs far more than a value in it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

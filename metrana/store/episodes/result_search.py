@@ -1,4 +1,7 @@
-"""EPISODE points as SQL, a row for each."""
+"""EPISODE points as SQL, a row for each.
+
+In the table `results`, up to eight series share rows. Together they are a *sheet*, in which each has a *slot*.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ from metrana.store.episodes.summary_search import SummaryColumn, summary_rows
 
 
 class ResultColumn(NamedTuple):
-    """Where a series has its values."""
+    """Where an EPISODE series has its values: its sheet, and its slot in that."""
 
     sheet_id: int
     slot: int

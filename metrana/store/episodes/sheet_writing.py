@@ -1,4 +1,7 @@
-"""One batch's points for one sheet: which of them replace stored ones, and where they leave their streams."""
+"""Writing one batch's EPISODE points to one *sheet*: the series, up to eight, that share rows of the table `results`.
+
+It finds which points replace stored ones, and each stream's new highest position.
+"""
 
 from collections.abc import Sequence
 

@@ -1,7 +1,7 @@
 """Run-length encoding of episodes. A *span* is consecutive episodes with the same first and last steps and RL steps.
 
 These functions touch no database. Spans are the columns of an integer array whose rows are named below.
-An *owner* is an environment's id times two, plus one for evaluation. A fact that is absent is `NONE`.
+An *owner* is an environment's id times two, plus one for evaluation. A step that a span lacks is `NONE`.
 """
 
 from collections.abc import Mapping
@@ -65,13 +65,13 @@ def merged(spans: Ints) -> Ints:
     owners, bounds = np.tile(spans[OWNER], 2), np.concatenate([spans[EPISODE], spans[EPISODE] + spans[COUNT]])
     _, sample, rank = np.unique(pair_keys(owners, bounds), return_index=True, return_inverse=True)
     covered = rank[size:] - rank[:size]
-    piece = np.repeat(rank[:size], covered) + index_within_groups(covered)
-    order = np.argsort(piece, kind="stable")
-    piece, parts = piece[order], spans.take(np.repeat(np.arange(size), covered)[order], axis=1)
-    first = np.flatnonzero(np.diff(piece, prepend=-1))
+    interval = np.repeat(rank[:size], covered) + index_within_groups(covered)
+    order = np.argsort(interval, kind="stable")
+    interval, parts = interval[order], spans.take(np.repeat(np.arange(size), covered)[order], axis=1)
+    first = np.flatnonzero(np.diff(interval, prepend=-1))
     result = parts.take(first, axis=1)
-    result[EPISODE] = bounds[sample[piece[first]]]
-    result[COUNT] = bounds[sample[piece[first] + 1]] - result[EPISODE]
+    result[EPISODE] = bounds[sample[interval[first]]]
+    result[COUNT] = bounds[sample[interval[first] + 1]] - result[EPISODE]
     # Read as unsigned, NONE is the highest number, so it loses to any that is present.
     result[_LOWS] = np.minimum.reduceat(parts[_LOWS].view(np.uint64), first, axis=1).view(np.int64)
     result[_HIGHS] = np.maximum.reduceat(parts[_HIGHS], first, axis=1)
@@ -117,8 +117,11 @@ def _joined(spans: Ints) -> Ints:
     alike = _adjacent(spans) & (spans[_FACTS, 1:] == spans[_FACTS, :-1]).all(axis=0)
     first = np.flatnonzero(np.append(True, ~alike))
     counts = np.add.reduceat(spans[COUNT], first)
-    pieces = -(-counts // MAX_ROW_EPISODES)
-    result, skipped = spans.take(np.repeat(first, pieces), axis=1), index_within_groups(pieces) * MAX_ROW_EPISODES
+    row_counts = -(-counts // MAX_ROW_EPISODES)
+    result, skipped = (
+        spans.take(np.repeat(first, row_counts), axis=1),
+        index_within_groups(row_counts) * MAX_ROW_EPISODES,
+    )
     result[EPISODE] += skipped
-    result[COUNT] = np.minimum(np.repeat(counts, pieces) - skipped, MAX_ROW_EPISODES)
+    result[COUNT] = np.minimum(np.repeat(counts, row_counts) - skipped, MAX_ROW_EPISODES)
     return result

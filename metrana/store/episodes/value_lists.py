@@ -12,7 +12,7 @@ from metrana.model.arrays import Ints
 # From a table of integers to a statement that selects integers, none NULL. It must depend on nothing else.
 Search = Callable[[sa.FromClause], sa.Select[Any]]
 
-_ROWS_PER_STATEMENT = 10_000
+_ROWS_PER_STATEMENT = 10_000  # more would take fewer statements, each with a longer text to parse
 _PLACEHOLDER = "THE_LISTED_ROWS"
 
 

@@ -25,7 +25,7 @@ _ROWS = 5
 _Group = tuple[SeriesIdentity, ...]  # series that share their positions
 _RUN_LEVEL: _Group = ()
 # Tables are merged once this many wait. More take memory; fewer sort the same points more often.
-_MOST_PIECES = 64
+_MOST_TABLES = 64
 
 
 class Positions:
@@ -125,7 +125,7 @@ class Positions:
     def _add(self, group: _Group, table: Ints) -> None:
         if table.shape[1]:
             self._tables.setdefault(group, []).append(table)
-            if len(self._tables[group]) > _MOST_PIECES:
+            if len(self._tables[group]) > _MOST_TABLES:
                 self._table(group)
 
     def _add_attributes(self, rows: Iterable[RunAttribute]) -> None:

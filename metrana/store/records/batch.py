@@ -1,4 +1,4 @@
-"""A batch: what one transaction writes. It goes by names alone, so it means the same whenever it arrives."""
+"""A batch: what one transaction writes. It holds names and no database ids, so it is valid whenever it arrives."""
 
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar, cast
@@ -61,7 +61,7 @@ class Batch:
 
     @property
     def changes(self) -> int:
-        """How many things other than points it holds."""
+        """How many records other than points it holds."""
         return sum(part.changes for part in self)
 
     @property
@@ -69,16 +69,16 @@ class Batch:
         return sum(part.weight for part in self)
 
     def stream_groups(self) -> list[StreamGroup]:
-        """The streams that its writer must own. Groups may overlap."""
+        """The streams that it adds points to, which its writer must claim first. Groups may overlap."""
         return [group for part in self for group in part.stream_groups()]
 
     def replayed(self) -> "Batch":
-        """What it should mean once it has waited in a spool."""
+        """The batch to store in its place if it comes late, from a spool."""
         return Batch(*(part.replayed() for part in self))
 
     def split(self, rl_step: int) -> tuple["Batch", "Batch"]:
         """What was logged up to this RL step, and what was logged after it."""
-        before, after = (Batch(*(part.side(rl_step, after=after) for part in self)) for after in (False, True))
+        before, after = (Batch(*(part.split_half(rl_step, after=after) for part in self)) for after in (False, True))
         return before, after
 
 

@@ -38,7 +38,7 @@ class WriteContext:
 class RewindContext:
     """One rewind: what the run logged after `rl_step` is moving to a sibling run.
 
-    A *twin* is the sibling's series or environment of the same name.
+    The methods `sibling_*` give the id that the same series or environment has there, and create it if need be.
     """
 
     def __init__(self, connection: sa.Connection, run_id: int, sibling_id: int, rl_step: int) -> None:
@@ -53,7 +53,7 @@ class RewindContext:
     def series(self, scale: Scale) -> list[sa.Row[Any]]:
         return list(self.connection.execute(sa.select(series).filter_by(run_id=self.run_id, scale=scale.value)))
 
-    def environments_gone_further(self, series_id: int) -> list[int]:
+    def environments_with_later_points(self, series_id: int) -> list[int]:
         statement = sa.select(streams.c.environment_id).where(
             streams.c.environment_id.in_(self.environment_ids),
             streams.c.series_id == series_id,
@@ -61,19 +61,19 @@ class RewindContext:
         )
         return [environment_id for (environment_id,) in read_rows(self.connection, statement)]
 
-    def twin_series(self, row: sa.Row[Any]) -> int:
+    def sibling_series_id(self, row: sa.Row[Any]) -> int:
         identity = SeriesIdentity.from_row(row.metric, row.scale, row.labels)
-        twin = self.sibling.ids.series_ids(self.connection, [identity], bool(row.episodic)).item()
-        self.connection.execute(sa.update(series).where(series.c.id == twin).values(has_huge=row.has_huge))
-        return twin
+        in_sibling = self.sibling.ids.series_ids(self.connection, [identity], bool(row.episodic)).item()
+        self.connection.execute(sa.update(series).where(series.c.id == in_sibling).values(has_huge=row.has_huge))
+        return in_sibling
 
-    def twin_environment_ids(self, ids: list[int]) -> list[int]:
+    def sibling_environment_ids(self, ids: list[int]) -> list[int]:
         names = [self.environment_names[i] for i in ids]
         return self.sibling.ids.environment_ids(self.connection, names, create=True).tolist()
 
-    def twin_environment(self, environment_id: sa.ColumnElement[int], ids: list[int]) -> sa.ScalarSelect[int]:
-        """SQL for the twin of the environment in a column, which holds only these ids."""
-        self.twin_environment_ids(ids)
+    def sibling_environment_column(self, environment_id: sa.ColumnElement[int], ids: list[int]) -> sa.ScalarSelect[int]:
+        """As SQL, for a column of environment ids. `ids` must list all those that the column holds."""
+        self.sibling_environment_ids(ids)
         old, new = environments.alias(), environments.alias()
         same_name = (old.c.id == environment_id, new.c.run_id == self.sibling.run_id, new.c.name == old.c.name)
         return sa.select(new.c.id).where(*same_name).scalar_subquery()

@@ -42,9 +42,9 @@ IF_CHANGED = 2  # a value that equals the one before it is not stored
 
 HAS_TEXT = 0x10  # added to a kind in `Grid.kinds`
 NOT_GIVEN = 0x0F  # in place of one
-CELL_WEIGHT = 2
+CELL_WEIGHT = 2  # the memory of one value of one environment, in points
 
-_ROWS_PER_MOVE = 50_000
+_ROWS_PER_MOVE = 50_000  # that a rewind moves at a time: more would take fewer statements, and more memory
 _PART_COLUMNS = {
     "environment": str,
     "path": str,
@@ -107,7 +107,7 @@ class EnvironmentAttributes(Records):
     """`versions` has indexes into the two lists."""
 
     name = "environment_attributes"
-    uses = (attribute_versions.c.environment_id,)
+    id_columns = (attribute_versions.c.environment_id,)
     parts = tuple(
         Part(name, _PART_COLUMNS, partial(_read_part, evaluation), partial(_restore_part, evaluation))
         for name, evaluation in (("environment_attributes", False), ("evaluation_attributes", True))
@@ -162,7 +162,7 @@ class EnvironmentAttributes(Records):
     def weight(self) -> int:
         return CELL_WEIGHT * self.changes
 
-    def side(self, rl_step: int, *, after: bool) -> Records:
+    def split_half(self, rl_step: int, *, after: bool) -> Records:
         return self._take((self.versions.rl_step > rl_step) == after)
 
     def replayed(self) -> Records:
@@ -191,7 +191,7 @@ class EnvironmentAttributes(Records):
         writer.write(connection, ids.run_id, self.paths, versions, self.flags & IF_CHANGED != 0)
 
     @classmethod
-    def has_gone_further(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
+    def has_data_after(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
         tables = (attribute_versions, replaced_attributes)
         return any(connection.scalar(sa.select(sa.exists().where(_later(table, run_id, rl_step)))) for table in tables)
 

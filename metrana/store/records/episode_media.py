@@ -1,4 +1,4 @@
-"""Text and video. The same name in the same place replaces."""
+"""Text and video. A later one replaces that of the same name, episode and env step."""
 
 import logging
 from typing import NamedTuple
@@ -64,7 +64,7 @@ class Texts(WithinEpisodes[Text]):
     name = "texts"
     table = tables.texts
     parts = (whole_table(name, table, 64),)
-    uses = (table.c.environment_id,)
+    id_columns = (table.c.environment_id,)
     on_conflict = replacing_older(table)
     row = Text
 
@@ -75,7 +75,7 @@ class Videos(WithinEpisodes[VideoChunk]):
     name = "videos"
     table = tables.videos
     parts = (whole_table(name, table, 16),)
-    uses = (table.c.environment_id,)
+    id_columns = (table.c.environment_id,)
     row = VideoChunk
 
     @classmethod

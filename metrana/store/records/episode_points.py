@@ -27,7 +27,7 @@ from metrana.store.records.kind import Arrays, DoesNotFitError, Entry, Records, 
 from metrana.store.segments.rows import note_huge_values
 from metrana.store.tables import result_columns, results, streams
 
-_ROWS_PER_MOVE = 50_000
+_ROWS_PER_MOVE = 50_000  # that a rewind moves at a time: more would take fewer statements, and more memory
 
 
 class ResultBlock(NamedTuple):
@@ -47,10 +47,10 @@ class ResultBlock(NamedTuple):
 
 
 class EpisodePoints(Records):
-    """An entry holds its series' numbers, whether it counted, and the bytes of four columns and of its values."""
+    """An entry holds its series' numbers, whether the writer chose the episodes, and the bytes of five columns."""
 
     name = "episodes"
-    uses = (result_columns.c.series_id,)
+    id_columns = (result_columns.c.series_id,)
 
     def __init__(self, environments: Sequence[str], blocks: Iterable[ResultBlock]) -> None:
         self.blocks = [block for block in blocks if len(block.episode)]
@@ -90,7 +90,7 @@ class EpisodePoints(Records):
     def points(self) -> int:
         return sum(block.values.size for block in self.blocks)
 
-    def side(self, rl_step: int, *, after: bool) -> Records:
+    def split_half(self, rl_step: int, *, after: bool) -> Records:
         chosen = (block.take(np.flatnonzero((block.rl_step > rl_step) == after)) for block in self.blocks)
         return EpisodePoints(self.environments, chosen)
 

@@ -45,7 +45,7 @@ class Events(Rows[Event]):
         add_events(connection, context.run_id, self.rows)
 
     @classmethod
-    def has_gone_further(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
+    def has_data_after(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
         later = events.c.run_id == run_id, events.c.rl_step > rl_step
         is_logged = events.c.kind.not_in([RESUME, REWIND])  # these two are not worth a sibling run by themselves
         return bool(connection.scalar(sa.select(sa.exists().where(*later, is_logged))))

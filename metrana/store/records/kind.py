@@ -1,4 +1,7 @@
-"""What a kind of record must be able to do, from the buffer to the store. `batch.KINDS` lists the kinds."""
+"""What a kind of record must be able to do, from the buffer to the store. `batch.KINDS` lists the kinds.
+
+`events.py` is the shortest example, and "Kinds of record" in `docs/storage.md` lists what a new kind needs.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -19,7 +22,7 @@ Entry = tuple[Any, ...]
 Arrays = Sequence[NDArray[Any]]
 
 # *Weight* is the memory that records take, counted in points. The buffer's limit is in this unit.
-WEIGHT_BYTES = 48
+WEIGHT_BYTES = 48  # of one point: six columns of eight bytes
 ENTRY_WEIGHT = 8  # of the Python objects in a small entry
 
 _NO_STREAMS: StreamSet = MappingProxyType({})
@@ -33,14 +36,15 @@ class DoesNotFitError(MetranaValidationError):
 class Records(ABC):
     """The records of one kind in one batch."""
 
-    name: ClassVar[str]  # in spools, so it must never change
+    name: ClassVar[str]  # is written in spool files, so it must never change
     parts: ClassVar[tuple[Part, ...]] = ()  # what copy and export carry of it, other than points
-    uses: ClassVar[tuple[sa.Column[Any], ...]] = ()  # a rewind keeps the series and environments that these mention
+    # Its columns of series or environment ids. A rewind deletes the series and environments that no row refers to.
+    id_columns: ClassVar[tuple[sa.Column[Any], ...]] = ()
 
     @classmethod
     @abstractmethod
     def gather(cls, entries: list[Entry], names: Names) -> "Records":
-        """From one or more entries of this kind, in the order of their calls."""
+        """Build the records from one or more buffer entries of this kind, which are in the order of their calls."""
 
     @property
     def points(self) -> int:
@@ -48,7 +52,7 @@ class Records(ABC):
 
     @property
     def changes(self) -> int:
-        """How many things other than points it holds."""
+        """How many records other than points it holds. A batch drops a kind with neither points nor changes."""
         return 0
 
     @property
@@ -56,11 +60,11 @@ class Records(ABC):
         return self.points + ENTRY_WEIGHT * self.changes
 
     @abstractmethod
-    def side(self, rl_step: int, *, after: bool) -> "Records":
-        """What was logged up to this RL step, or what was logged after it."""
+    def split_half(self, rl_step: int, *, after: bool) -> "Records":
+        """One half of `Batch.split`: the records up to this RL step or, with `after`, the later ones."""
 
     def replayed(self) -> "Records":
-        """What it should mean once it has waited in a spool."""
+        """The records to store in its place if the batch comes late, from a spool."""
         return self
 
     @abstractmethod
@@ -73,7 +77,7 @@ class Records(ABC):
         """The inverse of `encode`."""
 
     def stream_groups(self) -> Iterable[StreamGroup]:
-        """The streams that its writer must own."""
+        """The streams that it adds points to, which its writer must claim first."""
         return ()
 
     def check(self, connection: sa.Connection, context: WriteContext, new: StreamSet, taken: StreamSet) -> None:  # noqa: B027
@@ -88,11 +92,11 @@ class Records(ABC):
 
     @classmethod  # noqa: B027
     def finish(cls, connection: sa.Connection, context: WriteContext) -> None:
-        """Do what was put off, since the writer will bring no more."""
+        """The writer is closing: do any work that `write` postponed, such as merging segments."""
 
     @classmethod
-    def has_gone_further(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
-        """Whether a rewind would move anything. Points in streams are seen without it."""
+    def has_data_after(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
+        """Whether `rewind` would move anything. Kinds that update the table `streams` need not answer."""
         return False
 
     @classmethod  # noqa: B027
@@ -119,7 +123,10 @@ def write_records(
 
 
 class Rows(Records, Generic[_Row]):
-    """A kind of named tuples, each the last field of an entry. No rewind moves one that has no `rl_step`."""
+    """A kind whose records are named tuples of JSON values. Each is the last field of its buffer entry.
+
+    A row with no field `rl_step` counts as logged at RL step 0.
+    """
 
     def __init__(self, rows: Iterable[_Row]) -> None:
         self.rows = list(rows)
@@ -137,7 +144,7 @@ class Rows(Records, Generic[_Row]):
     def changes(self) -> int:
         return len(self.rows)
 
-    def side(self, rl_step: int, *, after: bool) -> Records:
+    def split_half(self, rl_step: int, *, after: bool) -> Records:
         return type(self)(row for row in self.rows if ((getattr(row, "rl_step", 0) or 0) > rl_step) == after)
 
     def encode(self) -> tuple[Any, Arrays]:

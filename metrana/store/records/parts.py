@@ -1,4 +1,4 @@
-"""What a run holds besides its points, as rows that go by names, so that they mean the same in any store."""
+"""What copy and export carry of a run besides its points. The rows hold names, since ids differ between stores."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -26,7 +26,10 @@ class Part(NamedTuple):
 
 
 def table_part(name: str, table: sa.Table, names: str, *, rows_per_batch: int = 20_000) -> Part:
-    """The named columns of a table that has a `run_id`, or an `environment_id`, which travels as `environment`."""
+    """The part for some columns of a table, whose `names` are separated by spaces.
+
+    The table needs a `run_id` or an `environment_id`. The latter is exported as the name, in a column `environment`.
+    """
     environments = tables.environments
     statement = sa.select(*(table.c[column] for column in names.split())).order_by(*table.primary_key)
     if by_environment := "environment_id" in table.c:

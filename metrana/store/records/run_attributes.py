@@ -56,7 +56,7 @@ class RunAttributes(Rows[RunAttribute]):
             insert_rows(connection, table, as_columns(table.c.keys(), rows), replacing_older(table))
 
     @classmethod
-    def has_gone_further(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
+    def has_data_after(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
         later = sa.exists().where(versions.c.run_id == run_id, versions.c.rl_step > rl_step)
         return bool(connection.scalar(sa.select(later)))
 

@@ -34,7 +34,7 @@ class RunPoints(Records):
     """An entry holds the bytes of the six columns."""
 
     name = "run_points"
-    uses = (run_points.c.series_id,)
+    id_columns = (run_points.c.series_id,)
 
     def __init__(self, names: Sequence[SeriesIdentity], columns: RunColumns) -> None:
         used, indexes = np.unique(columns.series, return_inverse=True)
@@ -49,7 +49,7 @@ class RunPoints(Records):
     def points(self) -> int:
         return len(self.columns.value)
 
-    def side(self, rl_step: int, *, after: bool) -> Records:
+    def split_half(self, rl_step: int, *, after: bool) -> Records:
         return RunPoints(self.series, self.columns.take((self.columns.rl_step > rl_step) == after))
 
     def encode(self) -> tuple[Any, Arrays]:
@@ -69,7 +69,7 @@ class RunPoints(Records):
         note_huge_values(connection, series_ids, points.value)
 
     @classmethod
-    def has_gone_further(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
+    def has_data_after(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
         later = run_points.c.series_id.in_(ids_in_run(series, run_id)), run_points.c.rl_step > rl_step
         return bool(connection.scalar(sa.select(sa.exists().where(*later))))
 
@@ -79,5 +79,5 @@ class RunPoints(Records):
             later = (run_points.c.series_id == row.id) & (run_points.c.rl_step > context.rl_step)
             if context.connection.scalar(sa.select(sa.exists().where(later))):
                 context.connection.execute(
-                    sa.update(run_points).where(later).values(series_id=context.twin_series(row))
+                    sa.update(run_points).where(later).values(series_id=context.sibling_series_id(row))
                 )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
-from metrana.model.arrays import Ints, group_sizes, group_starts
+from metrana.model.arrays import Flags, Ints, group_sizes, group_starts
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.databases.expressions import among_ids
 from metrana.store.episodes.episode_rows import EpisodeRowWriter
@@ -21,7 +21,7 @@ from metrana.store.segments.merging import SegmentMerger
 from metrana.store.segments.rows import delete_segments, episode_starts, read_edges, read_segments, write_segments
 from metrana.store.tables import NO_EPISODE, segments, streams
 
-_PAGE_SEGMENTS = 4000  # that a rewind moves at a time, which bounds its memory
+_PAGE_SEGMENTS = 4000  # that a rewind moves at a time: more would take fewer statements, and more memory
 _CACHE_LINE = 64  # bytes
 
 
@@ -30,7 +30,7 @@ def positions_at(points: Points, indexes: Ints) -> Ints:
     return np.stack([column[indexes] for column in points[1:4]])
 
 
-def follows(heads: Ints, lasts: Ints) -> Any:
+def follows(heads: Ints, lasts: Ints) -> Flags:
     """For each pair of positions, whether the first may come after the second."""
     return ((heads[0] > lasts[0]) | ((heads[0] == lasts[0]) & (heads[1] > lasts[1]))) & (heads[2] >= lasts[2])
 
@@ -39,12 +39,12 @@ class StepPoints(Records):
     """Each stream's points must be in order.
 
     Series that were logged together share their positions, in a block whose values are `[N, S]`. There is one block
-    for each S, the widest first: a group of series may split but never grow, so each series' points are then in order.
+    for each S, the widest first: a series group may split but never grow, so each series' points are then in order.
     An entry holds the bytes of a block's six columns. One number may stand for a whole column of positions.
     """
 
     name = "steps"
-    uses = (segments.c.series_id,)
+    id_columns = (segments.c.series_id,)
 
     def __init__(self, *blocks: NamedPoints) -> None:
         self.blocks = [_as_block(named).compacted() for named in blocks if len(named.points.value)]
@@ -82,7 +82,7 @@ class StepPoints(Records):
     def weight(self) -> int:
         return sum(block_weight(*block.points.value.shape) for block in self.blocks)
 
-    def side(self, rl_step: int, *, after: bool) -> Records:
+    def split_half(self, rl_step: int, *, after: bool) -> Records:
         return StepPoints(*(block.take((block.points.rl_step > rl_step) == after) for block in self.blocks))
 
     def encode(self) -> tuple[Any, Arrays]:
@@ -123,7 +123,7 @@ class StepPoints(Records):
     def rewind(cls, context: RewindContext) -> None:
         connection = context.connection
         for row in context.series(Scale.ENVIRONMENT_STEP):
-            if not (further := context.environments_gone_further(row.id)):
+            if not (further := context.environments_with_later_points(row.id)):
                 continue
             for moved in _take_later(context, row):
                 write_records(connection, context.sibling, [moved])
@@ -137,6 +137,7 @@ class StepPoints(Records):
 
 
 def block_weight(count: int, width: int) -> int:
+    """Of `count` positions with `width` values each. A further series adds only its eight bytes."""
     return count + count * (width - 1) * 8 // WEIGHT_BYTES
 
 

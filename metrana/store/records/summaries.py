@@ -45,7 +45,7 @@ class Summaries(Records):
         table_part("summary_layouts", summary_layouts, "layout sampled description"),
         table_part(name, summaries, " ".join(["layout", *_PLACE, "data"]), rows_per_batch=1000),
     )
-    uses = (summaries.c.environment_id,)
+    id_columns = (summaries.c.environment_id,)
 
     def __init__(self, blocks: Iterable[SummaryBlock]) -> None:
         self.blocks = [block for block in blocks if len(block.values)]
@@ -65,7 +65,7 @@ class Summaries(Records):
     def weight(self) -> int:
         return sum(block.weight for block in self.blocks)
 
-    def side(self, rl_step: int, *, after: bool) -> Records:
+    def split_half(self, rl_step: int, *, after: bool) -> Records:
         return Summaries(block.take(np.flatnonzero((block.place[1] > rl_step) == after)) for block in self.blocks)
 
     def encode(self) -> tuple[Any, Arrays]:
@@ -95,7 +95,7 @@ class Summaries(Records):
             copy_rows(connection, summaries, columns, keeps_whole)
 
     @classmethod
-    def has_gone_further(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
+    def has_data_after(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
         later = summaries.c.run_id == run_id, summaries.c.rl_step > rl_step
         return bool(connection.scalar(sa.select(sa.exists().where(*later))))
 
@@ -108,8 +108,8 @@ class Summaries(Records):
         of_run, of_layout = summary_layouts.c.run_id == context.run_id, c.layout == summary_layouts.c.layout
         moving = connection.execute(sa.select(summary_layouts).where(of_run, sa.exists().where(of_layout, *later)))
         _store_layouts(connection, [(sibling_id, *row[1:]) for row in moving])
-        twin = context.twin_environment(c.environment_id, ids)
-        connection.execute(sa.update(summaries).where(*later).values(run_id=sibling_id, environment_id=twin))
+        in_sibling = context.sibling_environment_column(c.environment_id, ids)
+        connection.execute(sa.update(summaries).where(*later).values(run_id=sibling_id, environment_id=in_sibling))
         unused = ~sa.exists().where(c.run_id == context.run_id, of_layout)
         connection.execute(sa.delete(summary_layouts).where(of_run, unused))
 

@@ -104,14 +104,14 @@ class TraceParts(WithinEpisodes[TracePart]):
     name = "traces"
     table = tables.traces
     parts = (_CARRIED._replace(restore=_restore),)
-    uses = (table.c.environment_id,)
+    id_columns = (table.c.environment_id,)
     row = TracePart
 
     @classmethod
     def gather(cls, entries: list[Entry], names: Names) -> Records:
         return cls(part for _, _, submission in entries for part in submission.take_parts())
 
-    def side(self, rl_step: int, *, after: bool) -> Records:
+    def split_half(self, rl_step: int, *, after: bool) -> Records:
         return type(self)(half for part in self.rows for half in _side(part, rl_step, after=after))
 
     def write(self, connection: sa.Connection, context: WriteContext) -> None:
@@ -131,7 +131,7 @@ class TraceParts(WithinEpisodes[TracePart]):
     @classmethod
     def rewind(cls, context: RewindContext) -> None:
         connection, c = context.connection, cls.table.c
-        if not cls.has_gone_further(connection, context.run_id, context.rl_step):
+        if not cls.has_data_after(connection, context.run_id, context.rl_step):
             return
         across = sa.select(*cls.table.primary_key).where(cls.later(context.run_id, context.rl_step))
         for key in connection.execute(across.where(c.first_rl_step <= context.rl_step)).all():
@@ -203,5 +203,5 @@ class TraceFaults(WithinEpisodes[TraceFault]):
     name = "trace_faults"
     table = tables.trace_faults
     parts = (whole_table(name, table, 20_000),)
-    uses = (table.c.environment_id,)
+    id_columns = (table.c.environment_id,)
     row = TraceFault

@@ -66,15 +66,15 @@ class WithinEpisodes(Rows[_Row]):
         copy_rows(connection, cls.table, columns, cls.on_conflict)
 
     @classmethod
-    def has_gone_further(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
+    def has_data_after(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
         return bool(connection.scalar(sa.select(sa.exists().where(cls.later(run_id, rl_step)))))
 
     @classmethod
     def rewind(cls, context: RewindContext) -> None:
         later, environment_id = cls.later(context.run_id, context.rl_step), cls.table.c.environment_id
         if ids := list(context.connection.scalars(sa.select(environment_id).where(later).distinct())):
-            twin = context.twin_environment(environment_id, ids)
-            context.connection.execute(sa.update(cls.table).where(later).values(environment_id=twin))
+            in_sibling = context.sibling_environment_column(environment_id, ids)
+            context.connection.execute(sa.update(cls.table).where(later).values(environment_id=in_sibling))
 
     @classmethod
     def later(cls, run_id: int, rl_step: int) -> sa.ColumnElement[bool]:

@@ -22,7 +22,7 @@ class WriterRow(NamedTuple):
     diverted_to: int | None
     latest_time: int
     peers: int  # how many writers the run has had, with this one
-    clock: int  # the database's own, in microseconds
+    clock: int  # the database's time, in microseconds
     store_time: int
 
 

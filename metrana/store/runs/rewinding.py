@@ -22,7 +22,7 @@ def rewind(connection: sa.Connection, run: RunRow, rl_step: int, at: int | None 
     update_run(connection, run.id, rewinds=number, generation=run.generation + 1)
     latest = latest_rl_step(connection, run.id)
     if (latest is not None and latest > rl_step) or any(
-        kind.has_gone_further(connection, run.id, rl_step) for kind in KINDS
+        kind.has_data_after(connection, run.id, rl_step) for kind in KINDS
     ):
         _move_to_sibling(RewindContext(connection, run.id, rewound_sibling(connection, run, number).id, rl_step))
         event = Event(rl_step, REWIND, before=latest, after=rl_step, logged_at=at or store_time(connection, run.id))
@@ -44,7 +44,7 @@ def find_later_data(connection: sa.Connection, run_id: int, rl_step: int) -> Lat
     """Where the run has points after this RL step. None if a rewind to it would move nothing at all."""
     later = environments.c.run_id == run_id, environments.c.latest_rl_step > rl_step
     names = frozenset(connection.scalars(sa.select(environments.c.name).where(*later)))
-    if not names and not any(kind.has_gone_further(connection, run_id, rl_step) for kind in KINDS):
+    if not names and not any(kind.has_data_after(connection, run_id, rl_step) for kind in KINDS):
         return None
     has_later_point = sa.exists().where(run_points.c.series_id == series.c.id, run_points.c.rl_step > rl_step)
     digests = connection.scalars(sa.select(series.c.digest).where(series.c.run_id == run_id, has_later_point))
@@ -69,7 +69,7 @@ def _move_to_sibling(context: RewindContext) -> None:
     finish_writing(connection, context.sibling)
     for run_id in (context.run_id, context.sibling.run_id):
         refresh_environments(connection, f"run_id = {run_id:d}")
-    used = [streams.c.environment_id, *(column for kind in KINDS for column in kind.uses)]
+    used = [streams.c.environment_id, *(column for kind in KINDS for column in kind.id_columns)]
     for table, name in ((series, "series_id"), (environments, "environment_id")):
         unused = (~sa.exists().where(column == table.c.id) for column in used if column.name == name)
         connection.execute(sa.delete(table).where(table.c.run_id == context.run_id, *unused))

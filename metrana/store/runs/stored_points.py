@@ -17,7 +17,7 @@ from metrana.store.episodes.result_search import ResultSearch, by_sheet, result_
 from metrana.store.points import Points, join_values
 from metrana.store.segments.reading import count_steps, iter_steps
 
-_ROWS_PER_FETCH = 20_000
+_ROWS_PER_FETCH = 20_000  # more would take fewer round trips, and more memory
 
 
 def count_points(connection: sa.Connection, run_id: int) -> int:

@@ -10,7 +10,7 @@ from metrana.store.points import Points
 from metrana.store.tables import HUGE, MAX_POSITIONS
 
 MAX_SEGMENT_POINTS = 256  # a row then stays within its SQLite page
-MAX_STRIDE = 16  # points in a cell; a larger cell is worth a row of its own, whose values no query has to open
+MAX_STRIDE = 16  # points in one episode and RL step; more are worth a row, whose values no query has to open
 
 Columns = dict[str, NDArray[Any]]
 

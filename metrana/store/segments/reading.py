@@ -16,7 +16,7 @@ from metrana.store.segments.packing import packed_columns, unpack
 from metrana.store.segments.searching import Region
 
 MAX_ROW_POINTS = MAX_SEGMENT_POINTS
-_ROWS_PER_FETCH = 1000
+_ROWS_PER_FETCH = 1000  # more would take fewer round trips, and more memory
 
 
 def point_rows(

@@ -1,4 +1,4 @@
-"""Roll-ups: one row for the flat segments that an episode has in a block of RL steps.
+"""Roll-ups: one row for the unstrided segments that an episode has in a block of RL steps.
 
 They only repeat what the segments say, so a change to any segment of a block withdraws the block's roll-ups first.
 """

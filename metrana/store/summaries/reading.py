@@ -15,7 +15,7 @@ from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.value_lists import in_lists
 from metrana.store.tables import summaries, summary_layouts
 
-_ROWS_AT_A_TIME = 2000
+_ROWS_AT_A_TIME = 2000  # more would take fewer round trips, and more memory
 
 
 class StoredLayout(NamedTuple):

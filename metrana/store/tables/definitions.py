@@ -17,8 +17,10 @@ metadata = sa.MetaData()
 Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 Text = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
+ColumnType = sa.types.TypeEngine[Any] | type[sa.types.TypeEngine[Any]]
 
-def column(name: str, type_: Any, *, key: bool = False, null: bool = False) -> sa.Column[Any]:
+
+def column(name: str, type_: ColumnType, *, key: bool = False, null: bool = False) -> sa.Column[Any]:
     return sa.Column(name, type_, primary_key=key, nullable=null, autoincrement=False)
 
 

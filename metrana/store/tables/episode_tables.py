@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from metrana.store.tables.definitions import Id, Text, attribute_value, column, id_column, metadata
 
-SHEET_SLOTS = 8  # EPISODE series that can share a row
+SHEET_SLOTS = 8  # EPISODE series that can share a row. It is part of the format.
 NONE = -1  # in place of NULL, in columns of steps
 
 # A row stands for `count` consecutive episodes that are alike: the one at index i has the RL steps of the first, plus
@@ -38,7 +38,8 @@ episode_counts = sa.Table(
     column("completed", sa.BigInteger),
 )
 
-# Where each EPISODE series has its values. A sheet is a group of series that began together, and has the id of one.
+# Where each EPISODE series has its values. A *sheet* is up to `SHEET_SLOTS` series that were first logged in one
+# batch, and so share rows of `results`, a *slot* each. `sheet_id` is the id of one of those series.
 result_columns = sa.Table(
     "mt_result_columns",
     metadata,
