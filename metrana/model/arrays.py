@@ -1,4 +1,4 @@
-"""Small operations on NumPy columns. A *group* is a series of neighbouring rows that have the same key."""
+"""Small operations on NumPy columns. A *group* is some neighbouring rows that have the same key."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Which episodes keep their traces."""
+"""The `keep` option, which says which episodes keep their traces. `write/traces/choosing.py` applies it."""
 
 import math
 from dataclasses import dataclass

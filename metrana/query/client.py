@@ -22,9 +22,8 @@ from metrana.read import checks, listings, provenance, run_groups
 from metrana.read.arguments import Aggregations, AttributeColumns, GroupBy, Series, Summaries, SummaryColumns
 from metrana.read.frames import comparison, episode_steps, score_frames
 from metrana.read.frames.bootstrap import Estimate
-from metrana.read.listings import AttributeDefinition, MetricDefinition, SeriesDefinition
+from metrana.read.listings import AttributeDefinition, MetricDefinition, SeriesDefinition, events_frame, summaries_frame
 from metrana.read.reader import Reader
-from metrana.read.run_records import events_frame, summaries_frame
 from metrana.read.selections import AttributeFilter, Environments, Filter, MetricFilter, OrderBy, Runs
 from metrana.read.selectors import SeriesQuery, SeriesSummary, SummaryFunction
 from metrana.read.sql import aggregate, envs, info, table

@@ -182,7 +182,7 @@ def of_mixed_episodes(scope: Scope, run: StoredRun, at: At, *, completed: bool =
 
 
 def of_compared_episodes(scope: Scope, runs: Sequence[StoredRun]) -> None:
-    """Where an episode could be placed by the end of its namesake of the other kind."""
+    """Where a training episode could be placed by the end of the evaluation episode of that number, or the reverse."""
     if scope.evaluation is None and (shared := info.shared_environment(scope, [run.id for run in runs])):
         name = next(run.name for run in runs if run.id == shared.run_id)
         scope.warn(

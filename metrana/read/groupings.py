@@ -1,4 +1,4 @@
-"""Ways to split an aggregate into lines, and to reduce each."""
+"""The arguments `group_by` and `aggregations` of an aggregate. `sql/lines.py` carries them out."""
 
 import itertools
 import numbers

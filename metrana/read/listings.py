@@ -1,16 +1,19 @@
-"""Lists of what a store, a run or an environment holds: projects, attributes, metrics and series."""
+"""Lists of what a store, a run or an environment holds: projects, attributes, metrics, series, events and summaries."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import sqlalchemy as sa
 
 from metrana.model.attributes import AttributeKind, AttributeValue, decode_attribute
-from metrana.model.series import Scale
+from metrana.model.series import EVALUATION_LABEL, Scale
 from metrana.read import checks
 from metrana.read.catalog import RL_SCALES, Catalog, StoredSeries
-from metrana.read.scope import Scope
+from metrana.read.frames import dtypes
+from metrana.read.scope import Scope, StoredRun
 from metrana.read.selections import AttributeFilter, Environments, MetricFilter, Runs
 from metrana.read.sql import envs
 from metrana.read.sql import runs as run_sql
@@ -18,6 +21,8 @@ from metrana.read.sql.attributes import LATEST, EnvironmentAttributes, Value
 from metrana.store import tables
 from metrana.store.databases.expressions import among_ids
 from metrana.store.episodes.attribute_search import VersionSearch
+from metrana.store.records.events import read_events
+from metrana.store.summaries.reading import read_layouts
 
 
 @dataclass(frozen=True)
@@ -174,3 +179,38 @@ def _decoded(rows: list[Any], wanted: object) -> dict[str, AttributeValue]:
 
 def _distinct_names(scope: Scope, column: sa.Column[str], *conditions: sa.ColumnElement[bool]) -> list[str]:
     return scope.values(sa.select(column).where(column.is_not(None), *conditions).distinct().order_by(column))
+
+
+def events_frame(scope: Scope, run: StoredRun) -> pd.DataFrame:
+    rl_step, kind, subject, before, after, text, logged_at = dtypes.transposed(read_events(scope.connection, run.id), 7)
+    return pd.DataFrame(
+        {
+            "rl_step": np.array(rl_step, dtype=np.int64),
+            "kind": dtypes.texts(kind),
+            "subject": dtypes.texts([one or None for one in subject]),
+            "before": pd.Series(before, dtype=object),
+            "after": pd.Series(after, dtype=object),
+            "text": dtypes.texts([one or None for one in text]),
+            "timestamp": dtypes.times(np.array(logged_at, dtype=np.int64) // 1000),
+        }
+    )
+
+
+def summaries_frame(scope: Scope, run: StoredRun) -> pd.DataFrame:
+    rows = []
+    for _, _, layout, sampled in read_layouts(scope.connection, [run.id]):
+        if scope.evaluation in (None, EVALUATION_LABEL in dict(layout.labels)):
+            low, high = layout.bounds or [(None,) * layout.width] * 2
+            for component, *bounds in zip(layout.components, low, high, strict=True):
+                rows.append((component, dict(layout.labels), list(layout.statistics), *bounds, sampled))
+    names, labels, statistics, lows, highs, is_sampled = dtypes.transposed(rows, 6)
+    return pd.DataFrame(
+        {
+            "component": dtypes.texts(names),
+            "labels": pd.Series(labels, dtype=object),
+            "statistics": pd.Series(statistics, dtype=object),
+            "low": dtypes.floats(lows),
+            "high": dtypes.floats(highs),
+            "sampled": np.array(is_sampled, dtype=bool),
+        }
+    )

@@ -1,6 +1,6 @@
 """Running a query on a team's server: the same function, on the server's own connection to the store.
 
-An answer is a series of messages, each after its length. A message has the `warnings` so far, and one of `result`,
+An answer is a sequence of messages, each after its length. A message has the `warnings` so far, and one of `result`,
 `error`, `items` (the result is an iterator), `item` and `end`.
 """
 

@@ -1,4 +1,4 @@
-"""Channels, each of which is one series or trace: those of one agent, or of environments that have no agents."""
+"""Making the `Channel`s of one agent, or of environments that have no agents. Each names one series or trace."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,4 +1,8 @@
-"""The recording options, which every adapter takes as keyword arguments."""
+"""The recording options, which every adapter takes as keyword arguments.
+
+Each is named twice: in `RecordingKeywords`, for its documentation and type, and in `RecordingOptions`, for its default
+and its check. A new one needs a default, since older checkpoints lack it.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -19,7 +23,7 @@ AttributeFunction = Callable[[Any, Any], Mapping[str, Any] | None]
 
 SUCCESS_KEYS = ("is_success", "success")
 INFO_REDUCTIONS = ("sum", "mean", "min", "max", "first", "last")
-OWN_SERIES = ("reward", "episode_reward", "episode_length", "episode_truncated")
+ALWAYS_RECORDED = ("reward", "episode_reward", "episode_length", "episode_truncated")
 
 
 class RecordingKeywords(TypedDict, total=False):
@@ -170,7 +174,7 @@ def _checked_metrics(metrics: Any) -> dict[str, Any]:
     for name, metric in metrics.items():
         if not isinstance(name, str) or not name:
             raise MetranaValidationError(f"A name in metrics must be a non-empty string, not {name!r}.")
-        if name in OWN_SERIES:
+        if name in ALWAYS_RECORDED:
             raise MetranaValidationError(f"metrics cannot use the name {name!r}, which is always recorded.")
         if isinstance(metric, type) or not (is_metric(metric) or callable(metric)):
             raise MetranaValidationError(

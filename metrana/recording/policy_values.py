@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from metrana.model.errors import MetranaValidationError
-from metrana.recording.options import OWN_SERIES
+from metrana.recording.options import ALWAYS_RECORDED
 from metrana.recording.recorder import Recorder
 from metrana.recording.values import as_floats
 from metrana.write.calls.validation import check_name
@@ -57,7 +57,7 @@ class PolicyValues:
 
     def _rows(self, name: Any, value: Any, time_axis: int | None) -> np.ndarray:
         """A copy, as `[T, N]`."""
-        if check_name("a name in values", name) in OWN_SERIES or name in (self._recorder.options.metrics or ()):
+        if check_name("a name in values", name) in ALWAYS_RECORDED or name in (self._recorder.options.metrics or ()):
             raise MetranaValidationError(f"values cannot use the name {name!r}, which the wrapper records itself.")
         try:
             array = as_floats(value)

@@ -1,4 +1,4 @@
-"""`RunControl`: what the package's integrations may do with a run, beyond its public calls."""
+"""`RunControl`: what the package's adapters may do with a run, beyond its public calls."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeVar

@@ -10,7 +10,7 @@ import pytest
 import metrana
 from metrana.write.control import control_of
 from metrana.write.sending import pace
-from metrana.write.sending.flusher import quick_turns
+from metrana.write.sending.flusher import short_switch_interval
 from tests.write.stored import Counter, Stored, wait_until
 
 
@@ -67,7 +67,7 @@ def test_a_backlogs_fault_warns_once_and_costs_no_other(file, only_explicit_flus
 @pytest.mark.parametrize(("setting", "changes"), [("", True), ("1", False)])
 def test_the_switch_interval_can_be_kept(monkeypatch, setting, changes):
     monkeypatch.setenv("METRANA_KEEP_SWITCH_INTERVAL", setting)
-    with quick_turns():
+    with short_switch_interval():
         assert (sys.getswitchinterval() < 0.001) == changes
 
 

@@ -212,7 +212,7 @@ def handled_signal():
 @pytest.fixture
 def forgetful(monkeypatch):
     """A writer keeps as few environments in memory as it can."""
-    monkeypatch.setattr("metrana.write.calls.environments.Environments.is_crowded", True)
+    monkeypatch.setattr("metrana.write.calls.environments.Environments.is_eviction_due", True)
     monkeypatch.setattr("metrana.write.episodes.rollouts._MOST_ROUNDS", 2)
     monkeypatch.setattr("metrana.write.episodes.rollouts._MOST_GROUPED_ENVIRONMENTS", 0)
 
@@ -251,7 +251,7 @@ def test_a_wrappers_steps_and_rollouts_add_up(file):
 
 @pytest.mark.parametrize("way", ["rollouts", "agents", "by hand"])
 def test_memory_does_not_grow_with_environments_that_come_once(file, monkeypatch, way):
-    monkeypatch.setattr("metrana.write.calls.environments._LEAST_CROWD", 20)
+    monkeypatch.setattr("metrana.write.calls.environments._LEAST_FOR_EVICTION", 20)
     monkeypatch.setattr("metrana.write.episodes.rollouts._MOST_ROUNDS", 2)
     monkeypatch.setattr("metrana.write.episodes.rollouts._MOST_GROUPS", 4)
     labels = {"agent": "red"} if way == "agents" else None

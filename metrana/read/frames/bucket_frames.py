@@ -96,7 +96,7 @@ def side_by_side(
     places: Places,
     quantities: dict[str, dtypes.Column],
 ) -> pd.DataFrame:
-    """Index (owner, x), columns (series, quantity). Namesakes in different runs share a column."""
+    """Index (owner, x), columns (series, quantity). Series of one name in different runs share a column."""
     owners, x, series_ids = places
     order = np.lexsort((x, owners))
     first = _starts(owners[order], x[order])

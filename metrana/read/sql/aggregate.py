@@ -1,7 +1,7 @@
-"""A series reduced across environments, and the steps that every aggregate takes.
+"""A series reduced across environments, and the stages that all aggregates share.
 
 An aggregate has two stages. Pieces (see `pieces.py`) are first pooled into *cells*: a cell is the summary of one
-environment or episode, in one group and one bucket of x. The cells of each group and bucket are then reduced to a row.
+environment or episode, in one group and one bucket of x. `lines.py` then reduces those of each group and bucket.
 """
 
 from collections.abc import Mapping, Sequence
@@ -50,7 +50,7 @@ class Request:
 
 
 class Plan:
-    """The checked request, and the steps that both aggregates take."""
+    """The checked request, and the stages that aggregates across environments and across episodes share."""
 
     def __init__(self, scope: Scope, run: StoredRun, request: Request, *, by_episode: bool) -> None:
         self.dialect = scope.dialect

@@ -22,7 +22,7 @@ from metrana.store.episodes import episode_search as search
 SPAN = ("first_rl_step", "last_rl_step")
 
 ASK_FOR_ONE = Advice("Pass evaluation=False or evaluation=True.", "Use --training or --evaluation.", "Ask for one.")
-_PRIME = 1_000_003
+_PRIME = 1_000_003  # of the hash that samples episodes: fine enough for any share, and no product overflows
 
 
 class _Environment(NamedTuple):

@@ -1,4 +1,8 @@
-"""The last stage of an aggregate: its groups, and the reduction across environments, episodes or runs."""
+"""The last stage of an aggregate: its groups, and the reduction across environments, episodes or runs.
+
+Each group is one *line* of a chart. `read/frames/unpacked.py` has the same reductions in pandas, for the curves that
+are not reduced in SQL, so a new one goes in both.
+"""
 
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -26,7 +30,7 @@ from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, among_ids, whole
 
 _QUANTILE = re.compile(r"p(\d\d?|100)", re.ASCII)
-_MAX_GROUPINGS = 16
+_MAX_GROUPINGS = 16  # each adds a look-up for every row, and more than a few make no readable result
 
 
 class Level(NamedTuple):

@@ -1,4 +1,9 @@
-"""Pieces: the rows of statistics that every reduction selects from. A piece is one plain point, or some steps."""
+"""Reducing points to a `SummaryFunction`, such as the `avg` of `reward:avg`, in SQL.
+
+It works on *pieces*: rows with the count, sum, minimum and so on of some points. A piece is one run-level or EPISODE
+point, a segment, part of a segment, or a roll-up. So only what follows from such statistics can be a summary function.
+Reductions across environments, episodes or runs, such as a median, come afterwards, in `lines.py`.
+"""
 
 from collections.abc import Collection, Sequence
 

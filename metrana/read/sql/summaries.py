@@ -1,4 +1,7 @@
-"""Summaries as columns to be joined to the rows that they describe."""
+"""Series' summaries, such as `reward:avg`, as columns to be joined to the rows that they describe.
+
+These are computed by a query. The stored summaries of observations and actions are in `store/summaries/`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple

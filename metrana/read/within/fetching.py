@@ -1,4 +1,4 @@
-"""`fetch_episode`."""
+"""Reading one episode's steps, results, traces, text and video, for `fetch_episode`."""
 
 import json
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""The traces' and summaries' share of `find_non_finite`."""
+"""The rows of `find_non_finite` that come from traces and from summaries."""
 
 import json
 from typing import Any

@@ -19,7 +19,7 @@ from metrana.store.records.environment_attributes import (
 )
 from metrana.store.records.run_attributes import Description, Descriptions, RunAttribute, RunAttributes, TagChange, Tags
 from metrana.store.tables import NONE
-from metrana.write.calls.attribute_grids import Cells, Spreader
+from metrana.write.calls.attribute_grids import Cells, PerEnvironmentFlattener
 from metrana.write.calls.buffer import column_bytes, text_weight
 from metrana.write.calls.flattening import check_tags, flatten_attributes, whole_entries
 from metrana.write.calls.state import Calls
@@ -48,7 +48,7 @@ def log_environment_attributes(
     if is_single:
         columns = {path: Cells.of(stored) for path, stored in flatten_attributes(value).items()}
     else:
-        columns = _spread(value, len(names), lenient=False)
+        columns = _cells_by_path(value, len(names), lenient=False)
     given_rl_step = None if rl_step is None else as_position("rl_step", rl_step)
     if episodes is not None:
         _add(calls, list(names), episodes, given_rl_step, columns, is_evaluation, 0)
@@ -78,14 +78,16 @@ def log_attribute_rows(
     episodes, rl_step = as_positions("episode", episode), None if rl_step is None else as_positions("rl_step", rl_step)
     for argument, column in (("episode", episodes), ("rl_step", rl_step)):
         check_shape(argument, column, (len(names),), "one for each slot")
-    _add(calls, names, episodes, rl_step, _spread(columns, len(names), lenient=True), bool(evaluation), IF_CHANGED)
+    _add(
+        calls, names, episodes, rl_step, _cells_by_path(columns, len(names), lenient=True), bool(evaluation), IF_CHANGED
+    )
 
 
-def _spread(value: object, count: int, *, lenient: bool) -> dict[str, Cells]:
-    entries, spreader = whole_entries("value", value, count), Spreader(count, lenient=lenient)
+def _cells_by_path(value: object, count: int, *, lenient: bool) -> dict[str, Cells]:
+    entries, flattener = whole_entries("value", value, count), PerEnvironmentFlattener(count, lenient=lenient)
     if count:
-        spreader.add_entries("", entries)
-    return spreader.columns()
+        flattener.add_entries("", entries)
+    return flattener.columns()
 
 
 def _add(

@@ -42,7 +42,7 @@ class Cells(NamedTuple):
 _NOT_GIVEN = Cells(bytes((NOT_GIVEN,)), _pack_float(0))
 
 
-class Spreader(Flattener):
+class PerEnvironmentFlattener(Flattener):
     """Gathers attributes for `count` environments. A sequence of that length is a value for each."""
 
     def __init__(self, count: int, *, lenient: bool = False) -> None:
@@ -69,7 +69,7 @@ class Spreader(Flattener):
 
     def _add_each(self, path: str, values: Any, depth: int) -> None:
         if type(values) is np.ndarray and (cells := _exact_numbers(values)):
-            self.found[check_path(path)] = cells
+            self.attributes[check_path(path)] = cells
             return
         seen: dict[Any, dict[str, Cells]] = {}
         rows = []
@@ -80,7 +80,7 @@ class Spreader(Flattener):
                 seen[key] = {name: Cells.of(stored) for name, stored in self.flattened(path, value, depth).items()}
             rows.append(seen[key])
         for name in dict.fromkeys(name for row in rows for name in row):
-            self.found[name] = Cells.joined([row.get(name, _NOT_GIVEN) for row in rows])
+            self.attributes[name] = Cells.joined([row.get(name, _NOT_GIVEN) for row in rows])
 
 
 def _as_numpy(array: Any) -> Any:

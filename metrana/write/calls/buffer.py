@@ -10,7 +10,7 @@ from metrana.store.names import Names
 from metrana.store.records.batch import Batch
 from metrana.store.records.kind import ENTRY_WEIGHT, Entry
 
-# A weight is about one point. Larger batches are stored more quickly for each point, and take more memory.
+# Weights are amounts of memory, counted in points. Larger batches are quicker for each point, and take more memory.
 WAKE_WEIGHT = 250_000  # at which the flusher starts early
 MAX_WEIGHT = 1_000_000  # at which a call waits for it
 
@@ -48,7 +48,7 @@ class Buffer:
         return self._added - self._rl_step_at <= self.weight // 2
 
     def mark(self) -> int:
-        """Stands for the entries so far."""
+        """A number that identifies the entries so far, for `has_batched`."""
         return self._added
 
     def has_batched(self, mark: int) -> bool:

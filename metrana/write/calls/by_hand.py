@@ -1,4 +1,4 @@
-"""What calls that number their own steps or episodes do to agree with the episode engine."""
+"""Keeping calls made *by hand*, `log_rl_environment_step` and `log_rl_episode`, in order with the episode engine."""
 
 from collections.abc import Mapping, Sequence
 

@@ -12,8 +12,8 @@ from metrana.store.names import pick
 from metrana.write.calls.buffer import Buffer
 from metrana.write.calls.validation import check_environments
 
-# With this many, the idle ones are moved out of memory. Fewer would save a few megabytes, and move more back and forth.
-_LEAST_CROWD = 16_384
+# With this many, the idle ones are evicted to a file. Fewer would save a few megabytes, and move more back and forth.
+_LEAST_FOR_EVICTION = 16_384
 
 
 def with_room(array: np.ndarray, size: int, fill: int) -> np.ndarray:
@@ -69,30 +69,30 @@ class Progress:
 
 
 class Environments:
-    """Numbers index `names`, by which the buffer's entries name their environments. An idle one's is used again.
+    """Gives each environment a number, which buffer entries hold in place of its id. An evicted one's is reused.
 
     Attributes:
         kinds: The values of `evaluation` that have been met.
 
     Args:
-        revive: Is given ids that have no number, and adds those that were idle.
+        restore_idle: Is given ids that have no number, and adds those that were idle.
     """
 
-    def __init__(self, buffer: Buffer, revive: Callable[[Sequence[str]], None]) -> None:
+    def __init__(self, buffer: Buffer, restore_idle: Callable[[Sequence[str]], None]) -> None:
         self.names = buffer.names.environments
         self.numbers: dict[str, int] = {}
         self.kinds: tuple[bool, ...] = (False,)
-        self._buffer, self._revive = buffer, revive
+        self._buffer, self._restore_idle = buffer, restore_idle
         self._progress = Progress(), Progress()
         self._latest: tuple[Sequence[str], Ints] = (), np.zeros(0, dtype=np.int64)
-        self._crowd = _LEAST_CROWD
+        self._evict_at = _LEAST_FOR_EVICTION
         self._free: list[int] = []  # the next to be used is last
         # Forgotten environments whose numbers may still be in the buffer's entries, up to a mark.
         self._freeing: deque[tuple[int, dict[str, int]]] = deque()
 
     @property
-    def is_crowded(self) -> bool:
-        return len(self.numbers) >= self._crowd
+    def is_eviction_due(self) -> bool:
+        return len(self.numbers) >= self._evict_at
 
     def progress(self, evaluation: bool) -> Progress:
         if evaluation:
@@ -112,7 +112,7 @@ class Environments:
             numbers = np.fromiter(map(self.numbers.__getitem__, env_ids), np.int64, len(env_ids))
         except (KeyError, TypeError):
             names = check_environments(env_ids)
-            self._revive(list(filterfalse(self.numbers.__contains__, names)))
+            self._restore_idle(list(filterfalse(self.numbers.__contains__, names)))
             self.add(list(filterfalse(self.numbers.__contains__, names)))
             numbers = np.fromiter(map(self.numbers.__getitem__, names), np.int64, len(names))
             env_ids = env_ids if set(map(type, env_ids)) == {str} else names
@@ -123,7 +123,7 @@ class Environments:
     def look_up(self, env_ids: Sequence[str]) -> Ints:
         """The numbers of checked ids, with -1 for those that the writer has never met."""
         if unknown := list(filterfalse(self.numbers.__contains__, env_ids)):
-            self._revive(unknown)
+            self._restore_idle(unknown)
         return np.array([self.numbers.get(name, -1) for name in env_ids], dtype=np.int64)
 
     def add(self, new: list[str]) -> None:
@@ -143,19 +143,19 @@ class Environments:
     def take_idle(self, rl_step: int) -> Ints:
         """The numbers of those that have had nothing at this RL step or the one before, and have no tracker slot.
 
-        It is then not crowded again until it has twice as many as it keeps, so that the search stays cheap.
+        The next eviction is due only at twice as many environments as stay, so that the search stays cheap.
         """
         numbers = np.sort(np.fromiter(self.numbers.values(), np.int64, len(self.numbers)))
         for progress in map(self.progress, self.kinds):
             latest = np.maximum(progress.rl_step[numbers], progress.tracked_rl_step[numbers])
             numbers = numbers[(latest < rl_step - 1) & (progress.rollout_slot[numbers] < 0)]
-        self._crowd = 2 * len(self.numbers)
+        self._evict_at = 2 * len(self.numbers)
         return numbers
 
     def forget(self, numbers: Ints) -> None:
         forgotten = {name: self.numbers.pop(name) for name in pick(self.names, numbers)}
         for progress in map(self.progress, self.kinds):
             progress.restore(numbers, -1)
-        self._crowd = max(_LEAST_CROWD, 2 * len(self.numbers))
+        self._evict_at = max(_LEAST_FOR_EVICTION, 2 * len(self.numbers))
         self._latest = (), numbers[:0]
         self._freeing.append((self._buffer.mark(), forgotten))

@@ -169,7 +169,7 @@ class Flattener:
     """Gathers the attributes of one call. If `lenient`, an entry that is refused is only left out, with a warning."""
 
     def __init__(self, *, lenient: bool = False) -> None:
-        self.found: dict[str, Any] = {}
+        self.attributes: dict[str, Any] = {}
         self._lenient = lenient
         self._items, self._characters, self._most_items = 0, 0, MAX_ITEMS
         self._open_objects: set[int] = set()
@@ -182,7 +182,7 @@ class Flattener:
             warn_caller(
                 f"left out {'; '.join(list(self._left_out.values())[:3])}{more}. The other attributes are stored."
             )
-        return self.found
+        return self.attributes
 
     def add_entries(self, path: str, entries: Entries, depth: int = 0) -> None:
         for key, fetch in entries:
@@ -202,7 +202,7 @@ class Flattener:
             apart.add(path, value, depth)
         except Exception as error:
             apart._leave_out(path, error)
-        return apart.found
+        return apart.attributes
 
     def _leave_out(self, path: str, error: Exception) -> None:
         if isinstance(error, _TooLargeError) or (isinstance(error, MetranaValidationError) and not self._lenient):
@@ -212,17 +212,17 @@ class Flattener:
     def add(self, path: str, value: object, depth: int = 0) -> None:
         self._count(path, value, depth)
         if type(value) is StoredAttribute:
-            self.found[check_path(path)] = value
+            self.attributes[check_path(path)] = value
             return
         value = _plain(value)
         if not isinstance(value, _SCALARS):
-            before = len(self.found)
+            before = len(self.attributes)
             is_expanded, value = self._expand(value, partial(self.add_entries, path, depth=depth))
             if is_expanded:
                 return
-            while len(self.found) > before:  # what an object gave before it proved too large
-                self.found.popitem()
-        self.found[check_path(path)] = self._leaf(path, _unless_password(path, value), depth)
+            while len(self.attributes) > before:  # what an object gave before it proved too large
+                self.attributes.popitem()
+        self.attributes[check_path(path)] = self._leaf(path, _unless_password(path, value), depth)
 
     def _expand(self, value: object, use: Callable[[Entries], object]) -> tuple[bool, object]:
         """Use a value's entries, and return True with the result. Or else False, with what to store as one leaf.

@@ -46,12 +46,14 @@ class WaitingRound(Protocol):
 
 
 class Calls:
-    """Steps can be on their way in two places: an adapter's backlog, and a waiting round. A call that depends on
-    where an environment stands uses `catch_up` or `after_steps` first.
+    """The state of one writer's logging calls: its buffer, its streams' positions, and steps that have no number yet.
+
+    Such steps wait in an adapter's backlog or in a `WaitingRound`. A call that depends on an environment's position
+    uses `catch_up` or `after_steps` first.
 
     Attributes:
         collect_backlogs: Has the adapters' backlogs drained.
-        note_values: Once an episode has had traces, the trace keeper's function of that name, which looks for NaNs.
+        note_values: Once an episode has had traces, `traces.blocks.note_values`, which looks for NaNs.
         recorded_ids: The environments that adapters record.
     """
 
@@ -101,8 +103,8 @@ class Calls:
 
     def bound_memory(self) -> None:
         """Between calls, from time to time."""
-        if self.streams.environments.is_crowded:
-            self.streams.set_idle_aside(self.highest_rl_step or 0)
+        if self.streams.environments.is_eviction_due:
+            self.streams.evict_idle(self.highest_rl_step or 0)
 
     def end(self) -> None:
         """Before the last batch: store what waits, then call the `end(calls)` of each memory that has one."""

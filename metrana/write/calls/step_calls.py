@@ -18,7 +18,15 @@ from metrana.store.tables import NO_EPISODE
 from metrana.write.calls.buffer import pack_float
 from metrana.write.calls.by_hand import catch_up_if_shared, note_non_finite
 from metrana.write.calls.state import Calls
-from metrana.write.calls.step_positions import Plan, PointPositions, highest, one_step, one_step_each, plan_steps
+from metrana.write.calls.step_positions import (
+    Column,
+    Plan,
+    PointPositions,
+    highest,
+    one_step,
+    one_step_each,
+    plan_steps,
+)
 from metrana.write.calls.streams import REWARD, CallTracks
 from metrana.write.calls.validation import (
     as_positions,
@@ -126,7 +134,7 @@ def _plain_step(
     evaluation: Any,
     env_step: Any,
     first_step: int,
-    ids: Any,
+    ids: Sequence[str],
     single: bool,
     labels: Any,
     now: int,
@@ -174,7 +182,7 @@ def _plain_step(
     return one_step_each(track, group, data, rl_step, episode, env_step, first_step, now)
 
 
-def _is_one_each(value: Any, ids: Any) -> bool:
+def _is_one_each(value: Any, ids: Sequence[str]) -> bool:
     if type(value) is not np.ndarray or not (count := len(ids)):
         return False
     return (value.shape == (count,) or value.shape == (count, 1)) and value.dtype.kind in "fiub"
@@ -196,7 +204,9 @@ def _checked(episode: Any, env_step: Any, rl_step: Any, timestamp: Any) -> dict[
     }
 
 
-def _fit(metric_name: str, shape: tuple[int, ...], count: int, single: bool, positions: dict[str, Any]) -> Any:
+def _fit(
+    metric_name: str, shape: tuple[int, ...], count: int, single: bool, positions: dict[str, Any]
+) -> dict[str, Any]:
     """The positions as integers, or flat with one for each point. An `env_step` that is not becomes `head_step`."""
     if (len(shape) > 1) if single else (not 1 <= len(shape) <= 2 or shape[0] != count):
         expected = (
@@ -223,7 +233,12 @@ def _fit(metric_name: str, shape: tuple[int, ...], count: int, single: bool, pos
 
 
 def _steps(
-    shape: tuple[int, int], valid: Any, first_step: int, episode: Any, head_step: Any = None, **rest: Any
+    shape: tuple[int, int],
+    valid: np.ndarray | None,
+    first_step: int,
+    episode: Column,
+    head_step: Column | None = None,
+    **rest: Any,
 ) -> PointPositions:
     rows, sizes = None, np.full(*shape)
     if valid is not None:
@@ -235,7 +250,9 @@ def _steps(
     return PointPositions(rows, ends - sizes, episode, head_step=head_step, first_step=first_step, **rest)
 
 
-def _plan(calls: Calls, tracks: CallTracks, ids: Any, steps: PointPositions, values: list[Floats]) -> list[Plan]:
+def _plan(
+    calls: Calls, tracks: CallTracks, ids: Sequence[str], steps: PointPositions, values: list[Floats]
+) -> list[Plan]:
     numbering = steps.env_step is None and steps.head_step is None
     return [
         plan_steps(track, group, steps, _side_by_side([values[place] for place in places]))

@@ -71,7 +71,7 @@ class Streams:
 
     def __init__(self, buffer: Buffer, past: Past, limit: SeriesLimit) -> None:
         self.by_identity: dict[SeriesIdentity, Track] = {}
-        self.environments = Environments(buffer, self._revive)
+        self.environments = Environments(buffer, self._restore_idle)
         self.by_hand: set[SeriesIdentity] = set()
         self.by_engine: set[SeriesIdentity] = set()
         self.unnoted: dict[int, tuple[Track, Group]] = {}
@@ -160,7 +160,7 @@ class Streams:
         """A series' furthest positions, as episode, env step and RL step, of those that this writer has met."""
         return track.positions() if (track := self.by_identity.get(identity)) else []
 
-    def set_idle_aside(self, rl_step: int) -> None:
+    def evict_idle(self, rl_step: int) -> None:
         """Move the environments that are no longer logged out of memory. Not for the middle of a call."""
         self.progress(False)
         if len(numbers := self.environments.take_idle(rl_step)):
@@ -169,7 +169,7 @@ class Streams:
                 self._idle.save(numbers)
                 self.environments.forget(numbers)
 
-    def _revive(self, env_ids: Sequence[str]) -> None:
+    def _restore_idle(self, env_ids: Sequence[str]) -> None:
         if self._idle is not None and (saved := self._idle.find(env_ids)):
             self.environments.add(list(saved))
             self._idle.restore(saved)

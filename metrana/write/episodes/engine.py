@@ -52,7 +52,7 @@ class EpisodeEngine:
 
     def advance(self, calls: Calls, block: StepBlock, *, revisable: bool = False) -> NumberedBlock:
         """Number a block's steps, store its series, and add its values to their episodes' totals."""
-        first_unused = self._make_way(calls, block)
+        first_unused = self._avoid_taken_episodes(calls, block)
         before = self.tracker.save(block.slots) if revisable else None
         steps = self._number(block, first_unused, partial(_store_series, calls, block))
         numbered = NumberedBlock(block, steps, _kept(block, steps), first_unused, before)
@@ -129,7 +129,7 @@ class EpisodeEngine:
         return results
 
     def end(self, calls: Calls) -> None:
-        """The writer closes."""
+        """Is called once, when the writer closes."""
         self._late_terms.add_stored_terms(calls, only_if_due=False)
 
     def _number(self, block: StepBlock, first_unused: Ints | None, accept: Callable[[Steps], None]) -> Steps:
@@ -155,7 +155,7 @@ class EpisodeEngine:
         progress.tracked_episode[numbers], progress.tracked_rl_step[numbers] = latest, rl_step
         progress.source[numbers] = block.source.number
 
-    def _make_way(self, calls: Calls, block: StepBlock) -> Ints | None:
+    def _avoid_taken_episodes(self, calls: Calls, block: StepBlock) -> Ints | None:
         """Each column's first episode number that nobody else has taken; None if nobody else has been there.
 
         Steps are stored in order, so an open episode cannot go on after somebody else's steps. It is split.

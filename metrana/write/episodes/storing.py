@@ -65,7 +65,7 @@ def store_series(
         commit_plans(calls, [one for valid, arrays in groups for one in plan(valid, arrays)])
         return
     for valid, arrays in groups:
-        _sparing_the_rest(partial(store, valid), arrays, report)
+        _store_or_retry_each(partial(store, valid), arrays, report)
 
 
 def store_results(
@@ -81,7 +81,7 @@ def store_results(
 
     for known, arrays in by_mask(results):
         if known is not None and known.any():
-            _sparing_the_rest(partial(store, known), arrays, block.report)
+            _store_or_retry_each(partial(store, known), arrays, block.report)
 
 
 def store_traces(
@@ -122,7 +122,7 @@ def store_traces(
     log_traces(calls, traces)
 
 
-def _sparing_the_rest(
+def _store_or_retry_each(
     store: Callable[[Mapping[_Named, np.ndarray]], None],
     arrays: Mapping[_Named, np.ndarray],
     report: ReportFault | None,
@@ -137,4 +137,4 @@ def _sparing_the_rest(
             report(f"series {next(iter(arrays)).name!r}", error)
             return
         for named, values in arrays.items():
-            _sparing_the_rest(store, {named: values}, report)
+            _store_or_retry_each(store, {named: values}, report)

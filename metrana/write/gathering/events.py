@@ -1,5 +1,6 @@
 """What a recorder appends to a `StepBacklog`: plain data that nobody changes afterwards, unless it says so.
 
+These events are never stored, and have nothing to do with those of a run's timeline, which `log_event` writes.
 A slot is an environment's index in the backlog. Times are milliseconds since the epoch.
 """
 
@@ -14,9 +15,9 @@ from metrana.model.summaries import SummaryLayout
 from metrana.write.episodes.step_block import Channel
 from metrana.write.gathering.held_steps import HeldSteps
 
-# After this many, a recorder has its backlog drained. More would take memory, and fewer make each value dearer to log.
+# After this many, a recorder has its backlog drained. More would take memory, and fewer make each value slower to log.
 MAX_WAITING_VALUES = 2**19
-STEP_WEIGHT = 64  # in values: what a waiting step costs besides its own
+STEP_WEIGHT = 64  # in values: the memory that a waiting step takes besides its values
 
 # One environment's step: its slot, the RL step, the time, and values by channel. A bare tuple is quickest to make.
 Step = tuple[int, int, int, dict[Channel, Any]]

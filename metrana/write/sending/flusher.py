@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 FLUSH_INTERVAL_SECS = 1.0  # about what a kill loses. A shorter one would give more, smaller transactions.
-RESPITE_SECS = 0.1  # until the next tick, after one that has postponed its sending
+POSTPONED_TICK_SECS = 0.1  # until the next tick, after one that has postponed its sending
 _SWITCH_INTERVAL_SECS = 0.0002  # a shorter one frees the store sooner, and interrupts training more often
 
-# The state of `quick_turns`, which all the flushers of a process share.
+# The state of `short_switch_interval`, which all the flushers of a process share.
 _lock = threading.Lock()
 _users = 0
 _usual_interval = _our_interval = 0.0
@@ -82,7 +82,7 @@ class Flusher:
                 pass
             else:
                 try:
-                    with quick_turns():
+                    with short_switch_interval():
                         result = job()
                 except Exception as error:
                     future.set_exception(error)
@@ -91,18 +91,18 @@ class Flusher:
             if time.monotonic() >= due and not self._stopping:
                 began, is_postponed = time.monotonic(), False
                 try:
-                    with quick_turns():
+                    with short_switch_interval():
                         is_postponed = self._tick()
                 except Exception:
                     logging.getLogger("metrana").exception("metrana: a background flush failed")
                 # A kill loses what was logged since the last tick, and while the next one is being stored. To keep
                 # that sum near one interval, the next tick comes sooner after one that took long.
                 due = began + FLUSH_INTERVAL_SECS - min(time.monotonic() - began, FLUSH_INTERVAL_SECS) / 3
-                due = min(due, began + RESPITE_SECS) if is_postponed else due
+                due = min(due, began + POSTPONED_TICK_SECS) if is_postponed else due
 
 
 @contextlib.contextmanager
-def quick_turns() -> Iterator[None]:
+def short_switch_interval() -> Iterator[None]:
     """Shorten the interpreter's switch interval for the block, so that this thread wins the GIL back quickly.
 
     NumPy and the database give up the GIL a hundred or so times a batch. Beside a busy training thread each would

@@ -105,12 +105,12 @@ class FolderSync:
         spools: dict[Path, list[Spool]] = {}
         for spool in find_spools(StoreLocation.of_folder(self._folder)):
             spools.setdefault(RunFiles.of_uid(self._folder, spool.folder.name).path, []).append(spool)
-        found = {files.path: files for files in RunFiles.all_in(self._folder)}
-        for path in self._runs.keys() - found.keys() - self._passes.keys():
+        in_folder = {files.path: files for files in RunFiles.all_in(self._folder)}
+        for path in self._runs.keys() - in_folder.keys() - self._passes.keys():
             self._runs.pop(path).close()
-        for path in (path for path in found if path not in self._passes):
-            self._passes[path] = self._pass(found[path], spools.get(path, []))
-        return [path for path in found if path not in self._runs]
+        for path in (path for path in in_folder if path not in self._passes):
+            self._passes[path] = self._pass(in_folder[path], spools.get(path, []))
+        return [path for path in in_folder if path not in self._runs]
 
     def _pass(self, files: RunFiles, spools: list[Spool]) -> Generator[Stored | None, None, None]:
         if (run := self._runs.get(files.path)) is None or run.creation != files.creation():

@@ -12,7 +12,7 @@ from metrana.store.records import wire
 from metrana.store.records.batch import Batch, Envelope
 from metrana.store.runs.delivery import Receipt, RunGoneError
 from metrana.write.sending.connecting import open_link
-from metrana.write.sending.flusher import quick_turns
+from metrana.write.sending.flusher import short_switch_interval
 from metrana.write.sending.link import Link
 
 Transport = Callable[[bytes], bytes]
@@ -61,7 +61,7 @@ class RelayServer:
     def serve(self, request: bytes) -> bytes:
         """The reply to one request. Errors travel in it."""
         try:
-            with self._lock, quick_turns():
+            with self._lock, short_switch_interval():
                 return json.dumps({"answer": self._answer(request)}).encode()
         except Exception as error:
             return json.dumps({"error": cause_of(error), "gone": isinstance(error, RunGoneError)}).encode()

@@ -13,7 +13,7 @@ from metrana.write.calls.state import Calls, Cause
 from metrana.write.handle import Handle
 from metrana.write.sending import resumption
 from metrana.write.sending.connecting import open_link
-from metrana.write.sending.flusher import RESPITE_SECS, Flusher
+from metrana.write.sending.flusher import POSTPONED_TICK_SECS, Flusher
 from metrana.write.sending.link import Link
 from metrana.write.sending.outbox import Outbox, warn
 from metrana.write.sending.pace import Pace
@@ -133,7 +133,7 @@ class Writer:
 
     def drain_if_free(self) -> None:
         """For the flusher's thread, on which whoever holds the lock may be waiting."""
-        has_work = self.backlogs or self._calls.waiting_rounds or self._calls.streams.environments.is_crowded
+        has_work = self.backlogs or self._calls.waiting_rounds or self._calls.streams.environments.is_eviction_due
         if has_work and self._lock.acquire(timeout=0.05):
             try:
                 self.drain(self._calls)
@@ -267,7 +267,7 @@ class Writer:
     def _tick(self) -> bool:
         self.drain_if_free()
         # An early batch leaves the RL step under way. Sent at once, that would be cut in two and written twice.
-        is_put_off = time.monotonic() < self._sent_early_at + RESPITE_SECS / 2
+        is_put_off = time.monotonic() < self._sent_early_at + POSTPONED_TICK_SECS / 2
         if not is_put_off:
             self.sender.send(early=self._buffer.weight >= WAKE_WEIGHT)
         self.sender.catch_up(patient=False)

@@ -1,4 +1,4 @@
-"""The way in for traces, whose steps an episode tracker has numbered."""
+"""Splitting a block's traces among its episodes, once the episode engine has numbered the steps."""
 
 import json
 import math
@@ -227,7 +227,7 @@ def _outcomes(block: TraceBlock, keeper: Keeper) -> list[Outcome]:
 
 
 class _FaultClock:
-    """Gives faults at later rows later timestamps, so that `find_non_finite` lists an origin before its victims."""
+    """Gives faults at later rows later timestamps, so that `find_non_finite` lists the first NaN first."""
 
     def __init__(self) -> None:
         self._latest = 0

@@ -1,4 +1,10 @@
-"""Which episodes keep their traces: a share of each cohort, and those in which a non-finite value began."""
+"""Which episodes keep their traces: a share of each cohort, and those in which a non-finite value began.
+
+A *cohort* is some consecutive ended episodes, which compete for a fixed number of *places*. An *outbreak* is a NaN or
+an infinity that appears after enough finite episodes, with all its repeats in the episodes that follow.
+
+`keeping.py` acts on these choices, and makes those among episodes that have not ended. `model/keep.py` has the options.
+"""
 
 import heapq
 import math
@@ -7,7 +13,7 @@ from dataclasses import dataclass
 
 EpisodeId = tuple[str, int]  # its environment and its number
 Moment = tuple[int, int]  # an RL step, and the order within it
-Cause = tuple[str, bool]  # the name of what was not finite, and whether it was NaN rather than infinite
+NonFiniteCause = tuple[str, bool]  # the name of what was not finite, and whether it was NaN rather than infinite
 
 _Ranking = list[tuple[float, int, EpisodeId]]  # a heap of the highest scores, each with its position in the cohort
 
@@ -16,7 +22,9 @@ _Ranking = list[tuple[float, int, EpisodeId]]  # a heap of the highest scores, e
 _PLACES = 5
 _LEAST_COHORT = 20  # at a large share, shorter cohorts would round the share badly
 _RESERVE = 20  # non-finite episodes kept beyond the share: enough to see how a NaN spread, and few beside a run
-_BACKOFF = 4  # each outbreak of one cause needs this many times more clean episodes before it than the last did
+# Each outbreak of one cause needs this many times more clean episodes before it than the last did. Less would keep more
+# episodes of a series that is often NaN; more could miss a second fault's start.
+_BACKOFF = 4
 
 
 class Chooser:
@@ -55,9 +63,9 @@ class Chooser:
 
     def candidates(self) -> list[EpisodeId]:
         """The episodes that hold a place in the cohort under way. One that is not among them is out for good."""
-        claims = [*self.worst(), *self._non_finite, *_in_order(self._best), *self._drawn]
-        claims += [*_in_order(self._worst), *_in_order(self._unranked)]
-        return list(dict.fromkeys(claims))[: self._places]
+        by_priority = [*self.worst(), *self._non_finite, *_in_order(self._best), *self._drawn]
+        by_priority += [*_in_order(self._worst), *_in_order(self._unranked)]
+        return list(dict.fromkeys(by_priority))[: self._places]
 
     def close_cohort(self) -> None:
         """Choose among the episodes since the last cohort, however few they are."""
@@ -107,16 +115,16 @@ class Outbreaks:
 
     def __init__(self, cohort_size: int) -> None:
         self._cohort_size = cohort_size
-        self._latest: dict[Cause, _Outbreak] = {}
+        self._latest: dict[NonFiniteCause, _Outbreak] = {}
         self._ended = 0
         self._reserve, self._reserve_used_at = _RESERVE, 0
 
-    def count_ended(self, causes: tuple[Cause, ...]) -> None:
+    def count_ended(self, causes: tuple[NonFiniteCause, ...]) -> None:
         self._ended += 1
         for cause in causes:
             self._latest[cause].clean_from += 1
 
-    def begins(self, cause: Cause, moment: Moment) -> bool:
+    def begins(self, cause: NonFiniteCause, moment: Moment) -> bool:
         """Note that a cause has appeared in one more episode, and say whether an outbreak begins there."""
         outbreak = self._latest.get(cause)
         if outbreak is None or self._ended - outbreak.clean_from >= outbreak.clean_needed:

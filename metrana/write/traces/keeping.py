@@ -1,7 +1,8 @@
 """Following episodes from their first traced step until their traces are stored or let go.
 
-An ended episode that holds a place in its cohort is stored at once, as a candidate, so that it survives a kill and
-takes no memory. If a later episode takes its place, it is removed from the store again.
+An ended episode that holds a place in its cohort (see `choosing.py`) is stored at once, as a *candidate*, so that it
+survives a kill and takes no memory. If a later episode takes its place, it is removed from the store again. An episode
+that may explain a non-finite value is *evidence*, and is kept whatever its rank.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from metrana.store.records.kind import ENTRY_WEIGHT, Entry
 from metrana.store.records.trace_parts import BytesSent, ReplacedEpisode, ReplacedTraces, Submission
 from metrana.store.traces.trace_packing import Layout
 from metrana.write.calls.state import Calls
-from metrana.write.traces.choosing import Cause, Chooser, EpisodeId, Moment, Outbreaks
+from metrana.write.traces.choosing import Chooser, EpisodeId, Moment, NonFiniteCause, Outbreaks
 from metrana.write.traces.open_episodes import OpenEpisode
 
 _log = logging.getLogger("metrana")
@@ -43,7 +44,7 @@ class Onset(NamedTuple):
     """Something that was logged for an episode was NaN or infinite, for the first time in that episode."""
 
     moment: Moment
-    cause: Cause
+    cause: NonFiniteCause
     episode: OpenEpisode
 
 
@@ -143,7 +144,7 @@ class Keeper:
         self._rank([Outcome(0, episode, math.nan, math.nan) for episode in self._overtaken.values()])
         self.send(calls)
         limit = self._keep.open_mb * 1e6 / _CHUNK_OVERHEAD
-        limit = max(limit - bytes_elsewhere, limit / 2)  # the other keepers give way in their next block
+        limit = max(limit - bytes_elsewhere, limit / 2)  # the other keepers shrink in their next block
         self._forget_recent(limit - self.open_bytes)
         if self._keeps_all:
             self._send_the_longest(calls, min(limit, _KEEP_ALL_BYTES))
@@ -311,7 +312,7 @@ class Keepers:
     def __init__(self) -> None:
         self._bytes_sent = BytesSent()
         self._keepers: dict[tuple[Keep, bool], Keeper] = {}
-        self._waiting: OrderedDict[tuple[str, bool], dict[tuple[int, Cause], Moment]] = OrderedDict()
+        self._waiting: OrderedDict[tuple[str, bool], dict[tuple[int, NonFiniteCause], Moment]] = OrderedDict()
         self._order = itertools.count(_AFTER_EVERY_ROW)
 
     def __bool__(self) -> bool:
@@ -325,7 +326,9 @@ class Keepers:
     def open_bytes_besides(self, keeper: Keeper) -> int:
         return sum(other.open_bytes for other in self._keepers.values() if other is not keeper)
 
-    def note_non_finite(self, calls: Calls, values: Iterable[tuple[EpisodeId, Cause, int]], evaluation: bool) -> None:
+    def note_non_finite(
+        self, calls: Calls, values: Iterable[tuple[EpisodeId, NonFiniteCause, int]], evaluation: bool
+    ) -> None:
         """Take values that were logged apart from any block, each with its RL step, in the order of time."""
         onsets: dict[Keeper, list[Onset]] = {
             keeper: [] for (_, kind), keeper in self._keepers.items() if kind == evaluation

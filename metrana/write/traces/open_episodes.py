@@ -9,7 +9,7 @@ import numpy as np
 from metrana.model.series import SeriesIdentity
 from metrana.store.records.trace_parts import EpisodeTraces
 from metrana.store.traces.trace_packing import POSITION_BYTES, Field, Layout, Section, layout_of
-from metrana.write.traces.choosing import Cause, Moment
+from metrana.write.traces.choosing import Moment, NonFiniteCause
 
 # Beyond this size, rows go in a new chunk. Larger chunks are copied more as they grow; smaller ones waste more memory.
 _CHUNK_BYTES = 2048
@@ -25,9 +25,9 @@ class OpenEpisode:
 
     Attributes:
         size: The bytes of its rows.
-        return_so_far: NaN once a reward has been.
+        return_so_far: The sum of its rewards, which is NaN if any of them is.
         non_finite_since: When anything logged for it was first NaN or infinite.
-        causes: All that has been.
+        causes: What has been NaN or infinite in it.
         faulty_traces: The traces whose first non-finite value has been reported to the store.
         is_evidence: Whether it is kept whatever its rank, because it may explain a non-finite value.
     """
@@ -56,7 +56,7 @@ class OpenEpisode:
         self.reset_state: str | None = None
         self.return_so_far = 0.0
         self.non_finite_since: Moment | None = None
-        self.causes: tuple[Cause, ...] = ()
+        self.causes: tuple[NonFiniteCause, ...] = ()
         self.faulty_traces: tuple[SeriesIdentity, ...] = ()
         self.is_evidence = False
         self._rows: dict[Layout, Chunks] = {}
