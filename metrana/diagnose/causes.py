@@ -18,7 +18,8 @@ _MOST_EFFECTS = 3  # that are told; more bury the cause
 
 def by_cause(findings: Sequence[Finding], outcome: Outcome) -> list[Finding]:
     """Faults come before notices, and the earlier of two causes first."""
-    pending, causes = _promoted(findings, outcome.slack), []
+    pending = _promoted(findings, outcome.slack)
+    causes: list[Finding] = []
     while pending:
         cause = _next_cause(pending, outcome.slack)
         effects = [one for one in pending if one is not cause and _accounts_for(cause, one, outcome)]

@@ -243,4 +243,6 @@ def _environments(run: RunData, seen: Summaries, is_inside: Floats, steps: Span)
     if not chosen.any() or not others.any() or hits[chosen].sum() < 0.95 * hits.sum():
         return ""
     names = population.columns[0].levels or ()
-    return AttrFilter(population.columns[0].name).is_in(names[place] for place in np.flatnonzero(chosen)).render()
+    return (
+        AttrFilter(population.columns[0].name).is_in(names[place] for place in np.flatnonzero(chosen).tolist()).render()
+    )

@@ -68,7 +68,7 @@ def _against_success(run: RunData, returns: Series, success: Series) -> Finding 
     has_grown = length and length.mean(late).value > 1.5 * length.mean(before).value
     evidence = joined(
         gain,
-        term and term.movement(before, late),
+        term.movement(before, late) if term else None,
         length.movement(before, late) if length and has_grown else None,
         pays,
     )
@@ -119,7 +119,7 @@ def _growing_length(run: RunData, returns: Series, length: Series) -> Iterator[F
         return
     steps = excursions.lasts_from(length, length.values > 1.25 * length.mean(start).value) or late
     term, success = _grown_term(run, start, late), run.success
-    evidence = joined(length.movement(start, late), term and term.movement(start, late))
+    evidence = joined(length.movement(start, late), term.movement(start, late) if term else None)
     # Longer answers may be better ones. They are not if the return rose with them and success did not.
     is_fault = False
     if success and term and term is not success and z_score(success.within(late), success.within(start)) < 2:

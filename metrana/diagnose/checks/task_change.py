@@ -66,7 +66,7 @@ def _as_numbers(run: RunData, column: Column) -> Iterator[Series]:
     if column.levels is None:
         yield run.of_episodes(attribute.exists().render().removesuffix(" EXISTS"), column.values)
     for place, level in enumerate(column.levels or ()):
-        condition = attribute.contains(level) if column.source == "member" else attribute == level
+        condition = attribute.contains(str(level)) if column.source == "member" else attribute == level
         yield run.of_episodes(condition.render(), (column.values == place) * 1.0)
 
 

@@ -21,7 +21,7 @@ def time_limit(run: RunData) -> Iterator[Finding]:
     limit, lengths = length.values.max(), run.by_row(length)
     where = f"{length.name}:last == {limit:.0f}"
     at_limit = truncated.only(lengths == limit, where)
-    just_below = np.count_nonzero((lengths < limit) & (lengths >= limit - 3))
+    just_below = int(np.count_nonzero((lengths < limit) & (lengths >= limit - 3)))
     if limit < _SHORTEST or len(at_limit) < max(_FEWEST, 2 * just_below) or at_limit.values.mean() > 0.05:
         return
     ended = truncated.only((lengths == limit) & (run.by_row(truncated) == 0), f"{where} AND {truncated.name}:last == 0")

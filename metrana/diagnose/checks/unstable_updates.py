@@ -119,7 +119,7 @@ def _too_large(run: RunData, role: str, series: Series) -> Finding | None:
     def counts(steps: Span) -> bool:
         within, harm = series.within(steps), run.outcome.harm(steps)
         is_far = np.count_nonzero(within > limits.insane) >= 3 or within.max() > 2 * limits.insane
-        return is_far or bool(harm and (harm.kind == "fall" or is_rate))
+        return bool(is_far) or bool(harm and (harm.kind == "fall" or is_rate))
 
     if not (steps := excursions.worst(run, filter(counts, excursions.spans(series, has_jumped | is_insane)))):
         return None

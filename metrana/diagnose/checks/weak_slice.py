@@ -74,7 +74,7 @@ def _of_attributes(population: Population, rows: Ints, errors: Floats) -> Slice:
     if clause.operator in ("<", ">="):
         # The roundest threshold that moves at most a twentieth of the smaller side.
         values = np.sort(population.columns[clause.column].values[rows])
-        place, known = int(np.searchsorted(values, clause.value)), np.count_nonzero(~np.isnan(values))
+        place, known = int(np.searchsorted(values, clause.value)), int(np.count_nonzero(~np.isnan(values)))
         leeway = min(place, known - place) // 20
         if 0 < place < known:
             clause = clause._replace(value=roundest(values[place - 1 - leeway], values[place + leeway]))
