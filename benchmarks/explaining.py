@@ -20,7 +20,7 @@ from metrana.explain.stats.population import Population
 from metrana.query import AttributeFilter, QueryClient
 
 SECTION = "explain"
-FIRST_SEED = 7000  # the method was developed on lower seeds
+FIRST_SEED = 8000  # the method was developed on lower seeds
 _MODES = ("With `at`", "Without")
 
 

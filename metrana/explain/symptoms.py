@@ -27,8 +27,11 @@ _ATTRIBUTE_SCORE = 5  # high, since every attribute is tried with no correction
 # Looking further back finds slower causes, and more coincidences.
 _LOOK_BACK, _LOOK_BACK_PART = 20, 0.25
 _NON_FINITE_READ = 1000
-# A trainer's own averages of return and length would only repeat the news, and its timings are about the machine.
-_ECHO = re.compile(r"(ep|episode|mean)_(rew|return|len)|mean_episode|hist_stats", re.IGNORECASE)
+# A trainer's own averages of return, length and success would only repeat the news, as would its series on a second
+# axis. Its timings are about the machine.
+_ECHO = re.compile(
+    r"(ep|episode|mean)_(rew|return|len)|mean_episode|hist_stats|success_rate|^by_timestep/", re.IGNORECASE
+)
 _TIMING = re.compile(
     r"(^|[/_.])(time|timers?|timing|perf|system|fps|sps|throughput|elapsed|timestamp|duration|ms|secs?|seconds?)($|[/_.])",
     re.IGNORECASE,

@@ -157,12 +157,13 @@ def afterwards(movement: Movement, later: Measured, *, is_lasting: bool) -> Sent
     """Whether the episodes of `movement` are back, by their mean in the last RL steps or in those after the change."""
     is_all = later.episodes is None or later.episodes.passing is None
     value, left = numbers(later.value)[0], (later.value - movement.before.value) / movement.change
+    opening = "The mean" if is_all else "Their mean"
     if is_lasting and left > 0.5:
-        opening = "The mean has not come back: it" if is_all else "They have not come back: their mean"
+        verb = "not come back" if movement.change < 0 else "stayed higher"
+        opening = f"The mean has {verb}: it" if is_all else f"They have {verb}: their mean"
     elif not is_lasting and left < 0.25:
-        opening = "The mean came back: it" if is_all else "They came back: their mean"
-    else:
-        opening = "The mean" if is_all else "Their mean"
+        verb = "came back" if left < 0.1 else "mostly came back"
+        opening = f"The mean {verb}: it" if is_all else f"They {verb}: their mean"
     return Sentence(f"{opening} was {value} in {_when(later)}.", (later,))
 
 
@@ -278,7 +279,8 @@ def in_part(size: Movement, changed: Measured, others: Measured, *, dated: bool)
     """`dated` if the figures are of only the start of the headline's range."""
     inside, outside = numbers(changed.value, others.value)
     when = f" in {_when(changed)}" if dated else ""
-    text = f"Only some episodes changed: {_beyond(size)}{when}. Those average {inside}, and the others {outside}."
+    which = "Only some" if size.change < 0.5 else "Not all"
+    text = f"{which} episodes changed: {_beyond(size)}{when}. Those average {inside}, and the others {outside}."
     return Sentence(text, (size.before, size.after, changed, others))
 
 

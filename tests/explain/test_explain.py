@@ -46,6 +46,17 @@ def test_a_slow_collapse_is_measured_from_the_peak(explain):
     assert "gradual" in str(found) and "has not come back" in str(found)
 
 
+def test_a_rise_is_not_worded_as_a_loss_and_a_trainers_own_averages_are_no_symptoms(explain):
+    def log(run):
+        runs.returns(run, lambda step: 5 * (step >= 30))
+        for step in range(runs.STEPS):
+            names = ["loss", "by_timestep/loss", "rollout/success_rate"]
+            run.log(dict.fromkeys(names, 0.1 + 0.8 * (step >= 30)), step=step)
+
+    found = explain(log)
+    assert "The mean has stayed higher" in str(found) and list(found.symptoms["name"]) == ["loss"]
+
+
 def test_one_call_names_the_window_the_slice_the_term_and_the_symptoms(found):
     assert (found.verdict, found.at) == ("explained", AT)
     (first,) = found.findings.to_dict("records")

@@ -163,12 +163,19 @@ def check_verbs(sentence, found, rows):
         assert means[-1].value == pytest.approx(before, rel=0.021)
     if sentence.startswith("Nothing stands out: the mean") or "barely moved" in sentence:
         assert found.after == pytest.approx(found.expected, rel=0.021)
-    if re.search("come back|came back", sentence):
+    if re.search("come back|came back|stayed higher", sentence):
         before, during = (
             found.findings.iloc[0][["before", "after"]] if "They" in sentence else (found.before, found.after)
         )
-        assert ((means[0].value - before) / (during - before) > 0.5) == ("not come back" in sentence)
-        assert "not come back" not in sentence or means[0].steps[1] == rows["step"].max()
+        left = (means[0].value - before) / (during - before)
+        if "came back" in sentence:
+            assert 0.1 <= left < 0.25 if "mostly" in sentence else left < 0.1
+        else:
+            assert left > 0.5 and means[0].steps[1] == rows["step"].max()
+            assert (during > before) == ("stayed higher" in sentence)
+    if part := re.match("(Only some|Not all) episodes changed", sentence):
+        old, new = (fact.value for fact in sentence.facts[:2])
+        assert (new - old < 0.5) == (part[1] == "Only some")
     if lead := re.match(r"(\d+) RL steps? (earlier|later)", sentence):
         assert found.at.from_rl_step - means[1].steps[0] == int(lead[1]) * (1 if lead[2] == "earlier" else -1)
     if part := re.match("More than all of the|All of the|\\S+% of the", sentence):
@@ -222,9 +229,10 @@ def test_every_sentence_is_true(store, seed):
     if fault not in ("slide", "nan"):
         assert found.verdict == RIGHT_VERDICTS.get(fault, "explained"), found
     if fault not in ("slide", "none"):
-        # A fault that lasts is over for the curve once learning has made up for it.
-        later = rows[rows["step"] > found.at.to_rl_step]["episode_reward"].mean()
-        is_made_up_for = last == rows["step"].max() and later > found.before > found.after
+        # No other episodes show that a fault of all still acts, so it may end once learning has made up for it.
+        later = rows[rows["step"] >= found.at.to_rl_step].groupby("step")["episode_reward"].mean()
+        is_of_all_and_lasts = fault in ("all", "level") and last == rows["step"].max()
+        is_made_up_for = is_of_all_and_lasts and later.min() > found.before > found.after
         assert found.at == RLStepRange(first, found.at.to_rl_step if is_made_up_for else last)
         dated = found.symptoms[found.symptoms["kind"] == "run"]
         assert dated[["name", "rl_step"]].values.tolist() == [["lr", first - 6], ["kl", first - 1]]

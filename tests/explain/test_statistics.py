@@ -53,6 +53,69 @@ def test_the_long_bend_of_a_healthy_run_is_no_change(scenario, seed):
     assert changes.search(simulated.simulate(scenario, seed).population).changes == []
 
 
+@pytest.mark.parametrize("seed", [112, 125, 145])
+def test_a_gradual_curriculum_that_lowers_the_mean_is_no_decline(seed):
+    assert [found.verdict for found in scoring.answers(simulated.simulate("curriculum", seed))] == ["nothing"] * 2
+
+
+def test_a_decline_is_not_excused_by_an_attribute_that_only_drifts_beside_it():
+    values = NOISE - np.maximum(STEP - 25, 0) / 10 + DRAWN
+    drifting = Column("drifting", STEP / 20 + np.roll(DRAWN, 1))
+    assert [change.kind for change in search(values, Column("drawn", DRAWN), drifting)] == ["drop"]
+
+
+def test_a_collapse_during_a_curriculum_is_found():
+    difficulty = STEP / 20 + DRAWN
+    (change,) = search(NOISE - difficulty - 1.5 * between(40, 44), Column("difficulty", difficulty))
+    assert (change.first, change.last, change.assessment.verdict) == (40, 44, "everywhere")
+
+
+def test_a_curriculum_that_jumps_ahead_of_its_drift_is_a_change_of_mix():
+    difficulty = STEP / 60 + DRAWN + 2 * (STEP >= 45) * (np.roll(DRAWN, 1) < 0.3)
+    change = search(NOISE - difficulty, Column("difficulty", difficulty))[0]
+    assert (change.first, change.assessment.findings[0].kind) == (45, "mix")
+
+
+def test_the_end_of_a_dip_on_a_steep_curve_is_no_spike():
+    case = simulated.simulate("everywhere", 7012)
+    first = changes.search(case.population).changes[0]
+    assert (first.kind, first.first, first.last) == ("dip", case.first, case.last)
+
+
+def repeated(values, counts):
+    """The changes of a run in which each episode is `counts` episodes, as when they fail early."""
+    step, slot = np.repeat(STEP, counts), np.repeat(SLOT, counts)
+    noisy = np.repeat(values, counts) + np.random.default_rng(0).normal(size=len(step))
+    environments = Column("environment_id", slot, [f"env-{slot}" for slot in range(100)], "environment")
+    return changes.search(Population(step, noisy, [environments])).changes
+
+
+def test_a_brief_dip_does_not_date_a_later_collapse():
+    found = repeated(100 - 30.0 * between(20, 21) - 90 * (STEP >= 35), 1 + 9 * (STEP >= 35))
+    assert [(change.kind, change.first, change.last) for change in found] == [("dip", 20, 21), ("drop", 35, 59)]
+
+
+@pytest.mark.parametrize(("broken", "episodes"), [(50, 1), (50, 12), (70, 1)])
+def test_a_fault_in_half_of_the_environments_or_more_is_named(broken, episodes):
+    is_broken = between(40, 45) & (broken > SLOT)
+    (change,) = repeated(100 - 90.0 * is_broken, np.where(is_broken, episodes, 1))
+    assert change.assessment.clauses == ((0, "in", tuple(range(broken))),)
+
+
+def test_a_collapse_to_the_floor_does_not_blame_the_environments_that_had_more_to_lose():
+    assert [one.assessment.findings for one in search(NOISE + 20 * (SLOT < 50) * (STEP < 40))] == [()]
+
+
+def test_environments_that_trade_places_are_no_fault():
+    traded = 3 * (STEP >= 30) * (1.0 * (SLOT < 2) - ((SLOT >= 2) & (SLOT < 4)))
+    assert search(NOISE + traded) == []
+    assert search(NOISE + np.minimum(traded, 0))[0].assessment.clauses == ((0, "in", (2, 3)),)
+
+
+def test_what_was_learnt_and_then_lost_is_a_drop_and_no_spike():
+    assert [(change.kind, change.first) for change in search(NOISE + 3 * between(20, 39))] == [("drop", 40)]
+
+
 @pytest.mark.parametrize("fall", [0.4 * (STEP >= 30), np.maximum(STEP - 25, 0) / 10], ids=["abrupt", "slow and deep"])
 def test_a_long_fall_is_a_drop(fall):
     assert [change.kind for change in search(NOISE - fall)] == ["drop"]

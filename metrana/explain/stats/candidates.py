@@ -12,7 +12,7 @@ import scipy
 
 from metrana.explain.stats.periods import Periods
 from metrana.explain.stats.population import Clause, Floats, Ints, Mask, Slice, centred, mixed_within_buckets
-from metrana.explain.stats.sets import changed_sets
+from metrana.explain.stats.sets import changed_sets, fallen_camp
 
 FEWEST_IN_SLICE = 5  # episodes; a smaller slice is a list of accidents
 _FINALISTS = 4  # of each kind of search. Each costs a full test, and the true slice is seldom further down.
@@ -214,7 +214,11 @@ def of_sets(periods: Periods) -> list[Candidate]:
     return [
         Candidate((Clause(column, "in", found.codes),), found.log_comparisons, found.z)
         for column in periods.population.wide_columns
-        for found in changed_sets(periods.members(column), residuals, periods.split)
+        for found in (
+            *changed_sets(periods.members(column), residuals, periods.split),
+            fallen_camp(periods.members(column), periods.values[periods.split :]),
+        )
+        if found
     ]
 
 

@@ -130,7 +130,7 @@ def rows_outside(population: Population, changes: Iterable[Change], until: float
 def _confirmed(population: Population, rows: Ints, windows: list[tuple[int, int]], settings: _Settings) -> list[Change]:
     """The changes that these shortlisted windows lead to."""
     found: list[Change] = []
-    tried = set()
+    tried, starts_of_falls = set(), []
     for first, last in windows:
         # A long change of a narrow slice may have a brief one of other episodes within it.
         alike = [one for one in found if not one.is_narrow or one.last - one.first <= 2 * (last - first)]
@@ -140,6 +140,7 @@ def _confirmed(population: Population, rows: Ints, windows: list[tuple[int, int]
         rough = assess(periods_of(population, rows, first, last), most=1, alpha=_FIRST_TEST * settings.alpha)
         if not rough.has_changed:
             continue
+        starts_of_falls += [first] * (rough.direction < 0)
         begin, end = _extent(population, rows, rough)
         # The further a line is extended the less it says, so a long change may be significant only near its start.
         reach = 2 * begin - int(population.step[rows[0]])
@@ -153,7 +154,27 @@ def _confirmed(population: Population, rows: Ints, windows: list[tuple[int, int]
                 change = _extended(population, rows, change, begin, end, settings)
                 found += [] if is_only_a_plateau(change.assessment) else [change]
                 break
+    for rise in [one for one in found if one.direction > 0]:
+        found += _dip_before(population, rows, rise, starts_of_falls, found, settings)
     return found
+
+
+def _dip_before(
+    population: Population, rows: Ints, rise: Change, starts: list[int], known: list[Change], settings: _Settings
+) -> list[Change]:
+    """The dip that this rise is the end of, if one of these RL steps begins one and it is not known yet.
+
+    On a steep curve the end of a dip is plainer than its start. The rise gives one edge, so fewer windows compete.
+    """
+    if any(one.direction < 0 and one.first < rise.first <= one.last + 1 + _length(one) for one in known):
+        return []
+    with_one_edge = settings._replace(log_windows=settings.log_windows / 2)
+    for first in sorted(set(starts), reverse=True):
+        if 0 < 3 * (rise.first - first) <= first - population.step[rows[0]]:
+            dip = Change(first, rise.first - 1, False, with_one_edge.assess(population, rows, first, rise.first - 1))
+            if dip.assessment.has_changed and dip.direction < 0 and _is_end_of(population, dip, rise):
+                return [dip]
+    return []
 
 
 def _extended(population: Population, usable: Ints, part: Change, first: int, last: int, settings: _Settings) -> Change:
@@ -192,7 +213,13 @@ def _each_event_once(population: Population, changes: list[Change], settings: _S
             )
         elif not any(_is_end_of(population, earlier, change) for earlier in events):
             events.append(change)
-    return events
+    return [one for one in events if not any(_is_learning_lost_in(population, one, other) for other in events)]
+
+
+def _is_learning_lost_in(population: Population, rise: Change, fall: Change) -> bool:
+    """Whether a rise would be listed as a spike only because this fall took away what the run had learnt."""
+    ends_it = fall.direction < 0 and abs(fall.first - rise.last - 1) <= _length(rise) // 4
+    return rise.kind == "spike" and ends_it and not _is_brief(population, rise)
 
 
 def _cut_short(population: Population, rise: Change, fall: Change, settings: _Settings) -> Change:
@@ -233,13 +260,19 @@ def _continues(population: Population, earlier: Change, later: Change) -> bool:
         is_joined = later.first - earlier.first <= (earlier.last - earlier.first) // 20
     else:
         pause = len(population.between(earlier.last + 1, later.first - 1))
-        is_joined = pause <= max(SMALLEST_BUCKET, len(population.between(earlier.first, later.last)) // 5)
+        is_short = pause <= len(population.between(earlier.first, later.last)) // 5
+        # In RL steps too, and beside the first stage, since a collapse ends many short episodes and may go on for long.
+        is_joined = pause <= SMALLEST_BUCKET or (is_short and later.first - earlier.last - 1 <= _length(earlier))
     return is_joined and _overlap(population, rows, earlier.assessment, later.assessment) > 0.5
+
+
+def _length(change: Change) -> int:
+    return change.last - change.first + 1
 
 
 def _is_end_of(population: Population, earlier: Change, later: Change) -> bool:
     """The end of a dip looks like a rise, and that of a spike like a fall, until it is taken out of the history."""
-    length, pause = earlier.last - earlier.first + 1, later.first - earlier.last - 1
+    length, pause = _length(earlier), later.first - earlier.last - 1
     if earlier.direction == later.direction or later.first <= earlier.first:
         return False
     if earlier.direction < 0:
@@ -279,7 +312,7 @@ def _excursions(population: Population, changes: list[Change]) -> list[Change]:
 
 def _is_brief(population: Population, rise: Change) -> bool:
     """A rise that lasted a third as long as the run before it is learning, and losing it again is a collapse."""
-    return bool(3 * (rise.last - rise.first + 1) <= rise.first - population.step[0])
+    return bool(3 * _length(rise) <= rise.first - population.step[0])
 
 
 def _extent(population: Population, usable: Ints, found: Assessment) -> tuple[int, int]:

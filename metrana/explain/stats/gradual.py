@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from metrana.explain.stats.forecasts import BLOCKS, FEWEST_BUCKETS, MAD_OF_NORMAL, Statistic, log_p
-from metrana.explain.stats.periods import Periods, fitted_effects
+from metrana.explain.stats.periods import Periods, effects_within_buckets
 from metrana.explain.stats.population import Floats, Ints, Mask, Population, centred, time_buckets
 from metrana.explain.stats.verdicts import Assessment
 
@@ -29,7 +29,8 @@ def deepest_decline(population: Population, rows: Ints) -> Decline | None:
     if not len(rows) or block[-1] < FEWEST_BUCKETS:
         return None
     values, sizes = population.value[rows], np.bincount(block)
-    residuals = centred(values, time_buckets(population.step[rows], _SMALLEST_BLOCK // 2))
+    bucket = time_buckets(population.step[rows], _SMALLEST_BLOCK // 2)
+    residuals = centred(values, bucket)
     means = np.bincount(block, values) / sizes
     low = int((np.maximum.accumulate(means) - means).argmax())
     high = int(means[: low + 1].argmax())
@@ -38,7 +39,7 @@ def deepest_decline(population: Population, rows: Ints) -> Decline | None:
     if depth <= least:
         return None
     # A curriculum lowers the mean by its mix alone.
-    effects = fitted_effects(list(population.clause_index.bins.take(rows, axis=1)), residuals, np.ones(len(rows)))
+    effects = effects_within_buckets(population, rows, bucket)
     if depth - effects[block == high].mean() + effects[block == low].mean() <= least:
         return None
     peak = np.isin(block, _run_around(high, means > means[high] - depth / 8))

@@ -18,6 +18,9 @@ _MOST_BUCKETS = 160  # of a history; more would cost time, and the forecast pool
 _WINSOR_LIMIT = 3
 # The range that a change is described from. A longer one is less noisy, but on a rising curve it is out of date.
 _RECENT_STEPS, _RECENT_EPISODES = 10, 40
+# A drift is judged on the last two sixths of a history; shorter parts are noisier, and longer ones miss a recent start.
+# It needs this score, and may speed up this many times. More would take a curriculum's sudden jump for its drift.
+_DRIFT_PARTS, _DRIFT_SCORE, _DRIFT_SPEED_UP = 6, 3.0, 3.0
 
 Kind = Literal["rate", "mix"]  # a slice did worse or better, or there was more or less of it
 
@@ -126,6 +129,20 @@ class Periods:
         statistic = statistic_of(self.population, rows, bucket, kind, clauses, self.start)
         return is_abrupt(statistic, self.start, end, deviation(statistic.part(0, end), self.start))
 
+    def continues_a_drift(self, values: Floats, direction: float) -> bool:
+        """Whether the mean of these values was already moving this way, at about the pace of the window's start."""
+        length, known = max(self.start // _DRIFT_PARTS, 1), np.isfinite(values)
+        if not self.trend or 2 * length > self.start:
+            return False
+        mean = Statistic.of_mean(self.x, self.bucket[known], values[known] * direction)
+        edges = [self.start + place * length for place in (-2, -1, 0, 1)]
+        early, late, now = parts = list(map(mean.part, edges, edges[1:]))
+        if not all(part.weight.sum() for part in parts) or now.centre <= late.centre:
+            return False
+        pace_before, pace_now = ((b.mean - a.mean) / (b.centre - a.centre) for a, b in ((early, late), (late, now)))
+        noise = np.sqrt(sum(part.unit_variance / part.weight.sum() for part in (early, late)))
+        return bool(late.mean - early.mean > _DRIFT_SCORE * noise and pace_now < _DRIFT_SPEED_UP * pace_before)
+
     @cached_property
     def _attribute_effects(self) -> Floats:
         residuals = centred(self.values, self.bucket)[: self.split]
@@ -219,3 +236,22 @@ def fitted_effects(groupings: list[Ints], residuals: Floats, covariate: Floats) 
         residuals -= effect[:known]
         products, variance = residuals * fitted_on, residuals.var()
     return fit
+
+
+def effects_within_buckets(population: Population, rows: Ints, bucket: Ints) -> Floats:
+    """What its attributes add to each episode: a regression within buckets, so that it takes no credit for time.
+
+    `fitted_effects` alone understates the effect of an attribute that drifts, since the buckets' means hold most of it.
+    """
+    index, residuals = population.clause_index, centred(population.value[rows], bucket)
+    regressors = []
+    for place, bins in zip(index.searched, index.bins, strict=True):
+        if (effect := fitted_effects([bins[rows]], residuals, np.ones(len(rows)))).any():
+            regressors.append(effect)
+            numbers = population.columns[place].values[rows]
+            if population.columns[place].levels is None and np.isfinite(numbers).all():
+                regressors.append(winsorise(numbers / np.abs(numbers).max()))
+    if not regressors:
+        return np.zeros(len(rows))
+    within = np.array([centred(one, bucket) for one in regressors])
+    return np.linalg.lstsq(within @ within.T, within @ residuals, rcond=1e-9)[0] @ regressors

@@ -32,6 +32,10 @@ _HELD_OUT_SCORE = 3.0
 _REPEATED = 1 / 3
 # The posterior probability at which a member is named. A higher one names fewer innocent members, and fewer guilty.
 _LIKELY = 0.7
+# Members fall into two camps if these are this many of their own standard deviations apart. Cutting one normal
+# distribution in two gives 2.7, and a uniform one 3.5.
+_CAMPS_APART = 5.0
+_FEWEST_IN_CAMP = 2
 
 
 class Members(NamedTuple):
@@ -47,13 +51,14 @@ class Members(NamedTuple):
     past_moves: list[Floats]  # like `error`: from block to block, and for a long window also from half to half
 
     def is_routine(self, size: int, error: float) -> bool:
-        """Whether the history leads one to expect that so many members move about this far, up or down.
+        """Whether it is usual for so many members to move by about `error`.
 
-        A policy that learns is always gaining some prompts and losing others.
+        A policy that learns is always gaining some prompts and losing others. That shows in the history, and in the
+        members that clearly moved as far the other way in the window.
         """
-        share = max(
-            np.mean(np.abs(moves) >= _ALMOST_AS_FAR * abs(error)) if len(moves) else 0 for moves in self.past_moves
-        )
+        far, sign = _ALMOST_AS_FAR * abs(error), np.sign(error)
+        is_opposite = (-sign * self.error >= far) & (-sign * self.z > math.sqrt(2 * math.log(len(self.codes))))
+        share = max(is_opposite.mean(), *(np.mean(np.abs(one) >= far) if len(one) else 0 for one in self.past_moves))
         return bool(scipy.special.bdtrc(size - 1, len(self.codes), share) > _ROUTINE)
 
     def calibrated(self, z: Floats, sign: float, count: float = 1.0) -> Floats:
@@ -188,7 +193,7 @@ def changed_sets(members: Members, residuals: Floats, split: int) -> Iterator[Ch
         order, raw, moved, count, scores = (each[ranked] for each in (order, raw, moved, count, scores))
         size, z, log_comparisons = best = _best_size(scores, total)
         shift = float(np.median(moved[:size]))
-        if not best.is_significant or members.is_routine(size, shift):
+        if not best.is_significant or members.is_routine(size, sign * shift):
             continue
         # Failures may be new and still strike at random, so the set must also stand out from the window itself.
         within = chernoff_scores(sign * residuals[split:], moved[:size], count[:size]).sum() / math.sqrt(size)
@@ -204,6 +209,37 @@ def changed_sets(members: Members, residuals: Floats, split: int) -> Iterator[Ch
         named = order[is_named & (_shift_without_worst(members, sign)[order] >= _REPEATED * shift)]
         if len(named) and _held_out_score(members, sign, len(named)) >= _HELD_OUT_SCORE:
             yield ChangedSet(tuple(sorted(members.codes[named].tolist())), sign * z, log_comparisons)
+
+
+def fallen_camp(members: Members, values: Floats) -> ChangedSet | None:
+    """The lower camp, if the members fall into two. `values` are those of the window's episodes.
+
+    `changed_sets` takes most members to be ordinary, and so cannot see a fault in half of them or more.
+    """
+    order, total = np.argsort(members.error), len(members.codes)
+    sizes = np.arange(_FEWEST_IN_CAMP, total - _FEWEST_IN_CAMP + 1)
+    if not len(sizes):
+        return None
+    errors = members.error[order] - members.error.mean()
+    distances = -np.cumsum(errors)[sizes - 1] * total / (sizes * (total - sizes))
+    between = distances**2 * sizes * (total - sizes) / total
+    best = int(between.argmax())
+    size, distance, within = int(sizes[best]), distances[best], (errors @ errors - between[best]) / (total - 2)
+    if not total / 4 <= size <= _LARGEST_SET or distance**2 <= _CAMPS_APART**2 * within:
+        return None
+    named = order[:size]
+    inside = np.isin(members.place, named)
+    # A collapse of all takes most from those who had most, and leaves them no worse off than the others.
+    if values[~inside].mean() - values[inside].mean() < distance / 2 or members.is_routine(size, -distance):
+        return None
+    if members.codes[named].min() < 0 or members.episodes[named].min() < 2:
+        return None
+    if _held_out_score(members, -1, size) < _HELD_OUT_SCORE:
+        return None
+    excess = np.array([members.episode_errors.mean() - members.episode_errors[inside].mean()])
+    z = float(chernoff_scores(-members.episode_errors, excess, np.array([inside.sum()]))[0])
+    choices = -scipy.special.betaln(size + 1, total - size + 1)
+    return ChangedSet(tuple(sorted(members.codes[named].tolist())), -z, float(choices))
 
 
 def _shift_without_worst(members: Members, sign: int) -> Floats:

@@ -19,7 +19,7 @@ from metrana.explain.stats.forecasts import (
     gap_residuals,
     log_p,
 )
-from metrana.explain.stats.periods import SMALLEST_BUCKET, Kind, Periods, statistic_of
+from metrana.explain.stats.periods import SMALLEST_BUCKET, Kind, Periods, effects_within_buckets, statistic_of
 from metrana.explain.stats.population import Ints, Mask, Population, Slice, centred, time_buckets
 
 Verdict = Literal["explained", "unexplained", "everywhere", "nothing", "too_little_data"]
@@ -201,7 +201,20 @@ def _log_p_of_mean(periods: Periods, overall: Deviation, needed: _Significance) 
     is_collapse = max(overall.error, periods.values[periods.split :].mean() - latest) < -0.5 * periods.spread
     if not is_collapse and not periods.is_abrupt(None, ()):
         return 0.0
+    if needed.log_p(z) < math.log(needed.alpha):
+        z = min(z, max(1.25 * _score_without_curriculum(periods, overall), 0.0))
     return needed.log_p(z, overall.error / periods.spread) + _LOG_RISE * (overall.z > 0)
+
+
+def _score_without_curriculum(periods: Periods, overall: Deviation) -> float:
+    """The mean's score without the attributes' effects, if these were drifting at about this pace before the window.
+
+    A curriculum reaches values that the history never had, so their effects are fitted on the window too.
+    """
+    effects = effects_within_buckets(periods.population, periods.rows, periods.bucket)
+    if not periods.continues_a_drift(effects, np.sign(overall.z)):
+        return math.inf
+    return float(periods.test_mean(periods.values - effects).z * np.sign(overall.z))
 
 
 def _log_p_of_failures(periods: Periods, overall: Deviation, needed: _Significance) -> float:
@@ -245,9 +258,9 @@ def _has_clearly_held(periods: Periods, first: Finding, rest: Periods, others: D
     sign = np.sign(first.shift)
     at_most = others.error * sign + 2 * math.sqrt(others.forecast.variance)
     had_room = (first.expected + first.shift - others.expected) * sign > abs(first.shift) / 2
-    return bool(
-        len(rest.window) >= SIZEABLE * len(periods.window) and at_most < _SHARED * abs(first.shift) and had_room
-    )
+    # A slice whose episodes fail early ends many more of them, so the rest's usual share counts too.
+    is_sizeable = max(len(rest.window) / len(periods.window), rest.split / periods.split) >= SIZEABLE
+    return bool(is_sizeable and at_most < _SHARED * abs(first.shift) and had_room)
 
 
 def _best_finding(periods: Periods, needed: _Significance) -> Finding | None:
@@ -379,12 +392,17 @@ def _mix_score(periods: Periods, clauses: Slice, inside: Mask) -> float:
         return 0.0
     for clause in clauses:
         column = periods.population.columns[clause.column]
+        if column.levels is not None:
+            continue
+        values = column.values[periods.rows]
+        known = np.sort(values[~np.isnan(values)])
+        values = np.clip(values, known[len(known) // 1000], known[-1 - len(known) // 1000])
+        # The share beyond a threshold sets off abruptly when a steady drift reaches that threshold.
+        if periods.continues_a_drift(values, np.sign(share.z) * (-1 if clause.operator == "<" else 1)):
+            return 0.0
         # A curriculum always has a newest level, so the attribute's mean must have left its own trend too.
-        if column.levels is None and _is_new(periods, inside):
-            values = column.values[periods.rows]
-            known = np.sort(values[~np.isnan(values)])
-            if abs(periods.test_mean(np.clip(values, known[len(known) // 1000], known[-1 - len(known) // 1000])).z) < 2:
-                return 0.0
+        if _is_new(periods, inside) and abs(periods.test_mean(values).z) < 2:
+            return 0.0
     return abs(share.z)
 
 
