@@ -1,6 +1,5 @@
 """Logs in which training starts again, from scratch or from a checkpoint, and nothing marks the place."""
 
-import statistics
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -120,25 +119,30 @@ def _first_superseded_steps(
 ) -> dict[int, int]:
     if not any(len(target.stored(codebook, code, ABSENT, attempt.series[code].first_step)) for code in new):
         return {}
-    cuts, cut_times, curves, from_start = dict[int, int](), list[int](), 0, 0
+    cuts, curves, from_start = dict[int, int](), 0, 0
+    firsts: list[tuple[int, int, bool]] = []  # of each curve's superseded points: time, step, and if it starts afresh
     for code in new:
         points, now = target.stored(codebook, code, ABSENT), attempt.series[code]
         # A single point is a setting that every start logs again, not a curve.
         curves += len(points) > 1
         if len(points) > 1 and len(superseded := points[points["step"] >= now.first_step]):
             cuts[code] = now.first_step
-            cut_times.append(int(superseded["timestamp"].min()))
             # A job that logs every n steps from scratch logs first at step n or sooner.
             is_first_log = points["step"][0] > 0 and now.first_step <= now.first_stride
-            from_start += len(superseded) == len(points) or bool(is_first_log)
+            from_start += (is_afresh := len(superseded) == len(points) or bool(is_first_log))
+            firsts.append((int(superseded["timestamp"].min()), int(superseded["step"].min()), is_afresh))
     if 2 * len(cuts) <= curves:
         return cuts
     # The whole job has gone back, so whatever else it logged after that moment is superseded too.
-    moment, is_from_scratch = statistics.median_high(cut_times), 2 * from_start > curves
+    # A curve that is logged seldom shows that moment late, and one with a count of its own may show it too early.
+    usual, is_from_scratch = sorted(firsts)[len(firsts) // 2], 2 * from_start > curves
+    moment, step, _ = min([usual, *(one for one in firsts if not (one[2] or _is_far_back(one[1], usual[1])))])
     for code in _run_level_series(target, codebook):
         points = target.stored(codebook, code, ABSENT)
         is_current = code not in new if code in attempt.series else (points["timestamp"] > attempt.start_time).any()
-        later = points["step"][points["timestamp"] > moment]
+        later = points["step"][
+            (points["timestamp"] > moment) | ((points["timestamp"] == moment) & (points["step"] == step))
+        ]
         if not is_current and (len(later) or (is_from_scratch and code in new)):
             first = 0 if is_from_scratch else int(later.min())
             cuts[code] = min(first, cuts.get(code, first))

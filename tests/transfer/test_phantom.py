@@ -4,7 +4,7 @@ import pytest
 
 from metrana import MetranaWarning
 from metrana.transfer import Transferred, import_path
-from tests.transfer.support import env_points, write
+from tests.transfer.support import env_points, refused, write
 
 RESET = {"messages": [], "metrics": [], "observations": {"shop": [0.0]}}
 
@@ -44,3 +44,20 @@ def test_rewards_infos_and_metrics_of_a_file_that_is_cut_and_then_grows(database
         assert [row[1:] for row in steps(metric)] == [(0, 0, 0), (0, 1, 9), (1, 0, 1), (1, 1, 9)]
     assert env_points(database, "market", "episode_reward", columns=["value"]) == [(-1,), (-1,), (3.5,), (3.5,)]
     assert env_points(database, "market", "episode_length") == [("market", 0, 0, 2), ("market", 1, 1, 2)]
+
+
+@pytest.mark.filterwarnings("ignore:.*not numbers")
+@pytest.mark.parametrize(
+    "start", ["15/03/2024 10:00:00 UTC", "March 15, 2024 10:00 GMT", 1710496800, "04/03/2024", "soon"]
+)
+def test_a_start_in_another_form_is_read_or_refused(database, tmp_path, start):
+    path = write(
+        tmp_path / "market.json", telemetry(1, None).replace('"2024-01-02 03:04:05.678900"', json.dumps(start))
+    )
+    if start in ("04/03/2024", "soon"):
+        with refused(database, f"line 1: its start, '{start}', is not a clear time"):
+            import_path(path, store=database)
+        return
+    import_path(path, store=database)
+    [(time,)] = env_points(database, "market", "episode_length", columns=["timestamp"])
+    assert time.timestamp() == 1710496800

@@ -131,3 +131,20 @@ def test_a_second_training_in_a_progress_file_is_a_run_of_its_own(database, tmp_
         for added in (3, 0):
             assert [item.points for item in import_path(path.parent, store=database)] == [added, added]
     assert curves(database, "loss") == {"run": {8: 1, 16: 1, 24: 1}, "run/restart-1": {8: 2, 16: 2, 24: 2}}
+
+
+@pytest.mark.filterwarnings("ignore:.*started again")
+def test_a_resume_also_supersedes_what_was_logged_seldom(database, tmp_path):
+    """As under Stable-Baselines3, whose evaluations fall on other steps after a resume."""
+
+    def training(start, value):
+        rollouts = job(range(start + 128, start + 641, 128), value)
+        evaluations = [
+            one for tag in ("eval/a", "eval/b") for one in job(range(start + 200, start + 641, 200), value, tag)
+        ]
+        return sorted(rollouts + evaluations, key=lambda scalar: scalar[1])
+
+    write_events(tmp_path / "run", 0, training(0, 1))
+    write_events(tmp_path / "run", 100, training(256, 2))
+    import_path(tmp_path / "run", store=database)
+    assert curves(database, "eval/a") == {"run": {200: 1, 456: 2, 656: 2, 856: 2}, "run.rewound-1": {400: 1, 600: 1}}

@@ -120,6 +120,14 @@ def test_a_wandb_chart_gives_a_run_for_each_line(database, tmp_path, axis):
     assert [curve(database, run, "charts/return") for run in ("a - 1", "b")] == [{0: 1, 5: 2}, {5: 7}]
 
 
+def test_a_wandb_chart_whose_headers_became_words_still_loses_its_bands(database, tmp_path):
+    lines = [f"a - {name}{band}" for name in ("_step", "mean_return") for band in ("", "__MIN", "__MAX")]
+    header = ",".join(["global_step", *lines]).replace("_", " ").replace("-", " ").title()
+    path = write(tmp_path / "wandb_export.csv", f"{header}\n8,1,1,1,5,4,6\n")
+    assert import_path(path, store=database) == [Transferred("A", 1)]
+    assert curve(database, "A", "Mean Return") == {8: 5}
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [

@@ -1,10 +1,11 @@
 import json
 
+import pandas as pd
 import pytest
 
 from metrana import MetranaWarning
 from metrana.query import QueryClient
-from metrana.transfer import Transferred, import_path
+from metrana.transfer import Transferred, export_runs, import_path
 from tests.support.ray_session import ray_session  # noqa: F401
 from tests.transfer.support import curve, refused, write
 
@@ -120,3 +121,13 @@ def test_a_trial_with_no_result_yet_is_known_again(database, tmp_path):
     ]
     import_path(write(tmp_path / "trial" / "result.json", results((1, 10))).parent, store=database)
     assert curve(database, "trial", "learner/loss") == {1: 10}
+
+
+@pytest.mark.parametrize("time", [1_700_000_000, 1_700_000_000_000])
+def test_a_time_may_be_in_seconds_or_milliseconds(database, tmp_path, time):
+    path = write(
+        tmp_path / "trial" / "result.json", json.dumps({"training_iteration": 1, "timestamp": time, "loss": 1}) + "\n"
+    )
+    import_path(path, store=database)
+    export_runs("trial", tmp_path / "out.csv", store=database)
+    assert set(pd.read_csv(tmp_path / "out.csv")["timestamp_ms"]) == {1_700_000_000_000}

@@ -42,6 +42,8 @@ TRAINER_STATE, SPINNING_UP = "trainer_state.json", "progress.txt"
 # What TensorBoard's page downloads: the file's name, and the start of its JSON.
 DOWNLOAD_NAME = re.compile(r"(?i)run[-_](.+?)-tag-(.+)\.(?:csv|json)")
 DOWNLOAD_JSON = re.compile(r"\s*\[\s*\[\s*\d{9,10}(?:\.\d+)?\s*,\s*\d+\s*,")
+# A W&B chart's "<run> - <metric>". Rewriting headers as words turns the hyphen into a space.
+_CHART_LINE = re.compile(r"(?s)(.*\S) [- ] (.+)")
 _DOWNLOAD_HEADER = ["Wall time", "Step", "Value"]
 _SPINNING_UP_STEPS = normal_name("TotalEnvInteracts")
 
@@ -168,7 +170,8 @@ def _layout(header: list[str], path: Path, job: Job, place: Place, is_state: boo
     options, renamed = job.options, dict[str, tuple[str | None, str]]()
     roles: dict[str, str | None] = dict.fromkeys(ROLES)
     normal = {normal_name(name): name for name in header}
-    curves = [name for name in header if " - " in name and normal_name(f"{name}__MIN") in normal]
+    lines = (_CHART_LINE.fullmatch(name) for name in header if normal_name(f"{name}__MIN") in normal)
+    curves = {line[0]: (line[1], line[2]) for line in lines if line}
     has_position = not options.names_for(POSITION_ROLES).isdisjoint(normal)
     is_download = normal.keys() >= set(map(normal_name, _DOWNLOAD_HEADER)) and "metric" not in normal
     if options.columns or options.metrics:
@@ -176,7 +179,7 @@ def _layout(header: list[str], path: Path, job: Job, place: Place, is_state: boo
     elif curves:  # a chart from W&B, with columns "<run> - <metric>", each followed by its band
         if re.search(r"\btime\b", header[0], re.IGNORECASE):
             raise place.error(f"its x axis is {header[0]!r}. Set the chart's x axis to a step, and download it again")
-        renamed = {name: name.rpartition(" - ")[::2] for name in curves if not name.lower().endswith(" - _step")}
+        renamed = {name: parts for name, parts in curves.items() if parts[1].lower() not in ("_step", " step")}
         options = replace(options, columns={**roles, "step": header[0]}, metrics=list(renamed))
     elif is_download and (download := DOWNLOAD_NAME.fullmatch(path.name)):
         renamed = {normal["value"]: (None, download[2])}

@@ -98,7 +98,8 @@ def _feed_results(results: Iterator[_Result], feed: Feed, place: Place, job: Job
         if iteration < last_iteration or (iteration == last_iteration and (elapsed is None or elapsed != last_time)):
             feed.rewind(iteration - 1)
         last_iteration, last_time = iteration, elapsed
-        timestamp = milliseconds(numbers.get("timestamp"))
+        time = numbers.get("timestamp", 0.0)
+        timestamp = milliseconds(time if time < 1e11 else time / 1000)  # as in tables, its size gives its unit
         if timestamp != NO_TIME and elapsed is not None and np.isfinite(elapsed):
             job.target().times.append(timestamp - round(elapsed * 1000))
         if count := next((key for key in _STEP_COUNTS if key in numbers), None):
