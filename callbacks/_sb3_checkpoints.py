@@ -22,11 +22,17 @@ _RL_STEP = "metrana_rl_step"
 
 _trained_here: "weakref.WeakSet[Run]" = weakref.WeakSet()
 _runs: "weakref.WeakKeyDictionary[BaseAlgorithm, weakref.ref[Run]]" = weakref.WeakKeyDictionary()
+# The RL step of each model's rollout under way, and its count of updates as that began.
+_rollouts: "weakref.WeakKeyDictionary[BaseAlgorithm, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
 
-def note_rl_step(model: BaseAlgorithm, rl_step: int) -> None:
-    """Note the RL step of the model's latest update."""
+def note_rl_step(model: BaseAlgorithm, rl_step: int, *, trains_on: bool = False) -> None:
+    """Note the RL step of the model's latest update. With `trains_on`, its next update belongs to the next RL step."""
     setattr(model, _RL_STEP, rl_step)
+    if trains_on:
+        _rollouts[model] = rl_step + 1, model._n_updates
+    else:
+        _rollouts.pop(model, None)
 
 
 def watch_saves(model: BaseAlgorithm, run: Run) -> None:
@@ -42,6 +48,9 @@ def _wrap_save() -> None:
 
     @functools.wraps(save)
     def save_and_log(self: BaseAlgorithm, path: Any, *arguments: Any, **keywords: Any) -> None:
+        # A callback that is listed before ours hears of an update first, and may save it.
+        if self in _rollouts and self._n_updates > _rollouts[self][1]:
+            note_rl_step(self, _rollouts[self][0])
         save(self, path, *arguments, **keywords)
         with guard.watch("the checkpoint"):
             if self in _runs and (run := _runs[self]()) is not None and not run.closed:

@@ -95,7 +95,7 @@ class Training:
             self._logger.store()
             self._clock.rl_step += 1
         self._in_rollout = True
-        note_rl_step(model, self._recorder.rl_step - 1)
+        note_rl_step(model, self._recorder.rl_step - 1, trains_on=True)
 
     def record_step(self, num_timesteps: int) -> None:
         tap, shortcut = self._tap, self._shortcut

@@ -135,6 +135,21 @@ def test_a_rewind_to_a_checkpoint(path, tmp_path):
     assert rl_steps_of_rewards(path) == [1 + step // 8 for step in range(32)]
 
 
+def test_a_checkpoint_that_an_earlier_callback_saves_after_an_update_keeps_that_rl_step(path, tmp_path):
+    class Saver(BaseCallback):
+        def _on_rollout_start(self):
+            self.model.save(tmp_path / str(self.model.num_timesteps))
+
+        def _on_step(self):
+            return True
+
+    ppo(walks()).learn(64, callback=[Saver(), MetranaSB3Callback(run_name="run", store=path)])
+    loaded = PPO.load(tmp_path / "32", walks())
+    loaded.learn(16, callback=MetranaSB3Callback(run_name="run", store=path), reset_num_timesteps=False)
+    assert stored_results(path, "run", "total_env_steps") == {1: 16, 2: 32, 3: 48}
+    assert stored_results(path, "run", "train/n_updates") == {1: 2, 2: 4, 3: 6}
+
+
 def test_a_model_that_does_not_know_its_rl_step_is_told_how_to_rewind(path, tmp_path):
     model = ppo(walks()).learn(32, callback=MetranaSB3Callback(run_name="run", store=path))
     model.save(tmp_path / "model")
