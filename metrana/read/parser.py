@@ -162,6 +162,8 @@ def _stray_character(character: str) -> str:
         return "this quote is never closed"
     if character in "&|!":
         return "write AND, OR and NOT as words"
+    if character == "{":
+        return 'to select by a label, write reward(filter=(agent="red")). A name that has a brace goes in quotes'
     return f"unexpected {character!r}. A name with other characters than letters, digits and _ . / - goes in quotes"
 
 
