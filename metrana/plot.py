@@ -115,7 +115,7 @@ def aggregate(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     in_bands = {column for pair in pairs for column in pair} | ({"std"} if with_std else set())
     others = [column for column in columns if column != centre and column not in in_bands]
     chart = _Chart(ax, frame)
-    for key, rows in _groups(frame):
+    for key, rows in _lines(frame):
         color = chart.line(rows, centre, _group_name(frame, key) or centre)
         for low, high in pairs:
             chart.band(rows[low], rows[high], color, f"{low} to {high}")
@@ -149,7 +149,7 @@ def comparison(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     confidence = frame.attrs.get("confidence")
     interval = f"{confidence * 100:g}% bootstrap interval" if confidence else "bootstrap interval"
     chart = _Chart(ax, frame)
-    for key, rows in _groups(frame):
+    for key, rows in _lines(frame):
         fewest, most = int(rows["runs"].min()), int(rows["runs"].max())
         count = f"{most}" if fewest == most else f"{fewest} to {most}"
         color = chart.line(rows, "value", f"{_group_name(frame, key)} ({count} run{'' if most == 1 else 's'})")
@@ -228,10 +228,12 @@ def stacked(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
         )
     chart = _Chart(ax, frame)
     parts = pd.DataFrame(
-        {_group_name(frame, key): rows[column] for key, rows in _groups(frame)}, dtype=float
+        {_group_name(frame, key): rows[column] for key, rows in _lines(frame)}, dtype=float
     ).sort_index()
     # A term that was not logged adds nothing. One that is infinite has no height, but the total marks it.
-    total, parts = parts.sum(axis="columns"), parts.where(np.isfinite(parts), 0.0)
+    is_gap = parts.index.isin(frame.attrs.get("non_finite_positions", ())) & parts.isna().any(axis="columns")
+    total, parts = parts.sum(axis="columns").mask(is_gap), parts.where(np.isfinite(parts), 0.0)
+    blank = np.where(is_gap, np.nan, 0)  # where a term is unknown, so are the heights of those above it
     colors = colormaps["tab10" if len(parts.columns) <= 10 else "tab20"]
     if len(parts.columns) > colors.N:
         small = parts.abs().sum().nsmallest(len(parts.columns) - colors.N + 1).index
@@ -240,7 +242,7 @@ def stacked(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     for number, (name, values) in enumerate(parts.items()):
         for edge, heights in ((above, _floats(values).clip(min=0)), (below, _floats(values).clip(max=0))):
             if heights.any() or edge is above:
-                chart.area(parts.index.to_numpy(), edge.copy(), edge + heights, str(name), colors(number))
+                chart.area(parts.index.to_numpy(), edge + blank, edge + heights, str(name), colors(number))
                 edge += heights
     if len(parts):
         chart.line(total.to_frame("total"), "total", "total", "black")
@@ -382,6 +384,13 @@ def _groups(frame: pd.DataFrame) -> Iterator[tuple[tuple[Hashable, ...], pd.Data
         groups.sort(key=lambda group: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(group[0][0])))
     for key, numbers in groups:
         yield key, rows.iloc[numbers]
+
+
+def _lines(frame: pd.DataFrame) -> Iterator[tuple[tuple[Hashable, ...], pd.DataFrame]]:
+    """As `_groups`, with a row of NaN where points were left out and none remained, so that a line breaks there."""
+    gaps = pd.Index(frame.attrs.get("non_finite_positions", ()), dtype=np.int64)
+    for key, rows in _groups(frame):
+        yield key, rows.reindex(rows.index.union(gaps)) if len(gaps) else rows
 
 
 def _group_name(frame: pd.DataFrame, key: tuple[Hashable, ...], *, bare: bool = False) -> str:

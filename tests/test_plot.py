@@ -118,7 +118,7 @@ def test_run_level_frames(client):
     plot.buckets(client.fetch_float_series_buckets("a", "loss(scale=ML_STEP)"), ax=left)
     assert legend(left) == ["a", "NaN"]
     plot.aggregate(client.aggregate_run_series({"g": ["a"]}, "loss(scale=ML_STEP)", aggregations=["avg"]), ax=right)
-    assert points(right.lines[0]) == [[0, 4], [2, 2], [3, 1]]
+    np.testing.assert_array_equal(points(right.lines[0]), [[0, 4], [1, np.nan], [2, 2], [3, 1]])
 
 
 def test_heatmap_has_natural_rows_and_leaves_gaps_blank(client, ax):
@@ -204,3 +204,23 @@ def test_terms_stack_up_and_down_under_readable_labels(tmp_path, ax):
     assert label == "Episode reward (maximum, agent red, evaluation)\nmean across episodes"
     with pytest.raises(QueryValueError, match="several series"):
         plot.stacked(whole, ax=ax)
+
+
+@pytest.mark.parametrize("kind", ["episodes", "environments", "steps", "runs", "comparison", "stacked"])
+def test_a_line_breaks_where_every_point_was_nan(tmp_path, ax, kind):
+    values = [1, 2, np.nan, 4, 5]
+    with metrana.init("run", store=tmp_path / "db") as run:
+        run.log("loss", values)
+        for step, value in enumerate(values):
+            run.log_rl_environment_step("reward", value, step, episode=0)
+            run.log_rl_episode({"terms/a": value, "terms/b": 0}, rl_step=step)
+    with QueryClient(tmp_path / "db") as client:
+        draw, frame = {
+            "episodes": (plot.aggregate, client.aggregate_rl_episodes("run", "terms/a:avg", RLStepRange())),
+            "environments": (plot.aggregate, client.aggregate_rl_env_series("run", "reward:avg", RLStepRange())),
+            "steps": (plot.aggregate, client.aggregate_rl_episode_steps("run", "reward:avg")),
+            "runs": (plot.aggregate, client.aggregate_run_series({"all": ["run"]}, "loss")),
+            "comparison": (plot.comparison, client.compare_runs({"all": ["run"]}, "terms/a:avg")),
+            "stacked": (plot.stacked, client.aggregate_rl_episodes("run", "terms/*:avg", RLStepRange())),
+        }[kind]
+    np.testing.assert_array_equal(draw(frame, ax).lines[0].get_xydata(), list(enumerate(values)))

@@ -76,6 +76,7 @@ def read(scope: Scope, curves: Curves, read_lines: ReadLines = line_frames.read)
     line_frames.check_lines(scope, len((frame.index.droplevel(-1) if lines.grid else frame.index).unique()))
     frame.attrs = {"series": curves.title or None, "grid": frames[0].attrs["grid"]}
     scope.report_non_finite(frame, sum(part.attrs["non_finite_points"] for part in frames))
+    line_frames.note_gaps(frame, line_frames.gaps_of(frames))
     return frame
 
 

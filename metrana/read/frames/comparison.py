@@ -44,6 +44,8 @@ class _RunCurves:
         owners = np.array(run_ids, dtype=np.int64)
         self.skipped = pd.Series(np.nan_to_num(dtypes.floats(skipped))).groupby(owners).sum().to_dict()
         present = points["value"].notna().to_numpy()
+        is_gap = ~present & (dtypes.floats(skipped) > 0)
+        self.gaps = points["x"][is_gap].groupby(owners[is_gap]).agg(list).to_dict()
         self._x, self._values = points["x"].to_numpy()[present], points["value"].to_numpy()[present]
         self._rows: dict[int, Ints] = pd.Series(self._x).groupby(owners[present]).indices
         line_frames.check_size(scope, most if len(rows) == most else max(map(len, self._rows.values()), default=0))
@@ -83,6 +85,7 @@ def compare(
         frame = pd.DataFrame(estimates, columns=["value", "low", "high"], index=pd.Index(x, name=axis.name))
         frame["runs"] = counts
         frame.attrs["non_finite_points"] = sum(curves.skipped.get(run.id, 0) for run in runs)
+        line_frames.note_gaps(frame, (gap for run in runs for gap in curves.gaps.get(run.id, ())))
         if series and runs and (not len(x) or counts.sum() < sum(len(curves.x(run)) for run in runs)):
             by_name = {run.name: curves.x(run) for run in runs}
             if names := _warn_of_gaps(scope, groups.name(key), by_name, axis, fewest):

@@ -56,9 +56,10 @@ def read(grid: Grid, scope: Scope, lines: Lines) -> pd.DataFrame:
     assert isinstance(lines, EpisodeSteps)
     groups, episodes = _episodes(scope, lines)
     by_parts = moments.NAMES.issuperset(lines.aggregations)
-    parts, skipped = [], 0
-    for cells, count in _cells(scope, lines.plan, episodes, grid):
-        skipped += count
+    parts, skipped, skipped_at = [], 0, set[tuple[int, int]]()
+    for cells, left_out in _cells(scope, lines.plan, episodes, grid):
+        skipped += left_out.shape[1]
+        skipped_at.update(map(tuple, np.unique(left_out, axis=1).T.tolist()))
         if by_parts:
             cells = _pooled(cells[_KEYS], moments.Moments.of_each(cells["value"].to_numpy()))
         parts.append(cells)
@@ -79,7 +80,8 @@ def read(grid: Grid, scope: Scope, lines: Lines) -> pd.DataFrame:
     keys = [[groups[code][place] for code in group.tolist()] for place in range(len(lines.levels) - 1)]
     if grid.high == MAX_POSITION:
         grid = replace(grid, high=int(x.max(initial=grid.low) + grid.width - 1))
-    return line_frames.from_columns(scope, replace(lines, grid=grid), [*keys, x, *values], skipped)
+    gaps = [at for _, at in skipped_at.difference(zip(group.tolist(), x.tolist(), strict=True))]
+    return line_frames.from_columns(scope, replace(lines, grid=grid), [*keys, x, *values], skipped, gaps)
 
 
 def _episodes(scope: Scope, lines: EpisodeSteps) -> tuple[list[tuple[Hashable, ...]], pd.DataFrame]:
@@ -103,8 +105,8 @@ def _labels_by_series(plan: Plan) -> dict[int, tuple[Hashable, ...]]:
     return {one.id: tuple(map({EVALUATION_LABEL: "false", **one.labels}.get, keys)) for one in plan.series}
 
 
-def _cells(scope: Scope, plan: Plan, episodes: pd.DataFrame, grid: Grid) -> Iterator[tuple[pd.DataFrame, int]]:
-    """For some episodes at a time: each one's `value` at each `x`, with its `group`; and the points skipped."""
+def _cells(scope: Scope, plan: Plan, episodes: pd.DataFrame, grid: Grid) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
+    """For some episodes at a time: each `value` with its `group` and `x`, and those two for each point skipped."""
     labels = _labels_by_series(plan)
     codes = pd.Series([list(labels.values()).index(values) for values in labels.values()], list(labels), dtype=np.int64)
     numbers = Grid(*(episodes["episode"].agg(["min", "max"]).tolist() if len(episodes) else (0, 0)))
@@ -119,11 +121,12 @@ def _cells(scope: Scope, plan: Plan, episodes: pd.DataFrame, grid: Grid) -> Iter
         inside = (row >= 0) & (points.episode >= low) & (points.episode <= high)
         inside &= (points.env_step >= grid.low) & (points.env_step <= grid.high)
         kept = inside & np.isfinite(points.value)
+        left_out = episodes["group"].to_numpy()[row[inside & ~kept]], grid.labels(points.env_step[inside & ~kept])
         points = points.take(kept)
         cells = unpacked.summarise(points, [row[kept], grid.labels(points.env_step)], plan.summary.function)
         row, x = (cells.index.get_level_values(level).to_numpy() for level in (0, 1))
         cell_columns = {"group": episodes["group"].to_numpy()[row], "x": x, "value": cells.to_numpy()}
-        yield pd.DataFrame(cell_columns), int(inside.sum() - kept.sum())
+        yield pd.DataFrame(cell_columns), np.array(left_out, np.int64)
 
 
 def _pooled(keys: pd.DataFrame, rows: moments.Moments) -> pd.DataFrame:

@@ -15,12 +15,13 @@ from metrana.read.sql.lines import Level, Lines
 def read(scope: Scope, lines: Lines) -> pd.DataFrame:
     if lines.unpacked is None:
         return from_columns(scope, lines, *_fetch(scope, lines))
-    parts, skipped = [], 0
-    for columns, count in unpacked.across_environments(scope, lines, lines.unpacked):
+    parts, skipped, gaps = [], 0, set[int]()
+    for columns, count, without_value in unpacked.across_environments(scope, lines, lines.unpacked):
         parts.append(columns)
         skipped += count
+        gaps.update(without_value.tolist())
         check_size(scope, sum(len(part[0]) for part in parts))
-    return from_columns(scope, lines, [np.concatenate(column) for column in zip(*parts, strict=True)], skipped)
+    return from_columns(scope, lines, [np.concatenate(column) for column in zip(*parts, strict=True)], skipped, gaps)
 
 
 def read_with_gaps(scope: Scope, lines: Lines) -> pd.DataFrame:
@@ -29,13 +30,25 @@ def read_with_gaps(scope: Scope, lines: Lines) -> pd.DataFrame:
     return from_columns(scope, lines, *_fetch(scope, lines, gaps=True)) if frame.attrs["non_finite_points"] else frame
 
 
-def _fetch(scope: Scope, lines: Lines, *, gaps: bool = False) -> tuple[Sequence[dtypes.Column], int]:
+def _fetch(scope: Scope, lines: Lines, *, gaps: bool = False) -> tuple[Sequence[dtypes.Column], int, set[int]]:
     # Rows in which every point was skipped come too, for their count.
     most = 2 * scope.max_points + 1000
     rows = scope.rows(lines.statement.limit(most))
     kept = [row for row in rows if row[-2] or (gaps and row[-1])]
     check_size(scope, most if len(rows) == most else len(kept))
-    return dtypes.transposed(kept, len(lines.statement.selected_columns))[:-1], sum(row[-1] or 0 for row in rows)
+    columns = dtypes.transposed(kept, len(lines.statement.selected_columns))[:-1]
+    without_value = {row[len(lines.levels) - 1] for row in rows if row[-1] and not row[-2]} if lines.grid else set()
+    return columns, sum(row[-1] or 0 for row in rows), without_value
+
+
+def note_gaps(frame: pd.DataFrame, positions: Iterable[int]) -> None:
+    """List the positions at which some line has no row because all its points there were NaN or infinite."""
+    if listed := sorted(set(map(int, positions))):
+        frame.attrs["non_finite_positions"] = listed
+
+
+def gaps_of(frames: Iterable[pd.DataFrame]) -> list[int]:
+    return [position for frame in frames for position in frame.attrs.get("non_finite_positions", ())]
 
 
 def check_size(scope: Scope, rows: int) -> None:
@@ -63,7 +76,9 @@ def check_lines(scope: Scope, count: int) -> None:
         )
 
 
-def from_columns(scope: Scope, lines: Lines, columns: Sequence[dtypes.Column], skipped: int) -> pd.DataFrame:
+def from_columns(
+    scope: Scope, lines: Lines, columns: Sequence[dtypes.Column], skipped: int, gaps: Iterable[int] = ()
+) -> pd.DataFrame:
     """`columns` are the levels, the aggregations and the count."""
     *fields, counted = columns
     groupings = len(lines.levels) - (lines.grid is not None)
@@ -75,6 +90,7 @@ def from_columns(scope: Scope, lines: Lines, columns: Sequence[dtypes.Column], s
     data = [*map(dtypes.floats, fields[len(levels) :]), np.array(counted, dtype=np.int64)]
     frame = dtypes.assemble(data, [*lines.aggregations, lines.counted], index)
     scope.report_non_finite(frame, skipped)
+    note_gaps(frame, gaps)
     frame.attrs.update(series=lines.series, grid=lines.grid and lines.grid.describe())
     return frame
 
@@ -93,4 +109,5 @@ def stacked(scope: Scope, groups: RunGroups, curves: list[pd.DataFrame], empty: 
     frame = pd.concat(curves) if curves else empty
     frame.index = pd.MultiIndex.from_arrays([*groups.index(list(map(len, curves))), frame.index])
     scope.report_non_finite(frame, sum(curve.attrs["non_finite_points"] for curve in curves))
+    note_gaps(frame, gaps_of(curves))
     return frame

@@ -65,8 +65,8 @@ def _reduced(values: pd.Series, keys: list[Ints], names: list[str]) -> list[pd.S
     return [reduced[name].astype(np.float64) for name in names]
 
 
-def across_environments(scope: Scope, lines: Lines, plan: Unpacked) -> Iterator[tuple[list[np.ndarray], int]]:
-    """For one part of the axis at a time, the columns of `reduce` and the number of points skipped."""
+def across_environments(scope: Scope, lines: Lines, plan: Unpacked) -> Iterator[tuple[list[np.ndarray], int, Ints]]:
+    """For one part of the axis at a time, the columns of `reduce`, the count of points skipped, and the gaps left."""
     grid, axis = plan.grid, lines.levels[-1].name
     size = count_steps_in(scope.connection, [one.id for one in plan.series], Window({axis: grid}))
     for low, high in grid.split(size // POINTS_AT_A_TIME + 1):
@@ -75,7 +75,6 @@ def across_environments(scope: Scope, lines: Lines, plan: Unpacked) -> Iterator[
         inside, finite = (x >= low) & (x <= high), np.isfinite(points.value)
         points = points.take(inside & finite)
         cells = summarise(points, [grid.labels(getattr(points, axis)), points.environment_id], plan.function)
-        yield (
-            reduce(cells, [cells.index.get_level_values(0).to_numpy()], lines.aggregations),
-            int((inside & ~finite).sum()),
-        )
+        columns = reduce(cells, [cells.index.get_level_values(0).to_numpy()], lines.aggregations)
+        skipped = x[inside & ~finite]
+        yield columns, len(skipped), np.setdiff1d(grid.labels(skipped), columns[0])
