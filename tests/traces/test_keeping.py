@@ -288,3 +288,27 @@ def test_a_wrong_keep_is_refused(wrong):
 def test_init_refuses_an_unknown_keep(file):
     with pytest.raises(metrana.MetranaValidationError, match="keep must be"):
         metrana.init(store=file, keep="some")
+
+
+@pytest.mark.parametrize("way", ["rollout", "by hand", "in a list", "wrapper"])
+def test_an_episode_whose_attribute_is_the_first_nan_keeps_its_traces(file, way):
+    masses = [np.nan if number == 7 else np.inf for number in range(30)]
+    with metrana.init("run", store=file, keep=Keep(all_until_mb=0)) as run:
+        drawn = iter(masses)
+        env = MetranaWrapper(
+            gymnasium.make("CartPole-v1", max_episode_steps=1),
+            run,
+            record=["action"],
+            env_attributes=lambda env, info: {"mass": next(drawn)},
+        )
+        for number, mass in enumerate(masses):
+            if way == "wrapper":
+                env.reset()
+                env.step(0)
+                continue
+            if way != "rollout":
+                run.log_env_attributes("env-0", {"mass": mass if way == "by hand" else [1.0, mass]})
+            more = {"attributes": {"mass": [mass]}} if way == "rollout" else {}
+            run.log_rollout([number], [True], rl_step=number, time_axis=None, traces={"action": [0]}, **more)
+    assert ("env-0", 7) in (episodes := listed(file, "has(trace)"))
+    assert len(episodes) < 10

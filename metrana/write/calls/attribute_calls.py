@@ -1,5 +1,6 @@
 """Attributes of environments and runs, tags and descriptions."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from metrana.model.text import without_passwords
 from metrana.store.names import pick
 from metrana.store.records.environment_attributes import (
     CELL_WEIGHT,
+    HAS_TEXT,
     IF_CHANGED,
     OR_CURRENT,
     EnvironmentAttributes,
@@ -33,6 +35,9 @@ from metrana.write.calls.validation import (
     check_text,
     refuse,
 )
+from metrana.write.traces.blocks import note_values
+
+_NAN_IN_LIST = re.compile(r'(?:^\[|[\[ ,])"?(?:NaN|nan)"?[,\]]')
 
 
 def log_environment_attributes(
@@ -107,6 +112,18 @@ def _add(
     cells, paths = Cells.joined(list(columns.values())), [(path, evaluation) for path in columns]
     weight = text_weight(None) + CELL_WEIGHT * len(cells.kinds) + sum(map(len, cells.texts)) // 24
     calls.add([(EnvironmentAttributes, weight, Grid._make((names, *place, calls.now(), flags, paths, *cells)))])
+    for path, column in columns.items():
+        if column.texts and (is_nan := _holds_nan(column)).any():  # a NaN is always kept as text too
+            at = names, np.arange(len(names)), episodes, np.maximum(rl_step, 0)
+            note_values(calls, f"attr({path})", np.where(is_nan, np.nan, 0), *at, evaluation)
+
+
+def _holds_nan(cells: Cells) -> np.ndarray:
+    """As a number, or in a list. An infinite attribute is an ordinary setting, such as no limit."""
+    is_nan = np.isnan(np.frombuffer(cells.numbers))
+    if in_lists := {text for text in set(cells.texts) if text.startswith("[") and _NAN_IN_LIST.search(text)}:
+        is_nan[np.frombuffer(cells.kinds, np.uint8) & HAS_TEXT != 0] |= [text in in_lists for text in cells.texts]
+    return is_nan
 
 
 def log_run_attributes(calls: Calls, attributes: dict[str, Any]) -> None:
