@@ -31,12 +31,12 @@ class Model:
     """Takes one step of one environment at a time. A source is whatever logs steps."""
 
     def __init__(self):
-        self.points, self.texts, self.terms, self.total = {}, {}, set(), 0
+        self.points, self.texts, self.terms, self.with_terms, self.total = {}, {}, set(), [], 0
         self.highest = defaultdict(lambda: -1)
         self.resume()
 
     def resume(self):
-        self.open, self.latest_step, self.with_terms = {}, {}, []
+        self.open, self.latest_step = {}, {}
 
     def new_number(self, env_id):
         self.highest[env_id] += 1

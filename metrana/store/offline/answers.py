@@ -161,6 +161,9 @@ class OfflineRun:
     def read_environments(self) -> dict[str, list[int]]:
         return self.positions.of_environments()
 
+    def read_cut_off_episodes(self) -> list[dict[str, list[int]]]:
+        return [self.positions.cut_off_episodes(evaluation) for evaluation in (False, True)]
+
     def read_last_points(self, series: list[Any]) -> list[list[float] | None]:
         points = self.positions.last_points()
         return [points.get(identity_from_json(one).digest) for one in series]

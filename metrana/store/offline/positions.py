@@ -9,6 +9,7 @@ import zstandard
 
 from metrana.model.arrays import Ints, group_starts
 from metrana.model.series import Scale, SeriesIdentity
+from metrana.store.episodes.result_rows import is_for_evaluation
 from metrana.store.names import identity_from_json, identity_to_json, pick
 from metrana.store.points import ENVIRONMENT_MASK, SERIES_SHIFT
 from metrana.store.records.batch import Batch
@@ -85,6 +86,17 @@ class Positions:
         """Each one's latest RL step and episode."""
         table = _latest(_joined(self._table(group) for group in self._tables if group), False)
         return dict(zip(self._names(table), table[1:3].T.tolist(), strict=True))
+
+    def cut_off_episodes(self, evaluation: bool) -> dict[str, list[int]]:
+        """As `read_cut_off_episodes`, for training or for evaluation."""
+
+        def latest_episodes(scale: Scale) -> dict[str, int]:
+            alike = (g for g in self._tables if g and (g[0].scale, is_for_evaluation(g[0])) == (scale, evaluation))
+            table = _latest(_joined(map(self._table, alike)), False)
+            return dict(zip(self._names(table), table[2].tolist(), strict=True))
+
+        results, steps = latest_episodes(Scale.EPISODE), latest_episodes(Scale.ENVIRONMENT_STEP)
+        return {name: [results.get(name, -1), step] for name, step in steps.items() if step > results.get(name, -1)}
 
     def last_points(self) -> dict[str, list[float]]:
         """By digest, each run-level series' highest step and its value."""

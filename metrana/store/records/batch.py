@@ -12,6 +12,7 @@ from metrana.store.records.episode_media import Texts, Videos
 from metrana.store.records.episode_points import EpisodePoints
 from metrana.store.records.events import Events
 from metrana.store.records.kind import Records
+from metrana.store.records.new_terms import NewTerms
 from metrana.store.records.run_attributes import Descriptions, RunAttributes, Tags
 from metrana.store.records.run_points import RunPoints
 from metrana.store.records.step_points import StepPoints
@@ -25,6 +26,7 @@ KINDS: tuple[type[Records], ...] = (
     Tags,
     EnvironmentAttributes,
     RunPoints,
+    NewTerms,
     EpisodePoints,
     StepPoints,
     ReplacedTraces,

@@ -14,6 +14,7 @@ from metrana.store.tables import events
 
 RESUME, REWIND, CONFIG, CHECKPOINT, SAMPLING = "resume", "rewind", "config", "checkpoint", "sampling"
 PROVENANCE = "provenance"  # a start or a resume, whose text is JSON. It is on no timeline.
+NO_TERM_YET = "sys/no_term_yet"  # lists episodes for `new_terms.py`, and is on no timeline either
 
 _RESUMES_BETWEEN = sa.delete(events).where(
     events.c.run_id == sa.bindparam("run"),
@@ -68,7 +69,8 @@ def withdraw_resumes(connection: sa.Connection, run_id: int, earlier: int, later
 
 def read_events(connection: sa.Connection, run_id: int) -> list[Event]:
     """In the order of their RL steps. Several resumes at one RL step are one event."""
-    statement = sa.select(*events.c[Event._fields]).where(events.c.run_id == run_id, events.c.kind != PROVENANCE)
+    is_shown = events.c.kind.not_in([PROVENANCE, NO_TERM_YET])
+    statement = sa.select(*events.c[Event._fields]).where(events.c.run_id == run_id, is_shown)
     distinct: dict[object, Event] = {}
     for row in connection.execute(statement.order_by(*events.c["rl_step", "logged_at", "kind", "subject"])):
         event = Event(*row)._replace(before=json.loads(row.before), after=json.loads(row.after))

@@ -35,8 +35,9 @@ from metrana.store.records.batch import Batch, Envelope
 from metrana.store.records.environment_attributes import EnvironmentAttributes
 from metrana.store.records.episode_media import Videos
 from metrana.store.records.episode_points import EpisodePoints
-from metrana.store.records.events import Event, Events
+from metrana.store.records.events import NO_TERM_YET, Event, Events
 from metrana.store.records.kind import Records, Rows
+from metrana.store.records.new_terms import NewTerms
 from metrana.store.records.run_attributes import RunAttributes
 from metrana.store.records.run_points import RunPoints
 from metrana.store.records.step_points import StepPoints
@@ -104,6 +105,8 @@ def _(records: Rows) -> int:
         _demand(all(row.path != TAGS_PATH for row in records.rows), "it sets the tags as an attribute")
     if isinstance(records, Events):
         _vet_events(records.rows)
+    if isinstance(records, NewTerms):
+        _vet_series([term.identity for term in records.rows], Scale.EPISODE)
     return max(getattr(row, "logged_at", 0) for row in records.rows)
 
 
@@ -210,6 +213,12 @@ def _vet_events(events: Sequence[Event]) -> None:
         _demand(
             (event.subject, event.before, event.after) == ("", None, None), "only the store notes changes of config"
         )
+        if event.kind == NO_TERM_YET:
+            labels, listed = json.loads(event.text)
+            _vet_series([NewTerms.row("term", labels).identity], Scale.EPISODE)
+            names, episodes = zip(*listed, strict=True)
+            _vet_names(names)
+            _vet_integers(len(names), np.array(episodes))
 
 
 def _vet_integers(count: int, *columns: np.ndarray, low: int = 0, high: int = limits.MAX_POSITION) -> None:

@@ -34,6 +34,7 @@ QUESTIONS = {
         Question(resuming.read_positions),
         Question(resuming.take_streams, True),
         Question(resuming.read_environments),
+        Question(resuming.read_cut_off_episodes),
         Question(resuming.read_last_points),
         Question(resuming.read_result_series),
     )

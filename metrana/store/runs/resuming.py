@@ -8,6 +8,8 @@ import sqlalchemy as sa
 from metrana.model.series import SeriesIdentity
 from metrana.store.databases.bulk import in_groups, read_rows
 from metrana.store.databases.engine import database_of
+from metrana.store.databases.expressions import among_ids
+from metrana.store.episodes.result_rows import is_for_evaluation
 from metrana.store.ids import RunIds, series_digests
 from metrana.store.names import identity_from_json, identity_to_json
 from metrana.store.points import join_values
@@ -82,6 +84,31 @@ def read_environments(connection: sa.Connection, run: str) -> dict[str, list[int
         environments.c.run_id == lock_run(connection, run, lock=False).id
     )
     return _by_name(read_rows(connection, statement))
+
+
+def read_cut_off_episodes(connection: sa.Connection, run: str) -> list[dict[str, list[int]]]:
+    """For training and for evaluation, the environments whose latest episodes have steps and no result.
+
+    Each has its latest episode with a result, or -1, and its latest with a step.
+    """
+    c, run_id = series_table.c, lock_run(connection, run, lock=False).id
+    ids: tuple[list[int], list[int]] = [], []
+    of_episodes = sa.select(c.id, c.metric, c.scale, c.labels).where(c.run_id == run_id, c.scale != "ML_STEP")
+    for series_id, *identity in read_rows(connection, of_episodes):
+        ids[is_for_evaluation(SeriesIdentity.from_row(*identity))].append(series_id)
+    result, step = (
+        sa.func.max(sa.case((c.scale == scale, streams.c.last_episode), else_=-1))
+        for scale in ("EPISODE", "ENVIRONMENT_STEP")
+    )
+    joined = environments.join(streams, streams.c.environment_id == environments.c.id)
+    statement = (
+        sa.select(environments.c.name, result.label("result"), step.label("step"))
+        .select_from(joined.join(series_table, c.id == streams.c.series_id))
+        .where(environments.c.run_id == run_id)
+        .group_by(environments.c.name)
+        .having(step > result)
+    )
+    return [_by_name(read_rows(connection, statement.where(among_ids(c.id, some)))) if some else {} for some in ids]
 
 
 def read_last_points(connection: sa.Connection, run: str, series: list[Any]) -> list[list[Any] | None]:

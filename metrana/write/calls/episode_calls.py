@@ -148,7 +148,11 @@ def _count_episodes(
     groups = [streams.group(track, env_ids, True) for track in tracks]
     counted: list[Column] = []
     for track, group in zip(tracks, groups, strict=True):
-        counted.append(episodes := np.maximum(track.episode[group.slots] + 1, least))
+        episodes = np.maximum(track.episode[group.slots] + 1, least)
+        if any(calls.past.cut_off_episodes):
+            each = zip(group.names, numbers.tolist(), episodes.tolist(), strict=True)
+            episodes = np.array([_past_cut_off(calls, track, *one) for one in each], np.int64)
+        counted.append(episodes)
         if episodes[episodes.argmax()] > MAX_POSITION:
             raise MetranaValidationError(f"episode of {track.identity.key!r} would pass 2**53")
         if not track.warned_of_lag and np.count_nonzero(lags := latest > episodes + 1):
@@ -158,6 +162,17 @@ def _count_episodes(
                 f"but environment {group.names[at]!r} is at episode {latest[at]}. Pass episode= to line them up."
             )
     return groups, counted
+
+
+def _past_cut_off(calls: Calls, track: Track, env_id: str, number: int, episode: int) -> int:
+    """The episode for a counted result. It skips those that were cut off before a resume, unless they have gone on."""
+    cut_off = calls.past.cut_off_episodes[is_evaluation(track.identity)]
+    completed, stepped = cut_off.get(env_id, (-1, -1))
+    # Steps of many episodes and no result at all: the results are being added afterwards.
+    is_afterwards = completed < 0 < stepped and track.identity.metric != RETURN
+    if is_afterwards or not completed < episode <= stepped:
+        return episode
+    return stepped if track.progress.step_episode[number] == stepped else stepped + 1
 
 
 def _one_episode(
@@ -176,6 +191,8 @@ def _one_episode(
             return None
         if track.identity.metric == RETURN and progress.tracked_episode[number] >= 0:
             return None
+        if any(calls.past.cut_off_episodes):
+            episode = _past_cut_off(calls, track, calls.streams.environments.names[number], number, episode)
     if episode > episodes[slot]:
         episodes[slot] = episode
         if episode > progress.result_episode_cells[number]:

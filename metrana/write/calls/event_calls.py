@@ -4,14 +4,16 @@ import os
 
 from metrana.model.limits import MAX_ATTRIBUTE_LENGTH
 from metrana.model.text import without_passwords
-from metrana.store.records.events import RESUME, Event, Events
+from metrana.store.records.events import NO_TERM_YET, RESUME, Event, Events
 from metrana.write.calls.buffer import text_weight
 from metrana.write.calls.state import Calls
-from metrana.write.calls.validation import as_position, check_name, check_text
+from metrana.write.calls.validation import as_position, check_name, check_text, refuse
 
 
 def log_event(calls: Calls, kind: object, text: object, rl_step: object) -> None:
     name = check_name("kind", kind)
+    if name == NO_TERM_YET:
+        raise refuse("kind", "a name that metrana does not use itself", name)
     given = os.fspath(text) if isinstance(text, os.PathLike) else "" if text is None else text
     words = without_passwords(check_text("text", given, MAX_ATTRIBUTE_LENGTH))
     if rl_step is not None:

@@ -38,6 +38,9 @@ class Past(Protocol):
 
     shared: bool  # whether the run has, or has had, another writer
     handed_out: bool  # whether it may have: this writer's run was pickled, or its process forked
+    # Known once `streams` has been called. For training and for evaluation, the environments that earlier writers left
+    # in mid-episode, each with its latest episode that has a result (or -1) and its latest that has a step.
+    cut_off_episodes: Sequence[dict[str, list[int]]]
 
     def streams(self, identity: SeriesIdentity, names: list[str], numbering: bool) -> StoredPositions:
         """Where a series stands in environments that are about to be written."""

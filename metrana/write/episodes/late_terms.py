@@ -16,11 +16,14 @@ import numpy as np
 from metrana.model.arrays import Ints
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.names import pick
+from metrana.store.records.events import Events
+from metrana.store.records.new_terms import TERM_PREFIX, NewTerm, NewTerms, no_term_yet_events
+from metrana.write.calls.buffer import text_weight
 from metrana.write.calls.episode_calls import log_episode_rows
 from metrana.write.calls.state import Calls
 from metrana.write.calls.streams import RETURN
 from metrana.write.calls.validation import CheckedLabels
-from metrana.write.episodes.step_block import TERM_PREFIX, Result, Results, Source, Total, Totals
+from metrana.write.episodes.step_block import Result, Results, Source, Total, Totals
 
 _SECS_BETWEEN_LOOKS = 30.0  # each look makes a logging call wait for the store
 _BYTES_IN_MEMORY = 1_000_000  # of each agent's list of episodes, beyond which the list moves to a temporary file
@@ -42,6 +45,7 @@ class LateTerms:
     """The terms of each of a writer's agents, in training and in evaluation.
 
     A rare term may come only in another process, or have come before a resume. So it also looks in the store.
+    The store itself gives a new term its zeros in the episodes of other writers.
     """
 
     def __init__(self) -> None:
@@ -65,7 +69,9 @@ class LateTerms:
                 values, known = results.get(Result(name, labels)) or (np.zeros(len(measured)), measured)
                 results[Result(name, labels)] = values, known | measured
             if len(chosen := measured.nonzero()[0]):
-                terms.remember(episodes if len(chosen) == len(measured) else episodes.take(chosen))
+                terms.remember(whole := episodes if len(chosen) == len(measured) else episodes.take(chosen))
+                for event in () if terms.names else no_term_yet_events(series_labels, *whole[:3], calls.now):
+                    calls.add([(Events, text_weight(event.text), event)])
 
     def add_stored_terms(self, calls: Calls, *, only_if_due: bool) -> None:
         if self._agents and not (only_if_due and time.monotonic() < self._looked_at + _SECS_BETWEEN_LOOKS):
@@ -79,6 +85,8 @@ class LateTerms:
         terms = self._agents[labels]
         if new := [name for name in names if name not in terms.names]:
             terms.names.update(dict.fromkeys(new))
+            if calls.past.shared or calls.past.handed_out:
+                calls.add([(NewTerms, text_weight(name), NewTerm(name, labels)) for name in new])
             for earlier in terms.earlier_episodes():
                 _log_zeros(calls, tuple(SeriesIdentity(name, Scale.EPISODE, labels) for name in new), earlier)
 

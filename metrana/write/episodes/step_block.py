@@ -14,10 +14,9 @@ from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
 from metrana.model.summaries import Bounds, SummaryLayout
 from metrana.model.totals import Slots
 from metrana.model.tracker import SavedEpisodes, Steps
+from metrana.store.records.new_terms import TERM_PREFIX
 from metrana.write.calls.streams import RETURN, REWARD
 from metrana.write.calls.validation import CheckedLabels
-
-TERM_PREFIX = "terms/"
 
 ChannelKind = Literal["series", "trace", "result", "summary", "fault"]
 

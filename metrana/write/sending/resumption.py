@@ -51,6 +51,7 @@ class Resumption:
         # By digest, the run's series when this writer began, with each run-level one's last point. None if unknown.
         self.series_at_start: dict[str, list[Any] | None] | None = {}
         self.pending_rewind: PendingRewind | None = None
+        self.cut_off_episodes: Sequence[dict[str, list[int]]] = ()
         self._run = run
         self._writer = writer
         self._link = link
@@ -69,6 +70,9 @@ class Resumption:
         if not (self.shared or self.handed_out):
             return None, {}
         self._decide_rewind(names, (), is_writing=True)
+        if not self.cut_off_episodes:  # asked before this writer's first point, which would change the answer
+            is_resumed = self.shared and self.series_at_start
+            self.cut_off_episodes = (is_resumed and self._ask("read_cut_off_episodes", needed=False)) or ({}, {})
         if (stored := self._series.get(identity)) is not None:
             is_contested = not stored.contested.isdisjoint(names)
         else:
