@@ -126,7 +126,7 @@ _RESETS = [
     _fault(
         LANDER, "mass randomisation compounds", ["task_change", "weak_slice:mass"], bugs=["mass_randomised_in_place"]
     ),
-    _fault(SHOP, "reset leaves the clock running", ["time_limit"], bugs=["clock_not_reset"]),
+    _fault(LANDER, "reset leaves the clock running", ["time_limit", "no_signal"], bugs=["clock_not_reset"]),
     _fault(CAR, "time limit given in seconds", ["no_signal", "time_limit"], bugs=["time_limit_in_seconds"]),
     _fault(CAR, "starts ignore the road's width", ["weak_slice"], bugs=["starts_off_narrow_roads"]),
 ]
