@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from metrana.read.scope import Scope, StoredRun
 from metrana.read.sql import runs as run_sql
-from metrana.store.tables import run_attributes, runs
+from metrana.store.public_tables import run_attributes, runs
 
 MOST_PEERS = 6  # by default. Each is read, and more hardly narrow the range that healthy seeds span.
 # Entries that differ between the seeds of one config: the seed, and where the job runs and keeps its files.

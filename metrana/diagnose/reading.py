@@ -28,8 +28,8 @@ from metrana.read.scope import Scope, StoredRun
 from metrana.read.selectors import SeriesQuery
 from metrana.read.within.non_finite_traces import non_finite_with_traces
 from metrana.store.databases.expressions import among_ids
+from metrana.store.public_tables import run_points
 from metrana.store.records.events import read_events
-from metrana.store.tables import run_points
 
 _MOST_TERMS = 30  # each costs a column of the episodes
 _NON_FINITE_READ = 300  # points; the first NaN of a series that comes after so many others is missed

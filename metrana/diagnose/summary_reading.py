@@ -11,9 +11,9 @@ from metrana.explain.measuring import Measurer
 from metrana.explain.stats.population import Floats, Ints
 from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
 from metrana.read.scope import Scope, StoredRun
+from metrana.store.public_tables import environments
 from metrana.store.summaries import reading
 from metrana.store.summaries.reading import StoredLayout
-from metrana.store.tables import environments
 
 # Episodes times components. Beyond this every second episode is read, or every third and so on, to bound the memory.
 _MOST_CELLS, _FEWEST_EPISODES = 500_000, 1000

@@ -18,7 +18,7 @@ from metrana.read.frames import dtypes
 from metrana.read.scope import Scope, StoredRun
 from metrana.read.sql import info
 from metrana.store.databases.expressions import among_ids
-from metrana.store.tables import run_points
+from metrana.store.public_tables import run_points
 
 # Larger values are left out with NaN and the infinities, since their sums and squares could overflow.
 _LARGEST = 1e100

@@ -19,7 +19,7 @@ from metrana.read.sql import runs as run_sql
 from metrana.read.sql import table
 from metrana.read.sql.run_series import checked_ends, extent
 from metrana.read.timeline import StepRange
-from metrana.store import tables
+from metrana.store import public_tables as tables
 
 
 def run_table(scope: Scope, request: table.Request, experiment: str | None, include_siblings: bool) -> pd.DataFrame:

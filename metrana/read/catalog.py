@@ -15,7 +15,7 @@ from metrana.read import arguments, checks
 from metrana.read.scope import Scope
 from metrana.read.selections import MetricFilter
 from metrana.read.selectors import Selector, SeriesQuery, SeriesSummary, SummaryFunction
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.expressions import Expression, among_ids, whole
 from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.result_search import ResultColumn, series_with_places

@@ -28,7 +28,7 @@ from metrana.read.sql.episode_rows import ASK_FOR_ONE
 from metrana.read.sql.summaries import pool_window
 from metrana.read.sql.windows import EACH, EPISODE, Window, axis_of, ids_at
 from metrana.read.timeline import At, Episode, EpisodeRange, Range, RLStep, RLStepRange, as_range
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.expressions import fenced, whole
 from metrana.store.databases.joins import join_by_keys, join_in_order
 

@@ -18,7 +18,7 @@ from metrana.read.selections import AttributeFilter, Environments, MetricFilter,
 from metrana.read.sql import envs
 from metrana.read.sql import runs as run_sql
 from metrana.read.sql.attributes import LATEST, EnvironmentAttributes, Value
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.expressions import among_ids
 from metrana.store.episodes.attribute_search import VersionSearch
 from metrana.store.records.events import read_events

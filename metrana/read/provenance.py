@@ -10,8 +10,8 @@ from metrana.model.attributes import encode_attribute
 from metrana.model.errors import QueryValueError
 from metrana.read import listings
 from metrana.read.scope import Scope
+from metrana.store.public_tables import events
 from metrana.store.records.events import PROVENANCE
-from metrana.store.tables import events
 
 _COLUMNS = ["rl_step", "git/commit", "git/branch", "git/dirty", "command", "host", "user", "job_id"]
 _ALWAYS_DIFFERENT = {"sys/name", "sys/created_at"}

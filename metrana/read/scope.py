@@ -13,7 +13,7 @@ from metrana.read import checks
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.engine import database_of
 from metrana.store.databases.expressions import Expression
-from metrana.store.tables import runs
+from metrana.store.public_tables import runs
 
 _Answer = TypeVar("_Answer")
 

@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from metrana.model.attributes import encode_attribute
 from metrana.model.errors import RefusedError
 from metrana.store.location import StoreLocation
+from metrana.store.public_tables import CRASHED_AFTER_MILLIS
 from metrana.store.records.batch import Batch
 from metrana.store.records.contexts import WriteContext
 from metrana.store.records.kind import write_records
@@ -25,7 +26,6 @@ from metrana.store.runs.delivery import Receipt, RunGoneError, lock_run
 from metrana.store.runs.enrolment import enrol
 from metrana.store.runs.owners import bind_writer, check_may_change, set_owner
 from metrana.store.runs.questions import QUESTIONS
-from metrana.store.tables import CRASHED_AFTER_MILLIS
 from metrana.store.tokens import Grant
 from metrana.store.writing_connection import WritingConnection
 from metrana.write.sending import link

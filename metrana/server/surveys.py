@@ -15,7 +15,7 @@ from metrana.read.scope import Scope
 from metrana.read.sql import runs as run_sql
 from metrana.server import limits
 from metrana.server.requests import InProject, InRun, Int64, Items, grant_in, shown_store
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.access import open_in_any_format
 from metrana.store.databases.expressions import among_ids, whole
 from metrana.store.formats.revisions import NoStoreError

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from metrana.model.errors import MetranaError, MetranaRunAlreadyExistsError, MetranaStoreError
 from metrana.model.limits import MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
 from metrana.model.series import SeriesIdentity
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.access import open_for_writing, open_in_any_format
 from metrana.store.formats.revisions import NoStoreError
 from metrana.store.location import StoreLocation

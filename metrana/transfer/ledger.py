@@ -7,7 +7,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.model.errors import MetranaValidationError
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.runs.rows import RunRow
 from metrana.transfer.chunks import Chunk
 from metrana.transfer.problems import ANOTHER_NAME, REPLACE, Place

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from metrana.model.attributes import StoredAttribute
 from metrana.model.clock import now_micros
 from metrana.model.series import SeriesIdentity
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.records.kind import DoesNotFitError
 from metrana.store.runs.importing import RunImport
 from metrana.store.runs.rows import RunRow, update_run

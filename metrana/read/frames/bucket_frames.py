@@ -16,8 +16,8 @@ from metrana.read.sql import run_series
 from metrana.read.sql.point_rows import Slice
 from metrana.read.sql.windows import ids_at
 from metrana.store.points import Points
+from metrana.store.public_tables import HUGE, NO_EPISODE
 from metrana.store.segments.reading import decode
-from metrana.store.tables import HUGE, NO_EPISODE
 
 _NON_FINITE_TESTS: dict[str, Callable[[Floats], Flags]] = {"nan": np.isnan, "inf": np.isposinf, "neg_inf": np.isneginf}
 

@@ -25,7 +25,7 @@ from metrana.read.sql.axes import Axis
 from metrana.read.sql.windows import EPISODE, RL_STEP, ids_at
 from metrana.read.timeline import EpisodeRange, RLStepRange, StepRange
 from metrana.store.databases.expressions import among_ids
-from metrana.store.tables import run_points
+from metrana.store.public_tables import run_points
 
 # A curve counts as whole with this share of its group's positions. More would mean wider buckets and more warnings.
 _ENOUGH = 0.9

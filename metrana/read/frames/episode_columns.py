@@ -17,7 +17,7 @@ from metrana.read.frames import dtypes
 from metrana.read.scope import Scope
 from metrana.read.selectors import SeriesSummary, SummaryFunction
 from metrana.read.sql.attributes import LATEST, EnvironmentAttributes
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.expressions import Expression
 from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.episodes.episode_values import EpisodeValues

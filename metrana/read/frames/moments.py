@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from metrana.model.arrays import Floats, Ints
-from metrana.store.tables import HUGE
+from metrana.store.public_tables import HUGE
 
 NAMES = frozenset({"min", "max", "sum", "avg", "std", "count"})
 

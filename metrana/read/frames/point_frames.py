@@ -20,8 +20,8 @@ from metrana.read.timeline import At
 from metrana.store.databases.bulk import in_batches
 from metrana.store.episodes.result_search import by_sheet, has_non_finite
 from metrana.store.points import Points, concatenate
+from metrana.store.public_tables import NO_EPISODE
 from metrana.store.segments.reading import MAX_ROW_POINTS, decode
-from metrana.store.tables import NO_EPISODE
 
 _ROWS_AT_A_TIME = 4096  # stored rows: more would take fewer round trips, and more memory
 

@@ -19,8 +19,8 @@ from metrana.read.sql.lines import Lines, Unpacked
 from metrana.read.sql.point_rows import stored_rows
 from metrana.read.sql.windows import Window
 from metrana.store.points import Points
+from metrana.store.public_tables import HUGE
 from metrana.store.segments.reading import count_steps_in, decode
-from metrana.store.tables import HUGE
 
 POINTS_AT_A_TIME = 1_000_000  # more would take fewer statements, and more memory
 

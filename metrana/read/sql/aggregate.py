@@ -26,8 +26,8 @@ from metrana.read.sql.axes import Axis
 from metrana.read.sql.summaries import join_summaries, pool_by
 from metrana.read.sql.windows import EACH, EPISODE, RL_STEP, Window, ids_at
 from metrana.store.databases.expressions import Expression, whole
+from metrana.store.public_tables import environments
 from metrana.store.segments.summarising import is_better_unpacked
-from metrana.store.tables import environments
 
 # Up to this many environments that pass a filter are searched by index. For more, one scan of all is quicker.
 _FEW_ENVIRONMENTS = 200

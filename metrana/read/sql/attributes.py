@@ -16,7 +16,7 @@ from metrana.read.conditions import ENV_ID, ENV_LATEST_EPISODE, ENV_LATEST_RL_ST
 from metrana.read.scope import Scope
 from metrana.read.selections import AttributeFilter
 from metrana.read.within.content_filters import PlacedLookup
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.expressions import Expression, fenced, whole
 from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.episodes.attribute_search import Reader, VersionSearch

@@ -17,7 +17,7 @@ from metrana.read.scope import Scope, StoredRun
 from metrana.read.sql import info
 from metrana.read.sql.windows import RL_STEP
 from metrana.read.timeline import EpisodeRange, RLStepRange, TotalStepRange, WallTimeRange, XRange
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.expressions import Expression, among_ids, real, unindexed, whole
 from metrana.store.databases.joins import alias_of, join_by_keys, join_in_order
 

@@ -19,13 +19,13 @@ from metrana.read.sql.attributes import EnvironmentAttributes
 from metrana.read.sql.summaries import Joined, Pool, join_summaries, pool_window
 from metrana.read.sql.windows import EPISODE, RL_STEP, Window, axis_of, ends_of
 from metrana.read.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
 from metrana.store.databases.joins import alias_of, join_by_keys, join_in_order
 from metrana.store.episodes.result_search import highest_ended_episode
+from metrana.store.public_tables import NO_EPISODE, environments
 from metrana.store.segments.searching import highest_stepped_episode
-from metrana.store.tables import NO_EPISODE, environments
 
 _SHOWN = ("environment_id", "latest_episode", "latest_rl_step", "current_episode")
 

@@ -14,7 +14,7 @@ from metrana.read.sql.episode_rows import EpisodeRows
 from metrana.read.sql.summaries import single_result_series
 from metrana.read.sql.table import Request
 from metrana.read.sql.windows import results_of
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.expressions import among_ids, fenced, is_finite, whole
 from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.episodes.value_lists import listed

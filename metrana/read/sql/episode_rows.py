@@ -14,7 +14,7 @@ from metrana.read.grid import Grid
 from metrana.read.scope import Scope, StoredRun
 from metrana.read.sql.windows import EACH, EPISODE, Window, ends_of, ids_at, results_of
 from metrana.read.timeline import EpisodeRange, RLStepRange
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
 from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.episodes import episode_search as search

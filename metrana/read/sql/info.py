@@ -13,7 +13,7 @@ from metrana.read.scope import Scope, StoredRun
 from metrana.read.timeline import At, Episode, RLStep
 from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
 from metrana.store.databases.joins import alias_of, join_in_order
-from metrana.store.tables import NO_EPISODE, environments, streams
+from metrana.store.public_tables import NO_EPISODE, environments, streams
 
 
 @dataclass(frozen=True)

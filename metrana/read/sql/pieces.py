@@ -13,7 +13,7 @@ from metrana.model.series import Scale
 from metrana.read.catalog import StoredSeries
 from metrana.read.selectors import SummaryFunction
 from metrana.read.sql.windows import Window, ids_at
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, among_ids, is_finite, real, whole
 from metrana.store.databases.joins import join_in_order

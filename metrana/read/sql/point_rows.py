@@ -14,7 +14,7 @@ from metrana.read.scope import Scope, StoredRun
 from metrana.read.sql import envs, info
 from metrana.read.sql.windows import Window, ids_at
 from metrana.read.timeline import Episode, RLStep
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, among_ids, fenced, is_finite, whole
 from metrana.store.databases.joins import join_in_order

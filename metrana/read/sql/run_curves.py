@@ -14,7 +14,7 @@ from metrana.read.sql import info, lines, pieces
 from metrana.read.sql.axes import Axis
 from metrana.read.sql.summaries import of_one_point, pool_by, skipped_point
 from metrana.read.sql.windows import EACH, EPISODE, RL_STEP, Window, ids_at
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.expressions import Expression, among_ids, fenced, whole
 from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.episodes.episode_search import ended_at, last_episode, shift

@@ -16,7 +16,7 @@ from metrana.read.timeline import StepRange
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, among_ids, whole
 from metrana.store.databases.joins import alias_of, join_in_order
-from metrana.store.tables import run_points
+from metrana.store.public_tables import run_points
 
 BUCKET_FUNCTIONS = [SummaryFunction.AVG, SummaryFunction.MIN, SummaryFunction.MAX, SummaryFunction.COUNT]
 

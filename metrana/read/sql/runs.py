@@ -15,7 +15,7 @@ from metrana.read.sql.attributes import RunAttributes
 from metrana.read.sql.summaries import Joined, join_summaries, pool_by
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, whole
-from metrana.store.tables import CRASHED_AFTER_MILLIS, runs
+from metrana.store.public_tables import CRASHED_AFTER_MILLIS, runs
 
 _NAME = "sys/name"
 

@@ -15,7 +15,7 @@ from metrana.read.catalog import StoredSeries
 from metrana.read.selectors import SCORES, SummaryFunction
 from metrana.read.sql import pieces
 from metrana.read.sql.windows import Window, ids_at
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import unindexed, whole
 from metrana.store.databases.joins import alias_of, join_in_order

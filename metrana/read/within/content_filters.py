@@ -11,7 +11,7 @@ from metrana.read import checks
 from metrana.read.conditions import LIST_OPERATORS, Condition
 from metrana.read.rendering import render_list, render_literal, render_name
 from metrana.read.scope import Scope
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.bulk import in_batches
 from metrana.store.databases.expressions import Expression, whole
 from metrana.store.databases.joins import alias_of

@@ -27,7 +27,7 @@ from metrana.read.sql import envs
 from metrana.read.sql.point_rows import stored_rows
 from metrana.read.sql.windows import Window
 from metrana.read.within.fetched import FetchedEpisode
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.expressions import whole
 from metrana.store.points import Points
 from metrana.store.segments.reading import decode

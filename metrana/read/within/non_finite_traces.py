@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
 from metrana.read.frames import dtypes, point_frames
 from metrana.read.scope import Scope, StoredRun
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.databases.expressions import among_ids
 from metrana.store.summaries.reading import read_layouts, read_non_finite
 

@@ -17,9 +17,9 @@ from metrana.model.clock import now_micros
 from metrana.model.limits import MAX_POSITION
 from metrana.model.prompts import as_text, prompt_id
 from metrana.model.series import Scale
+from metrana.store.public_tables import WHOLE_EPISODE
 from metrana.store.records.batch import Batch
 from metrana.store.records.episode_media import Text, Texts
-from metrana.store.tables import WHOLE_EPISODE
 from metrana.transfer.chunks import ABSENT, NO_TIME, POINT, Chunk
 from metrana.transfer.files.parquet import parquet_file
 from metrana.transfer.files.text_files import as_float

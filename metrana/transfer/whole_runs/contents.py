@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from metrana.model.errors import MetranaStoreError, QueryNotFoundError, suggest
 from metrana.model.series import SeriesIdentity
-from metrana.store import tables
+from metrana.store import public_tables as tables
 from metrana.store.access import open_for_reading
 from metrana.store.location import StoreLocation
 from metrana.store.records.batch import KINDS

@@ -11,6 +11,7 @@ from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_ATTRIBUTE_LENGTH
 from metrana.model.text import without_passwords
 from metrana.store.names import pick
+from metrana.store.public_tables import NONE
 from metrana.store.records.environment_attributes import (
     CELL_WEIGHT,
     HAS_TEXT,
@@ -20,7 +21,6 @@ from metrana.store.records.environment_attributes import (
     Grid,
 )
 from metrana.store.records.run_attributes import Description, Descriptions, RunAttribute, RunAttributes, TagChange, Tags
-from metrana.store.tables import NONE
 from metrana.write.calls.attribute_grids import Cells, PerEnvironmentFlattener
 from metrana.write.calls.buffer import column_bytes, text_weight
 from metrana.write.calls.flattening import check_tags, flatten_attributes, whole_entries

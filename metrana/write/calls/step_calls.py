@@ -13,8 +13,8 @@ from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_POSITION
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.points import SERIES_SHIFT
+from metrana.store.public_tables import NO_EPISODE
 from metrana.store.records.kind import Entry
-from metrana.store.tables import NO_EPISODE
 from metrana.write.calls.buffer import pack_float
 from metrana.write.calls.by_hand import catch_up_if_shared, note_non_finite
 from metrana.write.calls.state import Calls

@@ -8,9 +8,9 @@ from metrana.model.arrays import Ints, group_sizes
 from metrana.model.errors import MetranaValidationError
 from metrana.model.limits import MAX_POSITION
 from metrana.model.totals import Slots
+from metrana.store.public_tables import NO_EPISODE
 from metrana.store.records.kind import ENTRY_WEIGHT, WEIGHT_BYTES, Entry
 from metrana.store.records.step_points import StepPoints, block_weight
-from metrana.store.tables import NO_EPISODE
 from metrana.write.calls.buffer import column_bytes, pack_int
 from metrana.write.calls.tracks import Group, Track
 

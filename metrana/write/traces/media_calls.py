@@ -11,9 +11,9 @@ import numpy as np
 from metrana.model.errors import MetranaValidationError
 from metrana.model.series import EVALUATION_LABEL
 from metrana.model.video import Encoder, Video, check_video_size, encode, read_video
+from metrana.store.public_tables import WHOLE_EPISODE
 from metrana.store.records.episode_media import MediaPlace, Text, Texts, Videos
 from metrana.store.records.kind import WEIGHT_BYTES
-from metrana.store.tables import WHOLE_EPISODE
 from metrana.write.argument_types import Values
 from metrana.write.calls.buffer import text_weight
 from metrana.write.calls.state import Calls

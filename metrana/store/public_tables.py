@@ -1,0 +1,56 @@
+"""The tables that the rest of the package may put in its statements, and the constants that give their columns meaning.
+
+The others, such as those of segments and results, have layouts that only the store's own searches know.
+"""
+
+from metrana.store.tables import (
+    CRASHED_AFTER_MILLIS,
+    FOREVER,
+    HUGE,
+    NO_EPISODE,
+    NONE,
+    WHOLE_EPISODE,
+    environments,
+    episode_counts,
+    episodes,
+    events,
+    imports,
+    rewinds,
+    run_attribute_versions,
+    run_attributes,
+    run_points,
+    runs,
+    series,
+    streams,
+    texts,
+    trace_faults,
+    traces,
+    videos,
+    writers,
+)
+
+__all__ = [
+    "CRASHED_AFTER_MILLIS",
+    "FOREVER",
+    "HUGE",
+    "NONE",
+    "NO_EPISODE",
+    "WHOLE_EPISODE",
+    "environments",
+    "episode_counts",
+    "episodes",
+    "events",
+    "imports",
+    "rewinds",
+    "run_attribute_versions",
+    "run_attributes",
+    "run_points",
+    "runs",
+    "series",
+    "streams",
+    "texts",
+    "trace_faults",
+    "traces",
+    "videos",
+    "writers",
+]
