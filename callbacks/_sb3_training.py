@@ -73,6 +73,7 @@ class Training:
             run.log_config({"sb3": _settings(model)})
         with self.guard.watch("the logger's values"):
             self._logger.start(model, self._clock.total)
+            control_of(run).before_close(self._logger.store)  # those of an update that raised
         with self.guard.watch("the learner's state"):
             self._learner = LearnerWatch(model)
             watch_saves(model, run)

@@ -160,6 +160,8 @@ class Recorder:
 
     def report_non_finite(self) -> None:
         """Call when open episodes may never end. A NaN in an observation often ends the process instead."""
+        if control_of(self.run).closed:  # they were reported as it closed
+            return
         with self.guard.watch("the summaries"):
             for environment in list(self.environments):
                 environment.report_non_finite()

@@ -189,6 +189,29 @@ def test_learning_again_after_an_exception(path):
     assert stored_results(path, "run", "total_env_steps") == {1: 16, 2: 22, 3: 38}
 
 
+@pytest.mark.filterwarnings("ignore::metrana.NonFiniteWarning")
+def test_nothing_is_lost_if_learn_raises_and_the_run_closes_before_the_environment(path):
+    class Breaks(gymnasium.ObservationWrapper):
+        seen = 0
+
+        def observation(self, observation):
+            self.seen += 1
+            if self.seen == 6:
+                model.logger.record("sensor/broke", 1)
+            return observation * np.nan if self.seen == 6 else observation
+
+    env = DummyVecEnv([lambda: Breaks(gymnasium.make("CartPole-v1"))])
+    model = ppo(env)
+    with pytest.raises(ValueError, match="invalid values"), metrana.init("run", store=path) as run:
+        model.learn(64, callback=MetranaSB3Callback(run, strict=True))
+    env.close()
+    assert len(stored_points(path, "run")) == model.num_timesteps == 5
+    assert stored_results(path, "run", "total_env_steps") == {1: 5}
+    assert stored_results(path, "run", "sensor/broke") == {1: 1}
+    with QueryClient(path) as client:
+        assert "observation[0]" in client.find_non_finite("run").to_string()
+
+
 @pytest.mark.parametrize("evaluation_first", [False, True])
 def test_evaluating_on_the_training_environment_never_joins_two_episodes(path, evaluation_first):
     env = walks()
