@@ -52,6 +52,13 @@ def evaluation_points(store):
     return without_evaluation_label(stored_points(store, "run", evaluation=True))
 
 
+def summaries_of(client, component, agent, **where):
+    """The first episode's least, greatest and mean value."""
+    names = (f"{component}/{how}(scale=EPISODE)" for how in ("min", "max", "mean"))
+    frames = (client.fetch_rl_env_points("run", name, **where) for name in names)
+    return [frame["value"][frame["series"].str.contains(f"agent={agent}")].iloc[0] for frame in frames]
+
+
 def descriptions(store):
     with QueryClient(store) as client, client.engine.connect() as connection:
         return {row.metric: row.description for row in connection.execute(series_table.select()) if row.description}
@@ -158,8 +165,13 @@ def test_a_turn_based_agents_action_goes_with_the_observation_that_it_last_had(p
     run.close()
     with QueryClient(path) as client:
         episode = client.fetch_episode("run", "env-0", 0)
+        summaries = {
+            agent: [summaries_of(client, name, agent) for name in ("observation", "action[0]")] for agent in turns
+        }
     for first, agent in enumerate(turns):
         steps = range(first, env.num_steps, 2)
+        seen = np.array([min(steps), max(steps), np.mean(steps)])
+        np.testing.assert_allclose(summaries[agent], [seen, 10 + seen])
         assert episode.traces[f"observation{{agent={agent}}}"].tolist() == list(steps)
         assert episode.traces[f"action{{agent={agent}}}"].tolist() == [[10 + step, 0.5] for step in steps]
         key = f"info/fee{{agent={agent},policy={POLICIES[agent]}}}"
@@ -384,11 +396,13 @@ def test_a_rollout_is_an_evaluation_environment(store):
         }
 
 
-def test_a_rollouts_traces(path, run):
+def test_a_rollouts_traces_and_summaries(path, run):
     export_rollouts([rollout(0), rollout(1)], run, record=["observation", "action"], terms=["fee"], strict=True)
     run.close()
     with QueryClient(path) as client:
         traces = client.fetch_episode("run", "rollout-1", 0).traces
+        assert summaries_of(client, "observation[1]", "seller", evaluation=True) == [-2, 0, -1]
+        assert summaries_of(client, "action", "seller", evaluation=True) == [10, 12, 11]
     assert {name.partition("{")[0]: array.tolist() for name, array in traces.items()} == {
         "observation": [[0, 0], [1, -1], [2, -2]],
         "action": [10, 11, 12],
