@@ -58,7 +58,7 @@ class VectorRecording:
         self._vector = vector = _base(env)
         self._spaces = getattr(env, "single_observation_space", None), getattr(env, "single_action_space", None)
         self._recorder, self._clock, self._policy = recorder, clock, policy
-        self._env_ids = env_ids
+        self._env_ids, self._watches = env_ids, recorder.options.watches
         self._size = len(env_ids)
         self._is_sync = isinstance(vector, gymnasium.vector.SyncVectorEnv)
         self._is_async = isinstance(vector, gymnasium.vector.AsyncVectorEnv)
@@ -109,13 +109,13 @@ class VectorRecording:
                 mask = np.isin(np.arange(self._size), as_array(indices))
             self._restarting = self._restarting & ~mask
             self._begin(mask, result[1], None)
-            if recorder.options.watches:
+            if self._watches:
                 self._observe(result[0])
         return result
 
     def copy_of(self, actions: Any) -> Any:
         """Call before the step: simulators clip and scale actions in place."""
-        if self._recorder.options.watches and self._clock.started:
+        if self._watches and self._clock.started:
             try:
                 return self._environments.copy_actions(by_part(actions, self._spaces[1]))
             except Exception as error:
@@ -167,7 +167,7 @@ class VectorRecording:
         begun = restarting if replaced is None else replaced
         if np.count_nonzero(begun):
             self._begin(begun, info, probed)
-        if options.watches:
+        if self._watches:
             self._observe(observations)
         self._clock.tock()
 

@@ -156,6 +156,8 @@ class VectorRecorder:
             self._values[self._channels.reward] = np.array(as_floats(rewards)).reshape(self._size), mask
         except Exception as error:
             self._withhold_result(REWARD, [Fault(error, mask)])
+        if self.summaries is None and not self._recorder.options.record:
+            return
         arrays = {**self._observed, **self._seen, **(actions.traced if actions else {})}
         if self.summaries is not None:
             arrays |= self.summaries.add(actions.summarised if actions else {}, mask)
@@ -247,7 +249,9 @@ class VectorRecorder:
         if self.summaries is not None and (reduced := self.summaries.take(done.nonzero()[0]) if done.any() else ()):
             events.append(ReducedEpisodes(reduced))
         self.running, self._openings = self.running & ~done, []
-        weight = sum(max(array.size, array.nbytes // 8) + 8 for array, _ in values.values())
+        weight = 0
+        for array, _ in values.values():  # quicker than `sum`, for the usual single array
+            weight += max(array.size, array.nbytes // 8) + 8
         recorder.put(events, STEP_WEIGHT + max(weight, self._size))
 
     def _report_non_finite(self, slots: np.ndarray) -> None:
