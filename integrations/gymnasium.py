@@ -124,7 +124,7 @@ class MetranaWrapper(_Recording, gymnasium.Wrapper):
             )
         self._environment.reset(self._unwrapped, result[1], start=start)
         if recorder.options.watches:
-            self._environment.observe(result[0])
+            self._environment.observe_first(result[0])
         return result
 
     def step(self, action: Any) -> Any:
@@ -132,7 +132,9 @@ class MetranaWrapper(_Recording, gymnasium.Wrapper):
         environment, watches = self._environment, self._watches
         if self._normalisers.rl_step != self._recorder.rl_step:
             self._normalisers.note(self.env)
-        if watches:
+        if environment.plain is not None and type(action) is int:  # the common case, without a call
+            environment.plain.actions.values.append(action)
+        elif watches:
             environment.act(action)
         result = self.env.step(action)
         self._policy.calls += 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ Rows = slice | Ints | np.ndarray
 _COMBINE = (np.minimum, np.maximum, np.add, np.add, np.add)
 EMPTY = (np.inf, -np.inf, 0.0, 0.0, 0.0)
 
-_CACHED_BYTES = 1_500_000  # reduced at a time: more would leave the processor's cache, and less take more calls
+_CACHED_BYTES = 3_000_000  # reduced at a time: more would leave the processor's cache, and less take more calls
+_LARGE_RUN = 1500  # values, from which a call for each run of steps is quicker than one `reduceat`
 
 
 @dataclass(slots=True)
@@ -61,36 +63,16 @@ class Aggregates:
         steps = cls.of_steps(layout, values)
         if len(starts) == len(values):
             return steps
-        columns = []
+        columns, edges = [], [*starts.tolist(), len(values)]
         with np.errstate(all="ignore"):
             for combine, column in zip(_COMBINE, steps.columns, strict=False):
                 dtype = np.float64 if combine is np.add else None
-                if len(starts) == 1:  # several times quicker
-                    columns.append(combine.reduce(column, axis=0, dtype=dtype, keepdims=True))
+                if len(starts) == 1 or column.size >= _LARGE_RUN * len(starts):
+                    runs = [combine.reduce(column[start:stop], 0, dtype) for start, stop in pairwise(edges)]
+                    columns.append(np.array(runs))
                 else:
                     columns.append(combine.reduceat(column, starts, axis=0, dtype=dtype))
-        return cls(np.diff(starts, append=len(values)), columns)
-
-    @classmethod
-    def of_columns(cls, layout: SummaryLayout, values: np.ndarray) -> "Aggregates":
-        """A row for each column of `[T, N, ...]`. T must be small, since float32 values are summed as float32."""
-        rows, size = values.shape[:2]
-        is_plain = not layout.is_image and len(layout.statistics) == 3  # its steps' columns are just its values
-        exact = np.float32 if np.can_cast(values.dtype, np.float32) else np.float64
-        types = [exact, exact, values.dtype if is_plain and values.dtype == np.float32 else np.float64, float, float]
-        columns = [np.empty((size, layout.width), dtype) for dtype in types[: len(layout.statistics)]]
-        at_once = max(_CACHED_BYTES // values[:, 0].nbytes, 1)
-        with np.errstate(all="ignore"):
-            for start in range(0, size, at_once):
-                some = values[:, start : start + at_once]
-                steps = [some] * 3 if is_plain else cls.of_steps(layout, some.reshape(-1, *some.shape[2:])).columns
-                for combine, column, given in zip(_COMBINE, columns, steps, strict=False):
-                    out = column[start : start + at_once]
-                    combine.reduce(given.reshape(rows, *out.shape), axis=0, dtype=out.dtype, out=out)
-            if columns[2].itemsize < 8 and len(at := np.flatnonzero(~np.isfinite(columns[2]).all(axis=1))):
-                columns[2] = columns[2].astype(np.float64)  # the sum may only have overflowed
-                columns[2][at] = values[:, at].reshape(rows, len(at), -1).sum(axis=0, dtype=np.float64)
-        return cls(np.full(size, rows), columns)
+        return cls(np.diff(edges), columns)
 
     @classmethod
     def joined(cls, parts: Sequence["Aggregates"]) -> "Aggregates":
@@ -124,6 +106,23 @@ class Aggregates:
                 else:
                     column[rows] = combine(column[rows], given)
 
+    def add_columns(self, rows: slice, layout: SummaryLayout, values: np.ndarray) -> None:
+        """Combine each column of `[T, N, ...]` into one of these rows. T must be small, as for `_reduced_columns`."""
+        if not np.can_cast(values.dtype, np.float32):
+            self._widen()
+        self.counts[rows] += len(values)
+        copies = 8 if "std" in layout.statistics else 1  # an action is also held as float64, and compared
+        at_once = max(_CACHED_BYTES // (values[:, 0].nbytes * copies), 1)
+        bounds = np.array(layout.bounds or (), values.dtype if values.dtype.kind == "f" else np.float64)
+        bounds = np.repeat(bounds[:, None], min(at_once, values.shape[1]), axis=1)  # a narrow broadcast is slow
+        columns = [column[rows] for column in self.columns]
+        with np.errstate(all="ignore"):
+            for start in range(0, values.shape[1], at_once):
+                some = slice(start, start + at_once)
+                parts = _reduced_columns(layout, values[:, some], bounds)
+                for combine, column, part in zip(_COMBINE, columns, parts, strict=False):
+                    combine(column[some], part, out=column[some])
+
     def has_nan(self) -> np.ndarray:
         return np.isnan(self.columns[0]).any(axis=1)
 
@@ -142,8 +141,32 @@ class Aggregates:
             return np.concatenate(columns, axis=1, dtype=np.result_type(low, np.float32))
 
     def _widen_for(self, other: "Aggregates") -> None:
-        if self.columns[0].itemsize < 8 and not np.can_cast(other.columns[0].dtype, np.float32):
+        if not np.can_cast(other.columns[0].dtype, np.float32):
+            self._widen()
+
+    def _widen(self) -> None:
+        if self.columns[0].itemsize < 8:
             self.columns[:2] = [column.astype(np.float64) for column in self.columns[:2]]
+
+
+def _reduced_columns(layout: SummaryLayout, values: np.ndarray, bounds: np.ndarray) -> list[np.ndarray]:
+    """The columns of `Aggregates` for `[T, N, ...]`. T must be below 256, and small: float32 is summed as float32."""
+    steps = values.reshape(*values.shape[:2], -1)
+    if layout.is_image:
+        means = steps.mean(axis=2, dtype=np.float64)
+        return [part[:, None] for part in (steps.min(axis=(0, 2)), steps.max(axis=(0, 2)), means.sum(axis=0))]
+    parts = [np.minimum.reduce(steps), np.maximum.reduce(steps)]
+    if "std" in layout.statistics:
+        doubles = steps.astype(np.float64)
+        parts += [np.add.reduce(doubles), np.einsum("tnc,tnc->nc", doubles, doubles)]
+    elif steps.dtype == np.float32 and np.isfinite(total := np.add.reduce(steps)).all():
+        parts.append(total)
+    else:  # a float32 sum may only have overflowed
+        parts.append(np.add.reduce(steps, dtype=np.float64))
+    if layout.bounds:
+        low, high = bounds[:, : steps.shape[1]]
+        parts.append(np.add.reduce(((steps <= low) | (steps >= high)).view(np.uint8), dtype=np.uint8))
+    return parts
 
 
 class Reduced(NamedTuple):

@@ -120,7 +120,7 @@ class EpisodeBins:
                 rows = slice(start, start + _ROWS_AT_ONCE)
                 self._add_wide(layout, running, values[rows], bins[rows], counted[rows])
         else:
-            self._add_sorted(layout, running, values, bins, counted)
+            self._add_sorted(layout, running, values, bins, *counted.T.nonzero())
 
     def add_reduced(self, running: Aggregates, reduced: Reduced) -> None:
         bins = self._of_entries.reshape(self._stepped.shape)[reduced.rows, reduced.columns]
@@ -131,18 +131,38 @@ class EpisodeBins:
     ) -> None:
         unbroken = (counted & (bins == bins[0])).all(axis=0)
         if len(values) > 2 and unbroken.mean() > 0.75:
-            self._add_row(layout, running, Aggregates.of_columns(layout, values), bins[0], unbroken)
-            self._add_sorted(layout, running, values, bins, counted & ~unbroken)
+            self._add_columns(layout, running, values, bins[0], unbroken)
+            (broken,) = (~unbroken).nonzero()
+            at, rows = counted.T[broken].nonzero()
+            self._add_sorted(layout, running, values, bins, broken[at], rows)
         else:
             for row in range(len(values)):
                 self._add_row(layout, running, Aggregates.of_steps(layout, values[row]), bins[row], counted[row])
 
-    def _add_sorted(
-        self, layout: SummaryLayout, running: Aggregates, values: np.ndarray, bins: Ints, counted: np.ndarray
+    def _add_columns(
+        self, layout: SummaryLayout, running: Aggregates, values: np.ndarray, bins: Ints, unbroken: np.ndarray
     ) -> None:
-        if len(in_order := bins.T[counted.T]):
+        """As `_add_row`, for the columns that are all steps of one episode. In place, it needs no large new arrays."""
+        (others,) = (~unbroken | (bins >= self._width)).nonzero()
+        if isinstance(self.slots, slice) and 4 * len(others) < len(bins):
+            before = running.take(slots := self._slots_of(others))
+            running.add_columns(self.slots, layout, values)
+            running.put(slots, before)
+            self.summarised.add(layout)
+            at = others[unbroken[others]]
+            values, bins, unbroken = values[:, at], bins[at], unbroken[at]
+        if len(bins):
+            parts = Aggregates.empty(layout, len(bins))
+            parts.add_columns(slice(None), layout, values)
+            self._add_to_bins(layout, running, np.where(unbroken, bins, self._unused), parts)
+
+    def _add_sorted(
+        self, layout: SummaryLayout, running: Aggregates, values: np.ndarray, bins: Ints, columns: Ints, rows: Ints
+    ) -> None:
+        """Add these entries, which are in the order of their columns."""
+        if len(in_order := bins[rows, columns]):
             starts = np.flatnonzero(np.append(True, in_order[1:] != in_order[:-1]))
-            runs = Aggregates.of_runs(layout, values.swapaxes(0, 1)[counted.T], starts)
+            runs = Aggregates.of_runs(layout, values[rows, columns], starts)
             self._add_to_bins(layout, running, in_order[starts], runs)
 
     def _add_row(

@@ -12,7 +12,7 @@ from metrana.recording.channels import REWARD, Channels, term_subject
 from metrana.recording.episode_metrics import EpisodeMetric
 from metrana.recording.readings import ATTRIBUTES_SUBJECT, Failed, Reading, copied, read_attributes
 from metrana.recording.recorder import Recorder
-from metrana.recording.summaries import EpisodeSteps, bounds_of, copied_parts
+from metrana.recording.summaries import EpisodeSteps, PlainEpisode, bounds_of, copied_parts
 from metrana.recording.values import (
     VECTOR_INFO_KEYS,
     as_float,
@@ -47,6 +47,7 @@ class EnvironmentRecorder:
         spaces: The observation space and the action space, if they are known.
         action_space_of: Gives an agent's action space, if that is known.
         held: By agent, what it has seen and done in this episode, for its summaries.
+        plain: Stands in for `held` after `observe_first`, while the values fit. Append an int to its actions, or `act`.
         only_rewards: Whether the options ask nothing else of `step`, so that steps may go into a `RewardShortcut`.
     """
 
@@ -59,6 +60,8 @@ class EnvironmentRecorder:
         self.spaces: tuple[Any, Any] = None, None
         self.action_space_of: Callable[[Any], Any] | None = None
         self.held: dict[Any, EpisodeSteps] = {}
+        self.plain: PlainEpisode | None = None
+        self._example_action: np.ndarray | None = None
         self._bounds: dict[Any, Mapping[str, Bounds]] = {}
         self._room = 0  # of the latest `EpisodeSteps`, which the next will need too
         self._traces, self._summarises = bool(recorder.options.record), summarises and recorder.options.summaries
@@ -120,8 +123,26 @@ class EnvironmentRecorder:
             if isinstance(reading, Failed):
                 recorder.guard.report(ATTRIBUTES_SUBJECT, reading.error)
 
+    def observe_first(self, observation: Any) -> None:
+        """`observe` after a reset, for a single agent whose calls of `act` and `observe` will take turns."""
+        is_numbers = type(observation) is _ARRAY and observation.dtype.kind in "biuf" and observation.size
+        if not (is_numbers and self.running and self.whole and self._summarises and not self._traces):
+            self.observe(observation)
+            return
+        if self._example_action is None:
+            self._example_action = np.empty(getattr(self.spaces[1], "shape", None) or (), np.float32)
+        self.plain = PlainEpisode(observation, self._bounds_of(None).get("action"), self._example_action)
+
     def observe(self, observation: Any, agent: Any = None, policies: Policies = None) -> None:
         """Note what the next action will be chosen from, or what the last step returned."""
+        if (plain := self.plain) is not None:
+            if type(observation) is _ARRAY and observation.dtype is plain.dtype and observation.shape == plain.shape:
+                observations = plain.observations
+                if len(observations.values) > observations.room:
+                    plain.fold()
+                observations.values.append(observation.tobytes())
+                return
+            self._leave_plain(has_acted=True)
         if self.running and agent not in _NOT_AGENTS:
             if self._summarises:
                 held = self.held.get(agent)
@@ -134,6 +155,11 @@ class EnvironmentRecorder:
 
     def act(self, action: Any, agent: Any = None, policies: Policies = None) -> None:
         """Note an action of the coming step. With it goes the observation that it was chosen from."""
+        if self.plain is not None:
+            if (kind := type(action)) is _ARRAY or kind in _INTS:
+                self.plain.actions.values.append(action.copy() if kind is _ARRAY else action)
+                return
+            self._leave_plain(has_acted=False)
         if self.running and action is not None:
             if self._summarises:
                 held = self.held.get(agent)
@@ -152,6 +178,7 @@ class EnvironmentRecorder:
                 self._acted |= self._observed.pop(agent, {}) | channels.traces("action", action, self.spaces[1])
 
     def report_non_finite(self) -> None:
+        self._leave_plain(has_acted=False)
         for held in self.held.values() if self.running else ():
             self._recorder.put_open_aggregates(np.array([self._slot]), held.so_far())
 
@@ -217,10 +244,11 @@ class EnvironmentRecorder:
         ending = EpisodeEnd(self._slot, bool(truncated), recorder.rl_step, time_ns() // 1_000_000, results, final)
         if not self.whole:
             self.report_non_finite()
-        for agent in self.held.values():
+        held = [] if self.plain is None else self.plain.end()
+        for agent in self.held.values() if self.whole else ():
             agent.sort_pairs()
-        ending.held = held = [steps for agent in self.held.values() for steps in agent.values()] if self.whole else []
-        self.held = {}
+            held += agent.values()
+        ending.held, self.held, self.plain = held, {}, None
         self.running = False
         recorder.put((ending,), STEP_WEIGHT + (_weight(final) if final else 0) + sum(steps.weight for steps in held))
         return ending
@@ -237,13 +265,21 @@ class EnvironmentRecorder:
         self._policies = policies
         return [self._channels(agent, policies).reward for agent in agents if agent not in _NOT_AGENTS]
 
-    def _begin_held(self, agent: Any, policies: Policies) -> EpisodeSteps:
+    def _leave_plain(self, *, has_acted: bool) -> None:
+        plain, self.plain = self.plain, None
+        if plain is not None:
+            plain.move_to(self._begin_held(None, None), has_acted=has_acted)
+
+    def _bounds_of(self, agent: Any) -> Mapping[str, Bounds]:
         if agent not in self._bounds:
             self._bounds[agent] = {}
             with contextlib.suppress(LookupError, NotImplementedError, AttributeError):  # it has none for this agent
                 self._bounds[agent] = bounds_of(self.action_space_of(agent) if self.action_space_of else self.spaces[1])
+        return self._bounds[agent]
+
+    def _begin_held(self, agent: Any, policies: Policies) -> EpisodeSteps:
         labels = () if agent is None else self._channels(agent, policies).labels
-        held = self.held[agent] = EpisodeSteps(labels, self._bounds[agent], self._room)
+        held = self.held[agent] = EpisodeSteps(labels, self._bounds_of(agent), self._room)
         return held
 
     def _read_success(self, results: Points) -> None:

@@ -19,6 +19,7 @@ from metrana.write.gathering.held_steps import HeldSteps
 _MANY_VALUES = 16_384
 
 _ARRAY = np.ndarray
+_OBSERVATION, _ACTION = map(Result, ROOTS)
 
 
 def bounds_of(space: Any, name: str = "action") -> dict[str, Bounds]:
@@ -114,6 +115,39 @@ class EpisodeSteps(dict[str, HeldSteps]):
         self[name] = held = HeldSteps(Result(name, self._labels), self._bounds.get(name), example)
         self.room = held.room if len(self) == 1 else min(self.room, held.room)
         return held
+
+
+class PlainEpisode:
+    """As `EpisodeSteps` at less cost, for one agent whose observations are arrays of one type and shape.
+
+    Attributes:
+        observations: Their bytes. The last has not been acted on, except during a step.
+        actions: Ints, or copies of arrays.
+    """
+
+    __slots__ = ("actions", "dtype", "observations", "shape")
+
+    def __init__(self, first: np.ndarray, bounds: Bounds | None, example_action: np.ndarray) -> None:
+        self.dtype, self.shape = packing = first.dtype, first.shape
+        self.observations = HeldSteps(_OBSERVATION, None, first, packing)
+        self.observations.values.append(first.tobytes())
+        self.actions = HeldSteps(_ACTION, bounds, example_action)
+        self.observations.room = min(self.observations.room, self.actions.room)
+
+    def fold(self) -> None:
+        self.observations.fold()
+        self.actions.fold()
+
+    def end(self) -> list[HeldSteps]:
+        self.observations.values.pop()  # the final observation is in no summary
+        return [self.observations, self.actions]
+
+    def move_to(self, steps: EpisodeSteps, *, has_acted: bool) -> None:
+        self.observations.unpack()
+        if not has_acted:
+            steps.seen = self.observations.values.pop()
+        steps.update(observation=self.observations, action=self.actions)
+        steps.room = self.observations.room
 
 
 class _HostAggregates:

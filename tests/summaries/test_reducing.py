@@ -1,10 +1,12 @@
 """Summaries of random rollouts against plain loops, on each of the ways in which steps are reduced; and sampling."""
 
+import gymnasium
 import numpy as np
 import pytest
 
 import metrana
 from metrana import MetranaValidationError
+from metrana.integrations.gymnasium import MetranaWrapper
 from metrana.query import QueryClient, SampledSummariesWarning
 from metrana.write.episodes import rollout_arguments, sampling
 
@@ -39,7 +41,8 @@ def ended_episodes(done, valid, next_step):
 def test_random_rollouts(file, monkeypatch, way, seed, dtype):
     rng, shape, next_step = np.random.default_rng(seed), (150, 12), seed == 1
     seen = (rng.normal(size=(*shape, 400 if "wide" in way else 3)) * 50 + 1000).astype(dtype)
-    acted, done = rng.normal(size=(*shape, 2)).astype(dtype), rng.random(shape) < (0.003 if way == "wide" else 0.15)
+    acted = rng.normal(size=(*shape, 400 if "wide" in way else 2)).astype(dtype)
+    done = rng.random(shape) < (0.003 if way == "wide" else 0.15)
     valid, done[-1] = rng.random(shape) > (0.002 if way == "wide" else 0.1), True
     if dtype != np.int16:
         seen[5, 0, 1], seen[70, 1, 1], seen[40:43, 2, 1] = np.nan, -np.inf, 3e38  # the last overflows a float32 sum
@@ -60,6 +63,46 @@ def test_random_rollouts(file, monkeypatch, way, seed, dtype):
         for name, (values, reduce) in truths.items():
             expected = {key: reduce(values[at]) for key, at in episodes.items()}
             assert stored(client, name) == pytest.approx(expected, rel=1e-6, nan_ok=True), name
+
+
+class Scripted(gymnasium.Env):
+    """Returns its observations in one buffer where they fit, and spoils the actions that it is given."""
+
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, options):
+        self.script, self.buffer = list(options), np.zeros(2, np.float32)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        if isinstance(action, np.ndarray):
+            action[:] = 99
+        seen = self.script.pop(0)
+        if getattr(seen, "dtype", None) == np.float32:
+            self.buffer[:], seen = seen, self.buffer
+        return seen, 0.0, not self.script, False, {}
+
+
+@pytest.mark.parametrize("as_action", [int, lambda value: np.array([value], np.float32)])
+def test_a_single_environment_whose_values_change_their_type(file, as_action):
+    rng, truths = np.random.default_rng(0), []
+    changes = {"none": lambda value: value, "wider": lambda value: value.astype(float), "list": np.ndarray.tolist}
+    with metrana.init("run", store=file) as run:
+        env = MetranaWrapper(Scripted(), run, strict=True)
+        for length, at in [(1, 0), (1, 1), (5, 2), (5, 5), (456, 455), (1000, 700)]:
+            for change in [*changes, "action"]:
+                seen, acted = rng.normal(size=(length + 1, 2)).astype(np.float32), rng.integers(-3, 4, length)
+                script = list(seen)
+                script[at] = changes.get(change, changes["none"])(seen[at])
+                env.reset(options=script)
+                for step, action in enumerate(map(as_action, acted)):
+                    env.step(np.asarray(action, float).tolist() if change == "action" and step == at else action)
+                truths.append((seen[:-1, 1].astype(float), acted))
+    with QueryClient(file) as client:
+        for part, name in enumerate(["observation[1]", "action" if as_action is int else "action[0]"]):
+            for how in ("min", "max", "mean"):
+                expected = {("env-0", at): getattr(truth[part], how)() for at, truth in enumerate(truths)}
+                assert stored(client, f"{name}/{how}") == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.fixture(autouse=True)

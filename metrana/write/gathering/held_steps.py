@@ -14,7 +14,9 @@ from metrana.write.episodes.step_block import Result
 
 # For each environment and name. More would take memory, and less would reduce long episodes in many small calls.
 _MOST_HELD_BYTES = 65_536
-_OBJECT_BYTES = 128
+_OBJECT_BYTES, _BYTES_OBJECT_BYTES = 128, 48  # that an array and a `bytes` take besides their contents
+
+Packing = tuple[np.dtype, tuple[int, ...]]  # the type and the shape of arrays that are held as bytes
 
 _FIRST = np.zeros(1, dtype=np.int64)
 
@@ -25,12 +27,13 @@ class HeldSteps:
     Attributes:
         folded: The aggregates of the earlier steps, if there are any.
         is_spoilt: Whether the values were not numbers of one shape, so that the episode gets no summary.
+        packing: If there is one, `values` are the bytes of such arrays, which are quicker to make and to join.
     """
 
-    __slots__ = ("bounds", "folded", "is_spoilt", "name", "room", "values")
+    __slots__ = ("bounds", "folded", "is_spoilt", "name", "packing", "room", "values")
 
-    def __init__(self, name: Result, bounds: Bounds | None, example: Any) -> None:
-        self.name, self.bounds = name, bounds
+    def __init__(self, name: Result, bounds: Bounds | None, example: Any, packing: Packing | None = None) -> None:
+        self.name, self.bounds, self.packing = name, bounds, packing
         self.values: list[Any] = []
         self.room = _MOST_HELD_BYTES // (_OBJECT_BYTES + getattr(example, "nbytes", 0))
         self.folded: tuple[SummaryLayout, Aggregates] | None = None
@@ -39,7 +42,14 @@ class HeldSteps:
     @property
     def weight(self) -> int:
         """About how many 8-byte values it takes."""
-        return len(self.values) * _MOST_HELD_BYTES // (8 * (self.room + 1))
+        if not self.values or type(first := self.values[0]) is int:
+            return len(self.values)
+        size = _BYTES_OBJECT_BYTES + len(first) if self.packing else _OBJECT_BYTES + getattr(first, "nbytes", 0)
+        return len(self.values) * size // 8
+
+    def unpack(self) -> None:
+        """Hold arrays from now on, so that values of any kind may follow."""
+        self.values, self.packing = list(_stacked(self.values, self.packing)), None
 
     def fold(self) -> None:
         values, self.values = self.values, []
@@ -56,11 +66,11 @@ class HeldSteps:
 
 def aggregates_of(episodes: Iterable[tuple[int, HeldSteps]]) -> Iterator[tuple[SummaryLayout, Ints, Aggregates]]:
     """Each comes with its episode's index, and each result with the indexes of its rows."""
-    alike: dict[tuple[Result, Bounds | None], list[tuple[int, HeldSteps]]] = defaultdict(list)
+    alike: dict[tuple[Result, Bounds | None, Packing | None], list[tuple[int, HeldSteps]]] = defaultdict(list)
     apart: list[tuple[int, HeldSteps]] = []
     for index, held in episodes:
         is_plain = held.values and held.folded is None and not held.is_spoilt
-        (alike[held.name, held.bounds] if is_plain else apart).append((index, held))
+        (alike[held.name, held.bounds, held.packing] if is_plain else apart).append((index, held))
     for group in alike.values():
         indexes, each = zip(*group, strict=True)
         starts = np.cumsum([0, *(len(held.values) for held in each[:-1])])
@@ -76,10 +86,16 @@ def aggregates_of(episodes: Iterable[tuple[int, HeldSteps]]) -> Iterator[tuple[S
 
 def _reduced(held: HeldSteps, values: list[Any], starts: Ints) -> tuple[SummaryLayout, Aggregates] | None:
     try:
-        steps = np.array(values)
+        steps = _stacked(values, held.packing)
     except ValueError:  # their shapes differ
         return None
     if steps.dtype.kind not in "biuf" or not steps.size:
         return None
     layout = SummaryLayout.of(*held.name, steps.shape[1:], steps.dtype == np.uint8, held.bounds)
     return layout, Aggregates.of_runs(layout, steps, starts)
+
+
+def _stacked(values: list[Any], packing: Packing | None) -> np.ndarray:
+    if packing is None:
+        return np.array(values)
+    return np.frombuffer(b"".join(values), packing[0]).reshape(len(values), *packing[1])
