@@ -50,9 +50,9 @@ def import_ours(module: str, name: str) -> Any:
     """Something that a module of the reading side defines."""
     if not _OUR_MODULES.fullmatch(module):
         raise LookupError(module)
-    if getattr(found := getattr(importlib.import_module(module), name), "__module__", None) != module:
+    if getattr(defined := getattr(importlib.import_module(module), name), "__module__", None) != module:
         raise LookupError(name)
-    return found
+    return defined
 
 
 class _Encoder:

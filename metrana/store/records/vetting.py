@@ -270,13 +270,13 @@ def _vet_rows(rows: Sequence[Any]) -> None:
     """Named tuples of one class: each field must have the type that the class gives it, and fit its column."""
     kind: type = type(rows[0])
     for (field, allowed), column in zip(_field_types(kind).items(), zip(*rows, strict=True), strict=True):
-        found = set(map(type, column))
-        _demand(allowed is None or found <= allowed, f"a record's {field} has the wrong type")
+        given_types = set(map(type, column))
+        _demand(allowed is None or given_types <= allowed, f"a record's {field} has the wrong type")
         if field in _NAME_FIELDS:
             _vet_names(column)
-        elif str in found:
+        elif str in given_types:
             _demand(all(map(is_storable, _of_type(str, column))), f"a record's {field} cannot be stored")
-        if int in found:
+        if int in given_types:
             low, high = _FIELD_RANGES.get(field, (-(2**63), 2**63 - 1))
             _demand(all(low <= one <= high for one in _of_type(int, column)), f"a record's {field} is out of range")
         if field in ("labels", "components"):

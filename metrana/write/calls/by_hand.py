@@ -21,11 +21,11 @@ def catch_up_if_shared(
     is_named = (
         name in metric_name if isinstance(metric_name, Mapping) else type(metric_name) is str and metric_name == name
     )
-    if is_named and (labels is None or calls.waiting_rounds or is_tracked(calls, labels, evaluation)):
+    if is_named and (labels is None or calls.waiting_rounds or is_numbered_by_engine(calls, labels, evaluation)):
         calls.catch_up(check_environments(env_ids))
 
 
-def is_tracked(calls: Calls, labels: object, evaluation: object) -> bool:
+def is_numbered_by_engine(calls: Calls, labels: object, evaluation: object) -> bool:
     """Whether the engine has numbered rewards that have these labels."""
     return series_identity(REWARD, Scale.ENVIRONMENT_STEP, labels, evaluation) in calls.streams.by_engine
 

@@ -14,18 +14,20 @@ from metrana.model.series import SeriesIdentity
 from metrana.store.names import Names, pick
 from metrana.store.points import SERIES_SHIFT
 from metrana.write.calls.environments import Environments
-from metrana.write.calls.tracks import Track
+from metrana.write.calls.series_groups import SeriesGroup
 
 # An environment is saved as records of seven integers. The first says what the others are: -1 for its progress in
-# training, -2 for that in evaluation, and else the number of a track's first series, which is followed by how many
+# training, -2 for that in evaluation, and else the number of a group's first series, which is followed by how many
 # series it had and by its episode, env step and RL step.
 _RECORD_SIZE = 7
 _NAMES_IN_A_QUERY = 900  # older versions of SQLite take at most 999 parameters
 
 
 class IdleEnvironments:
-    def __init__(self, environments: Environments, names: Names, tracks: Mapping[SeriesIdentity, Track]) -> None:
-        self._environments, self._names, self._tracks = environments, names, tracks
+    def __init__(
+        self, environments: Environments, names: Names, series_groups: Mapping[SeriesIdentity, SeriesGroup]
+    ) -> None:
+        self._environments, self._names, self._series_groups = environments, names, series_groups
         # With no path, SQLite makes a file that no other process sees, and that goes when this one ends.
         self._file = sqlite3.connect("", check_same_thread=False)
         self._file.execute("PRAGMA journal_mode = MEMORY")
@@ -35,16 +37,18 @@ class IdleEnvironments:
         self._file.close()
 
     def save(self, numbers: Ints) -> None:
-        """Take these environments off the tracks. If the file cannot be written, it raises and changes nothing."""
-        tracks = list(dict.fromkeys(self._tracks.values()))
+        """Take these environments out of the series groups. If the file cannot be written, raise and change nothing."""
+        series_groups = list(dict.fromkeys(self._series_groups.values()))
         owners, records = [], []
         for evaluation in self._environments.kinds:
             owners.append(np.arange(len(numbers)))
             records.append(_records(-1 - evaluation, self._environments.progress(evaluation).save(numbers)))
-        for track in tracks:
-            met, positions = track.save(numbers)
+        for series_group in series_groups:
+            met, positions = series_group.save(numbers)
             owners.append(met)
-            records.append(_records(track.code >> SERIES_SHIFT, [np.full(len(met), len(track.series)), *positions]))
+            records.append(
+                _records(series_group.code >> SERIES_SHIFT, [np.full(len(met), len(series_group.series)), *positions])
+            )
         owner = np.concatenate(owners)
         order = owner.argsort(kind="stable")
         data = np.concatenate(records)[order].tobytes()
@@ -53,8 +57,8 @@ class IdleEnvironments:
         with self._file:
             rows = zip(pick(self._names.environments, numbers), blobs, strict=True)
             self._file.executemany("INSERT OR REPLACE INTO idle VALUES (?, ?)", rows)
-        for track in tracks:
-            track.drop(numbers)
+        for series_group in series_groups:
+            series_group.drop(numbers)
 
     def find(self, env_ids: Sequence[str]) -> dict[str, bytes]:
         """What was saved of those of these environments that are idle."""
@@ -75,9 +79,11 @@ class IdleEnvironments:
             if kind < 0:
                 self._environments.progress(kind == -2).restore(numbers[chosen], fields)
                 continue
-            # The track may have been split since.
-            for track in dict.fromkeys(map(self._tracks.__getitem__, self._names.series[kind : kind + fields[0, 0]])):
-                track.restore(numbers[chosen], fields[1:4])
+            # The series group may have been split since.
+            for series_group in dict.fromkeys(
+                map(self._series_groups.__getitem__, self._names.series[kind : kind + fields[0, 0]])
+            ):
+                series_group.restore(numbers[chosen], fields[1:4])
 
 
 def _records(kind: int, fields: Sequence[Ints] | Ints) -> Ints:

@@ -27,7 +27,7 @@ from metrana.write.calls.step_positions import (
     one_step_each,
     plan_steps,
 )
-from metrana.write.calls.streams import REWARD, CallTracks
+from metrana.write.calls.streams import REWARD, CallGroups
 from metrana.write.calls.validation import (
     as_positions,
     as_timestamps,
@@ -80,11 +80,11 @@ def log_steps(
         by_shape[values.shape][name if type(name) is str else check_name("metric_name", name)] = values
     plans = []
     for shape, named in by_shape.items():
-        tracks = calls.streams.step_tracks(tuple(named), labels, evaluation)
+        series_groups = calls.streams.groups_of_steps(tuple(named), labels, evaluation)
         fitted = _fit(next(iter(named)), shape, len(ids), single, positions)
         if 0 not in shape:
             steps = _steps((len(ids), math.prod(shape) // len(ids)), None, first_step, **fitted)
-            plans += _plan(calls, tracks, ids, steps, list(named.values()))
+            plans += _plan(calls, series_groups, ids, steps, list(named.values()))
     commit_plans(calls, plans)
     for plan in plans if calls.note_values else ():
         _note_non_finite(calls, plan.entry)
@@ -122,7 +122,9 @@ def plan_block(
     now = time_ns() // 1_000_000 if timestamp is None else flat(timestamp)
     positions = _checked(flat(episode), flat(env_step), rl_step if isinstance(rl_step, int) else flat(rl_step), now)
     arrays = [flat(as_values(identity.metric, given)) for identity, given in zip(series, values, strict=True)]
-    return _plan(calls, calls.streams.engine_tracks(series), env_ids, _steps(valid.shape, mask, 0, **positions), arrays)
+    return _plan(
+        calls, calls.streams.groups_for_engine(series), env_ids, _steps(valid.shape, mask, 0, **positions), arrays
+    )
 
 
 def _plain_step(
@@ -143,16 +145,16 @@ def _plain_step(
     if type(metric_name) is str:
         if not (is_number(value) if single else _is_one_each(value, ids)):
             return None
-        track, values = calls.streams.track(metric_name, _STEP_SCALE, labels, evaluation), [value]
+        series_group, values = calls.streams.single_series(metric_name, _STEP_SCALE, labels, evaluation), [value]
     elif type(metric_name) is dict and value is None:
         values = list(metric_name.values())
         if set(map(type, metric_name)) != _ONLY_TEXT or not all(
             map(is_number, values) if single else (_is_one_each(one, ids) for one in values)
         ):
             return None
-        if len(tracks := calls.streams.step_tracks(tuple(metric_name), labels, evaluation)) != 1:
+        if len(series_groups := calls.streams.groups_of_steps(tuple(metric_name), labels, evaluation)) != 1:
             return None
-        ((track, places),) = tracks
+        ((series_group, places),) = series_groups
         values = [values[place] for place in places]
     else:
         return None
@@ -160,26 +162,26 @@ def _plain_step(
         episode = int(episode)
     if episode is None:
         episode = NO_EPISODE
-    elif not track.episodic or (type(episode) is int and not 0 <= episode <= MAX_POSITION):
+    elif not series_group.episodic or (type(episode) is int and not 0 <= episode <= MAX_POSITION):
         return None
     if single:
         number = calls.streams.environments.numbers.get(ids[0])
         if number is None or type(episode) is not int or type(env_step) not in _OPTIONAL_INT:
             return None
         data = pack_float(value) if value is not None else b"".join(map(pack_float, values))
-        return one_step(track, number, data, rl_step, episode, env_step, first_step, now)
-    if track.episodic is not (episode is not NO_EPISODE):
+        return one_step(series_group, number, data, rl_step, episode, env_step, first_step, now)
+    if series_group.episodic is not (episode is not NO_EPISODE):
         return None
     if value is not None and value.ndim == 2:
         if type(episode) is np.ndarray and episode.shape == value.shape:
             episode = episode[:, 0]
         if type(env_step) is np.ndarray and env_step.shape == value.shape:
             env_step = env_step[:, 0]
-    group = calls.streams.group(track, ids, env_step is None)
-    if len(track.series) != len(values):  # it has just been split
+    envs = calls.streams.environments_in(series_group, ids, env_step is None)
+    if len(series_group.series) != len(values):  # it has just been split
         return None
     data = _side_by_side(values) if value is None else value.astype(_FLOAT).tobytes()
-    return one_step_each(track, group, data, rl_step, episode, env_step, first_step, now)
+    return one_step_each(series_group, envs, data, rl_step, episode, env_step, first_step, now)
 
 
 def _is_one_each(value: Any, ids: Sequence[str]) -> bool:
@@ -251,12 +253,12 @@ def _steps(
 
 
 def _plan(
-    calls: Calls, tracks: CallTracks, ids: Sequence[str], steps: PointPositions, values: list[Floats]
+    calls: Calls, series_groups: CallGroups, ids: Sequence[str], steps: PointPositions, values: list[Floats]
 ) -> list[Plan]:
     numbering = steps.env_step is None and steps.head_step is None
     return [
-        plan_steps(track, group, steps, _side_by_side([values[place] for place in places]))
-        for track, places, group in calls.streams.groups(tracks, ids, numbering)
+        plan_steps(series_group, envs, steps, _side_by_side([values[place] for place in places]))
+        for series_group, places, envs in calls.streams.with_environments(series_groups, ids, numbering)
     ]
 
 

@@ -12,7 +12,7 @@ from metrana.store.public_tables import NO_EPISODE
 from metrana.store.records.kind import ENTRY_WEIGHT, WEIGHT_BYTES, Entry
 from metrana.store.records.step_points import StepPoints, block_weight
 from metrana.write.calls.buffer import column_bytes, pack_int
-from metrana.write.calls.tracks import Group, Track
+from metrana.write.calls.series_groups import CallEnvironments, SeriesGroup
 
 Column = int | Ints
 
@@ -36,7 +36,7 @@ class PointPositions(NamedTuple):
 class Plan(NamedTuple):
     """Points that have passed every check, and where they leave their streams. Nothing has changed yet."""
 
-    track: Track
+    series_group: SeriesGroup
     slots: Slots
     entry: Entry
     episode: Ints
@@ -44,13 +44,13 @@ class Plan(NamedTuple):
     rl_step: Column
 
     def advance(self) -> None:
-        track, slots, rl_step = self.track, self.slots, self.rl_step
-        track.episodic = bool(self.episode[0] != NO_EPISODE)
-        track.highest_rl_step = max(track.highest_rl_step, highest(rl_step))
-        track.highest_env_step = max(track.highest_env_step, highest(self.env_step))
-        track.env_step[slots] = self.env_step
-        track.episode[slots] = self.episode
-        track.rl_step[slots] = rl_step
+        series_group, slots, rl_step = self.series_group, self.slots, self.rl_step
+        series_group.episodic = bool(self.episode[0] != NO_EPISODE)
+        series_group.highest_rl_step = max(series_group.highest_rl_step, highest(rl_step))
+        series_group.highest_env_step = max(series_group.highest_env_step, highest(self.env_step))
+        series_group.env_step[slots] = self.env_step
+        series_group.episode[slots] = self.episode
+        series_group.rl_step[slots] = rl_step
 
 
 def highest(column: Column) -> int:
@@ -58,7 +58,7 @@ def highest(column: Column) -> int:
 
 
 def one_step(
-    track: Track,
+    series_group: SeriesGroup,
     number: int,
     values: bytes,
     rl_step: int,
@@ -67,8 +67,8 @@ def one_step(
     first_step: int,
     now: int,
 ) -> Entry | None:
-    """Advance a track by a point in one environment. None, with nothing changed, leaves it to `plan_steps`."""
-    episodes, env_steps, rl_steps, slots = track.cells
+    """Advance a series group by a point in one environment. None, with nothing changed, leaves it to `plan_steps`."""
+    episodes, env_steps, rl_steps, slots = series_group.cells
     if number >= len(slots) or not (slot := slots[number]):
         return None
     last_episode = episodes[slot]
@@ -77,20 +77,20 @@ def one_step(
             env_step = env_steps[slot] + 1
         elif env_step <= env_steps[slot]:
             return None
-    elif episode < last_episode or track.episodic is not (episode != NO_EPISODE):
+    elif episode < last_episode or series_group.episodic is not (episode != NO_EPISODE):
         return None
     elif env_step is None:
         env_step = first_step
     if (last_rl_step := rl_steps[slot]) > rl_step or not 0 <= env_step <= MAX_POSITION:
         return None
     env_steps[slot] = env_step
-    if env_step > track.highest_env_step:
-        track.highest_env_step = env_step
+    if env_step > series_group.highest_env_step:
+        series_group.highest_env_step = env_step
     if episode != last_episode or rl_step != last_rl_step:
         episodes[slot], rl_steps[slot] = episode, rl_step
-        if rl_step > track.highest_rl_step:
-            track.highest_rl_step = rl_step
-        progress = track.progress
+        if rl_step > series_group.highest_rl_step:
+            series_group.highest_rl_step = rl_step
+        progress = series_group.progress
         if episode > progress.step_episode_cells[number]:
             progress.step_episode_cells[number] = episode
         if rl_step > progress.rl_step_cells[number]:
@@ -98,7 +98,7 @@ def one_step(
     return (
         StepPoints,
         ENTRY_WEIGHT + 1 + len(values) // WEIGHT_BYTES,
-        pack_int(track.code | number),
+        pack_int(series_group.code | number),
         pack_int(episode),
         pack_int(env_step),
         pack_int(rl_step),
@@ -108,8 +108,8 @@ def one_step(
 
 
 def one_step_each(
-    track: Track,
-    group: Group,
+    series_group: SeriesGroup,
+    envs: CallEnvironments,
     values: bytes,
     rl_step: int,
     episode: Column,
@@ -118,14 +118,14 @@ def one_step_each(
     now: int,
 ) -> Entry | None:
     """As `one_step`, for a point in each of several environments that comes straight after the last."""
-    slots, count = group.slots, len(group.streams)
+    slots, count = envs.slots, len(envs.streams)
     if type(episode) is int:
         episode_bytes = pack_int(episode) * count
     elif _is_column(episode, count):
         episode_bytes = episode.tobytes()
     else:
         return None
-    last_episodes, steps = track.episode[slots], track.env_step[slots] + _ONE
+    last_episodes, steps = series_group.episode[slots], series_group.env_step[slots] + _ONE
     if begins_episode := episode_bytes != last_episodes.tobytes():
         jumps = episode - last_episodes
         # Read as unsigned, a step back is a long jump too. So is one from UNSET.
@@ -138,17 +138,17 @@ def one_step_each(
     step_bytes = steps.tobytes()
     if env_step is not None and not (_is_column(env_step, count) and env_step.tobytes() == step_bytes):
         return None
-    if rl_step < track.highest_rl_step or track.highest_env_step >= MAX_POSITION:
+    if rl_step < series_group.highest_rl_step or series_group.highest_env_step >= MAX_POSITION:
         return None
-    track.highest_env_step += 1
-    track.env_step[slots] = steps
+    series_group.highest_env_step += 1
+    series_group.env_step[slots] = steps
     if begins_episode:
-        track.episode[slots] = episode
-    track.rl_step[slots] = track.highest_rl_step = rl_step
+        series_group.episode[slots] = episode
+    series_group.rl_step[slots] = series_group.highest_rl_step = rl_step
     return (
         StepPoints,
         ENTRY_WEIGHT + count + (len(values) - 8 * count) // WEIGHT_BYTES,
-        group.stream_bytes,
+        envs.stream_bytes,
         pack_int(episode) if type(episode) is int else episode_bytes,
         step_bytes,
         pack_int(rl_step),
@@ -161,28 +161,31 @@ def _is_column(column: object, count: int) -> TypeGuard[Ints]:
     return type(column) is np.ndarray and column.dtype == _INTEGER and column.shape == (count,)
 
 
-def plan_steps(track: Track, group: Group, steps: PointPositions, values: bytes) -> Plan:
+def plan_steps(series_group: SeriesGroup, envs: CallEnvironments, steps: PointPositions, values: bytes) -> Plan:
     rows, first, episode, env_step, head_step, rl_step, timestamp, first_step = steps
     episodic = bool(episode[0] != NO_EPISODE)
-    if track.episodic is (not episodic):
+    if series_group.episodic is (not episodic):
         raise MetranaValidationError(
-            f"episode must {'be None' if episodic else 'not be None'} for {track.identity.key!r}, "
+            f"episode must {'be None' if episodic else 'not be None'} for {series_group.identity.key!r}, "
             f"which was first logged {'without' if episodic else 'with'} episodes"
         )
-    slots, streams, count = group.slots, group.streams, len(episode)
+    slots, streams, count = envs.slots, envs.streams, len(episode)
     if rows is not None:
         slots, streams = slots.start + rows if isinstance(slots, slice) else slots[rows], streams[rows]
-    sizes, before = group_sizes(first, count), (track.episode[slots], track.env_step[slots], track.rl_step[slots])
+    sizes, before = (
+        group_sizes(first, count),
+        (series_group.episode[slots], series_group.env_step[slots], series_group.rl_step[slots]),
+    )
     last_episodes = _previous(episode, first, before[0])
     if env_step is None:
         counted = np.where(episode[first] == before[0], before[1] + 1, first_step) if head_step is None else head_step
         env_step = _count_on(episode != last_episodes, first, counted, first_step if head_step is None else 0)
         if env_step.max() > MAX_POSITION:
-            raise MetranaValidationError(f"env_step of {track.identity.key!r} would pass 2**53")
+            raise MetranaValidationError(f"env_step of {series_group.identity.key!r} would pass 2**53")
 
     def where(at: np.intp) -> str:
         row = int(np.searchsorted(first, at, side="right")) - 1
-        return f"{track.identity.key!r} in environment {group.names[row if rows is None else rows[row]]!r}"
+        return f"{series_group.identity.key!r} in environment {envs.names[row if rows is None else rows[row]]!r}"
 
     if np.count_nonzero(back := episode < last_episodes):
         at = back.argmax()
@@ -197,7 +200,7 @@ def plan_steps(track: Track, group: Group, steps: PointPositions, values: bytes)
                 f"env_step must advance: {where(at)} has reached step {last_steps[at]}"
                 f"{f' of episode {episode[at]}' if episodic else ''}, and got {env_step[at]}"
             )
-    if not isinstance(rl_step, int) or rl_step < track.highest_rl_step:
+    if not isinstance(rl_step, int) or rl_step < series_group.highest_rl_step:
         given = np.broadcast_to(rl_step, count)
         last_rl_steps = _previous(given, first, before[2])
         if np.count_nonzero(back := given < last_rl_steps):
@@ -207,10 +210,15 @@ def plan_steps(track: Track, group: Group, steps: PointPositions, values: bytes)
                 "To resume from a checkpoint, pass rewind_to_rl_step to init."
             )
     columns = (column_bytes(column, 1) for column in (streams.repeat(sizes), episode, env_step, rl_step, timestamp))
-    entry = StepPoints, ENTRY_WEIGHT + block_weight(count, len(track.series)), *columns, values
+    entry = StepPoints, ENTRY_WEIGHT + block_weight(count, len(series_group.series)), *columns, values
     ends = first + sizes - 1
     return Plan(
-        track, slots, entry, episode[ends], env_step[ends], rl_step if isinstance(rl_step, int) else rl_step[ends]
+        series_group,
+        slots,
+        entry,
+        episode[ends],
+        env_step[ends],
+        rl_step if isinstance(rl_step, int) else rl_step[ends],
     )
 
 

@@ -20,17 +20,17 @@ from metrana.store.names import pick
 from metrana.write.calls.buffer import Buffer
 from metrana.write.calls.environments import Environments, Progress, as_slice
 from metrana.write.calls.idle_environments import IdleEnvironments
-from metrana.write.calls.tracks import Group, StoredPositions, Track
+from metrana.write.calls.series_groups import CallEnvironments, SeriesGroup, StoredPositions
 from metrana.write.calls.validation import check_environments, check_labels, series_identity
 
 REWARD, RETURN = "reward", "episode_reward"
 
-MAX_TRACK_SERIES = 64  # more would make wide calls a little quicker, and splitting a track slower
+MAX_GROUP_SERIES = 64  # more would make wide calls a little quicker, and splitting a group slower
 # Each cache trades memory for not looking the same arguments up again.
-_CACHED_GROUPS = 16
+_CACHED_ENVIRONMENT_LISTS = 16
 _CACHED_CALLS = 256
 _EPISODE = Scale.EPISODE
-_LENGTH = itemgetter(0)  # of a cached group, from its key
+_LENGTH = itemgetter(0)  # of a cached `CallEnvironments`, from its key
 
 
 class Past(Protocol):
@@ -58,8 +58,8 @@ class Past(Protocol):
         """Each run-level series' highest step and its value, or None."""
 
 
-# The tracks that hold a call's series, each with the index of each of its series among the call's.
-CallTracks = list[tuple[Track, list[int]]]
+# The series groups that hold a call's series, each with the index of each of its series among the call's.
+CallGroups = list[tuple[SeriesGroup, list[int]]]
 
 
 class Streams:
@@ -68,85 +68,90 @@ class Streams:
     Attributes:
         by_hand: The series named `reward` or `episode_reward` that the user's own calls have numbered.
         by_engine: Those that the episode engine has numbered.
-        unnoted: The groups that have moved since `Progress` was brought up to date, by their `id`. Calls are
-            frequent and readers of it are few, so a call only leaves its group here.
+        unnoted: The `CallEnvironments` that have advanced since `Progress` was brought up to date, by their `id`.
+            Calls are frequent and readers of `Progress` are few, so a call only leaves a note here.
     """
 
     def __init__(self, buffer: Buffer, past: Past, limit: SeriesLimit) -> None:
-        self.by_identity: dict[SeriesIdentity, Track] = {}
+        self.by_identity: dict[SeriesIdentity, SeriesGroup] = {}
         self.environments = Environments(buffer, self._restore_idle)
         self.by_hand: set[SeriesIdentity] = set()
         self.by_engine: set[SeriesIdentity] = set()
-        self.unnoted: dict[int, tuple[Track, Group]] = {}
+        self.unnoted: dict[int, tuple[SeriesGroup, CallEnvironments]] = {}
         self._limit = limit
         self._names = buffer.names
         self._idle: IdleEnvironments | None = None
         self._past = past
-        self._single_tracks: dict[Hashable, Track] = {}
-        self._call_tracks: dict[Hashable, CallTracks] = {}
+        self._single_series: dict[Hashable, SeriesGroup] = {}
+        self._call_groups: dict[Hashable, CallGroups] = {}
 
-    def track(self, metric_name: str, scale: Scale, labels: Any, evaluation: object) -> Track:
-        """For a user's call: the track that holds this series and no other."""
+    def single_series(self, metric_name: str, scale: Scale, labels: Any, evaluation: object) -> SeriesGroup:
+        """For a user's call: the series group that holds this series and no other."""
         try:
             key = metric_name, scale is _EPISODE, evaluation, type(evaluation), labels is None or (*labels.items(),)
-            return self._single_tracks[key]
+            return self._single_series[key]
         except (KeyError, TypeError, AttributeError):
             identity = series_identity(metric_name, scale, labels, evaluation)
-        if (track := self._single_tracks.get(identity)) is None:
-            ((track, _),) = self._arrange([identity], self.by_hand)
-        self._single_tracks[key if _is_text_only(labels) else identity] = track
-        return track
+        if (series_group := self._single_series.get(identity)) is None:
+            ((series_group, _),) = self._arrange([identity], self.by_hand)
+        self._single_series[key if _is_text_only(labels) else identity] = series_group
+        return series_group
 
-    def step_tracks(self, metric_names: tuple[str, ...], labels: Any, evaluation: object) -> CallTracks:
-        """For a user's call: the tracks that hold exactly these series of steps."""
+    def groups_of_steps(self, metric_names: tuple[str, ...], labels: Any, evaluation: object) -> CallGroups:
+        """For a user's call: the series groups that hold exactly these series of steps."""
         try:
             key = metric_names, evaluation, type(evaluation), labels is None or (*labels.items(),)
-            return self._call_tracks[key]
+            return self._call_groups[key]
         except (KeyError, TypeError, AttributeError):
             checked_key = metric_names, check_labels(labels, evaluation)
-        if (tracks := self._call_tracks.get(checked_key)) is None:
+        if (series_groups := self._call_groups.get(checked_key)) is None:
             identities = [series_identity(name, Scale.ENVIRONMENT_STEP, labels, evaluation) for name in metric_names]
-            tracks = self._arrange(identities, self.by_hand)
-        return self._remember(key if _is_text_only(labels) else checked_key, tracks)
+            series_groups = self._arrange(identities, self.by_hand)
+        return self._remember(key if _is_text_only(labels) else checked_key, series_groups)
 
-    def engine_tracks(self, identities: tuple[SeriesIdentity, ...]) -> CallTracks:
-        """For the episode engine: the tracks that hold exactly these series, which have been checked."""
-        return self._call_tracks.get(identities) or self._remember(
+    def groups_for_engine(self, identities: tuple[SeriesIdentity, ...]) -> CallGroups:
+        """For the episode engine: the series groups that hold exactly these series, which have been checked."""
+        return self._call_groups.get(identities) or self._remember(
             identities, self._arrange(identities, self.by_engine)
         )
 
-    def groups(
-        self, tracks: CallTracks, env_ids: Sequence[str], numbering: bool
-    ) -> list[tuple[Track, list[int], Group]]:
-        """Each track's group. A track splits here if the store has its series at different places."""
-        groups = []
-        for track, indexes in tracks:
-            series, group = track.series, self.group(track, env_ids, numbering)
-            if track.series is series:
-                groups.append((track, indexes, group))
+    def with_environments(
+        self, series_groups: CallGroups, env_ids: Sequence[str], numbering: bool
+    ) -> list[tuple[SeriesGroup, list[int], CallEnvironments]]:
+        """`environments_in` for each group. A group splits here if the store has its series at different positions."""
+        located = []
+        for series_group, indexes in series_groups:
+            series, envs = series_group.series, self.environments_in(series_group, env_ids, numbering)
+            if series_group.series is series:
+                located.append((series_group, indexes, envs))
                 continue
             index_of = dict(zip(series, indexes, strict=True))
             for part in dict.fromkeys(map(self.by_identity.__getitem__, series)):
-                groups.append((part, [index_of[one] for one in part.series], self.group(part, env_ids, numbering)))
-        return groups
+                located.append(
+                    (part, [index_of[one] for one in part.series], self.environments_in(part, env_ids, numbering))
+                )
+        return located
 
-    def group(self, track: Track, env_ids: Sequence[str], numbering: bool) -> Group:
-        """For a call that is about to move these streams. `env_ids` is what `environment_ids` returned."""
+    def environments_in(self, series_group: SeriesGroup, env_ids: Sequence[str], numbering: bool) -> CallEnvironments:
+        """For a call that is about to advance these streams.
+
+        `env_ids` is what `environment_ids` returned. `numbering` says that the call counts on from their positions.
+        """
         try:
-            group = track.groups[len(env_ids), env_ids[0], env_ids[-1]]
-            is_known = group.names is env_ids or group.names == env_ids
+            envs = series_group.cached_envs[len(env_ids), env_ids[0], env_ids[-1]]
+            is_known = envs.names is env_ids or envs.names == env_ids
         except (KeyError, TypeError):
             is_known = False
         if not is_known:
-            group = self._new_group(track, env_ids, numbering)
-        self.unnoted[id(group)] = track, group
-        return group
+            envs = self._new_environments(series_group, env_ids, numbering)
+        self.unnoted[id(envs)] = series_group, envs
+        return envs
 
     def progress(self, evaluation: bool) -> Progress:
         """How far each environment has got, with all that this writer has logged. Not for the middle of a call."""
         while self.unnoted:
-            track, group = self.unnoted.popitem()[1]
-            track.note_progress(group)
+            series_group, envs = self.unnoted.popitem()[1]
+            series_group.note_progress(envs)
         return self.environments.progress(evaluation)
 
     def latest(self, env_ids: Sequence[str]) -> Ints:
@@ -161,7 +166,7 @@ class Streams:
 
     def positions(self, identity: SeriesIdentity) -> list[list[int]]:
         """A series' furthest positions, as episode, env step and RL step, of those that this writer has met."""
-        return track.positions() if (track := self.by_identity.get(identity)) else []
+        return series_group.positions() if (series_group := self.by_identity.get(identity)) else []
 
     def evict_idle(self, rl_step: int) -> None:
         """Move the environments that are no longer logged out of memory. Not for the middle of a call."""
@@ -177,38 +182,38 @@ class Streams:
             self.environments.add(list(saved))
             self._idle.restore(saved)
 
-    def _new_group(self, track: Track, env_ids: Sequence[str], numbering: bool) -> Group:
+    def _new_environments(self, series_group: SeriesGroup, env_ids: Sequence[str], numbering: bool) -> CallEnvironments:
         env_ids, numbers = self.environments.checked(env_ids)
         names = env_ids[:]
         if np.count_nonzero(numbers[1:] <= numbers[:-1]) and len(set(names)) < len(names):
             check_environments(names)
-        track.progress.make_room(len(self._names.environments))
-        slots = track.slots_of(numbers)
+        series_group.progress.make_room(len(self._names.environments))
+        slots = series_group.slots_of(numbers)
         if np.count_nonzero(slots) < len(slots):
-            self._add(track, numbers[slots == 0], numbering)
-            slots = track.slots_of(numbers)
-        if len(track.groups) >= _CACHED_GROUPS:
+            self._add(series_group, numbers[slots == 0], numbering)
+            slots = series_group.slots_of(numbers)
+        if len(series_group.cached_envs) >= _CACHED_ENVIRONMENT_LISTS:
             # Subsets that come once, such as the environments whose episodes ended, must not push out the whole.
-            self._forget(track, min(track.groups, key=_LENGTH))
-        streams = numbers | track.code
-        group = Group(names, numbers, as_slice(slots), streams, streams.tobytes())
-        if (key := (len(names), names[0], names[-1])) in track.groups:
-            self._forget(track, key)
-        track.groups[key] = group
-        return group
+            self._forget(series_group, min(series_group.cached_envs, key=_LENGTH))
+        streams = numbers | series_group.code
+        envs = CallEnvironments(names, numbers, as_slice(slots), streams, streams.tobytes())
+        if (key := (len(names), names[0], names[-1])) in series_group.cached_envs:
+            self._forget(series_group, key)
+        series_group.cached_envs[key] = envs
+        return envs
 
-    def _forget(self, track: Track, key: tuple[int, str, str]) -> None:
-        if self.unnoted.pop(id(group := track.groups.pop(key)), None):
-            track.note_progress(group)
+    def _forget(self, series_group: SeriesGroup, key: tuple[int, str, str]) -> None:
+        if self.unnoted.pop(id(envs := series_group.cached_envs.pop(key)), None):
+            series_group.note_progress(envs)
 
-    def _remember(self, key: Hashable, tracks: CallTracks) -> CallTracks:
-        if len(self._call_tracks) >= _CACHED_CALLS:
-            self._call_tracks.clear()
-        self._call_tracks[key] = tracks
-        return tracks
+    def _remember(self, key: Hashable, series_groups: CallGroups) -> CallGroups:
+        if len(self._call_groups) >= _CACHED_CALLS:
+            self._call_groups.clear()
+        self._call_groups[key] = series_groups
+        return series_groups
 
-    def _arrange(self, identities: Sequence[SeriesIdentity], numbered_by: set[SeriesIdentity]) -> CallTracks:
-        """Put new series on tracks together, and split these series from any others that share a track with them."""
+    def _arrange(self, identities: Sequence[SeriesIdentity], numbered_by: set[SeriesIdentity]) -> CallGroups:
+        """Group the new series together, and split these series from any others that share a group with them."""
         index_of = dict(zip(identities, count()))
         if len(index_of) < len(identities):
             twice = next(identity for index, identity in enumerate(identities) if index_of[identity] != index)
@@ -218,39 +223,39 @@ class Streams:
             self._limit.admit(identity)
         for evaluation in (False, True):
             alike = [identity for identity in new if is_evaluation(identity) is evaluation]
-            for start in range(0, len(alike), MAX_TRACK_SERIES):
+            for start in range(0, len(alike), MAX_GROUP_SERIES):
                 progress = self.environments.progress(evaluation)
-                track = Track(self._names, alike[start : start + MAX_TRACK_SERIES], progress)
-                self.by_identity.update(dict.fromkeys(track.series, track))
+                series_group = SeriesGroup(self._names, alike[start : start + MAX_GROUP_SERIES], progress)
+                self.by_identity.update(dict.fromkeys(series_group.series, series_group))
         numbered_by.update(identity for identity in identities if identity[:2] in _DEFINING_SERIES)
-        tracks = []
-        for track in dict.fromkeys(map(self.by_identity.__getitem__, identities)):
-            named = list(filter(index_of.__contains__, track.series))
-            tracks.append((self._split(track, named), [index_of[identity] for identity in named]))
-        return tracks
+        series_groups = []
+        for series_group in dict.fromkeys(map(self.by_identity.__getitem__, identities)):
+            named = list(filter(index_of.__contains__, series_group.series))
+            series_groups.append((self._split(series_group, named), [index_of[identity] for identity in named]))
+        return series_groups
 
-    def _split(self, track: Track, leaving: list[SeriesIdentity]) -> Track:
-        if len(leaving) == len(track.series):
-            return track
-        other = track.split_off(leaving)
+    def _split(self, series_group: SeriesGroup, leaving: list[SeriesIdentity]) -> SeriesGroup:
+        if len(leaving) == len(series_group.series):
+            return series_group
+        other = series_group.split_off(leaving)
         self.by_identity.update(dict.fromkeys(leaving, other))
-        self._call_tracks.clear()
+        self._call_groups.clear()
         return other
 
-    def _add(self, track: Track, numbers: Ints, numbering: bool) -> None:
+    def _add(self, series_group: SeriesGroup, numbers: Ints, numbering: bool) -> None:
         names = list(pick(self._names.environments, numbers))
         alike: list[tuple[StoredPositions, list[SeriesIdentity]]] = []
-        for identity in track.series:
+        for identity in series_group.series:
             stored = self._past.streams(identity, names, numbering)
             if (match := next((series for other, series in alike if other == stored), None)) is None:
                 alike.append((stored, [identity]))
             else:
                 match.append(identity)
         for stored, series in alike:
-            self._split(track, series).add(names, numbers, stored)
+            self._split(series_group, series).add(names, numbers, stored)
 
 
-# An episode that has one of these is taken, while any other series only adds to an episode.
+# The engine gives no episode a number at which the user has logged one of these. Other series only add to an episode.
 _DEFINING_SERIES = ((REWARD, Scale.ENVIRONMENT_STEP), (RETURN, Scale.EPISODE))
 
 

@@ -177,11 +177,11 @@ class EpisodeEngine:
             # Under labels that the engine never writes, such as a team's, a reward only adds to the engine's episodes.
             reward = SeriesIdentity(REWARD, Scale.ENVIRONMENT_STEP, identity.labels)
             if reward in rewards and is_evaluation(identity) == source.evaluation:
-                track = streams.by_identity[identity]
-                at = track.slots_of(numbers)
-                taken = np.maximum(taken, reached := track.episode[at])
+                series_group = streams.by_identity[identity]
+                at = series_group.slots_of(numbers)
+                taken = np.maximum(taken, reached := series_group.episode[at])
                 if identity == reward:
-                    is_overtaken |= (reached > episode) | ((reached == episode) & (track.env_step[at] >= length))
+                    is_overtaken |= (reached > episode) | ((reached == episode) & (series_group.env_step[at] >= length))
         is_overtaken &= (length > 0) & (True if block.valid is None else block.valid.any(axis=0))
         if is_overtaken.any():
             slots = np.arange(len(self.tracker.episode))[block.slots][is_overtaken]

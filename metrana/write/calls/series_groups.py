@@ -1,4 +1,4 @@
-"""Tracks: the positions that series have reached in each environment, shared by series that are logged together."""
+"""Series groups: series that are logged in the same calls, and the position that they share in each environment."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,17 +19,17 @@ StoredPositions = tuple[bool | None, Mapping[str, Sequence[int]]]
 _NOWHERE = np.array([[UNSET], [0], [0]])
 
 
-class Group(NamedTuple):
-    """The environments of one call, within one track."""
+class CallEnvironments(NamedTuple):
+    """The environments of one call, within one series group."""
 
-    names: Sequence[str]  # a copy of `env_id`, by which it is recognised
-    numbers: Ints
-    slots: Slots
+    names: Sequence[str]  # a copy of `env_id`, by which the next such call is recognised
+    numbers: Ints  # the writer's, from `Environments`
+    slots: Slots  # in the series group's arrays
     streams: Ints  # their codes in a buffer entry
     stream_bytes: bytes
 
 
-class Track:
+class SeriesGroup:
     """Series that have always been logged together, and so share their positions. Often there is only one.
 
     Each environment that it has met has a slot in the arrays `episode`, `env_step` and `rl_step`, which hold the
@@ -50,7 +50,7 @@ class Track:
         self._size = 1
         self._dropped = _NOWHERE  # the furthest positions of the environments that it has forgotten
         self._use(_NOWHERE.copy(), np.zeros(0, dtype=np.int32))
-        self._hold(series)
+        self._set_series(series)
 
     @property
     def identity(self) -> SeriesIdentity:
@@ -92,26 +92,26 @@ class Track:
             table = np.ascontiguousarray(self._table[:, np.append(0, self.slot_of[kept])])
             self.slot_of[kept], self._size = np.arange(1, len(kept) + 1), len(kept) + 1
             self._use(table, self.slot_of)
-            self.groups.clear()
+            self.cached_envs.clear()
 
     def restore(self, numbers: Ints, positions: Ints) -> None:
         self.slots_of(numbers)
         self._add_slots(numbers)[:] = positions
 
-    def split_off(self, leaving: Sequence[SeriesIdentity]) -> "Track":
-        """Give some of its series a track of their own, at the same positions."""
-        other = Track(self._names, leaving, self.progress)
+    def split_off(self, leaving: Sequence[SeriesIdentity]) -> "SeriesGroup":
+        """Move some of its series to a new group, at the same positions."""
+        other = SeriesGroup(self._names, leaving, self.progress)
         other.episodic, other._size, other._dropped = self.episodic, self._size, self._dropped
         other.highest_rl_step, other.highest_env_step = self.highest_rl_step, self.highest_env_step
         other._use(self._table.copy(), self.slot_of.copy())
-        self._hold([identity for identity in self.series if identity not in leaving])
+        self._set_series([identity for identity in self.series if identity not in leaving])
         return other
 
-    def note_progress(self, group: Group) -> None:
-        progress, numbers, episodes = self.progress, group.numbers, self.episode[group.slots]
+    def note_progress(self, envs: CallEnvironments) -> None:
+        progress, numbers, episodes = self.progress, envs.numbers, self.episode[envs.slots]
         latest = progress.result_episode if self.identity.scale is Scale.EPISODE else progress.step_episode
         latest[numbers] = np.maximum(latest[numbers], episodes)
-        rl_steps = np.where(episodes == UNSET, -1, self.rl_step[group.slots])
+        rl_steps = np.where(episodes == UNSET, -1, self.rl_step[envs.slots])
         progress.rl_step[numbers] = np.maximum(progress.rl_step[numbers], rl_steps)
 
     def _add_slots(self, numbers: Ints) -> Ints:
@@ -122,9 +122,9 @@ class Track:
         self.slot_of[numbers] = np.arange(start, self._size)
         return self._table[:, start : self._size]
 
-    def _hold(self, series: Sequence[SeriesIdentity]) -> None:
+    def _set_series(self, series: Sequence[SeriesIdentity]) -> None:
         self.series = tuple(series)
-        self.groups: dict[tuple[int, str, str], Group] = {}
+        self.cached_envs: dict[tuple[int, str, str], CallEnvironments] = {}
         self.code = len(self._names.series) << SERIES_SHIFT
         self.series_numbers = tuple(range(len(self._names.series), len(self._names.series) + len(series)))
         self._names.series += series
