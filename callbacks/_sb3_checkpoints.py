@@ -57,7 +57,7 @@ def _wrap_save() -> None:
                 text = path if isinstance(path, str | os.PathLike) else None
                 run.log_event(CHECKPOINT, text, getattr(self, _RL_STEP, None))
 
-    BaseAlgorithm.save = save_and_log  # type: ignore[method-assign]
+    BaseAlgorithm.save = save_and_log
 
 
 def line_up_with_model(run: Run, model: BaseAlgorithm, options: RecordingOptions, *, rewind: bool | None) -> bool:

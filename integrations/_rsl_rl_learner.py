@@ -18,7 +18,8 @@ _WATCH = "_metrana_watch"  # of the runner
 
 
 class Follower(Protocol):
-    _recorder: Recorder
+    @property
+    def _recorder(self) -> Recorder: ...
 
     def _log_update(self, results: Mapping[str, Any]) -> None: ...
 
@@ -49,6 +50,7 @@ class LearnerWatch:
         result = update(*arguments, **keywords)
         if (follower := self._open_follower()) is not None:
             with follower._recorder.guard.watch("the learner's state"):
+                stats: Mapping[str, Any]
                 losses, stats = (result, {}) if isinstance(result, Mapping) else result  # a pair since rsl_rl 6
                 rate = {"Optimizer/learning_rate": getattr(self._runner.alg, "learning_rate", None)}
                 follower._log_update({"Loss": losses, **rate, **stats, **self._normalisers()})

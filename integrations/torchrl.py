@@ -303,7 +303,7 @@ def _bounds(env: EnvBase | None, actor: Actor, actions: Any) -> tuple[Any, Any] 
     """One actor's. A spec has the batch's shape in front, and that of a group of agents ends with theirs."""
     key = (actor.labels["policy"], "action") if actor.labels else "action"
     spec = None if env is None else env.full_action_spec.get(key, None)
-    if not hasattr(spec, "low"):
+    if spec is None or not hasattr(spec, "low"):
         return None
     index = int(actor.labels["agent"].rpartition("_")[2]) if actor.labels else 0
     low, high = (as_array(side).reshape(-1, *actions.shape[1:]) for side in (spec.low, spec.high))

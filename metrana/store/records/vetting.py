@@ -93,7 +93,7 @@ def _vet_envelope(envelope: Envelope) -> None:
 @functools.singledispatch
 def _vet(records: Records) -> int:
     """Returns the latest time at which any of it claims to have been logged."""
-    return 0
+    raise NotImplementedError(f"{type(records).__name__} needs its checks here, before a server may take it")
 
 
 @_vet.register
