@@ -50,10 +50,9 @@ class LearnerWatch:
         result = update(*arguments, **keywords)
         if (follower := self._open_follower()) is not None:
             with follower._recorder.guard.watch("the learner's state"):
-                stats: Mapping[str, Any]
                 losses, stats = (result, {}) if isinstance(result, Mapping) else result  # a pair since rsl_rl 6
                 rate = {"Optimizer/learning_rate": getattr(self._runner.alg, "learning_rate", None)}
-                follower._log_update({"Loss": losses, **rate, **stats, **self._normalisers()})
+                follower._log_update({"Loss": losses, **rate, **dict(stats), **self._normalisers()})
         return result
 
     def _save(self, save: Callable[..., Any], path: Any, *arguments: Any, **keywords: Any) -> Any:
