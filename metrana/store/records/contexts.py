@@ -8,7 +8,7 @@ from metrana.model.series import Scale, SeriesIdentity
 from metrana.store.databases.bulk import read_rows
 from metrana.store.episodes.attribute_rows import AttributeWriter
 from metrana.store.ids import RunIds, ids_in_run
-from metrana.store.tables import environments, series, streams
+from metrana.store.tables import environments, runs, series, streams
 
 _T = TypeVar("_T")
 
@@ -33,6 +33,11 @@ class WriteContext:
     def forget_environments(self) -> None:
         self.ids.forget_environments()
         self._memories.pop(AttributeWriter, None)
+
+
+def next_generation(connection: sa.Connection, run_id: int) -> None:
+    """Make every writer of the run discard its `WriteContext`."""
+    connection.execute(sa.update(runs).where(runs.c.id == run_id).values(generation=runs.c.generation + 1))
 
 
 class RewindContext:

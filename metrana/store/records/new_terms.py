@@ -17,11 +17,10 @@ from metrana.model.series import Scale, SeriesIdentity
 from metrana.store import tables
 from metrana.store.databases.bulk import in_batches, read_rows
 from metrana.store.episodes.result_search import ResultColumn, ResultSearch, series_with_places
-from metrana.store.records.contexts import WriteContext
+from metrana.store.records.contexts import WriteContext, next_generation
 from metrana.store.records.episode_points import EpisodePoints, ResultBlock
 from metrana.store.records.events import NO_TERM_YET, Event
 from metrana.store.records.kind import Rows
-from metrana.store.runs.rows import next_generation
 
 TERM_PREFIX = "terms/"
 

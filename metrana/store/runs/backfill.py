@@ -9,10 +9,9 @@ from metrana.store.episodes.episode_rows import EpisodeRowWriter
 from metrana.store.names import StreamSet
 from metrana.store.points import Points, concatenate, first_out_of_order
 from metrana.store.records.batch import Batch
-from metrana.store.records.contexts import WriteContext
+from metrana.store.records.contexts import WriteContext, next_generation
 from metrana.store.records.kind import DoesNotFitError, write_records
 from metrana.store.records.step_points import StepPoints, follows, positions_at
-from metrana.store.runs.rows import next_generation
 from metrana.store.segments.rows import (
     Flags,
     delete_segments,

@@ -10,14 +10,14 @@ from metrana.model.errors import MetranaValidationError
 from metrana.store.ids import SeriesLimit, series_digests
 from metrana.store.points import first_out_of_order
 from metrana.store.records.batch import Batch, finish_writing
-from metrana.store.records.contexts import WriteContext
+from metrana.store.records.contexts import WriteContext, next_generation
 from metrana.store.records.environment_attributes import EnvironmentAttributes
 from metrana.store.records.kind import write_records
 from metrana.store.records.run_attributes import RunAttribute, RunAttributes
 from metrana.store.records.run_points import RunPoints
 from metrana.store.records.step_points import StepPoints
 from metrana.store.runs.rewinding import rewind
-from metrana.store.runs.rows import RunRow, next_generation, select_run
+from metrana.store.runs.rows import RunRow, select_run
 from metrana.store.tables import runs
 
 

@@ -80,11 +80,6 @@ def update_run(connection: sa.Connection, run_id: int, **columns: Any) -> None:
     connection.execute(sa.update(runs).where(runs.c.id == run_id).values(**columns))
 
 
-def next_generation(connection: sa.Connection, run_id: int) -> None:
-    """Make every writer of the run forget what it remembers of it."""
-    update_run(connection, run_id, generation=runs.c.generation + 1)
-
-
 def latest_rl_step(connection: sa.Connection, run_id: int) -> int | None:
     """The highest RL step of any environment of the run."""
     environments = tables.environments

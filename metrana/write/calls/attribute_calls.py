@@ -35,8 +35,8 @@ from metrana.write.calls.validation import (
     check_text,
     refuse,
 )
-from metrana.write.traces.blocks import note_values
 
+_MOST_NANS_BEFORE_TRACES = 64  # attributes of a call; more would take memory in a run that never has traces
 _NAN_IN_LIST = re.compile(r'(?:^\[|[\[ ,])"?(?:NaN|nan)"?[,\]]')
 
 
@@ -114,8 +114,12 @@ def _add(
     calls.add([(EnvironmentAttributes, weight, Grid._make((names, *place, calls.now(), flags, paths, *cells)))])
     for path, column in columns.items():
         if column.texts and (is_nan := _holds_nan(column)).any():  # a NaN is always kept as text too
-            at = names, np.arange(len(names)), episodes, np.maximum(rl_step, 0)
-            note_values(calls, f"attr({path})", np.where(is_nan, np.nan, 0), *at, evaluation)
+            at = names, np.arange(len(names)), np.copy(episodes), np.maximum(rl_step, 0)
+            arguments = f"attr({path})", np.where(is_nan, np.nan, 0), *at, evaluation
+            if calls.note_values:
+                calls.note_values(calls, *arguments)
+            elif len(calls.nans_before_traces) < _MOST_NANS_BEFORE_TRACES:
+                calls.nans_before_traces.append(arguments)
 
 
 def _holds_nan(cells: Cells) -> np.ndarray:

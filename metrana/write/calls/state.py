@@ -54,12 +54,14 @@ class Calls:
     Attributes:
         collect_backlogs: Has the adapters' backlogs drained.
         note_values: Once an episode has had traces, `traces.blocks.note_values`, which looks for NaNs.
+        nans_before_traces: Until then, its arguments for attributes, which are logged before their episode's steps.
         recorded_ids: The environments that adapters record.
     """
 
     def __init__(self, buffer: Buffer, past: Past, collect_backlogs: Callable[[], None]) -> None:
         self.collect_backlogs = collect_backlogs
         self.note_values: Callable[..., None] | None = None
+        self.nans_before_traces: list[tuple[Any, ...]] = []
         self.recorded_ids: set[str] = set()
         self.waiting_rounds: list[WaitingRound] = []
         self.buffer = buffer

@@ -104,6 +104,8 @@ def store_traces(
     if not block.source.has_traces:
         return
     calls.note_values = note_values
+    while calls.nans_before_traces:
+        note_values(calls, *calls.nans_before_traces.pop(0))
     traces = TraceBlock(
         env_ids=block.env_ids,
         steps=numbered.steps,
