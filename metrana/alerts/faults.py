@@ -2,21 +2,24 @@
 
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from metrana.diagnose.diagnosis import lines_of
-from metrana.explain.watching import Watcher
+from metrana.explain.watching import News, Watcher
 from metrana.query import QueryClient
 
 # A live run is diagnosed again once it has grown by this factor. A smaller one finds a fault sooner, and costs more.
 _GROWTH = 1.05
 _SECS_WITHOUT_RL_STEPS = 60.0  # the same, for a run that has only run-level series
 
+_Row = dict[Any, Any]  # of a diagnosis's findings
+
 
 class Finding(NamedTuple):
     text: str
     check: str | None  # None for a change that is no fault
     rl_step: int  # by when it had begun
+    is_fall: bool = False  # it also tells of a fall, which this fault caused
 
 
 class Suspicion(NamedTuple):
@@ -41,21 +44,42 @@ class RunWatcher:
     def look(self, *, is_live: bool) -> list[Finding]:
         news = self.changes.look(is_live=is_live)
         latest = self._client.get_rl_info(self._run).latest_rl_step
-        checks = ["non_finite" if one.is_non_finite else "change" if one.is_fatal else None for one in news]
-        told = [Finding(one.text, check, latest or 0) for one, check in zip(news, checks, strict=True)]
         has_grown = time.time() >= self.suspicion.next_time if latest is None else latest >= self.suspicion.next_rl_step
-        if has_grown or not is_live:
-            told += self._diagnose(is_live, latest or 0)
-        return told
-
-    def _diagnose(self, is_live: bool, latest: int) -> list[Finding]:
-        """Each look is another chance of a false alarm, so while the run is live a fault must show twice in a row."""
-        findings = self._client.diagnose(self._run, max_episodes=self._max_episodes).findings
-        faults = findings[findings["severity"] == "fault"].to_dict("records")
-        sure = [one for one in faults if not is_live or one["check"] in self.suspicion.checks]
+        is_due = has_grown or not is_live or any(one.is_fatal and not one.is_non_finite for one in news)
+        suspected, latest = self.suspicion.checks, latest or 0
+        rows = self._diagnose(latest) if is_due else []
+        told = [self._of_news(one, rows, latest) for one in news]
+        # Each look is another chance of a false alarm, so while the run is live a fault must show twice in a row.
+        sure = [one for one in rows if one["severity"] == "fault" and (not is_live or one["check"] in suspected)]
         new = [one for one in sure if one["check"] not in self._told]
-        due = max(latest * _GROWTH, latest + 1), time.time() + _SECS_WITHOUT_RL_STEPS
-        self.suspicion = Suspicion([one["check"] for one in faults], *due)
         self._told |= {one["check"] for one in new}
-        starts = [one["from_rl_step"] if isinstance(one["from_rl_step"], int) else latest for one in new]
-        return [Finding("\n".join(lines_of(one)), one["check"], at) for one, at in zip(new, starts, strict=True)]
+        return told + [Finding("\n".join(lines_of(one)), one["check"], _start(one, latest)) for one in new]
+
+    def _diagnose(self, latest: int) -> list[_Row]:
+        rows = self._client.diagnose(self._run, max_episodes=self._max_episodes).findings.to_dict("records")
+        due = max(latest * _GROWTH, latest + 1), time.time() + _SECS_WITHOUT_RL_STEPS
+        self.suspicion = Suspicion([one["check"] for one in rows if one["severity"] == "fault"], *due)
+        return rows
+
+    def _of_news(self, news: News, rows: list[_Row], latest: int) -> Finding:
+        """A lasting fall counts as the fault that caused it, so that the two are one alert."""
+        if news.is_non_finite or not news.is_fatal:
+            return Finding(news.text, "non_finite" if news.is_non_finite else None, latest)
+        if (cause := _cause_of_fall(news.steps, rows)) is None:
+            return Finding(news.text, "change", latest)
+        lines = [] if cause["check"] in self._told else lines_of(cause)
+        self._told.add(cause["check"])
+        return Finding("\n".join([*lines, news.text]), cause["check"], _start(cause, latest), is_fall=True)
+
+
+def _cause_of_fall(steps: tuple[int, int], rows: list[_Row]) -> _Row | None:
+    """`diagnose` lists a fall as a `change` only if none of its faults accounts for it."""
+    begun = [one for one in rows if _start(one, 0) <= steps[1]]
+    if any(one["check"] == "change" and one["to_rl_step"] >= (steps[0] + steps[1]) / 2 for one in begun):
+        return None
+    faults = [one for one in begun if one["severity"] == "fault" and one["check"] != "change"]
+    return min(faults, key=lambda one: abs(_start(one, 0) - steps[0]), default=None)
+
+
+def _start(row: _Row, latest: int) -> int:
+    return row["from_rl_step"] if isinstance(row["from_rl_step"], int) else latest

@@ -90,10 +90,11 @@ class ProjectWatcher:
             return
         for finding in (one for one in findings if one.check is not None):
             key = f"{run['uid']} {finding.check}"
+            note = len(run["rewinds"]), finding.rl_step
+            if finding.is_fall:  # a later watcher finds the fall again, and perhaps not its cause
+                self._ledger.record({f"{run['uid']} change": note})
             if (told := self._ledger.note(key)) is None or _was_rewound_past(run, *told):
-                yield self._tell(
-                    run, "fault", f"has a fault.\n{finding.text}", {key: (len(run["rewinds"]), finding.rl_step)}
-                )
+                yield self._tell(run, "fault", f"has a fault.\n{finding.text}", {key: note})
         if watcher.suspicion != before:
             self._ledger.record({doubts: watcher.suspicion})
         if not is_live:

@@ -32,6 +32,7 @@ class News(NamedTuple):
     text: str
     is_fatal: bool  # a NaN, or a fall that lasts
     is_non_finite: bool = False
+    steps: tuple[int, int] = (0, 0)  # of a change, its first and last RL step
 
 
 class _Told(NamedTuple):
@@ -103,10 +104,10 @@ class Watcher:
         if not same or (now.subjects and not any(told.subjects for told in same)):
             found = of_change(measurer, change)
             first_nan = set(found.symptoms["text"][found.symptoms["kind"] == "non_finite"])
-            yield News("\n".join(line for line in found.sentences if line not in first_nan), is_fatal)
+            yield News("\n".join(line for line in found.sentences if line not in first_nan), is_fatal, steps=now[:2])
         elif is_fatal and not any(told.is_fatal for told in same):
             who = measurer.who(change.assessment.clauses) if now.subjects else f"the mean {measurer.source.name}"
-            yield News(wording.has_lasted(who, (change.first, change.last)), True)
+            yield News(wording.has_lasted(who, (change.first, change.last)), True, steps=now[:2])
         for told in same:
             self._told.remove(told)
             subjects, last = now.subjects | told.subjects, max(now.last, told.last)

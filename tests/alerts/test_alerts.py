@@ -14,7 +14,7 @@ from metrana.alerts.ledger import Ledger
 from metrana.cli import main
 from metrana.read.sql import runs as run_sql
 from tests.diagnose.cases import CASES
-from tests.diagnose.runs import STEPS, Training
+from tests.diagnose.runs import ONSET, STEPS, Training
 from tests.support import served
 
 
@@ -73,7 +73,7 @@ def test_each_crash_and_nan_is_posted_once_across_restarts(store, hook):
     assert ["NaN" in text for text in look(store, hook)] == [True]
 
 
-def test_a_fault_of_a_live_run_is_posted_once_it_has_shown_twice(file, hook):
+def test_a_fall_and_its_cause_are_one_alert(file, hook):
     training = Training()
     CASES["sensor_stuck"][0](training)
     run = metrana.init("live", store=file)
@@ -83,10 +83,25 @@ def test_a_fault_of_a_live_run_is_posted_once_it_has_shown_twice(file, hook):
         run.flush()
         posted.append(look(file, hook))
     run.close()
-    (fall,), (cause,) = posted
-    assert "episode_reward fell" in fall and "Fault (observation)" in cause
+    (alert,), () = posted
+    assert "episode_reward fell" in alert and "Fault (observation)" in alert
     assert look(file, hook) == []
     assert invoke(file, "watch", "live", "--fail").exit_code == 3
+
+
+def test_a_live_fault_is_posted_once_it_has_shown_twice_and_its_later_fall_is_not(file, hook):
+    training = Training()
+    CASES["sensor_stuck"][0](training)
+    run = metrana.init("live", store=file)
+    posted = []
+    for steps in (range(ONSET + 5), range(ONSET + 5, ONSET + 9), range(ONSET + 9, STEPS)):
+        training._log_steps(run, steps)
+        run.flush()
+        posted.append(look(file, hook))
+    run.close()
+    (), (alert,), () = posted
+    assert "Fault (observation)" in alert
+    assert look(file, hook) == []
 
 
 def test_a_run_that_hangs_or_is_killed_is_told(file, hook, monkeypatch):
