@@ -1,7 +1,6 @@
 """Random jobs leave the same runs through an offline folder as they do in a store, whatever befalls the syncs."""
 
 import contextlib
-import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -77,20 +76,15 @@ def log_an_iteration(run, env_ids, rl_step, numbers):
     run.flush()
 
 
-def changes(values):
-    """Of an attribute by episode. A store may or may not keep a value that repeats the one before."""
-    return [next(same) for _, same in itertools.groupby(sorted(values.items()), key=lambda version: version[1])]
-
-
 def contents(store):
     runs = {}
     with QueryClient(store) as client:
         for name in run_names(store):
             stored, events = Stored(store, name), client.fetch_events(name)[["rl_step", "kind", "subject"]]
-            levels = {stored.environments[key[0]].name: changes(values) for key, values in stored.versions.items()}
+            levels = client.fetch_rl_episodes(name, attributes=["level"])["level"].to_csv() if stored.steps else None
             about = stored.run.status, stored.run.experiment, stored.attributes, sorted(events.values.tolist())
             runs |= {(name, at): one for at, one in enumerate((stored.steps, stored.episodes, stored.points))}
-            runs[name, "levels"] = levels if name == "run" else None  # a rewind moves a repeated value if it was kept
+            runs[name, "levels"] = levels
             runs[name] = about
     return runs
 

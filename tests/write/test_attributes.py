@@ -162,6 +162,17 @@ def test_versions_in_any_order_survive_the_spool_and_rewinds(run, store, seed, m
         assert versions_of(Stored(store, f"run.rewound-{number}")) == moved
 
 
+def test_rewound_episodes_keep_the_attributes_that_were_set_before_the_rewind(run, store):
+    run.log_env_attributes(["a", "idle"], {"map": "maze"}, 0)
+    for rl_step, level in enumerate([1, 2, 2, 3]):
+        run.log_rollout([[1.0]], [[True]], rl_step=rl_step, time_axis=0, env_id=["a"], attributes={"level": [level]})
+    control_of(run).reopen(rewind_to_rl_step=1)
+    run.close()
+    rewound = Stored(store, "run.rewound-1")
+    assert versions_of(rewound) == {("a", "map", 0): "'maze'", ("a", "level", 1): "2", ("a", "level", 3): "3"}
+    assert rewound.environment_attributes("a", 2) == {"map": "maze", "level": 2}
+
+
 def test_evaluation_that_shares_an_id_has_attributes_of_its_own(run, store, tmp_path):
     run.log_env_attributes("a", {"mass": 1, "map": "maze"}, 0)
     run.log_env_attributes("a", {"mass": 2}, 1)

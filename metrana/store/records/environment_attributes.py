@@ -12,7 +12,8 @@ from metrana.model.arrays import Ints, index_within_groups
 from metrana.model.attributes import StoredAttribute, pack_attribute
 from metrana.model.series import Scale
 from metrana.store.databases.bulk import in_batches, read_rows
-from metrana.store.databases.expressions import among_ids
+from metrana.store.databases.expressions import among_ids, fenced
+from metrana.store.databases.joins import join_in_order
 from metrana.store.episodes.attribute_rows import (
     AttributeWriter,
     Path,
@@ -28,6 +29,7 @@ from metrana.store.records.contexts import RewindContext, WriteContext
 from metrana.store.records.kind import Arrays, Entry, Records, write_records
 from metrana.store.records.parts import Part, PartRows
 from metrana.store.tables import (
+    FOREVER,
     NONE,
     attribute_paths,
     attribute_versions,
@@ -36,6 +38,7 @@ from metrana.store.tables import (
     series,
     streams,
 )
+from metrana.store.tables import episodes as episode_rows
 
 OR_CURRENT = 1  # the episode is raised to the environment's current one in the store
 IF_CHANGED = 2  # a value that equals the one before it is not stored
@@ -197,25 +200,54 @@ class EnvironmentAttributes(Records):
 
     @classmethod
     def rewind(cls, context: RewindContext) -> None:
-        connection, c = context.connection, attribute_paths.c
-        stored = sa.select(c.path, c.evaluation, c.logged_since).filter_by(run_id=context.run_id).order_by(c.number)
-        named = connection.execute(stored).all()
-        paths, since = [(row.path, bool(row.evaluation)) for row in named], np.array([row[2] for row in named])
         doubtful: set[tuple[int, int]] = set()
         for table in (replaced_attributes, attribute_versions):
             later = _later(table, context.run_id, context.rl_step)
             statement = sa.select(*stored_columns(table)).where(later).order_by(table.c.get("id"))
-            for rows in in_batches(connection, statement, _ROWS_PER_MOVE):
-                versions = Versions.of_rows(rows)
-                doubtful.update(zip(versions.path.tolist(), versions.kind.tolist(), strict=True))
-                ids, index = np.unique(versions.environment, return_inverse=True)
-                versions = versions._replace(environment=index, logged_at=versions.logged_at + since[versions.path])
-                moved = cls([context.environment_names[i] for i in ids.tolist()], paths, versions, np.zeros_like(index))
-                write_records(connection, context.sibling, [moved._take(slice(None))])
-            connection.execute(sa.delete(table).where(later))
+            doubtful |= _copy_to_sibling(context, statement)
+            context.connection.execute(sa.delete(table).where(later))
         if doubtful:
             _bring_back_replaced(context)
-            forget_absent_kinds(connection, context.run_id, doubtful)
+            forget_absent_kinds(context.connection, context.run_id, doubtful)
+
+
+def share_attributes(context: RewindContext) -> None:
+    """Once the points have moved: copy the versions that stay in the run, and still held in the sibling's episodes."""
+    old, new, version, following = (table.alias() for table in (*[environments] * 2, *[attribute_versions] * 2))
+    first_moved = sa.select(sa.func.min(episode_rows.c.episode)).where(episode_rows.c.environment_id == new.c.id)
+    moved = sa.select(old.c.id, sa.func.coalesce(first_moved.scalar_subquery(), FOREVER).label("episode")).where(
+        new.c.run_id == context.sibling.run_id,
+        old.c.run_id == context.run_id,
+        old.c.name == new.c.name,
+        sa.exists().where(streams.c.environment_id == new.c.id),
+    )
+    start = fenced(moved).subquery()
+    has_ended = sa.exists().where(
+        following.c.environment_id == version.c.environment_id,
+        following.c.path_number == version.c.path_number,
+        following.c.episode > version.c.episode,
+        following.c.episode <= start.c.episode,
+    )
+    joined = join_in_order(start, version, version.c.environment_id == start.c.id)
+    _copy_to_sibling(context, sa.select(*stored_columns(version)).select_from(joined).where(~has_ended))
+
+
+def _copy_to_sibling(context: RewindContext, statement: sa.Select[Any]) -> set[tuple[int, int]]:
+    """`statement` selects the run's versions. Returns each (path number, kind) among them."""
+    connection, c = context.connection, attribute_paths.c
+    stored = sa.select(c.path, c.evaluation, c.logged_since).filter_by(run_id=context.run_id).order_by(c.number)
+    named = connection.execute(stored).all()
+    paths, since = [(row.path, bool(row.evaluation)) for row in named], np.array([row[2] for row in named])
+    kinds: set[tuple[int, int]] = set()
+    for rows in in_batches(connection, statement, _ROWS_PER_MOVE):
+        versions = Versions.of_rows(rows)
+        kinds.update(zip(versions.path.tolist(), versions.kind.tolist(), strict=True))
+        ids, index = np.unique(versions.environment, return_inverse=True)
+        versions = versions._replace(environment=index, logged_at=versions.logged_at + since[versions.path])
+        names = [context.environment_names[i] for i in ids.tolist()]
+        copied = EnvironmentAttributes(names, paths, versions, np.zeros_like(index))
+        write_records(connection, context.sibling, [copied._take(slice(None))])
+    return kinds
 
 
 def _numbered(items: list[Any]) -> tuple[list[Any], Ints]:

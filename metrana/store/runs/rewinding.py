@@ -8,6 +8,7 @@ from metrana.store.episodes.episode_rewinding import rewind_episodes
 from metrana.store.ids import refresh_environments
 from metrana.store.records.batch import KINDS, finish_writing
 from metrana.store.records.contexts import RewindContext
+from metrana.store.records.environment_attributes import share_attributes
 from metrana.store.records.events import REWIND, Event, add_events
 from metrana.store.runs.enrolment import store_time
 from metrana.store.runs.rows import RunRow, latest_rl_step, select_run, update_run
@@ -67,6 +68,7 @@ def _move_to_sibling(context: RewindContext) -> None:
         kind.rewind(context)
     rewind_episodes(connection, context.run_id, context.rl_step)
     finish_writing(connection, context.sibling)
+    share_attributes(context)
     for run_id in (context.run_id, context.sibling.run_id):
         refresh_environments(connection, f"run_id = {run_id:d}")
     used = [streams.c.environment_id, *(column for kind in KINDS for column in kind.id_columns)]
