@@ -107,9 +107,7 @@ def contents(store, name):
         summaries = ["reward(scale=ENV_STEP):count", "episode_reward:max"]
         episodes = client.fetch_rl_episodes(name, attributes=AttributeFilter(), series_summaries=summaries)
         frames = {
-            # A repeated value is not stored again, unless a fault has made the writer forget it. A sibling has only
-            # the attributes that were stored after the rewind's step, so whether it has that value is left open.
-            "episodes": episodes if name == "run" else episodes.drop(columns="mass"),
+            "episodes": episodes,
             "curve": client.aggregate_rl_env_series(name, "speed(scale=ENV_STEP):max", RLStepRange(0, None)),
             "non-finite": client.find_non_finite(name),
         }

@@ -112,7 +112,7 @@ def test_a_rewind_moves_everything_logged_after_its_step(run, store):
     assert main.points == {"before_rl": {0: 0, 1: 1}, "loss": {99: 1, 100: 0}, "result": {0: 0, 1: 1}}
     assert sibling.points == {"before_rl": {2: 2, 3: 3}, "loss": {97: 3, 98: 2}, "result": {2: 2, 3: 3}}
     assert main.environment_attributes("default", 0) == {"level": 1, "early": True}
-    assert sibling.environment_attributes("default", 0) == {"level": 3}
+    assert sibling.environment_attributes("default", 0) == {"level": 3, "early": True}
     assert (main.attributes, sibling.attributes) == ({"best": 1}, {"best": 3, "summary": "done"})
     assert (main.episodes, sibling.episodes) == ({}, {("return", "late"): {0: (3, 1)}})
 
