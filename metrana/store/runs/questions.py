@@ -37,5 +37,6 @@ QUESTIONS = {
         Question(resuming.read_cut_off_episodes),
         Question(resuming.read_last_points),
         Question(resuming.read_result_series),
+        Question(resuming.read_for_outage),  # never of an offline folder
     )
 }

@@ -1,5 +1,6 @@
 """What a writer asks of the store in order to carry on a run. Arguments and answers are plain JSON values."""
 
+from collections import defaultdict
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -19,6 +20,9 @@ from metrana.store.runs.enrolment import enrol, store_time, update_writer
 from metrana.store.runs.rows import RunRow, latest_rl_step
 from metrana.store.tables import CRASHED_AFTER_MILLIS, environments, run_points, streams, writers
 from metrana.store.tables import series as series_table
+
+# `read_for_outage` leaves out a larger run. More would spare it the wait in an outage, and slow down every resume.
+_MOST_STREAMS_READ_AHEAD = 200_000
 
 
 def describe_run(connection: sa.Connection, run: str) -> dict[str, Any]:
@@ -128,6 +132,31 @@ def read_result_series(connection: sa.Connection, run: str, prefix: str) -> list
     )
     rows = read_rows(connection, statement)
     return [identity_to_json(SeriesIdentity.from_row(*row)) for row in rows if row[0].startswith(prefix)]
+
+
+def read_for_outage(connection: sa.Connection, run: str) -> dict[str, Any]:
+    """What a resumed writer's first calls will ask: by question, and each RL series' positions by its digest."""
+    c, run_id = series_table.c, lock_run(connection, run, lock=False).id
+    ends = streams.c.last_episode, streams.c.last_env_step, streams.c.last_rl_step
+    statement = (
+        sa.select(streams.c.series_id, environments.c.name, *ends)
+        .join_from(environments, streams, streams.c.environment_id == environments.c.id)
+        .where(environments.c.run_id == run_id)
+    )
+    if len(rows := read_rows(connection, statement.limit(_MOST_STREAMS_READ_AHEAD + 1))) > _MOST_STREAMS_READ_AHEAD:
+        return {}
+    positions: dict[int, dict[str, list[int]]] = defaultdict(dict)
+    for series_id, name, *position in rows:
+        positions[series_id][name] = position
+    answers: dict[str, Any] = {
+        "read_environments": read_environments(connection, run),
+        "read_cut_off_episodes": read_cut_off_episodes(connection, run),
+        "read_result_series": read_result_series(connection, run, ""),
+    }
+    of_rl = sa.select(c.id, c.digest, c.episodic).where(c.run_id == run_id, c.scale != "ML_STEP")
+    for series_id, digest, episodic in read_rows(connection, of_rl):
+        answers[digest] = {"episodic": bool(episodic), "positions": positions[series_id]}
+    return answers
 
 
 def _last_points(connection: sa.Connection, which_series: sa.ColumnElement[bool]) -> dict[str, list[Any]]:

@@ -104,6 +104,9 @@ def resume_run(location: StoreLocation, uid: str, wanted: Rewind | None, keep: K
         settle = partial(_settle_rewind, writer, wanted.rl_step)
         writer.resumption.pending_rewind = PendingRewind(environments, run_series, settle)
     writer.resume(opened)
+    # A file is seldom away. A pending rewind would outdate the answers, as would another writer of this process.
+    if location.path is None and location.folder is None and not (open_here or writer.resumption.pending_rewind):
+        writer.resumption.read_ahead()
     return writer
 
 

@@ -1,5 +1,6 @@
 """Reading where a run stands, for a writer that is not its first."""
 
+import json
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -61,6 +62,12 @@ class Resumption:
         self._environments: dict[str, list[int]] | None = None
         self._asked_about: set[str] = set()
         self._warned = False
+        self._read_ahead: dict[str, str] = {}  # the answers of `read_for_outage`, as JSON, which takes less memory
+
+    def read_ahead(self) -> None:
+        """Learn where a resumed run stands while the store answers, so that no logging call waits out an outage."""
+        answers = self._ask("read_for_outage", needed=False) or {}
+        self._read_ahead = {key: json.dumps(answer) for key, answer in answers.items()}
 
     def streams(self, identity: SeriesIdentity, names: list[str], numbering: bool) -> tuple[bool | None, Positions]:
         """Whether the stored series has episodes, and where it stands in those of these environments that have it.
@@ -72,12 +79,14 @@ class Resumption:
         self._decide_rewind(names, (), is_writing=True)
         if not self.cut_off_episodes:  # asked before this writer's first point, which would change the answer
             is_resumed = self.shared and self.series_at_start
-            self.cut_off_episodes = (is_resumed and self._ask("read_cut_off_episodes", needed=False)) or ({}, {})
+            stored_cut_off = is_resumed and self._ask_or_recall("read_cut_off_episodes", needed=False)
+            self.cut_off_episodes = stored_cut_off or ({}, {})
         if (stored := self._series.get(identity)) is not None:
             is_contested = not stored.contested.isdisjoint(names)
         else:
             existed = self.series_at_start is None or identity.digest in self.series_at_start
-            if (stored := self._read_series(identity, needed=numbering and existed)) is None:
+            is_needed = numbering and existed and not self._can_recall(identity.digest)
+            if (stored := self._read_series(identity, needed=is_needed) or self._recall_series(identity)) is None:
                 return None, {}
             self._series[identity], is_contested = stored, stored.has_rivals
         if is_contested:
@@ -115,7 +124,7 @@ class Resumption:
         """Its stored RL step and episode, -1 for none. One reading serves until some environment is asked for again."""
         self._decide_rewind((name,), (), is_writing=False)
         if self._environments is None or name in self._asked_about:
-            self._environments = self._ask("read_environments", needed=True)
+            self._environments = self._ask_or_recall("read_environments", needed=True)
             self._refuse_if_unanswered(self._environments)
             self._asked_about.clear()
         if self._environments is None:
@@ -127,7 +136,8 @@ class Resumption:
 
     def result_series(self, prefix: str) -> list[SeriesIdentity]:
         """The stored series of results whose names begin with this; none if the store does not answer."""
-        return list(map(identity_from_json, self._ask("read_result_series", needed=False, prefix=prefix) or ()))
+        stored = map(identity_from_json, self._ask_or_recall("read_result_series", needed=False, prefix=prefix) or ())
+        return [identity for identity in stored if identity.metric.startswith(prefix)]
 
     def _decide_rewind(self, names: Iterable[str], series: Iterable[SeriesIdentity], *, is_writing: bool) -> None:
         """The first points that this writer logs decide for good, since a later rewind would take real progress."""
@@ -146,6 +156,22 @@ class Resumption:
             return None
         contested = set(answer["contested"])
         return _StoredSeries(answer["episodic"], answer["positions"], contested, answer["rivals"], answer["version"])
+
+    def _can_recall(self, key: str) -> bool:
+        """Not once the run is handed out, since a child may have gone on in the same environments."""
+        return key in self._read_ahead and not self.handed_out
+
+    def _recall_series(self, identity: SeriesIdentity) -> _StoredSeries | None:
+        if not self._can_recall(identity.digest):
+            return None
+        answer = json.loads(self._read_ahead[identity.digest])
+        return _StoredSeries(answer["episodic"], answer["positions"], contested=set(), has_rivals=False, version=0)
+
+    def _ask_or_recall(self, question: str, *, needed: bool, **arguments: object) -> Any:
+        """The store's answer, or in an outage the one that was read ahead."""
+        can_recall = self._can_recall(question)
+        answer = self._ask(question, needed=needed and not can_recall, **arguments)
+        return json.loads(self._read_ahead[question]) if answer is None and can_recall else answer
 
     def _take_over(self, identity: SeriesIdentity, stored: _StoredSeries, names: list[str]) -> None:
         """Stop other writers from adding to the series in these environments, and learn where they left it."""
