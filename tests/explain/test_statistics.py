@@ -128,7 +128,7 @@ def test_a_slow_fall_of_a_slice_is_explained_from_the_peak():
 
 
 @pytest.mark.training
-@pytest.mark.parametrize(("scenario", "seed"), [("poles", 0), ("prompts", 7), ("prompts", 21), ("prompts", 37)])
+@pytest.mark.parametrize(("scenario", "seed"), [("poles", 0), *(("prompts", seed) for seed in (7, 21, 37, 8030))])
 def test_healthy_trainings_give_nothing(scenario, seed):
     assert [found.verdict for found in scoring.answers(trained.train(scenario, seed))] == ["nothing"] * 2
 

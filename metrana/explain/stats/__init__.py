@@ -16,5 +16,6 @@ From the bottom up:
 
 A *window* is the range of RL steps under test, and its *history* the episodes that it is compared with. A *bucket* is
 one RL step, or a few neighbouring ones if they have few episodes. A *slice* is the episodes that pass some clauses.
+A *place* is an index into a list, such as that of a category in its column's `levels`.
 A *score* or `z` is a normal score: the number of standard deviations at which a normal variable has the same tail.
 """

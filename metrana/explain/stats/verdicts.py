@@ -40,6 +40,7 @@ _LARGE_FALL, _EPISODES_OF_LARGE_FALL = 0.7, 40
 # pull the mean down to be a change. Lower figures report more of the brief stumbles of healthy runs.
 _FAILURE, _FALL_BY_FAILURES = 4.0, 1.0
 _FEW_ENVIRONMENTS = 30  # a slice of more has enough of them for the clustered variance to hold
+_HANDFUL = 0.03  # of the environments. With more, a real fault in a small group of prompts would pass for routine.
 _SUPPORT = 3.0  # the score that a supporting test needs. It is not searched for, so it gets no correction.
 # The start of a history is dropped if its spread was this many times the later one. A lower ratio would often halve
 # the history for nothing.
@@ -371,8 +372,9 @@ def _score_as_environments(periods: Periods, inside: Mask, sign: float) -> float
     if len(codes) > len(members.codes) / 4:
         return math.inf
     chosen = np.isin(members.codes, codes)
-    # One or two environments that share an attribute do so by chance, so they must pass as a set would.
-    if len(codes) <= 2 and members.is_routine(len(codes), float(members.error[chosen].mean())):
+    # A handful of environments that share an attribute do so by chance, so they must pass as a set would.
+    is_handful = len(codes) <= 2 or len(np.unique(environment[inside])) <= _HANDFUL * len(np.unique(environment))
+    if is_handful and members.is_routine(len(codes), float(members.error[chosen].mean())):
         return 0.0
     return max(float(members.calibrated(np.array([sign * members.z[chosen].mean()]), sign, len(codes))[0]), 0.0)
 
