@@ -10,6 +10,7 @@ from metrana.diagnose.causes import by_cause
 from metrana.diagnose.checks import CHECKS
 from metrana.diagnose.diagnosis import Diagnosis, diagnosis_of
 from metrana.diagnose.finding import Check, Finding, Unchecked
+from metrana.diagnose.outcome import MAY_BE_BROKEN
 from metrana.diagnose.reading import RunReader
 from metrana.diagnose.run_data import RunData
 from metrana.diagnose.timeline import timeline
@@ -25,13 +26,15 @@ def diagnose(
     if wrong := [one for one in added if not callable(one)]:
         raise checks.wrong_type("each of checks", "a function", wrong[0])
     most = checks.integer(max_episodes, "max_episodes", FEWEST_EPISODES_READ)
-    data, sampled = read(scope, run, against, signals.checked(given), most)
+    data, sampled, compared = read(scope, run, against, signals.checked(given), most, needs_all_peers=bool(added))
     findings, unchecked = examine(data, [*CHECKS, *added])
-    return diagnosis_of(data.name, [one.name for one in data.peers], findings, timeline(data), unchecked, sampled)
+    return diagnosis_of(data.name, compared, findings, timeline(data), unchecked, sampled)
 
 
-def read(scope: Scope, name: str, against: object, given: Mapping[str, str], most: int) -> tuple[RunData, float]:
-    """The run with its peers, and the least fraction of episodes that was read of any of them."""
+def read(
+    scope: Scope, name: str, against: object, given: Mapping[str, str], most: int, *, needs_all_peers: bool = True
+) -> tuple[RunData, float, list[str]]:
+    """The run with its peers, the least fraction of episodes that was read of any of them, and the peers' names."""
     run = scope.run(name)
     reader = RunReader(scope, run, given, most, is_peer=False)
     # Evaluation and the peers may each take half as much memory as the run itself.
@@ -46,18 +49,36 @@ def read(scope: Scope, name: str, against: object, given: Mapping[str, str], mos
     changed = {one.subject for one in data.events if one.kind == "config"}
     others = peers.seeds(scope, run, changed) if against is None else peers.named(scope, run, against)
 
-    def readers(episodes: int) -> list[RunReader]:
-        return [RunReader(scope, one, given, episodes, is_peer=True, evaluation=is_offline) for one in others]
-
     def with_peers(read: Iterable[RunData]) -> RunData:
         return replace(data, peers=[one for one in read if one.signal("return") and one.axis == data.axis])
 
     # A small sample shows whether the run is behind its peers, and only then are they worth reading.
-    data = with_peers(one.outline() for one in readers(FEWEST_EPISODES_READ))
-    if not (data.outcome.lag or _succeeds_less(data)):
-        return data, reader.sampled
-    in_full = readers(max(most // (2 * len(others)), FEWEST_EPISODES_READ))
-    return with_peers(one.in_full() for one in in_full), min(one.sampled for one in (reader, *in_full))
+    readers: list[RunReader] = []
+    outlines: list[RunData] = []
+    compared = data
+    for other in others:
+        readers.append(RunReader(scope, other, given, FEWEST_EPISODES_READ, is_peer=True, evaluation=is_offline))
+        outlines.append(readers[-1].outline())
+        compared = with_peers(outlines)
+        if against is None and not needs_all_peers and cannot_be_behind(data, compared.peers, len(others)):
+            return compared, reader.sampled, [one.name for one in (*compared.peers, *others[len(readers) :])]
+    sampled = reader.sampled
+    if compared.outcome.lag or _succeeds_less(compared):
+        for one in readers:
+            one.widen(most // (2 * len(others)))
+        compared = with_peers(one.in_full() for one in readers)
+        sampled = min(one.sampled for one in (reader, *readers))
+    return compared, sampled, [one.name for one in compared.peers]
+
+
+def cannot_be_behind(run: RunData, some_peers: Sequence[RunData], peer_count: int) -> bool:
+    """Whether these peers settle that the run is healthy beside all of them, so that the rest need not be read."""
+    outcome = run.outcome
+    # A run that did badly may be level with a peer that did too, and the others then show what was at stake.
+    if not outcome.has_learned or outcome.falls or _succeeds_less(replace(run, peers=some_peers)):
+        return False
+    level = sum(outcome.keeps_up_with(one) for peer in some_peers if (one := peer.signal("return")))
+    return level > peer_count // MAY_BE_BROKEN
 
 
 def _succeeds_less(run: RunData) -> bool:

@@ -29,7 +29,22 @@ def by_cause(findings: Sequence[Finding], outcome: Outcome) -> list[Finding]:
             (one.check, one.subject) == ("task_change", cause.subject) == (cause.check, one.subject) for one in causes
         ):
             causes.append(_with_effects(cause, effects))
-    return sorted(causes, key=lambda one: (not one.is_fault, not one.is_fault and _is_idle(one)))
+    causes.sort(key=lambda one: (not one.is_fault, not one.is_fault and _is_idle(one)))
+    return _with_failure(causes, outcome)
+
+
+def _with_failure(causes: list[Finding], outcome: Outcome) -> list[Finding]:
+    """A run that failed outright has a fault. If no check is sure of one, it is the first lead."""
+    # A task that got harder lowers the return of a healthy learner too.
+    if not causes or causes[0].is_fault or any(one.check == "task_change" for one in causes):
+        return causes
+    lead = causes[0]
+    if lead.check not in (*_OF_THE_LEARNER, "observation") or _is_idle(lead):
+        return causes
+    if not (failure := outcome.failure(lead.steps[0])):
+        return causes
+    others = [one for one in causes[1:] if one.consequence != failure.text or one.check not in _OF_THE_RETURN]
+    return [replace(lead, is_fault=True, consequence=failure.text), *others]
 
 
 def _promoted(findings: Sequence[Finding], slack: int) -> list[Finding]:

@@ -80,9 +80,11 @@ class Diagnosis:
             lines.append(f"Its peers are {wording.listed(self.against)}.")
         if self.sampled < 1:
             lines.append(str(wording.sampled(self.sampled)))
-        if faults and len(self.unchecked):
-            return (*lines, f"Not checked, for lack of data: {', '.join(self.unchecked['check'])}.")
-        return (*lines, *(f"Not checked: {row.check}. {row.text}" for row in self.unchecked.itertuples()))
+        # A check may find something in the data that it has, and still lack the rest.
+        unchecked = self.unchecked[~self.unchecked["check"].isin(self.findings["check"])]
+        if faults and len(unchecked):
+            return (*lines, f"Not checked, for lack of data: {', '.join(unchecked['check'])}.")
+        return (*lines, *(f"Not checked: {row.check}. {row.text}" for row in unchecked.itertuples()))
 
     def __str__(self) -> str:
         return "\n".join(self.sentences)

@@ -22,8 +22,13 @@ CLEAR = 4.0  # the z-score of a difference that is no accident, even if it was p
 SHALLOWEST = 0.2
 # A fall lasts if it reaches the end of the run and covers this part of it. Less would call a late dip a collapse.
 _LASTING = 0.08
+# A fall of this depth, for this part of the run, is a collapse even if it passed. Lower figures would blame the
+# forgetting that healthy learners recover from.
+DEEP, LONG = 0.6, 0.25
 # A run is behind if it is this far below the worst peer, and twice as far below the middle one.
 _BEHIND = 0.12
+MAY_BE_BROKEN = 6  # the worst of every so many peers is left out, since it may itself be broken
+FAR_BEHIND = 0.3  # healthy seeds often differ by less
 # A run has not learned if it has come less than this part of the way from its start to its own best episodes.
 _LEAST_PROGRESS = 0.25
 _SOLVED = 0.8  # a success rate
@@ -172,14 +177,22 @@ class Outcome:
         theirs = sorted((one for one in theirs if not math.isnan(one.value)), key=lambda one: one.value)
         if not theirs or math.isnan(own.value):
             return None
-        # Among many peers, one may itself be broken.
-        values = np.array([one.value for one in theirs])[len(theirs) // 6 :]
+        values = np.array([one.value for one in theirs])[len(theirs) // MAY_BE_BROKEN :]
         gap, usual = values[0] - own.value, np.median(values) - own.value
         if gap < _BEHIND * self.scale or usual < max(2 * _BEHIND * self.scale, 2 * values.std()):
             return None
         if z_score(np.concatenate([one.within(late) for one in self.peers]), self._returns.within(late)) < CLEAR:
             return None
         return Lag(self._behind_since(last, gap), own, theirs, float(gap / self.scale))
+
+    def keeps_up_with(self, peer: Series) -> bool:
+        """Whether the run ends too near this peer, or too far above it, to be behind it."""
+        if not self.is_known or self.has_opponents:
+            return False
+        assert self.returns is not None
+        first, last = self.returns.span[0], min(self.returns.span[1], peer.span[1])
+        late = last - (last - first) // 4, last
+        return peer.mean(late).value - self.returns.mean(late).value < _BEHIND * self.scale
 
     def _behind_since(self, last: int, gap: float) -> int:
         blocks = self.blocks
@@ -222,10 +235,32 @@ class Outcome:
         """Whether the return has come a good part of the way from its start to that of the run's best episodes."""
         if not self.is_known or self.is_solved or self.has_opponents:
             return True
+        return self._has_progressed(self._returns.part(0.75, 1))
+
+    def _has_progressed(self, steps: Span) -> bool:
         returns = self._returns
-        start, end = returns.within(self.blocks.span(0, 1)), returns.within(returns.part(0.75, 1))
+        start, later = returns.within(self.blocks.span(0, 1)), returns.within(steps)
+        gain, score = later.mean() - start.mean(), z_score(later, start)
+        # Where luck spreads the returns widely, no policy gets near the best episodes, and a clear gain must do.
+        if score > CLEAR and gain > max(start.std(), later.std()):
+            return True
         way = np.quantile(returns.values, 0.99) - start.mean()
-        return z_score(end, start) > CLEAR / 2 and bool(end.mean() - start.mean() > _LEAST_PROGRESS * way)
+        return score > CLEAR / 2 and bool(gain > _LEAST_PROGRESS * way)
+
+    @cached_property
+    def _best(self) -> Span:
+        """The RL steps of the best three blocks in a row."""
+        start = int(np.convolve(self.blocks.means, np.ones(3), "valid").argmax())
+        return self.blocks.span(start, start + 3)
+
+    def failure(self, since: int) -> Harm | None:
+        """An end that no healthy run comes to, if a cause from this RL step on can have led to it."""
+        if not self.is_known or self.is_live:
+            return None
+        assert self.returns is not None
+        if (lag := self.lag) and lag.gap >= FAR_BEHIND and since <= lag.since + self.slack:
+            return self.of_lag(lag)
+        return self.no_learning() if self.has_worsened and since <= self.returns.part(0, 0.5)[1] else None
 
     def fall_after(self, steps: Span, lead: int = 0) -> Fall | None:
         """The worst fall that a cause in these RL steps can have led to. It may precede the cause's date by `lead`."""
@@ -254,8 +289,7 @@ class Outcome:
         returns, blocks, late = self._returns, self.blocks, self._returns.part(0.8, 1)
         if len(blocks.means) < 10 or self.has_opponents:
             return None
-        start = int(np.convolve(blocks.means, np.ones(3), "valid").argmax())
-        best = blocks.span(start, start + 3)
+        best = self._best
         # It must have come down after the cause began, or have been at its best then.
         just_before = returns.within((since - 2 * self.slack, since))
         if best[1] >= late[0] or (best[1] < since and z_score(just_before, returns.within(late)) < CLEAR):
@@ -285,7 +319,9 @@ class Outcome:
         if not fall.reaches_end:
             later = self.returns.mean((fall.last + 1, self.returns.span[1]))
             text = joined(text, say("Afterwards it was {0}, in {0:when}.", later))
-        return Harm("fall", fall.is_lasting, fall.after.steps, text)
+        first, last = self.returns.span
+        is_collapse = fall.depth >= DEEP and fall.last - fall.halfway >= LONG * (last - first)
+        return Harm("fall", fall.is_lasting or (is_collapse and not self.has_opponents), fall.after.steps, text)
 
     def of_lag(self, lag: Lag) -> Harm:
         text = say("The return was {0} in {0:when}, against {1} for its peers.", lag.own, between(lag.peers))
@@ -295,4 +331,6 @@ class Outcome:
         assert self.returns is not None
         start, end = self.returns.mean(self.blocks.span(0, 1)), self.returns.mean(self.returns.part(0.75, 1))
         text = say("Little was learned: the return {}.", moved(start, end))
+        if self._best[1] < end.steps[0] and self.has_gained and self._has_progressed(self._best):
+            text = say("What was learned did not last: the return {}.", moved(self.returns.mean(self._best), end))
         return Harm("no_learning", not self.is_live, end.steps, text)

@@ -69,13 +69,23 @@ class RunReader:
         return "return" in self._result_roles
 
     @cached_property
+    def _source(self) -> Source | None:
+        for name in self._result_roles.get("return", ()):
+            return Source(self._scope, self._run.name, SeriesQuery(name).with_scale(Scale.EPISODE), None)
+        return None
+
+    @cached_property
     def measurer(self) -> Measurer | None:
         """None if the run has no episodes with a return."""
-        for name in self._result_roles.get("return", ()):
-            source = Source(self._scope, self._run.name, SeriesQuery(name).with_scale(Scale.EPISODE), None)
-            sample = source.read([WHOLE_RUN], self._most, with_attributes=not self._is_peer)
-            return Measurer(source, sample)
-        return None
+        if (source := self._source) is None:
+            return None
+        return Measurer(source, source.read([WHOLE_RUN], self._most, with_attributes=not self._is_peer))
+
+    def widen(self, most: int) -> None:
+        """From now on it reads up to this many episodes. A sample that held them all is kept."""
+        if most > self._most and self.sampled < 1:
+            self._most = most
+            del self.measurer
 
     @property
     def sampled(self) -> float:

@@ -101,6 +101,7 @@ class RunData:
         changes: What `find_changes` lists.
         config: The run's attributes under `config/`.
         peers: The runs to compare with. They have only their return and success, unless this run is behind them.
+            A check of your own is given them all.
         evaluation: The evaluation episodes, with their return and success, if the run has training episodes too.
         is_live: Whether it is still running.
         axis: What its steps count: `"RL step"`, or `"step"` if it has only run-level series.

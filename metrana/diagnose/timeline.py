@@ -37,7 +37,7 @@ def _shifts(series: Series) -> Iterator[Event]:
     first, last, values = series.steps, series.steps, series.values
     if len(series) > _MOST_POINTS:
         first, last, values, _ = series.blocks(1, _MOST_POINTS)
-    if not is_counter(values):
+    if values.min() < values.max() and not is_counter(values):
         for shift in sorted(level_shifts(values), key=lambda one: -one.score)[:_MOST_OF_A_SERIES]:
             before, after = (first[shift.before], last[shift.start - 1]), (first[shift.start], last[shift.end - 1])
             yield _event(series, before, after)

@@ -242,3 +242,27 @@ def observation_is_never_replaced(run):
 def failing_pays_from_the_start(run):
     run.results["is_success"] = 1.0 * (run.random.random((STEPS, ENVIRONMENTS)) < 0.15)
     run.terms["proximity"] += 100 * (1 - run.results["is_success"])
+
+
+@case(("fault", "unstable_updates", "train/approx_kl", ONSET - 1))
+def long_collapse_that_passes_at_the_very_end(run):
+    run.signals["train/approx_kl"][ONSET - 1] = 0.4
+    run.fail(slice(ONSET, STEPS - 3))
+
+
+def _with_blind_critic(run):
+    run.signals["train/explained_variance"] = run.random.normal(0, 0.02, STEPS)
+    del run.results["is_success"]
+
+
+@case(("fault", "value_function", "train/explained_variance", 0))
+def blind_critic_and_worse_than_untrained(run):
+    _with_blind_critic(run)
+    run.terms["goal"] = run.random.normal(20, 8, (STEPS, ENVIRONMENTS)) - 3 * np.minimum(run.step, 5)[:, None]
+
+
+@case(("notice", "value_function", "train/explained_variance", 0))
+def blind_critic_on_a_task_that_may_be_too_hard(run):
+    _with_blind_critic(run)
+    run.terms["goal"] = np.tile(np.linspace(10, 30, ENVIRONMENTS), (STEPS, 1))
+    run.terms["goal"] = run.random.permuted(run.terms["goal"], axis=1)

@@ -35,7 +35,7 @@ def test_the_findings_are_the_causes_and_their_numbers_are_true(store, name):
     against, trainings, episodes = list(PEERS) if has_peers else None, {name: training, **PEERS}, training.episodes()
     with QueryClient(store) as client:
         found = client.diagnose(name, against=against)
-        data, _ = client._reader.answer(lambda scope: calls.read(scope, name, against, {}, 10_000))
+        data, *_ = client._reader.answer(lambda scope: calls.read(scope, name, against, {}, 10_000))
 
         rows = found.findings[["severity", "check", "subject", "from_rl_step"]].to_numpy().tolist()
         assert [row[:3] for row in rows] == [list(one[:3]) for one in expected], found

@@ -180,3 +180,45 @@ def test_a_check_of_ones_own(path):
     assert first(found) == ["fault", "too_much_kl", "approx_kl", 25] and len(found.findings) == 1
     assert found.unchecked.to_numpy().tolist()[-1] == ["needs_more", "Log more."]
     assert "&lt;b&gt;It reached 12." in found._repr_html_() and "<b>" not in found._repr_html_()
+
+
+def log_returns(name, store, returns, **options):
+    """`returns` is `[RL step, environment]`."""
+    with metrana.init(name, store=store, **options) as run:
+        for step, values in enumerate(returns):
+            ids = [f"env-{slot}" for slot in range(len(values))]
+            run.log_rl_episode("episode_reward", values, rl_step=step, episode=step, env_id=ids)
+
+
+def test_little_was_learned_is_said_only_of_a_run_that_never_gained(path):
+    random, step = np.random.default_rng(0), np.arange(40)[:, None]
+    noise = random.normal(size=(40, 64))
+    log_returns("flat", path, noise)
+    log_returns("lucky", path, noise + 5 * (step >= 20) + 25 * (random.random(noise.shape) < 0.015))
+    log_returns("forgot", path, noise + 20 * (((step >= 5) & (step < 15)) | (step == 39)))
+    with QueryClient(path) as client:
+        flat, lucky, forgot = (str(client.diagnose(name)) for name in ("flat", "lucky", "forgot"))
+    assert "Little was learned" in flat and "Little was learned" not in lucky + forgot
+    assert "What was learned did not last: the return fell from 20" in forgot
+
+
+def test_a_check_that_found_something_is_not_called_unchecked(path):
+    returns = np.random.default_rng(0).normal(size=(40, 8)) + np.minimum(np.arange(40), 20)[:, None]
+    returns[:, 0] = 0
+    log_returns("weak", path, returns)
+    with QueryClient(path) as client:
+        found = client.diagnose("weak")
+    assert first(found)[1] == "weak_slice" and "weak_slice" in found.unchecked["check"].tolist()
+    assert str(found).count("weak_slice") == 1
+
+
+def test_all_peers_are_named_and_given_to_a_check_though_one_may_settle_the_comparison(path):
+    random, seen = np.random.default_rng(0), []
+    for seed, gain in enumerate([0.3, 1, 1, 1]):
+        returns = random.normal(size=(40, 8)) + gain * np.minimum(np.arange(40), 20)[:, None]
+        log_returns(f"seed-{seed}", path, returns, experiment_name="a", config={"seed": seed})
+    with QueryClient(path) as client:
+        healthy, behind = client.diagnose("seed-3"), client.diagnose("seed-0")
+        client.diagnose("seed-3", checks=[lambda run: seen.extend(run.peers) or ()])
+    assert healthy.against == tuple(one.name for one in seen) == ("seed-2", "seed-1", "seed-0")
+    assert not healthy.has_fault and first(behind)[:2] == ["fault", "odd_run"]

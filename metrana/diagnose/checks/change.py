@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 
 from metrana.diagnose.finding import Finding, Unchecked
+from metrana.diagnose.outcome import DEEP, LONG
 from metrana.diagnose.run_data import RunData
 
-# With no cause to show for it, a fall is a fault only if it took this part of what the run had gained, for this part
-# of the run. Lower figures would blame the forgetting that healthy learners recover from.
-_DEEP, _LONG = 0.6, 0.25
 _ADVICE = "See the timeline for what else moved then, and `explain` for the episodes concerned."
 
 
@@ -16,13 +14,10 @@ def change(run: RunData) -> Iterator[Finding]:
     if returns is None or not outcome.is_known:
         raise Unchecked("Log more episodes, each with its episode_reward.")
     first, last = returns.span
-    collapse = next((one for one in outcome.falls if one.is_lasting and one.depth >= _DEEP / 2), None)
+    collapse = next((one for one in outcome.falls if one.is_lasting and one.depth >= DEEP / 2), None)
     # A run that had gained nothing has not collapsed. It never learned, which is told below.
     is_fault = bool(
-        outcome.has_gained
-        and collapse
-        and collapse.depth >= _DEEP
-        and last - collapse.halfway >= _LONG * (last - first)
+        outcome.has_gained and collapse and collapse.depth >= DEEP and last - collapse.halfway >= LONG * (last - first)
     )
     if not outcome.has_learned and not run.is_live and not collapse:
         yield Finding(False, returns.span, returns.name, "", _ADVICE, outcome.no_learning().text, is_symptom=True)

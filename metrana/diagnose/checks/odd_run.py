@@ -7,13 +7,11 @@ import numpy as np
 from metrana.diagnose import excursions
 from metrana.diagnose.figures import joined
 from metrana.diagnose.finding import Finding, Unchecked
-from metrana.diagnose.outcome import Lag
+from metrana.diagnose.outcome import FAR_BEHIND, Lag
 from metrana.diagnose.run_data import RunData
 from metrana.diagnose.series import Series, stretches
 from metrana.explain.facts import Span
 
-# The gap to the worst peer that is a fault, as a part of what the peers gained. Healthy seeds often differ by less.
-_FAR = 0.3
 _PARTS = 20  # of the run, in each of which a signal is compared
 
 
@@ -46,17 +44,17 @@ def odd_run(run: RunData) -> Iterator[Finding]:
 
 def _is_beyond_luck(run: RunData, returns: Series, lag: Lag) -> bool:
     outcome, levels = run.outcome, np.array([one.value for one in lag.peers])
-    if len(levels) < 2 or lag.gap < _FAR or lag.gap * outcome.scale < np.ptp(levels):
+    if len(levels) < 2 or lag.gap < FAR_BEHIND or lag.gap * outcome.scale < np.ptp(levels):
         return False
     # A run that once kept up has fallen, which is for the other checks to judge.
-    if outcome.blocks.means[len(outcome.blocks.means) // 4 :].max() > levels.min() - _FAR / 2 * outcome.scale:
+    if outcome.blocks.means[len(outcome.blocks.means) // 4 :].max() > levels.min() - FAR_BEHIND / 2 * outcome.scale:
         return False
     # A seed that is merely late does as well as its peers did at half its age.
     first, last = returns.span[0], lag.own.steps[1]
     halfway = first + (last - first) * 3 // 8, first + (last - first) // 2
     earlier = np.nanmin([np.inf, *(one.mean(halfway).value for one in outcome.peers)])
     is_climbing = outcome.blocks.means[-3:].mean() - returns.mean(returns.part(0.5, 0.75)).value > outcome.scale / 10
-    return bool(earlier - lag.own.value > _FAR / 2 * outcome.scale or not (run.is_live or is_climbing))
+    return bool(earlier - lag.own.value > FAR_BEHIND / 2 * outcome.scale or not (run.is_live or is_climbing))
 
 
 def _apart(series: Series, theirs: list[Series]) -> Span | None:
