@@ -242,7 +242,7 @@ class Outcome:
         start, later = returns.within(self.blocks.span(0, 1)), returns.within(steps)
         gain, score = later.mean() - start.mean(), z_score(later, start)
         # Where luck spreads the returns widely, no policy gets near the best episodes, and a clear gain must do.
-        if score > CLEAR and gain > max(start.std(), later.std()):
+        if score > CLEAR and gain > max(2 * start.std(), later.std() / 2):
             return True
         way = np.quantile(returns.values, 0.99) - start.mean()
         return score > CLEAR / 2 and bool(gain > _LEAST_PROGRESS * way)

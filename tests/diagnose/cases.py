@@ -251,6 +251,7 @@ def long_collapse_that_passes_at_the_very_end(run):
 
 
 def _with_blind_critic(run):
+    run.signals["train/entropy_loss"] = -(1.4 - run.step / 600)
     run.signals["train/explained_variance"] = run.random.normal(0, 0.02, STEPS)
     del run.results["is_success"]
 
@@ -266,3 +267,10 @@ def blind_critic_on_a_task_that_may_be_too_hard(run):
     _with_blind_critic(run)
     run.terms["goal"] = np.tile(np.linspace(10, 30, ENVIRONMENTS), (STEPS, 1))
     run.terms["goal"] = run.random.permuted(run.terms["goal"], axis=1)
+
+
+@case(("fault", "observation", "observation[0]", ONSET))
+def mild_rescaling_that_precedes_a_bad_update(run):
+    run.observation[ONSET:, :, :, 0] *= 8
+    run.signals["train/approx_kl"][ONSET] = 4.5
+    run.fail(slice(ONSET + 1, None))

@@ -194,7 +194,7 @@ def test_little_was_learned_is_said_only_of_a_run_that_never_gained(path):
     random, step = np.random.default_rng(0), np.arange(40)[:, None]
     noise = random.normal(size=(40, 64))
     log_returns("flat", path, noise)
-    log_returns("lucky", path, noise + 5 * (step >= 20) + 25 * (random.random(noise.shape) < 0.015))
+    log_returns("lucky", path, noise + (step >= 20) * random.lognormal(1.2, 1.05, noise.shape))
     log_returns("forgot", path, noise + 20 * (((step >= 5) & (step < 15)) | (step == 39)))
     with QueryClient(path) as client:
         flat, lucky, forgot = (str(client.diagnose(name)) for name in ("flat", "lucky", "forgot"))

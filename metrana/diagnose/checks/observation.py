@@ -176,9 +176,11 @@ def _judged(run: RunData, seen: Summaries, returns: Series, found: Departure) ->
         return None
     condition = (_environments(run, seen, is_inside, steps) or _as_filter(where)) if is_some else ""
     example = run.example(hit, span) or run.example(returns, span)
-    return Finding(
-        is_fault, span, name, evidence, _ADVICE.format(name), consequence, condition, example, not found.is_sure
-    )
+    # A worse policy cannot account for what grew before the policy got worse.
+    fall = outcome.fall_after((span[0], span[0]))
+    came_first = is_fault and found.kind == "larger" and fall is not None and span[0] < fall.began
+    is_symptom = not (found.is_sure or came_first)
+    return Finding(is_fault, span, name, evidence, _ADVICE.format(name), consequence, condition, example, is_symptom)
 
 
 def _has_gained(run: RunData, returns: Series, hit: Series, steps: Span) -> bool:
