@@ -61,7 +61,8 @@ def read(
         outlines.append(readers[-1].outline())
         compared = with_peers(outlines)
         if against is None and not needs_all_peers and cannot_be_behind(data, compared.peers, len(others)):
-            return compared, reader.sampled, [one.name for one in (*compared.peers, *others[len(readers) :])]
+            unread = [one.name for one in others[len(readers) :]]
+            return compared, reader.sampled, [one.name for one in compared.peers] + unread
     sampled = reader.sampled
     if compared.outcome.lag or _succeeds_less(compared):
         for one in readers:

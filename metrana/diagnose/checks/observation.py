@@ -178,7 +178,9 @@ def _judged(run: RunData, seen: Summaries, returns: Series, found: Departure) ->
     example = run.example(hit, span) or run.example(returns, span)
     # A worse policy cannot account for what grew before the policy got worse.
     fall = outcome.fall_after((span[0], span[0]))
-    came_first = is_fault and found.kind == "larger" and fall is not None and span[0] < fall.began
+    came_first = (
+        is_fault and found.kind == "larger" and fall is not None and span[0] < min(fall.began + 1, fall.halfway)
+    )
     is_symptom = not (found.is_sure or came_first)
     return Finding(is_fault, span, name, evidence, _ADVICE.format(name), consequence, condition, example, is_symptom)
 

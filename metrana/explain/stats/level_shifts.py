@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
+from numpy.lib.stride_tricks import sliding_window_view
 
 from metrana.explain.stats.population import Floats, Mask
 
@@ -56,9 +56,12 @@ def is_counter(values: Floats) -> bool:
 
 def _jumps(values: Floats) -> tuple[Floats, Mask]:
     """Each value less the level before it, and whether that is a record."""
-    jumps = pd.Series(values) - pd.Series(values).rolling(_LEVEL).median().shift()
-    largest = jumps.abs().rolling(_MEMORY, min_periods=FEWEST_POINTS - _LEVEL - 1).max().shift()
-    return jumps.to_numpy(), (jumps.abs() > _RECORD * largest).to_numpy()
+    levels = np.sort(sliding_window_view(values[:-1], _LEVEL))[:, _LEVEL // 2]
+    jumps = values - np.append(np.full(_LEVEL, np.nan), levels)
+    sizes = np.nan_to_num(np.abs(jumps))
+    is_record = sizes > _RECORD * sliding_window_view(np.append(np.zeros(_MEMORY), sizes[:-1]), _MEMORY).max(axis=1)
+    is_record[: FEWEST_POINTS - 1] = False
+    return jumps, is_record
 
 
 def _onsets(values: Floats) -> Iterator[tuple[int, float, float]]:
