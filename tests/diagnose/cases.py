@@ -271,6 +271,6 @@ def blind_critic_on_a_task_that_may_be_too_hard(run):
 
 @case(("fault", "observation", "observation[0]", ONSET))
 def mild_rescaling_that_precedes_a_bad_update(run):
-    run.observation[ONSET:, :, :, 0] *= 8
+    run.observation[ONSET:, :, :, 0] *= 12
     run.signals["train/approx_kl"][ONSET] = 4.5
     run.fail(slice(ONSET + 1, None))
