@@ -138,6 +138,7 @@ def test_choosing_columns_and_environments(portal):
     portal.click(portal.button("Overlay 2"))
     portal.type("Add an environment", "env-29")
     portal.page.wait_for_url(re.compile("env-29"))
+    settle(portal.page)  # the address changes before the chips do
     portal.click(portal.button("Remove env-1"))
     assert portal.rows("facts")[:2] == [["episode", "9", "9"], ["episode_reward", "-283", "17"]]
 
@@ -656,8 +657,9 @@ def test_a_report_opens_alone_and_keeps_text_as_text(portal, shown_store, tmp_pa
         return portal.page.locator("body")
 
     body = opened("dip", "real")
-    expect(body.locator("table").first).to_contain_text('attr(firmware) == "beta"')
-    expect(body.locator("details")).to_contain_text(["beta"] * 6)
+    expect(body.locator("h2").first).to_have_text("Diagnosis")
+    expect(body.locator("table:not(details *)").first).to_contain_text('attr(firmware) == "beta"')
+    expect(body.locator("details").filter(has_not_text="Timeline")).to_contain_text(["beta"] * 6)
     assert (body.locator("rect.change").count(), body.locator("path.line:not(details *)").count()) == (1, 3)
     expect(opened("duel", "real").locator(".legend").first).to_have_text("■ blue■ red")
     expect(opened("filmed", "real").locator("pre")).to_have_text(["start", HOSTILE[0]])
