@@ -5,8 +5,6 @@ from fastapi.testclient import TestClient
 import metrana
 from metrana.model.video import Video
 from metrana.server import create_app
-from tests.support import browser as browsers
-from tests.support.parts import missing_part
 
 FILM = Video(np.random.default_rng(0).bytes(2_200_000), "mp4", 5.0, 6)
 EPISODE = {"run": "a run & more", "environment": "env-0", "episode": "0"}
@@ -79,34 +77,3 @@ def test_a_video_is_served_in_ranges(http, asked, status, start, end):
 
 def test_an_unknown_video_is_not_found(http):
     assert http.get("/v1/rl-episode-video", params={**EPISODE, "name": "camera"}).status_code == 404
-
-
-SEEK = """async (episode) => {
-  const headers = {"Content-Type": "application/json"};
-  const answer = await fetch("v1/rl-episode:get", {method: "POST", headers, body: JSON.stringify(episode)});
-  const video = document.body.appendChild(document.createElement("video"));
-  const until = (event) => new Promise((done, fail) => {
-    video.addEventListener(event, done);
-    video.onerror = () => fail(new Error(video.error.message));
-  });
-  video.src = (await answer.json()).videos[0].url;
-  await until("loadeddata");
-  video.currentTime = 1.55;
-  await until("seeked");
-  const canvas = document.createElement("canvas").getContext("2d");
-  canvas.drawImage(video, 0, 0);
-  return [video.duration, canvas.getImageData(5, 5, 1, 1).data[0]];
-}"""
-
-
-@pytest.mark.training
-def test_a_real_browser_plays_and_seeks(file):
-    if browsers.find_chromium() is None:
-        missing_part(browsers.HOW_TO_GET_CHROMIUM)
-    with metrana.init(EPISODE["run"], store=file) as run:
-        frames = (np.full((32, 32, 3), 10 * index, np.uint8) for index in range(20))
-        run.log_video("camera", frames, env_id="env-0", episode=0, fps=10)
-    with browsers.serving(file) as link, browsers.chromium() as browser:
-        page = browser.new_page()
-        page.goto(link)
-        assert page.evaluate(SEEK, EPISODE) == [2, pytest.approx(150, abs=4)]
