@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from metrana.recording.batches import shares
 from metrana.recording.values import snapshot
 from metrana.rllib.patching import watch, wrap
@@ -36,6 +38,12 @@ class PendingTraces:
         pending = self.pending.get(slot, {})
         self.acted[slot] = [(agent, pending.pop(agent, None), action) for agent, action in actions.items()]
 
+    def act_and_see(self, slot: int, action: Any, observation: Any) -> None:
+        """`act` and then `see`, for a single agent and an observation that is already a copy."""
+        pending = self.pending.setdefault(slot, {})
+        self.acted[slot] = [(None, pending.get(None), action)]
+        pending[None] = observation
+
 
 class OutOfReach:
     """Stands in for an environment that is no object in the runner's process."""
@@ -53,6 +61,10 @@ def _unwrapped(environments: Any, slot: int) -> Any:
     return getattr(environments[slot], "unwrapped", environments[slot])
 
 
+def _is_numbers(batch: Any) -> bool:
+    return type(batch) is np.ndarray and batch.dtype.kind in "biuf"
+
+
 def _cut_short(terminated: Any, truncated: Any) -> bool:
     """An episode that terminates on its last allowed step does not count as cut short."""
     if isinstance(truncated, dict):
@@ -67,6 +79,7 @@ class VectorTap:
         self.traces = PendingTraces() if traced else None
         self._observations: Any = None
         self._actions: Any = None
+        self._is_arrays = False  # the latest step's actions and observations, which can then be split by index
         self._environments = getattr(vector.unwrapped, "envs", None)
         self._multi_agent = hasattr(vector.unwrapped, "single_action_spaces")
         self._spaces = [getattr(vector, f"single_{kind}_space", None) for kind in ("observation", "action")]
@@ -95,7 +108,9 @@ class VectorTap:
     def step(self, slot: int, episode: Any) -> Step:
         self._unreported.discard(slot)
         self._episodes[slot] = episode
-        if self.traces:
+        if self.traces and self._is_arrays:
+            self.traces.act_and_see(slot, self._actions[slot], self._observations[slot].copy())
+        elif self.traces:
             self.traces.act(slot, self._by_agent(self._actions, slot, self._spaces[1]))
             self.traces.see(slot, self._by_agent(self._observations, slot, self._spaces[0]), reset=False)
         reward, info = self._rewards[slot], self._infos[slot]
@@ -124,6 +139,7 @@ class VectorTap:
             self._actions = snapshot(actions)
         result = step(actions)
         self._observations, self._rewards, self._terminated, self._truncated, self._infos = result
+        self._is_arrays = not self._multi_agent and _is_numbers(self._actions) and _is_numbers(self._observations)
         self._unreported.update(range(len(self._rewards)))
         return result
 
