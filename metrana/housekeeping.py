@@ -93,10 +93,11 @@ def _annotate(store: StoreLike, names: dict[str, Any], add: list[str], remove: l
     if (location := StoreLocation.of(store)).is_server:
         run_errand(location, "annotate_run", add=add, remove=remove, notes=notes, **names)
     else:
-        annotate_in_database(location, names["name"], names["project"], names["workspace"], add, remove, notes)
+        annotate_in_database(None, location, add=add, remove=remove, notes=notes, **names)
 
 
 def annotate_in_database(
+    grant: Grant | None,
     location: StoreLocation,
     name: str,
     project: str,
@@ -104,7 +105,6 @@ def annotate_in_database(
     add: list[str],
     remove: list[str],
     notes: str | None,
-    grant: Grant | None = None,
 ) -> None:
     """With a `grant`, only if it allows that. None leaves the notes as they are."""
     _checked_names(name, project, workspace)
@@ -145,13 +145,13 @@ def rename_run(
     """
     location = StoreLocation.of(store)
     if not location.is_server:
-        return rename_in_database(location, run_name, project_name, workspace_name, new_name)
+        return rename_in_database(None, location, run_name, project_name, workspace_name, new_name)
     check_name("new_name", new_name, MAX_RUN_NAME_LENGTH)
     run_errand(location, "rename_run", new_name=new_name, **_checked_names(run_name, project_name, workspace_name))
 
 
 def rename_in_database(
-    location: StoreLocation, name: str, project: str, workspace: str, new_name: str, grant: Grant | None = None
+    grant: Grant | None, location: StoreLocation, name: str, project: str, workspace: str, new_name: str
 ) -> None:
     """With a `grant`, only if it allows that."""
     check_name("new_name", new_name, MAX_RUN_NAME_LENGTH)
@@ -190,13 +190,13 @@ def delete_run(
     """
     location = StoreLocation.of(store)
     if not location.is_server:
-        return delete_in_database(location, run_name, project_name, workspace_name, force)
+        return delete_in_database(None, location, run_name, project_name, workspace_name, force)
     names = _checked_names(run_name, project_name, workspace_name)
     return run_errand(location, "delete_run", force=bool(force), **names)
 
 
 def delete_in_database(
-    location: StoreLocation, name: str, project: str, workspace: str, force: bool, grant: Grant | None = None
+    grant: Grant | None, location: StoreLocation, name: str, project: str, workspace: str, force: bool
 ) -> list[str]:
     """With a `grant`, only if it allows that."""
     _checked_names(name, project, workspace)

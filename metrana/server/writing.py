@@ -154,27 +154,6 @@ def _find_run(
     return state._replace(attributes=stored)
 
 
-def _rename_run(grant: Grant, location: StoreLocation, name: str, project: str, workspace: str, new_name: str) -> None:
-    housekeeping.rename_in_database(location, name, project, workspace, new_name, grant)
-
-
-def _delete_run(grant: Grant, location: StoreLocation, name: str, project: str, workspace: str, force: bool) -> object:
-    return housekeeping.delete_in_database(location, name, project, workspace, force, grant)
-
-
-def _annotate_run(
-    grant: Grant,
-    location: StoreLocation,
-    name: str,
-    project: str,
-    workspace: str,
-    add: list[str],
-    remove: list[str],
-    notes: str | None,
-) -> None:
-    housekeeping.annotate_in_database(location, name, project, workspace, add, remove, notes, grant)
-
-
 def _reclaim_space(grant: Grant, location: StoreLocation) -> int:
     if grant.role != "admin" or grant.workspace is not None:
         raise RefusedError("only an administrator of every workspace may vacuum the store")
@@ -182,6 +161,10 @@ def _reclaim_space(grant: Grant, location: StoreLocation) -> int:
 
 
 _ERRANDS: dict[str, Callable[..., object]] = {
-    errand.__name__.removeprefix("_"): errand
-    for errand in (_greet, _find_run, _rename_run, _delete_run, _annotate_run, _reclaim_space)
+    "greet": _greet,
+    "find_run": _find_run,
+    "rename_run": housekeeping.rename_in_database,
+    "delete_run": housekeeping.delete_in_database,
+    "annotate_run": housekeeping.annotate_in_database,
+    "reclaim_space": _reclaim_space,
 }
