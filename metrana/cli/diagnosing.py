@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING
 
 import click
 
 from metrana.cli import options
 from metrana.cli.terminal import harmless
-
-if TYPE_CHECKING:
-    pass
 
 ALARM = 3  # the exit status for a fault; click uses 1 and 2 for errors
 
@@ -36,9 +32,7 @@ def _signals(context: click.Context, parameter: click.Parameter, given: tuple[st
     help="The series of a role. Repeatable.",
 )
 @click.option("--timeline", is_flag=True, help="Also print what happened, in order.")
-@click.option(
-    "--max-episodes", type=int, default=200_000, show_default=True, metavar="N", help="Beyond this, read a sample."
-)
+@options.max_episodes
 @options.scope
 @click.option("--format", "output_format", type=click.Choice(["text", "json"]), default="text", show_default=True)
 def diagnose(

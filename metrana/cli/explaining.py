@@ -18,10 +18,8 @@ _what = options.together(
     click.argument("run"),
     click.argument("series", default="episode_reward"),
     options.filter,
-    click.option("--evaluation", is_flag=True, default=None, help="Read evaluation, not training."),
-    click.option(
-        "--max-episodes", type=int, default=200_000, show_default=True, metavar="N", help="Beyond this, read a sample."
-    ),
+    options.evaluation,
+    options.max_episodes,
     options.scope,
 )
 

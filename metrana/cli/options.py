@@ -48,6 +48,10 @@ output_format = click.option(
     "--format", "output_format", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True
 )
 filter = click.option("--filter", metavar="CONDITION", help="Such as 'attr(map) == \"maze\"'.")
+evaluation = click.option("--evaluation", is_flag=True, default=None, help="Read evaluation, not training.")
+max_episodes = click.option(
+    "--max-episodes", type=int, default=200_000, show_default=True, metavar="N", help="Beyond this, read a sample."
+)
 table = together(
     filter,
     click.option("--order-by", metavar="ORDERING", help="Such as 'attr(seed) DESC', or a summary with DESC or ASC."),

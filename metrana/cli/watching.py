@@ -27,10 +27,8 @@ _IDLE_RATIO = 4  # a watcher rests this many times as long as it works, so that 
 @click.argument("run", required=False)
 @click.argument("series", default="episode_reward")
 @options.filter
-@click.option("--evaluation", is_flag=True, default=None, help="Read evaluation, not training.")
-@click.option(
-    "--max-episodes", type=int, default=200_000, show_default=True, metavar="N", help="Beyond this, read a sample."
-)
+@options.evaluation
+@options.max_episodes
 @options.scope
 @click.option(
     "--webhook", envvar="METRANA_WEBHOOK", metavar="URL", help="Post alerts here.  [default: $METRANA_WEBHOOK]"
