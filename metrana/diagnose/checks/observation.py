@@ -49,9 +49,7 @@ def observation(run: RunData) -> Iterator[Finding]:
     is_long = (
         run.by_row(length)[seen.rows] >= 5 if length and length.rows is not None else np.ones(len(steps), dtype=bool)
     )
-    theirs = [
-        (peer, peer.observations) for peer in run.peers if peer.observations and peer.observations.names == seen.names
-    ]
+    theirs = _alike_peers(run, seen)
     starts = [
         sensors.first_episodes(one, peer.episodes.population.step[one.rows]) for peer, one in theirs if peer.episodes
     ]
@@ -70,6 +68,11 @@ def observation(run: RunData) -> Iterator[Finding]:
                 best, evidence=joined(best.evidence, f"Also out of the ordinary: {wording.listed(others[:5])}.")
             )
         yield best
+
+
+def _alike_peers(run: RunData, seen: Summaries) -> list[tuple[RunData, Summaries]]:
+    """The peers that observe the same components, each with its observations."""
+    return [(one, one.observations) for one in run.peers if one.observations and one.observations.names == seen.names]
 
 
 def _from_the_start(run: RunData, seen: Summaries, is_long: Mask) -> Iterator[Finding | None]:
@@ -199,8 +202,7 @@ def _is_steady(quantity: Series, inside: np.ndarray) -> bool:
 
 def _beside_peers(run: RunData, found: Departure, statistic: str, quantity: Series) -> tuple[Span, Text]:
     assert run.observations is not None
-    names, steps = run.observations.names, quantity.part(0, 0.1)
-    peers = [(peer, peer.observations) for peer in run.peers if peer.observations and peer.observations.names == names]
+    peers, steps = _alike_peers(run, run.observations), quantity.part(0, 0.1)
     theirs = [_quantity(peer, seen, found.component, statistic) for peer, seen in peers]
     figures = [one.mean(steps if len(one.within(steps)) else EVER) for one in theirs if one]
     return steps, say("{} for its peers", between(figures))
