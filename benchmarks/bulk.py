@@ -15,6 +15,8 @@ from benchmarks.setting import DATABASES, Setting
 from benchmarks.workloads import Workload
 from metrana.query import EpisodeRange, QueryClient, RLStepRange
 
+SECTION = "bulk"
+
 _BUCKETS = 200
 _AXES = {"episode": EpisodeRange(), "rl_step": RLStepRange()}
 

@@ -1,14 +1,12 @@
-"""Reading a sweep of 1,000 runs, against the first release."""
+"""Reading a sweep of 1,000 runs."""
 
-import time
 from collections.abc import Callable
 
-import numpy as np
 import pandas as pd
 
 from benchmarks import real_shapes
-from benchmarks.figures import Figure, print_table, ratio
-from benchmarks.releases import call
+from benchmarks.figures import Figure, print_table
+from benchmarks.processes import call, cpu_seconds
 from benchmarks.setting import DATABASES, Setting
 from metrana.query import AttrFilter, AttributeFilter, QueryClient, RLStepRange
 
@@ -18,25 +16,15 @@ SECTION = "sweep"
 def run(setting: Setting) -> None:
     rows = []
     for database in DATABASES:
-        stores = {first: setting.new_store(database) for first in (False, True)}
-        for first, store in stores.items():
-            call(first, real_shapes.sweep, store, setting.size)
+        call(real_shapes.sweep, store := setting.new_store(database), setting.size)
         for name, question in (("`compare_runs`, 10 groups", _compare), ("`fetch_runs`, sorted, 30 attributes", _list)):
-            turns = [
-                [call(first, _timed, question, store) for first, store in stores.items()]
-                for _ in range(setting.repeats)
-            ]
-            np.testing.assert_allclose(*(answer for _, answer in turns[0]), rtol=1e-9, atol=1e-12)
-            now, before = (Figure([seconds for seconds, _ in side]) for side in zip(*turns, strict=True))
-            rows.append([name, database, now, before, ratio(before, now)])
-    print_table("A sweep, in seconds", ["Question", "Database", "Now", "First release", "First / now"], rows)
+            rows.append([name, database, Figure([call(_timed, question, store) for _ in range(setting.repeats)])])
+    print_table("A sweep, in seconds", ["Question", "Database", "CPU time"], rows)
 
 
-def _timed(question: Callable[[QueryClient], pd.DataFrame], store: str) -> tuple[float, list[list[float]]]:
+def _timed(question: Callable[[QueryClient], pd.DataFrame], store: str) -> float:
     with QueryClient(store) as client:
-        began = time.perf_counter()
-        answer = question(client)
-        return time.perf_counter() - began, answer.to_numpy(float).tolist()
+        return cpu_seconds(lambda: question(client))
 
 
 def _compare(client: QueryClient) -> pd.DataFrame:

@@ -1,6 +1,5 @@
-"""Writing and reading episodes and their attributes, against the first release."""
+"""Writing and reading episodes and their attributes."""
 
-import time
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 import metrana
 from benchmarks import product, real_shapes
 from benchmarks.figures import Figure, print_table, ratio
-from benchmarks.releases import IS_FIRST_RELEASE, WRITE_HEADINGS, Writing, call, write, write_rows
+from benchmarks.processes import WRITE_HEADINGS, Writing, call, cpu_seconds, write, write_rows
 from benchmarks.setting import DATABASES, Setting
 
 SECTION = "episodes"
@@ -24,7 +23,7 @@ def run(setting: Setting) -> None:
     shapes = {"`episodes`": real_shapes.episodes, "`randomised`, an attribute": real_shapes.randomised}
     rows = (row for name, writing in shapes.items() for row in write_rows(setting, name, writing))
     print_table("Writing, in microseconds of CPU time and bytes a point", WRITE_HEADINGS, rows)
-    headings = ["Call", "Database", "Now", "First release", "First / now"]
+    headings = ["Call", "Database", "CPU time"]
     print_table(
         "Reading `episodes`, in milliseconds", headings, _read_rows(setting, real_shapes.episodes, of_a_million)
     )
@@ -42,11 +41,7 @@ def explained(size: float) -> real_shapes.Prepared:
         for episode in range(count):
             attributes = {f"p{number}": rng.uniform(size=len(ids)) for number in range(29)}
             attributes["terrain"] = rng.choice(["flat", "slope", "stairs"], len(ids))
-            if IS_FIRST_RELEASE:  # which takes one id at a time
-                for name, *values in zip(ids, *(column.tolist() for column in attributes.values()), strict=True):
-                    run.log_env_attributes(name, dict(zip(attributes, values, strict=True)), episode)
-            else:
-                run.log_env_attributes(ids, attributes, episode)
+            run.log_env_attributes(ids, attributes, episode)
             terms = dict(zip(_TERMS, rng.normal(size=(len(_TERMS), len(ids))), strict=True))
             run.log_rl_episode(terms, None, episode * 10 + rng.integers(10, size=len(ids)), episode=episode, env_id=ids)
 
@@ -94,8 +89,8 @@ def of_wide_episodes(client: Any) -> dict[str, Any]:
     }
 
 
-def timed(store: str, questions: Any, repeats: int) -> dict[str, tuple[list[float], list[float]]]:
-    """For each question, the milliseconds that it took each time, and the sum of each numeric column of its answer."""
+def timed(store: str, questions: Any, repeats: int) -> dict[str, list[float]]:
+    """For each question, the milliseconds of CPU time that it took each time."""
     from metrana.query import QueryClient
 
     found = {}
@@ -105,39 +100,21 @@ def timed(store: str, questions: Any, repeats: int) -> dict[str, tuple[list[floa
             ask()  # the first call builds the expression parser
             times: list[float] = []
             while len(times) < repeats or sum(times) < 1000:
-                began = time.perf_counter()
-                answer = ask()
-                times.append((time.perf_counter() - began) * 1000)
-            sums = [len(answer)] if isinstance(answer, list) else answer.select_dtypes("number").sum().tolist()
-            found[name] = times, sums
+                times.append(cpu_seconds(ask) * 1000)
+            found[name] = times
     return found
 
 
 def _read_rows(setting: Setting, writing: Writing, questions: Any) -> Iterator[list[object]]:
     for database in DATABASES:
-        now, before = (
-            call(
-                first,
-                timed,
-                write(first, setting.new_store(database), writing, setting.size).store,
-                questions,
-                setting.repeats,
-            )
-            for first in (False, True)
-        )
-        for name in now:
-            np.testing.assert_allclose(now[name][1], before[name][1], rtol=1e-9, err_msg=f"{name}: the answers differ")
-            figures = Figure(now[name][0]), Figure(before[name][0])
-            yield [name, database, *figures, ratio(*figures[::-1])]
+        store = write(setting.new_store(database), writing, setting.size).store
+        for name, times in call(timed, store, questions, setting.repeats).items():
+            yield [name, database, Figure(times)]
 
 
 def _growth_rows(setting: Setting) -> Iterator[list[object]]:
     for name, writing in {"alike": real_shapes.episodes, "uneven": uneven}.items():
         for database in DATABASES:
-            stores = [
-                write(False, setting.new_store(database), writing, setting.size * part).store for part in (0.1, 1)
-            ]
-            short, long = (
-                Figure(call(False, timed, store, of_one_page, setting.repeats)[_PAGE][0]) for store in stores
-            )
+            stores = [write(setting.new_store(database), writing, setting.size * part).store for part in (0.1, 1)]
+            short, long = (Figure(call(timed, store, of_one_page, setting.repeats)[_PAGE]) for store in stores)
             yield [name, database, short, long, ratio(long, short)]

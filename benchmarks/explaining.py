@@ -9,11 +9,10 @@ from pathlib import Path
 import numpy as np
 
 import metrana
-from benchmarks import releases
+from benchmarks import processes
 from benchmarks.faults import identical, scoring, simulated, trained
 from benchmarks.faults.simulated import Case
-from benchmarks.figures import Figure, digits, print_table, ratio
-from benchmarks.importing import _peak_bytes
+from benchmarks.figures import Figure, print_table, ratio
 from benchmarks.setting import DATABASES, Setting
 from metrana.explain.stats import changes
 from metrana.explain.stats.population import Population
@@ -98,11 +97,11 @@ def cost(setting: Setting) -> None:
                 fill(store, count)
                 # Fetching a million episodes whole is what the sample is there to avoid.
                 tasks = ["explain", *(["fetch"] if episodes == 100_000 else [])]
-                turns = [[releases.call(False, measure, store, task) for task in tasks] for _ in range(setting.repeats)]
+                turns = [[processes.call(measure, store, task) for task in tasks] for _ in range(setting.repeats)]
                 times = [Figure([turn[place]["seconds"] for turn in turns]) for place in range(len(tasks))]
                 beside = [times[1], ratio(*times)] if len(times) == 2 else ["", ""]
                 last = turns[-1][0]
-                yield [database, f"{count:,}", times[0], *beside, digits(last["peak"] / 1e6), f"{last['read']:.0%}"]
+                yield [database, f"{count:,}", times[0], *beside, Figure([last["peak"]]), f"{last['read']:.0%}"]
 
     headings = ["Database", "Episodes", "`explain`, CPU seconds", "Fetching them", "Ratio", "Peak MB", "Read"]
     print_table("The cost of an explanation", headings, rows())
@@ -130,9 +129,9 @@ def measure(store: str, task: str) -> dict[str, float]:
     with QueryClient(store) as client:
         if task == "fetch":
             columns = {"attributes": AttributeFilter(), "series_summaries": ["episode_reward:avg", "terms/*:avg"]}
-            return {"seconds": releases.cpu_seconds(lambda: client.fetch_rl_episodes("run", **columns))}
-        seconds = releases.cpu_seconds(lambda: found.append(client.explain("run")))
+            return {"seconds": processes.cpu_seconds(lambda: client.fetch_rl_episodes("run", **columns))}
+        seconds = processes.cpu_seconds(lambda: found.append(client.explain("run")))
     first = found[0].findings.iloc[0]
     if first["term"] != "terms/t7" or "p3" not in first["condition"]:
         sys.exit(f"the fault was not found:\n{found[0]}")
-    return {"seconds": seconds, "peak": _peak_bytes(), "read": found[0].sampled}
+    return {"seconds": seconds, "peak": processes.peak_megabytes(), "read": found[0].sampled}

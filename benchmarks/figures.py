@@ -6,9 +6,14 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+Table = tuple[str, Sequence[str], list[list[object]]]  # a title, headings and rows
+PRINTED: list[Table] = []
+
 
 @dataclass(frozen=True)
 class Figure:
+    """A measured cell of a table. Only these are compared between revisions."""
+
     samples: Sequence[float]
 
     @property
@@ -48,5 +53,7 @@ def ratio(numerator: Figure, denominator: Figure) -> str:
 
 def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"\n### {title}\n\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}", flush=True)
+    PRINTED.append((title, headings, printed := []))
     for row in rows:
+        printed.append(list(row))
         print(f"| {' | '.join(map(str, row))} |", flush=True)

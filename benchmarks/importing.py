@@ -1,6 +1,5 @@
-"""Time and peak memory of import and export as a file grows, beside the first release and pandas reading the file."""
+"""Time and peak memory of import and export as a file grows, beside pandas reading the file."""
 
-import resource
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import releases
-from benchmarks.figures import Figure, digits, print_table, ratio
+from benchmarks import processes
+from benchmarks.figures import Figure, print_table
 from benchmarks.setting import Setting
 
 SECTION = "transfer"
@@ -28,7 +27,7 @@ _TASKS = {
 
 def run(setting: Setting) -> None:
     """Each task runs in a process of its own, on SQLite. Times leave out loading the libraries; peaks include them."""
-    headings = ["Task", "Rows", "CPU seconds", "First release", "First / now", "Peak MB", "Peak MB, first release"]
+    headings = ["Task", "Rows", "CPU seconds", "Peak MB"]
     rows = (row for size in (setting.points // 10, setting.points) for row in _rows(size, setting))
     print_table("Import and export", headings, rows)
 
@@ -37,15 +36,8 @@ def _rows(size: int, setting: Setting) -> Iterator[list[object]]:
     with tempfile.TemporaryDirectory(dir=setting.folder) as folder:
         _make_files(Path(folder), size)
         for task in _TASKS:
-            versions = (False,) if task.startswith("pandas") else (False, True)
-            turns = [
-                [releases.call(first, _run_task, task, Path(folder), size) for first in versions]
-                for _ in range(setting.repeats)
-            ]
-            times = [Figure([seconds for seconds, _ in side]) for side in zip(*turns, strict=True)]
-            peaks = [digits(max(peak for _, peak in side) / 1e6) for side in zip(*turns, strict=True)]
-            before = (times[1], ratio(times[1], times[0]), peaks[1]) if len(times) == 2 else ("", "", "")
-            yield [task, f"{size:,}", times[0], *before[:2], peaks[0], before[2]]
+            turns = [processes.call(_run_task, task, Path(folder), size) for _ in range(setting.repeats)]
+            yield [task, f"{size:,}", *map(Figure, zip(*turns, strict=True))]
 
 
 def _make_files(folder: Path, rows: int) -> None:
@@ -82,31 +74,21 @@ def _make_files(folder: Path, rows: int) -> None:
             columns.write_table(table)
 
 
-def _peak_bytes() -> int:
-    # On Linux, ru_maxrss starts at the parent's peak.
-    status = Path("/proc/self/status")
-    if status.exists():
-        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def _run_task(task: str, folder: Path, rows: int) -> tuple[float, int]:
+def _run_task(task: str, folder: Path, rows: int) -> tuple[float, float]:
     import pandas as pd
 
     from metrana.transfer import export_runs, import_path
 
-    path, version, handled = folder / _TASKS[task], "first" if releases.IS_FIRST_RELEASE else "now", []
-    store = folder / f"{version}{'.csv' if task.startswith('export') else path.suffix}.db"
+    path, handled = folder / _TASKS[task], []
+    store = folder / f"store{'.csv' if task.startswith('export') else path.suffix}.db"
     for file in folder.glob(f"{store.name}*") if task.startswith("import") else ():
         file.unlink()
     actions: dict[str, Callable[[], int]] = {
         "pandas": lambda: len(pd.read_csv(path) if path.suffix == ".csv" else pd.read_parquet(path)),
         "import": lambda: import_path(path, store=store, progress=False)[0].points,
-        "export": lambda: (
-            export_runs("points", path.with_stem(version), store=store, overwrite=True, progress=False)[0].points
-        ),
+        "export": lambda: export_runs("points", path, store=store, overwrite=True, progress=False)[0].points,
     }
-    seconds = releases.cpu_seconds(lambda: handled.append(actions[task.split()[0]]()))
+    seconds = processes.cpu_seconds(lambda: handled.append(actions[task.split()[0]]()))
     if handled != [rows]:
         raise RuntimeError(f"{task} handled {handled[0]:,} rows of {rows:,}")
-    return seconds, _peak_bytes()
+    return seconds, processes.peak_megabytes()

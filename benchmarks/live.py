@@ -9,6 +9,8 @@ from benchmarks.figures import Figure, print_table, ratio
 from benchmarks.setting import DATABASES, Setting
 from benchmarks.workloads import SCALAR, Shape, Workload
 
+SECTION = "live"
+
 _TRIAL_SECONDS = 1.5
 _CONTENDER = 2.5  # a peer that is this much slower than another in its trial is not measured at length
 

@@ -11,9 +11,9 @@ from benchmarks import real_shapes
 from benchmarks.figures import Figure, print_table
 from benchmarks.setting import Setting
 from metrana.query import QueryClient
-from tests.support.browser import chromium, server_process, serving, settle
+from tests.support.browser import chromium, server_process, settle
 
-SECTION = "portal-real"
+SECTION = "portal"
 
 
 class Visit(NamedTuple):
@@ -82,20 +82,6 @@ def _visit(browser, link, fragment, opened_at, server=None):
 
 def _cpu_secs(process):
     return sum(process.cpu_times()[:2]) if process else 0.0
-
-
-def time_views(store, run, *, project_name="default", repeats=5):
-    """For each view, the seconds of each repeat: coming from the list of runs, and in a new tab. The server is warm."""
-    figures, home = {}, urlencode({"project": project_name})
-    with serving(store) as link, chromium() as browser:
-        _visit(browser, link, home, None)
-        for name, state in _views(store, run, project_name).items():
-            fragment = f"{home}&{urlencode(state, doseq=True)}"
-            figures[name] = [
-                [_visit(browser, link, fragment, opened_at).drawn_secs for _ in range(repeats)]
-                for opened_at in (home, None)
-            ]
-    return figures
 
 
 def _written(store, shape, size):

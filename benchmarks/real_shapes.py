@@ -1,6 +1,6 @@
-"""Five shapes of real runs. Each takes a size, 1 being the full one, and works with the first release too.
+"""Five shapes of real runs. Each takes a size, 1 being the full one.
 
-All but `sweep` are a `releases.Writing`.
+All but `sweep` are a `processes.Writing`.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 
 import metrana
-from benchmarks.releases import IS_FIRST_RELEASE
 from benchmarks.workloads import Shape, Workload
 
 Prepared = tuple[int, Callable[[metrana.Run], None]]
@@ -81,11 +80,7 @@ def randomised(size: float) -> Prepared:
 
     def log(run: metrana.Run) -> None:
         for episode, attributes in enumerate(drawn):
-            if IS_FIRST_RELEASE:  # which takes one id at a time
-                for name, *values in zip(ids, *(column.tolist() for column in attributes.values()), strict=True):
-                    run.log_env_attributes(name, dict(zip(attributes, values, strict=True)), episode)
-            else:
-                run.log_env_attributes(ids, attributes, episode)
+            run.log_env_attributes(ids, attributes, episode)
             run.log_rl_episode("episode_reward", attributes["physics/p0"], episode, episode=episode, env_id=ids)
 
     return 10 * len(ids) * len(drawn), log

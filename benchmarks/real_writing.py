@@ -1,4 +1,4 @@
-"""Writing the steps and run-level points of real runs, against the first release."""
+"""Writing the steps and run-level points of real runs."""
 
 import contextlib
 import functools
@@ -10,9 +10,9 @@ import psutil
 import sqlalchemy as sa
 
 import metrana
-from benchmarks import product, real_shapes, releases
-from benchmarks.figures import digits, print_table
-from benchmarks.releases import WRITE_HEADINGS, write_rows
+from benchmarks import processes, product, real_shapes
+from benchmarks.figures import Figure, print_table
+from benchmarks.processes import WRITE_HEADINGS, write_rows
 from benchmarks.setting import DATABASES, Setting
 from benchmarks.workloads import SHAPES, Workload
 from metrana.query import QueryClient
@@ -31,10 +31,10 @@ def run(setting: Setting) -> None:
     }
     rows = (row for name, writing in shapes.items() for row in write_rows(setting, name, writing))
     print_table("Writing, in microseconds of CPU time and bytes a point", WRITE_HEADINGS, rows)
-    headings = ["Values", "Database", "Now", "First release", "Now / first"]
+    headings = ["Values", "Database", "Bytes"]
     print_table("Bytes a point on `ppo`, with timestamps", headings, _plain_sizes(setting))
-    headings = ["Version", "Database", "Longest call, ms", "Most at risk, s", "Lost by kill -9, s", "Peak memory, MB"]
-    rows = (_paced(setting, database, first) for first in (False, True) for database in DATABASES)
+    headings = ["Database", "Longest call, ms", "Most at risk, s", "Lost by kill -9, s", "Peak memory, MB"]
+    rows = (_paced(setting, database) for database in DATABASES)
     print_table(f"`wide` at {_PACE:,} environment steps a second", headings, rows)
 
 
@@ -55,11 +55,8 @@ def _plain(name: str, size: float) -> real_shapes.Prepared:
 def _plain_sizes(setting: Setting) -> Iterator[list[object]]:
     for name in _PLAIN_VALUES:
         for database in DATABASES:
-            now, before = (
-                releases.write(first, setting.new_store(database), functools.partial(_plain, name), setting.size).size
-                for first in (False, True)
-            )
-            yield [name, database, digits(now), digits(before), f"{digits(now / before)}x"]
+            written = processes.write(setting.new_store(database), functools.partial(_plain, name), setting.size)
+            yield [name, database, Figure([written.size])]
 
 
 def _log_paced(store: str, steps: int) -> None:
@@ -74,10 +71,10 @@ def _log_paced(store: str, steps: int) -> None:
         due = max(due, began - interval) + interval  # a training does not hurry after a stall
 
 
-def _paced(setting: Setting, database: str, first: bool) -> list[object]:
+def _paced(setting: Setting, database: str) -> list[object]:
     """What is at risk is the age of the oldest step that the store lacks, which is watched until the kill."""
     store, seconds = setting.new_store(database), max(_PACED_SECONDS * setting.size, 5)
-    process = releases.start(first, _log_paced, store, round(seconds * _PACE / real_shapes.WIDE.environments))
+    process = processes.start(_log_paced, store, round(seconds * _PACE / real_shapes.WIDE.environments))
     lines, seen, peak = [process.stdout.readline()], [], 0
     with QueryClient(store) as client, contextlib.closing(process.stdin):
 
@@ -97,4 +94,4 @@ def _paced(setting: Setting, database: str, first: bool) -> list[object]:
     began, ended = np.loadtxt([*lines, *process.stdout], ndmin=2).T
     ages = [now - ended[steps] if steps < len(ended) else 0 for now, steps in seen]
     figures = (ended - began).max() * 1000, max(ages), ages[-1], peak / 1e6
-    return ["First release" if first else "Now", database, *map(digits, figures)]
+    return [database, *(Figure([figure]) for figure in figures)]

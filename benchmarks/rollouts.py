@@ -1,14 +1,12 @@
-"""A reward and 20 terms in 4,096 environments through `log_rollout`, against 21 series in the first release."""
+"""A reward and 20 terms in 4,096 environments through `log_rollout`."""
 
-import resource
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
 import metrana
-from benchmarks import product, releases
-from benchmarks.figures import Figure, digits, in_turns, print_table, ratio
+from benchmarks import processes, product
+from benchmarks.figures import Figure, in_turns, print_table, ratio
 from benchmarks.setting import DATABASES, Setting
 
 SECTION = "rollouts"
@@ -17,7 +15,6 @@ ENVIRONMENTS, TERMS, ROLLOUT_STEPS = 4096, 20, 24
 _LENGTHS = (800, 1200)  # of an episode; each environment's first is shorter, so that they do not end together
 _ALL_ROLLOUTS = 60  # with keep="all"
 _LARGE_AFTER = 60  # rollouts, by when the default has stored its 100 MB and the open episodes are at full length
-_FIRST_ROLLOUTS = 9  # with the untimed one, as many as `wide` has
 _FETCHES = 20
 
 
@@ -48,36 +45,10 @@ def _log(run: metrana.Run, rollouts: list) -> None:
         run.log_rollout(rewards, done, rl_step=rl_step, time_axis=0, terms=terms)
 
 
-def _peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
-
-
-def as_series(store: str, count: int, *, each_step: bool) -> tuple[float, int]:
-    """In the first release, after a rollout that is not timed. It is given the episodes, and sums no terms."""
-    buffers, ids = Buffers(), [f"env-{slot}" for slot in range(ENVIRONMENTS)]
-    calls, ended = [], np.zeros(ENVIRONMENTS, dtype=np.int64)
-    for rl_step, rewards, terms, done in buffers.take(1 + count):
-        named = {name: values.T for name, values in {"reward": rewards, **terms}.items()}
-        calls.append((named, rl_step, (ended + done.cumsum(axis=0) - done).T))
-        ended = ended + done.sum(axis=0)
-    run = metrana.init(product.RUN, store=store)
-
-    def log(some: list) -> None:
-        for named, rl_step, episodes in some:
-            for steps in range(ROLLOUT_STEPS) if each_step else [slice(None)]:
-                values = {name: own[:, steps] for name, own in named.items()}
-                run.log_rl_environment_step(values, None, rl_step, episode=episodes[:, steps], env_id=ids)
-        run.flush()
-
-    log(calls[:1])
-    seconds = releases.cpu_seconds(lambda: (log(calls[1:]), run.close()))
-    return seconds / (count * buffers.values), (1 + count) * buffers.values
-
-
 def keeping_all(store: str, count: int) -> tuple[float, int]:
     buffers = Buffers()
     rollouts, run = buffers.take(count), metrana.init(product.RUN, store=store, keep="all")
-    seconds = releases.cpu_seconds(lambda: (_log(run, rollouts), run.close()))
+    seconds = processes.cpu_seconds(lambda: (_log(run, rollouts), run.close()))
     return seconds / (count * buffers.values), count * buffers.values
 
 
@@ -87,31 +58,24 @@ def by_default(store: str, count: int) -> tuple[float, int, float, float]:
     _log(run, buffers.take(_LARGE_AFTER))
     run.flush()
     halves, peaks = [buffers.take(count // 2) for _ in range(2)], []
-    seconds = releases.cpu_seconds(
-        lambda: ([(_log(run, half), peaks.append(_peak_megabytes())) for half in halves], run.close())
+    seconds = processes.cpu_seconds(
+        lambda: ([(_log(run, half), peaks.append(processes.peak_megabytes())) for half in halves], run.close())
     )
     return seconds / (count // 2 * 2 * buffers.values), buffers.count * buffers.values, *peaks
 
 
 def _writing_rows(setting: Setting, memory: list[list[object]]) -> Iterator[list[object]]:
-    ways = {
-        "First release, 21 series, a call a step": (True, partial(as_series, each_step=True), _FIRST_ROLLOUTS),
-        "First release, 21 series, a call a rollout": (True, partial(as_series, each_step=False), _FIRST_ROLLOUTS),
-        '`keep="all"`': (False, keeping_all, _ALL_ROLLOUTS),
-        "By default": (False, by_default, 4 * _LARGE_AFTER),
-    }
+    ways = {'`keep="all"`': (keeping_all, _ALL_ROLLOUTS), "By default": (by_default, 4 * _LARGE_AFTER)}
     for database in DATABASES:
-        samples: dict[str, list] = {name: [] for name in ways}
-        for _ in range(setting.repeats):
-            for name, (first, function, count) in ways.items():
+        for name, (function, count) in ways.items():
+            samples = []
+            for _ in range(setting.repeats):
                 store = setting.new_store(database)
-                seconds, values, *peaks = releases.call(first, function, store, max(round(count * setting.size), 2))
-                samples[name].append((seconds * 1e9, product.stored_bytes(store) / values, peaks))
-        times = {name: Figure([sample[0] for sample in own]) for name, own in samples.items()}
-        for name, figure in times.items():
-            ratios = [ratio(peer, figure) for peer in list(times.values())[:2]]
-            yield [name, database, figure, *ratios, digits(samples[name][0][1])]
-        memory.append([database, *map(digits, samples["By default"][0][2])])
+                seconds, values, *peaks = processes.call(function, store, max(round(count * setting.size), 2))
+                samples.append((seconds * 1e9, product.stored_bytes(store) / values, *peaks))
+            times, sizes, *peaks = map(Figure, zip(*samples, strict=True))
+            yield [name, database, times, sizes]
+        memory.append([database, *peaks])
 
 
 def _fetching_rows(setting: Setting) -> Iterator[list[object]]:
@@ -140,7 +104,7 @@ def run(setting: Setting) -> None:
     memory: list[list[object]] = []
     print_table(
         "A reward and 20 terms, in nanoseconds of CPU time and bytes a value",
-        ["Logged as", "Database", "CPU time", "A call a step / this", "A call a rollout / this", "Bytes"],
+        ["Logged as", "Database", "CPU time", "Bytes"],
         _writing_rows(setting, memory),
     )
     print_table("Peak memory by default, in MB", ["Database", "Half-way", "At the end"], memory)

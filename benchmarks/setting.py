@@ -9,6 +9,7 @@ from benchmarks.workloads import Shape
 from tests.support.postgres import PostgresServer
 
 DATABASES = ("SQLite", "Postgres")
+POSTGRES_PID = "METRANA_BENCHMARK_POSTGRES_PID"  # the variable that tells a measuring process which server to count
 
 
 @dataclass

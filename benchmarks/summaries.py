@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import metrana
-from benchmarks import product, releases
+from benchmarks import processes, product
 from benchmarks.figures import Figure, digits, print_table, ratio
 from benchmarks.rollouts import ENVIRONMENTS, ROLLOUT_STEPS, Buffers
 from benchmarks.setting import Setting
@@ -33,7 +33,7 @@ def wide(store: str, size: float, *, summarised: bool, as_series: bool) -> float
             run.log_rollout(rewards, done, rl_step=rl_step, time_axis=0, **others, **given)
         run.close()
 
-    return releases.cpu_seconds(log)
+    return processes.cpu_seconds(log)
 
 
 def wide_series(store: str, size: float, summarised: bool) -> float:
@@ -61,7 +61,7 @@ def cartpole(store: str, size: float, summarised: bool) -> float:
     run = metrana.init(product.RUN, store=store)
     plain, logged = gymnasium.make("CartPole-v1"), gymnasium.make("CartPole-v1")
     wrapped = MetranaWrapper(logged, run, steps_per_rl_step=2048, summaries=summarised)
-    return releases.cpu_seconds(lambda: (play(wrapped), run.close())) - releases.cpu_seconds(lambda: play(plain))
+    return processes.cpu_seconds(lambda: (play(wrapped), run.close())) - processes.cpu_seconds(lambda: play(plain))
 
 
 def _share_with_summaries(store: str) -> float:
@@ -82,7 +82,7 @@ def _rows(setting: Setting) -> Iterator[list[object]]:
         for _ in range(setting.repeats):
             stores = [setting.new_store("SQLite") for _ in seconds]
             for summarised, store in enumerate(stores):
-                seconds[summarised].append(releases.call(False, function, store, setting.size, bool(summarised)))
+                seconds[summarised].append(processes.call(function, store, setting.size, bool(summarised)))
         without, with_them = map(Figure, seconds)
         plain, summarised = (Figure([product.stored_bytes(store) / 1e6]) for store in stores)
         share = f"{digits(100 * _share_with_summaries(stores[1]))}%"

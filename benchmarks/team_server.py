@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 import metrana
-from benchmarks import real_shapes, releases
+from benchmarks import processes, real_shapes
 from benchmarks.figures import Figure, digits, print_table
 from benchmarks.setting import DATABASES, Setting
 from metrana.query import QueryClient
@@ -59,10 +59,10 @@ def _speed(setting: Setting, database: str) -> list[object]:
     """By CPU time, the server's is added to the job's, as if the two shared one core. Postgres's is in neither."""
     direct, served = [], []
     for _ in range(setting.repeats):
-        direct.append(releases.call(False, _log_wide, setting.new_store(database), setting.size))
+        direct.append(processes.call(_log_wide, setting.new_store(database), setting.size))
         with _serving(setting.new_store(database)) as (server, url):
             before = sum((process := psutil.Process(server.process.pid)).cpu_times()[:2])
-            points, seconds, cpu_seconds = releases.call(False, _log_wide, url, setting.size)
+            points, seconds, cpu_seconds = processes.call(_log_wide, url, setting.size)
             served.append((points, seconds, cpu_seconds + sum(process.cpu_times()[:2]) - before))
     (directly, through), (cpu_directly, cpu_through) = (
         [Figure([one[0] / one[clock] / 1e6 for one in side]) for side in (direct, served)] for clock in (1, 2)
@@ -76,14 +76,14 @@ def _log_wide(store: str, size: float) -> tuple[int, float, float]:
     points, log = real_shapes.wide(size)
     with metrana.init("wide", store=store) as run:
         began = time.perf_counter()
-        cpu_seconds = releases.cpu_seconds(lambda: (log(run), run.flush(), run.close()))
+        cpu_seconds = processes.cpu_seconds(lambda: (log(run), run.flush(), run.close()))
     return points, time.perf_counter() - began, cpu_seconds
 
 
 def _many_jobs(setting: Setting, database: str) -> list[object]:
     store, seconds = setting.new_store(database), max(_JOB_SECONDS * setting.size, 15)
     with _serving(store) as (server, url):
-        jobs = [releases.start(False, _log_many, url, number) for number in range(_PROCESSES)]
+        jobs = [processes.start(_log_many, url, number) for number in range(_PROCESSES)]
         for job in jobs:
             job.stdout.readline()
         for _ in range(_KILLS):

@@ -13,7 +13,7 @@ import metrana
 from benchmarks import rollouts
 from benchmarks.cpu_share import cpu_share
 from benchmarks.figures import Figure, print_table, ratio
-from benchmarks.releases import call, cpu_seconds
+from benchmarks.processes import call, cpu_seconds
 from benchmarks.setting import Setting
 
 SECTION = "trainers"
@@ -26,7 +26,7 @@ def run(setting: Setting) -> None:
     rows, profiles = [], []
     for name, trainer in (("TRL", _trl), ("PettingZoo, parallel", _parallel), ("PettingZoo, in turns", _in_turns)):
         turns = max(round(_TURNS * setting.size), 1)
-        shares = [call(False, _share, trainer, setting.new_store(), turns) for _ in range(setting.repeats)]
+        shares = [call(_share, trainer, setting.new_store(), turns) for _ in range(setting.repeats)]
         rows.append([name, *(Figure([one[key] for one in shares]) for key in ("seconds", "percent", "threads"))])
         profiles += [[name, function, f"{percent:.2f}"] for function, percent in shares[0]["functions"]]
     headings = ["Trainer", "CPU seconds", "Logging, %", "Of which in the background, %"]
@@ -35,7 +35,7 @@ def run(setting: Setting) -> None:
 
     count = max(round(_ROLLOUTS * setting.size), 1)
     pairs = [
-        [call(False, _simulated, setting.new_store(), count, wrapped) for wrapped in (True, False)]
+        [call(_simulated, setting.new_store(), count, wrapped) for wrapped in (True, False)]
         for _ in range(setting.repeats)
     ]
     wrapper, direct = map(Figure, zip(*pairs, strict=True))

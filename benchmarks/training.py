@@ -1,4 +1,4 @@
-"""What logging every step costs: PPO on CartPole, and the vector wrapper on `wide`, against the first release."""
+"""What logging every step costs: PPO on CartPole, and the vector wrapper on `wide`."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import metrana
 from benchmarks import real_shapes
 from benchmarks.cpu_share import cpu_share
 from benchmarks.figures import Figure, print_table
-from benchmarks.releases import WRITE_HEADINGS, call, write_rows
+from benchmarks.processes import WRITE_HEADINGS, call, write_rows
 from benchmarks.setting import Setting
 from examples.local_ray import keep_ray_local
 
@@ -23,15 +23,11 @@ def run(setting: Setting) -> None:
     rows, profiles = [], []
     for name, trainer in (("Stable-Baselines3", _sb3), ("RLlib", _rllib)):
         turns = max(round(_TURNS * setting.size), 1)
-        pairs = [
-            [call(first, _measure, trainer, setting.new_store(), turns) for first in (False, True)]
-            for _ in range(setting.repeats)
-        ]
-        now, before = zip(*pairs, strict=True)
-        figures = [Figure([one[key] for one in now]) for key in ("seconds", "percent", "threads")]
-        rows.append([name, *figures, Figure([one["percent"] for one in before])])
-        profiles += [[name, function, f"{percent:.2f}"] for function, percent in now[0]["functions"]]
-    headings = ["Framework", "CPU seconds", "Logging, %", "Of which in the background, %", "First release, %"]
+        shares = [call(_measure, trainer, setting.new_store(), turns) for _ in range(setting.repeats)]
+        figures = [Figure([one[key] for one in shares]) for key in ("seconds", "percent", "threads")]
+        rows.append([name, *figures])
+        profiles += [[name, function, f"{percent:.2f}"] for function, percent in shares[0]["functions"]]
+    headings = ["Framework", "CPU seconds", "Logging, %", "Of which in the background, %"]
     print_table("PPO on CartPole: the share of the process's CPU time", headings, rows)
     print_table("Where the training thread's part goes", ["Framework", "Function", "%"], profiles)
     rows = write_rows(setting, "`wide`", wide_through_the_wrapper)

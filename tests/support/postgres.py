@@ -61,6 +61,10 @@ class PostgresServer:
     def stop(self, mode="fast"):
         self._run("pg_ctl", "stop", "-w", "-m", mode)
 
+    @property
+    def pid(self):
+        return int((self._folder / "data" / "postmaster.pid").read_text().split()[0])
+
     def url(self, database="postgres"):
         return f"postgresql://metrana@127.0.0.1:{self.port}/{database}"
 
