@@ -1,6 +1,9 @@
 """Runs whose every number follows from a formula."""
 
+import importlib
+import pkgutil
 from datetime import datetime, timezone
+from pathlib import Path
 
 import numpy as np
 
@@ -20,6 +23,12 @@ HOSTILE = [
     "</script><script>document.title=`injected`</script>",
     "__proto__",
 ]
+
+
+def panel_modules():
+    """The modules of `panels/`, each with its visits."""
+    modules = pkgutil.iter_modules([str(Path(__file__).with_name("panels"))])
+    return [importlib.import_module(f"tests.server.panels.{module.name}") for module in modules]
 
 
 def control_runs(store):

@@ -85,7 +85,7 @@ def reading_requests(routes):
             body = {name: FIELDS[name] for name, field in fields.items() if field.is_required() or name == "workspace"}
             body |= OPTIONAL_FIELDS.get(route.path, {})
             (method,) = route.methods
-            content = {"params": body} if method == "GET" else {"json": [body] if "csv" in route.path else body}
+            content = {"params": body} if method == "GET" else {"json": body}
             yield method, route.path, content
 
 

@@ -132,7 +132,7 @@ def test_the_page_has_no_way_to_turn_text_into_markup():
 def test_csv_text_cannot_become_a_formula(open_app):
     arguments = {"run": HOSTILE[0], "attributes": ["=1+1"], "filter": 'attr(environment_id) == "=1+1"'}
     response = client_of(open_app).post(
-        "/private/csv", json=[{"project": "hostile", "method": "fetch_rl_envs", "arguments": arguments}]
+        "/private/csv", json={"project": "hostile", "method": "fetch_rl_envs", "arguments": arguments}
     )
     header, row = csv.reader(io.StringIO(response.text))
     assert (header[-1], row) == ("'=1+1", ["'=1+1", "0", "0", "0", "'=1+1"])

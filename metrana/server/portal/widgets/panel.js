@@ -1,4 +1,4 @@
-// A titled box that loads its data, draws it, and can show the Python that gives the same data.
+// A titled box that shows one call of QueryClient. Its picture, its CSV and its Python all come from that call.
 
 import { ask, call, post } from "../api.js";
 import { button, dialog, failure, fill, h, save } from "../dom.js";
@@ -9,14 +9,13 @@ export class Panel {
   #subtitle = h("span.subtitle");
   #body = h("div.body", {}, h("div.notice.waiting", {}, "Loading…"));
   #warnings = h("div.warnings");
-  #answers = [];
-  #exported = [];
+  #source = null;
   #drawn = null;
 
   /** `above` stays in place between the title and the content. */
   constructor(name, { tools = [], above = [] } = {}) {
-    const python = button("Python", () => showPython(this.#answers), { title: "The call that gives this data" });
-    const csv = button("CSV", () => download(this.#exported, name), { title: "Download this data, all pages of it" });
+    const python = button("Python", () => showPython(this.#source), { title: "The call that gives this data" });
+    const csv = button("CSV", () => download(this.#source, name), { title: "Download this data, all pages of it" });
     const header = h(
       "header",
       {},
@@ -28,17 +27,38 @@ export class Panel {
   }
 
   /**
-   * Takes {title, load, draw, depends}. `load(call, ask)` fetches, and `draw(loaded)` gives {content} and optionally
-   * {subtitle, note, warnings, source, exported}. `source` is the one answer that is shown, where others only led to it,
-   * and `exported` are arguments to change for its CSV. It is drawn again only if the answers or `depends` changed.
+   * Shows one call of QueryClient. It is drawn again only if its answer, `beside` or `depends` changed.
+   *
+   *   call                  [method, arguments, options], or a function that resolves to that
+   *   draw(answer, beside)  gives {content} and optionally {subtitle, note, warnings}
+   *   beside()              resolves to what only decorates or leads on, such as the timeline; never a number to show
+   *   table                 the path to the CSV's table, within a result that is an object
+   *   csv                   arguments that give the CSV more columns
    */
   show = newestOnly(async (job) => {
     this.element.ariaBusy = "true";
-    await this.#run(job);
+    await (job.load ? this.#runLoad(job) : this.#run(job));
     this.element.ariaBusy = "false";
   });
 
-  async #run({ title, load, draw, depends }) {
+  async #run({ title, call: wanted, draw, beside, table = [], csv, depends }) {
+    if (!this.#title.textContent) this.#title.textContent = title;
+    try {
+      const answering = async () => call(...(Array.isArray(wanted) ? wanted : await wanted()));
+      const [answer, decoration] = await Promise.all([answering(), beside?.()]);
+      const drawn = JSON.stringify([title, depends, table, decoration]) + answer.text;
+      if (drawn === this.#drawn) return;
+      const parts = draw(answer, decoration);
+      const isTable = Boolean(answer.columns) || table.length > 0 || answer.request.method.endsWith("_attributes");
+      this.#source = { answer, table, csv, isTable };
+      this.#replace(title, { warnings: answer.warnings, ...parts });
+      this.#drawn = drawn;
+    } catch (error) {
+      this.#fail(title, error);
+    }
+  }
+
+  async #runLoad({ title, load, draw, depends }) {
     const asked = [];
     if (!this.#title.textContent) this.#title.textContent = title;
     try {
@@ -51,18 +71,20 @@ export class Panel {
       const drawn = JSON.stringify([title, depends]) + answers.map(({ text }) => text).join();
       if (drawn === this.#drawn) return;
       const { source, exported, ...parts } = draw(loaded);
-      this.#answers = source ? [source] : answers.filter(({ python }) => python);
-      this.#exported = this.#answers
-        .filter(({ columns, request }) => columns || request.method.endsWith("_attributes"))
-        .map(({ request }) => ({ ...request, arguments: { ...request.arguments, ...exported } }));
-      this.#replace(title, { warnings: this.#answers.flatMap(({ attrs }) => attrs?.warnings ?? []), ...parts });
+      const answer = source ?? answers.find(({ python }) => python);
+      const isTable = Boolean(answer?.columns) || answer?.request.method.endsWith("_attributes");
+      this.#source = answer && { answer, table: [], csv: exported, isTable };
+      this.#replace(title, { warnings: answers.flatMap(({ attrs }) => attrs?.warnings ?? []), ...parts });
       this.#drawn = drawn;
     } catch (error) {
-      this.#answers = this.#exported = [];
-      this.#drawn = null;
-      this.#replace(title, { content: failure(error), warnings: [] });
-      if (error.passing) dispatchEvent(new Event("unreachable"));
+      this.#fail(title, error);
     }
+  }
+
+  #fail(title, error) {
+    this.#source = this.#drawn = null;
+    this.#replace(title, { content: failure(error), warnings: [] });
+    if (error.passing) dispatchEvent(new Event("unreachable"));
   }
 
   /** Changes the subtitle alone. */
@@ -85,15 +107,16 @@ export class Panel {
       [...new Set(warnings)].map((message) => h("p", {}, message)),
     );
     this.#body.querySelector(".scroller")?.scrollTo(scrollLeft, scrollTop);
-    this.element.classList.toggle("sourced", this.#answers.length > 0);
-    this.element.classList.toggle("tabular", this.#exported.length > 0);
+    this.element.classList.toggle("sourced", Boolean(this.#source));
+    this.element.classList.toggle("tabular", Boolean(this.#source?.isTable));
   }
 }
 
-function showPython(answers) {
-  const imports = [...new Set(answers.flatMap(({ python }) => python.imports))].sort();
-  const calls = answers.map(({ python }, index) => `data${answers.length > 1 ? index + 1 : ""} = ${python.call}`);
-  const source = [`from metrana.query import ${imports.join(", ")}`, "", answers[0].python.client, ...calls].join("\n");
+function showPython({ answer: { python }, table }) {
+  const [field, ...keys] = table;
+  const part = `.${field}${keys.map((key) => `[${JSON.stringify(key)}]`).join("")}`;
+  const assignments = field ? [`result = ${python.call}`, `data = result${part}`] : [`data = ${python.call}`];
+  const source = [`from metrana.query import ${python.imports.join(", ")}`, "", python.client, ...assignments].join("\n");
   const code = h("pre", {}, source);
   const copy = button("Copy", async () => {
     getSelection().selectAllChildren(code);
@@ -104,9 +127,10 @@ function showPython(answers) {
   dialog("The same data in Python", code, copy);
 }
 
-async function download(requests, name) {
+async function download({ answer: { request }, table, csv }, name) {
   try {
-    save(await (await post("private/csv", requests)).blob(), `${name}.csv`);
+    const whole = { ...request, arguments: { ...request.arguments, ...csv }, table };
+    save(await (await post("private/csv", whole)).blob(), `${name}.csv`);
   } catch (error) {
     dialog("The download failed", failure(error));
   }
