@@ -1,4 +1,5 @@
 import contextlib
+import re
 
 import pytest
 from fastapi.testclient import TestClient
@@ -10,7 +11,7 @@ from tests.support import browser as browsers
 from tests.support.parts import missing_part
 
 # By database. Where tests run file by file, pytest makes `control_store` anew each time that the database changes.
-_control_stores = {}
+_control_stores, _shown_stores = {}, {}
 
 
 @pytest.fixture(scope="session")
@@ -53,6 +54,59 @@ def browser():
         missing_part(browsers.HOW_TO_GET_CHROMIUM)
     with browsers.chromium() as launched:
         yield launched
+
+
+@pytest.fixture(scope="module", params=["sqlite", "postgres"])
+def another_store(request, tmp_path_factory):
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_server").new_store
+    return lambda: str(tmp_path_factory.mktemp("store") / "metrana.db")
+
+
+@pytest.fixture(scope="module")
+def shown_store(another_store):
+    store = another_store()
+    if (is_postgres := "://" in store) not in _shown_stores:
+        samples.portal_runs(store)
+        samples.misleading_runs(store)
+        for module in samples.panel_modules():
+            if hasattr(module, "log_runs"):
+                module.log_runs(store)
+        _shown_stores[is_postgres] = store
+    return _shown_stores[is_postgres]
+
+
+@pytest.fixture(scope="module")
+def link(shown_store):
+    with browsers.serving(shown_store) as printed:
+        yield printed
+
+
+@pytest.fixture(scope="module")
+def watched_page(browser):
+    """One page for a module's tests, since loading it takes longer than most of them, and the faults seen in it."""
+    from tests.server.driving import PATIENCE_MILLIS  # only these tests need Playwright
+
+    with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
+        context.set_default_timeout(PATIENCE_MILLIS)
+        page, faults = context.new_page(), []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
+        page.on(
+            "request",
+            lambda request: re.match(r"http://127.0.0.1:|file:|data:", request.url) or faults.append(request.url),
+        )
+        yield page, faults
+
+
+@pytest.fixture
+def portal(watched_page, link):
+    from tests.server.driving import Portal
+
+    page, faults = watched_page
+    faults.clear()
+    yield Portal(page, link)
+    assert not faults
 
 
 @pytest.fixture(scope="session")

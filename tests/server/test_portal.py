@@ -1,4 +1,4 @@
-"""The portal in a real browser, on each database. One module, so that one browser and one server serve all tests."""
+"""The portal in a real browser, on each database."""
 
 import re
 from pathlib import Path
@@ -10,56 +10,10 @@ from playwright.sync_api import expect
 
 import metrana
 from metrana.cli import main
-from tests.server import samples
-from tests.server.driving import PATIENCE_MILLIS, Portal
 from tests.server.samples import HOSTILE, log_update
 from tests.support.browser import serving, settle
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module", params=["sqlite", "postgres"])
-def another_store(request, tmp_path_factory):
-    if request.param == "postgres":
-        return request.getfixturevalue("postgres_server").new_store
-    return lambda: str(tmp_path_factory.mktemp("store") / "metrana.db")
-
-
-@pytest.fixture(scope="module")
-def shown_store(another_store):
-    store = another_store()
-    samples.portal_runs(store)
-    samples.misleading_runs(store)
-    return store
-
-
-@pytest.fixture(scope="module")
-def link(shown_store):
-    with serving(shown_store) as printed:
-        yield printed
-
-
-@pytest.fixture(scope="module")
-def watched_page(browser):
-    """One page for all tests, since loading it takes longer than most of them, and the faults seen in it."""
-    with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
-        context.set_default_timeout(PATIENCE_MILLIS)
-        page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-        page.on(
-            "request",
-            lambda request: re.match(r"http://127.0.0.1:|file:|data:", request.url) or faults.append(request.url),
-        )
-        yield page, faults
-
-
-@pytest.fixture
-def portal(watched_page, link):
-    page, faults = watched_page
-    faults.clear()
-    yield Portal(page, link)
-    assert not faults
 
 
 def test_from_run_to_dip_to_environment_to_step(portal):
@@ -243,7 +197,7 @@ def test_the_python_and_the_csv_give_the_data_shown(portal):
     assert [portal.csv("curve")[9][name] for name in ("rl_step", "avg")] == ["9", "7.0"]
     portal.open(view="steps", run="walk", env="env-17", episode=9)
     assert portal.python("points")["data"]["value"].min() == -297.875
-    assert portal.python("facts")["data1"] == {"floor": "ice"}
+    assert portal.python("facts")["data"] == {"floor": "ice"}
     portal.open(project="wide", run="wide")
     assert len(portal.python("heatmap")["data"]) == 16_000
 

@@ -14,7 +14,11 @@ VISITS = [
 
 @shows("curve")
 def _curve(picture, data):
-    groups = [rows for _, rows in data.groupby(data.index.names[:-1], sort=False, dropna=False)] if data.index.nlevels > 1 else [data]
+    groups = (
+        [rows for _, rows in data.groupby(data.index.names[:-1], sort=False, dropna=False)]
+        if data.index.nlevels > 1
+        else [data]
+    )
     assert len(picture.lines) == (len(groups) if len(data) else 0)
     for line, rows in zip(picture.lines, groups, strict=False):
         assert_same(line["x"], rows.index.get_level_values(-1))
