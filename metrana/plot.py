@@ -18,6 +18,7 @@ from metrana.read.parser import parse_series
 
 with needs_extra("plot"):
     from matplotlib import colormaps
+    from matplotlib.colors import PowerNorm
     from matplotlib.lines import Line2D
     from matplotlib.patches import Patch
     from matplotlib.ticker import MaxNLocator
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.typing import ColorType, LineStyleType
 
-__all__ = ["aggregate", "buckets", "comparison", "heatmap", "stacked"]
+__all__ = ["aggregate", "buckets", "comparison", "heatmap", "histograms", "stacked"]
 
 _X_LABELS = {
     "env_step": "Environment step",
@@ -200,6 +201,47 @@ def heatmap(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
         ax.set_facecolor("0.9")
     levels = ", ".join(map(str, frame.index.names[:-1]))
     return chart.finish("Environment" if levels == "environment_id" else levels, grid=False)
+
+
+def histograms(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """Draw the result of `fetch_histograms`: at each step, a column that is darker where more of the values lie.
+
+    Lines follow the median and the 5th and 95th percentiles. Marks at the edge show where there was NaN or an infinity.
+
+    Args:
+        frame: The result, as it was returned.
+        ax: The axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> with metrana.init("ppo") as run:
+        ...     for step in range(3):
+        ...         run.log_histogram("advantage", np.linspace(-1, 1, 500) ** 3 * step)
+        >>> histograms(QueryClient().fetch_histograms("ppo", "advantage")).get_ylabel()
+        'Advantage'
+    """
+    _check_frame(frame, "histograms", "fetch_histograms")
+    if "edges" not in frame.attrs or "counts" not in frame.columns:
+        raise QueryValueError("plot.histograms takes the result of fetch_histograms, as it was returned")
+    chart = _Chart(ax, frame)
+    if len(frame):
+        steps, totals = frame.index.to_numpy(dtype=float), _floats(frame["count"])[:, None]
+        edges = _cell_edges(steps, frame.attrs["grid"]["width"])
+        shares = np.zeros((len(edges) - 1, len(frame.attrs["edges"]) - 1))
+        shares[np.searchsorted(edges, steps)] = np.array(frame["counts"].tolist()) / np.where(totals, totals, 1)
+        # The square root keeps thin tails visible beside a peak.
+        style: dict[str, Any] = {"cmap": "Blues", "norm": PowerNorm(0.5, 0, shares.max() or 1), "rasterized": True}
+        mesh = chart.ax.pcolormesh(edges - 0.5, frame.attrs["edges"], np.ma.masked_equal(shares.T, 0), **style)
+        chart.ax.figure.colorbar(mesh, ax=chart.ax).set_label("Share of the step's values")
+        color = chart.line(frame, "median", "median", "darkorange")
+        chart.side_line(frame, "p95", color, "--")
+        chart.side_line(frame, "p05", color, ":")
+        for kind in _NON_FINITE_MARKS:
+            chart.mark(kind, frame.index[frame[kind] > 0], "crimson")
+        chart.ax.set_ylim(frame.attrs["edges"][0], frame.attrs["edges"][-1])
+    return chart.finish(_as_words(frame.attrs["name"]), grid=False)
 
 
 def stacked(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:

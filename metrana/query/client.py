@@ -18,7 +18,7 @@ from metrana.model.series import Scale
 from metrana.query import environment_calls, run_calls
 from metrana.query.forwarding import forwarding_to_a_server
 from metrana.query.statements import Statements
-from metrana.read import checks, listings, provenance, run_groups
+from metrana.read import checks, histograms, listings, provenance, run_groups
 from metrana.read.arguments import Aggregations, AttributeColumns, GroupBy, Series, Summaries, SummaryColumns
 from metrana.read.frames import comparison, episode_steps, score_frames
 from metrana.read.frames.bootstrap import Estimate
@@ -910,6 +910,73 @@ class QueryClient:
         return self._reader.answer(
             lambda scope: run_calls.series_buckets(
                 scope, runs, series, x_range, buckets_count, include_timestamps, max_runs
+            ),
+            project_name,
+            evaluation,
+        )
+
+    def list_histograms(
+        self, run: str, *, evaluation: bool | None = None, project_name: str | None = None
+    ) -> pd.DataFrame:
+        """What a run has logged with `log_histogram`: a row for each name and set of labels.
+
+        Args:
+            run: The run's name.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            `name`, `labels`, the number of `histograms`, `first_step`, `last_step`, and the `non_finite` values in all.
+
+        Examples:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_histogram("advantage", [1.0, 2.0])
+            >>> QueryClient().list_histograms("ppo")["name"].tolist()
+            ['advantage']
+        """
+        return self._reader.answer(
+            lambda scope: histograms.list_histograms(scope, scope.run(run)), project_name, evaluation
+        )
+
+    def fetch_histograms(
+        self,
+        run: str,
+        name: str,
+        *,
+        labels: Mapping[str, str | int] | None = None,
+        x_range: StepRange | None = None,
+        buckets_count: int = 200,
+        bins: int | Iterable[float] = 64,
+        evaluation: bool | None = None,
+        project_name: str | None = None,
+    ) -> pd.DataFrame:
+        """How a distribution changed: a row for each bucket of steps, whose histograms are merged.
+
+        Args:
+            run: The run's name.
+            name: The name that was given to `log_histogram`.
+            labels: Only the histograms with these labels. By default those of all labels are merged.
+            x_range: Only these steps.
+            buckets_count: At most this many rows. 1 merges the whole range.
+            bins: At most this many bins of equal width over all the values, from 4 to 128; or the bins' edges.
+            evaluation: `True` for evaluation data. The default is training data.
+            project_name: Another project than the client's.
+
+        Returns:
+            Index `step`. The finite values' `count`, `min`, `max`, `mean`, `std`, `p05`, `p25`, `median`, `p75` and
+            `p95`; the number of `histograms`, and of `nan`, `inf` and `neg_inf` values; and `counts`, a list with an
+            entry for each bin. `attrs["edges"]` has the bins' edges, which all rows share.
+
+        Examples:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_histogram("action", [0, 0, 1])
+            ...     run.log_histogram("action", [1, 1, 1])
+            >>> QueryClient().fetch_histograms("ppo", "action", bins=[0, 1, 2])["counts"].tolist()
+            [[2.0, 1.0], [0.0, 3.0]]
+        """
+        return self._reader.answer(
+            lambda scope: histograms.fetch_histograms(
+                scope, scope.run(run), name, labels, x_range, buckets_count, bins
             ),
             project_name,
             evaluation,

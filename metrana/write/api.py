@@ -175,6 +175,7 @@ def _on_latest_run(method: Callable[Concatenate[Run, _P], _T]) -> Callable[_P, _
 
 
 log = _on_latest_run(Run.log)
+log_histogram = _on_latest_run(Run.log_histogram)
 log_rl_episode = _on_latest_run(Run.log_rl_episode)
 log_rl_environment_step = _on_latest_run(Run.log_rl_environment_step)
 log_rollout = _on_latest_run(Run.log_rollout)

@@ -22,6 +22,7 @@ from metrana.write.calls.attribute_calls import change_tags, log_environment_att
 from metrana.write.calls.episode_calls import log_episodes
 from metrana.write.calls.event_calls import log_event
 from metrana.write.calls.flattening import flatten_attributes, flatten_config
+from metrana.write.calls.histogram_calls import checked_histogram, log_histogram
 from metrana.write.calls.run_point_calls import log_run_points
 from metrana.write.calls.state import Calls
 from metrana.write.calls.step_calls import log_steps
@@ -113,6 +114,40 @@ class Run:
             if scale is not None and (call := _CALL_FOR_SCALE.get(check_scale(scale))):
                 raise MetranaValidationError(f"log takes only scale ML_STEP; use {call} for {check_scale(scale)}")
             writer.log(log_run_points, metric_name, value, step, labels, evaluation, timestamp, False)
+
+    def log_histogram(
+        self,
+        name: str,
+        values: Values | None = None,
+        step: int | None = None,
+        *,
+        edges: Values | None = None,
+        counts: Values | None = None,
+        stats: Values | None = None,
+        labels: Labels = None,
+        evaluation: bool | None = None,
+        timestamp: Timestamps | None = None,
+    ) -> None:
+        """Log how some values are distributed, such as a batch's advantages. Logging the same step again replaces it.
+
+        Args:
+            name: Histograms have names of their own, so a series may have the same.
+            values: An array of any shape. NaN and the infinities are counted apart.
+            step: By default the highest step of this name and these labels + 1.
+            edges: In place of `values`, the n + 1 edges of ready-made bins, as `np.histogram` gives them.
+            counts: What those n bins hold.
+            stats: With ready-made bins, the values' minimum, maximum, sum and sum of squares, if they are known.
+            labels, evaluation, timestamp: As for `log`.
+
+        Examples:
+            >>> with metrana.init("ppo-1") as run:
+            ...     run.log_histogram("advantage", [1.0, 2.0, 6.0, np.nan], step=7)
+            >>> QueryClient().fetch_histograms("ppo-1", "advantage").loc[7, ["median", "mean", "nan"]].tolist()
+            [2.0, 3.0, 1]
+        """
+        if writer := self._control.for_points():
+            histogram = checked_histogram(values, edges, counts, stats)
+            writer.log(log_histogram, name, histogram, step, labels, evaluation, timestamp)
 
     def log_rl_episode(
         self,

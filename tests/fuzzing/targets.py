@@ -61,6 +61,7 @@ def log_every_kind(run):
     run.log_config({"lr": 0.1, "name": "x", "seed": 3, "start": datetime(2025, 1, 2, tzinfo=timezone.utc)})
     run.add_tags(["a", "b"])
     run.log("loss", [1.0, 2.0])
+    run.log_histogram("weights", [1.0, 2.5, np.nan], labels={"layer": 1})
     control_of(run).describe("loss", "The loss")
     run.log_event("checkpoint", "model.pt", 0)
     run.log_env_attributes("env-0", {"map": "maze", "mass": 1.5, "n": 2, "on": True, "kinds": {"x", "y"}}, episode=0)
@@ -163,6 +164,8 @@ class StoreBatch:
             client.fetch_runs()
             client.list_metric_definitions([uid])
             client.find_non_finite(uid)
+            for name, labels in client.list_histograms(uid)[["name", "labels"]].values:
+                client.fetch_histograms(uid, name, labels=labels)
             with contextlib.suppress(MetranaError):  # such as for a trace that is damaged
                 client.fetch_episode(uid, "env-0", 0)
 

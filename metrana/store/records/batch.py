@@ -11,6 +11,7 @@ from metrana.store.records.environment_attributes import EnvironmentAttributes
 from metrana.store.records.episode_media import Texts, Videos
 from metrana.store.records.episode_points import EpisodePoints
 from metrana.store.records.events import Events
+from metrana.store.records.histograms import Histograms
 from metrana.store.records.kind import Records
 from metrana.store.records.new_terms import NewTerms
 from metrana.store.records.run_attributes import Descriptions, RunAttributes, Tags
@@ -36,6 +37,7 @@ KINDS: tuple[type[Records], ...] = (
     Videos,
     Summaries,
     Events,
+    Histograms,
 )
 
 _Kind = TypeVar("_Kind", bound=Records)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
@@ -153,3 +154,16 @@ class Rows(Records, Generic[_Row]):
     @classmethod
     def decode(cls, fields: Any, arrays: Arrays) -> Records:
         return cls(cls.row(*row) for row in fields)
+
+
+def encode_with_data(rows: Sequence[Any]) -> tuple[Any, Arrays]:
+    """`encode`, for rows with bytes in a field `data`. These travel as one array, and each row has their length."""
+    joined = np.frombuffer(b"".join(row.data for row in rows), np.uint8)
+    return [row._replace(data=len(row.data)) for row in rows], [joined]
+
+
+def decode_with_data(rows: Sequence[Any], arrays: Arrays) -> list[Any]:
+    if any(row.data < 0 for row in rows) or sum(row.data for row in rows) != arrays[0].nbytes:
+        raise ValueError("the rows' sizes do not add up to their bytes")
+    ends = np.cumsum([row.data for row in rows]).tolist()
+    return [row._replace(data=arrays[0][end - row.data : end].tobytes()) for row, end in zip(rows, ends, strict=True)]

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import zstandard
 
 from metrana.model import limits
 from metrana.model.attributes import (
@@ -26,6 +27,7 @@ from metrana.model.attributes import (
     encode_attribute,
     unpack_attribute,
 )
+from metrana.model.histograms import Bins
 from metrana.model.series import Scale, SeriesIdentity
 from metrana.model.summaries import SummaryLayout, is_summarised
 from metrana.model.text import is_storable
@@ -36,6 +38,7 @@ from metrana.store.records.environment_attributes import EnvironmentAttributes
 from metrana.store.records.episode_media import Videos
 from metrana.store.records.episode_points import EpisodePoints
 from metrana.store.records.events import NO_TERM_YET, Event, Events
+from metrana.store.records.histograms import HistogramRow, Histograms
 from metrana.store.records.kind import Records, Rows
 from metrana.store.records.new_terms import NewTerms
 from metrana.store.records.run_attributes import RunAttributes
@@ -72,7 +75,7 @@ def decode_and_vet(data: bytes) -> VettedBatch:
         _vet_envelope(envelope)
         logged_at = max(map(_vet, batch), default=0)
         _demand(sizing.repeated_text_size(batch) <= sizing.MAX_BYTES, "its attributes expand past the limit")
-    except wire.MALFORMED as error:
+    except (*wire.MALFORMED, zstandard.ZstdError) as error:
         raise wire.DamagedBatchError(f"the batch is damaged: it is malformed ({type(error).__name__})") from None
     return VettedBatch(envelope, batch, max(logged_at, envelope.began_at, envelope.sealed_at))
 
@@ -105,6 +108,9 @@ def _(records: Rows) -> int:
         _demand(all(row.path != TAGS_PATH for row in records.rows), "it sets the tags as an attribute")
     if isinstance(records, Events):
         _vet_events(records.rows)
+    if isinstance(records, Histograms):
+        for row in records.rows:
+            _vet_histogram(row)
     if isinstance(records, NewTerms):
         _vet_series([term.identity for term in records.rows], Scale.EPISODE)
     return max(getattr(row, "logged_at", 0) for row in records.rows)
@@ -219,6 +225,24 @@ def _vet_events(events: Sequence[Event]) -> None:
             names, episodes = zip(*listed, strict=True)
             _vet_names(names)
             _vet_integers(len(names), np.array(episodes))
+
+
+def _vet_histogram(row: HistogramRow) -> None:
+    identity = SeriesIdentity.from_row(row.metric, Scale.ML_STEP, row.labels)
+    _vet_series([identity], Scale.ML_STEP)
+    _demand(identity.labels_json == row.labels, "a histogram's labels are malformed")
+    _vet_integers(5, np.array([row.step or 0, row.rl_step or 0, row.nan, row.inf, row.neg_inf]))
+    bins, statistics = Bins.unpack(row.data), (row.low, row.high, row.mean, row.std)
+    are_counts = (bins.counts > 0) & (bins.counts <= limits.MAX_POSITION)
+    _demand(
+        np.isfinite(bins).all() and (are_counts & (bins.low <= bins.high)).all(), "a histogram's bins are malformed"
+    )
+    _demand(math.isclose(row.size, bins.counts.sum()), "a histogram's counts do not add up")
+    if row.size:
+        is_finite = np.isfinite(np.array(statistics, float)).all()
+        _demand(is_finite and statistics[:2] == (bins.low.min(), bins.high.max()), "a histogram's range is wrong")
+    else:
+        _demand(set(statistics) == {None}, "an empty histogram has statistics")
 
 
 def _vet_integers(count: int, *columns: np.ndarray, low: int = 0, high: int = limits.MAX_POSITION) -> None:

@@ -3,13 +3,20 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
-import numpy as np
 import sqlalchemy as sa
 
 from metrana.store.databases.bulk import as_columns, copy_rows
 from metrana.store.ids import ids_in_run
 from metrana.store.records.contexts import RewindContext, WriteContext
-from metrana.store.records.kind import ENTRY_WEIGHT, WEIGHT_BYTES, Arrays, Records, Rows
+from metrana.store.records.kind import (
+    ENTRY_WEIGHT,
+    WEIGHT_BYTES,
+    Arrays,
+    Records,
+    Rows,
+    decode_with_data,
+    encode_with_data,
+)
 from metrana.store.records.parts import Part, table_part
 from metrana.store.tables import environments
 
@@ -33,24 +40,12 @@ class WithinEpisodes(Rows[_Row]):
         return ENTRY_WEIGHT * len(self.rows) + sum(sizes) // WEIGHT_BYTES
 
     def encode(self) -> tuple[Any, Arrays]:
-        if "data" not in self.table.c:
-            return super().encode()
-        rows: list[Any] = self.rows
-        joined = np.frombuffer(b"".join(row.data for row in rows), np.uint8)
-        return [row._replace(data=len(row.data)) for row in rows], [joined]
+        return encode_with_data(self.rows) if "data" in self.table.c else super().encode()
 
     @classmethod
     def decode(cls, fields: Any, arrays: Arrays) -> Records:
-        rows: list[Any] = [cls.row(*row) for row in fields]
-        if "data" in cls.table.c:
-            if any(row.data < 0 for row in rows) or sum(row.data for row in rows) != arrays[0].nbytes:
-                raise ValueError("the rows' sizes do not add up to their bytes")
-            ends = np.cumsum([row.data for row in rows]).tolist()
-            rows = [
-                row._replace(data=arrays[0][end - row.data : end].tobytes())
-                for row, end in zip(rows, ends, strict=True)
-            ]
-        return cls(rows)
+        rows = [cls.row(*row) for row in fields]
+        return cls(decode_with_data(rows, arrays) if "data" in cls.table.c else rows)
 
     def write(self, connection: sa.Connection, context: WriteContext) -> None:
         self.insert(connection, context, self.rows)
