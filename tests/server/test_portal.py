@@ -514,8 +514,9 @@ def test_a_charts_tools(portal):
     assert portal.point_at("metric", 1)[2] == "31"
     assert portal.download("metric", "PNG").read_bytes().startswith(b"\x89PNG")
     portal.click(portal.button("Enlarge"))
-    assert portal.page.locator("dialog .u-over").bounding_box()["width"] > 1200
-    portal.button("Close").click()
+    assert portal.page.locator(".enlarged .u-over").bounding_box()["width"] > 1200
+    portal.press("Escape")
+    assert "large" not in portal.state
 
 
 def test_overlay_shows_the_ticked_episodes(portal):

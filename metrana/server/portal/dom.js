@@ -20,10 +20,49 @@ export function fill(element, ...children) {
   return element;
 }
 
-/** As `fill`, but leaves the element alone if these are its children already. */
+/** As `fill`, but children that stay are not taken off the page, where they would lose their focus and scrolling. */
 export function keepChildren(element, children) {
-  const isSame = children.length === element.children.length && children.every((c, i) => c === element.children[i]);
-  if (!isSame) fill(element, children);
+  const wanted = new Set(children);
+  for (const child of [...element.childNodes]) if (!wanted.has(child)) child.remove();
+  children.forEach((child, index) => {
+    if (element.children[index] !== child) element.insertBefore(child, element.children[index] ?? null);
+  });
+}
+
+const FOCUSABLE = "a, button, input, select, summary, video, pre, [tabindex], .scroller, .legend";
+
+/** What tells a control from its neighbours, and stays when the numbers around it change. */
+const identityOf = (control) =>
+  JSON.stringify([
+    control.tagName,
+    control.closest("[data-key]")?.dataset.key,
+    control.ariaLabel ?? (control.matches("a, button, summary") && control.textContent),
+  ]);
+
+/** A function that finds, once `element` has new content, what stands where `old` did. */
+function successor(element, old, selector, identify) {
+  const identity = identify(old);
+  const alike = () => [...element.querySelectorAll(selector)].filter((each) => identify(each) === identity);
+  const index = alike().indexOf(old);
+  return () => alike()[index];
+}
+
+/** As `fill`, for a newer version of the same content: the focus and every scroll position carry over to it. */
+export function refill(element, ...children) {
+  const { activeElement } = document;
+  const focused = element.contains(activeElement) && successor(element, activeElement, FOCUSABLE, identityOf);
+  const scrolled = [...element.querySelectorAll("div, pre")]
+    .filter((each) => each.scrollTop || each.scrollLeft)
+    .map((each) => [successor(element, each, "div, pre", (one) => one.className), each.scrollLeft, each.scrollTop]);
+  // A chart gets its size a moment later. Until then the page would be shorter, and scroll up.
+  element.style.minHeight = `${element.offsetHeight}px`;
+  fill(element, children);
+  queueMicrotask(() => {
+    element.style.minHeight = "";
+    for (const [find, left, top] of scrolled) find()?.scrollTo(left, top);
+  });
+  if (focused) focused()?.focus({ preventScroll: true });
+  return element;
 }
 
 export function save(blob, name) {

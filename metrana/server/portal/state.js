@@ -1,6 +1,6 @@
 // The view lives in the URL's fragment and nowhere else, so a link, a reload and the back button all restore it.
 
-const LISTS = new Set(["env", "pin", "tick", "pick", "omit", "column", "label", "opened", "closed"]);
+const LISTS = new Set(["env", "pin", "tick", "pick", "omit", "column", "label", "opened", "closed", "zoom"]);
 const INTEGERS = new Set([
   "from",
   "to",

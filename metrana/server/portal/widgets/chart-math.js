@@ -14,6 +14,8 @@ export function smoothed(values, weight) {
   });
 }
 
+export const wholeRange = (values) => [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b)));
+
 /** The least and the greatest of the values that are not outliers. */
 export function usualRange(values) {
   const sorted = Float64Array.from(values).sort();

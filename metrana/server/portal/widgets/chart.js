@@ -1,13 +1,15 @@
 // A chart with its legend and its tools.
 
-import { button, dialog, h, swatch } from "../dom.js";
+import { button, h, swatch } from "../dom.js";
 import { shortNames } from "../format.js";
 import { savePng } from "./chart-image.js";
 import { countPlot, linePlot } from "./line-plot.js";
-import { lookOf, setLook, zoomAt } from "./looks.js";
+import { enlarge, isEnlarged, lookOf, setLook } from "./looks.js";
 import { surface } from "./surface.js";
 
 const LONGEST_LABEL = 36;
+// Of the window's height. The rest is for the panel's title, its legend and its notes.
+const ENLARGED_SHARE = 0.7;
 // The labels of the lines that a chart has isolated, by its title.
 const isolated = new Map();
 
@@ -22,6 +24,7 @@ const isolated = new Map();
  *   onpick(x, line, i)    hears a click, with the nearest line and its point
  *   onrange(first, last)  hears a drag, which then zooms only with Shift
  *   changes, onchange     [{first, last, label, text}] to mark, and what hears a click on one's flag
+ *   timeline              [{x, text, isFault, onclick}]: dated events, such as a resume, to mark on the x axis
  */
 export function chart(lines, options) {
   const { title, zoom } = options;
@@ -29,13 +32,9 @@ export function chart(lines, options) {
     const chosen = lines.filter(({ label }) => isolated.get(title)?.has(label));
     return chosen.length ? chosen : lines;
   };
-  const zoomTo = (range) => {
-    zoom.set(range);
-    figure.repaint();
-  };
   const outside = h("span.outside", { hidden: true });
   const drawing = surface((element, width) => {
-    const given = { ...options, look: lookOf(title), zoomTo };
+    const given = { ...options, ...(isEnlarged(title) && enlarged(options)), look: lookOf(title) };
     const plots = [linePlot(element, width, shown(), given)];
     if (options.counted) plots.push(countPlot(element, width, shown(), given));
     outside.hidden = !plots[0].outside;
@@ -59,17 +58,19 @@ export function chart(lines, options) {
     }),
   );
   const marked = lines.some(({ marks }) => marks?.length) && h("span.non-finite", {}, "✕ NaN  ▲ +∞  ▼ -∞");
-  const tools = chartTools(options, zoomTo, {
-    enlarge: () => enlarge(lines, options),
-    png: () => savePng(drawing.querySelector("canvas"), title, shown()),
-  });
+  const tools = chartTools(options, () => savePng(drawing.querySelector("canvas"), title, shown()));
   const figure = h(
     "figure.chart",
-    { "aria-label": lines.map(({ label }) => label).join(", "), chartTitle: title },
+    { "aria-label": lines.map(({ label }) => label).join(", "), chartTitle: title, zoomName: zoom.name, lines },
     h("figcaption", {}, h("div.legend", {}, entries, marked, outside), tools),
     drawing,
   );
+  const addressed = () => JSON.stringify([zoom.range, isEnlarged(title)]);
+  let painted;
+  figure.followAddress = () => painted !== addressed() && figure.repaint();
   figure.repaint = () => {
+    painted = addressed();
+    figure.classList.toggle("enlarged", isEnlarged(title));
     const visible = new Set(shown());
     entries.forEach((entry, index) => entry.classList.toggle("muted", !visible.has(lines[index])));
     tools.update();
@@ -79,7 +80,19 @@ export function chart(lines, options) {
   return figure;
 }
 
-function chartTools({ title, zoom, isEnlarged }, zoomTo, actions) {
+/** What a click leads to lies behind an enlarged chart, so it shrinks first. A drag always zooms. */
+function enlarged({ onpick, onchange }) {
+  const shrinking = (hear) =>
+    hear &&
+    ((...heard) => {
+      enlarge(null);
+      hear(...heard);
+    });
+  const height = Math.round(innerHeight * ENLARGED_SHARE);
+  return { height, onpick: shrinking(onpick), onchange: shrinking(onchange), onrange: undefined };
+}
+
+function chartTools({ title, zoom }, saveImage) {
   const change = (changes) => setLook(title, { ...lookOf(title), ...changes });
   const flip = (label, name, hint) => button(label, () => change({ [name]: !lookOf(title)[name] }), { title: hint });
   const slider = h("input", {
@@ -93,7 +106,8 @@ function chartTools({ title, zoom, isEnlarged }, zoomTo, actions) {
   const log = flip("Log", "log", "A logarithmic y axis");
   const trim = flip("Trim", "trim", "Fit the y axis to the usual values, and mark the outliers at its edge");
   const everywhere = button("To all", () => setLook(null, lookOf(title)), { title: "Draw every chart this way" });
-  const whole = button("Zoom out", () => zoomTo(undefined), { className: "accented" });
+  const whole = button("Zoom out", () => zoom.set(undefined), { className: "accented" });
+  const resize = button("", () => enlarge(isEnlarged(title) ? null : title));
   const element = h(
     "div.chart-tools",
     {},
@@ -102,8 +116,8 @@ function chartTools({ title, zoom, isEnlarged }, zoomTo, actions) {
     h("label", { title: "Smoothing" }, "Smooth", slider),
     log,
     trim,
-    !isEnlarged && button("Enlarge", actions.enlarge),
-    button("PNG", actions.png),
+    resize,
+    button("PNG", saveImage),
   );
   element.update = () => {
     const look = lookOf(title);
@@ -112,29 +126,9 @@ function chartTools({ title, zoom, isEnlarged }, zoomTo, actions) {
     trim.ariaPressed = String(look.trim);
     everywhere.hidden = JSON.stringify(look) === JSON.stringify(lookOf(null));
     whole.hidden = !zoom.range;
+    resize.textContent = isEnlarged(title) ? "Shrink" : "Enlarge";
+    resize.classList.toggle("accented", isEnlarged(title));
     element.classList.toggle("in-use", Boolean(look.smoothing || look.log || look.trim || zoom.range));
   };
   return element;
-}
-
-function enlarge(lines, options) {
-  const closing = (hear) =>
-    hear &&
-    ((...heard) => {
-      box.close();
-      hear(...heard);
-    });
-  const zoom = zoomAt("enlarged");
-  zoom.set(options.extent ? undefined : options.zoom.range);
-  const large = chart(lines, {
-    ...options,
-    height: Math.round(innerHeight * 0.7),
-    isEnlarged: true,
-    zoom,
-    onpick: closing(options.onpick),
-    onchange: closing(options.onchange),
-    onrange: undefined,
-  });
-  const box = dialog(options.title, large);
-  box.classList.add("large");
 }

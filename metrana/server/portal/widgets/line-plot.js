@@ -4,8 +4,9 @@ import uPlot from "../vendor/uplot/uPlot.esm.js";
 import { button, h, swatch } from "../dom.js";
 import { capitalised, count, number, shortNames, span, ticks } from "../format.js";
 import { token } from "../theme.js";
-import { logTicks, smoothed, usualRange } from "./chart-math.js";
+import { logTicks, smoothed, usualRange, wholeRange } from "./chart-math.js";
 import { tooltip } from "./surface.js";
+import { addEventMarks, drawEventRules, eventsNear } from "./timeline-marks.js";
 
 export const RIGHT_MARGIN = 14;
 const MOST_IN_TOOLTIP = 12;
@@ -25,8 +26,8 @@ function join(lines) {
   return { xs, indexes, spread };
 }
 
-function xRange(xs, { extent, zoom, isEnlarged, width: bucket = 1 }) {
-  if (zoom.range && (isEnlarged || !extent)) return zoom.range;
+function xRange(xs, { extent, zoom, width: bucket = 1 }) {
+  if (zoom.range && !extent) return zoom.range;
   const [first, last] = extent ?? [xs[0], xs.at(-1)];
   // Half a bucket to spare at each end puts each point above the middle of its column in the heatmap.
   const padded = [first - bucket / 2, first + Math.floor((last - first) / bucket) * bucket + bucket / 2];
@@ -56,9 +57,8 @@ function frame(width, height, xs, options) {
 }
 
 /** uPlot's series, data and bands: a line may take five series. */
-function layers(lines, { xs, spread }, { smoothing, log }) {
+function layers(lines, { xs, spread }, { smoothing, log }, floor) {
   const [series, data, bands] = [[{}], [xs], []];
-  const smooth = (values) => (smoothing ? smoothed(values, smoothing) : values);
   for (const line of lines) {
     const { color, low, high, partial } = line;
     const add = (values, style) => {
@@ -66,10 +66,12 @@ function layers(lines, { xs, spread }, { smoothing, log }) {
       return series.push({ points: { show: false }, ...style }) - 1;
     };
     if (low) {
-      const edges = [high, low].map((values) => add(smooth(values), { width: 0, stroke: "transparent" }));
+      // A band is never smoothed: it says how far the values went. On a logarithmic axis it may reach the floor.
+      const cut = (values) => (log ? values.map((value) => (value == null ? null : Math.max(value, floor))) : values);
+      const edges = [high, low].map((values) => add(cut(values), { width: 0, stroke: "transparent" }));
       bands.push({ series: edges, fill: color + (lines.length > 8 ? "14" : lines.length > 2 ? "1c" : "2b") });
     }
-    const y = smooth(line.y);
+    const y = smoothing ? smoothed(line.y, smoothing) : line.y;
     if (smoothing) add(line.y, { stroke: `${color}40`, width: 1 });
     if (partial?.includes(true)) add(y, { stroke: color, width: 1.4, dash: [4, 4] });
     const points = { show: line.x.length <= 24 && lines.length <= 12, size: 5, fill: color, width: 0 };
@@ -82,30 +84,34 @@ function layers(lines, { xs, spread }, { smoothing, log }) {
 // uPlot would give a line of zeros an axis up to 100.
 const linearRange = (low, high) => (!low && !high ? [-1, 1] : uPlot.rangeNum(low, high, 0.1, true));
 
-/** The y scale, and the points that lie off it as {x, color, isAbove}. */
+/** The y scale with its `floor`, and as {x, color, isAbove} the points whose line or band lies off it. */
 function yScale(lines, [first, last], { log, trim }) {
   if (!log && !trim) return { scale: { range: (_, low, high) => linearRange(low, high) }, outside: [] };
-  const points = lines.flatMap(({ x, y, color }) =>
-    x.map((at, i) => ({ x: at, y: y[i], color })).filter((p) => Number.isFinite(p.y) && p.x >= first && p.x <= last),
+  const points = lines.flatMap(({ x, y, low = y, high = y, color }) =>
+    x.flatMap((at, i) => (at >= first && at <= last ? { x: at, color, y: y[i], low: low[i], high: high[i] } : [])),
   );
-  const values = points.map(({ y }) => y).filter((y) => !log || y > 0);
-  const least = values.reduce((a, b) => Math.min(a, b), Infinity);
-  const ends = !values.length ? [1, 10] : trim ? usualRange(values) : [least, values.reduce((a, b) => Math.max(a, b))];
-  const range = log ? [ends[0] / 1.15, ends[1] * 1.15] : linearRange(...ends);
-  const outside = points.filter(({ y }) => y < range[0] || y > range[1]);
-  return {
-    scale: { distr: log ? 3 : 1, range: () => range },
-    outside: outside.map((point) => ({ ...point, isAbove: point.y > range[1] })),
-  };
+  // Each edge of the bands has its own usual range. Pooled with the lines, a wide band would count as outliers.
+  const ends = ["y", "low", "high"].flatMap((part) => {
+    const values = points.map((point) => point[part]).filter((value) => Number.isFinite(value) && (!log || value > 0));
+    return values.length ? (trim ? usualRange : wholeRange)(values) : [];
+  });
+  const [least, most] = ends.length ? wholeRange(ends) : [1, 10];
+  const range = log ? [least / 1.15, most * 1.15] : linearRange(least, most);
+  const outside = points.flatMap(({ x, color, ...parts }) => {
+    const values = Object.values(parts).filter(Number.isFinite);
+    const sides = [values.some((value) => value < range[0]), values.some((value) => value > range[1])];
+    return sides.flatMap((isOff, side) => (isOff ? { x, color, isAbove: side === 1 } : []));
+  });
+  return { scale: { distr: log ? 3 : 1, range: () => range }, floor: range[0], outside };
 }
 
 export function linePlot(element, width, lines, options) {
-  const { onpick, onrange, cursor, look, zoomTo, height = 220 } = options;
+  const { onpick, onrange, cursor, look, zoom, height = 220 } = options;
   const joined = join(lines);
   const { xs, indexes } = joined;
-  const { series, data, bands } = layers(lines, joined, look);
   const settings = frame(width, height, xs, options);
-  const { scale, outside } = yScale(lines, settings.scales.x.range, look);
+  const { scale, floor, outside } = yScale(lines, settings.scales.x.range, look);
+  const { series, data, bands } = layers(lines, joined, look, floor);
   settings.scales.y = scale;
   if (look.log)
     Object.assign(settings.axes[1], { splits: (_, __, ...ends) => logTicks(...ends), filter: (_, all) => all });
@@ -122,7 +128,10 @@ export function linePlot(element, width, lines, options) {
     const { idx, left, top } = plot.cursor;
     const x = idx == null || left < 0 ? null : xs[idx];
     if (x == null) tip.hide();
-    else tip.show(plot.over.offsetLeft + left, top, describe(x, lines, near(plot, x, top), options));
+    else {
+      const values = describe(x, lines, near(plot, x, top), options);
+      tip.show(plot.over.offsetLeft + left, top, values, eventsNear(plot, left, options));
+    }
     if (options.leadsCursor && (x != null || isPointing)) cursor.move(x);
     isPointing = x != null;
   };
@@ -132,7 +141,7 @@ export function linePlot(element, width, lines, options) {
     dragged = true;
     plot.setSelect({ width: 0, height: 0 }, false);
     const [from, to] = [left, left + selected].map((edge) => Math.max(0, plot.posToVal(edge, "x")));
-    if (!onrange || shifted) return zoomTo([Math.floor(from), Math.ceil(to)]);
+    if (!onrange || shifted) return zoom.set([Math.floor(from), Math.ceil(to)]);
     const inside = xs.filter((x) => x >= from && x <= to);
     if (inside.length) onrange(inside[0], inside.at(-1) + (options.width ?? 1) - 1);
   };
@@ -151,9 +160,9 @@ export function linePlot(element, width, lines, options) {
       hooks: {
         setCursor: [setCursor],
         setSelect: [setSelect],
-        drawClear: [(drawn) => drawHighlights(drawn, options)],
+        drawClear: [(drawn) => drawHighlights(drawn, options), (drawn) => drawEventRules(drawn, options)],
         draw: [(drawn) => drawMarks(drawn, lines, outside)],
-        ready: [(drawn) => addOverlays(drawn, options)],
+        ready: [(drawn) => addOverlays(drawn, options), (drawn) => addEventMarks(drawn, tip, options)],
       },
     },
     data,

@@ -1,11 +1,14 @@
-// How the user wants each chart drawn. It outlasts a redraw and a reload, and ends with the tab.
+// How the user wants each chart drawn. Its look ends with the tab; its zoom and its size are in the URL.
+
+import { current, go, onChange } from "../state.js";
 
 const KEY = "metrana-looks";
 const PLAIN = { smoothing: 0, log: false, trim: false };
 const stored = JSON.parse(sessionStorage.getItem(KEY)) ?? {};
 const own = new Map(stored.own);
 let shared = stored.shared ?? PLAIN;
-const zooms = new Map();
+
+const charts = () => [...document.querySelectorAll("figure.chart")];
 
 export const lookOf = (title) => own.get(title) ?? shared;
 
@@ -16,21 +19,45 @@ export function setLook(title, look) {
     shared = look;
   } else own.set(title, look);
   sessionStorage.setItem(KEY, JSON.stringify({ shared, own: [...own] }));
-  for (const figure of document.querySelectorAll("figure.chart")) {
+  for (const figure of charts()) {
     if (title == null || figure.chartTitle === title) figure.repaint();
   }
 }
 
-/** The x range of one chart. `place` is any JSON that tells it from others; `onchange` may load finer data. */
-export function zoomAt(place, onchange) {
-  const key = JSON.stringify(place);
+/** A zoom as the URL holds it: `name:first:last`. */
+function readZoom(text) {
+  const [, name, ...ends] = /^(.*):(\d+):(\d+)$/s.exec(text) ?? [];
+  return { name, range: Number(ends[0]) < Number(ends[1]) ? ends.map(Number) : undefined };
+}
+
+/** The x range of a chart, kept in the URL. Charts with the same `place`, a list of words, zoom together. */
+export function zoomAt(place) {
+  const name = place.join("/");
   return {
+    name,
     get range() {
-      return zooms.get(key);
+      return current()
+        .zoom?.map(readZoom)
+        .find((zoom) => zoom.name === name)?.range;
     },
     set(range) {
-      zooms.set(key, range);
-      onchange?.();
+      // Those of charts that have left the page would pile up in the URL.
+      const shown = new Set(charts().map(({ zoomName }) => zoomName));
+      shown.delete(name);
+      const others = (current().zoom ?? []).filter((text) => shown.has(readZoom(text).name));
+      const zoom = range ? [...others, [name, ...range].join(":")] : others;
+      go({ zoom: zoom.length ? zoom : null });
     },
   };
 }
+
+/** Whether the panel of the chart with this title fills the window. */
+export const isEnlarged = (title) => current().large === title;
+
+export const enlarge = (title) => go({ large: title }, { replace: title == null });
+
+onChange(() => charts().forEach((figure) => figure.followAddress()));
+addEventListener("keydown", ({ key }) => {
+  if (key === "Escape" && document.querySelector(".chart.enlarged") && !document.querySelector("dialog[open]"))
+    enlarge(null);
+});

@@ -2,6 +2,13 @@
 
 import { fill, h } from "../dom.js";
 
+// Where the mouse is, so that a drawing made anew under it can show its tooltip at once.
+let mouse = null;
+addEventListener("pointermove", ({ pointerType, clientX, clientY }) => {
+  mouse = pointerType === "mouse" ? { clientX, clientY } : null;
+});
+document.documentElement.addEventListener("pointerleave", () => (mouse = null));
+
 class Surface extends HTMLElement {
   #observer = new ResizeObserver(() => this.#paint());
   #width = 0;
@@ -31,6 +38,12 @@ class Surface extends HTMLElement {
     this.style.minHeight = `${this.clientHeight}px`;
     this.#undraw?.();
     this.#undraw = this.draw(fill(this), this.#width);
+    queueMicrotask(() => (this.style.minHeight = ""));
+    // In the next frame, by when the drawing and all above it have their sizes.
+    requestAnimationFrame(() => {
+      const pointed = mouse && document.elementFromPoint(mouse.clientX, mouse.clientY);
+      if (this.contains(pointed)) pointed.dispatchEvent(new MouseEvent("mousemove", mouse));
+    });
   }
 }
 

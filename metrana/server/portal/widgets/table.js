@@ -10,9 +10,9 @@ const LONGEST_TEXT = 28;
 /**
  * A column is {label, values} and optionally {cell(row, text), sort, bar, isVerbatim, condition(value)}. `sort` is the
  * key that its header puts in the URL, `bar` draws each value's size, and a click on a value filters by its
- * `condition`. `open(row)` makes rows clickable.
+ * `condition`. `open(row)` makes rows clickable. `keys` name the rows, so that the focus follows one that moves.
  */
-export function table(columns, rows, { order, open, marked } = {}) {
+export function table(columns, rows, { order, open, marked, keys = columns[0].values } = {}) {
   const numeric = columns.map(({ values }) => rows.some((row) => typeof values?.[row] === "number"));
   const formats = columns.map(({ values, isVerbatim }) =>
     formatOf(
@@ -50,7 +50,8 @@ export function table(columns, rows, { order, open, marked } = {}) {
       onclick: ({ target }) => !target.closest("a, input, button, label") && open(row),
       onkeydown: ({ key, target }) => key === "Enter" && target.matches("tr") && open(row),
     };
-    return h("tr", { "aria-current": row === marked ? "true" : null, ...opening }, columns.map(cell(row)));
+    const properties = { "aria-current": row === marked ? "true" : null, "data-key": keys?.[row], ...opening };
+    return h("tr", properties, columns.map(cell(row)));
   };
   const head = h("thead", {}, h("tr", {}, columns.map(heading)));
   return h("div.scroller", {}, h("table", {}, head, h("tbody", {}, rows.map(line))));
