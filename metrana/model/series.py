@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple
 
 EVALUATION_LABEL = "evaluation"
@@ -39,6 +40,7 @@ class SeriesIdentity(NamedTuple):
         return cls(metric, Scale(scale), tuple(sorted(kept)))
 
     @classmethod
+    @lru_cache(maxsize=4096)  # the runs of a sweep have the same series
     def from_row(cls, metric: str, scale: str, labels_json: str) -> "SeriesIdentity":
         return cls.of(metric, scale, json.loads(labels_json))
 

@@ -1054,6 +1054,44 @@ class QueryClient:
             evaluation,
         )
 
+    def fetch_run_curves(
+        self,
+        runs: Runs,
+        series: SeriesQuery | SeriesSummary | str,
+        x_range: XRange | StepRange | None = None,
+        *,
+        buckets_count: int | None = None,
+        bucket_width: float | None = None,
+        evaluation: bool | None = None,
+        project_name: str | None = None,
+    ) -> pd.DataFrame:
+        """A learning curve for each run, all on the same buckets. These are the curves that `compare_runs` combines.
+
+        Args:
+            runs: Names, a condition or a `RunsSelection`; `None` for all.
+            series: A summary of each episode, such as `"episode_reward:avg"`, or a run-level series.
+            x_range: The range, which is also the x axis. The default is all RL steps, or all steps of a run-level
+                series.
+            buckets_count: At most this many buckets on the x axis.
+            bucket_width: A width for the buckets, instead of their number.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            Index `(run, x)`; columns `value`, and the `count` of the episodes, environments or points in it. `value` is
+            NaN where none was finite. `attrs["grid"]` has the width.
+
+        Examples:
+            >>> for name, updates in [("long", 4), ("short", 2)]:
+            ...     with metrana.init(name) as run:
+            ...         for update in range(updates):
+            ...             run.log_rl_episode("episode_reward", update, rl_step=update)
+            >>> QueryClient().fetch_run_curves(["long", "short"], "episode_reward", buckets_count=2)["value"].to_dict()
+            {('long', 0): 0.5, ('long', 2): 2.5, ('short', 0): 0.5}
+        """
+        request = aggregate.Request(series, x_range, buckets_count=buckets_count, bucket_width=bucket_width)
+        return self._reader.answer(lambda scope: run_calls.curves(scope, runs, request), project_name, evaluation)
+
     def compare_runs(
         self,
         groups: Mapping[Any, Runs] | Runs,
@@ -1120,6 +1158,7 @@ class QueryClient:
         statistic: str = "iqm",
         confidence: float = 0.95,
         seed: int = 0,
+        order: str | None = None,
         evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
@@ -1133,11 +1172,13 @@ class QueryClient:
             statistic: `iqm` (the mean of the middle half of the runs), `mean` or `median`.
             confidence: The level of the interval, a percentile bootstrap across runs.
             seed: The bootstrap's seed.
+            order: `"desc"` puts the highest score first, and `"asc"` the lowest. The default is the groups' order.
             evaluation: `True` for evaluation data only, `False` for training data only.
             project_name: Another project than the client's.
 
         Returns:
             One row for each group: `value`, `low`, `high`, `runs`, and the first three as rounded `text`.
+            `attrs["unscored_runs"]` and `attrs["short_runs"]` have the runs that were warned of, by group.
 
         Examples:
             >>> for lr, seed in [(1, 0), (1, 1), (2, 0), (2, 1)]:
@@ -1148,7 +1189,9 @@ class QueryClient:
         """
         estimate = Estimate(statistic, confidence, seed)
         return self._reader.answer(
-            lambda scope: score_frames.compare(scope, run_groups.select(scope, groups, group_by), series, estimate),
+            lambda scope: score_frames.compare(
+                scope, run_groups.select(scope, groups, group_by), series, estimate, order
+            ),
             project_name,
             evaluation,
         )

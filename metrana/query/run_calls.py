@@ -8,15 +8,15 @@ import sqlalchemy as sa
 
 from metrana.read import cautions, run_groups
 from metrana.read.arguments import Aggregations, Series
-from metrana.read.frames import bucket_frames, run_series_frames, table_frames
+from metrana.read.frames import bucket_frames, comparison, run_series_frames, table_frames
 from metrana.read.grid import Grid, checked_chart_buckets
 from metrana.read.reader import Reader
 from metrana.read.remote import runs_beside_the_store
 from metrana.read.scope import Scope
 from metrana.read.selections import Runs
 from metrana.read.selectors import SeriesQuery, SeriesSummary, SummaryFunction
+from metrana.read.sql import aggregate, table
 from metrana.read.sql import runs as run_sql
-from metrana.read.sql import table
 from metrana.read.sql.run_series import checked_ends, extent
 from metrana.read.timeline import StepRange
 from metrana.store import public_tables as tables
@@ -58,6 +58,10 @@ def signs_of_life(reader: Reader) -> list[dict[str, Any]]:
         return [{**row._asdict(), "batches": row.batches or 0, "rewinds": steps.get(row.uid, [])} for row in rows]
 
     return reader.answer(read)
+
+
+def curves(scope: Scope, runs: Runs, request: aggregate.Request) -> pd.DataFrame:
+    return comparison.of_each_run(scope, run_sql.select(scope, runs), request)
 
 
 def series_points(

@@ -4,14 +4,17 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 import pandas as pd
+import sqlalchemy as sa
 
-from metrana.model.errors import NoMatchingSeriesWarning, QueryValueError
+from metrana.model.errors import NoMatchingSeriesWarning, QueryValueError, UnevenRunsWarning
 from metrana.read import cautions, checks
 from metrana.read.conditions import AttrFilter, AttrOrderBy
 from metrana.read.frames import table_frames
+from metrana.read.rendering import some_names
 from metrana.read.scope import Scope, StoredRun
 from metrana.read.sql import runs as run_sql
 from metrana.read.sql import table
+from metrana.store import public_tables as tables
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,26 @@ class RunGroups:
     def name(self, key: tuple[Hashable, ...]) -> str:
         """For a message."""
         parts = zip(self.levels, key, strict=True)
-        return ", ".join(repr(value) if level == "group" else f"{level}={value!r}" for level, value in parts)
+        return ", ".join(_shown(value) if level == "group" else f"{level}={_shown(value)}" for level, value in parts)
+
+    def of_seeds(self, scope: Scope) -> "RunGroups":
+        """Without the runs that only hold another's rewound or displaced data, in groups that have real runs too."""
+        runs = tables.runs.c
+        has_writer = sa.exists().where(tables.writers.c.run_id == runs.id)
+        aside = set(scope.values(sa.select(runs.id).where(scope.in_project, runs.sibling_of.is_not(None), ~has_writer)))
+        members = {key: [run for run in all_ if run.id not in aside] or all_ for key, all_ in self.members.items()}
+        left_out = [
+            run.name for key, all_ in self.members.items() if all_ != members[key] for run in all_ if run.id in aside
+        ]
+        if left_out:
+            message = f"rewound or displaced data is no seed, so the groups leave out {some_names(left_out)}"
+            scope.warn(UnevenRunsWarning, message)
+        return RunGroups(self.levels, members)
+
+
+def _shown(value: Hashable) -> str:
+    """A sweep's 3 * 0.0001 is 0.00030000000000000003."""
+    return repr(float(f"{value:.12g}") if isinstance(value, float) else value)
 
 
 def select(scope: Scope, groups: object, group_by: object = None) -> RunGroups:

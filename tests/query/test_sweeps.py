@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 import metrana
 from metrana.query import (
+    EpisodeRange,
     NoMatchingSeriesWarning,
     NonFiniteWarning,
     QueryClient,
@@ -76,10 +77,12 @@ def test_so_do_seeds_with_one_position_each(client):
     assert frame[["value", "runs"]].values.tolist() == [[1.5, 4]]
 
 
-def test_a_run_level_series_is_not_placed_by_steps_that_are_not_its_own(client):
+def test_a_run_level_series_goes_by_the_rl_steps_in_which_it_was_logged(client):
     seeds = client.scoped(project_name="seeds")
+    by_totals = seeds.compare_runs({"all": SEEDS}, "charts/return", TotalStepRange())
+    assert by_totals.equals(seeds.compare_runs({"all": SEEDS}, RETURN, TotalStepRange()))
     with pytest.raises(QueryValueError, match="StepRange"):
-        seeds.compare_runs({"all": SEEDS}, "charts/return", TotalStepRange())
+        seeds.compare_runs({"all": SEEDS}, "charts/return", EpisodeRange())
     totals = seeds.compare_runs({"all": SEEDS}, "total_env_steps", RLStepRange(0, 1), statistic="mean")
     assert totals["value"].to_dict() == {("all", 0): 15, ("all", 1): 116}
 

@@ -1,6 +1,7 @@
 """A statistic across runs, with a percentile bootstrap interval."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -49,9 +50,7 @@ class Estimate:
         if (count := values.shape[1]) == 1:
             return np.repeat(values, 3, axis=1)
         kept = slice(_TRIMMED[self.statistic](count), count - _TRIMMED[self.statistic](count))
-        picks = np.sort(np.random.default_rng(self.seed).integers(count, size=(RESAMPLES, count)), axis=1)[:, kept]
-        places = picks + count * np.arange(RESAMPLES)[:, None]
-        weights = np.bincount(places.ravel(), minlength=RESAMPLES * count).reshape(RESAMPLES, count) / picks.shape[1]
+        picks, weights = _resamples(count, kept.start, self.seed)
         tails = [(1 - self.confidence) / 2, (1 + self.confidence) / 2]
         bounds = []
         for part in np.array_split(values, -(-len(values) // _POSITIONS_AT_A_TIME)):
@@ -61,6 +60,15 @@ class Estimate:
             bounds.append(np.quantile(resampled, tails, axis=1).T)
         estimates = np.column_stack([_means(values[:, kept]), np.concatenate(bounds)])
         return np.clip(estimates, values[:, :1], values[:, -1:])  # or rounding would give equal runs an interval
+
+
+@lru_cache(maxsize=4)  # the groups of a sweep are equally large
+def _resamples(count: int, trimmed: int, seed: int) -> tuple[Ints, Floats]:
+    """For each resample, the sorted runs that it keeps, and each run's weight in its mean."""
+    picks = np.sort(np.random.default_rng(seed).integers(count, size=(RESAMPLES, count)), axis=1)
+    picks = picks[:, trimmed : count - trimmed]
+    places = picks + count * np.arange(RESAMPLES)[:, None]
+    return picks, np.bincount(places.ravel(), minlength=RESAMPLES * count).reshape(RESAMPLES, count) / picks.shape[1]
 
 
 def _means(rows: Floats) -> Floats:

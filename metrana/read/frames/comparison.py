@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import pandas as pd
 import sqlalchemy as sa
 
 from metrana.model.arrays import Floats, Ints
-from metrana.model.errors import Advice, QueryValueError, UnevenRunsWarning
+from metrana.model.errors import Advice, EmptyResultWarning, QueryValueError, UnevenRunsWarning
 from metrana.model.series import Scale
 from metrana.read import arguments, cautions, checks
 from metrana.read.catalog import RL_SCALES, RUN_SCALES, Catalog, StoredSeries
@@ -21,34 +22,39 @@ from metrana.read.run_groups import RunGroups
 from metrana.read.scope import Scope, StoredRun
 from metrana.read.selectors import SeriesSummary
 from metrana.read.sql import aggregate, run_curves, run_series
-from metrana.read.sql.axes import Axis
+from metrana.read.sql.axes import Axis, checked_range, name_of
 from metrana.read.sql.windows import EPISODE, RL_STEP, ids_at
-from metrana.read.timeline import EpisodeRange, RLStepRange, StepRange
-from metrana.store.databases.expressions import among_ids
-from metrana.store.public_tables import run_points
+from metrana.read.timeline import EpisodeRange, RLStepRange, StepRange, TotalStepRange
 
 # A curve counts as whole with this share of its group's positions. More would mean wider buckets and more warnings.
 _ENOUGH = 0.9
 _NOTHING = np.empty(0, dtype=np.int64)
 
 
+def _points(scope: Scope, series: list[StoredSeries], summary: SeriesSummary, axis: Axis) -> pd.DataFrame:
+    """A row for each run and position, in that order, also where every point was skipped."""
+    most = (2 * scope.max_points + 1000) * max(len({one.run_id for one in series}), 1)
+    rows = scope.rows(run_curves.build(scope, series, summary.function, axis).limit(most))
+    if len(rows) == most:
+        line_frames.check_size(scope, most)
+    run_ids, x, values, counts, skipped = dtypes.transposed(rows, 5)
+    whole = {"run_id": run_ids, "x": x, "count": counts}
+    columns = {name: np.array(column, dtype=np.int64) for name, column in whole.items()}
+    frame = pd.DataFrame({**columns, "value": dtypes.floats(values), "skipped": np.nan_to_num(dtypes.floats(skipped))})
+    return frame.take(np.lexsort((columns["x"], columns["run_id"])))
+
+
 class _RunCurves:
     """Each run's values on one grid."""
 
     def __init__(self, scope: Scope, series: list[StoredSeries], summary: SeriesSummary, axis: Axis) -> None:
-        # Rows in which every point was skipped come too, for their count.
-        most = (2 * scope.max_points + 1000) * max(len({one.run_id for one in series}), 1)
-        rows = scope.rows(run_curves.build(scope, series, summary.function, axis).limit(most))
-        run_ids, x, values, _, skipped = dtypes.transposed(rows, 5)
-        points = pd.DataFrame({"x": np.array(x, dtype=np.int64), "value": dtypes.floats(values)})
-        owners = np.array(run_ids, dtype=np.int64)
-        self.skipped = pd.Series(np.nan_to_num(dtypes.floats(skipped))).groupby(owners).sum().to_dict()
-        present = points["value"].notna().to_numpy()
-        is_gap = ~present & (dtypes.floats(skipped) > 0)
-        self.gaps = points["x"][is_gap].groupby(owners[is_gap]).agg(list).to_dict()
-        self._x, self._values = points["x"].to_numpy()[present], points["value"].to_numpy()[present]
-        self._rows: dict[int, Ints] = pd.Series(self._x).groupby(owners[present]).indices
-        line_frames.check_size(scope, most if len(rows) == most else max(map(len, self._rows.values()), default=0))
+        points = _points(scope, series, summary, axis)
+        present, faulty = points[points["value"].notna()], points[points["skipped"] > 0]
+        self.skipped = faulty.groupby("run_id")["skipped"].sum().to_dict()
+        self.gaps = faulty[faulty["value"].isna()].groupby("run_id")["x"].agg(list).to_dict()
+        self._x, self._values = present["x"].to_numpy(), present["value"].to_numpy()
+        self._rows = cast(dict[int, Ints], present.groupby("run_id").indices)
+        line_frames.check_size(scope, max(map(len, self._rows.values()), default=0))
 
     def x(self, run: StoredRun) -> Ints:
         return self._x[self._rows.get(run.id, _NOTHING)]
@@ -63,14 +69,30 @@ class _RunCurves:
         return table
 
 
+def of_each_run(scope: Scope, runs: list[StoredRun], request: aggregate.Request) -> pd.DataFrame:
+    summary, series, axis = _prepared(scope, runs, request)
+    points = _points(scope, series, summary, axis)
+    points = points[points["value"].notna() | (points["skipped"] > 0)]
+    line_frames.check_size(scope, len(points))
+    places = pd.Index([run.id for run in runs]).get_indexer(points["run_id"])
+    order = np.argsort(places, kind="stable")
+    names = pd.Index(dtypes.texts([run.name for run in runs]), name="run").take(places[order])
+    frame = points[["value", "count"]].take(order)
+    frame.index = pd.MultiIndex.from_arrays([names, pd.Index(points["x"].take(order), name=axis.name)])
+    drawn = set(places.tolist())
+    if not scope.warnings and (absent := [run.name for place, run in enumerate(runs) if place not in drawn]):
+        scope.warn(EmptyResultWarning, f"there is no value in this range for {some_names(absent)}")
+    scope.report_non_finite(frame, points["skipped"].sum())
+    frame.attrs.update(series=summary.render(), grid=axis.grid.describe())
+    return frame
+
+
 def compare(
     scope: Scope, groups: RunGroups, request: aggregate.Request, estimate: Estimate, min_runs: object
 ) -> pd.DataFrame:
     fewest = checks.optional_integer(min_runs, "min_runs", 1)
-    summary, series = _chosen_series(scope, groups, request)
-    axis = _axis(scope, groups.everyone, series, request)
-    if series and axis.name != EPISODE and not ids_at(series, Scale.ML_STEP):
-        cautions.of_compared_episodes(scope, groups.everyone)
+    groups = groups.of_seeds(scope)
+    summary, series, axis = _prepared(scope, groups.everyone, request)
     curves = _RunCurves(scope, series, summary, axis)
     if request.buckets_count is None and request.bucket_width is None:
         positions = [[curves.x(run) for run in runs] for runs in groups.members.values()]
@@ -98,36 +120,44 @@ def compare(
     return frame
 
 
-def _chosen_series(
-    scope: Scope, groups: RunGroups, request: aggregate.Request
-) -> tuple[SeriesSummary, list[StoredSeries]]:
-    selector, run_ids = arguments.selector(request.series, "series"), [run.id for run in groups.everyone]
+def _prepared(
+    scope: Scope, runs: list[StoredRun], request: aggregate.Request
+) -> tuple[SeriesSummary, list[StoredSeries], Axis]:
+    selector, x_range = arguments.selector(request.series, "series"), request.x_range
     summary = selector._summary(selector.function if isinstance(selector, SeriesSummary) else "avg")
-    scales = RUN_SCALES if isinstance(request.x_range, StepRange) else RL_SCALES + RUN_SCALES
-    catalog = Catalog(scope, run_ids, scales, by_episode=isinstance(request.x_range, EpisodeRange))
-    return summary, catalog.match(summary)
+    scales = RUN_SCALES if isinstance(x_range, StepRange) else RL_SCALES + RUN_SCALES
+    catalog = Catalog(scope, [run.id for run in runs], scales, by_episode=isinstance(x_range, EpisodeRange))
+    series, buckets = catalog.match(summary), (request.buckets_count, request.bucket_width)
+    if ids_at(series, Scale.ML_STEP) or isinstance(x_range, StepRange):
+        return summary, series, _run_level_axis(scope, runs, series, x_range, buckets)
+    axis = Axis.of(scope, runs, RLStepRange() if x_range is None else x_range, *buckets)
+    if series and axis.name != EPISODE:
+        cautions.of_compared_episodes(scope, runs)
+    return summary, series, axis
 
 
-def _axis(scope: Scope, runs: list[StoredRun], series: list[StoredSeries], request: aggregate.Request) -> Axis:
-    x_range, buckets = request.x_range, (request.buckets_count, request.bucket_width)
-    run_level = ids_at(series, Scale.ML_STEP)
-    if not run_level and not isinstance(x_range, StepRange):
-        return Axis.of(scope, runs, RLStepRange() if x_range is None else x_range, *buckets)
-    name = "step"
-    if x_range is not None and not isinstance(x_range, StepRange):
-        c = run_points.c
-        apart = sa.select(c.step).where(among_ids(c.series_id, run_level), c.step != c.rl_step).limit(1)
-        if isinstance(x_range, EpisodeRange) or scope.rows(apart):
-            raise QueryValueError(
-                f"{series[0].identity.metric!r} is a run-level series with steps of its own, so it has no place on "
-                "this axis:",
-                advice=Advice("use StepRange()", "leave the range out, or use --steps.", "go by its steps."),
-            )
-        if not isinstance(x_range, RLStepRange):
-            return Axis.of(scope, runs, x_range, *buckets)
-        name, x_range = RL_STEP, StepRange(*x_range._ends)
-    low, high = run_series.checked_ends(x_range)
-    return Axis(name, Grid.over(*run_series.extent(scope, series, low or 0, high), *buckets), None)
+def _run_level_axis(
+    scope: Scope, runs: list[StoredRun], series: list[StoredSeries], x_range: object, buckets: tuple[object, object]
+) -> Axis:
+    if x_range is None or isinstance(x_range, StepRange):
+        low, high = run_series.checked_ends(x_range)
+        return Axis(run_curves.OWN_STEP, Grid.over(*run_series.extent(scope, series, low or 0, high), *buckets), None)
+    name, metric = name_of(x_range := checked_range(x_range)), series[0].identity.metric
+    by_its_steps = Advice("use StepRange()", "leave the range out, or use --steps.", "go by its steps.")
+    if name == EPISODE:
+        raise QueryValueError(f"{metric!r} is a run-level series, so it has no episodes:", advice=by_its_steps)
+    c = run_curves.run_level_points(series, name).c
+    spans = sa.select(c.run_id, sa.func.min(c.position), sa.func.max(c.position), sa.func.count())
+    rows = scope.rows(spans.group_by(c.series_id, c.run_id))
+    heaped = {run_id for run_id, first, last, points in rows if first == last and points > 1}
+    if heaped and name != run_curves.WALL_TIME:
+        names = some_names([run.name for run in runs if run.id in heaped])
+        scope.warn(UnevenRunsWarning, f"{names} logged all points of {metric!r} in one RL step:", by_its_steps)
+    if isinstance(x_range, TotalStepRange):
+        return Axis.of(scope, runs, x_range, *buckets)
+    low, high = x_range._ends
+    high = max((last for _, _, last, _ in rows), default=0) if high is None else high
+    return Axis(name, Grid.over(low or 0, max(low or 0, high), *buckets), None)
 
 
 def _shared_positions(positions: list[Ints], fewest: int | None) -> Ints:

@@ -61,7 +61,11 @@ def build(scope: Scope, request: table.Request, experiment: object = None, *, si
         if not (scoring := [one for one in summaries if one._score]):
             return plain
         scored = join_summaries(
-            plain.rows, on, scoring, catalog, lambda series, _: scores.build(scope.dialect, series, run_ids)
+            plain.rows,
+            on,
+            scoring,
+            catalog,
+            lambda series, wanted: scores.build(scope.dialect, series, wanted, run_ids),
         )
         values = plain.values | scored.values
         skipped = sa.func.coalesce(plain.skipped, whole(0)) + sa.func.coalesce(scored.skipped, whole(0))

@@ -4,7 +4,7 @@ A series' RL steps, from its first point to its last, are cut into ten equal par
 the last part, and `best` the highest such mean. One last point, or one lucky episode, would mostly rank noise.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,13 @@ from metrana.model.series import Scale
 from metrana.read.catalog import StoredSeries
 from metrana.read.selectors import SCORES, SummaryFunction
 from metrana.read.sql import pieces
+from metrana.read.sql.summaries import skipped_point
 from metrana.read.sql.windows import Window, ids_at
 from metrana.store import public_tables as tables
 from metrana.store.databases.dialects import Dialect
-from metrana.store.databases.expressions import unindexed, whole
+from metrana.store.databases.expressions import Expression, among_ids, fenced, is_finite, unindexed, whole
 from metrana.store.databases.joins import alias_of, join_in_order
+from metrana.store.episodes.result_search import ResultSearch
 from metrana.store.episodes.value_lists import listed
 
 PARTS = 10
@@ -58,11 +60,49 @@ def _totals(dialect: Dialect, series: Sequence[StoredSeries], run_ids: sa.Select
     return _with_run(sums.subquery(), series)
 
 
-def build(dialect: Dialect, series: Sequence[StoredSeries], run_ids: sa.Select[Any] | None = None) -> sa.Select[Any]:
-    """Rows of `run_id`, each score under the name of its function, `last_step` and `skipped`.
+def build(
+    dialect: Dialect,
+    series: Sequence[StoredSeries],
+    functions: Collection[SummaryFunction],
+    run_ids: sa.Select[Any] | None = None,
+) -> sa.Select[Any]:
+    """Rows of `run_id`, each of these scores under the name of its function, `last_step` and `skipped`.
 
     Runs that are not among `run_ids` may be left out.
     """
+    if set(functions) == {SCORES["final"]} and series and all(one.column for one in series):
+        return _final_results(dialect, series, run_ids)
+    return _all_parts(dialect, series, run_ids)
+
+
+def _final_results(dialect: Dialect, series: Sequence[StoredSeries], run_ids: sa.Select[Any] | None) -> sa.Select[Any]:
+    """Reads only the last part, through the index by RL step."""
+    owner = alias_of(tables.series)
+
+    def of_owner(series_id: Expression) -> ResultSearch:
+        return ResultSearch.where(lambda chosen: chosen == series_id)
+
+    earliest, latest = (of_owner(owner.c.id).end_rl_step(last=last) for last in (False, True))
+    ends = sa.select(owner.c.id, owner.c.run_id, earliest.label("first"), latest.label("last"))
+    ends = ends.where(among_ids(owner.c.id, [one.id for one in series]))
+    c = fenced(ends if run_ids is None else ends.where(unindexed(owner.c.run_id).in_(run_ids))).subquery().c
+    first = sa.func.min(c.first, type_=sa.BigInteger).over(partition_by=c.run_id)
+    last = sa.func.max(c.last, type_=sa.BigInteger).over(partition_by=c.run_id)
+    start = last - (last - first) // whole(PARTS)
+    parts = fenced(sa.select(c.id, c.run_id, start.label("start"), last.label("last"))).subquery()
+    point = of_owner(parts.c.id)
+    finite = sa.case((is_finite(point.c.value), point.c.value))
+    mean = dialect.total(finite, huge=pieces.any_huge(series), over=sa.func.count(finite))
+    skipped = sa.cast(sa.func.sum(skipped_point(point.c.value)), sa.BigInteger)
+    return (
+        sa.select(parts.c.run_id, mean.label(SCORES["final"].value))
+        .add_columns(sa.func.max(parts.c.last).label("last_step"), skipped.label("skipped"))
+        .select_from(point.after(parts, point.c.rl_step >= parts.c.start))
+        .group_by(parts.c.run_id)
+    )
+
+
+def _all_parts(dialect: Dialect, series: Sequence[StoredSeries], run_ids: sa.Select[Any] | None) -> sa.Select[Any]:
     huge, piece_rows = pieces.any_huge(series), _totals(dialect, series, run_ids)
     c = piece_rows.c
     pooled = dialect.total(c.total, huge=huge).label("total"), sa.func.sum(c.points).label("points")

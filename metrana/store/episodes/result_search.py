@@ -89,6 +89,14 @@ class ResultSearch:
         """For another series of the same sheet: whether a point's row has its point too, and if so the value."""
         return _has_slot(self.row, whole(column.slot)), self.row.c[f"value{column.slot}"]
 
+    def end_rl_step(self, *, last: bool) -> Expression:
+        """The lowest or the highest RL step among the points of one series that `where` chose: one look in an index."""
+        assert self.place is not None
+        place, chosen = self.place
+        search = sa.select(self.c.rl_step).where(*self.conditions).correlate_except(self.row)
+        end = search.order_by(self.c.rl_step.desc() if last else self.c.rl_step).limit(whole(1)).scalar_subquery()
+        return sa.select(end).select_from(place).where(chosen).correlate_except(place).scalar_subquery()
+
     def after(self, left: sa.FromClause, *conditions: Expression) -> sa.FromClause:
         """A join of each row of `left` with the points that pass."""
         if self.place is not None:

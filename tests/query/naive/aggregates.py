@@ -105,6 +105,7 @@ def _curve(run, series, x_range, buckets):
         rows = across([((label_of(p.rl_step),), run.name, p) for p in points], series.function, ["avg"], "runs").rows
     else:
         episodic = all(point.episode is not None for point in run.points_of(series))
+        episodic &= bool(run.ended) or x_range.axis == "episode"
         rows = (across_episodes if episodic else across_environments)(run, series, x_range, **buckets).rows
     return {x: row["avg"].value for (x,), row in rows.items()}
 
