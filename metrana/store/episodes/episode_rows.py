@@ -10,6 +10,7 @@ from metrana.store import tables
 from metrana.store.databases.bulk import copy_rows, delete_rows, insert_rows, replacing
 from metrana.store.databases.expressions import whole
 from metrana.store.databases.joins import join_in_order
+from metrana.store.episodes import reach
 from metrana.store.episodes import spans as s
 from metrana.store.episodes.episode_search import is_evaluation, row_start, step_streams
 from metrana.store.episodes.result_rows import is_for_evaluation
@@ -37,6 +38,8 @@ class EpisodeRowWriter:
         self._spans: list[Ints] = []
         self._replaced: list[Ints] = []
         self._left: list[Ints] = []  # episodes that a stream has left, and that may therefore have stopped growing
+        self._results: list[Ints] = []
+        self._lowest_rl_step = FOREVER
 
     def note_steps(self, ids: RunIds, points: Points, before: Ints | None, series_groups: Ints | None = None) -> None:
         """Each stream's points must stand together, and in order.
@@ -45,6 +48,7 @@ class EpisodeRowWriter:
         `series_groups` has the id of a series in the points, and then those of the series that share its positions.
         """
         codes, episode, env_step, rl_step = points[:4]
+        self._lowest_rl_step = int(rl_step.min(initial=self._lowest_rl_step))
         begins = np.ones(len(episode), dtype=bool)
         np.not_equal(codes[1:], codes[:-1], out=begins[1:])
         heads, kept = np.flatnonzero(begins), None
@@ -92,7 +96,9 @@ class EpisodeRowWriter:
 
     def note_results(self, evaluation: bool, environment_id: Ints, episode: Ints, rl_step: Ints) -> None:
         facts = dict.fromkeys((s.FIRST_RESULT_AT, s.LAST_RESULT_AT), rl_step)
-        self.note(s.spans_of(environment_id * 2 + evaluation, episode, facts))
+        self.note(spans := s.spans_of(environment_id * 2 + evaluation, episode, facts))
+        self._results.append(spans)
+        self._lowest_rl_step = int(rl_step.min(initial=self._lowest_rl_step))
 
     def note_replaced(self, owner: Ints, episode: Ints) -> None:
         """These completed episodes have lost an EPISODE point, so their results are read again."""
@@ -105,13 +111,22 @@ class EpisodeRowWriter:
 
     def save(self, connection: sa.Connection, run_id: int, first_new_environment: int = FOREVER) -> None:
         """Call it once the points and their streams are stored. Environments from that id on have no rows yet."""
+        if self._spans:
+            self._save_spans(connection, run_id, first_new_environment)
+        if self._lowest_rl_step < FOREVER:
+            reach.record(connection, run_id, self._lowest_rl_step)
+        self._results, self._lowest_rl_step = [], FOREVER
+
+    def _save_spans(self, connection: sa.Connection, run_id: int, first_new_environment: int) -> None:
         noted, left, replaced = self._spans, self._left, self._replaced
         self._spans, self._left, self._replaced = [], [], []
-        if not noted:
-            return
         new = np.hstack(noted)
         old = _rows_around(connection, new[:3].compress(new[s.OWNER] // 2 < first_new_environment, axis=1))
-        spans = s.merged(np.hstack([s.from_rows(old), new]))
+        stored = s.from_rows(old)
+        completed = stored.compress(stored[s.FIRST_RESULT_AT] != NONE, axis=1)
+        if self._results and s.overlap(np.hstack(self._results), completed):
+            self._lowest_rl_step = min(self._lowest_rl_step, int(completed[s.FIRST_RESULT_AT].min()))
+        spans = s.merged(np.hstack([stored, new]))
         if left:
             owner, episode = np.hstack(left)[:2]
             spans[s.GROWING, s.find_among(owner, episode, *spans[:2])[0]] = 0

@@ -57,6 +57,15 @@ def find_among(owner: Ints, episode: Ints, among_owner: Ints, among_episode: Int
     return at, np.append(others, -1)[at] == wanted
 
 
+def overlap(spans: Ints, others: Ints) -> bool:
+    """Whether any of these spans shares an episode with the others, which are sorted and do not overlap."""
+    if not others.size:
+        return False
+    at, _ = find_among(spans[OWNER], spans[EPISODE] + spans[COUNT] - 1, *others[:2])
+    owner, episode, count = others[:3, at]
+    return bool(((at >= 0) & (owner == spans[OWNER]) & (episode + count > spans[EPISODE])).any())
+
+
 def merged(spans: Ints) -> Ints:
     """Sorted spans that do not overlap, cut wherever any of these begins or ends."""
     size = spans.shape[1]

@@ -38,6 +38,16 @@ episode_counts = sa.Table(
     column("completed", sa.BigInteger),
 )
 
+# For each batch with environment points, the lowest RL step that it changed. See `episodes/reach.py`.
+batch_reach = sa.Table(
+    "mt_batch_reach",
+    metadata,
+    column("run_id", Id, key=True),
+    column("number", sa.BigInteger, key=True),  # from 1
+    column("rl_step", sa.BigInteger),
+    sqlite_with_rowid=False,
+)
+
 # Where each EPISODE series has its values. A *sheet* is up to `SHEET_SLOTS` series that were first logged in one
 # batch, and so share rows of `results`, a *slot* each. `sheet_id` is the id of one of those series.
 result_columns = sa.Table(
