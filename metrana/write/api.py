@@ -83,7 +83,7 @@ def init(
     """
     if run_name is None:
         run_name = f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-    if disabled or os.environ.get("METRANA_DISABLED", "").strip().lower() not in ("", "0", "false", "no"):
+    if disabled or is_disabled():
         return _remember(Run(run_name))
     if not isinstance(resume_strategy, str) or resume_strategy not in ("never", "allow"):
         raise validation.refuse("resume_strategy", "'never' or 'allow'", resume_strategy)
@@ -130,6 +130,15 @@ def close(status: str | None = None) -> None:
     """
     if run := _latest():
         run.close(status)
+
+
+def is_disabled() -> bool:
+    return os.environ.get("METRANA_DISABLED", "").strip().lower() not in ("", "0", "false", "no")
+
+
+def open_runs() -> list[Run]:
+    """Those that `init` opened in this process, the latest last."""
+    return [run for run in _opened if not run.closed]
 
 
 def _name_taken_message(request: RunRequest, store: StoreLike, folder: Path | None) -> str:

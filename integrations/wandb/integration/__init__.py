@@ -1,0 +1,1 @@
+"""The adapters that the `wandb` library has for trainers."""
