@@ -19,8 +19,8 @@ class Keep:
     Args:
         all_until_mb: Megabytes of stored traces up to which every episode is kept.
         share: The part of the later episodes that is kept, from 0 to 1. With 1, nothing is ever left out.
-        open_mb: Megabytes of memory that the open episodes may take. Beyond that, the longest keep only the last steps
-            of their largest traces.
+        open_mb: Megabytes that the open episodes may take, in memory and in a temporary file. Beyond that, the longest
+            keep only the last steps of their largest traces.
         rank_by: The episode result that says how good an episode was, such as "episode_length" or "terms/collision".
         worst: Whether its "lowest" or its "highest" values are the worst.
 

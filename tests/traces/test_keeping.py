@@ -2,6 +2,7 @@ import random
 import signal
 import subprocess
 import sys
+import tempfile
 import tracemalloc
 
 import gymnasium
@@ -212,6 +213,31 @@ def test_open_episodes_stay_within_their_memory(file):
         held = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
     assert 5e6 < held < 15e6  # of 96 MB
+
+
+@pytest.mark.parametrize("cannot_write", [False, True])
+@pytest.mark.parametrize("open_mb", [512, 40])
+def test_earlier_steps_wait_in_a_file_and_come_back_bit_for_bit(file, tmp_path, monkeypatch, open_mb, cannot_write):
+    if cannot_write:
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    seen, lengths = np.random.default_rng(0).random((400, 8, 6000), np.float32), np.arange(8) * 10 + 320
+    done = np.arange(1, 401)[:, None] == lengths
+    with metrana.init("run", store=file, keep=Keep(open_mb=open_mb, all_until_mb=1000)) as run:
+        tracemalloc.start()
+        for row in range(0, 400, 10):
+            traces = {"seen": seen[row : row + 10], "action": seen[row : row + 10, :, 0]}
+            run.log_rollout(done[row : row + 10], done[row : row + 10], rl_step=row, time_axis=0, traces=traces)
+            if row == 300:
+                held = tracemalloc.get_traced_memory()[0]
+                tracemalloc.stop()
+    assert (held > 30e6) == cannot_write  # of 60 MB
+    for slot in (0, 7):
+        for number, steps in enumerate(np.split(seen[:, slot], [lengths[slot]])):
+            episode = fetch(file, f"env-{slot}", number)
+            first = episode.traced_steps["seen"][0]
+            assert (first > 0) == (open_mb == 40 and number == 0)
+            assert same_bits(episode.traces["seen"], steps[first:])
+            assert same_bits(episode.traces["action"], steps[:, 0])
 
 
 CRASH = """

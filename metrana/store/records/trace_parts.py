@@ -14,7 +14,7 @@ from metrana.store.records.contexts import RewindContext, WriteContext
 from metrana.store.records.kind import ENTRY_WEIGHT, WEIGHT_BYTES, Entry, Records, Rows
 from metrana.store.records.parts import PartRows
 from metrana.store.records.within_episodes import WithinEpisodes, whole_table
-from metrana.store.traces.trace_packing import Layout, Section, pack_chunks, split
+from metrana.store.traces.trace_packing import Chunk, Layout, Section, pack_chunks, split
 
 _ROW_BYTES = 64  # what a part takes in the store besides its data
 
@@ -25,7 +25,7 @@ class EpisodeTraces(NamedTuple):
     environment: str
     episode: int
     evaluation: int
-    rows: Sequence[tuple[Layout, Sequence[bytearray]]]
+    rows: Sequence[tuple[Layout, Sequence[Chunk]]]
     finals: tuple[Section, ...]
     reset_state: str | None
     cut: tuple[str, ...]

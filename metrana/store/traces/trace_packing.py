@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import zstandard
@@ -76,6 +76,14 @@ class Layout:
 layout_of = lru_cache(maxsize=256)(Layout)
 
 
+class _ReadLater(Protocol):
+    def __len__(self) -> int: ...
+    def __bytes__(self) -> bytes: ...
+
+
+Chunk = bytearray | _ReadLater  # some whole rows
+
+
 class Section(NamedTuple):
     """Rows of one layout, in the order of their steps."""
 
@@ -102,7 +110,7 @@ class Unpacked(NamedTuple):
 
 
 def pack_chunks(
-    rows: Sequence[tuple[Layout, Sequence[bytearray]]],
+    rows: Sequence[tuple[Layout, Sequence[Chunk]]],
     finals: Sequence[Section],
     reset_state: str | None,
     cut: Collection[str],
@@ -121,8 +129,9 @@ def pack_chunks(
     yield from pack(finals, None, ())
 
 
-def _joined(layout: Layout, chunks: Sequence[bytearray]) -> Section:
-    return Section(layout, np.frombuffer(chunks[0] if len(chunks) == 1 else b"".join(chunks), layout.dtype))
+def _joined(layout: Layout, chunks: Sequence[Chunk]) -> Section:
+    pieces = [chunk if isinstance(chunk, bytearray) else bytes(chunk) for chunk in chunks]
+    return Section(layout, np.frombuffer(pieces[0] if len(pieces) == 1 else b"".join(pieces), layout.dtype))
 
 
 def pack(sections: Sequence[Section], reset_state: str | None, cut: Collection[str]) -> Iterator[Packed]:

@@ -12,7 +12,7 @@ from metrana.store.records.kind import ENTRY_WEIGHT, Entry
 
 # Weights are amounts of memory, counted in points. Larger batches are quicker for each point, and take more memory.
 WAKE_WEIGHT = 250_000  # at which the flusher starts early
-MAX_WEIGHT = 1_000_000  # at which a call waits for it
+MAX_WEIGHT = 1_000_000  # at which a call waits for it. It waits at half of this if no RL step would be cut.
 
 _NEW_RL_STEP = None  # in place of a kind, in an entry that only marks the place
 
@@ -82,7 +82,7 @@ class Buffer:
         self._taken += sum(entry[1] for entry in entries)
         del entries
         kinds.pop(_NEW_RL_STEP, None)
-        batch = Batch(*(kind.gather(alike, self.names) for kind, alike in kinds.items()))
+        batch = Batch(*[kind.gather(alike, self.names) for kind, alike in kinds.items()])
         self._batched = self._taken
         return batch, began_at
 

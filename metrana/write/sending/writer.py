@@ -253,7 +253,7 @@ class Writer:
             )
 
     def _relieve(self) -> None:
-        if self._buffer.weight >= MAX_WEIGHT:
+        if self._buffer.weight >= (MAX_WEIGHT / 2 if self._buffer.is_mostly_whole else MAX_WEIGHT):
             since = time.monotonic()
             self._flusher.call(self._send_early)
             if self._outbox.failure is None and (advice := self._pace.waited(since, self.sender.sent_points)):

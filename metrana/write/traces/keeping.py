@@ -21,11 +21,13 @@ from metrana.store.traces.trace_packing import Layout
 from metrana.write.calls.state import Calls
 from metrana.write.traces.choosing import Chooser, EpisodeId, Moment, NonFiniteCause, Outbreaks
 from metrana.write.traces.open_episodes import OpenEpisode
+from metrana.write.traces.spilling import SpillFile
 
 _log = logging.getLogger("metrana")
 
 _CHUNK_OVERHEAD = 1.125  # chunks take up to about this much more memory than they hold
 _AFTER_CUTTING = 0.9  # of the limit: nearer to it, nearly every call would cut again
+_UNSPILLED_BYTES = 16_000_000  # of running episodes. Up to this, a run needs no temporary file.
 _KEEP_ALL_BYTES = 128_000_000  # held when nothing is left out. More would give longer parts, which compress better.
 # A NaN may be logged for an episode after its end. So those of the latest block wait, and this much of earlier ones.
 _RECENT_BYTES = 2_000_000
@@ -74,6 +76,7 @@ class Keeper:
         self._keep, self._evaluation, self._bytes_sent = keep, evaluation, bytes_sent
         self._keeps_all = keep.share == 1 or math.isinf(keep.all_until_mb)
         self._until = None if self._keeps_all else keep.all_until_mb * 1e6
+        self._spill_file = None if self._keeps_all else SpillFile()
         self._chooser = Chooser(0 if self._keeps_all else keep.share)
         self._outbreaks = Outbreaks(Chooser(keep.share).cohort_size)
         self._candidates: dict[EpisodeId, Submission] = {}
@@ -102,7 +105,7 @@ class Keeper:
         episode = self.running.get(environment)
         if episode is None or episode.number != number:
             episode = self._overtaken.get((environment, number)) or self._begin(environment, number)
-        episode.append(layout, rows)
+        episode.append(layout, rows, self._spill_file if self.open_bytes > _UNSPILLED_BYTES else None)
         self.open_bytes += len(rows)
 
     def note_onsets(self, onsets: Iterable[Onset]) -> Moment | None:

@@ -3,21 +3,24 @@
 import struct
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from metrana.model.series import SeriesIdentity
 from metrana.store.records.trace_parts import EpisodeTraces
-from metrana.store.traces.trace_packing import POSITION_BYTES, Field, Layout, Section, layout_of
+from metrana.store.traces.trace_packing import POSITION_BYTES, Chunk, Field, Layout, Section, layout_of
 from metrana.write.traces.choosing import Moment, NonFiniteCause
+from metrana.write.traces.spilling import SpillFile
 
 # Beyond this size, rows go in a new chunk. Larger chunks are copied more as they grow; smaller ones waste more memory.
 _CHUNK_BYTES = 2048
+_SPILLED_CHUNK_BYTES = 6000  # the same for chunks that are spilled, each of which costs a system call
 # The most that the traces which stay whole may take of a cut episode's memory. The others' last steps get the rest.
 _WHOLE_TRACES_PART = 0.75
 _POSITION = struct.Struct("<qq")  # with which a row begins: its env step and its RL step
 
-Chunks = list[bytearray]
+Chunks = list[Any]  # of `Chunk`s. The last is always a bytearray.
 
 
 class OpenEpisode:
@@ -65,12 +68,14 @@ class OpenEpisode:
         self._cut_traces: tuple[str, ...] = ()
         self._sent_up_to = (0, 0)
 
-    def append(self, layout: Layout, rows: memoryview) -> None:
+    def append(self, layout: Layout, rows: memoryview, spill_file: SpillFile | None) -> None:
         if (chunks := self._rows.get(layout)) is None:
             self._rows[layout] = [bytearray(rows)]
-        elif len(chunks[-1]) < _CHUNK_BYTES:
+        elif len(chunks[-1]) < (_SPILLED_CHUNK_BYTES if spill_file else _CHUNK_BYTES):
             chunks[-1] += rows
         else:
+            if spill_file:
+                chunks[-1] = spill_file.spill(chunks[-1])
             chunks.append(bytearray(rows))
         self.size += len(rows)
 
@@ -142,13 +147,14 @@ def _row_count(layout: Layout, chunks: Chunks) -> int:
     return sum(map(len, chunks)) // layout.row_bytes
 
 
-def _take_first(chunks: Chunks, size: int) -> Iterator[bytearray]:
+def _take_first(chunks: Chunks, size: int) -> Iterator[Chunk]:
     """Remove this many bytes from the front."""
     while size:
         if len(chunks[0]) <= size:
             taken = chunks.pop(0)
         else:
-            taken, chunks[0] = chunks[0][:size], chunks[0][size:]
+            first = chunks[0] if type(chunks[0]) is bytearray else bytes(chunks[0])
+            taken, chunks[0] = first[:size], first[size:]
         size -= len(taken)
         yield taken
 
@@ -177,9 +183,9 @@ def _with_names_left_out(names: tuple[str, ...], layout: Layout, whole: Layout |
     return tuple(sorted({*names, *left_out}))
 
 
-def _project(chunk: bytearray, source: Layout, target: Layout) -> bytearray:
+def _project(chunk: Chunk, source: Layout, target: Layout) -> bytearray:
     """The rows with only the traces of `target`."""
-    rows = np.frombuffer(chunk, np.uint8).reshape(-1, source.row_bytes)
+    rows = np.frombuffer(bytes(chunk), np.uint8).reshape(-1, source.row_bytes)
     return bytearray(rows.take(_byte_offsets(source, target), axis=1).data)
 
 
