@@ -149,12 +149,13 @@ class Source:
         return Sample(population, values[row, stream], unit, keys[row], episode[row], stream, fraction, left_out, spans)
 
     def _attributes(self, keys: Ints, episode: Ints) -> Iterator[tuple[str, pd.Series]]:
-        attributes, batches = EnvironmentAttributes(self.scope, [self.run.id]), list(_batches(keys, episode))
-        gatherers = [EpisodeValues(self.scope.connection, keys[rows], episode[rows]) for rows in batches]
-        for path in attributes.paths(AttributeFilter()) if batches else ():
-            if path not in attributes.fields:
-                parts = [pd.Series(episode_columns.attribute(one, attributes, path)) for one in gatherers]
-                yield path, pd.concat(parts).set_axis(np.concatenate(batches)).sort_index()
+        attributes, episodes = (
+            EnvironmentAttributes(self.scope, [self.run.id]),
+            EpisodeValues(self.scope.connection, keys, episode),
+        )
+        paths = [path for path in attributes.paths(AttributeFilter()) if len(keys) and path not in attributes.fields]
+        for path, column in episode_columns.attributes(episodes, attributes, paths):
+            yield path, pd.Series(column)
 
     def _values(
         self, series: Sequence[StoredSeries], function: SummaryFunction, keys: Ints, episode: Ints

@@ -43,19 +43,6 @@ def test_texts_stand_beside_their_episodes(store):
     }
 
 
-def test_a_sample_is_that_share_of_every_environment_and_part_of_the_run(store):
-    ids = [f"env-{slot}" for slot in range(8)]
-    with metrana.init("run", store=store) as run:
-        numbers = np.tile(np.arange(1000), (len(ids), 1))
-        run.log_rl_environment_step("reward", numbers, numbers // 100, episode=numbers, env_id=ids)
-
-    with QueryClient(store) as client:
-        sample = listed(client, sample=0.25, extra=("ended_at", "length"))
-    assert sample["ended_at"].isna().all() and (sample["length"] == 1).all()
-    for key in (sample["environment_id"], sample["episode"] // 125, sample["episode"] % 8):
-        assert key.value_counts().between(200, 300).sum() == 8
-
-
 def test_a_list_of_both_kinds_says_so(store):
     with metrana.init("run", store=store) as run:
         run.log_rl_episode("return", 1, 5, env_id="a")

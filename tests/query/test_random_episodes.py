@@ -5,8 +5,11 @@ from itertools import product
 import pytest
 import sqlalchemy as sa
 
-from metrana.query import QueryClient
+from metrana.query import EpisodeRange, QueryClient, RLStepRange
+from metrana.read.episode_arrays import environment_names, listed_episodes
+from metrana.read.sql import episode_rows
 from metrana.store import tables as store_tables
+from metrana.store.episodes import episode_values
 from tests.query import episode_worlds
 from tests.query.agreement import Interview
 from tests.query.conftest import SEEDS, THOROUGHNESS, World
@@ -83,7 +86,29 @@ def test_a_comparison_places_each_result_where_its_episode_ended(world):
         assert frame["value"].to_dict() == pytest.approx(expected)
 
 
-def test_every_attribute_and_result_of_every_episode(world):
+@pytest.mark.parametrize("index_cost", [0, 10**9], ids=["by the index", "by a scan"])
+def test_listed_episodes_are_those_of_the_model(world, monkeypatch, index_cost):
+    monkeypatch.setattr(episode_rows, "INDEX_COST", index_cost)
+    for run in world.runs:
+        ends = sorted(run.ended.values())
+        spans = [None, (0, ends[len(ends) // 4]), (ends[len(ends) // 2],) * 2, (ends[-2], ends[-1] + 5)]
+        for numbers, steps in product([None, (3, 40)], spans):
+            with world.client._reader.snapshot() as scope:
+                limits = {"x_range": numbers and EpisodeRange(*numbers), "ended_in": steps and RLStepRange(*steps)}
+                listed = listed_episodes(episode_rows.EpisodeRows(scope, scope.run(run.name), **limits))
+                names = environment_names(scope, scope.run(run.name))
+            rows = list(zip(*(column.tolist() for column in listed), strict=True))
+            assert rows == sorted(set(rows))
+            assert {(names[key], episode): end for key, episode, end in rows} == {
+                key: end
+                for key in run.episodes
+                for end in [run.ended.get(key, -1)]
+                if (not numbers or numbers[0] <= key[1] <= numbers[1]) and (not steps or steps[0] <= end <= steps[1])
+            }
+
+
+def test_every_attribute_and_result_of_every_episode(world, monkeypatch):
+    monkeypatch.setattr(episode_values, "_MOST_EPISODES_AT_A_TIME", 100)
     results = [Selector("ret", EPISODE, function=name) for name in ("sum", "count", "std")]
     arguments = {
         "attributes": list(ATTRIBUTES),

@@ -31,9 +31,9 @@ ALL = ("tests/cli/", "tests/offline/", "tests/query/", "tests/traces/", "tests/w
 LEFT_OUT = (
     # They patch or watch the code that runs beside the database, which is in another process.
     "test_a_delete_that_is_stopped_",
-    "test_a_sample_is_that_share_",
     "test_commits_between_a_querys_statements_",
     "test_curves_from_unpacked_points_",
+    "test_listed_episodes_are_those_of_the_model",
     "test_texts_stand_beside_their_episodes",
     "test_the_run_has_rollups_",
     "test_the_statements_do_not_grow_",

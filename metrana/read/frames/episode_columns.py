@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -16,24 +16,26 @@ from metrana.read.catalog import StoredSeries
 from metrana.read.frames import dtypes
 from metrana.read.scope import Scope
 from metrana.read.selectors import SeriesSummary, SummaryFunction
-from metrana.read.sql.attributes import LATEST, EnvironmentAttributes
+from metrana.read.sql.attributes import EnvironmentAttributes
 from metrana.store import public_tables as tables
 from metrana.store.databases.expressions import Expression
 from metrana.store.databases.joins import alias_of, join_in_order
-from metrana.store.episodes.episode_values import EpisodeValues
+from metrana.store.episodes.episode_values import EpisodeValues, Packed
 from metrana.store.episodes.value_lists import in_lists
 
 
-def gatherer(scope: Scope, environment_keys: Sequence[int], episodes: Sequence[int | None]) -> EpisodeValues:
-    """Where there is no episode, the latest version of an attribute applies."""
-    moments = [LATEST if episode is None else episode for episode in episodes]
-    return EpisodeValues(
-        scope.connection, np.array(environment_keys, dtype=np.int64), np.array(moments, dtype=np.int64)
-    )
+def attributes(
+    episodes: EpisodeValues, stored: EnvironmentAttributes, paths: Iterable[str]
+) -> Iterator[tuple[str, dtypes.Column]]:
+    """Each path with its column. They are read together, which is quicker than one by one."""
+    packed = episodes.attributes(stored.search, list(paths))
+    for path in list(packed):
+        yield path, _attribute(packed.pop(path), stored.kinds(path))
 
 
-def attribute(episodes: EpisodeValues, attributes: EnvironmentAttributes, path: str) -> dtypes.Column:
-    kinds, (kind, number, text) = attributes.kinds(path), episodes.attribute(attributes.search, path)
+def _attribute(packed: Packed, kinds: frozenset[str]) -> dtypes.Column:
+    kind, number, text = packed
+    text = np.broadcast_to(np.array(None), len(kind)) if text is None else text
     missing = kind == UNSET
     if kinds == {"string"}:
         return dtypes.texts(text)

@@ -1,11 +1,13 @@
 """The tables of environments, episodes and runs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import sqlalchemy as sa
 
+from metrana.model.arrays import distinct
 from metrana.model.errors import Advice, IncompleteEpisodeWarning
 from metrana.model.series import Scale
 from metrana.read.catalog import Catalog
@@ -13,13 +15,54 @@ from metrana.read.frames import dtypes, episode_columns
 from metrana.read.scope import Scope, StoredRun
 from metrana.read.selectors import SeriesSummary
 from metrana.read.sql import envs, info
-from metrana.read.sql.attributes import EnvironmentAttributes, untag
+from metrana.read.sql.attributes import LATEST, EnvironmentAttributes, untag
+from metrana.read.sql.episode_rows import SPAN
 from metrana.read.sql.table import Table, distinct_column_names
 from metrana.read.sql.windows import ids_at
 from metrana.read.timeline import Episode, RLStep
+from metrana.store.databases.bulk import read_columns
+from metrana.store.databases.expressions import among_ids
+from metrana.store.episodes.episode_values import EpisodeValues
+from metrana.store.public_tables import environments
+
+
+class _Rows(NamedTuple):
+    """What the table's statement gives."""
+
+    fixed: list[dtypes.Column]
+    columns: dict[str | SeriesSummary, dtypes.Column]
+    skipped: int
+    total_count: int
+    place: list[Sequence[Any]]  # the environments' keys and the episodes, but not in a table of runs
 
 
 def read(scope: Scope, table: Table) -> pd.DataFrame:
+    rows = _fetch(scope, table) if table.unsorted is None else _fetch_whole(scope, table.unsorted)
+    fixed, columns, skipped, total_count, place = rows
+    texts = {}
+    if isinstance(attributes := table.attributes, EnvironmentAttributes):
+        keys, episodes = (np.array(column, dtype=np.int64) for column in place)
+        gatherer = EpisodeValues(scope.connection, keys, episodes)
+        columns.update(episode_columns.attributes(gatherer, attributes, table.gathered_paths))
+        summaries, non_finite = episode_columns.summaries(gatherer, table.gathered_summaries)
+        columns, skipped = columns | summaries, skipped + non_finite
+        if table.texts:
+            texts = episode_columns.texts(
+                scope, table.texts, attributes.search.chosen, keys.tolist(), episodes.tolist()
+            )
+    data = [
+        *fixed,
+        *(columns[path] for path in table.paths),
+        *(columns[one] for one in table.summaries),
+        *texts.values(),
+    ]
+    frame = dtypes.assemble(data, [*table.names, *distinct_column_names(list(texts), table.names, "text")])
+    scope.report_non_finite(frame, skipped)
+    frame.attrs["total_count"] = total_count
+    return frame
+
+
+def _fetch(scope: Scope, table: Table) -> _Rows:
     rows = scope.connection.execute(table.statement).all()
     fields = iter(dtypes.transposed(rows, len(table.statement.selected_columns)))
     fixed = [_fixed(name, next(fields)) for name in table.shown]
@@ -29,23 +72,22 @@ def read(scope: Scope, table: Table) -> pd.DataFrame:
             columns[path] = dtypes.attribute([untag(text) for text in next(fields)], kinds)
     columns |= {key: dtypes.floats(next(fields)) for key in table.summaries if key not in table.gathered_summaries}
     skipped, totals = sum(filter(None, next(fields))), next(fields)
-    place, texts = list(fields), {}
-    if isinstance(attributes := table.attributes, EnvironmentAttributes):
-        gatherer = episode_columns.gatherer(scope, *place)
-        columns |= {path: episode_columns.attribute(gatherer, attributes, path) for path in table.gathered_paths}
-        summaries, non_finite = episode_columns.summaries(gatherer, table.gathered_summaries)
-        columns, skipped = columns | summaries, skipped + non_finite
-        texts = episode_columns.texts(scope, table.texts, attributes.search.chosen, *place) if table.texts else {}
-    data = [
-        *fixed,
-        *(columns[path] for path in table.paths),
-        *(columns[one] for one in table.summaries),
-        *texts.values(),
-    ]
-    frame = dtypes.assemble(data, [*table.names, *distinct_column_names(list(texts), table.names, "text")])
-    scope.report_non_finite(frame, skipped)
-    frame.attrs["total_count"] = totals[0] if rows else scope.values(table.count)[0]
-    return frame
+    # Where there is no episode, the latest version of an attribute applies.
+    place: list[Sequence[Any]] = [[LATEST if number is None else number for number in field] for field in fields]
+    return _Rows(fixed, columns, skipped, totals[0] if rows else scope.values(table.count)[0], place)
+
+
+def _fetch_whole(scope: Scope, episodes: sa.Subquery) -> _Rows:
+    """A whole list of episodes is several times quicker to fetch in columns, and to sort here."""
+    numbers = (sa.type_coerce(episodes.c[name], sa.BigInteger) for name in ("environment_key", "episode", *SPAN))
+    keys, episode, *span = read_columns(scope.connection, sa.select(*numbers))
+    c = environments.c
+    named = scope.rows(sa.select(c.id, c.name).where(among_ids(c.id, distinct(keys).tolist())).order_by(c.name))
+    ids, names = dtypes.transposed(named, 2)
+    rank = pd.Index(ids, dtype=np.int64).get_indexer(keys)
+    order = np.lexsort((episode, rank))
+    fixed = [dtypes.texts(names).array.take(rank[order]), *(column[order] for column in (episode, *span))]
+    return _Rows(fixed, {}, 0, len(keys), [keys[order], episode[order]])
 
 
 def _fixed(name: str, values: Sequence[Any]) -> dtypes.Column:

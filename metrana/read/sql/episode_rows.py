@@ -12,17 +12,19 @@ from metrana.model.series import Scale
 from metrana.read.catalog import Catalog, StoredSeries
 from metrana.read.grid import Grid
 from metrana.read.scope import Scope, StoredRun
+from metrana.read.sql import info
 from metrana.read.sql.windows import EACH, EPISODE, Window, ends_of, ids_at, results_of
 from metrana.read.timeline import EpisodeRange, RLStepRange
 from metrana.store import public_tables as tables
 from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
-from metrana.store.databases.joins import alias_of, join_in_order
+from metrana.store.databases.joins import alias_of, join_by_keys, join_in_order
 from metrana.store.episodes import episode_search as search
+from metrana.store.episodes.result_search import episodes_with_results
 
 SPAN = ("first_rl_step", "last_rl_step")
 
 ASK_FOR_ONE = Advice("Pass evaluation=False or evaluation=True.", "Use --training or --evaluation.", "Ask for one.")
-_PRIME = 1_000_003  # of the hash that samples episodes: fine enough for any share, and no product overflows
+INDEX_COST = 10  # finding a result by its RL step takes about as long as passing over this many rows of episodes
 
 
 class _Environment(NamedTuple):
@@ -124,20 +126,16 @@ class EpisodeRows:
             grid = Grid(min((row[0] for row in spans), default=0), max((row[1] for row in spans), default=0))
         return Window({EPISODE: grid}, self.environment_ids)
 
-    def select(self, names: Sequence[str] = SPAN, sample: float | None = None) -> sa.Select[Any]:
-        """`environment_key`, `environment_id`, `episode`, and these `Facts`.
-
-        `sample` keeps about that share of the episodes, and the same ones each time.
-        """
+    def select(self, names: Sequence[str] = SPAN) -> sa.Select[Any]:
+        """`environment_key`, `environment_id`, `episode`, and these `Facts`."""
         if self.are_stored:
-            return _union([one.where(*_sampled(one, sample)) for one in self._stored(names)])
+            return _union(list(self._stored(names)))
         spans = self._of_both_kinds().subquery()
         owner, c = tables.environments, spans.c
         facts = search.Facts(*(c[name] for name in search.Facts._fields))
         rows = sa.select(*_columns(owner, c.episode, facts, names)).where(*self._in_range(c.episode, facts))
         rows = rows.select_from(join_in_order(spans, owner, owner.c.id == c.environment_key))
-        rows = rows.where(c.ended_at.is_not(None)) if self.completed else rows
-        return rows.where(*_sampled(rows, sample))
+        return rows.where(c.ended_at.is_not(None)) if self.completed else rows
 
     def select_listed(self, listed: sa.FromClause, names: Sequence[str] = SPAN) -> sa.Select[Any]:
         """As `select`, for the stored episodes named by rows of (environment's id, episode)."""
@@ -154,7 +152,7 @@ class EpisodeRows:
     def table_rows(self, owners: sa.FromClause) -> Iterator[tuple[sa.FromClause, sa.FromClause]]:
         """For each kind, the environments joined with the table's rows that may hold such episodes, and their alias."""
         for kind in map(whole, self.kinds):
-            row = alias_of(tables.episodes)
+            row, left = alias_of(tables.episodes), owners
             c = row.c
             join_on = [c.environment_id == owners.c.id, c.evaluation == kind]
             if self.completed or self.ended_in is not None:
@@ -163,6 +161,12 @@ class EpisodeRows:
                 earliest, latest = map(whole, ends_of(self.ended_in))
                 last_end = c.first_result_at + search.shift(row, search.last_episode(row))
                 join_on += [c.first_result_at <= latest, last_end >= earliest]
+                if self._indexed_sheets:
+                    near = episodes_with_results(self._indexed_sheets, *ends_of(self.ended_in))
+                    left = join_by_keys(owners, near, {"environment_id": owners.c.id})
+                    join_on.append(
+                        c.episode.between(search.row_start(owners.c.id, kind, near.c.lowest), near.c.highest)
+                    )
             if self.x_range is not None:
                 low, high = map(whole, ends_of(self.x_range))
             if isinstance(self.x_range, EpisodeRange):
@@ -170,7 +174,16 @@ class EpisodeRows:
             elif self.x_range is not None:
                 join_on.append((c.growing != whole(0)) | (search.last_stored_rl_step(self.scope.dialect, row) >= low))
                 join_on.append(search.first_rl_step(self.scope.dialect, row) <= high)
-            yield join_in_order(owners, row, *join_on), row
+            yield join_in_order(left, row, *join_on), row
+
+    @cached_property
+    def _indexed_sheets(self) -> set[int]:
+        """The sheets of results whose index by RL step finds the episodes in `ended_in`, if that is the quicker way."""
+        if self.ended_in is None or self.scope.builds_only:
+            return set()
+        sheets = {one.column.sheet_id for one in self.series if one.column}
+        (low, high), latest = ends_of(self.ended_in), info.read(self.scope, self.run).latest_rl_step or 0
+        return sheets if (min(high, latest) - low + 1) * len(sheets) * INDEX_COST <= latest else set()
 
     def ended_at(self, environment_id: Expression, episode: Expression) -> Expression:
         """The RL step of an episode's earliest EPISODE point; NULL if it is not completed."""
@@ -222,12 +235,3 @@ def _within(position: Expression, span: EpisodeRange | RLStepRange) -> Expressio
 
 def _union(branches: list[sa.Select[Any]]) -> sa.Select[Any]:
     return sa.select(sa.union_all(*branches).subquery()) if len(branches) > 1 else branches[0]
-
-
-def _sampled(rows: sa.Select[Any], share: float | None) -> list[Expression]:
-    """By a hash that is not linear, so that it goes with neither the environment nor the episode."""
-    if share is None:
-        return []
-    prime, (key, _, episode, *_) = whole(_PRIME), (column.element for column in rows.selected_columns)
-    mixed = ((key % prime * whole(7919) + episode % prime * whole(104_729)) % prime).self_group()
-    return [(mixed * (mixed + whole(12_345)) % prime * mixed) % prime < whole(round(share * _PRIME))]

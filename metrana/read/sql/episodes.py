@@ -29,10 +29,9 @@ def build(
     *,
     completed: bool = False,
     ended_in: object = None,
-    sample: float | None = None,
     extra: Sequence[str] = (),
 ) -> table.Table:
-    """`sample` keeps about that share of the episodes. `extra` may add the columns `ended_at` and `length`."""
+    """`extra` may add the columns `ended_at` and `length`."""
     if x_range is not None and not isinstance(x_range, EpisodeRange | RLStepRange):
         raise checks.wrong_type("x_range", "an EpisodeRange or an RLStepRange", x_range)
     if ended_in is not None and not isinstance(ended_in, RLStepRange):
@@ -40,7 +39,7 @@ def build(
     chosen = None if selection is None else list(envs.select(scope, run, selection, x_range or ended_in))
     episodes, names = EpisodeRows(scope, run, chosen, x_range, completed, ended_in), (*SPAN, *extra)
     catalog, attributes = Catalog(scope, [run.id], by_episode=True), EnvironmentAttributes(scope, [run.id])
-    page = episode_pages.find(episodes, catalog, request) if sample is None else None
+    page = episode_pages.find(episodes, catalog, request)
 
     def summarise(rows: sa.FromClause, summaries: list[SeriesSummary], few: bool) -> Joined:
         place = rows.c.environment_key, rows.c.episode
@@ -52,7 +51,7 @@ def build(
         return join_episode_summaries(rows, place, summaries, catalog, pool, few=few)
 
     source = table.Source(
-        rows=episodes.select(names, sample) if page is None else episodes.select_listed(page.listed, names),
+        rows=episodes.select(names) if page is None else episodes.select_listed(page.listed, names),
         shown=(*_KEYS, *names),
         default_order=lambda rows: [rows.c.environment_id, rows.c.episode],
         catalog=catalog,

@@ -14,6 +14,7 @@ from metrana.read.rendering import render_name
 from metrana.read.selectors import SeriesSummary
 from metrana.read.sql import predicates
 from metrana.read.sql.attributes import Attributes, Lookup, Value
+from metrana.read.sql.episode_rows import SPAN
 from metrana.read.sql.summaries import MAX_SUMMARIES, Joined, single_result_series
 from metrana.store.databases.expressions import Expression, fenced, whole
 
@@ -67,6 +68,8 @@ class Table:
     gathered_paths: set[str]
     gathered_summaries: dict[SeriesSummary, StoredSeries]
     texts: list[str]
+    # Where it lists all its episodes in the default order, and has only gathered columns: those episodes, in no order.
+    unsorted: sa.Subquery | None
 
 
 def build(source: Source, request: Request) -> Table:
@@ -118,6 +121,7 @@ def build(source: Source, request: Request) -> Table:
     tagged = [lookup(path, Value.tagged).label(f"a{n}") for n, path in enumerate(paths) if path not in gathered_paths]
     statement, joined = with_summaries(computed, *shown, *tagged)
     last = [joined.skipped.label("skipped"), page.c.total_count, *(key.label(f"at{n}") for n, key in enumerate(place))]
+    is_whole = request.limit is None and not (request.skip or directions or computed or tagged)
     return Table(
         statement=statement.add_columns(*map(joined.values.__getitem__, computed), *last),
         readable=readable,
@@ -131,6 +135,7 @@ def build(source: Source, request: Request) -> Table:
         gathered_paths=gathered_paths,
         gathered_summaries=gathered,
         texts=[] if request.texts is None else list(dict.fromkeys(checks.texts(request.texts, "each of texts"))),
+        unsorted=chosen if is_whole and list(source.shown[1:]) == ["episode", *SPAN] else None,
     )
 
 

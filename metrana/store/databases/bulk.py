@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
+from numpy.typing import NDArray
 
 from metrana.store.databases.database import Rows, quoted
 from metrana.store.databases.engine import database_of
@@ -34,6 +35,16 @@ def delete_rows(connection: sa.Connection, table: sa.Table, keys: Rows) -> None:
 def read_rows(connection: sa.Connection, statement: Any) -> list[tuple[Any, ...]]:
     """The rows, in no order, of a statement that selects only integers and text. It is quick beside a busy thread."""
     return database_of(connection).read_rows(connection, statement)
+
+
+def read_columns(connection: sa.Connection, statement: sa.Select[Any]) -> list[NDArray[Any]]:
+    """An array for each selected column, of rows in no order. It takes about 100 bytes a value while it works.
+
+    A column's SQL type decides. Integers must not be NULL. Floats are exact but for the sign of 0, and NaN for NULL.
+    Any other type gives Python's strings and integers, and None. Fence a statement whose floats take long to compute,
+    or SQLite computes each several times.
+    """
+    return database_of(connection).read_columns(connection, statement)
 
 
 def in_batches(connection: sa.Connection, statement: sa.Select[Any], size: int) -> Iterator[Sequence[Any]]:

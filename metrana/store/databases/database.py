@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 import sqlalchemy as sa
+from numpy.typing import NDArray
 
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression
@@ -91,6 +92,9 @@ class Database(ABC):
 
     @abstractmethod
     def read_rows(self, connection: sa.Connection, statement: Any) -> list[tuple[Any, ...]]: ...
+
+    @abstractmethod
+    def read_columns(self, connection: sa.Connection, statement: sa.Select[Any]) -> list[NDArray[Any]]: ...
 
 
 def as_list(column: Any) -> list[Any]:

@@ -9,7 +9,9 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import sqlalchemy as sa
+from numpy.typing import NDArray
 
 from metrana.model.errors import MetranaWarning
 from metrana.model.extras import needs_extra
@@ -36,6 +38,7 @@ _READING_SETTINGS = {
     "enable_nestloop": "off",  # we ask for a loop, with LATERAL, where one is right; any other would be quadratic
 }
 _FORMAT_LOCK = int.from_bytes(b"metrana", "big")
+_IN_BINARY = "metrana_in_binary"  # an execution option
 _COPY_ROWS = 20_000  # at a time, so that other threads get their turn
 _SCHEMA_OF_STORE = "(SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = to_regclass('mt_version'))"
 
@@ -63,6 +66,7 @@ class Postgres(Database):
             settings["search_path"] = _identifier(location.schema)
         statement = "; ".join(f"SET LOCAL {name} = {value}" for name, value in settings.items())
         sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(statement))
+        sa.event.listen(engine, "do_execute", _execute_in_binary)
         return engine
 
     def check_setup(self, connection: sa.Connection, location: StoreLocation) -> None:
@@ -152,6 +156,35 @@ class Postgres(Database):
 
     def read_rows(self, connection: sa.Connection, statement: Any) -> list[tuple[Any, ...]]:
         return list(map(tuple, connection.execute(statement).all()))
+
+    def read_columns(self, connection: sa.Connection, statement: sa.Select[Any]) -> list[NDArray[Any]]:
+        """Each column of numbers comes as one binary value."""
+        columns = list(statement.subquery().c)
+        sent = connection.execute(sa.select(*map(_gathered, columns)), execution_options={_IN_BINARY: True}).one()
+        return [_as_array(column, values) for column, values in zip(columns, sent, strict=True)]
+
+
+def _gathered(column: Expression) -> Expression:
+    nothing = sa.literal_column("''", sa.Text)
+    if isinstance(column.type, sa.Float):
+        return sa.func.string_agg(sa.func.float8send(sa.func.coalesce(column, sa.literal_column("'NaN'"))), nothing)
+    if isinstance(column.type, sa.Integer):
+        return sa.func.string_agg(sa.func.int8send(column), nothing)
+    return sa.func.array_agg(column, type_=sa.types.NullType())
+
+
+def _as_array(column: Expression, gathered: Any) -> NDArray[Any]:
+    if not isinstance(column.type, sa.Float | sa.Integer):
+        return np.array(gathered or [], dtype=object)
+    number = "f8" if isinstance(column.type, sa.Float) else "i8"
+    return np.frombuffer(gathered or b"", f">{number}").astype(number)
+
+
+def _execute_in_binary(cursor: Any, statement: str, parameters: Any, context: Any) -> bool:
+    """As text, a binary value would be spelled out in hexadecimal. False leaves the statement to SQLAlchemy."""
+    if in_binary := _IN_BINARY in context.execution_options:
+        cursor.execute(statement, parameters, binary=True)
+    return in_binary
 
 
 def _warn(message: str) -> None:

@@ -7,6 +7,8 @@ from pathlib import Path, PurePath
 from metrana.store.databases import sqlite_functions
 
 BUSY_TIMEOUT_SECS = 30.0  # for a lock: more would outlast longer transactions, and report a stuck process later
+# Of the file's start. Mapped pages are a little quicker to read than others, but count as the process's memory.
+_MAPPED_BYTES = 64 * 2**20
 
 
 class Connection(sqlite3.Connection):
@@ -37,7 +39,7 @@ def connect_reader(path: Path, on_network: bool) -> Connection:
             raise
         connection = _connect(path, "mode=ro&immutable=1")
         connection.frozen_at = state
-    connection.execute(f"PRAGMA mmap_size = {0 if on_network else 2147418112}")
+    connection.execute(f"PRAGMA mmap_size = {0 if on_network else _MAPPED_BYTES}")
     connection.execute("PRAGMA cache_size = -65536")
     sqlite_functions.register(connection)
     return connection

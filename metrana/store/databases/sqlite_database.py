@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
+from numpy.typing import NDArray
 
 from metrana.model.errors import MetranaStoreError, MetranaWarning
-from metrana.store.databases import network
+from metrana.store.databases import network, sqlite_columns
 from metrana.store.databases.database import ONLY_READS, Database, Mode, Rows, cause_of, quoted
 from metrana.store.databases.expressions import Expression
 from metrana.store.databases.joins import indexed_join
@@ -164,6 +165,9 @@ class Sqlite(Database):
         """As one JSON array, since `sqlite3` gives up the GIL for every row that it fetches."""
         rows = sa.select(sa.func.json_group_array(sa.func.json_array(*statement.subquery().c)))
         return list(map(tuple, json.loads(connection.execute(rows).scalar_one())))
+
+    def read_columns(self, connection: sa.Connection, statement: sa.Select[Any]) -> list[NDArray[Any]]:
+        return sqlite_columns.read_columns(connection, statement)
 
 
 @functools.cache

@@ -19,6 +19,7 @@ def register(connection: sqlite3.Connection) -> None:
     sqlite_slices.register(connection)
     connection.create_function("metrana_quantile", 2, _quantile)
     connection.create_function("metrana_float", 1, _float)
+    connection.create_function("metrana_repr", 1, repr)
     aggregates: dict[str, tuple[int, Any]] = {
         "first": (3, _First),
         "last": (3, _Last),

@@ -1,17 +1,19 @@
 """The versions of environments' attributes as SQL."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import sqlalchemy as sa
 
 from metrana.model import attributes as kinds
 from metrana.model.attributes import KIND_NAMES, StoredAttribute, unpack_attribute
 from metrana.store import tables
 from metrana.store.databases.bulk import in_batches
-from metrana.store.databases.expressions import Expression, among_ids, whole
+from metrana.store.databases.expressions import Expression, among_ids, fenced, whole
 from metrana.store.databases.joins import alias_of, join_in_order
+from metrana.store.episodes.value_lists import listed
 
 _ROWS_PER_FETCH = 20_000  # more would take fewer round trips, and more memory
 
@@ -107,25 +109,28 @@ class VersionSearch:
         """True only if, in each environment, all episodes have the same version."""
         return not any(stored.last_episode for stored in self._paths.get(path, ()))
 
-    def _number(self, environment_id: Expression, path: str) -> Expression:
-        def number(evaluation: int) -> Expression | None:
-            if not (stored := [one for one in self._paths.get(path, ()) if one.evaluation == evaluation]):
-                return None
-            if len(self._run_ids) == 1:
-                return whole(stored[0].number)
-            owner, named = alias_of(tables.environments), alias_of(tables.attribute_paths)
-            matching = named.c.run_id == owner.c.run_id, named.c.path == path, named.c.evaluation == whole(evaluation)
-            search = sa.select(named.c.number).select_from(join_in_order(owner, named, *matching))
-            return search.where(owner.c.id == environment_id).correlate_except(owner, named).scalar_subquery()
+    def only_kind(self, path: str) -> int | None:
+        """The kind that all versions at a path have, if there is one."""
+        held = {kind for one in self._paths.get(path, ()) for kind in range(kinds.UNSET + 1) if one.kinds >> kind & 1}
+        return held.pop() if len(held) == 1 else None
 
-        numbers = [known for known in map(number, (1, 0) if self._evaluation else (0, 1)) if known is not None]
+    def _preferred_first(self, path: str) -> list[_Path]:
+        return sorted(self._paths.get(path, ()), key=lambda one: one.evaluation, reverse=bool(self._evaluation))
+
+    def _number(self, environment_id: Expression, path: str) -> Expression:
+        def number(stored: _Path) -> Expression:
+            if len(self._run_ids) == 1:
+                return whole(stored.number)
+            owner, named = alias_of(tables.environments), alias_of(tables.attribute_paths)
+            matching = named.c.run_id == owner.c.run_id, named.c.path == path
+            joined = join_in_order(owner, named, *matching, named.c.evaluation == whole(stored.evaluation))
+            search = sa.select(named.c.number).select_from(joined).where(owner.c.id == environment_id)
+            return search.correlate_except(owner, named).scalar_subquery()
+
+        numbers = list(map(number, {one.evaluation: one for one in self._preferred_first(path)}.values()))
         if len(numbers) < 2:
             return numbers[0] if numbers else whole(-1)
-        row = alias_of(tables.attribute_versions)
-        matching = sa.select(row.c.path_number).where(
-            row.c.environment_id == environment_id, row.c.path_number == numbers[0]
-        )
-        return sa.func.coalesce(matching.limit(whole(1)).correlate_except(row).scalar_subquery(), numbers[1])
+        return _first_present(environment_id, *numbers)
 
     def versions(self, environment_id: Expression, path: str) -> tuple[sa.FromClause, list[Expression]]:
         """An alias of the table, which has `episode`, and the conditions for one environment's versions at a path."""
@@ -164,13 +169,33 @@ class VersionSearch:
             sa.exists().where(*at_path, version.c.episode > after, version.c.episode <= last).correlate_except(version)
         )
 
-    def overlapping(self, ranges: sa.FromClause, path: str) -> tuple[sa.FromClause, sa.FromClause]:
-        """For rows of (environment id, episode, episode), a join with the versions that hold there, and their alias."""
-        environment_id, low, high, *_ = ranges.c
-        search, earlier = self._holding(environment_id, path, low)
-        start = sa.func.coalesce(search.add_columns(earlier.c.episode).scalar_subquery(), low)
-        version, at_path = self.versions(environment_id, path)
-        return join_in_order(ranges, version, *at_path, version.c.episode >= start, version.c.episode <= high), version
+    def in_ranges(
+        self, ranges: sa.FromClause, bases: Mapping[str, int], *, within: bool
+    ) -> tuple[sa.Select[Any], sa.FromClause]:
+        """In one run, the versions that begin `within` ranges of episodes, or else those that hold at their starts.
+
+        `ranges` are rows of (environment's id, episode, episode, offset). The statement selects the sum of a version's
+        first episode in the range, the offset, and its path's base. Its alias of the table comes with it.
+        """
+        numbers = ([one.number for one in self._preferred_first(path)] or [-1] for path in bases)
+        named = listed(
+            *np.array([(each[0], each[-1], base) for each, base in zip(numbers, bases.values(), strict=True)]).T
+        )
+        (environment_id, low, high, offset), (preferred, other, base) = ranges.c, named.c
+        number = sa.case((preferred == other, other), else_=_first_present(environment_id, preferred, other))
+        each_path = sa.select(environment_id.label("id"), number.label("path_number"), low.label("low"))
+        each_path = each_path.add_columns(high.label("high"), (offset + base).label("shift"))
+        searches = fenced(each_path.select_from(sa.join(ranges, named, sa.true()))).subquery()
+        c, version, earlier = searches.c, alias_of(tables.attribute_versions), alias_of(tables.attribute_versions)
+
+        def at_path(row: sa.FromClause) -> list[Expression]:
+            return [row.c.environment_id == c.id, row.c.path_number == c.path_number]
+
+        latest = sa.select(earlier.c.episode).where(*at_path(earlier), earlier.c.episode <= c.low)
+        latest = latest.order_by(earlier.c.episode.desc()).limit(whole(1)).correlate_except(earlier)
+        begins = version.c.episode.between(c.low, c.high) if within else version.c.episode == latest.scalar_subquery()
+        place = c.shift + (version.c.episode if within else c.low)
+        return sa.select(place).select_from(join_in_order(searches, version, *at_path(version), begins)), version
 
     def all_at(self, environment_id: int, episode: int) -> dict[str, StoredAttribute]:
         """What holds at each path in one episode."""
@@ -200,6 +225,13 @@ class VersionSearch:
         version, at_path = self.versions(tables.environments.c.id, path)
         value, joined = self.value(version), join_in_order(tables.environments, version, *at_path)
         return sa.select(value.text_value).select_from(joined).where(self.chosen, value.kind == "string").distinct()
+
+
+def _first_present(environment_id: Expression, number: Expression, other: Expression) -> Expression:
+    """Of two numbers of a path, the first if the environment has a version under it."""
+    row = alias_of(tables.attribute_versions)
+    matching = sa.select(row.c.path_number).where(row.c.environment_id == environment_id, row.c.path_number == number)
+    return sa.func.coalesce(matching.limit(whole(1)).correlate_except(row).scalar_subquery(), other)
 
 
 def every_version(connection: sa.Connection, run_id: int, evaluation: bool) -> Iterator[list[tuple[Any, ...]]]:

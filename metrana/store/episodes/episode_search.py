@@ -1,15 +1,19 @@
 """The episodes table as SQL: from its rows to single episodes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import sqlalchemy as sa
 
+from metrana.model.arrays import Ints, index_within_groups
 from metrana.model.series import EVALUATION_LABEL, Scale
 from metrana.store import tables
+from metrana.store.databases.bulk import read_columns
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, whole
 from metrana.store.databases.joins import alias_of, join_in_order
+from metrana.store.episodes.spans import pair_keys
 
 
 class Facts(NamedTuple):
@@ -89,6 +93,30 @@ def each_episode(joined: sa.FromClause, row: sa.FromClause) -> Iterator[tuple[sa
     joined = join_in_order(joined, high, count > whole(1), high.c.n <= (count - whole(1)) // base)
     joined = join_in_order(joined, low, low.c.n < sa.case((count > base, count - high.c.n * base), else_=count))
     yield sa.select().select_from(joined).where(low.c.n < base), row.c.episode + high.c.n * base + low.c.n
+
+
+def read_ends(connection: sa.Connection, sources: Iterable[tuple[sa.Select[Any], sa.FromClause]]) -> list[Ints]:
+    """The environment, number and `ended_at` (or NONE) of each episode in some rows, sorted by the first two.
+
+    A source is a statement with no columns yet, and its alias of the table.
+    """
+    parts = []
+    for statement, row in sources:
+        c, is_single = row.c, row.c["count"] == whole(1)
+        first = statement.add_columns(c.environment_id, c.episode, c.first_result_at)
+        # A run of uneven episodes has a row for each, and those need only half of the columns.
+        single = read_columns(connection, first.where(is_single))
+        parts.append([*single, *[np.ones(len(single[0]), dtype=np.int64)] * 3])
+        parts.append(read_columns(connection, first.add_columns(c["count"], c.stride, c.jump).where(~is_single)))
+    columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
+    order = np.argsort(pair_keys(*columns[:2]), kind="stable")
+    environment_id, episode, first_end, count, stride, jump = (column[order] for column in columns)
+    if count.sum() == len(count):
+        return [environment_id, episode, first_end]
+    strides = count // stride
+    ends = np.repeat(first_end, strides) + index_within_groups(strides) * np.repeat(jump * (first_end >= 0), strides)
+    numbers = np.repeat(episode - (np.cumsum(count) - count), count) + np.arange(count.sum())
+    return [np.repeat(environment_id, count), numbers, np.repeat(ends, np.repeat(stride, strides))]
 
 
 def row_start(environment_id: Expression, evaluation: Expression, episode: Expression, back: int = 0) -> Expression:

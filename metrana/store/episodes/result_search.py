@@ -127,6 +127,16 @@ def highest_ended_episode(stream: sa.FromClause, axis: str, limit: int) -> Expre
     return search.correlate_except(row).scalar_subquery()
 
 
+def episodes_with_results(sheet_ids: Iterable[int], first: int, last: int) -> sa.Subquery:
+    """Each `environment_id`, with its `lowest` and `highest` episode that has a point in these sheets and RL steps."""
+    c = alias_of(tables.results).c
+    # So that no planner reads every point for the sake of their order.
+    environment_id = unindexed(c.environment_id)
+    ends = sa.func.min(c.episode).label("lowest"), sa.func.max(c.episode).label("highest")
+    in_steps = among_ids(c.sheet_id, sheet_ids), c.rl_step.between(whole(first), whole(last))
+    return sa.select(environment_id.label("environment_id"), *ends).where(*in_steps).group_by(environment_id).subquery()
+
+
 def result_places(connection: sa.Connection, *conditions: Expression) -> dict[int, ResultColumn]:
     """The columns of the series that pass these conditions."""
     place = alias_of(tables.result_columns)
