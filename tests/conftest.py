@@ -67,5 +67,6 @@ def _away_from_the_users_own_data(tmp_path_factory):
             patch.delenv(name, raising=False)
         for name in ("METRANA_OFFLINE", "METRANA_PROVENANCE", "METRANA_WEBHOOK"):
             patch.delenv(name, raising=False)
+        patch.setenv("METRANA_SYSTEM_METRICS", "0")  # or what a test stores would depend on how long it took
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield

@@ -10,6 +10,7 @@ from metrana.diagnose.causes import by_cause
 from metrana.diagnose.checks import CHECKS
 from metrana.diagnose.diagnosis import Diagnosis, diagnosis_of
 from metrana.diagnose.finding import Check, Finding, Unchecked
+from metrana.diagnose.memory import with_memory
 from metrana.diagnose.outcome import MAY_BE_BROKEN
 from metrana.diagnose.reading import RunReader
 from metrana.diagnose.run_data import RunData
@@ -28,6 +29,7 @@ def diagnose(
     most = checks.integer(max_episodes, "max_episodes", FEWEST_EPISODES_READ)
     data, sampled, compared = read(scope, run, against, signals.checked(given), most, needs_all_peers=bool(added))
     findings, unchecked = examine(data, [*CHECKS, *added])
+    findings = with_memory(scope, scope.run(run), findings)
     return diagnosis_of(data.name, compared, findings, timeline(data), unchecked, sampled)
 
 

@@ -84,7 +84,7 @@ def meant_by(scope: Scope, run: StoredRun, series: object) -> StoredSeries | Non
 
 
 def _namesakes(scope: Scope, run: StoredRun, metric: str) -> list[StoredSeries]:
-    everything = Catalog(scope, [run.id], (Scale.EPISODE, *RUN_SCALES)).everything()
+    everything = Catalog(scope, [run.id], (Scale.EPISODE, *RUN_SCALES)).everything(with_system=True)
     return [one for one in everything if one.identity.metric == metric]
 
 

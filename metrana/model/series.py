@@ -27,6 +27,34 @@ class Scale(str, Enum):
         return cls.__members__.get(value.upper()) if isinstance(value, str) else None
 
 
+class SystemMetric(str, Enum):
+    """The run-level series that a run logs of its machine. Any other name under `system/` is the user's own."""
+
+    CPU_CORES = "system/cpu_cores_used"
+    CPU_PERCENT = "system/cpu_used_percent"
+    JOB_MEMORY = "system/job_memory_gib"
+    MEMORY_LIMIT = "system/memory_limit_gib"
+    MEMORY_PERCENT = "system/memory_used_percent"
+    DISK_FREE = "system/disk_free_gib"
+    DISK_PERCENT = "system/disk_used_percent"
+    GPU_PERCENT = "system/gpu_busy_percent"
+    GPU_MEMORY = "system/gpu_memory_gib"
+    GPU_MEMORY_PERCENT = "system/gpu_memory_used_percent"
+    GPU_WATTS = "system/gpu_power_watts"
+
+
+SYSTEM_METRICS = frozenset(metric.value for metric in SystemMetric)
+
+
+def is_system(metric: str) -> bool:
+    return metric in SYSTEM_METRICS
+
+
+def asks_for_system(*beginnings: str | None) -> bool:
+    """Whether one of these prefixes, patterns or regexes is after system metrics, which are otherwise left out."""
+    return any(text.lstrip("^").startswith("system") for text in beginnings if text)
+
+
 class SeriesIdentity(NamedTuple):
     """A series within a run. `labels` is sorted, and has no `evaluation` for training data."""
 

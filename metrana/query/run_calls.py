@@ -38,12 +38,13 @@ def signs_of_life(reader: Reader) -> list[dict[str, Any]]:
             one.c for one in (tables.runs, tables.writers, tables.environments, tables.rewinds)
         )
         batches = sa.select(sa.cast(sa.func.sum(writers.sequence), sa.BigInteger)).where(writers.run_id == runs.id)
+        idle = sa.select(tables.idle_batches.c.batches).where(tables.idle_batches.c.run_id == runs.id)
         status = run_sql.fields(scope.dialect)["sys/status"][1]
         reached = sa.select(sa.func.max(environments.latest_rl_step)).where(environments.run_id == runs.id)
         columns = {
             **{name: runs[name] for name in ("uid", "name", "status_at")},
             "status": status,
-            "batches": batches.scalar_subquery(),
+            "batches": batches.scalar_subquery() - sa.func.coalesce(idle.scalar_subquery(), 0),
             "rl_step": sa.case((status.in_(["failed", "crashed"]), reached.scalar_subquery())),  # where it died
             "silent_secs": sa.cast(scope.dialect.now_micros() - runs.heartbeat_at * 1000, sa.Float) / 1e6,
         }

@@ -9,7 +9,7 @@ import re2
 import sqlalchemy as sa
 
 from metrana.model.errors import Advice, NoMatchingSeriesWarning, QueryValueError, SampledSummariesWarning, suggest
-from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity
+from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity, asks_for_system, is_system
 from metrana.model.summaries import ROOTS, SummaryLayout
 from metrana.read import arguments, checks
 from metrana.read.scope import Scope
@@ -127,8 +127,8 @@ class Catalog:
         self._readable = (*scales, Scale.EPISODE) if ranks_runs else scales
         self._run_ids = tuple(run_ids)
 
-    def everything(self) -> list[StoredSeries]:
-        stored, kind = self._at(self._scales), self._scope.evaluation
+    def everything(self, *, with_system: bool = False) -> list[StoredSeries]:
+        stored, kind = self._at(self._scales, with_system), self._scope.evaluation
         return stored if kind is None else [series for series in stored if series.is_evaluation == kind]
 
     def match(self, selector: Selector) -> list[StoredSeries]:
@@ -181,8 +181,9 @@ class Catalog:
         """A metric that really has a `*` in its name means itself."""
         return "*" in selector.metric and not self._named(selector.metric)
 
-    def _at(self, scales: Sequence[Scale]) -> list[StoredSeries]:
-        return self._having("scale", *(scale.value for scale in scales))
+    def _at(self, scales: Sequence[Scale], with_system: bool) -> list[StoredSeries]:
+        stored = self._having("scale", *(scale.value for scale in scales))
+        return stored if with_system else [series for series in stored if not is_system(series.identity.metric)]
 
     def _named(self, metric: str) -> list[StoredSeries]:
         logged = self._having("metric", metric)
@@ -232,7 +233,9 @@ class Catalog:
         pattern = checks.compiled("(?s)" + ".*".join(map(re2.escape, selector.metric.split("*"))))
         fitting = (
             series.identity.metric
-            for series in self._at([selector.scale] if selector.scale else self._readable)
+            for series in self._at(
+                [selector.scale] if selector.scale else self._readable, asks_for_system(selector.metric)
+            )
             if pattern.fullmatch(series.identity.metric) and self._accepts(selector, series)
         )
         # So that `action*` does not bring hundreds of values, a pattern must name a component or a statistic.
@@ -241,7 +244,7 @@ class Catalog:
         return [selector._with(metric=metric) for metric in dict.fromkeys([*fitting, *summaries])] or [selector]
 
     def _expand(self, wanted: MetricFilter) -> list[SeriesQuery]:
-        stored = self.everything()
+        stored = self.everything(with_system=asks_for_system(*wanted.prefixes, wanted.regex))
         of_kind = (series.identity[:2] for series in stored if series.is_evaluation == bool(self._scope.evaluation))
         queries = [SeriesQuery(name).with_scale(at) for name, at in dict.fromkeys(of_kind) if wanted._accepts(name, at)]
         if not queries:
@@ -291,6 +294,7 @@ class Catalog:
         if not namesakes:
             c = tables.series.c
             metrics = self._scope.values(sa.select(c.metric).where(among_ids(c.run_id, self._run_ids)).distinct())
+            metrics = [metric for metric in metrics if asks_for_system(selector.metric) or not is_system(metric)]
             exists = (
                 suggest(selector.metric, [*metrics, *self._summary_metrics(selector)]) or " Nothing has been logged."
             )

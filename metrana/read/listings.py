@@ -9,7 +9,7 @@ import pandas as pd
 import sqlalchemy as sa
 
 from metrana.model.attributes import AttributeKind, AttributeValue, decode_attribute
-from metrana.model.series import EVALUATION_LABEL, Scale
+from metrana.model.series import EVALUATION_LABEL, Scale, asks_for_system
 from metrana.read import checks
 from metrana.read.catalog import RL_SCALES, Catalog, StoredSeries
 from metrana.read.frames import dtypes
@@ -75,7 +75,8 @@ def series_of_run(scope: Scope, run: str) -> list[SeriesDefinition]:
 def metrics_of_runs(
     scope: Scope, runs: Runs, wanted: MetricFilter, scales: Sequence[Scale] = RL_SCALES
 ) -> list[MetricDefinition]:
-    return _metric_definitions(Catalog(scope, _run_ids(scope, runs), scales).everything(), wanted)
+    catalog = Catalog(scope, _run_ids(scope, runs), scales)
+    return _metric_definitions(catalog.everything(with_system=asks_for_system(*wanted.prefixes, wanted.regex)), wanted)
 
 
 def metrics_of_environments(

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 
 from metrana.model.errors import MetranaStoreError
-from metrana.model.series import Scale, SeriesIdentity
+from metrana.model.series import SYSTEM_METRICS, Scale, SeriesIdentity
 from metrana.read.catalog import stored_series
 from metrana.read.grid import Grid
 from metrana.read.scope import Scope
@@ -119,7 +119,9 @@ def list_series(body: OfRuns, request: Request) -> list[dict[str, Any]]:
     with body.client(request)._reader.snapshot() as scope:
         of_runs = among_ids(tables.series.c.run_id, [run.id for run in run_sql.select(scope, body.runs)])
         c = tables.series.c
-        rows = scope.rows(sa.select(c.metric, c.scale, c.labels).where(of_runs).distinct())
+        rows = scope.rows(
+            sa.select(c.metric, c.scale, c.labels).where(of_runs, c.metric.not_in(SYSTEM_METRICS)).distinct()
+        )
     found = sorted(SeriesIdentity.from_row(*row) for row in rows)
     return [{"metric_name": one.metric, "scale": one.scale.value, "labels": dict(one.labels)} for one in found]
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from metrana.model.attributes import AttributeValue, decode_attribute
+from metrana.model.series import SYSTEM_METRICS
 from metrana.store.access import open_in_any_format
 from metrana.store.formats.revisions import NoStoreError
 from metrana.store.location import StoreLike, StoreLocation
@@ -78,7 +79,8 @@ def _state_offline(run: OfflineRun, paths: Iterable[str]) -> RunState:
 
 
 def _state(connection: sa.Connection, run: runs.RunRow, paths: list[str]) -> RunState:
-    of_run = run_points.c.series_id.in_(sa.select(series.c.id).where(series.c.run_id == run.id))
+    logged = series.c.run_id == run.id, series.c.metric.not_in(SYSTEM_METRICS)
+    of_run = run_points.c.series_id.in_(sa.select(series.c.id).where(*logged))
     steps = (
         runs.latest_rl_step(connection, run.id),
         connection.scalar(sa.select(sa.func.max(run_points.c.rl_step)).where(of_run)),

@@ -20,12 +20,14 @@ from metrana.write.calls.attribute_calls import change_tags
 from metrana.write.calls.flattening import check_tags, flatten_config
 from metrana.write.calls.validation import check_name
 from metrana.write.control import control_of
-from metrana.write.lifecycle.opening import Rewind, RunRequest, check_rewind_step, open_run
+from metrana.write.lifecycle.opening import Recording, Rewind, RunRequest, check_rewind_step, open_run
 from metrana.write.provenance import Provenance, check_level
 from metrana.write.run import Run
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+
+_OFF = ("0", "false", "no", "off")
 
 _opened: list[Run] = []  # the latest last
 
@@ -45,6 +47,7 @@ def init(
     disabled: bool = False,
     keep: Keep | str | None = None,
     provenance: bool | str | None = None,
+    system_metrics: bool = True,
 ) -> Run:
     """Open a run. The module's logging functions then act on it, until it is closed or another is opened.
 
@@ -67,6 +70,8 @@ def init(
             one episode in a hundred.
         provenance: Whether to record the commit, the command line, the host and the like under `sys/`. `"diff"` adds
             the uncommitted changes. The default is `$METRANA_PROVENANCE`, else True.
+        system_metrics: Whether to log the job's use of CPU, memory, disk and GPUs every 30 seconds, under `system/`.
+            `METRANA_SYSTEM_METRICS=0` turns that off too.
 
     Returns:
         The run. Close it, or use it in a `with` block; the end of the process closes it too.
@@ -87,6 +92,8 @@ def init(
         return _remember(Run(run_name))
     if not isinstance(resume_strategy, str) or resume_strategy not in ("never", "allow"):
         raise validation.refuse("resume_strategy", "'never' or 'allow'", resume_strategy)
+    if not isinstance(system_metrics, bool):
+        raise validation.refuse("system_metrics", "True or False", system_metrics)
     request = RunRequest(
         check_name("run_name", run_name, MAX_RUN_NAME_LENGTH),
         check_name("project_name", project_name, MAX_SCOPE_NAME_LENGTH),
@@ -97,7 +104,7 @@ def init(
         else without_passwords(validation.check_text("description", description, MAX_ATTRIBUTE_LENGTH)),
         resume_strategy == "allow" or rewind_to_rl_step is not None,
         None if rewind_to_rl_step is None else Rewind(check_rewind_step(rewind_to_rl_step), may_share=True),
-        as_keep(keep),
+        Recording(as_keep(keep), system_metrics and os.environ.get("METRANA_SYSTEM_METRICS", "").lower() not in _OFF),
     )
     attributes = {} if config is None else flatten_config(config)
     checked_tags = [] if tags is None else check_tags(tags)

@@ -33,6 +33,7 @@ class Handle(NamedTuple):
     rewinds: int
     file: tuple[str, ...] | None  # `identify_file`, where the run was opened
     keep: Keep = Keep()
+    system_metrics: bool = False  # for a writer that opens or reopens the run, and not for one that only joins it
 
     def __reduce__(self) -> tuple[Callable[..., "Handle"], tuple[object, ...]]:
         return load_handle, (without_password(self.location), *self[1:])

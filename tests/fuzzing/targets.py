@@ -27,6 +27,7 @@ from metrana.store.location import StoreLocation
 from metrana.store.records import wire
 from metrana.store.records.batch import Batch
 from metrana.store.records.new_terms import NewTerm, NewTerms
+from metrana.store.records.system_points import SystemPoint, SystemPoints
 from metrana.store.records.trace_parts import ReplacedEpisode, ReplacedTraces
 from metrana.store.records.vetting import decode_and_vet
 from metrana.store.tokens import Grant
@@ -82,6 +83,7 @@ def sample_batches(store):
     sent = [call.args[1:] for call in spy.call_args_list]
     sent.append((sent[0][0], Batch(ReplacedTraces([ReplacedEpisode("env-0", 0, 0, 0)]))))
     sent.append((sent[0][0], Batch(NewTerms([NewTerm("terms/goal", (("agent", "red"),))]))))
+    sent.append((sent[0][0], Batch(SystemPoints([SystemPoint("system/memory_used_percent", "{}", 30, -1, 1, 1, 5.5)]))))
     first = {"sequence": 1, "closing": True}
     return {part.name: (envelope._replace(**first), Batch(part)) for envelope, batch in sent for part in batch}
 

@@ -20,11 +20,6 @@ SHAPES = {
 }
 
 
-@pytest.fixture
-def file(tmp_path):
-    return tmp_path / "metrana.db"
-
-
 def fetch(store, name, **arguments):
     with QueryClient(store) as client:
         return client.fetch_histograms("run", name, **arguments)

@@ -26,8 +26,9 @@ def create_run(folder: Path, **arguments: Any) -> dict[str, Any]:
     return {**_identity(created), "rewinds": int(created["rl_step"] is not None), "store_time": created["at"]}
 
 
-def _identity(created: dict[str, Any]) -> dict[str, str]:
-    return {"uid": created["run"], **{key: created[key] for key in ("name", "project", "workspace")}}
+def _identity(created: dict[str, Any]) -> dict[str, Any]:
+    place = {key: created[key] for key in ("name", "project", "workspace")}
+    return {"uid": created["run"], **place, "created_at": created["at"] // 1000}
 
 
 class _WriterView:
@@ -120,6 +121,7 @@ class OfflineRun:
         reached = rl_step if later else described["latest_rl_step"]
         request = self._request("replay_resume", described["store_time"], writer=writer, rl_step=reached, **details)
         publish_folder(self._files.path / writer, request)
+        described["rivals"] = self._any_alive(self._others(writer))
         return {**described, **self.identity, "later": later and list(map(sorted, later))}
 
     def read_silence(self, rl_step: int) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from metrana.store.records.run_attributes import Descriptions, RunAttributes, Ta
 from metrana.store.records.run_points import RunPoints
 from metrana.store.records.step_points import StepPoints
 from metrana.store.records.summaries import Summaries
+from metrana.store.records.system_points import SystemPoints
 from metrana.store.records.trace_parts import ReplacedTraces, TraceFaults, TraceParts
 
 # In the order in which they are written. Attributes come before points, which may belong to later episodes.
@@ -38,6 +39,7 @@ KINDS: tuple[type[Records], ...] = (
     Summaries,
     Events,
     Histograms,
+    SystemPoints,
 )
 
 _Kind = TypeVar("_Kind", bound=Records)
@@ -58,6 +60,11 @@ class Batch:
 
     def get(self, kind: type[_Kind]) -> _Kind | None:
         return cast("_Kind | None", self._records.get(kind))
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it holds nothing that the program has logged."""
+        return self._records.keys() <= {SystemPoints}
 
     @property
     def points(self) -> int:

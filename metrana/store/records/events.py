@@ -13,6 +13,7 @@ from metrana.store.records.parts import table_part
 from metrana.store.tables import events
 
 RESUME, REWIND, CONFIG, CHECKPOINT, SAMPLING = "resume", "rewind", "config", "checkpoint", "sampling"
+OUT_OF_MEMORY = "out_of_memory"  # its text is the error that ended the run
 PROVENANCE = "provenance"  # a start or a resume, whose text is JSON. It is on no timeline.
 NO_TERM_YET = "sys/no_term_yet"  # lists episodes for `new_terms.py`, and is on no timeline either
 

@@ -28,7 +28,7 @@ from metrana.model.attributes import (
     unpack_attribute,
 )
 from metrana.model.histograms import Bins
-from metrana.model.series import Scale, SeriesIdentity
+from metrana.model.series import Scale, SeriesIdentity, is_system
 from metrana.model.summaries import SummaryLayout, is_summarised
 from metrana.model.text import is_storable
 from metrana.store.points import first_out_of_order
@@ -45,6 +45,7 @@ from metrana.store.records.run_attributes import RunAttributes
 from metrana.store.records.run_points import RunPoints
 from metrana.store.records.step_points import StepPoints
 from metrana.store.records.summaries import Summaries
+from metrana.store.records.system_points import SystemPoints
 from metrana.store.tables import TAGS_PATH
 
 UID = re.compile(r"[0-9a-f]{32}")
@@ -111,6 +112,10 @@ def _(records: Rows) -> int:
     if isinstance(records, Histograms):
         for row in records.rows:
             _vet_histogram(row)
+    if isinstance(records, SystemPoints):
+        _vet_series([point.identity for point in records.rows], Scale.ML_STEP)
+        _demand(all(is_system(point.metric) for point in records.rows), "a system metric is unknown")
+        _vet_integers(2 * records.changes, np.ravel([(point.step, point.rl_step + 1) for point in records.rows]))
     if isinstance(records, NewTerms):
         _vet_series([term.identity for term in records.rows], Scale.EPISODE)
     return max(getattr(row, "logged_at", 0) for row in records.rows)

@@ -9,6 +9,7 @@ from metrana.store.records.batch import Batch, Envelope, finish_writing
 from metrana.store.records.contexts import WriteContext
 from metrana.store.records.events import withdraw_resumes
 from metrana.store.records.kind import DoesNotFitError, write_records
+from metrana.store.records.system_points import count_idle_batch
 from metrana.store.runs.backfill import backfill
 from metrana.store.runs.claims import Claims
 from metrana.store.runs.enrolment import WriterRow, enrol, update_writer
@@ -77,6 +78,8 @@ class Delivery:
         fresh = envelope.sequence > writer.sequence
         changes: dict[str, Any] = {}
         if fresh:
+            if batch and batch.is_idle:
+                count_idle_batch(connection, run.id)
             batch = batch.replayed() if late else batch
             unplaced: list[Batch] = []
             if rewound:

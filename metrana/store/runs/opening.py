@@ -15,7 +15,7 @@ from metrana.store.records.events import RESUME, Event, add_events
 from metrana.store.runs import rows as runs
 from metrana.store.runs.delivery import lock_run
 from metrana.store.runs.enrolment import database_millis, enrol, store_time, update_writer
-from metrana.store.runs.resuming import describe_run
+from metrana.store.runs.resuming import describe_run, has_live_rivals
 from metrana.store.runs.rewinding import LaterData, find_later_data, latest_rewind, rewind
 from metrana.store.runs.siblings import create_named_after
 from metrana.store.tables import CRASHED_AFTER_MILLIS, rewinds, writers
@@ -92,6 +92,7 @@ def resume_run(
     reached = rl_step if later else described["latest_rl_step"]
     if reached is not None and not is_repeat:
         add_events(connection, row.id, [Event(reached, RESUME, logged_at=opened["store_time"])])
+    opened["rivals"] = has_live_rivals(connection, row, writer)
     return {**described, **opened, "later": later and list(map(sorted, later))}
 
 
@@ -182,4 +183,4 @@ def _enrol_writer(
         given = {key: text for key, text in details.items() if text is not None}
         runs.update_run(connection, run.id, status="running", status_at=time, heartbeat_at=heard_at, **given)
     identity = {"uid": run.uid, "name": run.name, "project": run.project, "workspace": run.workspace}
-    return {**identity, "rewinds": run.rewinds, "store_time": time}
+    return {**identity, "created_at": run.created_at, "rewinds": run.rewinds, "store_time": time}

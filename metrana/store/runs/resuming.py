@@ -78,6 +78,10 @@ def _others(connection: sa.Connection, run: RunRow, writer: str) -> _Others:
     return _Others(not all(row[1] for row in rows), alive, run.generation + sum(row[3] for row in rows))
 
 
+def has_live_rivals(connection: sa.Connection, run: RunRow, writer: str) -> bool:
+    return bool(_others(connection, run, writer).alive)
+
+
 def read_environments(connection: sa.Connection, run: str) -> dict[str, list[int]]:
     """Each environment's latest RL step and episode; -1 where it has none."""
     latest = (

@@ -64,6 +64,9 @@ writers = sa.Table(
     sqlite_autoincrement=True,
 )
 
+# How many of a run's batches held only system metrics. The rest of its writers' `sequence` shows that it is at work.
+idle_batches = sa.Table("mt_idle_batches", metadata, column("run_id", Id, key=True), column("batches", sa.BigInteger))
+
 # A stream belongs to the writer with the latest claim. Claims go by name, since they come before the first point.
 stream_claims = sa.Table(
     "mt_stream_claims",

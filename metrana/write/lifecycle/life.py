@@ -16,7 +16,8 @@ from metrana.write.calls.state import Calls
 from metrana.write.calls.validation import check_environments, refuse
 from metrana.write.handle import Handle, identify_file
 from metrana.write.lifecycle import shutdown
-from metrana.write.lifecycle.opening import Rewind, check_rewind_step, resume_run
+from metrana.write.lifecycle.opening import Recording, Rewind, check_rewind_step, resume_run
+from metrana.write.lifecycle.system_monitor import note_if_out_of_memory
 from metrana.write.sending.relay import Transport
 from metrana.write.sending.writer import Backlog, Writer, new_writer_uid
 
@@ -118,7 +119,8 @@ class RunLife:
         """The user's close, by default with the status that `error` calls for. It raises if anything was dropped."""
         if status is not None:
             check_final_status(status)
-        writer = self.writer
+        if (writer := self.writer) is not None:
+            note_if_out_of_memory(writer, error)
         self.close(status or (None if writer is None else shutdown.final_status(writer, error)))
         if writer is not None and error is None:
             writer.refuse_if_lost()
@@ -159,7 +161,8 @@ class RunLife:
     def _reopen(self, rewind: Rewind | None) -> None:
         with self._starting:
             self.close()
-            self.writer, self.points_writer = resume_run(self.location, self.uid, rewind, self.keep), None
+            recording = Recording(self.keep, self.handle.system_metrics)
+            self.writer, self.points_writer = resume_run(self.location, self.uid, rewind, recording), None
             self.writer.backlogs, self._closed = self._backlogs, False
             if rewind is not None and self._opening_attributes:
                 self.writer.log(log_run_attributes, self._opening_attributes)

@@ -17,6 +17,7 @@ from metrana.write.calls.arrays import to_numpy
 from metrana.write.calls.validation import as_position
 from metrana.write.handle import Handle, identify_file, leave_password_for_children
 from metrana.write.lifecycle import shutdown
+from metrana.write.lifecycle.system_monitor import SystemMonitor
 from metrana.write.sending import sender
 from metrana.write.sending.connecting import open_link
 from metrana.write.sending.link import Link
@@ -41,6 +42,13 @@ class Rewind(NamedTuple):
     environments: Collection[str] | None = None  # the process's own, if it knows them yet
 
 
+class Recording(NamedTuple):
+    """What `init` was asked to record, which holds for the writers that reopen the run too."""
+
+    keep: Keep = Keep()
+    system_metrics: bool = False
+
+
 class RunRequest(NamedTuple):
     name: str
     project: str
@@ -49,7 +57,7 @@ class RunRequest(NamedTuple):
     description: str | None
     may_resume: bool
     rewind: Rewind | None
-    keep: Keep = Keep()
+    recording: Recording = Recording()
 
 
 def check_rewind_step(rl_step: object) -> int:
@@ -74,13 +82,15 @@ def open_run(location: StoreLocation, request: RunRequest) -> Writer:
             **details,
         )
         if "existing" not in opened:
-            return _start_writer(location, opened, writer_uid, asked_at, request.keep)
+            return _start_writer(location, opened, writer_uid, asked_at, request.recording)
         if not request.may_resume:
             raise MetranaRunAlreadyExistsError(f"the run {request.name!r} already exists")
-        return resume_run(location, opened["existing"], request.rewind, request.keep, **details)
+        return resume_run(location, opened["existing"], request.rewind, request.recording, **details)
 
 
-def resume_run(location: StoreLocation, uid: str, wanted: Rewind | None, keep: Keep, **details: str | None) -> Writer:
+def resume_run(
+    location: StoreLocation, uid: str, wanted: Rewind | None, recording: Recording, **details: str | None
+) -> Writer:
     """A new writer of an existing run, after everything that earlier ones left on this host has been stored."""
     open_here = [other for other in shutdown.open_writers() if other.handle.uid == uid]
     for other in open_here:
@@ -97,7 +107,7 @@ def resume_run(location: StoreLocation, uid: str, wanted: Rewind | None, keep: K
                 rewind["last_heartbeat"] = _wait_for_heartbeat(link, uid, wanted.rl_step)
         writer_uid, asked_at = new_writer_uid(), now_micros()
         opened = link.ask("resume_run", run=uid, writer=writer_uid, **details, **rewind)
-        writer = _start_writer(location, opened, writer_uid, asked_at, keep)
+        writer = _start_writer(location, opened, writer_uid, asked_at, recording)
     if wanted is not None and opened["later"] is not None:
         opened["latest_rl_step"] = wanted.rl_step  # so that a later rewind keeps this writer's config
         environments, run_series = map(frozenset[str], opened["later"])
@@ -133,12 +143,19 @@ def _settle_rewind(writer: Writer, rl_step: int, is_needed: bool) -> None:
     writer.resume(run)
 
 
-def _start_writer(location: StoreLocation, run: dict[str, Any], writer_uid: str, asked_at: int, keep: Keep) -> Writer:
+def _start_writer(
+    location: StoreLocation, run: dict[str, Any], writer_uid: str, asked_at: int, recording: Recording
+) -> Writer:
     clock, file = StoreClock(), identify_file(location)
     clock.note_reading(run["store_time"], asked_at)
-    handle = Handle(location, run["uid"], run["name"], run["project"], run["workspace"], run["rewinds"], file, keep)
+    handle = Handle(
+        location, run["uid"], run["name"], run["project"], run["workspace"], run["rewinds"], file, *recording
+    )
     writer = Writer(handle, writer_uid, "running", clock)
     shutdown.watch(writer)
+    if recording.system_metrics:
+        monitor = SystemMonitor(writer, writer_uid, run["created_at"], has_rivals=run.get("rivals", False))
+        shutdown.before_close(writer, monitor.stop)
     return writer
 
 

@@ -44,7 +44,7 @@ class Sender:
         """Post what is in the buffer, or a heartbeat if one is due."""
         status, signalled, self.signalled = self.status, self.signalled, False
         batch, began_at = self._take(early)
-        self._seems_interrupted = signalled or (self._seems_interrupted and not batch)
+        self._seems_interrupted = signalled or (self._seems_interrupted and batch.is_idle)
         if status == "running" and self._seems_interrupted:
             status = "interrupted"
         has_news = bool(batch) or closing or status != self._sent_status
