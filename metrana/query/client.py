@@ -30,9 +30,9 @@ from metrana.read.sql import aggregate, envs, info, table
 from metrana.read.sql.across_episodes import across_episodes
 from metrana.read.sql.info import RLInfo
 from metrana.read.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange, StepRange, XRange, as_range
-from metrana.read.within import fetching
+from metrana.read.within import fetching, prompts, side_by_side
 from metrana.read.within.fetched import FetchedEpisode
-from metrana.read.within.non_finite_traces import non_finite_with_traces
+from metrana.read.within.non_finite_traces import first_non_finite, non_finite_with_traces
 from metrana.store.access import open_for_reading
 from metrana.store.location import StoreLike, StoreLocation
 from metrana.store.server_connection import ServerConnection
@@ -564,6 +564,8 @@ class QueryClient:
         *,
         evaluation: bool | None = None,
         traces: bool | Iterable[str] = True,
+        steps: StepRange | None = None,
+        videos: bool = True,
         project_name: str | None = None,
     ) -> FetchedEpisode:
         """Everything about one episode: its steps, results, attributes, traces, text and video.
@@ -574,6 +576,8 @@ class QueryClient:
             episode: The episode's number.
             evaluation: Which is meant, if training and evaluation both have that id and number.
             traces: The names of the traces to read, or False for none.
+            steps: Only these steps of its series, traces, texts and videos.
+            videos: False leaves its videos out.
             project_name: By default the client's.
 
         Returns:
@@ -588,7 +592,125 @@ class QueryClient:
         """
         evaluation = self._reader.evaluation_or_default(evaluation)
         return self._reader.answer(
-            lambda scope: fetching.fetch_episode(scope, run, environment, episode, evaluation, traces), project_name
+            lambda scope: fetching.fetch_episode(
+                fetching.EpisodeReader(scope, run, environment, episode, evaluation), traces, steps, videos
+            ),
+            project_name,
+        )
+
+    def fetch_episode_steps(
+        self,
+        run: str,
+        episodes: Mapping[str, int | Iterable[int]],
+        series: Series | None = None,
+        *,
+        traces: str | Iterable[str] | None = None,
+        steps: StepRange | None = None,
+        buckets_count: int | None = None,
+        evaluation: bool | None = None,
+        project_name: str | None = None,
+    ) -> pd.DataFrame:
+        """The steps of some episodes in one frame: of series, and of each component of traces.
+
+        Args:
+            run: The run's name.
+            episodes: Maps each environment's id to the number of one of its episodes, or to a list of them.
+            series: One selector or a list, such as `"reward"` or `"terms/*"`, or a `MetricFilter`.
+            traces: The names of traces. Their components are named as in `observation[3]`.
+            steps: Only these steps of each episode.
+            buckets_count: At most this many buckets of steps, the same for all episodes.
+            evaluation: `True` for episodes of evaluation.
+            project_name: Another project than the client's.
+
+        Returns:
+            `environment_id`, `episode`, `series`, `env_step`, `rl_step` (of a series) and `value`. With buckets,
+            `value`, `min`, `max` and `count` are of the finite values, and `nan`, `inf` and `neg_inf` count the rest.
+
+        Examples:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_rollout([[1], [2]], [[0], [1]], rl_step=0, time_axis=0, traces={"action": [[7], [8]]})
+            >>> rows = QueryClient().fetch_episode_steps("ppo", {"env-0": 0}, "reward", traces="action")
+            >>> rows[["series", "env_step", "value"]].values.tolist()
+            [['reward', 0, 1.0], ['reward', 1, 2.0], ['action', 0, 7.0], ['action', 1, 8.0]]
+        """
+        return self._reader.answer(
+            lambda scope: side_by_side.episode_steps(scope, run, episodes, series, traces, steps, buckets_count),
+            project_name,
+            evaluation,
+        )
+
+    def describe_episodes(
+        self,
+        run: str,
+        episodes: Mapping[str, int | Iterable[int] | None],
+        *,
+        evaluation: bool | None = None,
+        project_name: str | None = None,
+    ) -> pd.DataFrame:
+        """Every result and attribute of some episodes, a row each. A NaN or an infinity is given as it was logged.
+
+        Args:
+            run: The run's name.
+            episodes: Maps each environment's id to the number of one of its episodes, or to a list of them. `None`
+                gives the environment's latest attributes.
+            evaluation: `True` for episodes of evaluation.
+            project_name: Another project than the client's.
+
+        Returns:
+            `environment_id`, `episode`, `kind` (`result` or `attribute`), `name` and `value`.
+
+        Examples:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_env_attributes("a", {"mass": 9})
+            ...     run.log_rl_episode("episode_reward", [1.0, 5.0], rl_step=0, env_id=["a", "b"])
+            >>> QueryClient().describe_episodes("ppo", {"a": 0})[["name", "value"]].values.tolist()
+            [['episode_reward', 1.0], ['mass', 9]]
+        """
+        return self._reader.answer(lambda scope: side_by_side.describe(scope, run, episodes), project_name, evaluation)
+
+    def fetch_prompts(
+        self,
+        run: str,
+        series: SeriesSummary | str = "episode_reward:avg",
+        *,
+        filter: Filter = None,
+        order_by: str = "avg",
+        descending: bool = False,
+        max_environments: int | None = None,
+        skip: int = 0,
+        evaluation: bool | None = None,
+        project_name: str | None = None,
+    ) -> pd.DataFrame:
+        """One row for each prompt of a language model. A prompt is an environment, and its completions are episodes.
+
+        Args:
+            run: The run's name.
+            series: The summary of each completion that is its reward.
+            filter: A condition that the completions must pass.
+            order_by: `avg`, `completions` or `unscored`. A prompt with no finite reward has no `avg`, and comes last.
+            descending: Put the highest first.
+            max_environments: At most this many rows.
+            skip: How many rows to pass over first.
+            evaluation: `True` for the prompts of evaluation.
+            project_name: Another project than the client's.
+
+        Returns:
+            `environment_id`, the text of the `prompt`, the `avg` of its finite rewards, the number of its
+            `completions`, and how many of them are `unscored`: with a reward that is missing, NaN or infinite.
+            `attrs` has the `total_count` of rows before paging, and the number of `unscored_prompts`, with no `avg`.
+
+        Examples:
+            >>> with metrana.init("grpo") as run:
+            ...     run.log_rl_episode("episode_reward", [np.nan, 0.5], rl_step=0, env_id=["a", "b"])
+            ...     run.log_text("prompt", ["Why?", "2 + 2 ="], env_id=["a", "b"], episode=0)
+            >>> QueryClient().fetch_prompts("grpo")[["prompt", "avg", "unscored"]].values.tolist()
+            [['2 + 2 =', 0.5, 0], ['Why?', nan, 1]]
+        """
+        order, page = (order_by, descending), (skip, max_environments)
+        return self._reader.answer(
+            lambda scope: prompts.prompt_table(scope, scope.run(run), series, filter, order, page),
+            project_name,
+            evaluation,
         )
 
     def find_non_finite(
@@ -621,6 +743,33 @@ class QueryClient:
         limit = checks.optional_integer(max_rows, "max_rows")
         return self._reader.answer(
             lambda scope: non_finite_with_traces(scope, scope.run(run), series, limit), project_name, evaluation
+        )
+
+    def find_first_non_finite(
+        self, run: str, *, max_rows: int | None = 100, evaluation: bool | None = None, project_name: str | None = None
+    ) -> pd.DataFrame:
+        """The first NaN or infinity of each series and each trace, earliest RL step first. It shows how one spread.
+
+        Args:
+            run: The run's name.
+            max_rows: At most this many rows. `attrs["total_count"]` is their number without that limit.
+            evaluation: `True` for evaluation data only, `False` for training data only.
+            project_name: Another project than the client's.
+
+        Returns:
+            `series`, `value`, `rl_step`, `environment_id`, `episode`, `env_step`, `step` and `timestamp`. A run-level
+            point has its own `step`, and as `rl_step` the one that the run had reached when it was logged.
+
+        Examples:
+            >>> with metrana.init("ppo") as run:
+            ...     run.log_rl_environment_step("reward", [np.nan, np.nan], rl_step=3, episode=0, env_id="a")
+            ...     run.log("loss", np.nan, step=4096)
+            >>> QueryClient().find_first_non_finite("ppo")[["series", "rl_step", "step"]].values.tolist()
+            [['reward', 3, <NA>], ['loss', 3, 4096]]
+        """
+        limit = checks.optional_integer(max_rows, "max_rows")
+        return self._reader.answer(
+            lambda scope: first_non_finite(scope, scope.run(run), limit), project_name, evaluation
         )
 
     def list_episode_summaries(

@@ -107,7 +107,7 @@ def points(scope: Scope, run: str, series: Series, environments: Environments, a
 def curves_with_gaps(
     reader: Reader, run: str, request: aggregate.Request, *, of_episodes: bool, evaluation: bool
 ) -> pd.DataFrame:
-    """For a chart: an aggregate that is NaN where all that was logged is NaN or infinite."""
+    """For a chart: an aggregate that counts its `non_finite` points, and is NaN where there were no others."""
     build = across_episodes if of_episodes else aggregate.across_environments
     return reader.answer(
         lambda scope: aggregate_curves(scope, run, request, build, line_frames.read_with_gaps), evaluation=evaluation

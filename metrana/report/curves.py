@@ -1,4 +1,4 @@
-"""The lines of a report's charts. Each is NaN where all that was logged there is NaN or infinite."""
+"""The lines of a report's charts. Each knows the buckets in which something was NaN or infinite."""
 
 from collections.abc import Sequence
 
@@ -35,6 +35,7 @@ def environment_lines(
             rows.index.get_level_values(-1).to_numpy(),
             rows["avg"].to_numpy(),
             (rows["p05"].to_numpy(), rows["p95"].to_numpy()) if band else None,
+            rows["non_finite"].to_numpy() > 0,
         )
         for label, rows in groups
     ]
@@ -48,5 +49,8 @@ def run_level_lines(client: QueryClient, run: str, name: str) -> list[Line]:
     for key in frame.attrs["series"]:
         # The count is 0 in a bucket with no finite value, and missing where only other series have a point.
         logged = ~np.isnan(frame[key, "count"].to_numpy())
-        lines.append(Line(key, steps[logged], frame[key, "value"].to_numpy()[logged]))
+        mean, least, most = (frame[key, quantity].to_numpy()[logged] for quantity in ("value", "min", "max"))
+        broken = [step for kind in frame.attrs["non_finite_buckets"].get((run, key), {}).values() for step in kind]
+        band = (least, most) if frame.attrs["grid"]["width"] > 1 else None
+        lines.append(Line(key, steps[logged], mean, band, np.isin(steps[logged], broken)))
     return lines

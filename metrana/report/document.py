@@ -24,6 +24,13 @@ _MOST_CHARTS = 24
 _MOST_AGENTS = 8
 _MOST_CHANGES = 5
 _MOST_ATTRIBUTES = 12
+_MOST_NON_FINITE = 100
+_HEADINGS = {
+    "rl_step": "RL step",
+    "environment_id": "environment",
+    "env_step": "step in the episode",
+    "step": "own step",
+}
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; media-src data:; img-src data:"
 _STYLE = """
 :root { color-scheme: light dark; --muted: #646d7d; --border: #e0e3e9; --page: #fff; --text: #1c2230; }
@@ -130,7 +137,8 @@ class _Sections:
 
     def _metric(self, name: str) -> Markup:
         lines = run_level_lines(self._client, self._run, name)
-        return chart(lines[0].label if len(lines) == 1 else name, "by step", lines)
+        note = "mean, min and max by step" if any(line.band for line in lines) else "by step"
+        return chart(lines[0].label if len(lines) == 1 else name, note, lines)
 
     def _story(self, key: _Metric, episodes: int) -> Iterator[object]:
         """The main curve, the explanations of its most marked changes, and the worst episodes."""
@@ -159,13 +167,13 @@ class _Sections:
         return tag("details", summary, Markup(episode._repr_html_()))
 
     def _non_finite(self) -> Iterator[object]:
-        first = self._client.find_non_finite(self._run, max_rows=5).drop(columns="timestamp")
+        first = self._client.find_first_non_finite(self._run, max_rows=_MOST_NON_FINITE)
         if len(first):
-            yield (
-                tag("h2", "NaN and infinities"),
-                tag("p", "The curves leave these out. The first are:"),
-                frame_table(first.astype({"value": str}).fillna({"value": "nan"})),
-            )
+            cells = first.drop(columns="timestamp").assign(value=list(map(str, first["value"])))
+            yield tag("h2", "NaN and infinities")
+            yield tag("p", "The first of each series and trace. The curves leave them out, and mark where in red.")
+            yield frame_table(cells.dropna(axis="columns", how="all").rename(columns=_HEADINGS))
+            yield _left_out(first.attrs["total_count"] - len(first), "series")
 
     def _worst(self, key: _Metric, most: int, steps: tuple[int, int]) -> Iterator[object]:
         evaluation, _, name = key

@@ -53,7 +53,8 @@ class Construction(Message):
 
 
 _Names = Annotated[list[str], Field(max_length=limits.MAX_PAGE)]
-_Argument = Construction | bool | int | float | str | _Names | Items[Construction | str | int] | dict[str, _Names | str]
+_ByName = dict[str, _Names | str | Items[int] | None]
+_Argument = Construction | bool | int | float | str | _Names | Items[Construction | str | int] | _ByName
 
 
 class Call(InProject):

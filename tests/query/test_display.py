@@ -68,3 +68,37 @@ def test_a_long_line_is_thinned_but_keeps_a_single_spike_and_a_single_gap():
 def test_extreme_values_stay_within_the_chart(values):
     (points,) = drawn(chart("extreme", "", [Line("", np.arange(2), np.array(values))]), "extreme")
     assert len(points) == 2 and all(0 < height < 170 for _, height in points)
+
+
+def test_a_nan_among_a_buckets_other_values_breaks_the_curve_and_no_series_hides_another(store):
+    """Each point of these curves is five steps, of which only RL step 502 has a NaN."""
+    with metrana.init("run", store=store) as run:
+        for step in range(1000):
+            value, place = math.nan if step == 502 else 1.0, {"rl_step": step, "episode": step, "env_id": "a"}
+            run.log_rl_environment_step("speed", [value] * 8, **place)
+            run.log_rl_episode("episode_reward", value, **place)
+            run.log("loss", 50.0 if step == 100 else value, step=4096 * step)
+    with QueryClient(store) as client:
+        page = report_of(client, "run", episodes=0)
+    for title in ("episode_reward", "speed", "loss"):
+        assert [sizes(page, title, kind) for kind in ("line", "dots", "gaps")] == [[100, 99], [1], [1]], title
+    (band,), (line, _) = drawn(page, "loss", "band"), drawn(page, "loss")
+    assert min(y for _, y in band) < min(y for _, y in line)
+    table = ElementTree.fromstring(re.search("<table>.*?</table>", page.partition("<h2>NaN and inf")[2])[0])
+    assert [[cell.text for cell in row] for row in table] == [
+        ["series", "value", "RL step", "environment", "episode", "step in the episode", "own step"],
+        ["episode_reward", "nan", "502", "a", "502", None, None],
+        ["speed", "nan", "502", "a", "502", "0", None],
+        ["loss", "nan", "502", None, None, None, str(4096 * 502)],
+    ]
+
+
+def test_an_episode_shows_no_nan_for_a_sparse_series_and_summaries_for_what_has_no_trace(tmp_path):
+    with metrana.init("run", store=tmp_path / "metrana.db") as run:
+        steps = np.arange(4.0)[:, None]
+        run.log_rollout(steps, steps == 3, rl_step=0, time_axis=0, summaries={"observation": steps[..., None]})
+        run.log_rl_environment_step("sparse", [1, 2], 0, episode=0, env_step=[0, 3], env_id="env-0")
+    with QueryClient(tmp_path / "metrana.db") as client:
+        page = client.fetch_episode("run", "env-0", 0)._repr_html_()
+    assert (sizes(page, "sparse"), sizes(page, "sparse", "gaps")) == ([2], [])
+    assert "<td>observation[0]</td><td>0</td><td>3</td><td>1.5</td>" in page

@@ -1,4 +1,4 @@
-"""Line charts as inline SVG. A line breaks where a value is NaN or infinite, and a red mark on the axis says where."""
+"""Line charts as inline SVG. A line breaks at each NaN and infinity, and a red mark on the axis says where."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,6 +20,11 @@ class Line(NamedTuple):
     x: np.ndarray  # in rising order
     y: np.ndarray
     band: tuple[np.ndarray, np.ndarray] | None = None  # the low and high edge of a shaded area
+    is_tainted: np.ndarray | None = None  # whether each point is a bucket that left out a NaN or an infinity
+
+    @property
+    def has_non_finite(self) -> np.ndarray:
+        return ~np.isfinite(self.y) | (False if self.is_tainted is None else self.is_tainted)
 
 
 def chart(
@@ -39,11 +44,11 @@ def chart(
         shapes += _line(line, across, up, colour)
         if len(lines) > 1:
             legend.append(tag("span", "■ ", line.label, style=f"color:{colour};margin-right:12px;font-size:12px"))
-    gaps = np.concatenate([line.x[~np.isfinite(line.y)] for line in lines])
+    gaps = np.concatenate([line.x[line.has_non_finite] for line in lines])
     if len(gaps):
         marks = "".join(f"M{x:g},{up.start}v-8" for x in np.unique(np.rint(across.pixels(gaps))).tolist())
         shapes.append(tag("path", d=marks, stroke=_RED, class_="gaps"))
-        note += "; red: no finite value"
+        note += "; red: NaN or infinite"
     drawing = tag("svg", shapes, viewBox=f"0 0 {width} {height}", role="img", aria_label=title, style="width:100%")
     return figure(title, note, drawing, tag("div", legend, class_="legend") if legend else Markup(), width=width)
 
@@ -110,13 +115,17 @@ def _line(line: Line, across: _Scale, up: _Scale, colour: str) -> Iterator[Marku
             _path(np.r_[x[part], x[part][::-1]], np.r_[low[part], high[part][::-1]]) for part in _unbroken(low + high)
         )
         yield tag("path", d="".join(outlines), fill=colour, opacity=0.16, class_="band")
+    # The mean of a bucket's other values stands alone, since a line through it would cross the NaN.
+    apart = line.has_non_finite & ~np.isnan(y)
+    lone = "".join(_path(x[at : at + 1], y[at : at + 1]) for at in np.flatnonzero(apart).tolist())
+    y = np.where(apart, np.nan, y)
     if len(x) > 2 * (across.end - across.start):
         x, y = _extremes_by_pixel(x, y)
     parts = _unbroken(y)
     pen = {"fill": "none", "stroke": colour, "stroke_linecap": "round"}
     if strokes := "".join(_path(x[part], y[part]) for part in parts if part.stop - part.start > 1):
         yield tag("path", tag("title", line.label), d=strokes, stroke_width=1.6, class_="line", **pen)
-    if dots := "".join(_path(x[part], y[part]) for part in parts if part.stop - part.start == 1):
+    if dots := lone + "".join(_path(x[part], y[part]) for part in parts if part.stop - part.start == 1):
         yield tag("path", tag("title", line.label), d=dots, stroke_width=4, class_="dots", **pen)
 
 

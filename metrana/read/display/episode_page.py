@@ -1,5 +1,6 @@
 """One episode as HTML: its results, charts, text and video."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import TypeVar
@@ -9,12 +10,13 @@ import pandas as pd
 
 from metrana.model.video import Video
 from metrana.read.display.charts import COLOURS, Line, chart, figure
-from metrana.read.display.markup import Markup, in_notebook, tag
+from metrana.read.display.markup import Markup, in_notebook, table, tag
 
 _Item = TypeVar("_Item", str, Video)
 
 # A notebook is saved with its output, so each kind is cut short, and says so.
 _MOST_CHARTS = 48
+_MOST_SUMMARIES = 48
 _MOST_TEXTS = 100
 _MOST_CHARACTERS = 20_000
 _MOST_VIDEO_BYTES = 25_000_000
@@ -25,6 +27,8 @@ def episode_page(
     title: str,
     facts: Mapping[str, object],
     steps: pd.DataFrame,
+    sparse_steps: Mapping[str, np.ndarray],
+    summaries: pd.DataFrame,
     traces: Mapping[str, np.ndarray],
     traced_steps: Mapping[str, np.ndarray],
     texts: Mapping[str, str | dict[int, str]],
@@ -32,18 +36,34 @@ def episode_page(
     notes: Sequence[str] = (),
 ) -> Markup:
     """The arguments are those of a `FetchedEpisode`. `facts` go in a table, and `notes` under the title."""
-    drawn = [(str(name), steps.index.to_numpy(), column.to_numpy()) for name, column in steps.items()]
+    # A step at which a series has no point is NaN in the frame, and no fault.
+    columns = {name: steps[name].loc[sparse_steps.get(name, slice(None))] for name in steps.columns}
+    drawn = [(name, column.index.to_numpy(), column.to_numpy()) for name, column in columns.items()]
     drawn += [(name, traced_steps[name], values) for name, values in traces.items()]
     charts = [_chart(*one) for one in drawn[:_MOST_CHARTS]]
+    rows = [tag("tr", tag("th", name), tag("td", value)) for name, value in facts.items()]
     return in_notebook(
         tag("h4", title),
         [tag("p", tag("i", note)) for note in notes],
-        tag("table", [tag("tr", tag("th", name), tag("td", value)) for name, value in facts.items()]),
+        tag("div", tag("table", rows), style="overflow-x:auto"),
         *_videos(videos),
         tag("div", charts, style="display:flex;flex-wrap:wrap;gap:0 10px"),
         _more(len(drawn) - _MOST_CHARTS, "charts"),
+        *_summaries(summaries, traces),
         *_texts(texts),
     )
+
+
+def _summaries(summaries: pd.DataFrame, traces: Mapping[str, np.ndarray]) -> Iterator[Markup]:
+    """Those of what has no trace. Any with a NaN or an infinity come first, so that the limit does not hide them."""
+    rows = summaries[[re.sub(r"\[[\d, ]+\](?=\{|$)", "", name) not in traces for name in summaries.index]]
+    if len(rows):
+        rows = rows.iloc[np.argsort(np.isfinite(rows["mean"].to_numpy()), kind="stable")]
+        cells = [
+            (name, *row[:3], *("" if np.isnan(one) else one for one in row[3:])) for name, *row in rows.itertuples()
+        ]
+        yield table(["component", *rows.columns], cells[:_MOST_SUMMARIES])
+        yield _more(len(rows) - _MOST_SUMMARIES, "components")
 
 
 def _more(count: int, what: str) -> Markup:

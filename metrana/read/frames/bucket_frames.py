@@ -37,7 +37,7 @@ def of_environments(scope: Scope, built: Slice, buckets_count: int, include_time
     first = _starts(points.environment_id, points.series_id, labels)
     last = points.take(np.append(first, len(x))[1:] - 1)
 
-    quantities = _statistics(points.value, first)
+    quantities = statistics(points.value, first)
     if include_timestamps:
         quantities["timestamp"] = dtypes.times(last.timestamp).array
         if episodes is not None:
@@ -157,7 +157,7 @@ def _rollout_indexes(points: Points) -> Ints:
     return np.arange(count) - np.repeat(first, np.diff(first, append=count))
 
 
-def _statistics(values: Floats, first: Ints) -> dict[str, dtypes.Column]:
+def statistics(values: Floats, first: Ints) -> dict[str, dtypes.Column]:
     finite = np.isfinite(values)
     count = np.add.reduceat(finite.astype(np.float64), first)
     huge = finite & (np.abs(values) > HUGE)

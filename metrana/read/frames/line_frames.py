@@ -25,16 +25,20 @@ def read(scope: Scope, lines: Lines) -> pd.DataFrame:
 
 
 def read_with_gaps(scope: Scope, lines: Lines) -> pd.DataFrame:
-    """As `read`, with a row of NaN wherever all points were NaN or infinite, so that a chart can break there."""
-    frame = read(scope, lines)
-    return from_columns(scope, lines, *_fetch(scope, lines, gaps=True)) if frame.attrs["non_finite_points"] else frame
+    """As `read`, with a count of each row's `non_finite` points, and rows of NaN where there were no others."""
+    if not (frame := read(scope, lines)).attrs["non_finite_points"]:
+        return frame.assign(non_finite=0)
+    rows = [row for row in scope.rows(lines.statement) if row[-2] or row[-1]]
+    *columns, skipped = dtypes.transposed(rows, len(lines.statement.selected_columns))
+    counts = [int(count or 0) for count in skipped]
+    return from_columns(scope, lines, columns, sum(counts)).assign(non_finite=counts)
 
 
-def _fetch(scope: Scope, lines: Lines, *, gaps: bool = False) -> tuple[Sequence[dtypes.Column], int, set[int]]:
+def _fetch(scope: Scope, lines: Lines) -> tuple[Sequence[dtypes.Column], int, set[int]]:
     # Rows in which every point was skipped come too, for their count.
     most = 2 * scope.max_points + 1000
     rows = scope.rows(lines.statement.limit(most))
-    kept = [row for row in rows if row[-2] or (gaps and row[-1])]
+    kept = [row for row in rows if row[-2]]
     check_size(scope, most if len(rows) == most else len(kept))
     columns = dtypes.transposed(kept, len(lines.statement.selected_columns))[:-1]
     without_value = {row[len(lines.levels) - 1] for row in rows if row[-1] and not row[-2]} if lines.grid else set()

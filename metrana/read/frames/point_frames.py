@@ -100,6 +100,10 @@ class PointsQuery:
 def non_finite(scope: Scope, run: StoredRun, series: object, max_rows: int | None) -> pd.DataFrame:
     catalog = Catalog(scope, [run.id], RL_SCALES + RUN_SCALES)
     selected = catalog.everything() if series is None else catalog.select(series)
+    return non_finite_among(scope, run, selected, max_rows)
+
+
+def non_finite_among(scope: Scope, run: StoredRun, selected: list[StoredSeries], max_rows: int | None) -> pd.DataFrame:
     sheets = by_sheet({one.id: one.column for one in selected if one.column})
     clean = {sheet for sheet, slots in sheets.items() if not has_non_finite(scope.connection, sheet, slots)}
     suspects = [one for one in selected if not (one.column and one.column.sheet_id in clean)]

@@ -21,8 +21,11 @@ class FetchedEpisode:
     Attributes:
         run, environment, episode, evaluation: Which episode it is.
         steps: A frame by `env_step`, with a column for each series.
+        sparse_steps: For each series that has no point at some of those steps, the steps at which it has one.
         results: Its `EPISODE` points, by name. Empty while it is running.
         attributes: Its environment's attributes in this episode, by path.
+        summaries: A frame by `component` of its observations and actions, with their `min`, `max`, `mean`, `std` and
+            `at_bound`. It may have these where its traces were not kept.
         traces: Names to arrays whose first axis is the step, as they were logged. Empty if none was kept.
         first_traced_step: The lowest `env_step` of any trace; None if there are none.
         traced_steps: The `env_step` of each row of each trace. An agent that did not act at every step has gaps,
@@ -38,8 +41,10 @@ class FetchedEpisode:
     episode: int
     evaluation: bool
     steps: pd.DataFrame
+    sparse_steps: dict[str, np.ndarray]
     results: dict[str, float]
     attributes: dict[str, Any]
+    summaries: pd.DataFrame
     traces: dict[str, np.ndarray]
     first_traced_step: int | None
     traced_steps: dict[str, np.ndarray]
@@ -103,6 +108,8 @@ class FetchedEpisode:
             title=self._title(),
             facts={**self.results, **self.attributes},
             steps=self.steps,
+            sparse_steps=self.sparse_steps,
+            summaries=self.summaries,
             traces=self.traces,
             traced_steps=self.traced_steps,
             texts=self.texts,
