@@ -12,7 +12,7 @@ from metrana.diagnose.outcome import Outcome
 from metrana.diagnose.series import EVER, Series
 from metrana.diagnose.signals import TERMS, stands_for_success
 from metrana.explain.facts import Span
-from metrana.explain.stats.population import Floats, Ints, Population, centred
+from metrana.explain.stats.population import Floats, Ints, Population, centred_in_groups
 from metrana.model.series import SeriesIdentity
 from metrana.read.selectors import Selector
 
@@ -163,7 +163,7 @@ class RunData:
         errors = population.value
         for column in population.columns:
             if column.source == "label":
-                errors = centred(errors, np.unique(column.values, return_inverse=True)[1])
+                errors = centred_in_groups(errors, np.unique(column.values, return_inverse=True)[1])
         # The variance of a sum is below the sum of the variances if its parts go against each other.
         return bool(np.sum(np.bincount(episode, errors) ** 2) < 0.7 * np.sum(errors**2))
 

@@ -11,7 +11,16 @@ import numpy as np
 import scipy
 
 from metrana.explain.stats.periods import Periods
-from metrana.explain.stats.population import Clause, Floats, Ints, Mask, Slice, centred, mixed_within_buckets
+from metrana.explain.stats.population import (
+    Clause,
+    Floats,
+    Ints,
+    Mask,
+    Slice,
+    centred,
+    centred_in_groups,
+    mixed_within_buckets,
+)
 from metrana.explain.stats.sets import changed_sets, fallen_camp
 
 FEWEST_IN_SLICE = 5  # episodes; a smaller slice is a list of accidents
@@ -31,7 +40,7 @@ class Candidate(NamedTuple):
 
 def negative_log_likelihood(errors: Floats, inside: Mask) -> float:
     """Of normal errors, with one mean for the slice and one for the rest."""
-    residuals = centred(errors, inside.astype(int))
+    residuals = centred_in_groups(errors, inside.astype(int))
     return len(errors) / 2 * math.log(max(float(residuals @ residuals), 1e-6 * len(errors) * errors.var(), 1e-100))
 
 
@@ -62,7 +71,7 @@ class _ClauseSearch:
         self._bins = periods.bins[:, periods.split :]
         self._errors = periods.forecast_errors / max(float(periods.forecast_errors.std()), 1e-50)
         bucket = periods.bucket[periods.split :] - periods.start
-        counts = self._index.sums_by_bucket(self._bins, bucket)
+        (counts,) = self._index.sums_by_bucket(self._bins, bucket)
         self._count, self._total = counts.sum(axis=0), self._index.sums(self._bins, self._errors)
         # A clause that mostly tells the time, such as one on a counter, would say when and not where.
         self._is_usable = mixed_within_buckets(counts, np.bincount(bucket))
@@ -112,7 +121,8 @@ class _ClauseSearch:
         """Each clause's score among the episodes of this one; and the same less what its score among all predicts."""
         if place not in self._within:
             inside = self._periods.population.holds((self._index.clauses[place],), self._periods.window)
-            bins, errors = self._bins[:, inside], self._errors[inside]
+            rows = np.flatnonzero(inside)
+            bins, errors = self._bins.take(rows, axis=1), self._errors[rows]
             z = _two_sample_scores(self._index.sums(bins), self._index.sums(bins, errors), errors) * self._is_usable
             self._within[place] = z, np.where(z != 0, z - self._z * math.sqrt(inside.mean()), 0.0)
         return self._within[place]

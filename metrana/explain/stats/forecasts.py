@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from metrana.explain.stats.population import Floats, Ints, Mask, centred
+from metrana.explain.stats.population import Floats, Ints, Mask, bucket_sizes, bucket_sums, centred
 
 # A history is pooled into this many blocks. More give a better estimate of their scatter, but are more correlated.
 BLOCKS = 20
@@ -30,11 +30,12 @@ class Statistic(NamedTuple):
 
     @classmethod
     def of_mean(cls, x: Floats, bucket: Ints, values: Floats) -> "Statistic":
-        count = np.bincount(bucket, minlength=len(x)).astype(float)
-        squares = np.bincount(bucket, centred(values, bucket) ** 2, minlength=len(x))
+        count = bucket_sizes(bucket, len(x))
+        total = bucket_sums(values, count)
+        squares = bucket_sums((values - (total / np.maximum(count, 1)).repeat(count)) ** 2, count)
         pooled = squares.sum() / max(np.maximum(count - 1, 0).sum(), 1)
         variance = np.where(count > 1, squares * count / np.maximum(count - 1, 1), pooled * count)
-        return cls(x, count, np.bincount(bucket, values, minlength=len(x)), variance)
+        return cls(x, count.astype(float), total, variance)
 
     @classmethod
     def of_share(cls, x: Floats, bucket: Ints, inside: Mask) -> "Statistic":
@@ -43,9 +44,13 @@ class Statistic(NamedTuple):
     @classmethod
     def of_gap(cls, x: Floats, bucket: Ints, values: Floats, inside: Mask, start: int) -> "Statistic":
         """The slice's mean less that of the other episodes of the same bucket."""
-        contrast, residuals = gap_residuals(bucket, values, inside, start)
-        sums = (contrast**2, contrast * centred(values, bucket), (contrast * residuals) ** 2)
-        return cls(x, *(np.bincount(bucket, each, minlength=len(x)) for each in sums))
+        return cls.of_regression(x, bucket, gap_regression(bucket, values, inside, start))
+
+    @classmethod
+    def of_regression(cls, x: Floats, bucket: Ints, regression: "GapRegression") -> "Statistic":
+        contrast, values, influence = regression
+        sizes = bucket_sizes(bucket, len(x))
+        return cls(x, *(bucket_sums(each, sizes) for each in (contrast**2, contrast * values, influence**2)))
 
     def part(self, first: int, end: int | None = None) -> "Statistic":
         return Statistic(*(field[first:end] for field in self))
@@ -64,17 +69,23 @@ class Statistic(NamedTuple):
         return float(self.variance.sum() / max(self.weight.sum(), _TINY))
 
 
-def gap_residuals(bucket: Ints, values: Floats, inside: Mask, start: int) -> tuple[Floats, Floats]:
-    """A regression on being in the slice, within buckets: each episode's regressor, and its residual.
+class GapRegression(NamedTuple):
+    """A regression on being in a slice, within buckets. Each field has a number for each episode."""
 
-    It is fitted once before the bucket `start`, and once from there on.
-    """
-    contrast, residuals = centred(inside.astype(float), bucket), centred(values, bucket)
-    split = np.searchsorted(bucket, start)
+    contrast: Floats  # the regressor
+    values: Floats  # less their bucket's mean
+    influence: Floats  # the regressor times the residual
+
+
+def gap_regression(bucket: Ints, values: Floats, inside: Mask, start: int) -> GapRegression:
+    """It is fitted once before the bucket `start`, and once from there on."""
+    contrast, values = centred(inside.astype(float), bucket), centred(values, bucket)
+    split, influence = np.searchsorted(bucket, start), np.empty(len(values))
     for period in (slice(split), slice(split, None)):
         regressor = contrast[period]
-        residuals[period] -= regressor * (regressor @ residuals[period] / max(float(regressor @ regressor), _TINY))
-    return contrast, residuals
+        gap = regressor @ values[period] / max(float(regressor @ regressor), _TINY)
+        influence[period] = regressor * (values[period] - regressor * gap)
+    return GapRegression(contrast, values, influence)
 
 
 class Forecast(NamedTuple):

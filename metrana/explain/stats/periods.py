@@ -1,12 +1,13 @@
 """A window with its history, and their values adjusted for the effects that the history shows."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from metrana.explain.stats.forecasts import Deviation, Statistic, deviation, is_abrupt
-from metrana.explain.stats.population import Floats, Ints, Mask, Population, Slice, centred, time_buckets
+from metrana.explain.stats.population import Floats, Ints, Mask, Population, Slice, bucket_means, centred, time_buckets
 from metrana.explain.stats.sets import Members, members_of
 
 # Episodes. Smaller buckets date a change more exactly, but their variances are too rough to test with.
@@ -39,7 +40,7 @@ class Periods:
         before, within = (time_buckets(population.step[rows], self._bucket_size) for rows in (history, window))
         self.start = int(before[-1]) + 1
         self.bucket = np.concatenate([before, within + self.start])
-        self.x = np.bincount(self.bucket, population.step[self.rows]) / np.bincount(self.bucket)
+        self.x = bucket_means(population.step[self.rows], self.bucket)
         self.values = population.value[self.rows]
         self._members: dict[int, Members] = {}
 
@@ -146,14 +147,14 @@ class Periods:
     @cached_property
     def _attribute_effects(self) -> Floats:
         residuals = centred(self.values, self.bucket)[: self.split]
-        return fitted_effects(list(self.bins), residuals, np.ones(len(self.rows)))
+        return fitted_effects(self.bins, residuals, len(self.rows))
 
     @cached_property
     def adjusted(self) -> Floats:
         """The values less the usual effects of attributes and environments. A change of mix does not move these."""
         values = self.values - self._attribute_effects
         wide = [self.population.columns[column].values[self.rows] + 2 for column in self.population.wide_columns]
-        return values - fitted_effects(wide, centred(values, self.bucket)[: self.split], np.ones(len(values)))
+        return values - fitted_effects(wide, centred(values, self.bucket)[: self.split], len(values))
 
     @cached_property
     def winsorised(self) -> Floats:
@@ -172,7 +173,7 @@ class Periods:
             return np.zeros(len(self.rows))
         time = self.x[self.bucket] - self.x[self.bucket[: self.split]].mean()
         residuals = centred(self.adjusted, self.bucket)[: self.split]
-        return fitted_effects(list(self.bins), residuals, np.minimum(time, 2 * time[self.split - 1]))
+        return fitted_effects(self.bins, residuals, len(time), np.minimum(time, 2 * time[self.split - 1]))
 
     @cached_property
     def forecast_errors(self) -> Floats:
@@ -181,7 +182,7 @@ class Periods:
         # Learning curves are not straight, so each attribute's effect is fitted again on the end of the history.
         latest = slice(max(self.split - 3 * len(self.window), 0), None)
         residuals = centred(values, self.bucket)[latest.start : self.split]
-        values[latest] -= fitted_effects(list(self.bins[:, latest]), residuals, np.ones(len(values[latest])))
+        values[latest] -= fitted_effects(self.bins[:, latest], residuals, len(values[latest]))
         line = self.test_mean(values).forecast
         # Clipped, so that one or two outliers do not draw the search to whatever they happen to share.
         return winsorise(values[self.split :] - line.at(self.x)[self.bucket[self.split :]])
@@ -199,7 +200,7 @@ def statistic_of(
     population: Population, rows: Ints, bucket: Ints, kind: Kind | None, clauses: Slice, start: int
 ) -> Statistic:
     """What shows a change of this kind: a slice's gap for `rate`, its share for `mix`, and for None the mean."""
-    x = np.bincount(bucket, population.step[rows]) / np.bincount(bucket)
+    x = bucket_means(population.step[rows], bucket)
     if kind == "rate":
         return Statistic.of_gap(x, bucket, population.value[rows], population.holds(clauses, rows), start)
     if kind == "mix":
@@ -213,17 +214,19 @@ def winsorise(values: Floats) -> Floats:
     return np.clip(values, mean - limit, mean + limit)
 
 
-def fitted_effects(groupings: list[Ints], residuals: Floats, covariate: Floats) -> Floats:
-    """An additive random-effects fit: in each group of each grouping, a multiple of `covariate`, shrunk towards 0.
+def fitted_effects(groupings: Iterable[Ints], residuals: Floats, size: int, covariate: Floats | None = None) -> Floats:
+    """An additive random-effects fit: in each group of each grouping, a constant or a multiple of `covariate`.
 
-    The groupings and the covariate may be longer than the residuals. The fit is then given for the further rows too.
+    Each is shrunk towards 0. The groupings and the covariate have `size` rows, of which the first have the residuals.
+    The fit is given for all.
     """
-    known = len(residuals)
-    residuals, fit, fitted_on = residuals.copy(), np.zeros(len(covariate)), covariate[:known]
-    squares, products, variance = fitted_on**2, residuals * fitted_on, residuals.var()
+    known, fit, variance = len(residuals), np.zeros(size), residuals.var()
+    squares, products = (
+        (None, residuals) if covariate is None else (covariate[:known] ** 2, residuals * covariate[:known])
+    )
     for groups in groupings:
-        size, seen = int(groups.max()) + 1, groups[:known].astype(np.intp)
-        weight, total = np.bincount(seen, squares, minlength=size), np.bincount(seen, products, minlength=size)
+        seen = groups[:known].astype(np.intp)
+        weight, total = np.bincount(seen, squares), np.bincount(seen, products)
         count = np.count_nonzero(weight)
         between = (total**2 / np.maximum(weight, 1e-100)).sum()
         # A grouping is used only if its sum of squares is three standard deviations above what chance gives.
@@ -231,10 +234,12 @@ def fitted_effects(groupings: list[Ints], residuals: Floats, covariate: Floats) 
             continue
         within = max(variance * known - between, 0) / (known - count)
         prior = max(between - within * count, 1e-100) / weight.sum()
-        effect = (total / np.maximum(weight + within / prior, 1e-100))[groups] * covariate
+        effects = np.zeros(int(groups.max()) + 1)
+        effects[: len(total)] = total / np.maximum(weight + within / prior, 1e-100)
+        effect = effects.take(groups) if covariate is None else effects.take(groups) * covariate
         fit += effect
-        residuals -= effect[:known]
-        products, variance = residuals * fitted_on, residuals.var()
+        residuals = residuals - effect[:known]
+        products, variance = residuals if covariate is None else residuals * covariate[:known], residuals.var()
     return fit
 
 
@@ -246,7 +251,7 @@ def effects_within_buckets(population: Population, rows: Ints, bucket: Ints) -> 
     index, residuals = population.clause_index, centred(population.value[rows], bucket)
     regressors = []
     for place, bins in zip(index.searched, index.bins, strict=True):
-        if (effect := fitted_effects([bins[rows]], residuals, np.ones(len(rows)))).any():
+        if (effect := fitted_effects([bins[rows]], residuals, len(rows))).any():
             regressors.append(effect)
             numbers = population.columns[place].values[rows]
             if population.columns[place].levels is None and np.isfinite(numbers).all():

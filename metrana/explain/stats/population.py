@@ -61,8 +61,8 @@ class ClauseIndex(NamedTuple):
     column: Ints  # of each clause
     ranges: Ints  # [4, clauses]: the first bin and the end of the range, then the same of what is left out
     searched: list[int]  # the columns that have bins
-    bins: Ints  # [searched, episodes], numbered through all columns
-    first_bins: Ints  # of each searched column, and the total
+    bins: Ints  # [searched, episodes], a byte each, from 0 in each column
+    first_bins: Ints  # `ranges` number the bins through all columns: the first of each, and the total
 
     @property
     def is_below(self) -> Mask:
@@ -72,24 +72,23 @@ class ClauseIndex(NamedTuple):
         """From sums for each bin, on the last axis, to sums for each clause."""
         running = np.zeros((*by_bin.shape[:-1], by_bin.shape[-1] + 1))
         np.cumsum(by_bin, axis=-1, out=running[..., 1:])
-        first, end, skipped_first, skipped_end = (running[..., edge] for edge in self.ranges)
+        first, end, skipped_first, skipped_end = (running.take(edge, axis=-1) for edge in self.ranges)
         return end - first - (skipped_end - skipped_first)
 
     def sums(self, bins: Ints, weights: Floats | None = None) -> Floats:
         """The count, or the sum of `weights`, in each clause over some episodes' `bins`."""
-        tiled = None if weights is None else np.broadcast_to(weights, bins.shape).ravel()
-        return self.totals(np.bincount(bins.ravel(), tiled, minlength=self.first_bins[-1]).astype(float))
+        by_bin = [np.bincount(one, weights, size) for one, size in zip(bins, np.diff(self.first_bins), strict=True)]
+        return self.totals(np.concatenate([np.zeros(0), *by_bin]))
 
-    def sums_by_bucket(self, bins: Ints, bucket: Ints, weights: Floats | None = None) -> Floats:
-        """As `sums`, with a row for each bucket."""
-        buckets = int(bucket[-1]) + 1
-        table = np.empty((buckets, self.first_bins[-1]))
+    def sums_by_bucket(self, bins: Ints, bucket: Ints, *weights: Floats) -> list[Floats]:
+        """As `sums`, with a row for each bucket: the count, and then the sum of each of `weights`."""
+        buckets, widest = int(bucket[-1]) + 1, int(np.diff(self.first_bins).max())
+        tables, row_starts = np.empty((1 + len(weights), buckets, self.first_bins[-1])), bucket * widest
         for of_column, first, end in zip(bins, self.first_bins, self.first_bins[1:], strict=False):
-            cells = np.bincount(
-                bucket * (end - first) + (of_column - first), weights, minlength=buckets * (end - first)
-            )
-            table[:, first:end] = cells.reshape(buckets, -1)
-        return self.totals(table)
+            cell = row_starts + of_column
+            for table, each in zip(tables, (None, *weights), strict=True):
+                table[:, first:end] = np.bincount(cell, each, buckets * widest).reshape(buckets, -1)[:, : end - first]
+        return [self.totals(table) for table in tables]
 
 
 @dataclass(frozen=True)
@@ -137,21 +136,22 @@ class Population:
                 clauses.append(Clause(index, operator, value))
                 ranges.append([first_bins[-1] + edge for edge in (*edges, 0, 0)[:4]])
             searched.append(index)
-            bins.append((binned + first_bins[-1]).astype(np.int32))
+            bins.append(binned.astype(np.uint8, copy=False))
             first_bins.append(first_bins[-1] + count)
         return ClauseIndex(
             clauses,
             np.array([clause.column for clause in clauses], dtype=int),
             np.array(ranges, dtype=int).reshape(-1, 4).T,
             searched,
-            np.array(bins, dtype=np.int32).reshape(len(bins), len(self.step)),
+            np.array(bins, dtype=np.uint8).reshape(len(bins), len(self.step)),
             np.array(first_bins),
         )
 
 
 def _bin_numbers(values: Floats) -> tuple[Ints, int, list[tuple[Any, ...]]]:
     """Each episode's bin, the number of bins, and for each clause its operator, its value and its range of bins."""
-    known = np.sort(values[~np.isnan(values)])
+    is_missing = np.isnan(values)
+    known = np.sort(values)[: len(values) - np.count_nonzero(is_missing)]
     distinct = known[np.append(True, known[1:] != known[:-1])] if len(known) else known
     few = len(distinct) <= MOST_CATEGORIES
     edges = distinct[1:] if few else np.unique(known[(_QUANTILES * len(known)).astype(int)])
@@ -161,7 +161,10 @@ def _bin_numbers(values: Floats) -> tuple[Ints, int, list[tuple[Any, ...]]]:
         tests += [("<", edge, 0, place), (">=", edge, place, missing)]
     if few:
         tests = [("==", value, place, place + 1) for place, value in enumerate(distinct.tolist())] + tests
-    return np.where(np.isnan(values), missing, np.searchsorted(edges, values, side="right")), missing + 1, tests
+    binned = is_missing * np.uint8(missing)
+    for edge in edges:  # for so few edges, four times as quick as `searchsorted`
+        binned += (values >= edge).view(np.uint8)
+    return binned, missing + 1, tests
 
 
 def _bin_categories(column: Column) -> tuple[Ints, int, list[tuple[Any, ...]]]:
@@ -186,9 +189,36 @@ def time_buckets(step: Ints, least: int) -> Ints:
     return np.repeat(np.cumsum(np.append(0, group[1:] != group[:-1])), sizes)
 
 
+def bucket_sizes(bucket: Ints, buckets: int | None = None) -> Ints:
+    """The episodes in each bucket. `bucket` is in ascending order, here and below."""
+    if buckets is None:
+        buckets = int(bucket[-1]) + 1 if len(bucket) else 0
+    edges = bucket.searchsorted(np.arange(buckets + 1))
+    return edges[1:] - edges[:-1]
+
+
+def bucket_sums(values: Floats, sizes: Ints) -> Floats:
+    """The sum in each bucket, given their sizes. `bincount` is ten times as slow, since it cannot use the order."""
+    sums, is_filled = np.zeros(len(sizes)), sizes > 0
+    sums[is_filled] = np.add.reduceat(values, (sizes.cumsum() - sizes)[is_filled], dtype=float)
+    return sums
+
+
+def bucket_means(values: Floats, bucket: Ints) -> Floats:
+    """0 for an empty bucket."""
+    sizes = bucket_sizes(bucket)
+    return bucket_sums(values, sizes) / np.maximum(sizes, 1)
+
+
 def centred(values: Floats, bucket: Ints) -> Floats:
     """Each value less the mean of its bucket."""
-    return values - (np.bincount(bucket, values) / np.maximum(np.bincount(bucket), 1))[bucket]
+    sizes = bucket_sizes(bucket)
+    return values - (bucket_sums(values, sizes) / np.maximum(sizes, 1)).repeat(sizes)
+
+
+def centred_in_groups(values: Floats, group: Ints) -> Floats:
+    """As `centred`, for groups in any order."""
+    return values - (np.bincount(group, values) / np.maximum(np.bincount(group), 1))[group]
 
 
 def mixed_within_buckets(counts: Floats, sizes: Floats) -> Mask:

@@ -16,11 +16,20 @@ from metrana.explain.stats.forecasts import (
     Deviation,
     Statistic,
     chernoff_scores,
-    gap_residuals,
+    gap_regression,
     log_p,
 )
 from metrana.explain.stats.periods import SMALLEST_BUCKET, Kind, Periods, effects_within_buckets, statistic_of
-from metrana.explain.stats.population import Ints, Mask, Population, Slice, centred, time_buckets
+from metrana.explain.stats.population import (
+    Ints,
+    Mask,
+    Population,
+    Slice,
+    bucket_means,
+    centred,
+    centred_in_groups,
+    time_buckets,
+)
 
 Verdict = Literal["explained", "unexplained", "everywhere", "nothing", "too_little_data"]
 
@@ -135,7 +144,7 @@ def _without_unsettled_start(population: Population, history: Ints, window: Ints
     """If returns were far more spread out early in the history, that part says little about the noise now."""
     rows = np.concatenate([history, window])
     bucket = time_buckets(population.step[rows], max(len(history) // BLOCKS, SMALLEST_BUCKET))
-    spreads = np.bincount(bucket, np.abs(centred(population.value[rows], bucket))) / np.bincount(bucket)
+    spreads = bucket_means(np.abs(centred(population.value[rows], bucket)), bucket)
     count = int(bucket[len(history) - 1]) + 1
     if count < 2 * FEWEST_BUCKETS + 2:
         return history
@@ -333,8 +342,8 @@ def _rate_score(periods: Periods, candidate: Candidate, inside: Mask) -> float:
     if is_set and inside[: periods.split].sum() < FEWEST_IN_SLICE:
         return 0.0
     # One clause of a pair may learn at its own speed. Then the other episodes of that clause are the steadier control.
-    controls: list[Mask | slice] = [slice(None)]
-    controls += [periods.holds((clause,)) for clause in candidate.clauses if len(candidate.clauses) > 1]
+    controls: list[Ints | slice] = [slice(None)]
+    controls += [np.flatnonzero(periods.holds((clause,))) for clause in candidate.clauses if len(candidate.clauses) > 1]
     gaps = [_test_gap(periods, inside, among, is_set=is_set) for among in controls]
     gap, weight = min(gaps, key=lambda tested: tested[0].forecast.variance)
     sign = float(np.sign(gap.z))
@@ -345,20 +354,20 @@ def _rate_score(periods: Periods, candidate: Candidate, inside: Mask) -> float:
         return candidate.z if candidate.z * sign > 0 and abs(gap.z) > _SUPPORT + 1 else 0.0
     residuals = centred(periods.winsorised, periods.bucket) * sign
     spreads = [max(float(residuals[side].std()), 1e-3 * periods.spread) for side in (inside, ~inside)]
-    standard = centred(residuals, inside.astype(int)) / np.where(inside, *spreads)
+    standard = centred_in_groups(residuals, inside.astype(int)) / np.where(inside, *spreads)
     with_outliers = float(chernoff_scores(standard, np.array([abs(gap.error) / spreads[0]]), np.array([weight]))[0])
     return min(abs(gap.z), with_outliers, _score_as_environments(periods, inside, sign))
 
 
-def _test_gap(periods: Periods, inside: Mask, among: Mask | slice, *, is_set: bool) -> tuple[Deviation, float]:
+def _test_gap(periods: Periods, inside: Mask, among: Ints | slice, *, is_set: bool) -> tuple[Deviation, float]:
     """The test of a slice's gap from the others `among` some episodes, and the gap's effective size in the window."""
     bucket, values, inside = periods.bucket[among], periods.winsorised[among], inside[among]
-    contrast, residuals = gap_residuals(bucket, values, inside, periods.start)
-    now = bucket >= periods.start
-    sums = np.bincount(periods.population.environment[periods.rows[among][now]], (contrast * residuals)[now])
+    regression = gap_regression(bucket, values, inside, periods.start)
+    now = slice(np.searchsorted(bucket, periods.start), None)
+    sums = np.bincount(periods.population.environment[periods.rows[among][now]], regression.influence[now])
     # An environment's episodes are correlated, so the variance is at least the cluster-robust one, less its own error.
     clustered = float(sums @ sums / (1 + math.sqrt(2 / max(int(np.count_nonzero(sums)), 1))))
-    gap = Statistic.of_gap(periods.x, bucket, values, inside, periods.start)
+    gap = Statistic.of_regression(periods.x, bucket, regression)
     return periods.test(gap, least_variance=0.0 if is_set else clustered), float(gap.weight[periods.start :].sum())
 
 
