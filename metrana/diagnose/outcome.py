@@ -327,10 +327,23 @@ class Outcome:
         text = say("The return was {0} in {0:when}, against {1} for its peers.", lag.own, between(lag.peers))
         return Harm("lag", True, lag.own.steps, text)
 
+    @property
+    def _may_have_begun_solved(self) -> bool:
+        """Whether the return never left its first level, and neither success nor a peer shows that to be poor."""
+        returns = self._returns
+        start, end = returns.within(self.blocks.span(0, 1)), returns.within(returns.part(0.75, 1))
+        is_flat = abs(z_score(end, start)) < CLEAR and not self.has_gained
+        return is_flat and self.success is None and self.lag is None
+
     def no_learning(self) -> Harm:
         assert self.returns is not None
         start, end = self.returns.mean(self.blocks.span(0, 1)), self.returns.mean(self.returns.part(0.75, 1))
         text = say("Little was learned: the return {}.", moved(start, end))
         if self._best[1] < end.steps[0] and self.has_gained and self._has_progressed(self._best):
             text = say("What was learned did not last: the return {}.", moved(self.returns.mean(self._best), end))
+        elif self._may_have_begun_solved:
+            template = (
+                "The return was flat from the start: it {}. Either the task was solved already, or nothing was learned."
+            )
+            text = say(template, moved(start, end))
         return Harm("no_learning", not self.is_live, end.steps, text)

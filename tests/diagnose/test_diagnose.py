@@ -190,15 +190,20 @@ def log_returns(name, store, returns, **options):
             run.log_rl_episode("episode_reward", values, rl_step=step, episode=step, env_id=ids)
 
 
-def test_little_was_learned_is_said_only_of_a_run_that_never_gained(path):
+def test_little_was_learned_is_said_only_of_a_run_that_gained_little(path):
     random, step = np.random.default_rng(0), np.arange(40)[:, None]
     noise = random.normal(size=(40, 64))
     log_returns("flat", path, noise)
+    log_returns("full", path, 500 + 0 * noise)
+    log_returns("slow", path, random.normal(size=(20, 512)) + step[:20] / 50)
     log_returns("lucky", path, noise + (step >= 20) * random.lognormal(1.2, 1.05, noise.shape))
     log_returns("forgot", path, noise + 20 * (((step >= 5) & (step < 15)) | (step == 39)))
     with QueryClient(path) as client:
-        flat, lucky, forgot = (str(client.diagnose(name)) for name in ("flat", "lucky", "forgot"))
-    assert "Little was learned" in flat and "Little was learned" not in lucky + forgot
+        flat, full, slow, lucky, forgot = (
+            str(client.diagnose(name)) for name in ("flat", "full", "slow", "lucky", "forgot")
+        )
+    assert "Little was learned" in slow and "Little was learned" not in flat + full + lucky + forgot
+    assert all("flat from the start" in one and "solved already" in one for one in (flat, full))
     assert "What was learned did not last: the return fell from 20" in forgot
 
 
