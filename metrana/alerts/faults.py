@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from metrana.diagnose.diagnosis import lines_of
+from metrana.explain.lookout import GROWTH
 from metrana.explain.watching import News, Watcher
 from metrana.query import QueryClient
 
-# A live run is diagnosed again once it has grown by this factor. A smaller one finds a fault sooner, and costs more.
-_GROWTH = 1.05
-_SECS_WITHOUT_RL_STEPS = 60.0  # the same, for a run that has only run-level series
+# A live run is diagnosed again once it has grown, or after this long if it has only run-level series. Less finds a
+# fault sooner, and costs more.
+_SECS_WITHOUT_RL_STEPS = 60.0
 
 _Row = dict[Any, Any]  # of a diagnosis's findings
 
@@ -38,11 +39,17 @@ class RunWatcher:
     ) -> None:
         self.changes = Watcher(client.scoped(evaluation=evaluation)._reader, run, series, filter, max_episodes)
         self._client, self._run, self._max_episodes = client, run, max_episodes
+        self._begin()
+
+    def _begin(self) -> None:
         self.suspicion = Suspicion()
         self._told = {"change", "non_finite"}
 
     def look(self, *, is_live: bool) -> list[Finding]:
+        attempt = self.changes.attempt
         news = self.changes.look(is_live=is_live)
+        if attempt not in (None, self.changes.attempt):
+            self._begin()
         latest = self._client.get_rl_info(self._run).latest_rl_step
         has_grown = time.time() >= self.suspicion.next_time if latest is None else latest >= self.suspicion.next_rl_step
         is_due = has_grown or not is_live or any(one.is_fatal and not one.is_non_finite for one in news)
@@ -57,7 +64,7 @@ class RunWatcher:
 
     def _diagnose(self, latest: int) -> list[_Row]:
         rows = self._client.diagnose(self._run, max_episodes=self._max_episodes).findings.to_dict("records")
-        due = max(latest * _GROWTH, latest + 1), time.time() + _SECS_WITHOUT_RL_STEPS
+        due = max(latest * (1 + GROWTH), latest + 1), time.time() + _SECS_WITHOUT_RL_STEPS
         self.suspicion = Suspicion([one["check"] for one in rows if one["severity"] == "fault"], *due)
         return rows
 

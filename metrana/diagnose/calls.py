@@ -16,28 +16,47 @@ from metrana.diagnose.reading import RunReader
 from metrana.diagnose.run_data import RunData
 from metrana.diagnose.timeline import timeline
 from metrana.explain.calls import FEWEST_EPISODES_READ
+from metrana.explain.lookout import kept_answer
+from metrana.explain.source import Source
 from metrana.read import checks
-from metrana.read.scope import Scope
+from metrana.read.scope import Scope, StoredRun
 
 
 def diagnose(
-    scope: Scope, run: str, against: object, given: object, own_checks: object, max_episodes: object
+    scope: Scope, name: str, against: object, given: object, own_checks: object, max_episodes: object, may_lag: object
 ) -> Diagnosis:
     added = [] if own_checks is None else checks.listed(own_checks)
     if wrong := [one for one in added if not callable(one)]:
         raise checks.wrong_type("each of checks", "a function", wrong[0])
     most = checks.integer(max_episodes, "max_episodes", FEWEST_EPISODES_READ)
-    data, sampled, compared = read(scope, run, against, signals.checked(given), most, needs_all_peers=bool(added))
-    findings, unchecked = examine(data, [*CHECKS, *added])
-    findings = with_memory(scope, scope.run(run), findings)
-    return diagnosis_of(data.name, compared, findings, timeline(data), unchecked, sampled)
+    roles, may_lag, run = signals.checked(given), checks.flag(may_lag, "may_lag"), scope.run(name)
+    others, needs_all_peers = peers.of(scope, run, against), bool(added) or against is not None
+
+    def diagnosis() -> Diagnosis:
+        data, sampled, compared = read(scope, run, others, roles, most, needs_all_peers=needs_all_peers)
+        findings, unchecked = examine(data, [*CHECKS, *added])
+        findings, is_behind = with_memory(scope, run, findings), data.outcome.lag is not None
+        return diagnosis_of(data.name, compared, findings, timeline(data), unchecked, sampled, is_behind)
+
+    def returns() -> Source | None:
+        return RunReader(scope, run, roles, most, is_peer=False).source
+
+    if added:  # which may depend on anything
+        return diagnosis()
+    question = Diagnosis, tuple(roles.items()), most, needs_all_peers
+    return kept_answer(scope, [run, *others], question, diagnosis, returns if may_lag else None, most)
 
 
 def read(
-    scope: Scope, name: str, against: object, given: Mapping[str, str], most: int, *, needs_all_peers: bool = True
+    scope: Scope,
+    run: StoredRun,
+    others: Sequence[StoredRun],
+    given: Mapping[str, str],
+    most: int,
+    *,
+    needs_all_peers: bool = True,
 ) -> tuple[RunData, float, list[str]]:
     """The run with its peers, the least fraction of episodes that was read of any of them, and the peers' names."""
-    run = scope.run(name)
     reader = RunReader(scope, run, given, most, is_peer=False)
     # Evaluation and the peers may each take half as much memory as the run itself.
     evaluation = RunReader(scope, run, given, max(most // 2, FEWEST_EPISODES_READ), is_peer=True, evaluation=True)
@@ -48,8 +67,6 @@ def read(
     data = replace(reader.in_full(), changes=reader.listed_changes())
     if evaluation.has_episodes and not is_offline:
         data = replace(data, evaluation=evaluation.outline())
-    changed = {one.subject for one in data.events if one.kind == "config"}
-    others = peers.seeds(scope, run, changed) if against is None else peers.named(scope, run, against)
 
     def with_peers(read: Iterable[RunData]) -> RunData:
         return replace(data, peers=[one for one in read if one.signal("return") and one.axis == data.axis])
@@ -62,7 +79,7 @@ def read(
         readers.append(RunReader(scope, other, given, FEWEST_EPISODES_READ, is_peer=True, evaluation=is_offline))
         outlines.append(readers[-1].outline())
         compared = with_peers(outlines)
-        if against is None and not needs_all_peers and cannot_be_behind(data, compared.peers, len(others)):
+        if not needs_all_peers and cannot_be_behind(data, compared.peers, len(others)):
             unread = [one.name for one in others[len(readers) :]]
             return compared, reader.sampled, [one.name for one in compared.peers] + unread
     sampled = reader.sampled

@@ -46,6 +46,7 @@ class Diagnosis:
         timeline: A row for each event and each series that changed, in order.
         unchecked: A row for each check that lacked its data, with what to log.
         sampled: The fraction of the episodes that was read; 1 unless there were more than `max_episodes`.
+        is_behind_peers: Whether its return ends below theirs, by more than they differ among themselves.
 
     Examples:
         >>> with metrana.init("brief") as run:
@@ -60,6 +61,7 @@ class Diagnosis:
     timeline: pd.DataFrame
     unchecked: pd.DataFrame
     sampled: float
+    is_behind_peers: bool
 
     @property
     def has_fault(self) -> bool:
@@ -130,6 +132,7 @@ def diagnosis_of(
     events: Sequence[Event],
     unchecked: Mapping[str, str],
     sampled: float,
+    is_behind_peers: bool,
 ) -> Diagnosis:
     rows: list[dict[str, object]] = [
         {
@@ -152,4 +155,5 @@ def diagnosis_of(
         frame_of(TIMELINE_COLUMNS, [one._asdict() | {"text": one.text[:]} for one in events]),
         frame_of(UNCHECKED_COLUMNS, [{"check": check, "text": text} for check, text in unchecked.items()]),
         sampled,
+        is_behind_peers,
     )

@@ -15,11 +15,11 @@ from metrana.diagnose.figures import Axis
 from metrana.diagnose.run_data import Episodes, Event, Example, ListedChange, NonFinite, RunData
 from metrana.diagnose.series import Series
 from metrana.explain import run_series
-from metrana.explain.calls import WHOLE_RUN
+from metrana.explain.calls import WHOLE_RUN, searched
 from metrana.explain.measuring import Measurer
 from metrana.explain.narrating import Narrator
 from metrana.explain.source import Source
-from metrana.explain.stats import changes
+from metrana.explain.stats.changes import Search
 from metrana.model.errors import QueryValueError, suggest
 from metrana.model.series import EVALUATION_LABEL, Scale
 from metrana.read import listings
@@ -69,7 +69,7 @@ class RunReader:
         return "return" in self._result_roles
 
     @cached_property
-    def _source(self) -> Source | None:
+    def source(self) -> Source | None:
         for name in self._result_roles.get("return", ()):
             return Source(self._scope, self._run.name, SeriesQuery(name).with_scale(Scale.EPISODE), None)
         return None
@@ -77,9 +77,16 @@ class RunReader:
     @cached_property
     def measurer(self) -> Measurer | None:
         """None if the run has no episodes with a return."""
-        if (source := self._source) is None:
+        if (source := self.source) is None:
             return None
-        return Measurer(source, source.read([WHOLE_RUN], self._most, with_attributes=not self._is_peer))
+        if self._is_peer:
+            return Measurer(source, source.read([WHOLE_RUN], self._most, with_attributes=False))
+        return self._search[0]
+
+    @cached_property
+    def _search(self) -> tuple[Measurer, Search]:
+        assert self.source is not None
+        return searched(self.source, self._most)
 
     def widen(self, most: int) -> None:
         """From now on it reads up to this many episodes. A sample that held them all is kept."""
@@ -170,7 +177,7 @@ class RunReader:
                 measurer.condition(change.assessment.clauses).filter,
                 " ".join(Narrator(measurer, change.assessment).summary(change)),
             )
-            for change in changes.search(measurer.population).changes
+            for change in self._search[1].changes
         ]
 
     def _non_finite(self, data: RunData) -> Iterator[NonFinite]:

@@ -10,10 +10,11 @@ import pandas as pd
 from metrana.explain import non_finite, run_series, series_changes, wording
 from metrana.explain.explanation import CHANGE_COLUMNS, Explanation, frame_of
 from metrana.explain.facts import Movement, Sentence, Span
+from metrana.explain.lookout import kept_answer
 from metrana.explain.measuring import Measurer
 from metrana.explain.narrating import Narrator, without_change
 from metrana.explain.non_finite import NonFiniteStretch
-from metrana.explain.source import Source
+from metrana.explain.source import Sample, Source
 from metrana.explain.stats import changes, verdicts
 from metrana.explain.stats.changes import Change, Search
 from metrana.explain.stats.forecasts import BLOCKS, FEWEST_BUCKETS
@@ -24,6 +25,7 @@ from metrana.model.errors import EmptyResultWarning, NonFiniteWarning, QueryValu
 from metrana.model.limits import MAX_POSITION
 from metrana.read import checks
 from metrana.read.catalog import StoredSeries
+from metrana.read.keeping import kept
 from metrana.read.scope import Scope
 from metrana.read.timeline import RLStep, RLStepRange
 
@@ -32,14 +34,29 @@ FEWEST_EPISODES_READ, DEFAULT_EPISODES_READ = 1000, 200_000
 WHOLE_RUN = (0, MAX_POSITION)
 # Standard deviations of the episodes. A run that ends further than this below its peak is not called unremarkable.
 _SLIGHT = 0.5
+# Episodes of a slice, whose mean is then within 0.06 standard deviations. With more, a sampled run is read twice more
+# often, and a faint second slice is found more often.
+_PLENTY = 300
 _NON_FINITE_SCORE = 1000.0  # for mostly NaN; above that of any change of finite values, so that it is listed first
 
 
-def find_changes(scope: Scope, run: str, series: object, filter: object, max_episodes: object) -> pd.DataFrame:
+def find_changes(
+    scope: Scope, run: str, series: object, filter: object, max_episodes: object, may_lag: object = False
+) -> pd.DataFrame:
     most = checks.integer(max_episodes, "max_episodes", FEWEST_EPISODES_READ)
+    may_lag = checks.flag(may_lag, "may_lag")
     if run_level := _run_level(scope, run, series, filter=filter):
         return series_changes.find_changes(scope, scope.run(run), run_level)
-    return _listed(*_searched(Source(scope, run, series, filter), most, 3), most)
+    source = Source(scope, run, series, filter)
+    question, watched = ("find_changes", source.identity, source.selector.render(), most), lambda: source
+    return kept_answer(
+        scope,
+        [source.run],
+        question,
+        lambda: _listed(*searched(source, most), most),
+        watched if may_lag else None,
+        most,
+    )
 
 
 def changes_explained(scope: Scope, run: str, series: object, count: int) -> tuple[pd.DataFrame, list[Explanation]]:
@@ -47,7 +64,7 @@ def changes_explained(scope: Scope, run: str, series: object, count: int) -> tup
 
     If there are none, the one explanation says so.
     """
-    measurer, found = _searched(Source(scope, run, series, None), DEFAULT_EPISODES_READ, 3)
+    measurer, found = searched(Source(scope, run, series, None), DEFAULT_EPISODES_READ)
     listed, stretch = _listed(measurer, found, DEFAULT_EPISODES_READ), non_finite.stretch_of(measurer)
     by_range = {(change.first, change.last): change for change in found.changes}
     explanations = []
@@ -61,9 +78,15 @@ def changes_explained(scope: Scope, run: str, series: object, count: int) -> tup
     return listed, explanations or [_of_no_change(measurer, found)]
 
 
-def _searched(source: Source, most: int, findings: int) -> tuple[Measurer, Search]:
-    measurer = Measurer(source, source.read([WHOLE_RUN], most))
-    return measurer, changes.search(measurer.population, most_findings=findings)
+def searched(source: Source, most: int, findings: int = 3) -> tuple[Measurer, Search]:
+    """The search of a whole run, which `explain`, `find_changes` and `diagnose` share."""
+
+    def search() -> tuple[Sample, Search]:
+        sample = source.read([WHOLE_RUN], most)
+        return sample, changes.search(sample.population, most_findings=findings)
+
+    sample, found = kept(source.scope, [source.run], (Search, source.identity, most, findings), search)
+    return Measurer(source, sample), found
 
 
 def _listed(measurer: Measurer, found: Search, most: int) -> pd.DataFrame:
@@ -163,7 +186,7 @@ def of_change(measurer: Measurer, change: Change, notes: Sequence[Sentence] = ()
 
 
 def _of_whole_run(source: Source, baseline: Span | None, findings: int, most: int) -> Explanation:
-    measurer, found = _searched(source, most, findings)
+    measurer, found = searched(source, most, findings)
     sample, stretch = measurer.sample, non_finite.stretch_of(measurer)
     change = max(found.changes, key=lambda one: one.prominence, default=None)
     if stretch and (stretch.is_dominant or change is None):
@@ -174,7 +197,7 @@ def _of_whole_run(source: Source, baseline: Span | None, findings: int, most: in
     if baseline is not None:
         return _against_baseline(source, at, baseline, findings, most)
     notes = [*_other_changes(found, change), *([stretch.sentence] if stretch else [])]
-    if sample.fraction < 1 and not change.is_gradual:
+    if sample.fraction < 1 and not change.is_gradual and not _is_plain(measurer, change):
         # The change's own surroundings can be read more fully than the whole run.
         closer = source.read([_surroundings(source, at)], most)
         assert change.assessment.periods is not None
@@ -185,6 +208,17 @@ def _of_whole_run(source: Source, baseline: Span | None, findings: int, most: in
         if assessment.has_changed and assessment.direction == change.direction:
             return of_change(Measurer(source, closer), change._replace(assessment=assessment), notes)
     return of_change(measurer, change, notes)
+
+
+def _is_plain(measurer: Measurer, change: Change) -> bool:
+    """Whether the sample holds so many episodes of each slice that more would add only digits.
+
+    Of a set, more episodes may show more members.
+    """
+    slices, window = [one.clauses for one in change.assessment.findings], (change.first, change.last)
+    if not slices or any(clause.operator == "in" for clauses in slices for clause in clauses):
+        return False
+    return all(measurer.count(measurer.in_slice(clauses), window).value >= _PLENTY for clauses in slices)
 
 
 def _other_changes(found: Search, but: Change | None) -> list[Sentence]:
@@ -208,10 +242,12 @@ def _of_no_change(measurer: Measurer, found: Search) -> Explanation:
 
 def _of_range(source: Source, at: Span, findings: int, most: int) -> Explanation:
     # The whole run if that needs no sample, so that its changes are those that `find_changes` lists.
-    is_whole = source.rows_in([WHOLE_RUN]) <= most
-    measurer = Measurer(source, sample := source.read([WHOLE_RUN if is_whole else _surroundings(source, at)], most))
-    found = changes.search(sample.population, most_findings=findings)
-    assessment, change = changes.assess_range(sample.population, found, *at, most_findings=findings)
+    if source.rows_in([WHOLE_RUN]) <= most:
+        measurer, found = searched(source, most, findings)
+    else:
+        measurer = Measurer(source, source.read([_surroundings(source, at)], most))
+        found = changes.search(measurer.population, most_findings=findings)
+    assessment, change = changes.assess_range(measurer.population, found, *at, most_findings=findings)
     stretch, is_exact = non_finite.stretch_of(measurer, at), change is not None and (change.first, change.last) == at
     if stretch and not is_exact and (stretch.is_dominant or not assessment.has_changed):
         return non_finite.explanation(measurer, stretch, most, [])

@@ -1,7 +1,8 @@
 """The episodes of one run and one series, read from a snapshot into arrays."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,26 +13,26 @@ import sqlalchemy as sa
 from metrana.explain.columns import columns_of, label_columns
 from metrana.explain.facts import Span
 from metrana.explain.stats.population import Column, Floats, Ints, Mask, Population
+from metrana.explain.step_summaries import step_summaries
 from metrana.model.errors import Advice, NoMatchingSeriesWarning, QueryValueError
 from metrana.model.series import Scale
 from metrana.read import arguments
 from metrana.read.catalog import Catalog, StoredSeries
 from metrana.read.conditions import ENV_ID
-from metrana.read.frames import dtypes, episode_columns
+from metrana.read.episode_arrays import ListedEpisodes, environment_names, listed_episodes
+from metrana.read.frames import episode_columns
 from metrana.read.scope import Scope
 from metrana.read.selections import AttributeFilter
 from metrana.read.selectors import Selector, SeriesSummary, SummaryFunction
-from metrana.read.sql import episodes, pieces, table
+from metrana.read.sql import episodes, table
 from metrana.read.sql.attributes import EnvironmentAttributes
 from metrana.read.sql.episode_rows import EpisodeRows
-from metrana.read.sql.summaries import pool_by
-from metrana.read.sql.windows import Window
 from metrana.read.timeline import RLStepRange
-from metrana.store.databases.expressions import Expression, whole
+from metrana.store.databases.bulk import read_columns
 from metrana.store.episodes.episode_values import EpisodeValues
-from metrana.store.episodes.value_lists import in_lists
+from metrana.store.public_tables import episode_counts
+from metrana.store.runs.rows import latest_rl_step
 
-_BATCH = 20_000  # episodes that are read at a time; more take fewer statements, and more memory
 _MOST_RESULTS = 200  # other results that are tested as symptoms, each of which costs a column of the episodes
 _RUN_LENGTH = 16  # consecutive episodes of an environment in a sample; longer runs read faster, and are less even
 _CIRCLE, _GOLDEN_TURN = 2**24, 10_368_889  # multiples of the golden ratio spread most evenly round a circle
@@ -73,6 +74,7 @@ class Source:
         elif not isinstance(given, SeriesSummary):
             raise QueryValueError(f"a series of steps needs a function, for one value an episode: {given.render()}:sum")
         self.streams = self._matching()
+        self.since = 0  # the RL step from which it has episodes
         self.is_evaluation = scope.evaluation = self.streams[0].is_evaluation
         if self.is_evaluation:
             self.selector = self.selector.with_evaluation()
@@ -96,20 +98,58 @@ class Source:
             )
         return found
 
-    def _episodes(self, x_range: RLStepRange | None = None) -> sa.Subquery:
+    @property
+    def identity(self) -> Hashable:
+        """What it reads, whichever words asked for that."""
+        return (
+            tuple(one.id for one in self.streams),
+            self.function,
+            None if self.filter is None else self.filter.render(),
+        )
+
+    @cached_property
+    def _episodes(self) -> ListedEpisodes:
+        ended_in = RLStepRange(self.since, None) if self.since else None
         if self.filter is None:
-            return EpisodeRows(self.scope, self.run, None, x_range, True).select(["ended_at"]).subquery()
+            return listed_episodes(EpisodeRows(self.scope, self.run, completed=True, ended_in=ended_in))
         request = table.Request(self.filter)
-        built = episodes.build(self.scope, self.run, None, x_range, request, completed=True, extra=["ended_at"])
-        return built.page.order_by(None).subquery()
+        built = episodes.build(
+            self.scope, self.run, None, None, request, completed=True, ended_in=ended_in, extra=["ended_at"]
+        )
+        c = built.page.order_by(None).subquery().c
+        passing = sa.select(*(c[name] for name in ListedEpisodes._fields)).where(c.ended_at.is_not(None))
+        return ListedEpisodes(*read_columns(self.scope.connection, passing))
 
     @cached_property
     def counts(self) -> tuple[Ints, Ints]:
         """The RL steps in which episodes ended, and how many."""
-        step = self._episodes().c.ended_at
-        rows = self.scope.rows(sa.select(step, sa.func.count()).where(step.is_not(None)).group_by(step).order_by(step))
-        steps, counts = (np.array(column, dtype=np.int64) for column in dtypes.transposed(rows, 2))
-        return steps, counts
+        return np.unique(self._episodes.ended_at, return_counts=True)
+
+    def newest(self, fewest_episodes: int, fewest_steps: int) -> "Source":
+        """Only the episodes of the last RL steps: so many of each at least. It lists few of the others."""
+        c = episode_counts.c
+        completed = sum(self.scope.values(sa.select(c.completed).where(c.run_id == self.run.id)))
+        end = (latest_rl_step(self.scope.connection, self.run.id) or 0) + 1
+        # A quarter more than an even pace would take, so that the first try is mostly enough.
+        width = max(end * fewest_episodes // max(completed, 1), fewest_steps) * 5 // 4
+        while True:
+            steps, counts = (newest := self._from(max(end - width, 0))).counts
+            wanted = max(int(np.searchsorted(np.cumsum(counts[::-1]), fewest_episodes)) + 1, fewest_steps)
+            if wanted < len(steps):
+                since = int(steps[-wanted])
+                return self._from(since, newest._episodes.take(newest._episodes.ended_at >= since))
+            if not newest.since:
+                return newest
+            width *= 3
+
+    def _from(self, since: int, listed: ListedEpisodes | None = None) -> "Source":
+        narrowed = copy(self)
+        narrowed.since = since
+        for cached in ("counts", "_episodes"):
+            vars(narrowed).pop(cached, None)
+        if listed is not None:
+            narrowed._episodes = listed
+        return narrowed
 
     def rows_in(self, spans: Sequence[Span]) -> int:
         """At most how many rows the episodes that ended in these spans have: one for each agent."""
@@ -124,15 +164,12 @@ class Source:
         With `is_finite`, each value is replaced by 1 if it is finite and 0 if not.
         """
         fraction = min(most / max(self.rows_in(spans), 1), 1.0)
-        x_range = RLStepRange(min(spans)[0], max(last for _, last in spans))
-        c = self._episodes(x_range).c
-        wanted = sa.or_(*(c.ended_at.between(whole(first), whole(last)) for first, last in spans))
-        listed = sa.select(c.ended_at, c.environment_key, c.episode, c.environment_id).where(wanted)
+        keys, episode, step = self._episodes
+        is_read = np.any([(step >= first) & (step <= last) for first, last in spans], axis=0)
         if fraction < 1:
-            listed = listed.where(_in_sample(c.environment_key, c.episode, fraction))
-        *numbers, names = dtypes.transposed(self.scope.rows(listed), 4)
-        step, keys, episode = (np.array(column, dtype=np.int64) for column in numbers)
-        environment, ids = pd.factorize(np.array(names, dtype=object), sort=True)
+            is_read &= _in_sample(keys, episode, fraction)
+        step, keys, episode = step[is_read], keys[is_read], episode[is_read]
+        environment, ids = self._environments(keys)
         order = np.lexsort((episode, environment, step))
         step, keys, episode, environment = step[order], keys[order], episode[order], environment[order]
 
@@ -148,44 +185,35 @@ class Source:
         population = Population(step[row], scaled, columns)
         return Sample(population, values[row, stream], unit, keys[row], episode[row], stream, fraction, left_out, spans)
 
+    def _environments(self, keys: Ints) -> tuple[Ints, list[str]]:
+        """Each episode's place among the names, which are sorted."""
+        place, distinct = pd.factorize(keys)
+        names = environment_names(self.scope, self.run)
+        rank, ids = pd.factorize(np.array([names[key] for key in distinct.tolist()], dtype=object), sort=True)
+        return rank[place], list(ids)
+
     def _attributes(self, keys: Ints, episode: Ints) -> Iterator[tuple[str, pd.Series]]:
-        attributes, episodes = (
-            EnvironmentAttributes(self.scope, [self.run.id]),
-            EpisodeValues(self.scope.connection, keys, episode),
-        )
-        paths = [path for path in attributes.paths(AttributeFilter()) if len(keys) and path not in attributes.fields]
-        for path, column in episode_columns.attributes(episodes, attributes, paths):
-            yield path, pd.Series(column)
+        attributes = EnvironmentAttributes(self.scope, [self.run.id])
+        paths = [path for path in attributes.paths(AttributeFilter()) if path not in attributes.fields]
+        if len(keys):
+            values = EpisodeValues(self.scope.connection, keys, episode)
+            for path, column in episode_columns.attributes(values, attributes, paths):
+                yield path, pd.Series(column, copy=False)
 
     def _values(
         self, series: Sequence[StoredSeries], function: SummaryFunction, keys: Ints, episode: Ints
     ) -> tuple[Floats, Mask]:
         """For these episodes, a column of each series' value, and whether it has a point at all."""
-        values = np.full((len(keys), len(series)), np.nan)
-        is_logged = np.zeros(values.shape, dtype=bool)
-        for rows in _batches(keys, episode) if series else ():
-            if series[0].identity.scale is Scale.EPISODE:
-                gatherer = EpisodeValues(self.scope.connection, keys[rows], episode[rows])
-                found = gatherer.results({one.id: one.column for one in series if one.column})
-                for column, one in enumerate(series):
-                    values[rows, column], is_logged[rows, column] = found[one.id]
-            else:
-                place, columns, summaries = self._summaries(series, function, keys[rows], episode[rows])
-                values[rows[place], columns], is_logged[rows[place], columns] = summaries, True
+        if series and series[0].identity.scale is not Scale.EPISODE:
+            return step_summaries(self.scope, series, function, keys, episode)
+        values = np.full((len(keys), len(series)), np.nan, order="F")
+        is_logged = np.zeros(values.shape, dtype=bool, order="F")
+        if values.size:
+            gatherer = EpisodeValues(self.scope.connection, keys, episode)
+            by_id = gatherer.results({one.id: one.column for one in series if one.column})
+            for column, one in enumerate(series):
+                values[:, column], is_logged[:, column] = by_id[one.id]
         return values, is_logged
-
-    def _summaries(
-        self, series: Sequence[StoredSeries], function: SummaryFunction, keys: Ints, episode: Ints
-    ) -> tuple[Ints, Ints, Floats]:
-        """Of series of steps: each summary's place among these episodes and among the series, and its value."""
-        names, dialect, parts = ["series_id", "environment_id", "episode"], self.scope.dialect, []
-        for listed in in_lists(keys, episode):
-            targets = sa.select(listed.c[0].label("environment_key"), listed.c[1].label("episode")).subquery()
-            found = pieces.pieces(dialect, series, Window(targets=targets), [*names, *pieces.columns_for([function])])
-            parts += self.scope.rows(pool_by(dialect, found, names, [function], huge=pieces.any_huge(series)))
-        ids, *place, value, _ = dtypes.transposed(parts, 5)
-        row = pd.MultiIndex.from_arrays([keys, episode]).get_indexer(pd.MultiIndex.from_arrays(place))
-        return row, pd.Index([one.id for one in series]).get_indexer(ids), dtypes.floats(value)
 
     def results(
         self, sample: Sample, rows: Ints, wanted: Callable[[str], bool] | None = None
@@ -209,30 +237,23 @@ class Source:
         first = sorted(serving, key=lambda name: (name != "episode_length", not name.startswith("terms/")))
         serving = {name: serving[name] for name in first[:_MOST_RESULTS]}
         series = list(dict.fromkeys(one for by_stream in serving.values() for one in by_stream.values()))
-        distinct, row = np.unique(np.stack([sample.keys[rows], sample.episode[rows]]), axis=1, return_inverse=True)
-        values, _ = self._values(series, SummaryFunction.AVG, *distinct)
-        values = np.column_stack([values, np.full(len(values), np.nan)])
+        values, _ = self._values(series, SummaryFunction.AVG, sample.keys[rows], sample.episode[rows])
+        stream = sample.stream[rows]
         for metric, by_stream in sorted(serving.items()):
-            column = [
-                series.index(by_stream[place]) if place in by_stream else -1 for place in range(len(self.streams))
-            ]
-            yield metric, values[row.ravel(), np.array(column)[sample.stream[rows]]]
+            of_rows = np.full(len(rows), np.nan)
+            for place, one in by_stream.items():
+                np.copyto(of_rows, values[:, series.index(one)], where=stream == place)
+            yield metric, of_rows
 
 
-def _in_sample(key: Expression, episode: Expression, fraction: float) -> Expression:
+def _in_sample(keys: Ints, episode: Ints, fraction: float) -> Mask:
     """Keeps runs of an environment's episodes, since the store reads scattered ones no faster than all of them.
 
     Each environment's runs begin at another point, so that about `fraction` of them are kept at any time.
     """
-    circle, stride = whole(_CIRCLE), whole(max(round(fraction * _CIRCLE / _RUN_LENGTH), 1))
-    point = (key % circle * whole(_GOLDEN_TURN) + episode % circle * stride).self_group()
-    return point % circle < whole(max(round(fraction * _CIRCLE), 1))
-
-
-def _batches(keys: Ints, episode: Ints) -> Iterator[Ints]:
-    """The rows by environment, some at a time, to bound the memory that reading them takes."""
-    order = np.lexsort((episode, keys))
-    return (order[first : first + _BATCH] for first in range(0, len(order), _BATCH))
+    stride = max(round(fraction * _CIRCLE / _RUN_LENGTH), 1)
+    # A product that overflows still has the right low bits.
+    return (keys * _GOLDEN_TURN + episode * stride) & (_CIRCLE - 1) < max(round(fraction * _CIRCLE), 1)
 
 
 class NothingToExplainError(QueryValueError):

@@ -825,6 +825,7 @@ class QueryClient:
         signals: Mapping[str, str] | None = None,
         checks: Sequence[Check] | None = None,
         max_episodes: int = 200_000,
+        may_lag: bool = False,
         project_name: str | None = None,
     ) -> Diagnosis:
         """Name what broke a training: in the learner, the sensors, the reward, the task or a resume.
@@ -835,6 +836,8 @@ class QueryClient:
             signals: The series that fill roles, where their names are unusual, such as `{"kl": "my/name"}`.
             checks: Checks of your own, which run beside the built-in ones.
             max_episodes: Beyond this many episodes, a sample is read.
+            may_lag: For a caller that asks again and again while the run trains. It gets the last answer until the
+                newest episodes show something new, the run has grown by 5%, or five minutes have passed.
             project_name: Another project than the client's.
 
         Returns:
@@ -851,7 +854,8 @@ class QueryClient:
             [['unstable_updates', 'fault', 25]]
         """
         return self._reader.answer(
-            lambda scope: diagnose_calls.diagnose(scope, run, against, signals, checks, max_episodes), project_name
+            lambda scope: diagnose_calls.diagnose(scope, run, against, signals, checks, max_episodes, may_lag),
+            project_name,
         )
 
     def explain(
@@ -906,6 +910,7 @@ class QueryClient:
         *,
         filter: Filter = None,
         max_episodes: int = 200_000,
+        may_lag: bool = False,
         evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
@@ -916,6 +921,8 @@ class QueryClient:
             series: An EPISODE series, a summary of a series of steps, or a run-level series.
             filter: A condition that the episodes must pass.
             max_episodes: Beyond this many episodes, a sample is read; `attrs["sampled"]` gives its fraction.
+            may_lag: For a caller that asks again and again while the run trains. It gets the last answer until the
+                newest episodes show something new, the run has grown by 5%, or five minutes have passed.
             evaluation: `True` for evaluation data only, `False` for training data only.
             project_name: Another project than the client's.
 
@@ -933,7 +940,9 @@ class QueryClient:
             [['drop', 20, 'everywhere']]
         """
         return self._reader.answer(
-            lambda scope: explain_calls.find_changes(scope, run, series, filter, max_episodes), project_name, evaluation
+            lambda scope: explain_calls.find_changes(scope, run, series, filter, max_episodes, may_lag),
+            project_name,
+            evaluation,
         )
 
     # Whole runs

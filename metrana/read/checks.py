@@ -39,6 +39,12 @@ def integer(value: object, what: str, low: int = 0, high: int = MAX_POSITION) ->
     return int(value)
 
 
+def flag(value: object, what: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise wrong_type(what, "True or False", value)
+    return bool(value)
+
+
 def optional_integer(value: object, what: str, low: int = 0, high: int = MAX_POSITION) -> int | None:
     return None if value is None else integer(value, what, low, high)
 

@@ -56,6 +56,7 @@ class Diagnosis(Message):
     timeline: list[TimelineEvent]
     unchecked: list[UncheckedCheck]
     sampled: Double
+    is_behind_peers: bool
 
 
 @rpc(router, "rl-diagnosis:get", "GetRLDiagnosis")

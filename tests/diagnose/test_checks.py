@@ -2,7 +2,7 @@
 
 import pytest
 
-from metrana.diagnose import calls
+from metrana.diagnose import calls, peers
 from metrana.diagnose.checks import CHECKS
 from metrana.diagnose.diagnosis import text_of
 from metrana.diagnose.timeline import timeline
@@ -35,7 +35,9 @@ def test_the_findings_are_the_causes_and_their_numbers_are_true(store, name):
     against, trainings, episodes = list(PEERS) if has_peers else None, {name: training, **PEERS}, training.episodes()
     with QueryClient(store) as client:
         found = client.diagnose(name, against=against)
-        data, *_ = client._reader.answer(lambda scope: calls.read(scope, name, against, {}, 10_000))
+        with client._reader.snapshot() as scope:
+            run = scope.run(name)
+            data, *_ = calls.read(scope, run, peers.of(scope, run, against), {}, 10_000)
 
         rows = found.findings[["severity", "check", "subject", "from_rl_step"]].to_numpy().tolist()
         assert [row[:3] for row in rows] == [list(one[:3]) for one in expected], found

@@ -1,11 +1,13 @@
 import io
 import json
+import warnings
 
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
 import metrana
+from metrana.explain.source import Source
 from metrana.model.errors import EmptyResultWarning
 from metrana.query import (
     EpisodeRange,
@@ -17,6 +19,7 @@ from metrana.query import (
     RLStepRange,
     SeriesQuery,
 )
+from metrana.read.selectors import SummaryFunction
 from tests.explain import runs
 from tests.explain.runs import DIP, IDS
 
@@ -235,3 +238,23 @@ def test_a_short_run_is_too_little_data(explain, store):
 def test_bad_arguments(walker, options, error, message):
     with pytest.raises(error, match=message):
         walker.explain(**{"run": "walker", **options})
+
+
+@pytest.mark.parametrize("steps_an_episode", [1, 2, 40])
+def test_each_episodes_summary_of_steps_is_that_of_the_table(store, steps_an_episode):
+    random, ids = np.random.default_rng(0), ["a", "b", "c"]
+    with metrana.init("short", store=store) as run:
+        for step in range(160):
+            episode, values = step // steps_an_episode, np.where(random.random(3) < 0.1, np.nan, random.normal(size=3))
+            run.log_rl_environment_step("reward", values, step // 80, episode=episode, env_id=ids)
+            run.log_rl_episode("episode_reward", np.ones(3), step // 80, episode=episode, env_id=ids)
+    with QueryClient(store) as client, warnings.catch_warnings(), client._reader.snapshot() as scope:
+        warnings.simplefilter("ignore", NonFiniteWarning)
+        for function in SummaryFunction:
+            summary = f"reward(scale=ENV_STEP):{function.value}"
+            table = client.fetch_rl_episodes("short", series_summaries=[summary])
+            expected = table.sort_values(["environment_id", "episode"]).iloc[:, -1].to_numpy(float)
+            sample = Source(scope, "short", summary, None).read([(0, 1)], 1000)
+            order = np.lexsort((sample.episode, sample.population.environment))
+            np.testing.assert_allclose(sample.values[order], expected[~np.isnan(expected)], atol=1e-12)
+            assert len(sample.non_finite_steps) == np.isnan(expected).sum()
