@@ -36,6 +36,7 @@ _MAX_ERRAND_BYTES = 1 << 20
 _LONGEST_PATIENCE_SECS = 120.0
 _NAME_LENGTHS = {
     "name": limits.MAX_RUN_NAME_LENGTH,
+    "parent": limits.MAX_RUN_NAME_LENGTH,
     "project": limits.MAX_SCOPE_NAME_LENGTH,
     "workspace": limits.MAX_SCOPE_NAME_LENGTH,
     "experiment": limits.MAX_NAME_LENGTH,

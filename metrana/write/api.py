@@ -20,7 +20,7 @@ from metrana.write.calls.attribute_calls import change_tags
 from metrana.write.calls.flattening import check_tags, flatten_config
 from metrana.write.calls.validation import check_name
 from metrana.write.control import control_of
-from metrana.write.lifecycle.opening import Recording, Rewind, RunRequest, check_rewind_step, open_run
+from metrana.write.lifecycle.opening import Recording, Rewind, RunRequest, check_fork, check_rewind_step, open_run
 from metrana.write.provenance import Provenance, check_level
 from metrana.write.run import Run
 
@@ -48,6 +48,8 @@ def init(
     keep: Keep | str | None = None,
     provenance: bool | str | None = None,
     system_metrics: bool = True,
+    fork_from: str | None = None,
+    fork_at_rl_step: int | None = None,
 ) -> Run:
     """Open a run. The module's logging functions then act on it, until it is closed or another is opened.
 
@@ -72,6 +74,9 @@ def init(
             the uncommitted changes. The default is `$METRANA_PROVENANCE`, else True.
         system_metrics: Whether to log the job's use of CPU, memory, disk and GPUs every 30 seconds, under `system/`.
             `METRANA_SYSTEM_METRICS=0` turns that off too.
+        fork_from: The name of another run of the project. The new run begins as a copy of its history, which stays as
+            it is. With `resume_strategy="allow"`, a fork that exists already is resumed.
+        fork_at_rl_step: The last RL step that the fork takes. By default it takes all.
 
     Returns:
         The run. Close it, or use it in a `with` block; the end of the process closes it too.
@@ -105,6 +110,7 @@ def init(
         resume_strategy == "allow" or rewind_to_rl_step is not None,
         None if rewind_to_rl_step is None else Rewind(check_rewind_step(rewind_to_rl_step), may_share=True),
         Recording(as_keep(keep), system_metrics and os.environ.get("METRANA_SYSTEM_METRICS", "").lower() not in _OFF),
+        check_fork(run_name, fork_from, fork_at_rl_step),
     )
     attributes = {} if config is None else flatten_config(config)
     checked_tags = [] if tags is None else check_tags(tags)

@@ -1,4 +1,4 @@
-"""A change that begins at a resume, a rewind or a change of config."""
+"""A change that begins at a resume, a rewind, a fork or a change of config."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -12,7 +12,7 @@ from metrana.diagnose.outcome import Harm
 from metrana.diagnose.run_data import Event, RunData
 from metrana.diagnose.series import Series
 
-_KINDS = ("config", "resume", "rewind")
+_KINDS = ("config", "resume", "rewind", "fork")
 # What a checkpoint should restore, and by what factor it must jump across the event to count as lost.
 _STATE = {"normaliser_count": 2, "learning_rate": 2, "exploration": 2, "action_std": 1.5, "entropy": 1.5}
 _DEEP = 0.5  # a fall of this depth right at a resume is a fault even if the run learned it all again

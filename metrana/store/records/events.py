@@ -13,6 +13,7 @@ from metrana.store.records.parts import table_part
 from metrana.store.tables import events
 
 RESUME, REWIND, CONFIG, CHECKPOINT, SAMPLING = "resume", "rewind", "config", "checkpoint", "sampling"
+FORK = "fork"  # its subject is the name that the parent had then
 OUT_OF_MEMORY = "out_of_memory"  # its text is the error that ended the run
 PROVENANCE = "provenance"  # a start or a resume, whose text is JSON. It is on no timeline.
 NO_TERM_YET = "sys/no_term_yet"  # lists episodes for `new_terms.py`, and is on no timeline either
@@ -49,7 +50,7 @@ class Events(Rows[Event]):
     @classmethod
     def has_data_after(cls, connection: sa.Connection, run_id: int, rl_step: int) -> bool:
         later = events.c.run_id == run_id, events.c.rl_step > rl_step
-        is_logged = events.c.kind.not_in([RESUME, REWIND])  # these two are not worth a sibling run by themselves
+        is_logged = events.c.kind.not_in([RESUME, REWIND, FORK])  # these are not worth a sibling run by themselves
         return bool(connection.scalar(sa.select(sa.exists().where(*later, is_logged))))
 
     @classmethod

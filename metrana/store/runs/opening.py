@@ -15,10 +15,12 @@ from metrana.store.records.events import RESUME, Event, add_events
 from metrana.store.runs import rows as runs
 from metrana.store.runs.delivery import lock_run
 from metrana.store.runs.enrolment import database_millis, enrol, store_time, update_writer
+from metrana.store.runs.forking import check_is_fork, fork
 from metrana.store.runs.resuming import describe_run, has_live_rivals
 from metrana.store.runs.rewinding import LaterData, find_later_data, latest_rewind, rewind
 from metrana.store.runs.siblings import create_named_after
 from metrana.store.tables import CRASHED_AFTER_MILLIS, rewinds, writers
+from metrana.store.tables import runs as runs_table
 
 BEFORE_FIRST_STEP = -1  # a rewind to this RL step keeps no point, for a job that starts again from the beginning
 
@@ -34,27 +36,36 @@ def create_run(
     description: str | None,
     rl_step: int | None,
     at: int | None = None,
+    parent: str | None = None,
+    fork_rl_step: int | None = None,
 ) -> dict[str, Any]:
     """Answers as `resume_run` does or, if the name is taken, with the `existing` run's uid.
 
     `rl_step` is that of a rewind. Nothing moves, but the job's other ranks will find it done.
+    With a `parent`, the run is its fork.
     An offline run whose name is taken becomes a sibling of the run that has it.
     """
     place: dict[str, Any] = {"project": project, "workspace": workspace}
     columns: dict[str, Any] = {"uid": run, "experiment": experiment, "description": description}
     if at is not None:
         columns["created_at"] = columns["heartbeat_at"] = min(at // 1000, database_millis(connection))
+    is_repeat = runs.select_run(connection, runs_table.c.uid == run) is not None
     try:
         row = runs.create_run(connection, name, **place, **columns)
     except MetranaRunAlreadyExistsError:
         if (existing := runs.find_run(connection, name, project=project, workspace=workspace)) is None:
             raise
         if at is None:
+            if parent is not None:
+                check_is_fork(connection, existing, parent, fork_rl_step)
             return {"existing": existing.uid}
         row = create_named_after(connection, existing, "offline", **columns)
+    if parent is not None and not is_repeat:
+        fork(connection, row, parent, fork_rl_step)
     if rl_step is not None and not _is_enrolled(connection, row, writer):
         row = rewind(connection, row, rl_step)
-    return _enrol_writer(connection, row, writer, at)
+    opened = _enrol_writer(connection, row, writer, at)
+    return opened if parent is None else {**describe_run(connection, run), **opened}
 
 
 def resume_run(

@@ -25,7 +25,7 @@ def rewind(connection: sa.Connection, run: RunRow, rl_step: int, at: int | None 
     if (latest is not None and latest > rl_step) or any(
         kind.has_data_after(connection, run.id, rl_step) for kind in KINDS
     ):
-        _move_to_sibling(RewindContext(connection, run.id, rewound_sibling(connection, run, number).id, rl_step))
+        move_to_sibling(connection, run.id, rewound_sibling(connection, run, number).id, rl_step)
         event = Event(rl_step, REWIND, before=latest, after=rl_step, logged_at=at or store_time(connection, run.id))
         add_events(connection, run.id, [event])
     return run._replace(rewinds=number, generation=run.generation + 1)
@@ -62,8 +62,8 @@ def rewound_sibling(connection: sa.Connection, run: RunRow, number: int) -> RunR
     return sibling
 
 
-def _move_to_sibling(context: RewindContext) -> None:
-    connection = context.connection
+def move_to_sibling(connection: sa.Connection, from_id: int, sibling_id: int, rl_step: int) -> None:
+    context = RewindContext(connection, from_id, sibling_id, rl_step)
     for kind in KINDS:
         kind.rewind(context)
     rewind_episodes(connection, context.run_id, context.rl_step)

@@ -38,15 +38,19 @@ def create_named_after(connection: sa.Connection, run: RunRow, kind: str, **colu
             return create_run(connection, f"{run.name}.{kind}-{number}", **columns)
 
 
-def lock_family(connection: sa.Connection, name: str, project: str, workspace: str) -> list[RunRow]:
-    """A run, then its siblings and theirs."""
+def lock_named(connection: sa.Connection, name: str, project: str, workspace: str) -> RunRow:
     run = find_run(connection, name, project=project, workspace=workspace)
     if run is None:
         names = connection.scalars(
             sa.select(runs.c.name).where(runs.c.workspace == workspace, runs.c.project == project)
         )
         raise QueryNotFoundError(f"there is no run {name!r} in project {project!r}.{suggest(name, names)}")
-    family = [run]
+    return run
+
+
+def lock_family(connection: sa.Connection, name: str, project: str, workspace: str) -> list[RunRow]:
+    """A run, then its siblings and theirs."""
+    family = [lock_named(connection, name, project, workspace)]
     for member in family:  # the list grows as it is walked
         ids = connection.scalars(sa.select(runs.c.id).where(runs.c.sibling_of == member.id).order_by(runs.c.id)).all()
         family += filter(None, (select_run(connection, runs.c.id == sibling_id) for sibling_id in ids))

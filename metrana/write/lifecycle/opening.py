@@ -8,13 +8,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from metrana.model.clock import StoreClock, now_micros
-from metrana.model.errors import MetranaError, MetranaRunAlreadyExistsError, MetranaStoreError
+from metrana.model.errors import MetranaError, MetranaRunAlreadyExistsError, MetranaStoreError, MetranaValidationError
 from metrana.model.keep import Keep
+from metrana.model.limits import MAX_RUN_NAME_LENGTH
 from metrana.store.databases.database import cause_of
 from metrana.store.location import StoreLocation
+from metrana.store.lookup import find_run
 from metrana.store.runs.opening import BEFORE_FIRST_STEP
 from metrana.write.calls.arrays import to_numpy
-from metrana.write.calls.validation import as_position
+from metrana.write.calls.validation import as_position, check_name
 from metrana.write.handle import Handle, identify_file, leave_password_for_children
 from metrana.write.lifecycle import shutdown
 from metrana.write.lifecycle.system_monitor import SystemMonitor
@@ -42,6 +44,11 @@ class Rewind(NamedTuple):
     environments: Collection[str] | None = None  # the process's own, if it knows them yet
 
 
+class Fork(NamedTuple):
+    parent: str
+    fork_rl_step: int | None  # None for all that the parent has
+
+
 class Recording(NamedTuple):
     """What `init` was asked to record, which holds for the writers that reopen the run too."""
 
@@ -58,17 +65,35 @@ class RunRequest(NamedTuple):
     may_resume: bool
     rewind: Rewind | None
     recording: Recording = Recording()
+    fork: Fork | None = None
 
 
-def check_rewind_step(rl_step: object) -> int:
-    if (number := to_numpy("rewind_to_rl_step", rl_step)).dtype.kind in "if" and number.tolist() == BEFORE_FIRST_STEP:
+def check_rewind_step(rl_step: object, argument: str = "rewind_to_rl_step") -> int:
+    if (number := to_numpy(argument, rl_step)).dtype.kind in "if" and number.tolist() == BEFORE_FIRST_STEP:
         return BEFORE_FIRST_STEP
-    return as_position("rewind_to_rl_step", rl_step)
+    return as_position(argument, rl_step)
+
+
+def check_fork(name: str, parent: object, rl_step: object) -> Fork | None:
+    if parent is None:
+        if rl_step is not None:
+            raise MetranaValidationError("fork_at_rl_step needs fork_from, the name of the run to fork")
+        return None
+    if (parent_name := check_name("fork_from", parent, MAX_RUN_NAME_LENGTH)) == name:
+        raise MetranaValidationError("a fork needs a run_name of its own. To go back in a run, pass rewind_to_rl_step")
+    return Fork(parent_name, None if rl_step is None else check_rewind_step(rl_step, "fork_at_rl_step"))
 
 
 def open_run(location: StoreLocation, request: RunRequest) -> Writer:
+    if request.fork is not None and location.folder is not None:
+        raise MetranaStoreError(
+            f"cannot fork {request.fork.parent!r} in the offline folder {location.folder}, which does not hold the "
+            "run's history. Fork it on a host that reaches the store, without METRANA_OFFLINE."
+        )
     with _link_to(location, create=True) as link:
         leave_password_for_children(location)
+        if request.fork is not None:
+            _store_parents_latest(link, location, request, request.fork.parent)
         details = {"experiment": request.experiment, "description": request.description}
         writer_uid, asked_at = new_writer_uid(), now_micros()
         opened = link.ask(
@@ -80,12 +105,27 @@ def open_run(location: StoreLocation, request: RunRequest) -> Writer:
             workspace=request.workspace,
             rl_step=None if request.rewind is None else request.rewind.rl_step,
             **details,
+            **({} if request.fork is None else request.fork._asdict()),
         )
         if "existing" not in opened:
-            return _start_writer(location, opened, writer_uid, asked_at, request.recording)
+            writer = _start_writer(location, opened, writer_uid, asked_at, request.recording)
+            if request.fork is not None:
+                writer.resume(opened)
+                if location.path is None:
+                    writer.resumption.read_ahead()
+            return writer
         if not request.may_resume:
             raise MetranaRunAlreadyExistsError(f"the run {request.name!r} already exists")
         return resume_run(location, opened["existing"], request.rewind, request.recording, **details)
+
+
+def _store_parents_latest(link: Link, location: StoreLocation, request: RunRequest, name: str) -> None:
+    """What waits in this process or in this host's spool belongs to the history that the fork takes."""
+    if parent := find_run(location, name, project_name=request.project, workspace_name=request.workspace):
+        for other in shutdown.open_writers():
+            if other.handle.uid == parent.uid:
+                other.secure()
+        replay_before_joining(link, location, parent.uid)
 
 
 def resume_run(
