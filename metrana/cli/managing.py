@@ -135,6 +135,17 @@ def rename(run: str, new_name: str, **scope: Any) -> None:
 
 @click.command()
 @click.argument("run")
+@click.argument("new_name")
+@click.option("--rl-step", type=int, metavar="N", help="The last RL step to take.  [default: all]")
+@options.scope
+def fork(run: str, new_name: str, rl_step: int | None, **scope: Any) -> None:
+    """Make a new run from a run's history, for a job to resume."""
+    metrana.init(new_name, fork_from=run, fork_at_rl_step=rl_step, provenance=False, **scope).close("interrupted")
+    click.echo(harmless(f"Forked {run} as {new_name}."))
+
+
+@click.command()
+@click.argument("run")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 @click.option("--force", is_flag=True, help="Delete it even if it is still running.")
 @options.scope
@@ -165,4 +176,4 @@ def upgrade(store: str | None) -> None:
     click.echo(harmless(f"{StoreLocation.of(store)} {'now has' if upgraded else 'already has'} the current format."))
 
 
-COMMANDS = [ui, demo, sync, upgrade, tag, note, rename, delete, vacuum]
+COMMANDS = [ui, demo, sync, upgrade, tag, note, rename, fork, delete, vacuum]

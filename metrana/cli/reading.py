@@ -308,6 +308,29 @@ def aggregate(
     return client.aggregate_rl_env_series(run, series, x_range or RLStepRange(), **asked)
 
 
+@click.command()
+@click.argument("run")
+@click.argument("name", required=False)
+@click.option("--steps", type=options.RANGE, help="Only these steps.")
+@click.option("--buckets", "count", type=int, metavar="N", default=20, show_default=True, help="Most rows.")
+@_prints_a_frame
+def histograms(client: QueryClient, run: str, name: str | None, count: int, steps: options.Ends | None) -> DataFrame:
+    """Show how a distribution changed, or with no NAME list a run's histograms."""
+    if name is None:
+        listed = client.list_histograms(run)
+        return listed.assign(labels=[[f"{key}={value}" for key, value in one.items()] for one in listed["labels"]])
+    frame = client.fetch_histograms(run, name, x_range=options.timeline(steps=steps), buckets_count=count)
+    return frame.drop(columns="counts")
+
+
+@click.command()
+@click.argument("run")
+@_prints_a_frame
+def system(client: QueryClient, run: str) -> DataFrame:
+    """Show a run's use of CPU, memory, disk and GPUs."""
+    return client.fetch_series_summaries(run, "system/*", functions=["last", "avg", "min", "max"]).droplevel("run")
+
+
 @click.command("non-finite")
 @click.argument("run")
 @click.option(
@@ -408,4 +431,4 @@ def diff(client: QueryClient, run: str, other: str) -> DataFrame:
     return client.diff_runs(run, other)
 
 
-COMMANDS = [runs, info, envs, episodes, buckets, aggregate, non_finite, compare, scores, diff]
+COMMANDS = [runs, info, envs, episodes, buckets, aggregate, histograms, system, non_finite, compare, scores, diff]

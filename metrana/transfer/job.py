@@ -119,6 +119,7 @@ class Feed(AbstractContextManager["Feed"]):
         # A reader changes new points here, after the ledger has seen them as the file has them.
         self.adjust: Callable[[Chunk], Chunk] = lambda chunk: chunk
         self.copies = EpisodeCopies(job.codebook)
+        self.may_be_empty = False  # the file holds something else than points
         self.job, self.place, self._repeats = job, place, repeats
         self._staged, self.writes = staged or Sorter(), staged is None
         self._ledgers: dict[str | None, Ledger] = {}
@@ -127,7 +128,7 @@ class Feed(AbstractContextManager["Feed"]):
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure is None:
             self.write()
-            if not any(ledger.count for ledger in self._ledgers.values()):
+            if not (self.may_be_empty or any(ledger.count for ledger in self._ledgers.values())):
                 self.place.warn("it holds no points")
             for run, ledger in self._ledgers.items():
                 ledger.save(self.job.origin if run is None else f"{NAMED_IN_ROWS}{self.job.origin}:{self.job.prefix}")

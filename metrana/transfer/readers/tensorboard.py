@@ -1,11 +1,11 @@
-"""The scalars in TensorBoard event files."""
+"""The scalars and histograms in TensorBoard event files."""
 
 import struct
 import tempfile
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from metrana.transfer import chunks
 from metrana.transfer.chunks import ABSENT, POINT, Chunk, milliseconds
 from metrana.transfer.job import Feed, Job
 from metrana.transfer.problems import REPLACE, Place
+from metrana.transfer.readers.event_histograms import FileHistograms, RunHistograms
 from metrana.transfer.repeats import CLEANRL_TAG, EpisodeCopies
 from metrana.transfer.restarts import find_attempts, set_aside
 
@@ -25,9 +26,10 @@ _FRAMING_BYTES = 16  # around each record: its length and two checksums
 class _EventFile:
     """A file's scalars. They wait in a temporary file, since where they go depends on the folder's other files."""
 
-    def __init__(self, path: Path, job: Job, spool: IO[bytes]) -> None:
+    def __init__(self, path: Path, job: Job, spool: IO[bytes], histogram_spool: IO[bytes]) -> None:
         self.path, self.place = path, Place(path, "record")
         self._spool, self._offset, self.size = spool, spool.seek(0, 2), 0
+        self.histograms = FileHistograms(self.place, histogram_spool)
         purges: dict[int, int] = {}
         points = self._parse(job, purges)
         while part := list(islice(points, chunks.CHUNK_POINTS // 4)):
@@ -43,9 +45,11 @@ class _EventFile:
             yield np.frombuffer(self._spool.read(min(size, stop - first) * POINT.itemsize), POINT).copy()
 
     def _parse(self, job: Job, purges: dict[int, int]) -> Iterator[tuple[float, ...]]:
-        for record, tag, step, seconds, value in _scalars(self.path, self.place, job):
+        for record, tag, step, seconds, value in _values(self.path, self.place, job):
             if tag is None:
                 purges[self.size] = min(max(step, 0), purges.get(self.size, MAX_POSITION))
+            elif not isinstance(value, float):
+                self.histograms.add(record, tag, step, seconds, value, self.size)
             elif 0 <= step <= MAX_POSITION:
                 series = job.codebook.series_code(self.place, record, tag, Scale.ML_STEP)
                 self.size += 1
@@ -55,9 +59,9 @@ class _EventFile:
 
 
 def read(paths: Sequence[Path], job: Job) -> None:
-    with tempfile.TemporaryFile(prefix="metrana-") as spool:
+    with tempfile.TemporaryFile(prefix="metrana-") as spool, tempfile.TemporaryFile() as histogram_spool:
         # The names begin with the time of creation.
-        files, in_run = [_EventFile(path, job, spool) for path in sorted(paths)], list[_EventFile]()
+        files, in_run = [_EventFile(path, job, spool, histogram_spool) for path in sorted(paths)], list[_EventFile]()
         known = [file for file in files if job.destination.has_had(job.run_name, file.path.name)]
         separate: list[tuple[_EventFile, Job]] = []
         for file in files:
@@ -73,9 +77,9 @@ def read(paths: Sequence[Path], job: Job) -> None:
             else:
                 file.place.warn(f"another job logged the same steps, so this file is the run {beside.run_name!r}")
                 separate.append((file, beside))
-        _read_run(in_run, job)
+        _read_run(in_run, job, histogram_spool)
         for file, beside in separate:
-            _read_run([file], beside)
+            _read_run([file], beside, histogram_spool)
 
 
 def _repeats(file: _EventFile, earlier: _EventFile, *, meanwhile: bool = False) -> bool:
@@ -88,16 +92,21 @@ def _repeats(file: _EventFile, earlier: _EventFile, *, meanwhile: bool = False) 
     )
 
 
-def _read_run(files: Sequence[_EventFile], job: Job) -> None:
+def _read_run(files: Sequence[_EventFile], job: Job, histogram_spool: IO[bytes]) -> None:
+    histograms = RunHistograms(job, histogram_spool)
     has_other_files = any("tfevents" not in row.source for row in job.earlier_files())
     copies, logged, purge_steps = _episode_copies(files, job), set[int](), list[int]()
     for file in files:
         with Feed(job, file.place, "warn") as feed:
-            feed.copies = copies
+            feed.copies, feed.may_be_empty = copies, bool(file.histograms.noted)
             stops = [*(attempt.start for attempt in file.attempts[1:]), file.size]
-            for attempt, stop in zip(file.attempts, stops, strict=False):
+            parts, first_new = file.histograms.split(stops[:-1]), file.histograms.first_new(job, job.source(file.path))
+            if not file.attempts:
+                histograms.add_attempt(parts[0], first_new, has_rewound=False)
+            for attempt, stop, noted in zip(file.attempts, stops, parts, strict=False):
                 purge_steps += [] if attempt.purge_step is None else [attempt.purge_step]
                 if not attempt.series:
+                    histograms.add_attempt(noted, first_new, has_rewound=False)
                     continue
                 feed.write()
                 known, target = feed.ledger().known_points, job.target()
@@ -111,6 +120,7 @@ def _read_run(files: Sequence[_EventFile], job: Job) -> None:
                 if moved:
                     cause = "the job was resumed from an earlier step, or started again"
                     file.place.warn(f"{cause}: {moved:,} of its points move to {job.run_name}.rewound-N")
+                histograms.add_attempt(noted, first_new, has_rewound=bool(moved) and not purge_steps)
                 for chunk in file.points(attempt.start, stop):
                     feed.add(chunk)
                 logged, purge_steps = logged | attempt.series.keys(), []
@@ -137,8 +147,8 @@ def _episode_copies(files: Sequence[_EventFile], job: Job) -> EpisodeCopies:
     return copies
 
 
-def _scalars(path: Path, place: Place, job: Job) -> Iterator[tuple[int, str | None, int, float, float]]:
-    """Each with the number of its record. One with no tag marks a restart, as a writer's `purge_step` does."""
+def _values(path: Path, place: Place, job: Job) -> Iterator[tuple[int, str | None, int, float, Any]]:
+    """Floats and histograms, each with its record's number. No tag marks a restart, as a writer's `purge_step` does."""
     # The loader, unlike the accumulator built on it, neither samples nor keeps what it has read.
     with needs_extra("tensorboard"):
         from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
@@ -157,10 +167,14 @@ def _scalars(path: Path, place: Place, job: Job) -> Iterator[tuple[int, str | No
         for entry in event.summary.value:
             if entry.WhichOneof("value") == "simple_value":
                 yield number, entry.tag, event.step, event.wall_time, entry.simple_value
+            elif entry.WhichOneof("value") == "histo":
+                yield number, entry.tag, event.step, event.wall_time, entry.histo
             elif entry.WhichOneof("value") == "tensor":
-                is_scalar = plugins.setdefault(entry.tag, entry.metadata.plugin_data.plugin_name) == "scalars"
-                if is_scalar and (array := make_ndarray(entry.tensor)).size == 1:
+                plugin = plugins.setdefault(entry.tag, entry.metadata.plugin_data.plugin_name)
+                if plugin == "scalars" and (array := make_ndarray(entry.tensor)).size == 1:
                     yield number, entry.tag, event.step, event.wall_time, float(array.item())
+                elif plugin == "histograms":
+                    yield number, entry.tag, event.step, event.wall_time, make_ndarray(entry.tensor)
     # The loader stops silently both at a record that is cut off and at a damaged one.
     head = np.fromfile(path, np.uint8, 12, offset=offset).tobytes() if offset < size else b""
     if len(head) == 12 and any(head):
