@@ -105,7 +105,7 @@ def non_finite(scope: Scope, run: StoredRun, series: object, max_rows: int | Non
 
 def non_finite_among(scope: Scope, run: StoredRun, selected: list[StoredSeries], max_rows: int | None) -> pd.DataFrame:
     sheets = by_sheet({one.id: one.column for one in selected if one.column})
-    clean = {sheet for sheet, slots in sheets.items() if not has_non_finite(scope.connection, sheet, slots)}
+    clean = {sheet for sheet in sheets if not has_non_finite(scope.connection, sheet)}
     suspects = [one for one in selected if not (one.column and one.column.sheet_id in clean)]
     maker = _FrameMaker(envs.select(replace(scope, evaluation=None), run, None, None), selected)
     stored = stored_rows(scope.dialect, suspects, Window(), non_finite=True)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from metrana.store import tables
-from metrana.store.databases.expressions import Expression, among_ids, is_finite, unindexed, whole
+from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
 from metrana.store.databases.joins import alias_of, join_in_order
 from metrana.store.episodes.summary_search import SummaryColumn, summary_rows
+from metrana.store.tables.episode_tables import IS_ODD_RESULT
 
 
 class ResultColumn(NamedTuple):
@@ -154,11 +155,12 @@ def series_with_places(*columns: Expression) -> sa.Select[Any]:
     )
 
 
-def has_non_finite(connection: sa.Connection, sheet_id: int, slots: Iterable[int]) -> bool:
-    """False only if all values in these slots are finite. It reads the sheet once, and not once for each series."""
+def has_non_finite(connection: sa.Connection, sheet_id: int) -> bool:
+    """False only if all values of the sheet are finite."""
     c = tables.results.c
-    odd = sa.or_(c.bits.is_not(None), *(~is_finite(c[f"value{slot}"]) for slot in slots))
-    return bool(connection.execute(sa.select(c.slots).where(c.sheet_id == whole(sheet_id), odd).limit(1)).all())
+    odd = sa.select(c.timestamp).where(c.sheet_id == whole(sheet_id), sa.text(f"({IS_ODD_RESULT})"))
+    # The order makes both planners choose the index of these rows.
+    return bool(connection.execute(odd.order_by(c.timestamp).limit(1)).all())
 
 
 def by_sheet(places: Mapping[int, ResultColumn]) -> dict[int, dict[int, int]]:

@@ -61,6 +61,10 @@ result_columns = sa.Table(
     sa.Index("mt_result_columns_run", "run_id"),
 )
 
+# True of every row of `results` with a NaN or an infinity, and of few others. A query needs these very words to use
+# the index of those rows.
+IS_ODD_RESULT = " OR ".join(["bits IS NOT NULL", *(f"abs(value{slot}) > 1e308" for slot in range(SHEET_SLOTS))])
+
 # The EPISODE points of a sheet that share an episode, an RL step and a timestamp. `slots` has a bit for each of them.
 results = sa.Table(
     "mt_results",
@@ -74,6 +78,13 @@ results = sa.Table(
     *(column(f"value{slot}", sa.Double, null=True) for slot in range(SHEET_SLOTS)),  # NULL for NaN
     column("bits", sa.BigInteger, null=True),  # of a NaN or -0.0, which SQLite would alter; each has a row to itself
     sa.Index("mt_results_rl_step", "sheet_id", "rl_step"),
+    sa.Index(
+        "mt_results_odd",
+        "sheet_id",
+        "timestamp",
+        sqlite_where=sa.text(IS_ODD_RESULT),
+        postgresql_where=sa.text(IS_ODD_RESULT),
+    ),
     sqlite_with_rowid=False,
 )
 

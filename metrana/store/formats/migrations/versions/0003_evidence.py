@@ -3,6 +3,7 @@
 from metrana.store.formats.migrations.parts_0003 import (
     access_0003,
     histograms_0003,
+    odd_results_0003,
     reach_0003,
     runs_0003,
     summaries_0003,
@@ -18,3 +19,4 @@ def upgrade() -> None:
     summaries_0003.upgrade()
     histograms_0003.upgrade()
     reach_0003.upgrade()
+    odd_results_0003.upgrade()
