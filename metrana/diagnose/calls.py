@@ -33,7 +33,9 @@ def diagnose(
     others, needs_all_peers = peers.of(scope, run, against), bool(added) or against is not None
 
     def diagnosis() -> Diagnosis:
-        data, sampled, compared = read(scope, run, others, roles, most, needs_all_peers=needs_all_peers)
+        data, sampled, compared = read(
+            scope, run, others, roles, most, needs_all_peers=needs_all_peers, defers_terms=not added
+        )
         findings, unchecked = examine(data, [*CHECKS, *added])
         findings, is_behind = with_memory(scope, run, findings), data.outcome.lag is not None
         return diagnosis_of(data.name, compared, findings, timeline(data), unchecked, sampled, is_behind)
@@ -55,6 +57,7 @@ def read(
     most: int,
     *,
     needs_all_peers: bool = True,
+    defers_terms: bool = False,
 ) -> tuple[RunData, float, list[str]]:
     """The run with its peers, the least fraction of episodes that was read of any of them, and the peers' names."""
     reader = RunReader(scope, run, given, most, is_peer=False)
@@ -64,7 +67,7 @@ def read(
     is_offline = evaluation.has_episodes and not reader.has_episodes
     if is_offline:
         reader = RunReader(scope, run, given, most, is_peer=False, evaluation=True)
-    data = replace(reader.in_full(), changes=reader.listed_changes())
+    data = replace(reader.in_full(defers_terms=defers_terms), changes=reader.listed_changes())
     if evaluation.has_episodes and not is_offline:
         data = replace(data, evaluation=evaluation.outline())
 

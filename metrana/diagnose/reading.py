@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import pandas as pd
@@ -100,10 +100,15 @@ class RunReader:
 
     def outline(self) -> RunData:
         """Only its return and its success."""
-        return self._data(_OF_PEERS)
+        return self._data(_OF_PEERS, [])
 
-    def in_full(self) -> RunData:
-        data = self._data(tuple(signals.ROLES))
+    def in_full(self, *, defers_terms: bool = False) -> RunData:
+        """Built-in checks need most terms only to describe a fault, so those can wait while the snapshot lasts."""
+        judged = [name for name in self._terms if signals.stands_for_success(name) or signals.may_set_the_task(name)]
+        data = self._data(tuple(signals.ROLES), judged if defers_terms else self._terms)
+        if (measurer := self.measurer) and defers_terms:
+            deferred = set(self._terms) - set(judged)
+            data = replace(data, _other_terms=cache(lambda: dict(self._results(measurer, deferred))))
         layouts = summary_reading.layouts_of(self._scope, self._run)
         if self.measurer and data.episodes:
             observations, actions = (
@@ -126,11 +131,11 @@ class RunReader:
             is_live=attributes["sys/status"] == "running",
         )
 
-    def _data(self, roles: Sequence[str]) -> RunData:
-        is_outline, measurer = roles is _OF_PEERS, self.measurer
+    def _data(self, roles: Sequence[str], terms: Sequence[str]) -> RunData:
+        measurer = self.measurer
         by_result = {role: names for role, names in self._result_roles.items() if role in roles and measurer}
         by_run = {role: names for role, names in self._run_roles.items() if role in roles and role not in by_result}
-        wanted = {name for names in by_result.values() for name in names} | set(() if is_outline else self._terms)
+        wanted = {name for names in by_result.values() for name in names} | set(terms)
         results = dict(self._results(measurer, wanted)) if measurer else {}
         wanted = {name for names in by_run.values() for name in names}
         stored = [
@@ -160,7 +165,8 @@ class RunReader:
 
     def _results(self, measurer: Measurer, wanted: set[str]) -> Iterator[tuple[str, Series]]:
         source, sample = measurer.source, measurer.sample
-        others = source.results(sample, np.arange(len(sample.values)), wanted.__contains__) if len(wanted) > 1 else ()
+        has_others = bool(wanted - {source.selector.metric})
+        others = source.results(sample, np.arange(len(sample.values)), wanted.__contains__) if has_others else ()
         for name, values in [(source.selector.metric, sample.values), *others]:
             # Larger values are left out as in a run-level series, since their squares could overflow.
             if len(rows := np.flatnonzero(np.abs(values) <= 1e100)):

@@ -1,6 +1,6 @@
 """What a check is given: one run as arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -121,6 +121,7 @@ class RunData:
     evaluation: "RunData | None" = None
     is_live: bool = False
     axis: Axis = "RL step"
+    _other_terms: Callable[[], Mapping[str, Series]] = dict  # that are not in `series`, and are read only if needed
 
     def signals(self, role: str) -> Sequence[Series]:
         """The series of a role: none, one, or one for each policy."""
@@ -133,12 +134,14 @@ class RunData:
     @cached_property
     def terms(self) -> list[Series]:
         """The reward's terms."""
-        return [one for name, one in self.series.items() if name.startswith(TERMS) and one.rows is not None]
+        return _terms_among({**self.series, **self._other_terms()})
 
     @cached_property
     def success(self) -> Series | None:
         """Success, or else a reward term that stands for it."""
-        standing_in = (one for one in self.terms if stands_for_success(one.name) and one.values.min() >= 0)
+        standing_in = (
+            one for one in _terms_among(self.series) if stands_for_success(one.name) and one.values.min() >= 0
+        )
         return self.signal("success") or next(standing_in, None)
 
     @property
@@ -202,3 +205,7 @@ class RunData:
         if not len(order):
             return None
         return self.episodes.example(series.rows[places][order[round(quantile * (len(order) - 1))]])
+
+
+def _terms_among(series: Mapping[str, Series]) -> list[Series]:
+    return [series[name] for name in sorted(series) if name.startswith(TERMS) and series[name].rows is not None]

@@ -58,6 +58,11 @@ TERMS = "terms/"
 # A reward term with one of these words in its name stands for success.
 _GOAL_WORDS = re.compile(r"success|goal|correct|accura|solved|exact|finish|\bwin\b|\bpass|\btask\b", re.IGNORECASE)
 _SHAPING_WORDS = re.compile(r"dist|prox|near|toward|progress|shap|track|penalt|format|head|error", re.IGNORECASE)
+_CURRICULUM = re.compile(r"curricul|difficult|(^|[/_])(level|stage)s?($|[/_])", re.IGNORECASE)
+
+
+def may_set_the_task(name: str) -> bool:
+    return bool(_CURRICULUM.search(name))
 
 
 def stands_for_success(term: str) -> bool:

@@ -1,6 +1,5 @@
 """A curriculum or a randomisation moved, and the return with it."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,11 +9,11 @@ from metrana.diagnose.finding import Finding, Unchecked
 from metrana.diagnose.outcome import CLEAR
 from metrana.diagnose.run_data import RunData
 from metrana.diagnose.series import Series, z_score
+from metrana.diagnose.signals import may_set_the_task
 from metrana.explain.facts import Span
 from metrana.explain.stats.population import MOST_CATEGORIES, Column
 from metrana.read.conditions import AttrFilter
 
-_CURRICULUM = re.compile(r"curricul|difficult|(^|[/_])(level|stage)s?($|[/_])", re.IGNORECASE)
 _LEAST_SHIFT = 0.5  # of the attribute's standard deviation; less would let any drift explain a fall
 _ADVICE = (
     "If the task was meant to get harder, compare returns within one level. If learning stalls, take smaller steps."
@@ -55,7 +54,7 @@ def task_change(run: RunData) -> Iterator[Finding]:
 
 def _settings(run: RunData) -> Iterator[Series]:
     """Each attribute as numbers: a category as 1 where it holds."""
-    yield from (one for name, one in run.series.items() if _CURRICULUM.search(name))
+    yield from (one for name, one in run.series.items() if may_set_the_task(name))
     for column in run.episodes.population.columns if run.episodes else ():
         if column.source in ("attribute", "member") and len(column.levels or ()) <= MOST_CATEGORIES:
             yield from (one for one in _as_numbers(run, column) if len(one))
@@ -100,7 +99,7 @@ def _is_clock(series: Series) -> bool:
     """Whole numbers that grow in nearly every part of the run, under a name that does not say what they set."""
     means = series.blocks().means
     is_whole = np.all(series.values == np.round(series.values)) or series.values.min() > 1e9
-    return bool(is_whole and np.mean(np.diff(means) > 0) > 0.9 and not _CURRICULUM.search(series.name))
+    return bool(is_whole and np.mean(np.diff(means) > 0) > 0.9 and not may_set_the_task(series.name))
 
 
 def _evidence(series: Series, before: Figure, after: Figure) -> Text:
