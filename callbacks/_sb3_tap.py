@@ -250,9 +250,13 @@ class Tap:
             return
         taped, self._tape = self._tape, []
         for root, batches in zip(("observation", "action"), zip(*taped, strict=True), strict=True):
-            each = [{root: batch} if type(batch) is _ARRAY else copied_parts(root, batch) for batch in batches]
-            for name in each[0]:
-                steps = np.array([parts[name] for parts in each])
+            if set(map(type, batches)) == {_ARRAY}:
+                by_name: Mapping[str, Sequence[Any]] = {root: batches}
+            else:
+                each = [copied_parts(root, batch) for batch in batches]
+                by_name = {name: [parts[name] for parts in each] for name in each[0]}
+            for name, parts in by_name.items():
+                steps = np.array(parts)
                 for slot, episode in enumerate(self._episodes) if steps.shape[1:2] == (self._size,) else ():
                     if episode is not None:
                         self._held_by(episode).extend(name, steps[:, slot])

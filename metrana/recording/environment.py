@@ -30,7 +30,7 @@ Points = dict[Channel, Any]
 
 _NOT_AGENTS = ("__all__", "__common__")
 _NOTHING: Mapping[str, Any] = {}
-_ARRAY, _INTS = np.ndarray, (int, np.int64)
+_ARRAY, _INTS = np.ndarray, (int, np.int64, np.int32)
 
 
 class EnvironmentRecorder:
@@ -198,6 +198,24 @@ class EnvironmentRecorder:
             points: Points = {}
             self._read(points, self._unlabelled, reward, info)
             self._put(points, env, readings)
+
+    def step_watched(self, env: Any, action: Any, observation: Any, reward: Any, info: Any) -> None:
+        """`act`, `observe` and `step` for a single agent, in the common case without calling them."""
+        plain = self.plain
+        if (
+            plain is not None
+            and type(action) in _INTS
+            and type(observation) is _ARRAY
+            and observation.dtype is plain.dtype
+            and observation.shape == plain.shape
+            and len(plain.observations.values) <= plain.observations.room
+        ):
+            plain.actions.values.append(action)
+            plain.observations.values.append(observation.tobytes())
+        else:
+            self.act(action)
+            self.observe(observation)
+        self.step(env, reward, info)
 
     def step_agents(
         self,

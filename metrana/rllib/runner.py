@@ -59,15 +59,20 @@ class SlotLog:
         self._cut_short = False
         self._policies: Callable[[Any], Any] | None = None
 
-    def begin(self, tap: Tap, info: Any, env_step: int) -> None:
+    def begin(self, tap: Tap, info: Any, env_step: int, observations: Any) -> None:
         """If `env_step` is not 0, as after a rewind, the rest of the episode is stored and it gets no return."""
         self.next_step = env_step
         self._recorder.action_space_of = tap.action_space_of
         self._recorder.reset(tap.environment(self._slot), info, from_step=env_step)
+        if tap.actions is not None:
+            self._recorder.observe_first(observations[self._slot])
 
     def add(self, tap: Tap, env: Any, step: Step) -> None:
         env_step, reward, info, self._cut_short, self._policies = step
         self.next_step = env_step + 1
+        if tap.actions is not None:
+            self._recorder.step_watched(env, tap.actions[self._slot], tap.observations[self._slot], reward, info)
+            return
         for agent, observation, action in tap.traces.acted.pop(self._slot, ()) if tap.traces else ():
             self._recorder.observe(observation, agent, self._policies)
             self._recorder.act(action, agent, self._policies)
@@ -138,7 +143,7 @@ class RunnerLog:
             return
         self._reset_infos[slot] = self.tap.reset_info(slot, episode)
         if self._slots is not None:
-            self._slots[slot].begin(self.tap, self._reset_infos[slot], env_step=0)
+            self._slots[slot].begin(self.tap, self._reset_infos[slot], 0, self.tap.observations)
 
     def take_step(self, slot: int, episode: Any) -> None:
         """Unlike the other events it catches its faults itself, which saves a call at every step."""
@@ -149,7 +154,7 @@ class RunnerLog:
             if self._slots is not None:
                 log = self._slots[slot]
                 if log.next_step != step[0]:
-                    log.begin(tap, self._reset_infos.get(slot), step[0])
+                    log.begin(tap, self._reset_infos.get(slot), step[0], tap.earlier_observations)
                 log.add(tap, tap.environment(slot) if self._options.metrics else None, step)
         except Exception as error:
             self.fault(error)

@@ -38,12 +38,6 @@ class PendingTraces:
         pending = self.pending.get(slot, {})
         self.acted[slot] = [(agent, pending.pop(agent, None), action) for agent, action in actions.items()]
 
-    def act_and_see(self, slot: int, action: Any, observation: Any) -> None:
-        """`act` and then `see`, for a single agent and an observation that is already a copy."""
-        pending = self.pending.setdefault(slot, {})
-        self.acted[slot] = [(None, pending.get(None), action)]
-        pending[None] = observation
-
 
 class OutOfReach:
     """Stands in for an environment that is no object in the runner's process."""
@@ -61,10 +55,6 @@ def _unwrapped(environments: Any, slot: int) -> Any:
     return getattr(environments[slot], "unwrapped", environments[slot])
 
 
-def _is_numbers(batch: Any) -> bool:
-    return type(batch) is np.ndarray and batch.dtype.kind in "biuf"
-
-
 def _cut_short(terminated: Any, truncated: Any) -> bool:
     """An episode that terminates on its last allowed step does not count as cut short."""
     if isinstance(truncated, dict):
@@ -73,15 +63,24 @@ def _cut_short(terminated: Any, truncated: Any) -> bool:
 
 
 class VectorTap:
-    """The current stack, whose runners step one vector environment."""
+    """The current stack, whose runners step one vector environment.
+
+    Attributes:
+        traces: For several agents, whose observations wait for their turns.
+        actions: For a single agent, in place of `traces`: each slot's latest. None if they are not wanted.
+        observations: Likewise, what each slot's latest step or reset returned.
+        earlier_observations: Likewise, what those actions were chosen from.
+    """
 
     def __init__(self, vector: Any, *, traced: bool) -> None:
-        self.traces = PendingTraces() if traced else None
-        self._observations: Any = None
-        self._actions: Any = None
-        self._is_arrays = False  # the latest step's actions and observations, which can then be split by index
-        self._environments = getattr(vector.unwrapped, "envs", None)
         self._multi_agent = hasattr(vector.unwrapped, "single_action_spaces")
+        self.traces = PendingTraces() if traced and self._multi_agent else None
+        self.actions: Any = () if traced and not self._multi_agent else None
+        self.observations: Any = None
+        self.earlier_observations: Any = None
+        self._actions_by_agent: Any = None
+        self._environments = getattr(vector.unwrapped, "envs", None)
+        self._slots = list(range(vector.num_envs))
         self._spaces = [getattr(vector, f"single_{kind}_space", None) for kind in ("observation", "action")]
         self._rewards: Any = ()
         self._terminated: Any = ()
@@ -102,17 +101,15 @@ class VectorTap:
         self._unreported.discard(slot)  # under next-step autoreset, a reset arrives as a step
         self._episodes[slot] = episode
         if self.traces:
-            self.traces.see(slot, self._by_agent(self._observations, slot, self._spaces[0]), reset=True)
+            self.traces.see(slot, self.observations[slot], reset=True)
         return self._infos[slot]
 
     def step(self, slot: int, episode: Any) -> Step:
         self._unreported.discard(slot)
         self._episodes[slot] = episode
-        if self.traces and self._is_arrays:
-            self.traces.act_and_see(slot, self._actions[slot], self._observations[slot].copy())
-        elif self.traces:
-            self.traces.act(slot, self._by_agent(self._actions, slot, self._spaces[1]))
-            self.traces.see(slot, self._by_agent(self._observations, slot, self._spaces[0]), reset=False)
+        if self.traces:
+            self.traces.act(slot, self._actions_by_agent[slot])
+            self.traces.see(slot, self.observations[slot], reset=False)
         reward, info = self._rewards[slot], self._infos[slot]
         # `len(episode)` would count only this sample's chunk.
         if self._multi_agent:
@@ -127,25 +124,35 @@ class VectorTap:
         """Sampling by episodes stops in the middle of a round of callbacks, when all slots have already stepped."""
         return [(slot, self._episodes[slot]) for slot in sorted(self._unreported & self._episodes.keys())]
 
-    def _by_agent(self, batch: Any, slot: int, space: Any) -> Mapping[Any, Any]:
-        return batch[slot] if self._multi_agent else {None: shares(batch, [slot], space)[0]}
+    def _by_slot(self, batch: Any, space: Any) -> Any:
+        """A copy, since connectors and the vector itself may write to the batch."""
+        if type(batch) is not np.ndarray or batch.dtype.kind not in "biuf":
+            return shares(snapshot(batch), self._slots, space)
+        return batch.copy()
 
     def _on_reset(self, result: Any) -> None:
-        self._observations, self._infos = result
+        self.observations, self._infos = result
+        if self.actions is not None:
+            self.observations = self._by_slot(self.observations, self._spaces[0])
         self._unreported.clear()
 
     def _step(self, step: Callable[[Any], Any], actions: Any) -> Any:
-        if self.traces:
-            self._actions = snapshot(actions)
+        if self.actions is not None:
+            self.actions, self.earlier_observations = self._by_slot(actions, self._spaces[1]), self.observations
+        elif self.traces:
+            self._actions_by_agent = snapshot(actions)
         result = step(actions)
-        self._observations, self._rewards, self._terminated, self._truncated, self._infos = result
-        self._is_arrays = not self._multi_agent and _is_numbers(self._actions) and _is_numbers(self._observations)
-        self._unreported.update(range(len(self._rewards)))
+        self.observations, self._rewards, self._terminated, self._truncated, self._infos = result
+        if self.actions is not None:
+            self.observations = self._by_slot(self.observations, self._spaces[0])
+        self._unreported.update(self._slots)
         return result
 
 
 class BaseEnvTap:
     """The old stack, whose workers poll a `BaseEnv`."""
+
+    actions = observations = earlier_observations = None  # it has `traces` for a single agent too
 
     def __init__(self, base_env: Any, multi_agent: bool, traced: bool) -> None:
         self.traces = PendingTraces() if traced else None
