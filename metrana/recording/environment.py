@@ -1,6 +1,7 @@
 """Recording one environment, a step at a time."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from time import time_ns
 from typing import Any
@@ -199,24 +200,6 @@ class EnvironmentRecorder:
             self._read(points, self._unlabelled, reward, info)
             self._put(points, env, readings)
 
-    def step_watched(self, env: Any, action: Any, observation: Any, reward: Any, info: Any) -> None:
-        """`act`, `observe` and `step` for a single agent, in the common case without calling them."""
-        plain = self.plain
-        if (
-            plain is not None
-            and type(action) in _INTS
-            and type(observation) is _ARRAY
-            and observation.dtype is plain.dtype
-            and observation.shape == plain.shape
-            and len(plain.observations.values) <= plain.observations.room
-        ):
-            plain.actions.values.append(action)
-            plain.observations.values.append(observation.tobytes())
-        else:
-            self.act(action)
-            self.observe(observation)
-        self.step(env, reward, info)
-
     def step_agents(
         self,
         env: Any,
@@ -283,9 +266,18 @@ class EnvironmentRecorder:
         self._policies = policies
         return [self._channels(agent, policies).reward for agent in agents if agent not in _NOT_AGENTS]
 
+    def shortcut_room(self) -> int:
+        """How many of a single agent's next steps may go into a `RewardShortcut`, and their values into `plain`."""
+        if not (self.running and self.only_rewards) or self._opening is not None or self._recorder.disabled:
+            return 0
+        if self.plain is None:
+            return 0 if self._summarises else sys.maxsize
+        return self.plain.observations.room - len(self.plain.observations.values)
+
     def _leave_plain(self, *, has_acted: bool) -> None:
         plain, self.plain = self.plain, None
         if plain is not None:
+            self._recorder.shortcut.room = 0
             plain.move_to(self._begin_held(None, None), has_acted=has_acted)
 
     def _bounds_of(self, agent: Any) -> Mapping[str, Bounds]:

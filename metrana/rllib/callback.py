@@ -81,8 +81,9 @@ class MetranaCallback(RLlibCallback, metaclass=_CallbackClass):
     def on_environment_created(self, *, env_runner: Any, **kwargs: Any) -> None:
         check_support(env_runner.config, self._options)
         self._join(env_runner)
-        if self._runner_log is not None:
-            self._runner_log.tap = VectorTap(env_runner.env, traced=self._runner_log.traced)
+        if (log := self._runner_log) is not None:
+            log.close_shortcut()
+            log.tap = VectorTap(env_runner.env, log.take_vector_step, traced=log.traced)
 
     def on_sub_environment_created(self, *, worker: Any, **kwargs: Any) -> None:
         self._join(worker)
@@ -91,8 +92,8 @@ class MetranaCallback(RLlibCallback, metaclass=_CallbackClass):
         self._tell(RunnerLog.start_episode, env_index, episode)
 
     def on_episode_step(self, *, episode: Any, env_index: int = 0, **kwargs: Any) -> None:
-        if self._runner_log is not None:
-            self._runner_log.take_step(env_index, episode)
+        if (log := self._runner_log) is not None and log.shortcut is None:
+            log.take_step(env_index, episode)
 
     def on_episode_end(self, *, episode: Any, env_index: int = 0, **kwargs: Any) -> None:
         self._tell(RunnerLog.end_episode, env_index, episode)

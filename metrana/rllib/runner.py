@@ -11,6 +11,7 @@ from metrana.recording import EnvironmentRecorder, Guard, Recorder, RecordingOpt
 from metrana.recording.guard import RecordingError
 from metrana.rllib.link import RunLink
 from metrana.rllib.taps import BaseEnvTap, Step, Tap
+from metrana.rllib.vector_shortcut import VectorShortcut
 from metrana.write.control import control_of
 
 ATTRIBUTE = "_metrana_log"  # of the runner
@@ -54,7 +55,7 @@ class SlotLog:
 
     def __init__(self, recorder: Recorder, env_id: str, slot: int) -> None:
         self.next_step: int | None = None
-        self._recorder = EnvironmentRecorder(recorder, env_id)
+        self.recorder = EnvironmentRecorder(recorder, env_id)
         self._slot = slot
         self._cut_short = False
         self._policies: Callable[[Any], Any] | None = None
@@ -62,31 +63,31 @@ class SlotLog:
     def begin(self, tap: Tap, info: Any, env_step: int, observations: Any) -> None:
         """If `env_step` is not 0, as after a rewind, the rest of the episode is stored and it gets no return."""
         self.next_step = env_step
-        self._recorder.action_space_of = tap.action_space_of
-        self._recorder.reset(tap.environment(self._slot), info, from_step=env_step)
+        self.recorder.action_space_of = tap.action_space_of
+        self.recorder.reset(tap.environment(self._slot), info, from_step=env_step)
         if tap.actions is not None:
-            self._recorder.observe_first(observations[self._slot])
+            self.recorder.observe_first(observations[self._slot])
 
     def add(self, tap: Tap, env: Any, step: Step) -> None:
         env_step, reward, info, self._cut_short, self._policies = step
         self.next_step = env_step + 1
         if tap.actions is not None:
-            self._recorder.step_watched(env, tap.actions[self._slot], tap.observations[self._slot], reward, info)
-            return
+            self.recorder.act(tap.actions[self._slot])
+            self.recorder.observe(tap.observations[self._slot])
         for agent, observation, action in tap.traces.acted.pop(self._slot, ()) if tap.traces else ():
-            self._recorder.observe(observation, agent, self._policies)
-            self._recorder.act(action, agent, self._policies)
+            self.recorder.observe(observation, agent, self._policies)
+            self.recorder.act(action, agent, self._policies)
         if self._policies is None:
-            self._recorder.step(env, reward, info)
+            self.recorder.step(env, reward, info)
         else:
-            self._recorder.step_agents(env, reward, info, self._policies)
+            self.recorder.step_agents(env, reward, info, self._policies)
 
     def end(self, tap: Tap, *, failed: bool) -> None:
         was_open, self.next_step = self.next_step is not None, None
         if was_open and not failed:
             for agent, observation in tap.traces.pending.get(self._slot, {}).items() if tap.traces else ():
-                self._recorder.observe(observation, agent, self._policies)
-            self._recorder.end(self._cut_short)
+                self.recorder.observe(observation, agent, self._policies)
+            self.recorder.end(self._cut_short)
 
 
 class _Slots(dict[int, SlotLog]):
@@ -103,11 +104,16 @@ class _Slots(dict[int, SlotLog]):
 
 
 class RunnerLog:
-    """Turns one runner's episodes into points of the run that it was last briefed on."""
+    """Turns one runner's episodes into points of the run that it was last briefed on.
+
+    Attributes:
+        shortcut: While there is one, it has taken the latest step of every slot, and `take_step` is not needed.
+    """
 
     def __init__(self, runner_index: int, options: RecordingOptions) -> None:
         self.tap: Tap | None = None
         self.traced = options.watches
+        self.shortcut: VectorShortcut | None = None
         self._runner_index = runner_index
         self._options = options
         self._guard = _CollectingGuard(options.strict)
@@ -121,6 +127,7 @@ class RunnerLog:
 
     def brief(self, briefing: Briefing) -> None:
         self._briefed = True
+        self.close_shortcut()
         if briefing.link != self._link:
             self._leave_run()
         if briefing.link is None:
@@ -141,9 +148,35 @@ class RunnerLog:
     def start_episode(self, slot: int, episode: Any) -> None:
         if self.tap is None:
             return
+        self.close_shortcut()
         self._reset_infos[slot] = self.tap.reset_info(slot, episode)
         if self._slots is not None:
             self._slots[slot].begin(self.tap, self._reset_infos[slot], 0, self.tap.observations)
+
+    def take_vector_step(self, actions: Any, result: Any, size: int) -> bool:
+        """Whether a shortcut has taken this step of single agents, which comes before RLlib's callbacks for it."""
+        try:
+            if self.shortcut is not None and self.shortcut.take(actions, result):
+                return True
+            self.close_shortcut()
+            slots = self._slots
+            if slots is None or len(slots) != size or any(log.next_step is None for log in slots.values()):
+                return False
+            if not (any(result[2]) or any(result[3])):
+                self.shortcut = VectorShortcut.open(slots.recorder, [log.recorder for log in slots.values()])
+                if self.shortcut is not None and self.shortcut.take(actions, result):
+                    return True
+        except Exception as error:
+            self.fault(error)
+        self.close_shortcut()
+        return False
+
+    def close_shortcut(self) -> None:
+        shortcut, self.shortcut = self.shortcut, None
+        if shortcut is not None and self._slots is not None:
+            steps = shortcut.close()
+            for log in self._slots.values():
+                log.next_step = log.next_step if log.next_step is None else log.next_step + steps
 
     def take_step(self, slot: int, episode: Any) -> None:
         """Unlike the other events it catches its faults itself, which saves a call at every step."""
@@ -161,11 +194,13 @@ class RunnerLog:
 
     def end_episode(self, slot: int, episode: Any) -> None:
         if self.tap is not None:
+            self.close_shortcut()
             self.tap.forget(slot)
             if self._slots is not None:  # the old stack passes an error in the episode's place
                 self._slots[slot].end(self.tap, failed=isinstance(episode, Exception))
 
     def end_sample(self) -> None:
+        self.close_shortcut()
         if not self._briefed:
             self._guard.warn(
                 "unbriefed",

@@ -72,7 +72,9 @@ class VectorTap:
         earlier_observations: Likewise, what those actions were chosen from.
     """
 
-    def __init__(self, vector: Any, *, traced: bool) -> None:
+    def __init__(self, vector: Any, offer: Callable[[Any, Any, int], bool], *, traced: bool) -> None:
+        """`offer` gets the actions, the result and the size of a step of single agents, and says if it has taken it."""
+        self._offer = offer
         self._multi_agent = hasattr(vector.unwrapped, "single_action_spaces")
         self.traces = PendingTraces() if traced and self._multi_agent else None
         self.actions: Any = () if traced and not self._multi_agent else None
@@ -145,7 +147,8 @@ class VectorTap:
         self.observations, self._rewards, self._terminated, self._truncated, self._infos = result
         if self.actions is not None:
             self.observations = self._by_slot(self.observations, self._spaces[0])
-        self._unreported.update(self._slots)
+        if self._multi_agent or not self._offer(self.actions, result, len(self._slots)):
+            self._unreported.update(self._slots)
         return result
 
 

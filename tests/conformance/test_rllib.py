@@ -10,6 +10,7 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from metrana import MetranaWarning
 from metrana.rllib.groups import RunnerGroup
+from metrana.rllib.vector_shortcut import VectorShortcut
 from tests.conformance import script
 from tests.conformance.comparison import assert_stored, assert_total_env_steps, run_series, stored_events
 from tests.conformance.gymnasium_envs import NUMBERS, STRUCTURES, ScriptedEnv
@@ -108,6 +109,19 @@ def test_nested_observations_time_limits_and_evaluation(tmp_path, old_stack):
     assert_stored(store, expected(training, options(), structure=structure))
     assert_stored(store, expected(evaluation, options(), structure=structure), evaluation=True)
     assert_total_env_steps(store, training)
+
+
+@pytest.mark.skipif(IS_OLDEST_RAY, reason="its only stack has no vector")
+@pytest.mark.parametrize("given", [{}, {"summaries": False, "step_every": 2}], ids=["bare", "thinned"])
+def test_steps_in_which_no_episode_ends_take_the_shortcut(tmp_path, ray_session, monkeypatch, given):
+    store, take, taken = str(tmp_path / "metrana.db"), VectorShortcut.take, []
+    monkeypatch.setattr(VectorShortcut, "take", lambda *arguments: taken.append(take(*arguments)) or taken[-1])
+    with built(tiny(recording(store, strict=True, **given), old_stack=False, env=Solo)) as algorithm:
+        train_scripted(algorithm, 2, False)
+        played = histories(algorithm, False)
+    assert_stored(store, expected(played, given))
+    assert_total_env_steps(store, played)
+    assert taken.count(True) > 10 and False in taken
 
 
 def test_agents_that_join_and_die(tmp_path, old_stack):

@@ -28,9 +28,10 @@ class RewardShortcut(list[Any]):
 
     Attributes:
         room: Set to 0 by a drain and by any later event, so that the next step goes the long way, with all its checks.
+        is_counted: Whether its steps add to `total_env_steps`. Unset it where the framework keeps that count.
     """
 
-    __slots__ = ("_channels", "_per_step", "_taken", "_width", "rl_step", "room", "slots")
+    __slots__ = ("_channels", "_per_step", "_taken", "_width", "is_counted", "rl_step", "room", "slots")
 
     def __init__(
         self, slots: Sequence[int], channels: Sequence[Channel], per_step: int, rl_step: int, calls: int
@@ -38,7 +39,7 @@ class RewardShortcut(list[Any]):
         self.slots, self._channels, self._per_step, self.rl_step = slots, channels, per_step, rl_step
         self._width = 1 + per_step * len(slots)
         self.room = calls * self._width
-        self._taken = 0
+        self._taken, self.is_counted = 0, True
 
     @property
     def calls(self) -> int:

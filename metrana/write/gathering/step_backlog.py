@@ -117,7 +117,7 @@ class StepBacklog:
             elif kind is VectorStep:
                 stack.vector_steps.append(event)
             elif kind is RewardShortcut:
-                if steps := event.add_to(stack):
+                if (steps := event.add_to(stack)) and event.is_counted:
                     self._uncounted[event.rl_step] += steps
             elif kind is EpisodeStart:
                 stack.openings.append((stack.latest_row(event.slots), event))
