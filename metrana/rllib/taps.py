@@ -155,7 +155,10 @@ class VectorTap:
 class BaseEnvTap:
     """The old stack, whose workers poll a `BaseEnv`."""
 
-    actions = observations = earlier_observations = None  # it has `traces` for a single agent too
+    # It has `traces` for a single agent too.
+    actions: Any = None
+    observations: Any = None
+    earlier_observations: Any = None
 
     def __init__(self, base_env: Any, multi_agent: bool, traced: bool) -> None:
         self.traces = PendingTraces() if traced else None
