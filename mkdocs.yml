@@ -45,6 +45,7 @@ nav:
       - cli.md
       - json-api.md
       - sql.md
+      - assistants.md
   - Stores:
       - postgres.md
       - server.md

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 import metrana
 from metrana.cli import diagnosing, explaining, managing, moving, reading, team
+from metrana.cli.assisting import mcp
 from metrana.cli.replay_command import replay
 from metrana.cli.terminal import harmless_lines
 from metrana.cli.watching import watch
@@ -50,6 +51,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
         *explaining.COMMANDS,
         watch,
         reading.report,
+        mcp,
         *managing.COMMANDS,
         *moving.COMMANDS,
         *team.COMMANDS,

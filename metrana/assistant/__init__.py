@@ -1,0 +1,1 @@
+"""`metrana mcp`: read-only tools for an assistant, over the Model Context Protocol."""
