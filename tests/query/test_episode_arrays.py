@@ -18,9 +18,12 @@ def test_floats_of_every_size_come_back_bit_for_bit(store):
     ids = [f"env-{slot:04}" for slot in range(len(values))]
     with metrana.init("run", store=store) as run:
         run.log_env_attributes(ids, {"any": values, "never_zero": np.where(values == 0, 1, values)}, 0)
-        run.log_rl_episode("return", values, 0, episode=0, env_id=ids)
+        run.log_rl_episode({"return": values, "b": -values, "c": values * np.nan}, None, 0, episode=0, env_id=ids)
     with QueryClient(store) as client:
         frame = client.fetch_rl_episodes("run", attributes=["any", "never_zero"], series_summaries="return:max")
+        together = client.fetch_rl_episodes("run", series_summaries=["return:max", "b:max", "c:max"])
+    assert together["return:max"].equals(frame["return:max"]) and together["c:max"].isna().all()
+    np.testing.assert_array_equal(together["b:max"], -frame["return:max"])
     assert frame["any"].to_numpy().tobytes() == values.tobytes()
     np.testing.assert_array_equal(frame["never_zero"], np.where(values == 0, 1, values))
     np.testing.assert_array_equal(frame["return:max"], np.where(np.isfinite(values), values, np.nan))

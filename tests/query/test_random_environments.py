@@ -65,7 +65,9 @@ def same_aggregate(counted):
         if not levels:
             assert_agree(rows_of(frame), list(aggregate.rows.values()))
             return aggregate.rows
-        assert all(wanted in (name, None) for name, wanted in zip(frame.index.names, levels, strict=True))
+        # A path that is grouped by twice is written as conditions write it.
+        named = zip(frame.index.names, levels, strict=True)
+        assert all(wanted is None or name in (wanted, f"attr({wanted})") for name, wanted in named)
         rows = indexed_rows_of(frame)
         assert_agree(rows, aggregate.rows)
         if "x_range" in arguments:

@@ -70,9 +70,10 @@ def test_bins_by_quantiles(world, interview, method, model):
 
 @pytest.mark.parametrize("x_range", [Range("rl_step"), Range("episode", 2)], ids=["rl_step", "episode"])
 def test_curves_from_unpacked_points_in_many_parts(world, monkeypatch, x_range):
-    parts, fetch = [], unpacked.fetch
+    parts = []
     monkeypatch.setattr(unpacked, "POINTS_AT_A_TIME", 100)
-    monkeypatch.setattr(unpacked, "fetch", lambda *arguments: parts.append(1) or fetch(*arguments))
+    for read in (unpacked.fetch, unpacked.read_values):
+        monkeypatch.setattr(unpacked, read.__name__, lambda *arguments, read=read: parts.append(1) or read(*arguments))
     monkeypatch.setattr("metrana.read.sql.aggregate.is_better_unpacked", lambda *_: True)
     for number, function in enumerate(FUNCTIONS):
         run, series = world.runs[number % 4], Selector(("reward", "offset")[number % 3 == 1], STEP, (), function)

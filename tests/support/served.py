@@ -34,6 +34,7 @@ LEFT_OUT = (
     "test_commits_between_a_querys_statements_",
     "test_curves_from_unpacked_points_",
     "test_listed_episodes_are_those_of_the_model",
+    "test_result_curves_",
     "test_texts_stand_beside_their_episodes",
     "test_the_run_has_rollups_",
     "test_the_statements_do_not_grow_",

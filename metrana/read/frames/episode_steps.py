@@ -74,7 +74,7 @@ def read(grid: Grid, scope: Scope, lines: Lines) -> pd.DataFrame:
     group, x, *values = (
         _from_moments(held, lines.aggregations)
         if by_parts
-        else unpacked.reduce(held["value"], [held[key].to_numpy() for key in _KEYS], lines.aggregations)
+        else unpacked.reduce(held["value"].to_numpy(), [held[key].to_numpy() for key in _KEYS], lines.aggregations)
     )
     line_frames.check_size(scope, len(x))
     keys = [[groups[code][place] for code in group.tolist()] for place in range(len(lines.levels) - 1)]
@@ -123,9 +123,8 @@ def _cells(scope: Scope, plan: Plan, episodes: pd.DataFrame, grid: Grid) -> Iter
         kept = inside & np.isfinite(points.value)
         left_out = episodes["group"].to_numpy()[row[inside & ~kept]], grid.labels(points.env_step[inside & ~kept])
         points = points.take(kept)
-        cells = unpacked.summarise(points, [row[kept], grid.labels(points.env_step)], plan.summary.function)
-        row, x = (cells.index.get_level_values(level).to_numpy() for level in (0, 1))
-        cell_columns = {"group": episodes["group"].to_numpy()[row], "x": x, "value": cells.to_numpy()}
+        (row, x), values = unpacked.summarise(points, [row[kept], grid.labels(points.env_step)], plan.summary.function)
+        cell_columns = {"group": episodes["group"].to_numpy()[row], "x": x, "value": values}
         yield pd.DataFrame(cell_columns), np.array(left_out, np.int64)
 
 

@@ -6,13 +6,17 @@ import numpy as np
 import pandas as pd
 
 from metrana.model.errors import Advice, QueryValueError
-from metrana.read.frames import dtypes, unpacked
+from metrana.read.frames import dtypes, result_curves, unpacked
 from metrana.read.run_groups import RunGroups
 from metrana.read.scope import Scope
+from metrana.read.sql.aggregate import ResultLines
 from metrana.read.sql.lines import Level, Lines
 
 
 def read(scope: Scope, lines: Lines) -> pd.DataFrame:
+    if isinstance(lines, ResultLines) and (reduced := result_curves.reduce(scope, lines)):
+        check_size(scope, len(reduced[0][-1]))
+        return from_columns(scope, lines, *reduced)
     if lines.unpacked is None:
         return from_columns(scope, lines, *_fetch(scope, lines))
     parts, skipped, gaps = [], 0, set[int]()

@@ -6,12 +6,11 @@ SQL would have to open a segment again for each of its values, which takes ten t
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import pandas as pd
 import sqlalchemy as sa
 
-from metrana.model.arrays import Ints
+from metrana.model.arrays import Floats, Ints
 from metrana.read.catalog import StoredSeries
-from metrana.read.frames.moments import Moments
+from metrana.read.frames.cells import Cells
 from metrana.read.grid import Grid
 from metrana.read.scope import Scope
 from metrana.read.selectors import SummaryFunction
@@ -19,10 +18,10 @@ from metrana.read.sql.lines import Lines, Unpacked
 from metrana.read.sql.point_rows import stored_rows
 from metrana.read.sql.windows import Window
 from metrana.store.points import Points
-from metrana.store.public_tables import HUGE
-from metrana.store.segments.reading import count_steps_in, decode
+from metrana.store.segments.reading import count_steps_in, decode, read_values
 
 POINTS_AT_A_TIME = 1_000_000  # more would take fewer statements, and more memory
+_BY_ORDER = (SummaryFunction.FIRST, SummaryFunction.LAST)
 
 
 def fetch(scope: Scope, series: Sequence[StoredSeries], window: Window) -> Points:
@@ -30,51 +29,41 @@ def fetch(scope: Scope, series: Sequence[StoredSeries], window: Window) -> Point
     return decode(scope.rows(sa.select(stored_rows(scope.dialect, series, window))), scope.dialect.name)
 
 
-def summarise(points: Points, keys: list[Ints], function: SummaryFunction) -> pd.Series:
-    """The summary of the points that share each key, which must all be finite."""
-    values = points.value
-    if function in (SummaryFunction.FIRST, SummaryFunction.LAST):
-        order = np.lexsort((points.env_step, points.episode))
-        values, keys = values[order], [key[order] for key in keys]
-    return _reduced(pd.Series(values), keys, [function.value])[0].dropna()
+def summarise(points: Points, keys: list[Ints], function: SummaryFunction) -> tuple[list[Ints], Floats]:
+    """The distinct keys, and the summary of the points that share each, which must all be finite."""
+    order = np.lexsort((points.env_step, points.episode)) if function in _BY_ORDER else slice(None)
+    return _summarised(points.value[order], [key[order] for key in keys], function)
 
 
-def reduce(values: pd.Series, keys: list[Ints], aggregations: list[str]) -> list[np.ndarray]:
+def _summarised(values: Floats, keys: list[Ints], function: SummaryFunction) -> tuple[list[Ints], Floats]:
+    cells = Cells(keys, len(values))
+    (summaries,) = cells.reduced(values, [function.value])
+    kept = ~np.isnan(summaries) if function is SummaryFunction.STD else slice(None)
+    return [key[kept] for key in cells.keys], summaries[kept]
+
+
+def reduce(values: Floats, keys: list[Ints], aggregations: list[str]) -> list[np.ndarray]:
     """Columns: each key in order, each aggregation of the values that share it, and their number."""
-    *reduced, counts = _reduced(values.reset_index(drop=True), keys, [*aggregations, "count"])
-    levels = [counts.index.get_level_values(level).to_numpy() for level in range(len(keys))]
-    return [*levels, *(column.to_numpy() for column in (*reduced, counts))]
-
-
-def _reduced(values: pd.Series, keys: list[Ints], names: list[str]) -> list[pd.Series]:
-    groups = values.groupby(keys)
-    is_huge = len(values) > 0 and max(-values.min(), values.max()) > HUGE
-    # pandas is quicker for the rest, but loses a deviation's digits, and overflows on the way to a sum or a mean.
-    by_moments = {"std", *(("sum", "avg") if is_huge else ())}.intersection(names)
-    reduced = {}
-    if by_moments:
-        moments = Moments.of_each(values.to_numpy()).pooled(groups.ngroup().to_numpy())
-        reduced = {name: pd.Series(moments.statistic(name), groups.size().index) for name in by_moments}
-    for name in set(names) - by_moments:
-        if name.startswith("p") or (name == "median" and is_huge):
-            share = 0.5 if name == "median" else int(name[1:]) / 100
-            # Interpolation subtracts its two ends, which halves can do without overflow.
-            reduced[name] = (values / 2).groupby(keys).quantile(share) * 2 if is_huge else groups.quantile(share)
-        else:
-            reduced[name] = groups.agg("mean" if name == "avg" else name)
-    return [reduced[name].astype(np.float64) for name in names]
+    cells = Cells(keys, len(values))
+    return [*cells.keys, *cells.reduced(values, aggregations), cells.sizes]
 
 
 def across_environments(scope: Scope, lines: Lines, plan: Unpacked) -> Iterator[tuple[list[np.ndarray], int, Ints]]:
     """For one part of the axis at a time, the columns of `reduce`, the count of points skipped, and the gaps left."""
-    grid, axis = plan.grid, lines.levels[-1].name
-    size = count_steps_in(scope.connection, [one.id for one in plan.series], Window({axis: grid}))
+    grid, axis, series_ids = plan.grid, lines.levels[-1].name, [one.id for one in plan.series]
+    size = count_steps_in(scope.connection, series_ids, Window({axis: grid}))
     for low, high in grid.split(size // POINTS_AT_A_TIME + 1):
-        points = fetch(scope, plan.series, Window({axis: Grid(low, high)}))
-        x = getattr(points, axis)
-        inside, finite = (x >= low) & (x <= high), np.isfinite(points.value)
-        points = points.take(inside & finite)
-        cells = summarise(points, [grid.labels(getattr(points, axis)), points.environment_id], plan.function)
-        columns = reduce(cells, [cells.index.get_level_values(0).to_numpy()], lines.aggregations)
+        window = Window({axis: Grid(low, high)})
+        if plan.function in _BY_ORDER:
+            points = fetch(scope, plan.series, window)
+            points = points.take(np.lexsort((points.env_step, points.episode)))
+            environment, x, values = points.environment_id, getattr(points, axis), points.value
+        else:
+            environment, x, values = read_values(scope.connection, series_ids, window, axis)
+        inside, finite = (x >= low) & (x <= high), np.isfinite(values)
         skipped = x[inside & ~finite]
+        if not (kept := inside & finite).all():
+            environment, x, values = environment[kept], x[kept], values[kept]
+        (labels, _), summaries = _summarised(values, [grid.labels(x), environment], plan.function)
+        columns = reduce(summaries, [labels], lines.aggregations)
         yield columns, len(skipped), np.setdiff1d(grid.labels(skipped), columns[0])

@@ -10,7 +10,7 @@ from metrana.read.catalog import StoredSeries
 from metrana.read.scope import Scope, StoredRun
 from metrana.read.selectors import SummaryFunction
 from metrana.read.sql import lines, pieces
-from metrana.read.sql.aggregate import Plan, Request
+from metrana.read.sql.aggregate import Plan, Request, of_one_result
 from metrana.read.sql.axes import Axis
 from metrana.read.sql.episode_rows import EpisodeRows
 from metrana.read.sql.summaries import (
@@ -47,7 +47,8 @@ def across_episodes(scope: Scope, run: StoredRun, request: Request) -> lines.Lin
         raise QueryValueError("buckets_count and bucket_width need an x_range")
     axis = None if request.x_range is None else request.axis(scope, run)
     plan = Plan(scope, run, request, by_episode=True)
-    return plan.finish(surviving_episodes(scope, run, plan, axis).subquery(), axis, "episodes")
+    finished = plan.finish(surviving_episodes(scope, run, plan, axis).subquery(), axis, "episodes")
+    return of_one_result(finished, run, plan, axis)
 
 
 def surviving_episodes(scope: Scope, run: StoredRun, plan: Plan, axis: Axis | None) -> sa.Select[Any]:

@@ -21,7 +21,7 @@ from metrana.read.rendering import render_name
 from metrana.read.scope import Scope, StoredRun
 from metrana.read.selectors import SeriesSummary, SummaryFunction
 from metrana.read.sql import info, lines, pieces, predicates
-from metrana.read.sql.attributes import ENVIRONMENT_FIELDS, EnvironmentAttributes
+from metrana.read.sql.attributes import ENVIRONMENT_FIELDS, EnvironmentAttributes, Lookup
 from metrana.read.sql.axes import Axis
 from metrana.read.sql.summaries import join_summaries, pool_by
 from metrana.read.sql.windows import EACH, EPISODE, RL_STEP, Window, ids_at
@@ -80,6 +80,18 @@ class Plan:
             for name, label in self.labels.items()
         }
 
+    def group_key(
+        self, index: int, lookup: Lookup, labels: Mapping[str, Expression], tested: Mapping[SeriesSummary, Expression]
+    ) -> tuple[Expression, lines.Level]:
+        if isinstance(grouping := self.groupings[index], Label):
+            return labels[f"g{index}"], lines.Level(grouping.key, alias=grouping.render())
+        key, level = lines.group_key(grouping, self.attributes, lookup, tested)
+        if isinstance(grouping, Condition):
+            return key, level
+        return key, level._replace(
+            alias=f"attr({render_name(grouping)})" if isinstance(grouping, str) else grouping.render()
+        )
+
     def grouped(
         self,
         statement: sa.Select[Any],
@@ -89,15 +101,8 @@ class Plan:
     ) -> sa.Select[Any]:
         """The rows that pass the filter at their (environment, episode), with the keys `g0`, `g1`, ..."""
         lookup = self.attributes.as_of(*place)
-        for index, grouping in enumerate(self.groupings):
-            if isinstance(grouping, Label):
-                key, level = labels[f"g{index}"], lines.Level(grouping.key, alias=grouping.render())
-            else:
-                key, level = lines.group_key(grouping, self.attributes, lookup, tested)
-                if not isinstance(grouping, Condition):
-                    level = level._replace(
-                        alias=f"attr({render_name(grouping)})" if isinstance(grouping, str) else grouping.render()
-                    )
+        for index in range(len(self.groupings)):
+            key, level = self.group_key(index, lookup, labels, tested)
             statement = statement.add_columns(key.label(f"g{index}"))
             self.levels.append(level)
         return statement.where(predicates.to_sql(self.filter, self.attributes, lookup, tested))
@@ -117,6 +122,23 @@ class Plan:
         return lines.Lines(
             statement, levels, self.aggregations, counted, axis.grid if axis else None, self.summary.render()
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResultLines(lines.Lines):
+    """A curve of one EPISODE series, with what `frames/result_curves.py` needs to compute it without its statement."""
+
+    run: StoredRun
+    plan: Plan
+    axis: Axis | None
+    result: StoredSeries
+
+
+def of_one_result(finished: lines.Lines, run: StoredRun, plan: Plan, axis: Axis | None) -> lines.Lines:
+    """These lines as `ResultLines`, if they are such a curve."""
+    if [one.episodic and one.column is not None for one in plan.series] != [True]:
+        return finished
+    return ResultLines(**vars(finished), run=run, plan=plan, axis=axis, result=plan.series[0])
 
 
 def _at_every_episode(environment_id: Expression, first: Expression, last: Expression) -> Expression:
@@ -140,7 +162,7 @@ def across_environments(scope: Scope, run: StoredRun, request: Request) -> lines
     is_plain = step_ids and axis.positions is None and not (plan.filter is not None or plan.groupings or plan.huge)
     if is_plain and is_better_unpacked(scope.connection, step_ids, axis.name, float(axis.grid.width)):
         return replace(finished, unpacked=lines.Unpacked(plan.series, plan.summary.function, axis.grid))
-    return finished
+    return finished if changes or plan.tested else of_one_result(finished, run, plan, axis)
 
 
 def _cells_filtered_after_pooling(scope: Scope, plan: Plan, axis: Axis, window: Window) -> sa.Subquery:

@@ -146,7 +146,7 @@ class EnvironmentAttributes(Attributes):
     def _strings(self, path: str) -> sa.Select[Any]:
         return self.search.strings(path)
 
-    def _is_constant(self, path: str) -> bool:
+    def is_constant(self, path: str) -> bool:
         """A statement that is handed out may run after the attribute has begun to change."""
         return path in self.fields or (not self.scope.builds_only and self.search.is_constant(path))
 
@@ -165,7 +165,7 @@ class EnvironmentAttributes(Attributes):
 
     def environments_with(self, paths: list[str]) -> sa.Subquery:
         """The environments' `id`. A lookup on that column reads those of these paths that never change just once."""
-        constant = [path for path in dict.fromkeys(paths) if self._is_constant(path)][:_MAX_CONSTANTS]
+        constant = [path for path in dict.fromkeys(paths) if self.is_constant(path)][:_MAX_CONSTANTS]
         lookup = self.as_of(self._owners.c.id, whole(0))
         columns = [
             (Value.of_field(*self.fields[path])[part] if path in self.fields else lookup(path, itemgetter(part)))
@@ -180,7 +180,7 @@ class EnvironmentAttributes(Attributes):
 
     def changes_within(self, paths: list[str]) -> Changes | None:
         """Whether a version of any of these attributes begins after one episode of an environment, and by another."""
-        changing = [path for path in paths if not self._is_constant(path)]
+        changing = [path for path in paths if not self.is_constant(path)]
 
         def changes(environment_id: Expression, first: Expression, last: Expression) -> Expression:
             return sa.or_(*(self.search.begins_within(environment_id, path, first, last) for path in changing))
@@ -191,7 +191,7 @@ class EnvironmentAttributes(Attributes):
         """Whether the attribute has two values from one episode of an environment to another. Unset counts as one."""
 
         def varies(environment_id: Expression, first: Expression, last: Expression) -> Expression:
-            if self._is_constant(path):
+            if self.is_constant(path):
                 return sa.false()
             version, of_path = self.search.versions(environment_id, path)
             differences = (

@@ -1,6 +1,6 @@
 """The last stage of an aggregate: its groups, and the reduction across environments, episodes or runs.
 
-Each group is one *line* of a chart. `read/frames/unpacked.py` has the same reductions in pandas, for the curves that
+Each group is one *line* of a chart. `read/frames/cells.py` has the same reductions in NumPy, for the curves that
 are not reduced in SQL, so a new one goes in both.
 """
 
@@ -126,7 +126,7 @@ def checked_groupings(group_by: object, attributes: Attributes) -> list[argument
     return groupings
 
 
-def grouped_paths(groupings: Sequence[arguments.Grouping]) -> list[str]:
+def grouped_paths(groupings: Sequence[object]) -> list[str]:
     return [item if isinstance(item, str) else item.path for item in groupings if isinstance(item, str | Bins)]
 
 

@@ -3,11 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
+from metrana.model.arrays import Floats
 from metrana.store.databases.database import Rows, quoted
 from metrana.store.databases.engine import database_of
+from metrana.store.databases.expressions import Expression
 
 _T = TypeVar("_T")
 
@@ -41,10 +44,26 @@ def read_columns(connection: sa.Connection, statement: sa.Select[Any]) -> list[N
     """An array for each selected column, of rows in no order. It takes about 100 bytes a value while it works.
 
     A column's SQL type decides. Integers must not be NULL. Floats are exact but for the sign of 0, and NaN for NULL.
-    Any other type gives Python's strings and integers, and None. Fence a statement whose floats take long to compute,
-    or SQLite computes each several times.
+    Any other type gives Python's strings, integers or bytes. Fence a statement whose floats take long to compute, or
+    SQLite computes each several times.
     """
     return database_of(connection).read_columns(connection, statement)
+
+
+def aggregate_for_each(
+    connection: sa.Connection,
+    rows: sa.FromClause,
+    index: Expression,
+    search: sa.Select[Any],
+    aggregates: Sequence[Expression],
+) -> Floats:
+    """For each of `rows`, the aggregates of what a correlated search finds, with NaN for NULL.
+
+    `index` numbers the rows from 0. A join with GROUP BY would give the same, but both databases would sort it first.
+    """
+    floats = [sa.cast(column, sa.Double) for column in (index, *aggregates)]
+    table = database_of(connection).read_floats_for_each(connection, rows, search, floats).reshape(-1, len(floats))
+    return table[np.argsort(table[:, 0]), 1:]
 
 
 def in_batches(connection: sa.Connection, statement: sa.Select[Any], size: int) -> Iterator[Sequence[Any]]:

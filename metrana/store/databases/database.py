@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -95,6 +95,12 @@ class Database(ABC):
 
     @abstractmethod
     def read_columns(self, connection: sa.Connection, statement: sa.Select[Any]) -> list[NDArray[Any]]: ...
+
+    @abstractmethod
+    def read_floats_for_each(
+        self, connection: sa.Connection, rows: sa.FromClause, search: sa.Select[Any], floats: Sequence[Expression]
+    ) -> NDArray[np.float64]:
+        """For each of `rows`, in no order, these columns of the one row that a correlated search gives."""
 
 
 def as_list(column: Any) -> list[Any]:

@@ -5,14 +5,16 @@ connection to another program in between.
 """
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
+from metrana.model.arrays import Floats
 from metrana.model.errors import MetranaWarning
 from metrana.model.extras import needs_extra
 from metrana.store import tables
@@ -39,6 +41,7 @@ _READING_SETTINGS = {
 }
 _FORMAT_LOCK = int.from_bytes(b"metrana", "big")
 _IN_BINARY = "metrana_in_binary"  # an execution option
+_NO_SEPARATOR: Expression = sa.literal_column("''")
 _COPY_ROWS = 20_000  # at a time, so that other threads get their turn
 _SCHEMA_OF_STORE = "(SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = to_regclass('mt_version'))"
 
@@ -163,13 +166,23 @@ class Postgres(Database):
         sent = connection.execute(sa.select(*map(_gathered, columns)), execution_options={_IN_BINARY: True}).one()
         return [_as_array(column, values) for column, values in zip(columns, sent, strict=True)]
 
+    def read_floats_for_each(
+        self, connection: sa.Connection, rows: sa.FromClause, search: sa.Select[Any], floats: Sequence[Expression]
+    ) -> Floats:
+        of_one = search.add_columns(functools.reduce(lambda a, b: a.op("||")(b), map(_float_bytes, floats)))
+        statement = sa.select(sa.func.string_agg(of_one.scalar_subquery(), _NO_SEPARATOR)).select_from(rows)
+        return _as_array(floats[0], connection.scalar(statement, execution_options={_IN_BINARY: True}))
+
+
+def _float_bytes(value: Expression) -> Expression:
+    return sa.func.float8send(sa.func.coalesce(value, sa.literal_column("'NaN'")))
+
 
 def _gathered(column: Expression) -> Expression:
-    nothing = sa.literal_column("''", sa.Text)
     if isinstance(column.type, sa.Float):
-        return sa.func.string_agg(sa.func.float8send(sa.func.coalesce(column, sa.literal_column("'NaN'"))), nothing)
+        return sa.func.string_agg(_float_bytes(column), _NO_SEPARATOR)
     if isinstance(column.type, sa.Integer):
-        return sa.func.string_agg(sa.func.int8send(column), nothing)
+        return sa.func.string_agg(sa.func.int8send(column), _NO_SEPARATOR)
     return sa.func.array_agg(column, type_=sa.types.NullType())
 
 

@@ -6,13 +6,14 @@ import json
 import sqlite3
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
+from metrana.model.arrays import Floats
 from metrana.model.errors import MetranaStoreError, MetranaWarning
 from metrana.store.databases import network, sqlite_columns
 from metrana.store.databases.database import ONLY_READS, Database, Mode, Rows, cause_of, quoted
@@ -168,6 +169,11 @@ class Sqlite(Database):
 
     def read_columns(self, connection: sa.Connection, statement: sa.Select[Any]) -> list[NDArray[Any]]:
         return sqlite_columns.read_columns(connection, statement)
+
+    def read_floats_for_each(
+        self, connection: sa.Connection, rows: sa.FromClause, search: sa.Select[Any], floats: Sequence[Expression]
+    ) -> Floats:
+        return sqlite_columns.read_floats_for_each(connection, rows, search, floats)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from metrana.store.databases import sqlite_slices
+from metrana.store.databases import sqlite_columns, sqlite_slices
 from metrana.store.tables import HUGE
 
 SHRINK = 2.0**-600  # brings any float to where its square is finite
@@ -17,9 +17,9 @@ SHRINK = 2.0**-600  # brings any float to where its square is finite
 def register(connection: sqlite3.Connection) -> None:
     """Make the functions available on this connection."""
     sqlite_slices.register(connection)
+    sqlite_columns.register(connection)
     connection.create_function("metrana_quantile", 2, _quantile)
     connection.create_function("metrana_float", 1, _float)
-    connection.create_function("metrana_repr", 1, repr)
     aggregates: dict[str, tuple[int, Any]] = {
         "first": (3, _First),
         "last": (3, _Last),

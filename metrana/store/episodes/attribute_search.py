@@ -185,7 +185,7 @@ class VersionSearch:
         number = sa.case((preferred == other, other), else_=_first_present(environment_id, preferred, other))
         each_path = sa.select(environment_id.label("id"), number.label("path_number"), low.label("low"))
         each_path = each_path.add_columns(high.label("high"), (offset + base).label("shift"))
-        searches = fenced(each_path.select_from(sa.join(ranges, named, sa.true()))).subquery()
+        searches = fenced(each_path.select_from(join_in_order(ranges, named, sa.true()))).subquery()
         c, version, earlier = searches.c, alias_of(tables.attribute_versions), alias_of(tables.attribute_versions)
 
         def at_path(row: sa.FromClause) -> list[Expression]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
 
 from metrana.model.arrays import Ints
 
@@ -20,9 +21,29 @@ class _Uncached(sa.TextClause):
     inherit_cache = False  # no two are alike, and each may be large
 
 
+class _Listed(_Uncached):
+    inherit_cache = False
+    arrays: tuple[Ints, ...]
+
+
+@compiles(_Listed)
+def _as_values(rows: _Listed, *_: object, **__: object) -> str:
+    return _values(rows.arrays)
+
+
+@compiles(_Listed, "postgresql")
+def _as_arrays(rows: _Listed, *_: object, **__: object) -> str:
+    """Postgres parses arrays ten times as quickly as VALUES."""
+    arrays = ", ".join(f"'{{{str(column.tolist())[1:-1]}}}'::bigint[]" for column in rows.arrays)
+    names = ", ".join(f"column{place + 1}" for place in range(len(rows.arrays)))
+    return f"SELECT * FROM unnest({arrays}) AS listed({names})"
+
+
 def listed(*columns: Ints) -> sa.Subquery:
     """A table of one row at least. Its numbers are written out, since both databases limit parameters."""
-    return _rows_of(_values(columns), len(columns)).subquery()
+    rows = _Listed("")
+    rows.arrays = tuple(np.asarray(column, dtype=np.int64) for column in columns)
+    return _rows_of(rows, len(columns)).subquery()
 
 
 def in_lists(*columns: Ints) -> Iterator[sa.Subquery]:
@@ -43,7 +64,7 @@ def search_listed(connection: sa.Connection, search: Search, *columns: Ints) -> 
 
 @functools.lru_cache(maxsize=64)
 def _compiled(search: Search, width: int, dialect: type[sa.Dialect]) -> tuple[str, str, int]:
-    selected = search(_rows_of(_PLACEHOLDER, width).subquery()).subquery().c
+    selected = search(_rows_of(_Uncached(_PLACEHOLDER), width).subquery()).subquery().c
     # All in one text, since `sqlite3` gives up the GIL for every row that it fetches.
     texts: list[Any] = [sa.cast(column, sa.Text) for column in selected]
     comma: Any = sa.literal_column("','", sa.Text)  # SQLAlchemy 2.0 would leave a parameter here, even if asked not to
@@ -55,9 +76,9 @@ def _compiled(search: Search, width: int, dialect: type[sa.Dialect]) -> tuple[st
     return before, after, len(selected)
 
 
-def _rows_of(text: str, width: int) -> sa.TextualSelect:
+def _rows_of(rows: sa.TextClause, width: int) -> sa.TextualSelect:
     """Both databases give the columns of VALUES these names."""
-    return _Uncached(text).columns(*(sa.column(f"column{place}", sa.BigInteger) for place in range(1, width + 1)))
+    return rows.columns(*(sa.column(f"column{place}", sa.BigInteger) for place in range(1, width + 1)))
 
 
 def _values(columns: tuple[Ints, ...]) -> str:

@@ -63,11 +63,12 @@ def _read_as_empty(engine: sa.Engine, absent: list[sa.Table], revision: str) -> 
         columns = (sa.cast(sa.null(), column.type).label(column.name) for column in table.c)
         return f"{table.name} AS ({sa.select(*columns).where(sa.false()).compile(engine)})"
 
-    definitions = {re.compile(rf"\b{table.name}\b"): no_rows(table) for table in absent}
+    definitions = {table.name: no_rows(table) for table in absent}
 
     @sa.event.listens_for(engine, "before_cursor_execute", retval=True)
     def define(connection: sa.Connection, _cursor: object, sql: str, parameters: Any, *_: object) -> tuple[str, Any]:
-        needed = ", ".join(definition for name, definition in definitions.items() if name.search(sql))
+        named = (name for name in definitions if name in sql and re.search(rf"\b{name}\b", sql))  # `in` is far quicker
+        needed = ", ".join(definitions[name] for name in named)
         # A writer may have upgraded the store since this engine was made.
         if not needed or connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar() != revision:
             return sql, parameters

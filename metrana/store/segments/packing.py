@@ -67,10 +67,15 @@ def pack_values(values: Floats, first: Ints, size: Ints, wanted: Ints, dialect: 
 
 def packed_columns(segments: sa.FromClause, dialect: str) -> list[sa.ColumnElement[Any]]:
     """What to select from the segments table for `unpack`."""
+    return [*(segments.c[name] for name in _PLAIN_COLUMNS), packed_values(segments, dialect)]
+
+
+def packed_values(segments: sa.FromClause, dialect: str) -> sa.ColumnElement[Any]:
+    """What to select for `unpack_values`."""
     values: list[sa.ColumnElement[Any]] = [segments.c.values32, segments.c.values64]
     if dialect == "postgresql":
         values = [sa.func.array_send(column, type_=sa.LargeBinary) for column in values]
-    return [*(segments.c[name] for name in _PLAIN_COLUMNS), sa.func.coalesce(*values).label("packed_values")]
+    return sa.func.coalesce(*values, type_=sa.LargeBinary).label("packed_values")
 
 
 def unpack(rows: Sequence[Sequence[Any]], dialect: str) -> tuple[Points, Ints]:
@@ -96,7 +101,7 @@ def unpack(rows: Sequence[Sequence[Any]], dialect: str) -> tuple[Points, Ints]:
         spread(env_step) + np.where(spread(along_episodes), within, index) + _sum_deltas(step_gaps, first, size),
         spread(rl_step) + position * spread(jump * ~along_episodes),
         spread(timestamp) + _sum_deltas(time_deltas, first, size),
-        _unpack_values(values, size, dialect),
+        unpack_values(values, size, dialect),
     )
     return points, size
 
@@ -204,7 +209,7 @@ def _pack_elements(elements: Any, chosen: Any, start: Ints, count: Ints, is_shor
     return blobs
 
 
-def _unpack_values(blobs: Sequence[bytes], size: Ints, dialect: str) -> Floats:
+def unpack_values(blobs: Sequence[bytes], size: Ints, dialect: str) -> Floats:
     lengths = np.fromiter(map(len, blobs), np.int64, len(blobs))
     if postgres := dialect == "postgresql":
         head = _POSTGRES_ARRAY_HEADER.size

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
+from metrana.model.arrays import Floats, Ints, index_within_groups
 from metrana.store import tables
-from metrana.store.databases.bulk import in_batches
+from metrana.store.databases.bulk import in_batches, read_columns
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, whole
 from metrana.store.points import Points, concatenate, join_values
 from metrana.store.segments.cutting import MAX_SEGMENT_POINTS
-from metrana.store.segments.packing import packed_columns, unpack
-from metrana.store.segments.searching import Region
+from metrana.store.segments.packing import packed_columns, packed_values, unpack, unpack_values
+from metrana.store.segments.searching import SPANS, Region
 
 MAX_ROW_POINTS = MAX_SEGMENT_POINTS
 _ROWS_PER_FETCH = 1000  # more would take fewer round trips, and more memory
@@ -59,6 +60,21 @@ def decode(rows: Sequence[Any], dialect: str) -> Points:
     single = Points._make([*place, join_values(*fields[-2:])]).in_series(np.array(fields[-3], dtype=np.int64))
     origin = np.concatenate([np.repeat(np.flatnonzero(~is_plain), sizes), np.flatnonzero(is_plain)])
     return concatenate([unpacked, single]).take(np.argsort(origin, kind="stable"))
+
+
+def read_values(
+    connection: sa.Connection, series_ids: Sequence[int], region: Region, axis: str
+) -> tuple[Ints, Ints, Floats]:
+    """Of the steps that `point_rows` holds, only the environment, the position on an axis, and the value."""
+    joined, _, segment = region.segments(series_ids)
+    c, dialect = segment.c, connection.dialect.name
+    jump = sa.case((c[SPANS[axis]] > whole(0), c.jump), else_=whole(0))
+    statement = sa.select(c.environment_id, c[axis], c.size, c.stride, jump, packed_values(segment, dialect))
+    environment, first, size, stride, jumps, packed = read_columns(connection, statement.select_from(joined))
+    index = index_within_groups(size)
+    position = index if (stride == 1).all() else index // np.repeat(stride, size)
+    x = np.repeat(first, size) + position * np.repeat(jumps, size)
+    return np.repeat(environment, size), x, unpack_values(packed.tolist(), size, dialect) if len(x) else np.empty(0)
 
 
 def iter_steps(connection: sa.Connection, run_id: int) -> Iterator[Points]:

@@ -20,6 +20,7 @@ PLACE = ("series_id", "environment_id", "episode", "rl_step")
 _IN_ROLLUPS = {*PLACE, "last_episode", "last_rl_step", "points", "skipped", "total", "low", "high"}
 
 _SAMPLE = 200  # segments from which `is_better_unpacked` judges; more would be surer and slower
+_POINTS_PER_OPENING = 16  # unpacking so many takes as long as SQL takes to open a segment for one piece
 
 _OPENED = ("total", "low", "high", "excess", "m2", "first", "last")
 
@@ -47,8 +48,10 @@ def is_better_unpacked(connection: sa.Connection, series_ids: list[int], axis: s
     c = tables.segments.c
     first_few = sa.select(c.size, c[SPANS[axis]], c.jump).where(among_ids(c.series_id, series_ids)).limit(_SAMPLE)
     sample = connection.execute(first_few).all()
-    pieces = sum(span // max(jump, width) + 1 for _, span, jump in sample)
-    return pieces > 4 * len(sample) and sum(size for size, _, _ in sample) < 8 * pieces
+    # Segments are cut at round positions, so buckets that are a multiple of their length take them whole.
+    cuts = [span / max(jump, width) for _, span, jump in sample if span and width % (span + jump)]
+    opened = sum(count + min(count, 1) for count in cuts)
+    return sum(size for size, _, _ in sample) < _POINTS_PER_OPENING * opened
 
 
 def _within_one_bucket(region: Region, axis: str, first: Expression, last: Expression) -> Expression:
