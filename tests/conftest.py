@@ -4,9 +4,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import postgres, served
+from tests.support.offline_wandb import keep_wandb_offline
 from tests.support.parts import missing_part
 from tests.support.ray_session import ray_session  # noqa: F401  (keeps Ray on loopback before any test imports it)
 
+keep_wandb_offline()
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
