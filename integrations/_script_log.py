@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from metrana.model.errors import MetranaStoreError
 from metrana.recording.guard import Guard
 from metrana.store.runs.opening import BEFORE_FIRST_STEP
+from metrana.write.calls.flattening import flatten_attributes
 from metrana.write.control import control_of
 from metrana.write.run import Run
 
@@ -90,12 +91,15 @@ class ScriptLog:
     def __init__(self, run: Run) -> None:
         self.run, self.guard = run, Guard()
         self.is_of_wandb = self._has_other_steps = False
-        self.config_keys: set[str] = set()
+        self.config_keys: set[str] = set()  # those of `wandb.config`
         self._curves: dict[tuple[str, Origin, bool], _Curve] = {}  # the flag marks a histogram
         self._plain: dict[tuple[str, bool], tuple[Origin, _Curve]] = {}  # the one curve of each name without labels
         self._prefixes: dict[str, str] = {}
         self._long_curves: set[str] = set()  # those with several steps; a single point is a setting
+        self._axes: set[str] = set()  # step metrics, which go on when their metrics go back
         self._earlier_curves = 0
+        self._at_close: Callable[[], None] | None = None
+        self._is_going_back = False
         self._writes: list[Callable[[], None]] | None = None  # while the job may still turn out to have gone back
 
     def begin_job(self, purge_step: int | None = None) -> None:
@@ -104,6 +108,15 @@ class ScriptLog:
         self._earlier_curves = int(control_of(self.run).last_value(_CURVE_COUNT) or 0)
         if purge_step is not None:
             self._go_back(purge_step - 1)
+
+    def before_close(self, callback: Callable[[], None]) -> None:
+        """Have this called at the run's end, and not when a rewind closes it for a moment."""
+        self._at_close = callback
+        control_of(self.run).before_close(self._on_close)
+
+    def _on_close(self) -> None:
+        if self._at_close is not None and not self._is_going_back:
+            self._at_close()
 
     def purge(self, step: int) -> None:
         """A writer's `purge_step`. In a run that others share, it counts only while they have not got under way."""
@@ -124,6 +137,10 @@ class ScriptLog:
     def default_config(self, config: Mapping[str, object]) -> None:
         """A config read from text, which must not replace the typed values of `wandb.config`."""
         self.run.log_config({name: value for name, value in config.items() if name not in self.config_keys})
+
+    def summarise(self, values: Mapping[str, object]) -> None:
+        """Set attributes under `summary/`. One that cannot be stored is only left out."""
+        control_of(self.run).set_run_attributes(flatten_attributes(values, "summary", lenient=True))
 
     def bookkeep(self, name: str, step: int) -> None:
         """A point that only tells a later job how far this one came."""
@@ -170,7 +187,7 @@ class ScriptLog:
         step, value = curve.add(step, value, origin.replaces)
         restarts = curve.restarts
         self._write(lambda: self.run.log(name, value, None, step, curve.labels(restarts), None, time))
-        if len(curve.recent) == 2 and not origin.replaces and name not in self._long_curves:
+        if len(curve.recent) == 2 and name not in self._long_curves and name not in self._axes:
             self._long_curves.add(name)
             self._store_curve_count()
         if curve.overlap and len(curve.recent) == 1:
@@ -189,6 +206,7 @@ class ScriptLog:
         while step is not None and not curve.is_past_last_attempt and (last := self._last_step(curve)) > step:
             curve.earlier_attempts, curve.overlap = curve.earlier_attempts + 1, curve.overlap or (step, last)
         self._curves[name, origin, is_histogram] = curve
+        self._axes.add(origin.axis)
         if self.is_of_wandb and not origin.replaces and not self._has_other_steps:
             self._has_other_steps = True  # so a step of `wandb.log` no longer says where to cut the run
             self.run.log_attributes("wandb/other_steps", True)
@@ -225,13 +243,22 @@ class ScriptLog:
 
     def _go_back(self, step: int) -> None:
         writes, self._writes = self._writes or [], None
-        if host().go_back(self.run, max(step, BEFORE_FIRST_STEP)):
+        self._is_going_back = True
+        try:
+            has_gone_back = host().go_back(self.run, max(step, BEFORE_FIRST_STEP))
+        finally:
+            self._is_going_back = False
+        if has_gone_back:
+            control_of(self.run).before_close(self._on_close)
             for curve in self._curves.values():
                 if curve.overlap and curve.overlap[0] > step:
                     curve.earlier_attempts, curve.overlap = 0, None
             for write in writes:
                 write()
             self._store_curve_count()
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_writes": None}  # a worker that is handed the run never rewinds it
 
 
 _logs: dict[Run, ScriptLog] = {}

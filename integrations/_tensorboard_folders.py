@@ -7,11 +7,13 @@ that file locked, so that a second one in the same folder gets a run of its own.
 import contextlib
 import fcntl
 import json
+import sys
 from pathlib import Path, PurePath
 from typing import IO, NamedTuple
 
 from metrana.model.limits import MAX_RUN_NAME_LENGTH
 from metrana.store.location import StoreLocation
+from metrana.write.lifecycle.shutdown import status_after
 from metrana.write.run import Run
 
 from ._script_log import ScriptLog, log_of
@@ -60,8 +62,9 @@ def folder_run(folder: str, *, is_new_writer: bool, purge_step: int | None) -> S
 def close_folder_run(folder: str, run: Run) -> None:
     """Close the run if it is this folder's own. One that the writer only joined is for its opener to close."""
     if (claim := _claims.get(folder)) and claim.log.run is run:
+        error = sys.exc_info()[1]
         try:
-            host().close(run, None)
+            host().close(run, None if error is None else status_after(error))
         finally:
             _release(folder)
 

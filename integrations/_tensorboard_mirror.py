@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from metrana.model.text import made_storable
@@ -44,6 +44,7 @@ class Mirror:
         self._cannot_open = False
         self._waiting: list[_Call] = []  # so that a text before `wandb.init` does not open a run of its own
         self._counts: dict[str, int] = {}
+        self._default_step: int | None = None
 
     def call(self, method: str, arguments: Sequence[object], keywords: Mapping[str, object]) -> None:
         """Make one of the calls in `MIRRORED`. What goes wrong only warns."""
@@ -57,7 +58,7 @@ class Mirror:
     def add_scalar(
         self, tag: str, scalar_value: object, global_step: Any = None, walltime: Any = None, *_: object, **__: object
     ) -> None:
-        value, step = _number(tag, scalar_value), _step(global_step)
+        value, step = _number(tag, scalar_value), self._step(global_step)
         self._send(lambda log, prefix: log.scalars({prefix + tag: value}, step, self._origin, walltime))
 
     def add_scalars(
@@ -67,7 +68,7 @@ class Mirror:
             self.call("add_scalar", (f"{main_tag}/{tag}", value, global_step, walltime), {})
 
     def add_histogram(self, tag: str, values: object, global_step: Any = None, *_: object, **__: object) -> None:
-        step, copy = _step(global_step), as_values(tag, values).copy()
+        step, copy = self._step(global_step), as_values(tag, values).copy()
         self._send(lambda log, prefix: log.histogram(prefix + tag, step, self._origin, values=copy))
 
     def add_histogram_raw(
@@ -86,12 +87,12 @@ class Mirror:
         # The limits are right edges, and the outer ones may lie far beyond the values.
         edges = as_values(tag, [float(min), *map(float, bucket_limits)]).clip(float(min), float(max))
         bins = {"edges": edges, "counts": list(bucket_counts), "stats": (min, max, sum, sum_squares)}
-        step = _step(global_step)
+        step = self._step(global_step)
         self._send(lambda log, prefix: log.histogram(prefix + tag, step, self._origin, **bins))
 
     def add_text(self, tag: str, text_string: str, global_step: Any = None, walltime: Any = None) -> None:
         step, text = self._media_step(tag, global_step), made_storable(str(text_string))
-        if global_step is None:  # a note on the run as a whole
+        if self._step(global_step) is None:  # a note on the run as a whole
             path = f"{tag}/{step}" if step else tag
             self._send(lambda log, prefix: log.run.log_attributes(f"text/{prefix}{path}", text), may_wait=True)
         else:
@@ -105,7 +106,7 @@ class Mirror:
     ) -> None:
         def send(log: ScriptLog, prefix: str) -> None:
             log.run.log_config({prefix + name: value for name, value in hparam_dict.items()})
-            log.run.log_attributes("summary", {prefix + name: value for name, value in metric_dict.items()})
+            log.summarise({prefix + name: value for name, value in metric_dict.items()})
 
         self._send(send, may_wait=self._log is None)
 
@@ -138,9 +139,22 @@ class Mirror:
         if self._log is not None:
             close_folder_run(self._folder, self._log.run)
 
+    @contextlib.contextmanager
+    def use_metadata(self, *, global_step: int | None = None, walltime: float | None = None) -> Iterator[None]:
+        """tensorboardX's step for the calls that give none."""
+        self._default_step = global_step
+        try:
+            yield
+        finally:
+            self._default_step = None
+
+    def _step(self, given: Any) -> int | None:
+        """Both libraries cut off a fraction, as of a time in seconds."""
+        return self._default_step if given is None else as_position("global_step", int(given))
+
     def _media_step(self, tag: str, given: object) -> int:
         """With no step, the next one, so that nothing is replaced."""
-        step = _step(given)
+        step = self._step(given)
         self._counts[tag] = self._counts.get(tag, -1) + 1 if step is None else step
         return self._counts[tag]
 
@@ -166,14 +180,12 @@ class Mirror:
                 earlier(log, prefix)
         call(log, prefix)
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_log": None, "_waiting": []}  # tensorboardX's writers are pickled for workers
+
 
 def _number(tag: str, value: object) -> float:
     return value if type(value) is float else float(as_values(tag, value).item())
-
-
-def _step(given: Any) -> int | None:
-    """Both libraries cut off a fraction, as of a time in seconds."""
-    return None if given is None else as_position("global_step", int(given))
 
 
 def _literal(text: str) -> object:
@@ -214,11 +226,14 @@ def mirror_class(cls: Any, find_run: Callable[[], Run | None] | None = None) -> 
         writer._metrana_mirror = mirror = Mirror(folder, purge_step, _finders[cls])
         return mirror
 
+    def mirror_of(writer: Any) -> Mirror:
+        return getattr(writer, "_metrana_mirror", None) or attach(writer, None)
+
     def mirrored(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def method(self: Any, *arguments: object, **keywords: object) -> Any:
             if not _nesting.is_inside:
-                (getattr(self, "_metrana_mirror", None) or attach(self, None)).call(name, arguments, keywords)
+                mirror_of(self).call(name, arguments, keywords)
             return unmirrored(original, self, *arguments, **keywords)
 
         return method
@@ -231,6 +246,14 @@ def mirror_class(cls: Any, find_run: Callable[[], Run | None] | None = None) -> 
         attach(self, arguments[2] if len(arguments) > 2 else keywords.get("purge_step"))
 
     cls.__init__ = initialise
+    if original_use := getattr(cls, "use_metadata", None):
+
+        @contextlib.contextmanager
+        def use_metadata(self: Any, **metadata: Any) -> Iterator[Any]:
+            with mirror_of(self).use_metadata(**metadata), original_use(self, **metadata):
+                yield self
+
+        cls.use_metadata = use_metadata
     for name in MIRRORED:
         setattr(cls, name, mirrored(name, getattr(cls, name)))
 

@@ -1,12 +1,13 @@
 """`SummaryWriter`, with the calls of torch's and of tensorboardX's. It logs to a run, and still writes event files."""
 
+import contextlib
 import functools
 import inspect
 import os
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
@@ -87,6 +88,13 @@ class SummaryWriter:
             if close and (pyplot := sys.modules.get("matplotlib.pyplot")):
                 for one in figures:
                     pyplot.close(one)
+
+    @contextlib.contextmanager
+    def use_metadata(self, **metadata: Any) -> Iterator["SummaryWriter"]:
+        """tensorboardX's `global_step` and `walltime` for the calls in a block. torch's event files do not get them."""
+        in_files = getattr(self._files, "use_metadata", lambda **_: contextlib.nullcontext())
+        with self._mirror.use_metadata(**metadata), in_files(**metadata):
+            yield self
 
     def flush(self) -> None:
         """Write the event files. The run's points follow within seconds, without a wait."""

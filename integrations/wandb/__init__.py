@@ -199,7 +199,8 @@ log_artifact, log_model, link_model = map(_on_current_run, (Run.log_artifact, Ru
 Api, sweep, agent, controller = map(_needs_the_service, ("Api", "sweep", "agent", "controller"))
 restore, use_artifact, use_model = map(_needs_the_service, ("restore", "use_artifact", "use_model"))
 Audio, Graph, Molecule, Object3D, Plotly = map(not_kept, ("Audio", "Graph", "Molecule", "Object3D", "Plotly"))
-plot_table = not_kept("plot_table")
+Classes, EvalTable, JoinedTable, plot_table = map(not_kept, ("Classes", "EvalTable", "JoinedTable", "plot_table"))
+CommError = UsageError = Error
 join, setup, require, termwarn, termerror = finish, login, login, termlog, termlog
 AlertLevel = SimpleNamespace(INFO="INFO", WARN="WARN", ERROR="ERROR")
 api = SimpleNamespace(api_key="unused")  # scripts log in only if this is unset

@@ -34,8 +34,9 @@ _UNDEFINED = Metric("")
 class History:
     """A value that goes by the row's step is stored at once. One with a step metric waits for its row's end."""
 
-    def __init__(self, log: ScriptLog, summary: Summary, step: int) -> None:
+    def __init__(self, log: ScriptLog, summary: Summary, step: int, is_resumed: bool) -> None:
         self.step = step
+        self._may_go_back = is_resumed  # once, since a job that loads a checkpoint logs from that step on
         self._log, self._summary = log, summary
         self._definitions: dict[str, Metric] = {}
         self._by_name: dict[str, Metric] = {}
@@ -67,13 +68,19 @@ class History:
         row, waiting, self._row, self._waiting = self._row, self._waiting, {}, set()
         numbers = {_dotted(name): value for name, value in row.items() if isinstance(value, float)}
         self._last_numbers.update(numbers)
+        synced = {one.step_metric for one in map(self._definition, waiting) if one.step_sync}
+        numbers |= {axis: x for axis in synced if axis and (x := self._last_numbers.get(axis)) is not None}
         by_place: dict[tuple[int, Origin], dict[str, float | Media]] = defaultdict(dict)
         for name, value in row.items():
-            if isinstance(value, float):
-                with self._log.guard.watch(f"the summary of {name!r}"):
-                    self._summary._note(_slashed(name), value, self._definition(name).summary)
+            definition, step = self._definition(name), self.step
             if name in waiting:
-                by_place[self._place(self._definition(name), numbers)][name] = value
+                step, origin = self._place(definition, numbers)
+                by_place[step, origin][name] = value
+            if isinstance(value, float):
+                try:
+                    self._summary._note(name.split(_NESTING), value, definition.summary, step)
+                except Exception as error:
+                    self._log.guard.report(f"the summary of {_slashed(name)!r}", error)
         for (step, origin), values in by_place.items():
             self._store(values, step, origin)
 
@@ -84,21 +91,22 @@ class History:
         except (ValueError, TypeError, OverflowError, RuntimeError):
             self._log.guard.warn("step", f"wandb.log cannot use the step {given!r}, so it used the current one.")
             return True
-        if step < self.step:
+        may_go_back, self._may_go_back = self._may_go_back, False
+        if step < self.step and not may_go_back:
             self._log.guard.warn(
                 "step back",
                 f"wandb.log was given step {step}, but is at step {self.step}. As in W&B, such calls are ignored. "
-                "To log out of order, use define_metric(step_metric=...); to go back to a checkpoint, resume_from.",
+                "To log out of order, use define_metric(step_metric=...).",
             )
             return False
-        if step > self.step:
+        if step != self.step:
             self.commit()
             self.step = step
         return True
 
     def _place(self, definition: Metric, row: Mapping[str, float]) -> tuple[int, Origin]:
         axis = definition.step_metric or "_step"
-        if (x := (self._last_numbers if definition.step_sync else row).get(axis)) is None:
+        if (x := row.get(axis)) is None:
             return self.step, _BY_ROW._replace(is_stray=axis not in ("_step", "_runtime", "_timestamp"))
         if not (x.is_integer() and 0 <= x <= MAX_POSITION):
             self._log.guard.warn(

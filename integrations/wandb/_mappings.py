@@ -25,10 +25,10 @@ class _Attributes(MutableMapping[str, Any]):
     """Entries are also reached with a dot."""
 
     _log: ScriptLog
-    _entries: dict[str, Any]
+    _items: dict[str, Any]
 
     def __init__(self, log: ScriptLog, earlier: Mapping[str, Any]) -> None:
-        vars(self).update(_log=log, _entries=dict(earlier))
+        vars(self).update(_log=log, _items=dict(earlier))
 
     def _store(self, entries: Mapping[str, Any]) -> None:
         raise NotImplementedError
@@ -36,8 +36,8 @@ class _Attributes(MutableMapping[str, Any]):
     def update(self, d: Any = None, allow_val_change: object = None, **more: Any) -> None:  # type: ignore[override]
         with lock(), self._log.guard.watch(f"wandb.{type(self).__name__.lower()}"):
             entries = {**config_entries(d), **more}
-            gone = {key: _unset(self._entries[key], value) for key, value in entries.items() if key in self._entries}
-            self._entries.update(entries)
+            gone = {key: _unset(self._items[key], value) for key, value in entries.items() if key in self._items}
+            self._items.update(entries)
             self._store({key: paths for key, paths in gone.items() if paths != {}})
             self._store(entries)
 
@@ -47,22 +47,22 @@ class _Attributes(MutableMapping[str, Any]):
     __setattr__ = __setitem__
 
     def __getitem__(self, key: str) -> Any:
-        return self._entries[key]
+        return self._items[key]
 
     def __getattr__(self, key: str) -> Any:
-        if key.startswith("__") or key == "_entries" or key not in self:
+        if key.startswith("__") or key == "_items" or key not in self:
             raise AttributeError(f"wandb.{type(self).__name__.lower()} has no entry {key!r}")
         return self[key]
 
     def __delitem__(self, key: str) -> None:
         self.update({key: None})
-        del self._entries[key]
+        del self._items[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self._items)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._items)
 
     def as_dict(self) -> dict[str, Any]:
         return dict(self)
@@ -97,7 +97,7 @@ class Config(_Attributes):
 
     def persist(self) -> None:
         """Store it again, after a nested value was changed in place."""
-        self.update(self._entries)
+        self.update(self._items)
 
 
 class Aggregate:
@@ -124,33 +124,36 @@ class Summary(_Attributes):
 
     _aggregates: dict[str, Aggregate]
     _unstored: set[str]
-    _earlier_values: Callable[[str], Sequence[float]]
+    _earlier_values: Callable[[str, int], Sequence[float]]
 
     def __init__(
-        self, log: ScriptLog, earlier: Mapping[str, Any], earlier_values: Callable[[str], Sequence[float]]
+        self, log: ScriptLog, earlier: Mapping[str, Any], earlier_values: Callable[[str, int], Sequence[float]]
     ) -> None:
         super().__init__(log, earlier)
         vars(self).update(_aggregates={}, _unstored=set(), _earlier_values=earlier_values)
 
     def _store(self, entries: Mapping[str, Any]) -> None:
         self._unstored.difference_update(entries)
-        self._log.run.log_attributes("summary", entries)
+        self._log.summarise(entries)
 
-    def _note(self, name: str, value: float, kinds: Collection[str]) -> None:
-        """Take in a logged value."""
+    def _note(self, keys: Sequence[str], value: float, kinds: Collection[str], step: int) -> None:
+        """Take in a logged value. Several keys lead into nested mappings."""
         if "none" in kinds:
             return
-        self._unstored.add(name)
+        self._unstored.add(keys[0])
+        section = self._items
+        for key in keys[:-1]:
+            section[key] = section = dict(section[key]) if isinstance(section.get(key), dict) else {}
         if not kinds:
-            self._entries[name] = value
+            section[keys[-1]] = value
             return
-        if name not in self._aggregates:
+        if (name := "/".join(keys)) not in self._aggregates:
             self._aggregates[name] = Aggregate()
-            for earlier in self._earlier_values(name):
+            for earlier in self._earlier_values(name, step):
                 self._aggregates[name].add(earlier)
         self._aggregates[name].add(value)
-        self._entries[name] = self._aggregates[name].figures(kinds)
+        section[keys[-1]] = self._aggregates[name].figures(kinds)
 
     def _store_logged(self) -> None:
         """At the end only: an attribute for each logged point would cost more than the points."""
-        self._store({name: self._entries[name] for name in self._unstored})
+        self._store({name: self._items[name] for name in self._unstored})

@@ -8,12 +8,13 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from metrana.model.errors import MetranaStoreError, QueryNotFoundError
+from metrana.model.errors import MetranaStoreError, MetranaWarning, QueryNotFoundError
 from metrana.model.limits import MAX_NAME_LENGTH, MAX_RUN_NAME_LENGTH, MAX_SCOPE_NAME_LENGTH
 from metrana.store.location import StoreLocation
 from metrana.store.offline.files import RunFiles
@@ -81,15 +82,17 @@ class Opened:
                     inner[keys[-1]] = _as_logged(value)
         return nested
 
-    def earlier_values(self, metric: str) -> list[float]:
-        if not (self.resumed or self.is_fork) or self.run.get_last_step(metric) is None:
+    def earlier_values(self, metric: str, before_step: int) -> list[float]:
+        """What earlier jobs logged of a metric."""
+        if not (self.resumed or self.is_fork) or not before_step or self.run.get_last_step(metric) is None:
             return []
-        if not self.attributes:
+        if _offline_folder() is not None:
             raise Error("an offline folder cannot be read, so it covers only this job's values")
-        from metrana.query import SeriesQuery
+        from metrana.query import SeriesQuery, StepRange
 
-        frame = _client(self.run.project_name).fetch_float_series(self.run.name, SeriesQuery(metric))
-        return frame.iloc[:, 0].dropna().tolist() if len(frame) else []
+        with _client(self.run.project_name) as client, _quietly():
+            frame = client.fetch_float_series(self.run.name, SeriesQuery(metric), steps=StepRange(0, before_step - 1))
+        return frame[metric].dropna().tolist() if metric in frame else []
 
 
 def _as_logged(value: object) -> object:
@@ -136,6 +139,8 @@ def open_requested(request: Request) -> Opened:
     run.log_attributes("wandb", {key: value for key, value in details.items() if value is not None})
     control_of(run).secure()  # or a job that is killed early could not be found by its id
     attributes = earlier.attributes if earlier else {}
+    if request.resume_from:  # the summary is of steps that have been set aside
+        attributes = {path: value for path, value in attributes.items() if not path.startswith("summary/")}
     return Opened(run, earlier is not None, "fork_from" in options, attributes)
 
 
@@ -172,9 +177,10 @@ def _moment(argument: str, text: str, project: str) -> tuple[str, _Earlier, int 
         raise Error(f"{argument} must be '<id>?_step=<step>', not {text!r}")
     if (earlier := _find(match[1], project)) is None:
         raise Error(f"{argument}: the project {project!r} has no run with the id {match[1]!r}")
-    goes_by_rows = earlier.attributes and not earlier.attributes.get("wandb/other_steps")
-    if goes_by_rows and _client(project).get_rl_info(earlier.name).latest_rl_step is None:
-        return match[1], earlier, int(match[2])
+    if earlier.attributes and not earlier.attributes.get("wandb/other_steps"):
+        with _client(project) as client:
+            if client.get_rl_info(earlier.name).latest_rl_step is None:
+                return match[1], earlier, int(match[2])
     outcome = "goes on from its end" if argument == "resume_from" else "is not copied: the new run starts empty"
     warn_caller(f"{argument}: not all of {earlier.name!r} is known to go by wandb.log's step, so it {outcome}.")
     return match[1], earlier, None
@@ -187,11 +193,18 @@ def _find(run_id: str, project: str) -> _Earlier | None:
     from metrana.query import AttrFilter
 
     # A store that does not exist yet has no run. One that is away fails when the run is opened.
-    with contextlib.suppress(MetranaStoreError, QueryNotFoundError):
-        client = _client(project)
+    with contextlib.suppress(MetranaStoreError, QueryNotFoundError), _client(project) as client, _quietly():
         for name in client.fetch_runs(filter=AttrFilter("wandb/id") == run_id, max_runs=1)["name"]:
             return _Earlier(name, dict(client.list_run_attributes(name)))
     return None
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """A query warns when it finds nothing, which is an answer here."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", MetranaWarning)
+        yield
 
 
 def _offline_folder() -> Path | None:

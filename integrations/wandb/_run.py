@@ -7,7 +7,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
-from metrana.write.control import control_of
 from metrana.write.lifecycle.shutdown import status_after
 
 from .._script_log import log_of
@@ -42,10 +41,10 @@ class Run:
         self.summary = Summary(self._log, opened.section("summary"), opened.earlier_values)
         last_step = opened.run.get_last_step(ROW_STEPS) if opened.resumed or opened.is_fork else None
         self.starting_step = 0 if last_step is None else last_step + 1
-        self._history = History(self._log, self.summary, self.starting_step)
+        self._history = History(self._log, self.summary, self.starting_step, opened.resumed)
         if opened.resumed:
             self._log.begin_job()
-        control_of(opened.run).before_close(self._store_the_rest)
+        self._log.before_close(self._store_the_rest)
 
     @property
     def step(self) -> int:

@@ -222,7 +222,10 @@ class RunReader:
                 )
 
 
-_IDLE = re.compile(r"time|fps|_per_s|throughput|perf/|^by_timestep/|total_env_steps|num_|_ms$|n_updates", re.IGNORECASE)
+_IDLE = re.compile(
+    r"time|fps|_per_s|throughput|perf/|^by_timestep/|total_env_steps|num_|_ms$|n_updates|global_step|epochs?$|/iter$",
+    re.IGNORECASE,
+)
 
 
 def _is_idle(series: StoredSeries) -> bool:

@@ -9,7 +9,11 @@ from metrana.read import checks
 # For each role, names in order of preference. A name stands for any series that ends with it after a slash, in any
 # case. A leading minus marks a series that holds the negative of its role.
 ROLES: dict[str, tuple[str, ...]] = {
-    "return": ("episode_reward", "episodic_return", "ep_rew_mean", "episode_return_mean", "episode_reward_mean"),
+    "return": (
+        *("episode_reward", "episodic_return", "ep_rew_mean", "episode_return_mean", "episode_reward_mean"),
+        *("episode_return", "actor/episode_return/mean", "train/mean_reward", "training/mean_reward"),
+        *("rewards/step", "critic/score/mean", "train/reward"),
+    ),
     "success": (
         *("is_success", "success", "episode_success", "solved", "goal_reached", "reached_goal", "success_rate"),
         *("is_correct", "correct"),
@@ -28,7 +32,7 @@ ROLES: dict[str, tuple[str, ...]] = {
     ),
     "learning_rate": (
         *("learning_rate", "lr", "default_optimizer_learning_rate", "cur_lr"),
-        *("actor_lr", "policy_lr", "actor_learning_rate"),
+        *("actor_lr", "policy_lr", "actor_learning_rate", "last_lr"),
     ),
     "entropy": ("-train/entropy_loss", "entropy", "policy_entropy", "dist_entropy", "mean_entropy", "entropy_mean"),
     "action_std": (
@@ -39,6 +43,7 @@ ROLES: dict[str, tuple[str, ...]] = {
     "value_loss": (
         *("value_loss", "vf_loss_unclipped", "vf_loss", "v_loss", "loss/value_function", "loss/value", "loss/critic"),
         *("critic_loss", "loss_critic", "critic/loss", "td_loss", "qf_loss", "qf1_loss", "q_loss", "q1_loss"),
+        "losses/c_loss",
     ),
     "value": (
         *("q_values", "qf1_values", "q_mean", "qf_mean", "mean_q", "avg_q", "q_value", "q_max", "max_q"),
@@ -46,7 +51,8 @@ ROLES: dict[str, tuple[str, ...]] = {
     ),
     "explained_variance": ("explained_variance", "explained_var", "vf_explained_var"),
     "policy_loss": (
-        *("policy_gradient_loss", "policy_loss", "pg_loss", "loss/surrogate", "loss_objective", "actor_loss", "loss"),
+        *("policy_gradient_loss", "policy_loss", "pg_loss", "loss/surrogate", "loss_objective", "actor_loss"),
+        *("losses/a_loss", "loss"),
     ),
     "normaliser_count": ("normaliser/count", "normalizer/count", "obs_rms/count"),
     "group_spread": ("group_reward_std",),
@@ -110,4 +116,4 @@ def _ends_with(metric: str, name: str) -> bool:
 
 def _is_of_no_role(metric: str) -> bool:
     """A reward term, a figure of evaluation, or a copy on another axis."""
-    return metric.startswith((TERMS, "unweighted/", "eval/", "evaluation/", "by_timestep/"))
+    return metric.startswith((TERMS, "unweighted/", "eval/", "evaluation/", "evaluator/", "by_timestep/"))

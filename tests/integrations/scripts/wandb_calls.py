@@ -1,4 +1,4 @@
-"""Seeded sequences of `wandb` calls. Run as a program, it makes them with the real library and prints what that kept."""
+"""Seeded sequences of `wandb` calls. Run as a program, it makes them with the real library and prints what it kept."""
 
 import json
 import random
