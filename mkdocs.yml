@@ -12,6 +12,7 @@ nav:
       - tutorial.md
   - Trainers:
       - integrations.md
+      - wandb-tensorboard.md
       - rllib.md
       - stable-baselines3.md
       - gymnasium.md

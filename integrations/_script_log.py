@@ -91,6 +91,7 @@ class ScriptLog:
     def __init__(self, run: Run) -> None:
         self.run, self.guard = run, Guard()
         self.is_of_wandb = self._has_other_steps = False
+        self.writers_step: int | None = None  # the highest that a writer has given a number
         self.config_keys: set[str] = set()  # those of `wandb.config`
         self._curves: dict[tuple[str, Origin, bool], _Curve] = {}  # the flag marks a histogram
         self._plain: dict[tuple[str, bool], tuple[Origin, _Curve]] = {}  # the one curve of each name without labels
@@ -149,6 +150,8 @@ class ScriptLog:
     def scalars(self, values: Mapping[str, float], step: int | None, origin: Origin, time: float | None = None) -> None:
         if (prefix := host().before_log(self.run, values, step, origin.source)) is None:
             return
+        if origin.source != "wandb" and step is not None:
+            self.writers_step = max(step, self.writers_step or 0)
         for name, value in values.items():
             try:
                 self._scalar(prefix + name, value, step, origin, time)

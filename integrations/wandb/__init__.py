@@ -81,14 +81,7 @@ def init(
     settings: Settings | Mapping[str, Any] | None = None,
     **arguments: Any,
 ) -> Run:
-    """Open a run in `$METRANA_URL`, else in `./metrana.db`. It takes every argument of W&B's `init`.
-
-    Examples:
-        >>> with wandb.init(name="ppo-1", config={"lr": 3e-4}):
-        ...     wandb.log({"loss": 0.5}, step=7)
-        >>> QueryClient().fetch_float_series("ppo-1", "loss")["loss"].to_dict()
-        {('ppo-1', 7): 0.5}
-    """
+    """Open a run in `$METRANA_URL`, else in `./metrana.db`. It takes every argument of W&B's `init`."""
     arguments.update(entity=entity, project=project, dir=dir, id=id, name=name)
     chosen = settings if isinstance(settings, Mapping) else vars(settings or Settings())
 

@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 
 from metrana.write.lifecycle.shutdown import status_after
 
-from .._script_log import log_of
+from .._script_log import Origin, log_of
 from .._script_runs import host, lock
 from ._history import ROW_STEPS, History, Metric
 from ._mappings import Config, Summary
 from ._opening import Opened, Request
-from ._types import Artifact, Error, Settings
+from ._types import Artifact, Error, Histogram, Settings
 from ._watching import watch_model
 
 _SUMMARIES = ("min", "max", "mean", "first", "last", "none")
@@ -140,9 +140,18 @@ class Run:
         """Log histograms of torch modules' gradients or parameters."""
         with self._log.guard.watch("wandb.watch"):
             for number, model in enumerate(models if isinstance(models, list | tuple) else [models], idx or 0):
-                self._hooks += watch_model(model, f"graph_{number}" if number else "", log, log_freq, self.log)
+                self._hooks += watch_model(model, f"graph_{number}" if number else "", log, log_freq, self._log_watched)
         if log_graph:
             self.warn("graph", "A run cannot hold a model's graph, so nothing was kept of it.")
+
+    def _log_watched(self, histograms: Mapping[str, Histogram]) -> None:
+        """Into the current row; but a script that logs only through writers never leaves its first row."""
+        with lock(), self._log.guard.watch("wandb.watch"):
+            if self.step > self.starting_step or (step := self._log.writers_step) is None:
+                self.log(histograms, commit=False)
+            else:
+                for name, histogram in histograms.items():
+                    histogram.frozen().store(self._log, name, step, Origin("wandb"))
 
     def unwatch(self, models: object = None) -> None:
         while self._hooks:

@@ -7,7 +7,7 @@ from ._types import Histogram
 
 
 class _Hook:
-    """Logs at every so many calls, into the current row. A copy of a watched model gets one that does nothing."""
+    """Logs at every so many calls. A copy of a watched model gets one that does nothing."""
 
     def __init__(self, log: Callable[..., None] | None, name: str, every: int) -> None:
         self._log, self._name, self._every, self._calls = log, name, max(every, 1), 0
@@ -18,11 +18,11 @@ class _Hook:
 
     def on_gradient(self, gradient: Any) -> None:
         if self._is_due() and self._log:
-            self._log({self._name: Histogram(gradient)}, commit=False)
+            self._log({self._name: Histogram(gradient)})
 
     def on_forward(self, module: Any, *_: object) -> None:
         if self._is_due() and self._log:
-            self._log({self._name + name: Histogram(one) for name, one in module.named_parameters()}, commit=False)
+            self._log({self._name + name: Histogram(one) for name, one in module.named_parameters()})
 
     def __reduce__(self) -> tuple[type["_Hook"], tuple[None, str, int]]:
         return _Hook, (None, self._name, self._every)

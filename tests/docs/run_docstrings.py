@@ -28,6 +28,7 @@ CORE_MODULES = [
     "metrana.server",
     "metrana.transfer",
     "metrana.integrations.gymnasium",
+    "metrana.integrations.tensorboard",
 ]
 FRAMEWORK_MODULES = ["metrana.callbacks"]
 

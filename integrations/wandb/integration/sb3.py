@@ -46,5 +46,6 @@ class WandbCallback(BaseCallback):
 
     def save_model(self) -> None:
         if self.model_save_path is not None:
+            os.makedirs(self.model_save_path, exist_ok=True)
             self.model.save(path := os.path.join(self.model_save_path, "model.zip"))
             self._run.save(path)

@@ -38,7 +38,7 @@ def test_stable_baselines3():
     shown = shown_by_tensorboard(f"runs/{run.id}/PPO_1")
     assert curves("a") == {tag: pytest.approx(curve) for tag, curve in shown.items()}
     assert attributes("a", "config/").items() >= {"algo": "PPO", "n_steps": 64, "gamma": "mine"}.items()
-    assert len(QueryClient().fetch_histograms("a", "gradients/action_net.weight")) == 4
+    assert QueryClient().fetch_histograms("a", "gradients/action_net.weight").index.tolist() == [64, 128, 192, 256]
     assert {"return", "kl", "entropy", "value_loss"} <= set(roles_of("a"))
     assert PPO.load("models/model.zip").n_steps == 64
 
@@ -80,7 +80,10 @@ def test_torchrl():
     logger.experiment.finish()
     stored, client = curves("a"), QueryClient()
     assert (stored["train/reward"], stored["train/kl_approx"]) == ({1000: 100, 2000: 200}, {1000: 0.5, 2000: 0.5})
-    assert client.fetch_histograms("a", "train/advantage")["count"].to_dict() == {1000: 10, 2000: 10}
+    assert client.fetch_histograms("a", "train/advantage", buckets_count=2000)["count"].to_dict() == {
+        1000: 10,
+        2000: 10,
+    }
     assert client.fetch_episode("a", "media", 1000).texts == {"train/sample": "at 1000"}
     assert (roles_of("a")["return"], attributes("a", "config/")) == ({"train/reward"}, {"lr": 0.1})
 
