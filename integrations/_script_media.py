@@ -20,11 +20,12 @@ def as_frames(array: object, layout: str) -> np.ndarray:
     if pixels.ndim != len(layout):
         raise ValueError(f"its shape is {list(pixels.shape)}, but its axes should be {layout}")
     missing = "".join(axis for axis in "NTHWC" if axis not in layout)
-    pixels = pixels.reshape(pixels.shape + (1,) * len(missing)).transpose([*map((layout + missing).index, "NTHWC")])
-    count, time, height, width, channels = pixels.shape
+    full: np.ndarray = pixels.reshape(pixels.shape + (1,) * len(missing))
+    full = full.transpose([*map((layout + missing).index, "NTHWC")])
+    count, time, height, width, channels = map(int, full.shape)
     columns = math.ceil(math.sqrt(count))
     rows = math.ceil(count / columns)
-    cells = np.pad(pixels, [(0, rows * columns - count)] + [(0, 0)] * 4)
+    cells = np.pad(full, [(0, rows * columns - count)] + [(0, 0)] * 4)
     grid = cells.reshape(rows, columns, time, height, width, channels).transpose(2, 0, 3, 1, 4, 5)
     return grid.reshape(time, rows * height, columns * width, channels)
 

@@ -5,7 +5,6 @@ that file locked, so that a second one in the same folder gets a run of its own.
 """
 
 import contextlib
-import fcntl
 import json
 import sys
 from pathlib import Path, PurePath
@@ -81,11 +80,13 @@ def _locked_marker(folder: str) -> IO[str] | None:
     except OSError:
         return None
     try:
+        import fcntl
+
         fcntl.lockf(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock's, this lock does not pass to workers
     except (BlockingIOError, PermissionError):
         marker.close()
         return None
-    except OSError:  # a file system without locks
+    except (OSError, ImportError):  # a file system without locks, or Windows
         pass
     return marker
 

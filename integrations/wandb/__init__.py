@@ -169,12 +169,12 @@ def teardown(exit_code: int | None = None) -> None:
         active.finish(exit_code)
 
 
-def _on_current_run(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
+def _on_current_run(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(Run, name))
     def function(*arguments: object, **keywords: object) -> Any:
         if run is None:
-            raise Error(f"You must call wandb.init() before wandb.{method.__name__}()")
-        return method(run, *arguments, **keywords)
+            raise Error(f"You must call wandb.init() before wandb.{name}()")
+        return getattr(run, name)(*arguments, **keywords)
 
     return function
 
@@ -186,9 +186,9 @@ def _needs_the_service(name: str) -> Callable[..., NoReturn]:
     return function
 
 
-log, define_metric, watch, unwatch = map(_on_current_run, (Run.log, Run.define_metric, Run.watch, Run.unwatch))
-save, alert, mark_preempting = map(_on_current_run, (Run.save, Run.alert, Run.mark_preempting))
-log_artifact, log_model, link_model = map(_on_current_run, (Run.log_artifact, Run.log_model, Run.link_model))
+log, define_metric, watch, unwatch = map(_on_current_run, ("log", "define_metric", "watch", "unwatch"))
+save, alert, mark_preempting = map(_on_current_run, ("save", "alert", "mark_preempting"))
+log_artifact, log_model, link_model = map(_on_current_run, ("log_artifact", "log_model", "link_model"))
 Api, sweep, agent, controller = map(_needs_the_service, ("Api", "sweep", "agent", "controller"))
 restore, use_artifact, use_model = map(_needs_the_service, ("restore", "use_artifact", "use_model"))
 Audio, Graph, Molecule, Object3D, Plotly = map(not_kept, ("Audio", "Graph", "Molecule", "Object3D", "Plotly"))

@@ -136,11 +136,13 @@ def open_requested(request: Request) -> Opened:
         **options,
     )
     details = {"id": request.id, "name": request.name, "entity": request.entity, "job_type": request.job_type}
-    run.log_attributes("wandb", {key: value for key, value in details.items() if value is not None})
+    run.log_attributes("wandb", {key: value for key, value in details.items() if value is not None or parent})
     control_of(run).secure()  # or a job that is killed early could not be found by its id
-    attributes = earlier.attributes if earlier else {}
-    if request.resume_from:  # the summary is of steps that have been set aside
-        attributes = {path: value for path, value in attributes.items() if not path.startswith("summary/")}
+    attributes = dict(source.attributes) if (source := earlier or parent) else {}
+    if request.resume_from or parent:  # the summary is of a history that this run does not have
+        for path in [path for path in attributes if path.startswith("summary/")]:
+            run.log_attributes(path, None)
+            del attributes[path]
     return Opened(run, earlier is not None, "fork_from" in options, attributes)
 
 
@@ -150,7 +152,7 @@ def _run_to_resume(request: Request, project: str) -> _Earlier | None:
         request.id, resume = request.id or str(resume), "allow"
     if resume == "auto" and not request.id:
         return _unfinished_run(request, project)
-    earlier = _find(request.id, project) if resume and request.id else None
+    earlier = _find(request.id, project, is_needed=resume == "must") if resume and request.id else None
     if resume == "must" and earlier is None:
         raise Error(f'resume="must", but the project {project!r} has no run with the id {request.id!r}')
     if resume == "never" and earlier is not None:
@@ -175,7 +177,7 @@ def _moment(argument: str, text: str, project: str) -> tuple[str, _Earlier, int 
     """The id, the run and the step in `<id>?_step=<step>`. The step is None if the run cannot be cut there."""
     if not (match := _MOMENT.fullmatch(text)):
         raise Error(f"{argument} must be '<id>?_step=<step>', not {text!r}")
-    if (earlier := _find(match[1], project)) is None:
+    if (earlier := _find(match[1], project, is_needed=True)) is None:
         raise Error(f"{argument}: the project {project!r} has no run with the id {match[1]!r}")
     if earlier.attributes and not earlier.attributes.get("wandb/other_steps"):
         with _client(project) as client:
@@ -186,16 +188,20 @@ def _moment(argument: str, text: str, project: str) -> tuple[str, _Earlier, int 
     return match[1], earlier, None
 
 
-def _find(run_id: str, project: str) -> _Earlier | None:
+def _find(run_id: str, project: str, *, is_needed: bool = False) -> _Earlier | None:
     """The newest run with this id."""
     if (folder := _offline_folder()) is not None:
         return _Earlier(run_id, {}) if RunFiles.named(folder, run_id, project, "default").path.exists() else None
     from metrana.query import AttrFilter
 
-    # A store that does not exist yet has no run. One that is away fails when the run is opened.
-    with contextlib.suppress(MetranaStoreError, QueryNotFoundError), _client(project) as client, _quietly():
-        for name in client.fetch_runs(filter=AttrFilter("wandb/id") == run_id, max_runs=1)["name"]:
-            return _Earlier(name, dict(client.list_run_attributes(name)))
+    try:
+        with _client(project) as client, _quietly():
+            for name in client.fetch_runs(filter=AttrFilter("wandb/id") == run_id, max_runs=1)["name"]:
+                return _Earlier(name, dict(client.list_run_attributes(name)))
+    except (MetranaStoreError, QueryNotFoundError) as error:
+        # A store that does not exist yet has no run. One that is away fails when the run is opened.
+        if is_needed:
+            raise Error(f"cannot look for the run with the id {run_id!r}: {error}") from error
     return None
 
 

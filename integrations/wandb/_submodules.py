@@ -42,7 +42,7 @@ def install_submodules(package: ModuleType, patch: Callable[..., None], unpatch:
         if package.run is not None:
             package.run.say_not_kept("wandb.gym.monitor")
 
-    runs = {"Run": Run}
+    runs: dict[str, object] = {"Run": Run}
     contents: dict[str, dict[str, object]] = {
         "util": {"generate_id": generate_id},
         "errors": dict.fromkeys(_ERRORS, Error),

@@ -37,6 +37,7 @@ def shown_by_tensorboard(folder):
     return {tag: {step: statistics.mean(values) for step, values in one.items()} for tag, one in points.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["logdir", pytest.param("log_dir", marks=pytest.mark.training)])
 @pytest.mark.parametrize("seed", range(3))
 def test_the_run_holds_what_the_event_files_do(library, seed):

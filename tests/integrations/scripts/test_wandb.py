@@ -153,6 +153,7 @@ def test_resume_from_and_fork_from():
         wandb.log({"loss": 3})
     assert curves("fork")["loss"] == line(range(4), 1) | {4: 2}
     assert curves("a")["loss"] == line(range(6), 1) | {6: 3}
+    assert [attributes(name, "summary/") for name in ("fork", "a")] == [{"loss": 2}, {"loss": 3}]
     assert (attributes("fork", "wandb/")["id"], fork.resumed) == (fork.id, False)
 
 
