@@ -21,7 +21,8 @@ from metrana.write.sending.folder_sync import FolderSync
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", default=8000, show_default=True, help="0 for any.")
 @click.option("--no-browser", is_flag=True, help="Only print the address.")
 @click.option("--allow-host", metavar="NAME", multiple=True, help="Another name that leads here. Repeatable.")
-def ui(store: str | None, host: str, port: int, no_browser: bool, allow_host: tuple[str, ...]) -> None:
+@click.option("--edit", is_flag=True, help="Let the portal change runs' tags and notes.")
+def ui(store: str | None, host: str, port: int, no_browser: bool, allow_host: tuple[str, ...], edit: bool) -> None:
     """Open a store in the browser.
 
     It serves the portal and the JSON API, read-only, until Ctrl-C. Any host but loopback demands a token:
@@ -29,7 +30,7 @@ def ui(store: str | None, host: str, port: int, no_browser: bool, allow_host: tu
     """
     from metrana.server import serve
 
-    serve(store, host=host, port=port, open_browser=not no_browser, allowed_hosts=allow_host, wait=True)
+    serve(store, host=host, port=port, open_browser=not no_browser, allowed_hosts=allow_host, wait=True, edit=edit)
 
 
 @click.command()

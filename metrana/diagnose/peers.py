@@ -36,7 +36,12 @@ def _seeds(scope: Scope, run: StoredRun) -> list[StoredRun]:
     values = attribute.kind, attribute.int_value, attribute.text_value
     entries = sa.select(attribute.run_id, attribute.path, *values).where(attribute.run_id == c.id, *in_experiment)
     for run_id, path, *value in scope.rows(entries.where(attribute.path.like("config/%"), attribute.kind.is_not(None))):
-        if path not in changed and not _OF_ONE_JOB.search(path):
+        if path not in changed and not is_of_one_job(path):
             configs[run_id].add((path, *value))
     alike = [StoredRun(*one) for one in members if one.id != run.id and configs[one.id] == configs[run.id]]
     return alike[:MOST_PEERS]
+
+
+def is_of_one_job(path: str) -> bool:
+    """Whether this config entry may differ between the seeds of one setting."""
+    return bool(_OF_ONE_JOB.search(path))

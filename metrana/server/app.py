@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Lifespan, Receive, Scope, Send
 from metrana.model.errors import MetranaStoreError, MetranaValidationError
 from metrana.query import QueryClient
 from metrana.server import (
+    editing,
     limits,
     private,
     rpc_definitions,
@@ -25,6 +26,7 @@ from metrana.server import (
     rpc_episodes,
     rpc_explanations,
     rpc_series,
+    run_listing,
     surveys,
 )
 from metrana.server.errors import handle_errors
@@ -49,6 +51,7 @@ def create_app(
     max_series: int = limits.MAX_SERIES,
     max_points: int = limits.MAX_POINTS,
     wait: bool = False,
+    edit: bool = False,
 ) -> FastAPI:
     """The portal and the JSON API over a store, for any ASGI server.
 
@@ -58,6 +61,7 @@ def create_app(
         allowed_hosts: Names, other than `localhost`, that a request's Host header may hold.
         timeout_secs, max_series, max_points: The limits of each query, as for `QueryClient`.
         wait: Accept a store that does not exist yet. The portal shows its first run when that comes.
+        edit: Let the portal change runs' tags and notes. It can change nothing else.
 
     Returns:
         The application.
@@ -73,6 +77,7 @@ def create_app(
     if location.is_server:
         raise MetranaStoreError(f"{location} is a team's server, which has the portal itself: open it in a browser")
     served = served_store(location, timeout_secs, max_series, max_points)
+    served.allows_edits = edit
     with contextlib.suppress(*([NoStoreError] if wait else [])):
         served.client.close()  # so that a store that cannot be read is reported at once
 
@@ -112,8 +117,9 @@ def new_app(served: "ServedStore", lifespan: Lifespan[FastAPI]) -> FastAPI:
     app.state = served
     for module in (rpc_environments, rpc_definitions, rpc_series, rpc_episodes, rpc_explanations, rpc_diagnosis):
         app.include_router(module.router, prefix="/v1", responses={"4XX": {"model": Error}})
-    for module in (private, surveys):
+    for module in (private, run_listing, surveys):
         app.include_router(module.router, prefix="/private", include_in_schema=False)
+    app.include_router(editing.router, include_in_schema=False)
     app.add_api_route("/", lambda: FileResponse(_PORTAL / "index.html"), include_in_schema=False)
     app.add_api_route("/docs", lambda: FileResponse(_PORTAL / "docs.html"), include_in_schema=False)
     # The Windows registry often calls it text/plain, which browsers refuse for a module.

@@ -53,6 +53,7 @@ def serve(
     token: str | None = None,
     allowed_hosts: Iterable[str] = (),
     wait: bool = False,
+    edit: bool = False,
 ) -> None:
     """Serve the portal and the JSON API until Ctrl-C, and print the link to them.
 
@@ -64,6 +65,7 @@ def serve(
         token: The default is `$METRANA_TOKEN`, else a random one where one is needed.
         allowed_hosts: Other names that lead to this server.
         wait: Accept a store that does not exist yet, as `metrana ui` does.
+        edit: Let the portal change runs' tags and notes.
 
     Examples:
         >>> from metrana.server import serve
@@ -75,7 +77,7 @@ def serve(
     """
     access = Access.of(host, token)
     names = [allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts
-    app = create_app(store, token=access.token, allowed_hosts=[*access.names, *names], wait=wait)
+    app = create_app(store, token=access.token, allowed_hosts=[*access.names, *names], wait=wait, edit=edit)
     with listen(host, port) as listener, warnings.catch_warnings():
         # They reach the page, or the caller, with each answer.
         warnings.simplefilter("ignore", MetranaWarning)

@@ -1,19 +1,20 @@
 """What the portal needs to know and `QueryClient` has no call for. These routes may change in any release."""
 
 import hashlib
-from typing import Annotated, Any
+from typing import Any
 
 import sqlalchemy as sa
 from fastapi import APIRouter, Request
-from pydantic import Field
 
+from metrana.housekeeping import NOTES_PATH
 from metrana.model.errors import MetranaStoreError
-from metrana.model.series import SYSTEM_METRICS, Scale, SeriesIdentity
+from metrana.model.series import Scale
 from metrana.read.catalog import stored_series
 from metrana.read.grid import Grid
 from metrana.read.scope import Scope
 from metrana.read.sql import runs as run_sql
 from metrana.server import limits
+from metrana.server.editing import refusal_to_edit
 from metrana.server.requests import InProject, InRun, Int64, Items, grant_in, shown_store
 from metrana.store import public_tables as tables
 from metrana.store.access import open_in_any_format
@@ -24,16 +25,13 @@ from metrana.store.traces.trace_reading import EpisodeKey
 
 router = APIRouter()
 
-RunNames = Annotated[list[str], Field(max_length=limits.MAX_PAGE)]
 _TEXTS_SAMPLED = 200
+_EDITED = (tables.TAGS_PATH, NOTES_PATH)  # which change with no batch
 
 
 class Visit(InProject):
     run: str | None = None
-
-
-class OfRuns(InProject):
-    runs: RunNames
+    uid: str | None = None  # or its start. The run that has it is meant, whatever its name is now.
 
 
 class OfEpisodes(InRun):
@@ -55,34 +53,41 @@ def describe_store(body: Visit, request: Request) -> dict[str, Any]:
     if grant is not None and grant.workspace not in (None, body.workspace):
         # The page begins in the default workspace, and learns from this answer which it may go to.
         body = Visit(workspace=grant.workspace or "", project="", run=None)
+    about = {"location": shown_store(request), "user": grant and grant.user}
     try:
         with body.client(request)._reader.snapshot() as scope:
-            return {"location": shown_store(request), "exists": True, **_survey(scope, body.run)}
+            return {**about, "exists": True, **_survey(scope, body, request)}
     except MetranaStoreError:
         try:
             open_in_any_format(location).dispose()
         except NoStoreError:
-            return {"location": shown_store(request), "exists": False, "projects": [], "stamp": "", "run": None}
+            return {**about, "exists": False, "projects": [], "stamp": "", "run": None}
         raise
 
 
-def _survey(scope: Scope, name: str | None) -> dict[str, Any]:
+def _survey(scope: Scope, visit: Visit, request: Request) -> dict[str, Any]:
     c, writers = tables.runs.c, tables.writers.c
     _, status = run_sql.fields(scope.dialect)["sys/status"]
     batches = sa.select(sa.func.sum(writers.sequence)).where(writers.run_id == c.id).scalar_subquery()
     imports = tables.imports.c
     imported = sa.select(sa.func.sum(imports.points)).where(imports.run_id == c.id).scalar_subquery()
-    progress = c.heartbeat_at, c.rewinds, batches, imported
+    attributes = tables.run_attributes.c
+    edited = sa.select(sa.func.max(attributes.logged_at)).where(attributes.run_id == c.id, attributes.path.in_(_EDITED))
+    progress = c.heartbeat_at, c.rewinds, batches, imported, edited.scalar_subquery()
     identity = c.id, c.uid, c.workspace, c.project, c.name, c.sibling_of
     rows = scope.rows(sa.select(*identity, status.label("status"), *progress).where(scope.visible).order_by(c.id))
     projects = sorted({(row.workspace, row.project) for row in rows})
     found: dict[str, Any] = {"projects": projects, "stamp": _digest(rows), "run": None}
-    for run in (
-        row for row in rows if (row.workspace, row.project, row.name) == (scope.workspace, scope.project, name)
-    ):
+    if visit.run is None:
+        return found
+    in_project = [row for row in rows if (row.workspace, row.project) == (scope.workspace, scope.project)]
+    by_uid = [row for row in in_project if visit.uid and row.uid.startswith(visit.uid)]
+    for run in by_uid[:1] or [row for row in in_project if row.name == visit.run]:
         family = [row for row in rows if (row.sibling_of or row.id) == (run.sibling_of or run.id)]
         found["run"] = {
             "uid": run.uid,
+            "name": run.name,
+            "refusalToEdit": refusal_to_edit(request, scope, run),
             "stamp": _digest(family),
             "status": run.status,
             "relatives": [row.name for row in family if row is not run],
@@ -99,31 +104,6 @@ def _text_names(scope: Scope, run_id: int) -> list[str]:
     c, environments = tables.texts.c, tables.environments.c
     of_run = c.environment_id.in_(sa.select(environments.id).where(environments.run_id == run_id))
     return sorted(set(scope.values(sa.select(c.metric).where(of_run).limit(_TEXTS_SAMPLED))))
-
-
-@router.post("/run-attributes")
-def count_run_attributes(body: OfRuns, request: Request) -> list[dict[str, Any]]:
-    """Each attribute of these runs, with its number of different `values`. Being unset counts as one."""
-    c = tables.run_attributes.c
-    value = sa.func.coalesce(c.text_value, sa.cast(c.int_value, sa.Text))
-    with body.client(request)._reader.snapshot() as scope:
-        ids = [run.id for run in run_sql.select(scope, body.runs)]
-        counts = sa.select(c.path, sa.func.count(value.distinct()), sa.func.count(c.kind))
-        rows = scope.rows(counts.where(among_ids(c.run_id, ids)).group_by(c.path))
-    return [{"path": path, "values": values + (runs < len(ids))} for path, values, runs in sorted(rows) if runs]
-
-
-@router.post("/series")
-def list_series(body: OfRuns, request: Request) -> list[dict[str, Any]]:
-    """The different series of these runs, at every scale, with their labels."""
-    with body.client(request)._reader.snapshot() as scope:
-        of_runs = among_ids(tables.series.c.run_id, [run.id for run in run_sql.select(scope, body.runs)])
-        c = tables.series.c
-        rows = scope.rows(
-            sa.select(c.metric, c.scale, c.labels).where(of_runs, c.metric.not_in(SYSTEM_METRICS)).distinct()
-        )
-    found = sorted(SeriesIdentity.from_row(*row) for row in rows)
-    return [{"metric_name": one.metric, "scale": one.scale.value, "labels": dict(one.labels)} for one in found]
 
 
 @router.post("/texts")

@@ -15,7 +15,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from metrana.model.errors import MetranaError, MetranaWarning
-from metrana.server import calls, exports, writing
+from metrana.server import calls, exports, members, writing
 from metrana.server.app import new_app, served_store
 from metrana.server.member_link import MemberLinks
 from metrana.server.members import MemberGuard
@@ -71,6 +71,7 @@ def create_team_app(store: StoreLike = None) -> FastAPI:
     app = new_app(served, lifespan)
     for module in (writing, calls, exports):
         app.include_router(module.router, prefix=ROUTES, include_in_schema=False)
+    app.include_router(members.router, include_in_schema=False)
     app.add_middleware(MemberGuard, engine=engine)
     return app
 

@@ -10,18 +10,29 @@ const ADVICE = {
 };
 const answers = new Map();
 
-export async function post(route, body) {
+// This page's half of the token for a team's server. `members.py` says why it has one.
+export const KEY_ITEM = `metrana-key ${new URL(".", location).pathname}`;
+
+/** The address with which a request for data proves that it comes from this page. */
+export function signed(address) {
+  const key = localStorage.getItem(KEY_ITEM);
+  return key ? `${address}${address.includes("?") ? "&" : "?"}key=${key}` : address;
+}
+
+export async function post(route, body, moreHeaders) {
   let response;
   try {
-    const headers = { "Content-Type": "application/json" };
-    response = await fetch(route, { method: "POST", headers, body: JSON.stringify(body) });
+    const headers = { "Content-Type": "application/json", ...moreHeaders };
+    response = await fetch(signed(route), { method: "POST", headers, body: JSON.stringify(body) });
   } catch {
     const advice = "Start metrana ui again, and this page will reconnect.";
     throw Object.assign(new Error("The server does not answer."), { advice, passing: true });
   }
   if (response.ok) return response;
   const { code, message } = await response.json().catch(() => ({ message: `HTTP ${response.status}` }));
-  throw Object.assign(new Error(message), { advice: ADVICE[code], passing: response.status >= 500 });
+  const needsSignIn = Boolean(response.headers.get("WWW-Authenticate")?.includes("team"));
+  const advice = needsSignIn ? undefined : ADVICE[code];
+  throw Object.assign(new Error(message), { advice, needsSignIn, passing: response.status >= 500 });
 }
 
 export function inProject(body) {

@@ -39,6 +39,10 @@ export function text(value) {
 export const verbatim = (value) =>
   Number.isFinite(value) ? String(Number.isInteger(value) ? value : Number(value.toPrecision(5))) : text(value);
 
+/** A number from a config, without the noise of the arithmetic that made it: 3 * 0.0001 is 0.00030000000000000003. */
+export const setting = (value, digits = 12) =>
+  Number.isFinite(value) && !Number.isInteger(value) ? Number(value.toPrecision(digits)) : value;
+
 const CONTEXT = 6;
 const isInWord = (letter = "") => /[\p{L}\p{N}.]/u.test(letter);
 

@@ -2,6 +2,7 @@
 
 import { button, dialog, fill, h } from "./dom.js";
 import { count, integer } from "./format.js";
+import { signOut } from "./signing.js";
 import { freshLink, go, link } from "./state.js";
 import { toggleTheme } from "./theme.js";
 import { select } from "./widgets/controls.js";
@@ -13,6 +14,7 @@ const TABS = {
   steps: "Steps",
   metrics: "Metrics",
   completions: "Completions",
+  about: "About",
 };
 const HELP = [
   ["← →", "Previous or next episode, RL step or bucket; ten with Shift"],
@@ -54,7 +56,10 @@ export function header(placeOnLeaving) {
   relatives.title = "A rewind moves what came after it to a sibling run";
   let drawn;
   const brand = h("a.brand", {}, h("img", { src: "portal/icon.svg", alt: "" }), "metrana");
+  const [user, leave] = [h("span.user"), button("Sign out", signOut, { hidden: true })];
   const tools = [
+    user,
+    leave,
     h("a", { href: "docs" }, "API"),
     button("Theme", toggleTheme),
     button("?", showHelp, { "aria-label": "Help" }),
@@ -70,6 +75,8 @@ export function header(placeOnLeaving) {
     }));
     project.set(JSON.stringify([state.workspace ?? "default", state.project ?? "default"]), options);
     project.hidden = options.length < 2 && !state.project;
+    user.textContent = store?.user ?? "";
+    user.hidden = leave.hidden = !store?.user;
     Object.assign(brand, { href: freshLink({}), title: store?.location ?? "" });
     const tab = ([name, label]) => {
       const changes = { view: name, page: null };

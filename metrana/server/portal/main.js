@@ -4,9 +4,11 @@ import { forget } from "./api.js";
 import { failure, fill, h, notice } from "./dom.js";
 import { header, showHelp } from "./header.js";
 import { loadRun } from "./run.js";
-import { current, go, link, onChange } from "./state.js";
+import { current, go, link, naming, onChange, reword } from "./state.js";
+import { signInForm } from "./signing.js";
 import { lookAgain, storeFor } from "./store.js";
 import { onThemeChange } from "./theme.js";
+import { aboutView } from "./views/about.js";
 import { completionsView } from "./views/completions.js";
 import { environmentsView } from "./views/environments.js";
 import { episodesView } from "./views/episodes.js";
@@ -20,6 +22,7 @@ const VIEWS = {
   steps: stepsView,
   metrics: metricsView,
   completions: completionsView,
+  about: aboutView,
 };
 const POLL_MILLIS = 2000;
 // A live page leaves the machine, which is probably training, idle for this many times as long as a refresh took.
@@ -29,6 +32,7 @@ const bar = header(() => mounted.placeOnLeaving?.());
 const main = h("main");
 let mounted = {};
 let hasFailed = false;
+let isSignedOut = false;
 let renders = 0;
 let unfinished = 0;
 let nextPoll = null;
@@ -62,8 +66,15 @@ function viewOf(state, run) {
   return run?.metrics.length === 0 ? "metrics" : "environments";
 }
 
+function askToSignIn(error) {
+  isSignedOut = true;
+  fill(document.body, signInForm(error));
+  document.querySelector("input").focus();
+}
+
 async function render() {
-  const state = current();
+  if (isSignedOut) return;
+  let state = current();
   const turn = ++renders;
   let store;
   unfinished++;
@@ -73,16 +84,20 @@ async function render() {
     const [workspace, project] = store.projects[0] ?? [];
     const hasDefault = store.projects.some((scope) => scope.every((part) => part === "default"));
     if (project && !hasDefault && !state.project) return go({ workspace, project }, { replace: true });
+    if (turn !== renders) return;
+    if (store.run) reword(naming(store.run));
+    state = current();
     const run = state.run == null || !store.exists ? null : await loadRun(state, store.run);
     if (turn !== renders) return;
     const name = viewOf(state, run);
     bar.update(state, name, store, run);
     if (!store.exists) return fill(main, noStore(store));
     if (run && !run.metrics.length && name !== "metrics") return fill(main, noEnvironments());
-    mount(JSON.stringify([name, state.workspace, state.project, state.run, run?.uid]), VIEWS[name] ?? runsView);
+    mount(JSON.stringify([name, state.workspace, state.project, run?.uid]), VIEWS[name] ?? runsView);
     await mounted.update(state, run);
   } catch (error) {
     if (turn !== renders) return;
+    if (error.needsSignIn) return askToSignIn(error);
     hasFailed ||= Boolean(error.passing);
     bar.update(state, viewOf(state), store);
     fill(main, failure(error));
@@ -93,10 +108,14 @@ async function render() {
 
 async function poll() {
   nextPoll = null;
+  if (isSignedOut) return;
   const started = performance.now();
   const isInUse = unfinished > 0 || document.querySelector("dialog, :is(.u-over, canvas, tr, input, button):active");
   if (!document.hidden && !isInUse) {
-    const hasChanged = await lookAgain(current()).catch(() => (hasFailed = true));
+    const hasChanged = await lookAgain(current()).catch((error) => {
+      if (error.needsSignIn) askToSignIn(error);
+      hasFailed = true;
+    });
     if (hasFailed) forget();
     if (hasChanged || hasFailed) {
       hasFailed = false;
@@ -110,7 +129,7 @@ async function poll() {
 
 addEventListener("keydown", (event) => {
   const isTyping =
-    event.target.matches("input:not([type=checkbox]), select, video") &&
+    event.target.matches("input:not([type=checkbox]), textarea, select, video") &&
     !event.target.matches(".scrubber [type=range]");
   if (isTyping && event.key === "Escape") {
     event.preventDefault(); // a search box would empty itself

@@ -18,7 +18,7 @@ export function moveSelection(position, width = current().until - current().at +
 
 export function narrow(condition) {
   const { filter } = current();
-  if (!filter?.endsWith(condition)) go({ filter: allOf(filter, condition), page: null, pick: null });
+  if (!filter?.endsWith(condition)) go({ filter: allOf(filter, condition), page: null });
 }
 
 /** An episode of an environment, as the URL holds it. */

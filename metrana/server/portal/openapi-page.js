@@ -1,10 +1,14 @@
 // Shows openapi.json, with a form that sends each request.
 
+import { signed } from "./api.js";
 import "./theme.js";
 import { button, fill, h } from "./dom.js";
 import { facts } from "./widgets/table.js";
 
-const specification = await (await fetch("openapi.json")).json();
+const described = await fetch(signed("openapi.json"));
+// The portal has the form to sign in.
+if (described.status === 401) location.replace("./");
+const specification = await described.json();
 
 function resolved(schema) {
   if (schema.$ref) return resolved(specification.components.schemas[schema.$ref.split("/").at(-1)]);
@@ -57,7 +61,7 @@ function operation([path, { post }]) {
   });
   const output = h("pre", { hidden: true });
   const send = async () => {
-    const answer = await fetch(path.slice(1), {
+    const answer = await fetch(signed(path.slice(1)), {
       method: "POST",
       headers: { "Content-Type": "application/json" },
       body: body.value,

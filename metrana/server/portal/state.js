@@ -19,6 +19,7 @@ const INTEGERS = new Set([
 const PROMPT_WRITES = 50;
 const WINDOW_MILLIS = 10_000;
 const DELAY_MILLIS = 250;
+const KEY_LENGTH = 12; // as in run_listing.py
 const listeners = [];
 let recentWrites = 0;
 let unwritten = null;
@@ -31,13 +32,30 @@ export function current() {
     else if (!INTEGERS.has(key)) state[key] = value;
     else if (/^\d{1,16}$/.test(value)) state[key] = Number(value);
   }
-  return state;
+  return withoutStaleUid(state);
 }
+
+/** Four hex digits that depend on a name. */
+const checksum = (name) =>
+  [...name]
+    .reduce((sum, letter) => (sum * 131 + letter.codePointAt(0)) % 65_521, 0)
+    .toString(16)
+    .padStart(4, "0");
+
+/** `uid` is the start of the run's uid and a checksum of `run`. So it lapses when a link or a user names another run. */
+function withoutStaleUid({ uid, ...state }) {
+  return typeof state.run === "string" && uid?.slice(KEY_LENGTH) === checksum(state.run) ? { ...state, uid } : state;
+}
+
+/** The start of a uid, by which the address knows a run through any rename. */
+export const keyOf = (uid) => uid?.slice(0, KEY_LENGTH);
+
+export const naming = ({ name, uid }) => ({ run: name, uid: keyOf(uid) + checksum(name) });
 
 /** The address of `base` with `changes` applied; null removes a key. */
 export function link(changes, base = current()) {
   const parameters = new URLSearchParams();
-  for (const [key, value] of Object.entries({ ...base, ...changes })) {
+  for (const [key, value] of Object.entries(withoutStaleUid({ ...base, ...changes }))) {
     if (value == null || value === "") continue;
     // An empty list is written out, since an absent one means the default.
     const items = Array.isArray(value) ? (value.length ? value : [""]) : [value];
@@ -59,6 +77,11 @@ export function go(changes, { replace = false } = {}) {
     unwritten = address;
   } else write(replace ? "replaceState" : "pushState", address);
   refresh();
+}
+
+/** Says the same thing in better words, such as a run's new name. Nothing is drawn again. */
+export function reword(changes) {
+  if (link(changes) !== link({})) write("replaceState", link(changes));
 }
 
 export function refresh() {

@@ -1,5 +1,6 @@
 // An episode's videos and texts, which follow the cursor.
 
+import { signed } from "../api.js";
 import { h } from "../dom.js";
 import { integer } from "../format.js";
 import { go } from "../state.js";
@@ -15,7 +16,7 @@ function stepsOf({ series, traces }) {
 
 /** A video of the whole episode and the cursor move each other. Its frames are spread evenly over the steps. */
 function player({ name, url, fps, frames, envStep }, steps, cursor) {
-  const video = h("video", { src: url, controls: true, muted: true, preload: "auto", "aria-label": name });
+  const video = h("video", { src: signed(url), controls: true, muted: true, preload: "auto", "aria-label": name });
   const caption = h(
     "figcaption",
     {},

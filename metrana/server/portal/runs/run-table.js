@@ -2,95 +2,147 @@
 
 import { column, rowNumbers } from "../api.js";
 import { attributeColumn, chooseColumns, offeredColumns, ordering } from "../columns.js";
-import { button, h, notice, swatch } from "../dom.js";
+import { button, fill, h, notice, swatch } from "../dom.js";
 import { count, integer, moment } from "../format.js";
 import { mixingNote } from "../labels.js";
-import { equals } from "../selectors.js";
+import { allOf, among, equals } from "../selectors.js";
 import { current, freshLink, go } from "../state.js";
-import { lineColor } from "../theme.js";
 import { checklist } from "../widgets/controls.js";
 import { Panel } from "../widgets/panel.js";
 import { pager, showTicks, statusPill, table, tickBox } from "../widgets/table.js";
-import { MOST_LINES } from "./comparison.js";
+import { isLowerBetter } from "./scores.js";
 import { tick, tickAll, tickNone, tickedAmong } from "./ticked.js";
+import { diagnoser, isDiagnosed, isSuspect, verdictOn } from "./verdicts.js";
 
 const PAGE = 25;
-const MOST_DIFFERENCES = 4;
 const FIELDS = Object.fromEntries(
   ["name", "status", "experiment", "created_at"].map((name) => [name, attributeColumn(`sys/${name}`)]),
 );
 const FUNCTIONS = { EPISODE: ["final", "best"], ML_STEP: ["last", "min", "max", "avg", "final", "best"] };
+const ANNOTATIONS = ["sys/owner", "sys/tags", "sys/notes"];
+const DIFF = "sys/git/diff"; // up to a megabyte for each run
+
+function usualColumns({ scored, series, swept, groupBy }) {
+  // `best` is the highest tenth, which is no merit in a loss.
+  const scores = scored ? (isLowerBetter(scored) ? ["final"] : FUNCTIONS.EPISODE) : [];
+  return [
+    ...scores.map((fn) => `${fn}:${scored.id}`),
+    ...(series?.scale === "ML_STEP" ? [`final:${series.id}`] : []),
+    "max:ML_STEP:total_env_steps",
+    ...[...new Set([groupBy, ...swept, ...ANNOTATIONS])].filter(Boolean).map((path) => attributeColumn(path).key),
+  ];
+}
 
 export function runTable() {
+  let latest = { matching: [], elsewhere: [], byName: new Map(), colors: new Map() };
+  let shown = [];
+  const flag = (label, key, title) => button(label, () => go({ [key]: current()[key] ? null : 1, page: null }), { title });
   const menu = checklist("Columns", (keys) => go({ column: keys }));
-  const siblings = button("Siblings", () => go({ siblings: current().siblings ? null : 1, page: null }), {
-    title: "Also list the runs that hold rewound or displaced data",
-  });
-  const panel = new Panel("runs", {
-    tools: [button("Tick all", tickAll), button("Tick none", tickNone), siblings, menu],
-  });
-  let latest = { matching: [] };
+  const faulty = flag("Faults", "faults", "Diagnose every run that matches, and list only those with a fault or an odd seed");
+  const siblings = flag("Siblings", "siblings", "Also list the runs that hold rewound or displaced data");
+  const ticking = [button("Tick all", () => tickAll(latest)), button("Tick none", tickNone)];
+  const panel = new Panel("runs", { tools: [...ticking, faulty, siblings, menu] });
+  const diagnose = diagnoser(panel.element, (changesList) =>
+    changesList && current().faults ? panel.update(current(), latest) : showVerdicts(),
+  );
 
-  /** Ticks and colours change in place, since a redraw would swallow the next click. */
+  function describe() {
+    const { matching, total } = latest;
+    const ticked = tickedAmong(latest);
+    const unlisted = ticked.filter((run) => latest.elsewhere.includes(run)).length;
+    const seeds = matching.filter(({ isSibling }) => !isSibling);
+    const parts = [
+      `${integer(ticked.length - unlisted)} of ${count(total, "run")} ticked`,
+      unlisted > 0 && `, and ${integer(unlisted)} not listed`,
+      current().faults && `; ${integer(seeds.filter(isDiagnosed).length)} of ${integer(seeds.length)} diagnosed`,
+    ];
+    panel.describe(parts.filter(Boolean).join(""));
+  }
+
+  // Verdicts, ticks and colours change in place, since a redraw would swallow the next click.
+  function showVerdicts() {
+    for (const cell of panel.element.querySelectorAll(".verdict")) {
+      const { kind, parts, title } = verdictOn(cell.run);
+      if (cell.dataset.kind !== kind || cell.title !== title) Object.assign(fill(cell, parts), { title });
+      cell.dataset.kind = kind;
+    }
+    describe();
+  }
+
   panel.showTicked = (surveyed = latest) => {
     latest = surveyed;
-    const { matching, groups } = latest;
-    const ticked = tickedAmong(matching);
-    const lines = groups ? [...groups.values()] : ticked.slice(0, MOST_LINES).map((name) => [name]);
-    showTicks(panel.element, (name) => ticked.includes(name));
-    for (const each of panel.element.querySelectorAll(".swatch")) {
-      const index = lines.findIndex((runs) => runs.includes(each.run));
-      each.style.background = index < 0 ? "transparent" : lineColor(index);
-    }
-    panel.describe(`${integer(ticked.length)} of ${count(matching.length, "run")} ticked`);
+    const ticked = new Set(tickedAmong(latest).map(({ key }) => key));
+    const lineOf = new Map([...(latest.groups ?? [])].flatMap(([group, names]) => names.map((name) => [name, group])));
+    showTicks(panel.element, (key) => ticked.has(key));
+    for (const each of panel.element.querySelectorAll(".swatch"))
+      each.style.background = latest.colors.get(latest.groups ? lineOf.get(each.run) : each.run) ?? "transparent";
+    showVerdicts();
   };
 
+  panel.diagnose = () => diagnose(current().faults ? latest.matching : shown);
+
   panel.update = async (state, surveyed) => {
-    const { attributes, listed, listing, scored } = surveyed;
-    const paths = attributes.map(({ path }) => path);
-    const differing = attributes
-      .filter(({ path, values }) => values > 1 && path.startsWith("config/"))
-      .sort((a, b) => a.values - b.values);
-    const usual = [
-      ...(scored ? FUNCTIONS.EPISODE.map((fn) => `${fn}:${scored.id}`) : []),
-      "max:ML_STEP:total_env_steps",
-      ...differing.slice(0, MOST_DIFFERENCES).map(({ path }) => attributeColumn(path).key),
-    ];
-    const picked = chooseColumns(menu, offeredColumns(paths, listed, FUNCTIONS), state.column ?? usual);
+    const { attributes, listed, listing, matching, scored } = surveyed;
+    const paths = attributes.map(({ path }) => path).filter((path) => path !== DIFF);
+    const offered = offeredColumns(paths, listed, FUNCTIONS).map((each) =>
+      each.path ? { ...each, label: each.path.replace(ANNOTATIONS.includes(each.path) ? "sys/" : /^config\//, "") } : each,
+    );
+    const picked = chooseColumns(menu, offered, state.column ?? usualColumns(surveyed));
     const order = ordering(state, [...Object.values(FIELDS), ...picked.columns]);
     const page = state.page ?? 0;
-    const request = { ...listing, order_by: order?.text, ...picked.arguments, max_runs: PAGE, skip: page * PAGE };
+    const suspects = matching.filter(isSuspect).map(({ name }) => name);
+    const request = {
+      ...listing,
+      filter: allOf(listing.filter, state.faults && among("sys/name", suspects.length ? suspects : [""])),
+      order_by: order?.text,
+      ...picked.arguments,
+      max_runs: PAGE,
+      skip: page * PAGE,
+    };
     siblings.ariaPressed = String(Boolean(state.siblings));
+    faulty.ariaPressed = String(Boolean(state.faults));
 
     const draw = (frame) => {
-      if (!frame.attrs.total_count) return { content: notice("No run matches", "Loosen the search or the filter.") };
       const names = column(frame, "name");
-      const address = (row) => freshLink({ run: names[row], label: current().label });
+      // A run that began a moment ago has no key until the next look at the store.
+      const runs = names.map((name) => surveyed.byName.get(name) ?? { name, key: name });
+      shown = runs;
+      if (!frame.attrs.total_count)
+        return {
+          content: state.faults
+            ? notice("No fault found so far", "Each run's own diagnosis says what it could not check.")
+            : notice("No run matches", "Loosen the search or the filter."),
+        };
+      const address = (row, view) => freshLink({ run: names[row], view, label: current().label });
       const field = (name, label = name) => ({ label, sort: FIELDS[name].key, values: column(frame, name) });
       const filtering = (name) => ({ ...field(name), condition: (value) => equals(`sys/${name}`, value) });
       const nameCell = (row, name) => [
-        tickBox(names[row], `Compare ${names[row]}`, (isTicked) => tick(latest.matching, names[row], isTicked)),
+        tickBox(runs[row].key, `Compare ${names[row]}`, (isTicked) => tick(latest, runs[row].key, isTicked)),
         Object.assign(swatch("transparent"), { run: names[row] }),
         h("a", { href: address(row) }, name),
       ];
       const columns = [
         { ...field("name", "run"), cell: nameCell },
         { ...filtering("status"), cell: (_, status) => statusPill(status) },
+        { label: "faults", cell: (row) => h("a.verdict", { href: address(row, "diagnosis"), run: runs[row] }) },
         filtering("experiment"),
         { ...field("created_at", "started"), cell: (row) => moment(column(frame, "created_at")[row]) },
         ...picked.read(frame),
       ];
-      const rows = table(columns, rowNumbers(frame), { order, open: (row) => (location.hash = address(row)) });
+      const open = (row) => (location.hash = address(row));
       return {
-        content: [rows, pager(page, PAGE, frame.attrs.total_count)],
+        content: [
+          table(columns, rowNumbers(frame), { order, open, keys: runs.map(({ key }) => key) }),
+          pager(page, PAGE, frame.attrs.total_count),
+        ],
         note: scored && mixingNote(scored, `Where a run has them, ${scored.title} is pooled`),
-        exported: { attributes: paths },
       };
     };
     await panel.show({
       title: "Runs",
-      depends: [order, state.label, scored?.mixed],
-      load: (call) => call("fetch_runs", request),
+      depends: [order, state.label, scored?.mixed, matching.length, matching[0]?.key],
+      call: ["fetch_runs", request],
+      csv: { attributes: paths },
       draw,
     });
     panel.showTicked();

@@ -1,32 +1,60 @@
-// Which runs are compared. The URL holds either a list of them, `pick`, or all that match but for `omit`.
+// Which runs are compared. The URL holds either those that were picked by hand, `pick`, or all that match but for
+// `omit`. It knows a run by its key, which outlasts a rename; a link may also give names.
 
-import { current, go } from "../state.js";
+import { ask } from "../api.js";
+import { current, go, reword } from "../state.js";
 
 const TICKED_AT_FIRST = 6;
+// More would make the address too long to share, so a rule stands for them.
+const MOST_PICKED = 100;
 
 /** Once the runs are narrowed or grouped, leaving some out unasked would mislead. */
 const takesAll = (state) => !state.pick && Boolean(state.omit || state.filter || state.search || state.lines);
 
-/** `matching` are the names that pass the search and the filter, newest first. A deleted run just drops out. */
-export function tickedAmong(matching, state = current()) {
-  if (takesAll(state)) {
-    const omitted = new Set(state.omit);
-    return matching.filter((name) => !omitted.has(name));
-  }
-  const existing = new Set(matching);
-  return state.pick?.filter((name) => existing.has(name)) ?? matching.slice(0, TICKED_AT_FIRST);
+function finder(runs) {
+  const byWord = new Map([...runs.map((run) => [run.name, run]), ...runs.map((run) => [run.key, run])]);
+  return (word) => byWord.get(word);
+}
+
+/** The runs that `pick` names and that do not match. They stay ticked while the user searches for others. */
+export async function pickedElsewhere(matching, { pick = [] }, groupBy) {
+  const among = finder(matching);
+  const runs = pick.filter((word) => !among(word));
+  return runs.length ? (await ask("private/picked-runs", { runs, groupBy })).value : [];
+}
+
+/** Puts keys in place of the names in the address. */
+export function followRenames({ matching, elsewhere }) {
+  const [find, { pick, omit }] = [finder([...matching, ...elsewhere]), current()];
+  const keys = (words) => words?.map((word) => find(word)?.key ?? word);
+  reword({ pick: keys(pick), omit: keys(omit) });
+}
+
+/** `matching` are the runs that pass the search and the filter, newest first. A deleted run just drops out. */
+export function tickedAmong({ matching, elsewhere }, state = current()) {
+  const find = finder([...matching, ...elsewhere]);
+  if (state.pick) return [...new Set(state.pick.map(find).filter(Boolean))];
+  const omitted = new Set(state.omit?.map(find));
+  return takesAll(state) ? matching.filter((run) => !omitted.has(run)) : matching.slice(0, TICKED_AT_FIRST);
 }
 
 /** It reads the URL afresh, so that ticks in quick succession add up. */
-export function tick(matching, name, isTicked) {
+export function tick(listed, key, isTicked) {
   const state = current();
-  const changed = (names, adds) => [...names.filter((other) => other !== name), ...(adds ? [name] : [])];
-  const changes = takesAll(state)
+  const ticked = tickedAmong(listed).map((run) => run.key);
+  const changed = (keys, adds) => [...keys.filter((other) => other !== key), ...(adds ? [key] : [])];
+  // A filter or a grouping is a rule that runs to come must follow. A search is only a way to find some.
+  const keepsRule = takesAll(state) && (state.omit || state.filter || state.lines || ticked.length > MOST_PICKED);
+  const changes = keepsRule
     ? { omit: changed(state.omit ?? [], !isTicked) }
-    : { pick: changed(state.pick ?? tickedAmong(matching), isTicked) };
+    : { pick: changed(state.pick ?? ticked, isTicked) };
   go(changes, { replace: true });
 }
 
-export const tickAll = () => go({ pick: null, omit: [] });
+/** It adds to the runs that were picked under another search. */
+export function tickAll({ matching, elsewhere }) {
+  const keys = [...elsewhere, ...matching].map((run) => run.key);
+  go(elsewhere.length && keys.length <= MOST_PICKED ? { pick: keys, omit: null } : { pick: null, omit: [] });
+}
 
 export const tickNone = () => go({ pick: [], omit: null });

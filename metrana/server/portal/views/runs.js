@@ -1,30 +1,29 @@
 // The project's runs, and curves that compare the ticked ones.
 
-import { ask, call, column } from "../api.js";
+import { ask } from "../api.js";
 import { failure, fill, h, notice } from "../dom.js";
 import { pickedLabels, valuesByKey, withLabels } from "../labels.js";
 import { newestOnly } from "../newest-only.js";
 import { labelPicker } from "../panels/label-picker.js";
-import { AXES, showComparison, showScores } from "../runs/comparison.js";
-import { EXPERIMENT, groupsOf } from "../runs/grouping.js";
+import { AXES, showComparison } from "../runs/comparison.js";
+import { differencesPanel } from "../runs/differences.js";
+import { EXPERIMENT, colorsOf, groupsOf } from "../runs/grouping.js";
 import { runTable } from "../runs/run-table.js";
-import { tickedAmong } from "../runs/ticked.js";
+import { scoresPanel } from "../runs/scores.js";
+import { followRenames, pickedElsewhere, tickedAmong } from "../runs/ticked.js";
 import { allOf, containing, metricOptions, metricsOf } from "../selectors.js";
 import { go } from "../state.js";
 import { select, textBox, toggle } from "../widgets/controls.js";
 import { Panel } from "../widgets/panel.js";
 import { sections } from "../widgets/sections.js";
 
-const MOST_RUNS = 10_000;
 const OPEN_AT_FIRST = 6;
 
-/** What these runs logged. A metric of evaluation is one of its own. */
-async function metricsOfRuns(runs) {
-  if (!runs.length) return [];
-  const { value } = await ask("private/series", { runs });
+/** A metric of evaluation is one of its own. */
+function metricsAmong(stored) {
   const ofKind = (evaluation) =>
     metricsOf(
-      value.filter(({ labels }) => Boolean(labels.evaluation) === evaluation),
+      stored.filter(({ labels }) => Boolean(labels.evaluation) === evaluation),
       evaluation,
     ).map((each) => ({ ...each, plainId: each.id }));
   const marked = (each) => ({
@@ -36,37 +35,42 @@ async function metricsOfRuns(runs) {
   return [...ofKind(false), ...ofKind(true).map(marked)];
 }
 
+async function seriesOfTicked(ticked, { matching, elsewhere }, ofMatching) {
+  if (!ticked.length) return [];
+  const areAlike = ticked.length === matching.length || ofMatching.every(({ inAll }) => inAll);
+  if (areAlike && !elsewhere.length) return ofMatching;
+  return (await ask("private/series", { runs: ticked.map(({ name }) => name) })).value;
+}
+
 async function survey(state) {
   const named = state.search && `attr(sys/name) ~= ${containing(state.search)}`;
   const listing = { filter: allOf(state.filter, named), include_siblings: state.siblings ? true : undefined };
-  const frame = await call("fetch_runs", { ...listing, max_runs: MOST_RUNS });
-  const matching = column(frame, "name");
-  const runs = tickedAmong(matching, state);
-  const path = state.lines === "experiment" ? EXPERIMENT : state.lines;
-  const [ofAll, ofTicked, attributes, groups] = await Promise.all([
-    metricsOfRuns(matching),
-    metricsOfRuns(runs),
-    ask("private/run-attributes", { runs: matching }),
-    path && runs.length ? groupsOf(runs, path) : undefined,
-  ]);
-  const labels = valuesByKey(ofAll.flatMap(({ stored }) => stored));
+  const groupBy = state.lines === "experiment" ? EXPERIMENT : state.lines;
+  const { runs: matching, series: ofMatching, ...found } = (await ask("private/runs", { ...listing, groupBy })).value;
+  const known = { matching, elsewhere: await pickedElsewhere(matching, state, groupBy) };
+  const ticked = tickedAmong(known, state);
+  const ofTicked = await seriesOfTicked(ticked, known, ofMatching);
+  const labels = valuesByKey([...ofMatching, ...ofTicked].map((each) => each.labels));
   const picked = pickedLabels(state, labels);
   // The table has columns for what any run logged, and the charts offer what the ticked ones did.
-  const [listed, metrics] = [ofAll, ofTicked].map((logged) => logged.map((each) => withLabels(each, picked)));
-  const series = metrics.find(({ id }) => id === state.series) ?? metrics[0];
+  const [listed, metrics] = [ofMatching, ofTicked].map((all) => metricsAmong(all).map((one) => withLabels(one, picked)));
   const results = listed.filter(({ scale }) => scale === "EPISODE");
-  const scored = results.find(({ id }) => id === state.series) ?? results[0];
+  const runs = groupBy ? ticked.filter(({ isSibling }) => !isSibling) : ticked;
+  const groups = groupBy && groupsOf(runs, groupBy);
   return {
+    ...found,
+    ...known,
+    byName: new Map(matching.map((run) => [run.name, run])),
     listing,
-    matching,
-    runs,
+    runs: runs.map(({ name }) => name),
+    siblings: ticked.filter(({ isSibling }) => groupBy && isSibling).map(({ name }) => name),
+    groupBy,
     groups,
-    total: frame.attrs.total_count,
-    attributes: attributes.value,
+    colors: colorsOf(runs, groups),
     listed,
     metrics,
-    series,
-    scored,
+    series: metrics.find(({ id }) => id === state.series) ?? metrics[0],
+    scored: results.find(({ id }) => id === state.series) ?? results[0],
     labels,
     picked,
   };
@@ -81,26 +85,25 @@ function groupings(attributes) {
     { value: "experiment", label: "Experiment" },
     ...options(
       "Config that differs",
-      config.filter(({ values }) => values > 1),
+      config.filter(({ differs }) => differs),
     ),
     ...options(
       "Other config",
-      config.filter(({ values }) => values <= 1),
+      config.filter(({ differs }) => !differs),
     ),
   ];
 }
 
 export function runsView() {
   const [typed, quiet] = [{ asYouType: true }, { showLabel: false }];
-  const anew = { page: null, pick: null, omit: null };
   const search = textBox(
     "Search",
     "Part of a run's name",
-    (value) => go({ search: value, ...anew }, { replace: true }),
+    (value) => go({ search: value, page: null }, { replace: true }),
     typed,
   );
   const filter = textBox("Filter", 'e.g. attr(config/lr) < 0.001 AND attr(sys/status) == "finished"', (value) =>
-    go({ filter: value, ...anew }),
+    go({ filter: value, page: null }),
   );
   const grouping = select("Group by", (lines) => go({ lines }));
   const axisChoice = select("Along", (axis) => go({ axis }));
@@ -113,13 +116,14 @@ export function runsView() {
     (value) => go({ find: value, closed: null }, { replace: true }),
     typed,
   );
-  const seriesChoice = select("Series", (series) => go({ series }), quiet);
-  const [labels, list, many] = [labelPicker(), runTable(), sections(OPEN_AT_FIRST)];
-  const [main, scores, fault] = [new Panel("comparison", { tools: [seriesChoice] }), new Panel("scores"), h("div")];
-  const single = h("div.beside", {}, main.element, scores.element);
-  const results = h("div.stack", {}, single, many, list.element);
+  const seriesChoice = select("Series", (series) => go({ series, rank: null }), quiet);
+  const [labels, list, many] = [labelPicker(), runTable(), sections(OPEN_AT_FIRST, () => new Panel("comparison"))];
+  const main = new Panel("comparison", { tools: [seriesChoice] });
+  const [scores, differences, fault, nothing] = [scoresPanel(), differencesPanel(), h("div"), h("div.panel.nothing")];
+  const single = h("div.beside", {}, main.element, scores.element, differences.element);
+  const results = h("div.stack", {}, nothing, single, many, list.element);
   const content = h(
-    "div.view",
+    "div.view.runs",
     {},
     h("div.toolbar", {}, search, filter, grouping, labels, axisChoice, chartsChoice, find),
     fault,
@@ -131,11 +135,11 @@ export function runsView() {
     h("code", {}, "metrana demo"),
     ". They will appear here.",
   );
-  empty.hidden = scores.element.hidden = find.hidden = true;
+  empty.hidden = scores.element.hidden = differences.element.hidden = find.hidden = true;
 
-  function showCharts(state, { runs, groups, total, metrics, series }) {
+  function showCharts(state, { runs, groups, siblings, colors, metrics, series }) {
     const axisName = Object.hasOwn(AXES, state.axis) ? state.axis : "rl_step";
-    const compared = { runs, groups, total, axis: AXES[axisName], label: state.label };
+    const compared = { runs, groups, siblings, colors, axis: AXES[axisName], label: state.label };
     const showsAll = state.charts === "all";
     axisChoice.set(
       axisName,
@@ -143,20 +147,26 @@ export function runsView() {
     );
     chartsChoice.set(showsAll ? "all" : "one");
     seriesChoice.set(series?.id, metricOptions(metrics));
-    seriesChoice.hidden = !series;
     find.set(state.find);
-    find.hidden = many.hidden = !showsAll;
-    single.hidden = showsAll;
-    scores.element.hidden = !groups || !series || series.scale === "ENVIRONMENT_STEP";
+    find.hidden = !showsAll;
+    const canDraw = Boolean(series) && runs.length > 0;
+    const why = runs.length
+      ? ["Nothing to draw yet", "These runs have logged no series."]
+      : ["No run is ticked", "Tick some in the table to compare them."];
+    fill(nothing, !canDraw && notice(...why));
+    many.hidden = !showsAll || !canDraw;
+    single.hidden = showsAll || !runs.length;
+    main.element.hidden = !canDraw;
+    scores.element.hidden = !canDraw || !groups || series.scale === "ENVIRONMENT_STEP";
+    differences.element.hidden = runs.length !== 2 || Boolean(groups);
     if (!showsAll)
       return [
-        showComparison(main, series, compared, { height: 280, isMain: true }),
-        !scores.element.hidden && showScores(scores, series, compared),
+        canDraw && showComparison(main, series, compared, 280),
+        !scores.element.hidden && scores.update(state, series, compared),
+        !differences.element.hidden && differences.update(...runs),
       ];
     const sought = metrics.filter(({ title }) => title.toLowerCase().includes((state.find ?? "").toLowerCase()));
-    return many
-      .update(state, sought)
-      .map(([metric, panel]) => showComparison(panel, metric, compared, { height: 170 }));
+    return many.update(state, canDraw ? sought : []).map(([metric, panel]) => showComparison(panel, metric, compared, 170));
   }
 
   const update = newestOnly(async (state) => {
@@ -164,7 +174,7 @@ export function runsView() {
     try {
       surveyed = await survey(state);
     } catch (error) {
-      if (error.passing) throw error;
+      if (error.passing || error.needsSignIn) throw error;
       results.hidden = true;
       return fill(fault, failure(error));
     }
@@ -174,8 +184,10 @@ export function runsView() {
     empty.hidden = !content.hidden;
     grouping.set(state.lines ?? "", groupings(surveyed.attributes));
     labels.update(surveyed.labels, surveyed.picked);
+    if (content.isConnected) followRenames(surveyed);
     list.showTicked(surveyed);
     await Promise.all([list.update(state, surveyed), ...showCharts(state, surveyed)]);
+    list.diagnose();
   });
 
   return {

@@ -28,7 +28,7 @@ function section(name) {
 }
 
 /** Sections are open at first until they hold `openAtFirst` charts. */
-export function sections(openAtFirst) {
+export function sections(openAtFirst, makePanel = () => new Panel("metric")) {
   const [element, rest] = [h("div.sections"), h("p.note")];
   const [made, panels] = [new Map(), new Map()];
   const remembered = (map, key, make) => map.get(key) ?? map.set(key, make()).get(key);
@@ -45,7 +45,7 @@ export function sections(openAtFirst) {
       const isOpen = Boolean(state.opened?.includes(name)) || (passed < openAtFirst && !state.closed?.includes(name));
       const shown = (isOpen ? members.slice(0, own.room) : []).map((metric) => [
         metric,
-        remembered(panels, metric.id, () => new Panel("metric")),
+        remembered(panels, metric.id, makePanel),
       ]);
       passed += members.length;
       visible.push(...shown);

@@ -1,0 +1,72 @@
+// Each listed run's diagnosis in a word. They are asked for one at a time, and only once the view is drawn.
+
+import { call, column } from "../api.js";
+import { inBackground } from "../background.js";
+import { h } from "../dom.js";
+import { count, listed } from "../format.js";
+import { storeStamp } from "../store.js";
+
+// {stamp, faults, isOdd, unchecked} or {stamp, error}, by the run's key. It outlasts the view.
+const verdicts = new Map();
+
+const inWords = (check) => check.replaceAll("_", " ");
+
+async function diagnosed(name) {
+  const { findings, unchecked, is_behind_peers: isBehind } = (await call("diagnose", { run: name })).value;
+  const [checks, severities, texts] = ["check", "severity", "text"].map((part) => column(findings, part));
+  const all = checks.map((check, row) => ({ check, text: texts[row], isFault: severities[row] === "fault" }));
+  return {
+    faults: all.filter(({ isFault }) => isFault),
+    isOdd: Boolean(isBehind) || checks.includes("odd_run"),
+    unchecked: column(unchecked, "check").filter((check) => !checks.includes(check)),
+  };
+}
+
+export const isDiagnosed = ({ key }) => Boolean(verdicts.get(key)?.faults);
+
+export const isSuspect = ({ key }) => Boolean(verdicts.get(key)?.faults?.length || verdicts.get(key)?.isOdd);
+
+/** What a cell says of the run, as {kind, parts, title}. It never says that all is well, only what was found. */
+export function verdictOn({ key, isSibling }) {
+  const { faults, isOdd, unchecked, error } = verdicts.get(key) ?? {};
+  if (isSibling) return { kind: "unknown", parts: ["–"], title: "It holds only a part of another run." };
+  if (error) return { kind: "unknown", parts: ["could not check"], title: error.message };
+  if (!faults) return { kind: "waiting", parts: ["not checked yet"], title: "Its turn will come." };
+  const lacking = unchecked.length ? `Not checked, for lack of data: ${listed(unchecked.map(inWords), 20)}.` : "";
+  const title = [...faults.map(({ text }) => text), isOdd && "It is behind its other seeds.", lacking];
+  const causes = faults.filter(({ check }) => check !== "odd_run");
+  const parts = [
+    causes.length > 0 && h("span.pill.fault", {}, inWords(causes[0].check), causes.length > 1 && ` +${causes.length - 1}`),
+    isOdd && h(causes.length < faults.length ? "span.pill.fault" : "span.pill.odd", {}, "odd seed"),
+  ].filter(Boolean);
+  const said = { title: title.filter(Boolean).join("\n") };
+  if (parts.length) return { ...said, kind: "found", parts };
+  // Nearly every check weighs what it sees against the return's curve, as this one does.
+  if (unchecked.includes("change")) return { ...said, kind: "unknown", parts: ["too little data"] };
+  const partly = unchecked.length > 0 && h("small", {}, ` · ${count(unchecked.length, "check")} not run`);
+  return { ...said, kind: "none", parts: ["none found", partly] };
+}
+
+/** Gives a function that has these runs diagnosed while `element` is on the page. `onarrival` hears of each. */
+export function diagnoser(element, onarrival) {
+  let wanted = [];
+  let turn = 0;
+  const work = async () => {
+    const [own, stamp] = [++turn, storeStamp()];
+    // Those with no verdict at all come before those whose verdict may be old.
+    for (const run of [...wanted].sort((a, b) => verdicts.has(a.key) - verdicts.has(b.key))) {
+      if (own !== turn || !element.isConnected) return;
+      if (verdicts.get(run.key)?.stamp === stamp) continue;
+      const wasSuspect = isSuspect(run);
+      const verdict = await diagnosed(run.name).catch((error) => ({ error }));
+      verdicts.set(run.key, { ...verdict, stamp: verdict.error?.passing ? null : stamp });
+      await onarrival(isSuspect(run) !== wasSuspect);
+    }
+  };
+  const schedule = () => repeat(wanted.map(({ key }) => key).join(), storeStamp(), work);
+  const repeat = inBackground(() => element.isConnected && schedule());
+  return (runs) => {
+    wanted = runs.filter(({ isSibling }) => !isSibling);
+    schedule();
+  };
+}
