@@ -4,6 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 from fastapi import APIRouter, Request, Response
+from pydantic import Field
 
 from metrana import housekeeping
 from metrana.model.errors import MetranaValidationError, QueryNotFoundError, RefusedError
@@ -19,8 +20,8 @@ router = APIRouter()
 
 class Edit(InProject):
     uid: str  # since another run may have taken the name that the page shows
-    add: Items[str] = []
-    remove: Items[str] = []
+    add: Items[str] = Field(default=[])
+    remove: Items[str] = Field(default=[])
     notes: str | None = None
     notes_before: str = ""  # that the new notes were written over
 

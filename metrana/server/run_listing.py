@@ -131,7 +131,7 @@ def _swept(scope: Scope, experiments: dict[int, str | None], paths: Sequence[str
                 texts.add(path)
 
     def rank(path: str) -> tuple[bool, int, bool]:
-        """What varies within an experiment comes first, the latest sweep's before older ones. Ids and paths come last."""
+        """What varies within an experiment comes first, the latest sweep's before older ones. Ids come last."""
         held, seen = values[path], dict[str | None, str]()
         is_unique_text = path in texts and len(set(held.values())) == len(experiments) > _MOST_SWEPT
         changes = (

@@ -65,6 +65,10 @@ class Portal:
         self.page.mouse.up()
         settle(self.page)
 
+    def sign_in(self, token):
+        self.page.get_by_label("Your token").fill(token)
+        self.button("Sign in").click()
+
     def come_back(self):
         """The page then looks at the store at once, and not within two seconds."""
         self.page.evaluate("dispatchEvent(new Event('focus'))")

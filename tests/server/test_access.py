@@ -105,8 +105,8 @@ def heartbeat(uid, writer=None):
 
 
 def test_every_route_needs_a_live_token_even_on_loopback(team, routes):
-    for route in routes:
-        path = route.path + ("/index.html" if route.path == "/portal" else "")
+    for route in (one for one in routes if one.path not in ("/", "/docs", "/portal", "/sign-out")):
+        path = route.path
         for method in route.methods or ["GET"]:
             for user, query in ((None, {}), ("former", {}), (None, {"token": team.tokens["admin"]})):
                 response = team.request(user, method, path, params=query, json={})
@@ -114,10 +114,9 @@ def test_every_route_needs_a_live_token_even_on_loopback(team, routes):
             assert team.request("reader", method, path, json={}).status_code != 401, path
 
 
-def test_a_browser_gives_the_token_as_a_password(team):
-    assert team.request(None, "GET", "/").headers["WWW-Authenticate"].startswith("Basic")
-    assert "<html" in team.request(None, "GET", "/", auth=("anybody", team.tokens["reader"])).text
-    assert team.request(None, "GET", "/", auth=("anybody", team.tokens["former"])).status_code == 401
+def test_the_page_itself_needs_no_token_and_a_browser_is_never_asked_for_a_password(team):
+    assert [team.request(None, "GET", path).status_code for path in ("/", "/portal/main.js")] == [200, 200]
+    assert team.request(None, "GET", "/openapi.json").headers["WWW-Authenticate"].startswith("Bearer")
 
 
 def test_a_reader_may_use_every_reading_route_and_another_workspace_none(team, routes, alices):

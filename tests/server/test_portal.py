@@ -166,7 +166,7 @@ def test_evaluation_stays_apart(portal):
 
 def test_runs_are_compared(portal):
     portal.open()
-    assert [[row[0], row[1], *row[4:]] for row in portal.rows("runs")] == [
+    assert [[row[0], row[1], *row[5:]] for row in portal.rows("runs")] == [
         ["walk", "finished", "22.5", "22.5", "3,840", "0.1"],
         ["short", "finished", "11.0", "11.0", "64", "0.2"],
     ]
@@ -347,7 +347,9 @@ def test_a_sweep_uses_every_run_and_says_which_fall_short(portal):
     assert portal.point_at("comparison", 1)[:3] == ["Step 9", "poor-3", "103"]
     portal.click(portal.tool("comparison", "poor-3"))
     portal.click(portal.button("All metrics"))
-    expect(portal.page.locator("[data-panel=metric] h2")).to_have_text(["episode_reward", "score (evaluation)"])
+    expect(portal.page.locator("[data-panel=comparison]:visible h2")).to_have_text(
+        ["episode_reward", "score (evaluation)"]
+    )
 
 
 def test_bands_stay_with_many_groups(portal):
@@ -372,7 +374,7 @@ def test_runs_are_searched_sorted_and_ticked(portal):
     expect(subtitle).to_have_text("6 of 14 runs ticked")
     for _ in range(2):
         portal.click(portal.button("episode_reward · final"))
-    assert [portal.rows("runs")[0][index] for index in (2, 4)] == ["good", "18"]
+    assert [portal.rows("runs")[0][index] for index in (3, 5)] == ["good", "18"]
     assert "1000003" in {cell for row in portal.rows("runs") for cell in row}
     portal.click(portal.button("Tick none"))
     portal.panel("runs").locator(".tick input").evaluate_all("boxes => boxes.slice(0, 5).forEach(box => box.click())")
@@ -416,7 +418,7 @@ def test_the_page_follows_whatever_happens_to_a_store(portal, another_store):
         expect(portal.panel("runs")).to_contain_text("2 of 2 runs ticked")
         metrana.rename_run("second", "renamed", store=store)
         portal.come_back()
-        expect(portal.panel("runs")).to_contain_text("1 of 2 runs ticked")
+        expect(portal.page.get_by_label("Compare renamed")).to_be_checked()
         expect(main_area.get_by_role("alert")).to_have_count(0)
 
         portal.open(run="first")

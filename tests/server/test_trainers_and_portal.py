@@ -73,13 +73,15 @@ def test_the_portal_and_its_video_open_with_a_token_of_one_workspace(browser, tm
     token = new_token(database, "alice", workspace="lab")
     with (
         ServerProcess(database) as server,
-        browser.new_context(http_credentials={"username": "alice", "password": token}) as context,
+        browser.new_context() as context,
     ):
         with metrana.init("shown", store=with_token(server.url, token), workspace_name="lab") as run:
             log_update(run, 0, environments=2)
             frames = (np.full((32, 32, 3), 10 * index, np.uint8) for index in range(20))
             run.log_video("camera", frames, env_id="env-0", episode=0, fps=10)
         (portal := Portal(context.new_page(), f"{server.url}/")).open()
+        portal.sign_in(token)
+        portal.panel("runs").get_by_role("link", name="shown").wait_for()
         text = portal.page.inner_text("body")
         assert "shown" in text and "hidden" not in text and str(database) not in portal.page.content()
         episode = {"workspace": "lab", "run": "shown", "environment": "env-0", "episode": "0"}

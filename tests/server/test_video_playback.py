@@ -11,14 +11,15 @@ pytestmark = pytest.mark.slow
 # On a busy machine `seeked` can come while the element still holds no frame, which draws as black, or the first one.
 # `requestVideoFrameCallback` can then miss the one frame of a paused video, so this waits for the frame itself.
 SEEK = """async (episode) => {
+  const { signed } = await import("./portal/api.js");
   const headers = {"Content-Type": "application/json"};
-  const answer = await fetch("v1/rl-episode:get", {method: "POST", headers, body: JSON.stringify(episode)});
+  const answer = await fetch(signed("v1/rl-episode:get"), {method: "POST", headers, body: JSON.stringify(episode)});
   const video = document.body.appendChild(document.createElement("video"));
   const until = (event) => new Promise((done, fail) => {
     video.addEventListener(event, done);
     video.onerror = () => fail(new Error(video.error.message));
   });
-  video.src = (await answer.json()).videos[0].url;
+  video.src = signed((await answer.json()).videos[0].url);
   await until("loadeddata");
   video.currentTime = 1.55;
   await until("seeked");

@@ -92,7 +92,7 @@ async function render() {
     const name = viewOf(state, run);
     bar.update(state, name, store, run);
     if (!store.exists) return fill(main, noStore(store));
-    if (run && !run.metrics.length && name !== "metrics") return fill(main, noEnvironments());
+    if (run && !run.metrics.length && !["metrics", "about"].includes(name)) return fill(main, noEnvironments());
     mount(JSON.stringify([name, state.workspace, state.project, run?.uid]), VIEWS[name] ?? runsView);
     await mounted.update(state, run);
   } catch (error) {

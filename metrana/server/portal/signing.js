@@ -26,7 +26,8 @@ export function signInForm(refusal) {
     h("label", { htmlFor: "token" }, "Your token"),
     input,
     fault,
-    !isSecureContext && h("p.fault", {}, "This connection is not encrypted: others on the network could read the token."),
+    !isSecureContext &&
+      h("p.fault", {}, "This connection is not encrypted: others on the network could read the token."),
     h("button.accented", {}, "Sign in"),
     h("p", {}, "Whoever runs this server makes one with ", h("code", {}, "metrana tokens create"), "."),
   );

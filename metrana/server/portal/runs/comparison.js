@@ -127,5 +127,10 @@ export function showComparison(panel, series, compared, height) {
       warnings: frame.warnings.filter((warning) => !warning.includes("there is no value in this range")),
     };
   };
-  return panel.show({ title: series.title, depends: [call, [...colors], siblings, compared.runs.length, compared.label], call, draw });
+  return panel.show({
+    title: series.title,
+    depends: [call, [...colors], siblings, compared.runs.length, compared.label],
+    call,
+    draw,
+  });
 }

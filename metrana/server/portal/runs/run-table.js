@@ -36,9 +36,14 @@ function usualColumns({ scored, series, swept, groupBy }) {
 export function runTable() {
   let latest = { matching: [], elsewhere: [], byName: new Map(), colors: new Map() };
   let shown = [];
-  const flag = (label, key, title) => button(label, () => go({ [key]: current()[key] ? null : 1, page: null }), { title });
+  const flag = (label, key, title) =>
+    button(label, () => go({ [key]: current()[key] ? null : 1, page: null }), { title });
   const menu = checklist("Columns", (keys) => go({ column: keys }));
-  const faulty = flag("Faults", "faults", "Diagnose every run that matches, and list only those with a fault or an odd seed");
+  const faulty = flag(
+    "Faults",
+    "faults",
+    "Diagnose every run that matches, and list only those with a fault or an odd seed",
+  );
   const siblings = flag("Siblings", "siblings", "Also list the runs that hold rewound or displaced data");
   const ticking = [button("Tick all", () => tickAll(latest)), button("Tick none", tickNone)];
   const panel = new Panel("runs", { tools: [...ticking, faulty, siblings, menu] });
@@ -85,7 +90,9 @@ export function runTable() {
     const { attributes, listed, listing, matching, scored } = surveyed;
     const paths = attributes.map(({ path }) => path).filter((path) => path !== DIFF);
     const offered = offeredColumns(paths, listed, FUNCTIONS).map((each) =>
-      each.path ? { ...each, label: each.path.replace(ANNOTATIONS.includes(each.path) ? "sys/" : /^config\//, "") } : each,
+      each.path
+        ? { ...each, label: each.path.replace(ANNOTATIONS.includes(each.path) ? "sys/" : /^config\//, "") }
+        : each,
     );
     const picked = chooseColumns(menu, offered, state.column ?? usualColumns(surveyed));
     const order = ordering(state, [...Object.values(FIELDS), ...picked.columns]);

@@ -25,9 +25,16 @@ export function scoresPanel() {
       const names = frame.columns[0].values;
       const remark = (row, kind, words) => {
         const runs = Object.hasOwn(frame.attrs[kind], names[row]) && frame.attrs[kind][names[row]];
-        return runs && h("span.remark", { title: `${count(runs.length, "run")}: ${listed(runs, 20)}` }, `${runs.length} ${words}`);
+        return (
+          runs &&
+          h("span.remark", { title: `${count(runs.length, "run")}: ${listed(runs, 20)}` }, `${runs.length} ${words}`)
+        );
       };
-      const runs = (row, shown) => [remark(row, "short_runs", "short"), remark(row, "unscored_runs", "left out"), shown];
+      const runs = (row, shown) => [
+        remark(row, "short_runs", "short"),
+        remark(row, "unscored_runs", "left out"),
+        shown,
+      ];
       const columns = [
         { label: "group", values: names, cell: (row, name) => [swatch(colors.get(names[row])), name] },
         {

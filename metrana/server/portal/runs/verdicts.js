@@ -36,7 +36,8 @@ export function verdictOn({ key, isSibling }) {
   const title = [...faults.map(({ text }) => text), isOdd && "It is behind its other seeds.", lacking];
   const causes = faults.filter(({ check }) => check !== "odd_run");
   const parts = [
-    causes.length > 0 && h("span.pill.fault", {}, inWords(causes[0].check), causes.length > 1 && ` +${causes.length - 1}`),
+    causes.length > 0 &&
+      h("span.pill.fault", {}, inWords(causes[0].check), causes.length > 1 && ` +${causes.length - 1}`),
     isOdd && h(causes.length < faults.length ? "span.pill.fault" : "span.pill.odd", {}, "odd seed"),
   ].filter(Boolean);
   const said = { title: title.filter(Boolean).join("\n") };

@@ -50,7 +50,8 @@ function drawOrigin({ value }) {
   const attributes = new Map(value);
   const versions = value.filter(([path]) => path.startsWith(VERSIONS));
   const entries = labelled(ORIGIN, attributes);
-  if (versions.length) entries.push(["Versions", versions.map(([path, held]) => `${path.slice(VERSIONS.length)} ${held}`)]);
+  if (versions.length)
+    entries.push(["Versions", versions.map(([path, held]) => `${path.slice(VERSIONS.length)} ${held}`)]);
   if (!entries.length)
     return { content: notice("Nothing was recorded", "The run was imported, is older, or had provenance=False.") };
   const diff = attributes.get("sys/git/diff");
@@ -73,7 +74,10 @@ function drawStarts(frame) {
     field("job_id", "job"),
     field("command", "command"),
   ].filter(({ values }) => values.some((value) => value != null));
-  return { subtitle: `${count(frame.length, "start")}, with resumes and ranks`, content: table(columns, rowNumbers(frame)) };
+  return {
+    subtitle: `${count(frame.length, "start")}, with resumes and ranks`,
+    content: table(columns, rowNumbers(frame)),
+  };
 }
 
 export function aboutView() {

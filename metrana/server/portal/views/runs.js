@@ -19,7 +19,7 @@ import { sections } from "../widgets/sections.js";
 
 const OPEN_AT_FIRST = 6;
 
-/** A metric of evaluation is one of its own. */
+/** A metric of evaluation is one of its own. Those of the machine come last. */
 function metricsAmong(stored) {
   const ofKind = (evaluation) =>
     metricsOf(
@@ -32,7 +32,8 @@ function metricsAmong(stored) {
     title: `${each.metric} (evaluation)`,
     section: "Evaluation",
   });
-  return [...ofKind(false), ...ofKind(true).map(marked)];
+  const isSystem = ({ metric }) => metric.startsWith("system/");
+  return [...ofKind(false), ...ofKind(true).map(marked)].sort((a, b) => isSystem(a) - isSystem(b));
 }
 
 async function seriesOfTicked(ticked, { matching, elsewhere }, ofMatching) {
@@ -53,7 +54,9 @@ async function survey(state) {
   const labels = valuesByKey([...ofMatching, ...ofTicked].map((each) => each.labels));
   const picked = pickedLabels(state, labels);
   // The table has columns for what any run logged, and the charts offer what the ticked ones did.
-  const [listed, metrics] = [ofMatching, ofTicked].map((all) => metricsAmong(all).map((one) => withLabels(one, picked)));
+  const [listed, metrics] = [ofMatching, ofTicked].map((all) =>
+    metricsAmong(all).map((one) => withLabels(one, picked)),
+  );
   const results = listed.filter(({ scale }) => scale === "EPISODE");
   const runs = groupBy ? ticked.filter(({ isSibling }) => !isSibling) : ticked;
   const groups = groupBy && groupsOf(runs, groupBy);
@@ -166,7 +169,9 @@ export function runsView() {
         !differences.element.hidden && differences.update(...runs),
       ];
     const sought = metrics.filter(({ title }) => title.toLowerCase().includes((state.find ?? "").toLowerCase()));
-    return many.update(state, canDraw ? sought : []).map(([metric, panel]) => showComparison(panel, metric, compared, 170));
+    return many
+      .update(state, canDraw ? sought : [])
+      .map(([metric, panel]) => showComparison(panel, metric, compared, 170));
   }
 
   const update = newestOnly(async (state) => {

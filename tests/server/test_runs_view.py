@@ -1,0 +1,180 @@
+"""The Runs view and the page's frame, in a real browser. `panels/runs.py` has the runs."""
+
+import math
+
+import pytest
+from playwright.sync_api import expect
+
+import metrana
+from metrana.query import QueryClient
+from tests.server.driving import Portal
+from tests.server.panels.runs import SEEDS, UNEVEN
+from tests.server.samples import log_update
+from tests.server.team import WORKSPACE
+from tests.support.browser import serving, settle
+
+pytestmark = pytest.mark.slow
+
+
+def lines(portal):
+    script = "({ lines }) => lines.map(({ label, color, x, y }) => [label, { color, x, y }])"
+    return dict(portal.panel("comparison").locator("figure.chart").evaluate(script))
+
+
+def test_runs_share_buckets_along_environment_steps(portal):
+    for series, at_40 in (("EPISODE:episode_reward", 40), ("ML_STEP:loss", 1 / 40)):
+        portal.open(**UNEVEN, pick=["whole", "tenth", "large"], axis="total_env_steps", series=series)
+        drawn = {name: dict(zip(line["x"], line["y"], strict=True)) for name, line in lines(portal).items()}
+        assert [drawn[name][35] for name in ("whole", "tenth", "large")] == [at_40] * 3
+        assert drawn["tenth"].items() < drawn["whole"].items()
+
+
+def test_scores_go_by_seeds_and_put_the_lowest_loss_first(portal):
+    portal.open(**UNEVEN, lines="config/lr", series="ML_STEP:loss", siblings=1)
+    assert [[row[0], row[2]] for row in portal.rows("scores")] == [
+        ["lr 0.0003", "2"],
+        ["lr 0.0002", "1"],
+        ["lr 0.0001", "1"],
+    ]
+    expect(portal.panel("scores").locator(".warnings")).to_be_empty()
+    portal.click(portal.button("Highest"))
+    assert portal.rows("scores")[0][0] == "lr 0.0001"
+    portal.open(project="sweep", lines="config/seed")
+    assert portal.panel("scores").locator(".scroller").bounding_box()["height"] > 7 * 27
+
+
+def test_the_default_columns_have_the_swept_value(portal):
+    portal.open(**UNEVEN)
+    headings = portal.panel("runs").locator("th").all_text_contents()
+    assert (headings[8], "seed" in headings, "log_dir" in headings, headings[-2:]) == (
+        "lr",
+        True,
+        False,
+        ["tags", "notes"],
+    )
+
+
+def test_the_table_names_faults_and_never_vouches_for_a_run_it_has_not_examined(portal):
+    def verdicts():
+        return {row[0]: row[2] for row in portal.rows("runs")}
+
+    held = []
+    portal.page.goto("about:blank")
+    portal.page.route(
+        "**/private/call",
+        lambda route: held.append(route) if route.request.post_data_json["method"] == "diagnose" else route.continue_(),
+    )
+    with portal.page.expect_request(lambda request: "diagnose" in (request.post_data or "")):
+        portal.page.goto(f"{portal.link}#project=seeds")
+    expect(portal.page.locator("body")).to_have_attribute("aria-busy", "false")
+    assert set(verdicts().values()) == {"not checked yet"} and len(lines(portal)) == 4
+    while not held:
+        portal.page.wait_for_timeout(10)
+    held.pop().continue_()
+    portal.page.unroute("**/private/call")
+    settle(portal.page)
+    said = verdicts()
+    assert [said[name] for name in ("blank", "seed-1", "seed-3")] == ["too little data", "non finite", "odd seed"]
+    assert said["seed-0"].startswith("none found") and "not run" in said["seed-0"]
+    portal.open(**SEEDS, faults=1)
+    assert list(verdicts()) == ["seed-3", "seed-1"]
+    expect(portal.panel("runs").locator(".subtitle")).to_contain_text("5 of 5 diagnosed")
+
+
+def test_picked_runs_stay_through_a_search(portal):
+    portal.open(project="sweep", pick=["good-2"])
+    portal.type("Search", "poor")
+    portal.click(portal.page.get_by_label("Compare poor-3"))
+    expect(portal.panel("runs").locator(".subtitle")).to_have_text("1 of 7 runs ticked, and 1 not listed")
+    portal.type("Search", "")
+    assert list(lines(portal)) == ["good-2", "poor-3"]
+
+
+def test_a_live_page_keeps_its_colours_focus_and_runs(portal, another_store):
+    store, page = another_store(), portal.page
+
+    def write(name):
+        with metrana.init(name, store=store, config={f"setting_{n}": name * 20 for n in range(5)}) as run:
+            log_update(run, 0, environments=2)
+
+    write("first")
+    write("second")
+    with serving(store) as portal.link:
+        portal.open()
+        colors = {name: line["color"] for name, line in lines(portal).items()}
+        page.get_by_label("Compare first").focus()
+        scroller = portal.panel("runs").locator(".scroller")
+        scroller.evaluate("each => each.scrollTo(20, 0)")
+        write("third")
+        portal.come_back()
+        expect(portal.panel("runs")).to_contain_text("3 of 3 runs ticked")
+        settle(page)
+        now = {name: line["color"] for name, line in lines(portal).items()}
+        assert colors.items() < now.items() and len(set(now.values())) == 3
+        expect(page.get_by_label("Compare first")).to_be_focused()
+        assert scroller.evaluate("each => each.scrollLeft") == 20
+
+        # Another run takes the old name, so that a page that went by names would show the wrong one.
+        portal.open(pick="first")
+        ticked = page.url
+        portal.open(run="first", view="about")
+        opened = page.url
+        metrana.rename_run("first", "renamed", store=store)
+        metrana.rename_run("second", "first", store=store)
+        portal.come_back()
+        expect(page.locator("h1")).to_have_text("renamed")
+        settle(page)
+        assert (portal.state["run"], page.get_by_role("alert").count()) == ("renamed", 0)
+        page.goto(ticked)
+        settle(page)
+        assert list(lines(portal)) == ["renamed"]
+        page.goto(opened)
+        expect(page.locator("h1")).to_have_text("renamed")
+        page.goto(page.url.replace("run=renamed", "run=third"))
+        expect(page.locator("h1")).to_have_text("third")
+        expect(portal.button("Edit")).to_be_disabled()
+
+
+def test_nothing_scrolls_sideways_on_a_phone(portal):
+    portal.page.set_viewport_size({"width": 360, "height": 740})
+    try:
+        for state in (
+            {"lines": "config/lr"},
+            {"pick": ["whole", "tenth"]},
+            {"charts": "all"},
+            {"run": "large", "view": "about"},
+        ):
+            portal.open(**UNEVEN, **state)
+            assert portal.page.evaluate("document.documentElement.scrollWidth") <= 360, state
+    finally:
+        portal.page.set_viewport_size({"width": 1440, "height": 900})
+
+
+def test_an_owner_signs_in_edits_and_signs_out(browser, team):
+    for user in ("alice", "bob"):
+        with metrana.init(f"of-{user}", **team.place(user), project_name="edited", tags="draft") as run:
+            run.log("loss", math.pi)
+    with browser.new_context() as context:
+        portal = Portal(page := context.new_page(), f"{team.url}/")
+        page.goto(f"{portal.link}#workspace={WORKSPACE}&project=edited&run=of-alice&view=about")
+        portal.sign_in(team.tokens["former"])
+        expect(page.get_by_role("alert")).to_contain_text("revoked")
+        portal.sign_in(team.tokens["alice"])
+        expect(portal.panel("about")).to_contain_text("Owneralice")
+        portal.button("Edit").click()
+        portal.button("Remove draft").click()
+        page.get_by_label("Add a tag").fill("paper")
+        page.get_by_label("Notes").press_sequentially("Figure 2?")
+        portal.button("Save").click()
+        expect(portal.panel("about")).to_contain_text("TagspaperNotesFigure 2?")
+        with QueryClient(**team.place("reader"), project_name="edited") as client:
+            stored = client.list_run_attributes("of-alice")
+        assert (stored["sys/tags"], stored["sys/notes"]) == ({"paper"}, "Figure 2?")
+        portal.open(workspace=WORKSPACE, project="edited", run="of-bob", view="about")
+        expect(portal.button("Edit")).to_be_disabled()
+        portal.open(workspace=WORKSPACE, project="edited")
+        assert [row[-3:] for row in portal.rows("runs")] == [["bob", "draft", "–"], ["alice", "paper", "Figure 2?"]]
+        assert team.tokens["alice"] not in str(context.storage_state())
+        portal.button("Sign out").click()
+        expect(page.get_by_label("Your token")).to_be_visible()
+        assert not context.cookies() and page.evaluate("localStorage.length") == 0
