@@ -173,7 +173,10 @@ def test_an_owner_signs_in_edits_and_signs_out(browser, team):
         portal.open(workspace=WORKSPACE, project="edited", run="of-bob", view="about")
         expect(portal.button("Edit")).to_be_disabled()
         portal.open(workspace=WORKSPACE, project="edited")
-        assert [row[-3:] for row in portal.rows("runs")] == [["bob", "draft", "–"], ["alice", "paper", "Figure 2?"]]
+        assert [row[-3:] for row in portal.rows("runs")] == [
+            ["bob", "draft", "\N{EN DASH}"],
+            ["alice", "paper", "Figure 2?"],
+        ]
         assert team.tokens["alice"] not in str(context.storage_state())
         portal.button("Sign out").click()
         expect(page.get_by_label("Your token")).to_be_visible()

@@ -116,7 +116,9 @@ class Tags(Rows[TagChange]):
         for tag, present in read_rows(connection, latest):
             (tags.add if present else tags.discard)(tag)
         row = (run_id, TAGS_PATH, *encode_attribute(tags), changes[-1].logged_at)
-        insert_rows(connection, run_attributes, as_columns(run_attributes.c.keys(), [row]), replacing(*_VALUE_COLUMNS))
+        # By its time readers tell that their kept answers are old, since `tag_run` sends no batch.
+        changed = replacing(*_VALUE_COLUMNS, "logged_at")
+        insert_rows(connection, run_attributes, as_columns(run_attributes.c.keys(), [row]), changed)
 
 
 class Descriptions(Rows[Description]):

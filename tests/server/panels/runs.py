@@ -26,7 +26,7 @@ VISITS = [
 
 
 def log_runs(store):
-    """In `uneven` a return is the number of steps taken so far. In `seeds`, seed-1 has a NaN and seed-3 never learns."""
+    """In `uneven` a return is the number of steps taken so far. In `seeds`, 1 has a NaN and 3 never learns."""
     flags = {f"flag_{number}": number % 2 == 0 for number in range(6)}
     for name, updates, batch, lr in (
         ("old", 1, 10, 1),

@@ -12,12 +12,12 @@ const verdicts = new Map();
 const inWords = (check) => check.replaceAll("_", " ");
 
 async function diagnosed(name) {
-  const { findings, unchecked, is_behind_peers: isBehind } = (await call("diagnose", { run: name })).value;
+  const { findings, unchecked, is_behind_peers: isOdd } = (await call("diagnose", { run: name, may_lag: true })).value;
   const [checks, severities, texts] = ["check", "severity", "text"].map((part) => column(findings, part));
   const all = checks.map((check, row) => ({ check, text: texts[row], isFault: severities[row] === "fault" }));
   return {
     faults: all.filter(({ isFault }) => isFault),
-    isOdd: Boolean(isBehind) || checks.includes("odd_run"),
+    isOdd,
     unchecked: column(unchecked, "check").filter((check) => !checks.includes(check)),
   };
 }
