@@ -29,7 +29,7 @@ class Edit(InProject):
 def refusal_to_edit(request: Request, scope: Scope, run: Any) -> str | None:
     """Why the caller may not edit this run, which has an `id`, a `name` and a `workspace`; None if they may."""
     if (grant := grant_in(request)) is None:
-        return None if request.app.state.allows_edits else "this portal only reads. Start it as `metrana ui --edit`"
+        return None if request.app.state.allows_edits else "to change tags and notes, start metrana ui with --edit"
     try:
         check_may_change(scope.connection, run, grant)
     except RefusedError as error:

@@ -55,7 +55,7 @@ def test_no_other_site_and_no_plain_portal_can_edit(editing, store):
     preflight = http.options("/edit", headers={**elsewhere, "Access-Control-Request-Method": "POST"})
     assert "access-control-allow-origin" not in preflight.headers
     with TestClient(create_app(store), base_url="http://localhost") as plain:
-        assert "metrana ui --edit" in plain.post("/edit", json={"uid": uid, "add": ["x"]}).json()["message"]
+        assert "with --edit" in plain.post("/edit", json={"uid": uid, "add": ["x"]}).json()["message"]
     assert annotations(store) == ({"draft"}, None)
 
 

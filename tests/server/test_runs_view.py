@@ -74,7 +74,7 @@ def test_the_table_names_faults_and_never_vouches_for_a_run_it_has_not_examined(
     portal.page.unroute("**/private/call")
     settle(portal.page)
     said = verdicts()
-    assert [said[name] for name in ("blank", "seed-1", "seed-3")] == ["too little data", "non finite", "odd seed"]
+    assert [said[name] for name in ("blank", "seed-1", "seed-3")] == ["too little data", "NaN or ∞", "odd seed"]
     assert said["seed-0"].startswith("none found") and "not run" in said["seed-0"]
     portal.open(**SEEDS, faults=1)
     assert list(verdicts()) == ["seed-3", "seed-1"]

@@ -9,7 +9,7 @@ import { storeStamp } from "../store.js";
 // {stamp, faults, isOdd, unchecked} or {stamp, error}, by the run's key. It outlasts the view.
 const verdicts = new Map();
 
-const inWords = (check) => check.replaceAll("_", " ");
+const inWords = (check) => (check === "non_finite" ? "NaN or ∞" : check.replaceAll("_", " "));
 
 async function diagnosed(name) {
   const { findings, unchecked, is_behind_peers: isOdd } = (await call("diagnose", { run: name, may_lag: true })).value;

@@ -43,7 +43,7 @@ function drawIdentity({ value }) {
     h("dt", {}, "Notes"),
     h("dd.notes", {}, notes ?? none()),
   );
-  return { content: list };
+  return list;
 }
 
 function drawOrigin({ value }) {
@@ -108,8 +108,8 @@ export function aboutView() {
       shown = run;
       edit.disabled = run.refusalToEdit != null;
       const attributes = ["list_run_attributes", { run: run.name }];
-      const note = edit.disabled && `To be read only: ${run.refusalToEdit}.`;
-      const draw = (answer) => ({ ...drawIdentity(answer), note });
+      const note = edit.disabled && `Read-only: ${run.refusalToEdit}.`;
+      const draw = (answer) => ({ content: [drawIdentity(answer), note && h("p.note", {}, note)] });
       await Promise.all([
         identity.show({ title: "Run", call: attributes, depends: note, draw }),
         origin.show({ title: "Provenance", call: attributes, draw: drawOrigin }),
