@@ -54,7 +54,11 @@ class Construction(Message):
 
 _Names = Annotated[list[str], Field(max_length=limits.MAX_PAGE)]
 _ByName = dict[str, _Names | str | Items[int] | None]
-_Argument = Construction | bool | int | float | str | _Names | Items[Construction | str | int] | _ByName
+_Plain = Annotated[
+    bool | int | float | str | _Names | Items[Construction | str | int] | _ByName, Field(union_mode="smart")
+]
+# A construction comes first, since it would also pass for a mapping.
+_Argument = Annotated[Construction | _Plain, Field(union_mode="left_to_right")]
 
 
 class Call(InProject):
