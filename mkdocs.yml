@@ -30,6 +30,8 @@ nav:
       - attributes.md
       - traces.md
       - summaries.md
+      - histograms.md
+      - system-metrics.md
       - provenance.md
       - durability.md
       - slurm.md

@@ -79,7 +79,7 @@ def run_names(store):
 
 
 @pytest.mark.filterwarnings("ignore::metrana.MetranaWarning")
-@pytest.mark.parametrize("rl_step", [-1, 2])
+@pytest.mark.parametrize("rl_step", [pytest.param(-1, marks=pytest.mark.slow), 2])
 def test_a_fork_is_its_parent_rewound_and_carries_on_as_that_would(store, rl_step, monkeypatch):
     monkeypatch.setattr(forking, "_POINTS_PER_WRITE", 100)
     with metrana.init("parent", store=store, config={"lr": 1}) as run:
@@ -175,6 +175,7 @@ def test_refusals_leave_no_run(store, tmp_path, monkeypatch):
     assert not (tmp_path / "offline").exists()
 
 
+@pytest.mark.slow
 def test_through_a_server_it_takes_read_access_to_the_parent_and_belongs_to_whoever_made_it(file, team_servers):
     url = team_servers.url_of(file)
     grants = [("owner",), ("colleague",), ("reader", "read"), ("outsider", "write", "elsewhere")]

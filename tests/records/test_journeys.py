@@ -54,6 +54,7 @@ def test_through_the_spool(store, impatient, tmp_path, monkeypatch):
     assert_holds(store)
 
 
+@pytest.mark.slow
 def test_through_an_offline_folder_with_a_rewind_and_then_a_server(file, folder, team_servers, monkeypatch):
     with metrana.init("run") as run:
         play(run)

@@ -148,6 +148,7 @@ def test_they_leave_the_notice_of_a_take_over_to_the_program(file):
         old.log("loss", 1)
 
 
+@pytest.mark.slow
 def test_through_an_offline_folder_and_a_server(file, folder, team_servers, monkeypatch):
     for _ in range(2):
         with metrana.init("run", resume_strategy="allow") as run:
@@ -175,6 +176,7 @@ sys.stdin.read()
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux tells which pages are shared")
+@pytest.mark.slow
 def test_children_count_and_the_pages_that_they_share_count_once():
     program = f"""
 import subprocess, sys, time
