@@ -53,7 +53,8 @@ class Bins(NamedTuple):
         low, high = self.low[source], self.high[source]
         shares = _share_below(edges[target + 1], low, high) - _share_below(edges[target], low, high)
         is_point = (low == high) & (target == first[source])
-        return np.bincount(target, self.counts[source] * np.where(is_point, 1.0, shares * (low < high)), len(edges) - 1)
+        weights = self.counts[source] * np.where(is_point, 1.0, shares * (low < high))
+        return np.bincount(target, weights, len(edges) - 1).astype(np.float64)
 
     def quantiles(self, shares: Floats) -> Floats:
         """For each share, the least value that so many of the values do not exceed."""

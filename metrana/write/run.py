@@ -143,7 +143,7 @@ class Run:
             >>> with metrana.init("ppo-1") as run:
             ...     run.log_histogram("advantage", [1.0, 2.0, 6.0, np.nan], step=7)
             >>> QueryClient().fetch_histograms("ppo-1", "advantage").loc[7, ["median", "mean", "nan"]].tolist()
-            [2.0, 3.0, 1]
+            [2.0, 3.0, 1.0]
         """
         if writer := self._control.for_points():
             histogram = checked_histogram(values, edges, counts, stats)

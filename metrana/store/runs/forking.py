@@ -55,7 +55,9 @@ def fork(connection: sa.Connection, run: RunRow, parent_name: str, rl_step: int 
 
     if rl_step is None:
         rl_step = latest_rl_step(connection, run.id)
-    about = {PARENT_PATH: parent.name, **({} if rl_step is None else {RL_STEP_PATH: rl_step})}
+    about: dict[str, str | int] = {PARENT_PATH: parent.name}
+    if rl_step is not None:
+        about[RL_STEP_PATH] = rl_step
     RunImport(connection, run).write_run_attributes({path: encode_attribute(value) for path, value in about.items()})
     where = "" if rl_step is None else " at its start" if rl_step < 0 else f" after RL step {rl_step}"
     text, now = f"The run was forked from {parent.name!r}{where}.", store_time(connection, run.id)

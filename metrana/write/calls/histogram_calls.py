@@ -66,5 +66,5 @@ def log_histogram(
     if not isinstance(time, int):
         raise refuse("timestamp", "one time", timestamp)
     place = identity.metric, position, identity.labels_json, calls.highest_rl_step, time, logged_at
-    row = HistogramRow(*place, *histogram)
+    row = HistogramRow._make([*place, *histogram])
     calls.add([(Histograms, row.weight, row)])

@@ -1,5 +1,7 @@
 """Histograms."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -8,7 +10,7 @@ _Text = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 
 def upgrade() -> None:
-    key = {"run_id": _Id, "metric": _Text, "digest": _Text, "step": sa.BigInteger()}
+    key: dict[str, Any] = {"run_id": _Id, "metric": _Text, "digest": _Text, "step": sa.BigInteger()}
     op.create_table(
         "mt_histograms",
         *(sa.Column(name, type_, primary_key=True, autoincrement=False) for name, type_ in key.items()),
