@@ -127,20 +127,23 @@ def _cost_rows(folder: Path, chosen: list[Record]) -> Iterator[list[object]]:
     """On the first run of each case. Memory is the peak that Python and NumPy allocate during the call."""
     ratios = []
     for record in chosen:
-        with QueryClient(str(folder / f"{record.key}.db")) as client:
-            run = next(iter(record.curves))
-            ratios.append(_cost(client.diagnose, run) / _cost(client.explain, run))
+        place = str(folder / f"{record.key}.db"), next(iter(record.curves))
+        ratios.append(_cost(QueryClient.diagnose, *place) / _cost(QueryClient.explain, *place))
     for title, each in zip(("CPU time", "Peak memory"), np.transpose(ratios), strict=True):
         yield [title, "At most 2x", len(each), f"{np.median(each):.2f}x", f"{each.max():.2f}x", (each > 2).sum()]
 
 
-def _cost(call: Callable[[str], object], run: str) -> np.ndarray:
-    call(run)  # imports and caches are no part of either call
+def _cost(method: Callable[[QueryClient, str], object], store: str, run: str) -> np.ndarray:
+    def call() -> None:
+        with QueryClient(store) as client:  # a new one, which has kept no answer
+            method(client, run)
+
+    call()  # imports are no part of either call
     began = time.process_time()
-    call(run)
+    call()
     seconds = time.process_time() - began
     tracemalloc.start()
-    call(run)
+    call()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return np.array([seconds, peak])
