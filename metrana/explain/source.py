@@ -20,7 +20,7 @@ from metrana.read import arguments
 from metrana.read.catalog import Catalog, StoredSeries
 from metrana.read.conditions import ENV_ID
 from metrana.read.episode_arrays import ListedEpisodes, environment_names, listed_episodes
-from metrana.read.frames import episode_columns
+from metrana.read.frames import dtypes, episode_columns
 from metrana.read.scope import Scope
 from metrana.read.selections import AttributeFilter
 from metrana.read.selectors import Selector, SeriesSummary, SummaryFunction
@@ -30,6 +30,7 @@ from metrana.read.sql.episode_rows import EpisodeRows
 from metrana.read.timeline import RLStepRange
 from metrana.store.databases.bulk import read_columns
 from metrana.store.episodes.episode_values import EpisodeValues
+from metrana.store.episodes.spans import pair_keys
 from metrana.store.public_tables import episode_counts
 from metrana.store.runs.rows import latest_rl_step
 
@@ -170,7 +171,7 @@ class Source:
             is_read &= _in_sample(keys, episode, fraction)
         step, keys, episode = step[is_read], keys[is_read], episode[is_read]
         environment, ids = self._environments(keys)
-        order = np.lexsort((episode, environment, step))
+        order = np.argsort(pair_keys(pair_keys(step, environment), episode))
         step, keys, episode, environment = step[order], keys[order], episode[order], environment[order]
 
         values, is_logged = self._values(self.streams, self.function, keys, episode)
@@ -178,8 +179,8 @@ class Source:
             values = np.where(is_logged, np.isfinite(values), np.nan)
         row, stream = np.nonzero(np.isfinite(values))
         columns = [Column(ENV_ID, environment[row], list(ids), "environment"), *label_columns(self.streams, stream)]
-        for path, stored in self._attributes(keys, episode) if with_attributes else ():
-            columns += columns_of(path, stored, row)
+        if with_attributes and len(keys):
+            columns += self._attributes(keys, episode, row)
         scaled, unit = _rescaled(values[row, stream])
         left_out = step[np.nonzero(is_logged & ~np.isfinite(values))[0]]
         population = Population(step[row], scaled, columns)
@@ -192,13 +193,21 @@ class Source:
         rank, ids = pd.factorize(np.array([names[key] for key in distinct.tolist()], dtype=object), sort=True)
         return rank[place], list(ids)
 
-    def _attributes(self, keys: Ints, episode: Ints) -> Iterator[tuple[str, pd.Series]]:
-        attributes = EnvironmentAttributes(self.scope, [self.run.id])
-        paths = [path for path in attributes.paths(AttributeFilter()) if path not in attributes.fields]
-        if len(keys):
-            values = EpisodeValues(self.scope.connection, keys, episode)
-            for path, column in episode_columns.attributes(values, attributes, paths):
-                yield path, pd.Series(column, copy=False)
+    def _attributes(self, keys: Ints, episode: Ints, rows: Ints) -> Iterator[Column]:
+        """The columns for these rows among the episodes. What never changes is read once for each environment."""
+        stored = EnvironmentAttributes(self.scope, [self.run.id])
+        paths = [path for path in stored.paths(AttributeFilter()) if path not in stored.fields]
+        constant = {path for path in paths if stored.search.is_constant(path)}
+        place, distinct = pd.factorize(keys)
+
+        def read(wanted: list[str], keys: Ints, episode: Ints) -> Iterator[tuple[str, dtypes.Column]]:
+            return episode_columns.attributes(EpisodeValues(self.scope.connection, keys, episode), stored, wanted)
+
+        of_environments = read([path for path in paths if path in constant], distinct, np.zeros_like(distinct))
+        of_episodes = read([path for path in paths if path not in constant], keys, episode)
+        for path in paths:
+            (_, values), at = (next(of_environments), place[rows]) if path in constant else (next(of_episodes), rows)
+            yield from columns_of(path, pd.Series(values, copy=False), at)
 
     def _values(
         self, series: Sequence[StoredSeries], function: SummaryFunction, keys: Ints, episode: Ints
