@@ -17,7 +17,7 @@ from metrana.read.sql.summaries import pool_by
 from metrana.read.sql.windows import EPISODE, Window
 from metrana.store.episodes.spans import find_among
 from metrana.store.episodes.value_lists import in_lists
-from metrana.store.segments.reading import count_steps_in
+from metrana.store.segments.reading import count_steps_in, read_values
 from metrana.store.segments.summarising import is_better_unpacked
 
 _POINTS_A_SEARCH = 50  # unpacking so many points takes about as long as SQL's search for one episode
@@ -62,12 +62,17 @@ def _unpacked(
     scope: Scope, series: Sequence[StoredSeries], function: SummaryFunction, keys: Ints, episode: Ints, part: Grid
 ) -> _Summaries:
     """For episodes of so few steps that many share a stored row, which SQL would open again for each."""
+    window = Window({EPISODE: part})
     for column, one in enumerate(series):
-        points = unpacked.fetch(scope, [one], Window({EPISODE: part}))
-        row, is_wanted = find_among(points.environment_id, points.episode, keys, episode)
-        is_wanted &= (points.episode >= part.low) & (points.episode <= part.high)
+        if function in (SummaryFunction.FIRST, SummaryFunction.LAST):
+            points = unpacked.fetch(scope, [one], window)
+            points = points.take(np.argsort(points.env_step, kind="stable"))
+            environment, number, values = points.environment_id, points.episode, points.value
+        else:
+            environment, number, values = read_values(scope.connection, [one.id], window, EPISODE)
+        row, is_wanted = find_among(environment, number, keys, episode)
+        is_wanted &= (number >= part.low) & (number <= part.high)
         yield row[is_wanted], column, np.nan
-        is_wanted &= np.isfinite(points.value)
-        if is_wanted.any():
-            summaries = unpacked.summarise(points.take(is_wanted), [row[is_wanted]], function)
-            yield summaries.index.to_numpy(), column, summaries.to_numpy()
+        is_wanted &= np.isfinite(values)
+        rows, summaries, _ = unpacked.reduce(values[is_wanted], [row[is_wanted]], [function.value])
+        yield rows, column, summaries
