@@ -136,11 +136,13 @@ class Catalog:
         scale = selector.scale or self._scale_among(selector, namesakes)
         if scale not in self._readable:
             raise _wrong_scale(selector, scale)
-        matched = [series for series in namesakes if series.identity.scale is scale and self._accepts(selector, series)]
+        distinct = {series.identity: series for series in namesakes}  # the runs of a sweep have the same series
+        fitting = {key for key, series in distinct.items() if key.scale is scale and self._accepts(selector, series)}
+        matched = [series for series in namesakes if series.identity in fitting]
         if not matched:
             self._warn_of_no_match(selector, scale, namesakes)
         elif self._scope.evaluation is None:
-            self._scope.kinds_read.update(series.is_evaluation for series in matched)
+            self._scope.kinds_read.update(distinct[key].is_evaluation for key in fitting)
         self._warn_of_sampling(matched)
         if self._by_episode and not all(series.episodic for series in matched):
             raise QueryValueError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 import sqlalchemy as sa
@@ -62,7 +63,7 @@ def select(scope: Scope, groups: object, group_by: object = None) -> RunGroups:
     """`groups` maps names to runs. With `group_by` each is split further, and it may also be just runs."""
     paths = list(dict.fromkeys(checks.texts(group_by, "each of group_by")))
     if hasattr(groups, "items"):
-        chosen = RunGroups(["group"], {(name,): run_sql.select(scope, runs) for name, runs in groups.items()})
+        chosen = RunGroups(["group"], _named_groups(scope, groups))
     elif paths:
         chosen = RunGroups([], {(): run_sql.select(scope, groups)})
     else:
@@ -73,6 +74,16 @@ def select(scope: Scope, groups: object, group_by: object = None) -> RunGroups:
     for key in (key for key, runs in chosen.members.items() if not runs):
         scope.warn(NoMatchingSeriesWarning, f"no run is in the group {chosen.name(key)}" if key else "no run is chosen")
     return _split(scope, chosen, paths) if paths else chosen
+
+
+def _named_groups(scope: Scope, groups: Any) -> dict[tuple[Hashable, ...], list[StoredRun]]:
+    """Lists of names are looked up together."""
+    lists = {name: checks.texts(runs, "a run's name") for name, runs in groups.items() if isinstance(runs, list)}
+    by_name = {run.name: run for run in run_sql.select(scope, [name for names in lists.values() for name in names])}
+    return {
+        (name,): [by_name[one] for one in dict.fromkeys(lists[name])] if name in lists else run_sql.select(scope, runs)
+        for name, runs in groups.items()
+    }
 
 
 def _split(scope: Scope, groups: RunGroups, paths: list[str]) -> RunGroups:

@@ -25,6 +25,8 @@ from metrana.read.sql import aggregate, run_curves, run_series
 from metrana.read.sql.axes import Axis, checked_range, name_of
 from metrana.read.sql.windows import EPISODE, RL_STEP, ids_at
 from metrana.read.timeline import EpisodeRange, RLStepRange, StepRange, TotalStepRange
+from metrana.store.databases.bulk import read_columns
+from metrana.store.databases.expressions import fenced
 
 # A curve counts as whole with this share of its group's positions. More would mean wider buckets and more warnings.
 _ENOUGH = 0.9
@@ -34,14 +36,17 @@ _NOTHING = np.empty(0, dtype=np.int64)
 def _points(scope: Scope, series: list[StoredSeries], summary: SeriesSummary, axis: Axis) -> pd.DataFrame:
     """A row for each run and position, in that order, also where every point was skipped."""
     most = (2 * scope.max_points + 1000) * max(len({one.run_id for one in series}), 1)
-    rows = scope.rows(run_curves.build(scope, series, summary.function, axis).limit(most))
-    if len(rows) == most:
+    run_id, x, value, count, skipped = (
+        fenced(run_curves.build(scope, series, summary.function, axis)).limit(most).subquery().c
+    )
+    whole = (sa.cast(sa.func.coalesce(one, 0), sa.BigInteger) for one in (run_id, x, count, skipped))
+    columns = read_columns(scope.connection, sa.select(*whole, sa.type_coerce(value, sa.Double)))
+    if len(columns[0]) == most:
         line_frames.check_size(scope, most)
-    run_ids, x, values, counts, skipped = dtypes.transposed(rows, 5)
-    whole = {"run_id": run_ids, "x": x, "count": counts}
-    columns = {name: np.array(column, dtype=np.int64) for name, column in whole.items()}
-    frame = pd.DataFrame({**columns, "value": dtypes.floats(values), "skipped": np.nan_to_num(dtypes.floats(skipped))})
-    return frame.take(np.lexsort((columns["x"], columns["run_id"])))
+    order = np.lexsort((columns[1], columns[0]))
+    return pd.DataFrame(
+        dict(zip(("run_id", "x", "count", "skipped", "value"), (one[order] for one in columns), strict=True))
+    )
 
 
 class _RunCurves:

@@ -13,7 +13,8 @@ from metrana.read.scope import Scope, StoredRun
 from metrana.read.timeline import At, Episode, RLStep
 from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
 from metrana.store.databases.joins import alias_of, join_in_order
-from metrana.store.public_tables import NO_EPISODE, environments, streams
+from metrana.store.episodes.episode_search import is_evaluation
+from metrana.store.public_tables import NO_EPISODE, environments, series, streams
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,10 @@ def read(scope: Scope, *runs: StoredRun) -> RLInfo:
 
 def shared_environment(scope: Scope, run_ids: Sequence[int]) -> SharedEnvironment | None:
     """An environment that has both training and evaluation data, or None."""
+    if len(run_ids) > 1:  # then it is quicker to read the series only of those that have any evaluation
+        of_runs = among_ids(series.c.run_id, run_ids), is_evaluation(series) == whole(1)
+        having = sa.select(series.c.run_id).where(*of_runs).distinct()
+        run_ids = scope.once(("evaluated", frozenset(run_ids)), lambda: scope.values(having))
     if not (evaluated := Catalog(replace(scope, evaluation=True), run_ids).everything()):
         return None
     statement = _shared(frozenset(one.run_id for one in evaluated), tuple(one.id for one in evaluated))

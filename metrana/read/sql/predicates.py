@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -28,6 +29,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 }
 _KIND_ORDER = {"bool": 0, "int": 1, "float": 1, "string": 2, "timestamp": 3}
 _MAX_TESTS = 500  # SQLite refuses an expression that is more than 1,000 deep
+_MOST_REMEMBERED = 20_000  # strings whose search is kept. More would stay in memory for little gain.
 _MAX_CHAINED = 8  # up to this many texts are tested one by one, which is quicker than a subquery but deeper
 _INT64 = range(-(2**63), 2**63)
 
@@ -120,7 +122,8 @@ def _test(test: AttributeTest, value: Value, attributes: Attributes) -> Expressi
     if test.operator == "EXISTS":
         return value.kind.is_not(None)
     if test.operator == "~=":
-        matching = list(filter(checks.compiled(test.values[0]).search, attributes.strings(test.path)))
+        strings = tuple(attributes.strings(test.path))
+        matching = (_matching if len(strings) <= _MOST_REMEMBERED else _matching.__wrapped__)(test.values[0], strings)
         return sa.and_(is_string, dialect.among_texts(value.text_value, matching))
     if test.operator.startswith("CONTAINS"):
         return _contains(value, list(map(str, test.values)), dialect, every=test.operator.endswith("ALL"))
@@ -133,6 +136,12 @@ def _test(test: AttributeTest, value: Value, attributes: Attributes) -> Expressi
             value.kind.is_not(None), *comparable, as_flag(_is_in(value, test.values, attributes)) == whole(0)
         )
     return compare(value, test.operator, test.values[0])
+
+
+@lru_cache(maxsize=4)
+def _matching(pattern: str, strings: tuple[str, ...]) -> tuple[str, ...]:
+    """Each page of a list, and each look of a live page, searches the same names again."""
+    return tuple(filter(checks.compiled(pattern).search, strings))
 
 
 def _contains(value: Value, parts: list[str], dialect: Dialect, *, every: bool) -> Expression:

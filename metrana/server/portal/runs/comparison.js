@@ -92,6 +92,7 @@ export function showComparison(panel, series, compared, height) {
   const zoom = zoomAt(["runs", series.id, axis.range]);
   const grid = {
     x_range: { type: axis.range, values: zoom.range ?? [0, null] },
+    evaluation: series.kind,
     buckets_count: (isEnlarged(series.title) ? FINER : 1) * BUCKETS,
   };
   const kind = groups ? eachGroup : axis === OWN_STEPS ? ownSteps : eachRun;

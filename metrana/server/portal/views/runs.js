@@ -21,11 +21,13 @@ const OPEN_AT_FIRST = 6;
 
 /** A metric of evaluation is one of its own. Those of the machine come last. */
 function metricsAmong(stored) {
+  // Where training and evaluation share an environment, a call must say whose episodes it means.
+  const hasEvaluation = stored.some(({ labels }) => labels.evaluation);
   const ofKind = (evaluation) =>
     metricsOf(
       stored.filter(({ labels }) => Boolean(labels.evaluation) === evaluation),
       evaluation,
-    ).map((each) => ({ ...each, plainId: each.id }));
+    ).map((each) => ({ ...each, plainId: each.id, kind: hasEvaluation ? evaluation : undefined }));
   const marked = (each) => ({
     ...each,
     id: `evaluation:${each.id}`,
