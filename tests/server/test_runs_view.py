@@ -72,13 +72,14 @@ def test_the_table_names_faults_and_never_vouches_for_a_run_it_has_not_examined(
         portal.page.wait_for_timeout(10)
     held.pop().continue_()
     portal.page.unroute("**/private/call")
-    settle(portal.page)
+    expect(portal.panel("runs")).not_to_contain_text("not checked yet")
     said = verdicts()
     assert [said[name] for name in ("blank", "seed-1", "seed-3")] == ["too little data", "NaN or ∞", "odd seed"]
     assert said["seed-0"].startswith("none found") and "not run" in said["seed-0"]
     portal.open(**SEEDS, faults=1)
-    assert list(verdicts()) == ["seed-3", "seed-1"]
+    portal.page.reload()
     expect(portal.panel("runs").locator(".subtitle")).to_contain_text("5 of 5 diagnosed")
+    expect(portal.panel("runs").locator("td:first-child")).to_have_text(["seed-3", "seed-1"])
 
 
 def test_picked_runs_stay_through_a_search(portal):

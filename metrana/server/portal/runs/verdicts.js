@@ -1,11 +1,14 @@
 // Each listed run's diagnosis in a word. They are asked for one at a time, and only once the view is drawn.
 
 import { call, column } from "../api.js";
-import { inBackground } from "../background.js";
 import { h } from "../dom.js";
 import { count, listed } from "../format.js";
 import { storeStamp } from "../store.js";
 
+// While runs are being written, a verdict is renewed only after this many times as long as all of them took.
+const REST_FACTOR = 10;
+// So that a view that is only passed through, or typed in, starts nothing.
+const PAUSE_MILLIS = 200;
 // {stamp, faults, isOdd, unchecked} or {stamp, error}, by the run's key. It outlasts the view.
 const verdicts = new Map();
 
@@ -50,22 +53,32 @@ export function verdictOn({ key, isSibling }) {
 
 /** Gives a function that has these runs diagnosed while `element` is on the page. `onarrival` hears of each. */
 export function diagnoser(element, onarrival) {
-  let wanted = [];
-  let turn = 0;
-  const work = async () => {
-    const [own, stamp] = [++turn, storeStamp()];
-    // Those with no verdict at all come before those whose verdict may be old.
-    for (const run of [...wanted].sort((a, b) => verdicts.has(a.key) - verdicts.has(b.key))) {
-      if (own !== turn || !element.isConnected) return;
-      if (verdicts.get(run.key)?.stamp === stamp) continue;
-      const wasSuspect = isSuspect(run);
+  let [wanted, timer, isWorking, restsUntil] = [[], null, false, 0];
+  const unexamined = () => wanted.find(({ key }) => !verdicts.has(key));
+  const outdated = () => wanted.filter(({ key }) => verdicts.get(key)?.stamp !== storeStamp());
+
+  async function work() {
+    const started = performance.now();
+    const renewals = started >= restsUntil ? outdated().filter(({ key }) => verdicts.has(key)) : [];
+    const renews = renewals.length > 0;
+    isWorking = true;
+    for (let run; element.isConnected && (run = unexamined() ?? renewals.shift());) {
+      const [stamp, wasSuspect] = [storeStamp(), isSuspect(run)];
       const verdict = await diagnosed(run.name).catch((error) => ({ error }));
-      verdicts.set(run.key, { ...verdict, stamp: verdict.error?.passing ? null : stamp });
+      verdicts.set(run.key, { ...verdict, stamp });
       await onarrival(isSuspect(run) !== wasSuspect);
     }
-  };
-  const schedule = () => repeat(wanted.map(({ key }) => key).join(), storeStamp(), work);
-  const repeat = inBackground(() => element.isConnected && schedule());
+    isWorking = false;
+    if (renews) restsUntil = performance.now() + REST_FACTOR * (performance.now() - started);
+    schedule();
+  }
+
+  function schedule() {
+    clearTimeout(timer);
+    if (isWorking || !element.isConnected || !outdated().length) return;
+    timer = setTimeout(work, Math.max(PAUSE_MILLIS, unexamined() ? 0 : restsUntil - performance.now()));
+  }
+
   return (runs) => {
     wanted = runs.filter(({ isSibling }) => !isSibling);
     schedule();
