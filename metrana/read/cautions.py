@@ -53,7 +53,9 @@ def of_environments(
         summaries = [*catalog.summaries(request.series_summaries), *tested.summaries]
         shown = EnvironmentAttributes(scope, [run.id]).paths(request.attributes)
         pooled = list(dict.fromkeys(tuple(catalog.match(summary)) for summary in summaries))
-        varying = _warn_of_varying(scope, run, place, pooled, tested.paths, shown, frame.iloc[:, 0].tolist())
+        # Every page of one table gives the same answer, so that a caller can choose its kind of row by any of them.
+        everywhere = [*tested.paths, *shown] if len(frame) < frame.attrs["total_count"] else tested.paths
+        varying = _warn_of_varying(scope, run, place, pooled, everywhere, shown, frame.iloc[:, 0].tolist())
     frame.attrs["varying_attributes"] = varying
 
 

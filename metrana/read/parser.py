@@ -119,7 +119,17 @@ def _build(text: str, start: str) -> Any:
         raise _Refusal(error.pos_in_stream, _stray_character(error.char)) from None
     except lark.UnexpectedToken as error:
         position = None if error.token.type == "$END" else error.token.start_pos
-        raise _Refusal(position, _unexpected(error.token, _acceptable(text[:position], start))) from None
+        acceptable = _acceptable(text[:position], start)
+        hint = _attribute_hint(text[:position]) if "COLON" in acceptable and start != "series" else ""
+        raise _Refusal(position, _unexpected(error.token, acceptable) + hint) from None
+
+
+def _attribute_hint(prefix: str) -> str:
+    """For text that ends in what was read as a series. If that is a bare name, an attribute was probably meant."""
+    *_, name = _parser().lex(prefix)
+    if name.type not in ("NAME", "STRING") or len(name.value) > _SHOWN_AROUND_CARET:
+        return ""
+    return f". Write attr({name.value}) for an attribute, or {name.value}:avg for a series"
 
 
 @functools.cache

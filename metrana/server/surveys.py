@@ -41,6 +41,7 @@ class OfEpisodes(InRun):
 
 class OfMetric(InRun):
     metric: str
+    histogram: bool = False
     first: Int64
     last: Int64
     width: Int64
@@ -128,13 +129,17 @@ def read_texts(body: OfEpisodes, request: Request) -> list[list[dict[str, Any]]]
 
 @router.post("/rl-steps")
 def place_steps(body: OfMetric, request: Request) -> list[tuple[int, int, int]]:
-    """For each bucket of a run-level metric's own steps: its label, and the first and last RL step of its points."""
-    c, series = tables.run_points.c, tables.series.c
+    """For each bucket of a metric's or a histogram's own steps: its label, and the first and last RL step in it."""
+    c, series = (tables.histograms if body.histogram else tables.run_points).c, tables.series.c
     label = Grid.over(body.first, body.last, bucket_width=body.width).label(c.step).label("x")
     with body.client(request)._reader.snapshot() as scope:
-        named = series.run_id == scope.run(body.run).id, series.metric == body.metric
-        ids = [one.id for one in stored_series(scope, *named, series.scale == Scale.ML_STEP.value)]
-        wanted = among_ids(c.series_id, ids), c.step.between(whole(body.first), whole(body.last))
-        points = sa.select(label, c.rl_step).where(*wanted).subquery().c
+        run_id = scope.run(body.run).id
+        if body.histogram:
+            wanted = sa.and_(c.run_id == run_id, c.metric == body.metric)
+        else:
+            named = series.run_id == run_id, series.metric == body.metric, series.scale == Scale.ML_STEP.value
+            wanted = among_ids(c.series_id, [one.id for one in stored_series(scope, *named)])
+        in_range = c.step.between(whole(body.first), whole(body.last))
+        points = sa.select(label, c.rl_step).where(wanted, in_range).subquery().c
         spans = sa.select(points.x, sa.func.min(points.rl_step), sa.func.max(points.rl_step))
         return list(map(tuple, scope.rows(spans.group_by(points.x).order_by(points.x).limit(limits.MAX_PAGE))))

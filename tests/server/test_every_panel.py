@@ -15,7 +15,6 @@ from tests.server.samples import panel_modules
 VISITS = [visit for module in panel_modules() for visit in module.VISITS]
 # Panels that have no visit yet.
 UNCOVERED = {
-    *("metric", "attributes", "explanation"),
     *("media", "points", "facts", "history", "prompts", "completions", "steps", "trace"),
 }
 

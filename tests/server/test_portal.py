@@ -19,6 +19,9 @@ pytestmark = pytest.mark.slow
 def test_from_run_to_dip_to_environment_to_step(portal):
     portal.open()
     portal.click(portal.page.get_by_role("link", name="walk"))
+    portal.arrive("diagnosis")
+    portal.press("2")
+    portal.arrive("environments")
     expect(portal.page.locator(".extent")).to_have_text("30 environments · RL step 15")
     assert portal.point_at("curve", 8 / 15) == ["RL step 8", "episode_reward", "16", "30 environments"]
     # (29 * 17 - 283) / 30 = 7, and the standard deviation is 300 / sqrt(30).
@@ -144,7 +147,7 @@ def test_worst_and_best_episodes(portal):
 
 
 def test_values_that_are_not_finite_are_announced_and_marked(portal):
-    portal.open(run="walk")
+    portal.open(run="walk", view="environments")
     expect(portal.page.get_by_role("status")).to_contain_text(
         "2 non-finite points.The first: speed was NaN in env-3, episode 12, step 2"
     )
@@ -155,7 +158,7 @@ def test_values_that_are_not_finite_are_announced_and_marked(portal):
 
 
 def test_evaluation_stays_apart(portal):
-    portal.open(run="walk")
+    portal.open(run="walk", view="environments")
     assert portal.point_at("curve", 1)[2] == "23"
     portal.click(portal.button("Evaluation"))
     assert portal.point_at("curve", 1)[2:] == ["777", "1 environment"]
@@ -198,14 +201,20 @@ def test_the_python_and_the_csv_give_the_data_shown(portal):
     portal.open(view="steps", run="walk", env="env-17", episode=9)
     assert portal.python("points")["data"]["value"].min() == -297.875
     assert portal.python("facts")["data"] == {"floor": "ice"}
-    portal.open(project="wide", run="wide")
+    portal.open(project="wide", run="wide", view="environments")
     assert len(portal.python("heatmap")["data"]) == 16_000
 
 
 @pytest.mark.filterwarnings("ignore::metrana.model.errors.MetranaWarning")
 def test_names_stay_text(portal):
     scope = {"project": "hostile", "run": HOSTILE[0]}
-    for view in ({"run": []}, {"view": "episodes"}, {"view": "metrics"}, {"view": "steps", "env": HOSTILE}, {}):
+    for view in (
+        {"run": []},
+        {"view": "episodes"},
+        {"view": "metrics"},
+        {"view": "steps", "env": HOSTILE},
+        {"view": "environments"},
+    ):
         portal.open(**{**scope, **view})
         expect(portal.page.locator("main")).to_contain_text(HOSTILE[0])
         assert portal.page.locator("main :is(img, script, [role=alert])").count() == 0
@@ -218,7 +227,7 @@ def test_names_stay_text(portal):
 
 def test_runs_without_episodes_or_environments_say_what_to_do(portal):
     main = portal.page.locator("main")
-    portal.open(project="other", run="stream")
+    portal.open(project="other", run="stream", view="environments")
     expect(portal.panel("curve")).to_contain_text("Of the last trade")
     portal.panel("environments").get_by_role("cell", name="5", exact=True).click()
     portal.arrive("steps")
@@ -242,7 +251,7 @@ def test_a_running_run_updates_behind_a_token(portal, another_store):
         log_update(run, 0, environments=2)
         run.flush()
         with serving(store, token="sesame") as portal.link:
-            portal.open(run="live")
+            portal.open(run="live", view="environments")
             assert "sesame" not in portal.page.url
             first_return = portal.panel("environments").locator("td.bar").first
             expect(first_return).to_have_text("8")
@@ -277,12 +286,12 @@ def test_no_attribute_stands_beside_another_episodes_number(portal):
 
 
 def test_a_change_is_marked_and_explained(portal):
-    portal.open(project="real", run="dip")
+    portal.open(project="real", run="dip", view="environments")
     portal.click(portal.button("Dip: why?"))
     finding = portal.panel("explanation").locator(".finding")
     expect(finding).to_contain_text('attr(firmware) == "beta"')
     expect(portal.panel("explanation")).to_contain_text("The curve above counts each environment once")
-    assert portal.python("explanation")["data"].verdict == "explained"
+    assert portal.python("explanation")["result"].verdict == "explained"
     portal.click(finding)
     portal.arrive("steps")
     assert dict(portal.rows("facts"))["firmware"] == "beta"
@@ -293,10 +302,10 @@ def test_a_change_is_marked_and_explained(portal):
 
     portal.press("3")
     portal.arrive("episodes")
-    listed, found = portal.python("worst")["data"], portal.python("explanation")["data"]
+    listed, found = portal.python("worst")["data"], portal.python("explanation")["result"]
     assert listed.attrs["total_count"] == found.findings["episodes"][0]
 
-    portal.open(project="real", run="dip")
+    portal.open(project="real", run="dip", view="environments")
     portal.drag("curve", 13 / 32, 17 / 32)
     expect(portal.panel("explanation")).to_contain_text("in RL steps 13\N{EN DASH}16: within the noise")
     portal.click(portal.button("Zoom in"))
@@ -304,7 +313,7 @@ def test_a_change_is_marked_and_explained(portal):
 
 
 def test_a_number_is_grouped_in_bins(portal):
-    portal.open(project="real", run="dip")
+    portal.open(project="real", run="dip", view="environments")
     portal.choose("Group by", "mass")
     bins = ["0.5 to under 3.5", "3.5 to under 6.5", "6.5 to under 9.5", "9.5 and up"]
     tooltip = portal.point_at("curve", 0)
@@ -522,7 +531,7 @@ def test_a_charts_tools(portal):
 
 
 def test_overlay_shows_the_ticked_episodes(portal):
-    portal.open(project="real", run="shared")
+    portal.open(project="real", run="shared", view="environments")
     for name in ("env-0", "env-1"):
         portal.click(portal.page.get_by_label(f"Overlay {name}", exact=True))
     portal.click(portal.button("Overlay 2"))
@@ -546,7 +555,7 @@ def test_a_csv_holds_every_page_and_attribute(portal):
 
 
 def test_long_ids_look_different(portal):
-    portal.open(project="real", run="long")
+    portal.open(project="real", run="long", view="environments")
     beginnings = [
         f"\N{HORIZONTAL ELLIPSIS}{site}\N{HORIZONTAL ELLIPSIS}{n}/sh" for site in ("east", "west") for n in (1, 2)
     ]
@@ -560,7 +569,7 @@ def test_errors_and_warnings_hold_no_python(portal):
     expect(portal.panel("curve").get_by_role("alert")).to_contain_text("add a filter")
     expect(portal.panel("environments")).to_contain_text("none at RL step 99")
     assert not python.search(portal.page.locator("main").text_content())
-    portal.open(run="walk", series="ENVIRONMENT_STEP:speed")
+    portal.open(run="walk", view="environments", series="ENVIRONMENT_STEP:speed")
     expect(portal.panel("curve")).to_contain_text("skipped 2 NaN")
     assert not python.search(portal.page.locator("main").text_content())
 
@@ -647,7 +656,7 @@ def test_the_openapi_page_works_offline(portal):
 
 
 def test_a_key_works_at_once_after_a_dialog_closes(portal):
-    portal.open(project="real", run="duel")
+    portal.open(project="real", run="duel", view="environments")
     portal.press("?")
     # In one script, so that the key always comes before the dialog's `close` event, as it can on a busy machine.
     portal.page.evaluate(

@@ -86,3 +86,7 @@ export function rowsByValue(values) {
 export const take = (values, rows) => rows.map((row) => values[row]);
 
 export const rowNumbers = (frame) => Array.from({ length: frame.length }, (_, row) => row);
+
+/** A frame as a list of objects. */
+export const records = (frame) =>
+  rowNumbers(frame).map((row) => Object.fromEntries(frame.columns.map(({ name, values }) => [name[0], values[row]])));

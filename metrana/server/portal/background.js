@@ -1,43 +1,49 @@
-// Slow work, such as the search for changes, that a view does not wait for.
+// Slow work, such as the search for changes, that a view does not wait for. Each result redraws the page.
+
+import { refresh } from "./state.js";
 
 // While a run is being written, the work is repeated only after this many times as long as it took.
 const REST_FACTOR = 10;
-let pending = 0;
+const pending = [];
 
-function count(change) {
-  pending += change;
-  document.body.dataset.pending = String(pending > 0);
+/** The page's body says what is under way, for tests and benchmarks. */
+function announce() {
+  Object.assign(document.body.dataset, { pending: pending.length > 0, work: pending.join(" ") });
 }
 
-/**
- * Gives a function `(key, version, work)` that returns the latest {value} or {error} for that key, or null while there
- * is none, and starts `work` if that is missing or of an older version. `onarrival` hears of each new result.
- */
-export function inBackground(onarrival) {
+/** Holds the result of one question at a time. A question is [method, arguments] about a run. */
+export function inBackground(name) {
   let [job, timer] = [null, null];
-  function start(own, version, work) {
+  const keyOf = (run, question) => JSON.stringify([run.uid, question]);
+
+  async function start(own, run, work) {
     const started = performance.now();
-    Object.assign(own, { version, restsUntil: Infinity });
-    count(1);
-    work()
-      .then(
-        (value) => ({ value }),
-        (error) => ({ error }),
-      )
-      .then(async (result) => {
-        const ended = performance.now();
-        Object.assign(own, { result, restsUntil: ended + REST_FACTOR * (ended - started) });
-        if (result.error?.passing) own.version = null;
-        if (job === own) await onarrival();
-      })
-      .finally(() => count(-1));
+    Object.assign(own, { stamp: run.stamp, restsUntil: Infinity });
+    pending.push(name);
+    announce();
+    own.result = await work().then(
+      (value) => ({ value }),
+      (error) => ({ error }),
+    );
+    own.restsUntil = performance.now() + REST_FACTOR * (performance.now() - started);
+    if (own.result.error?.passing) own.stamp = null;
+    if (job === own) refresh();
+    pending.splice(pending.indexOf(name), 1);
+    announce();
   }
-  return (key, version, work) => {
-    if (job?.key !== key) job = { key, result: null, restsUntil: 0 };
-    const rest = job.restsUntil - performance.now();
-    clearTimeout(timer);
-    if (job.version !== version && rest <= 0) start(job, version, work);
-    else if (job.version !== version && rest < Infinity) timer = setTimeout(onarrival, rest);
-    return job.result;
+
+  return {
+    /** The latest {value} or {error}, or null while there is none. */
+    latest: (run, question) => (job?.key === keyOf(run, question) ? job.result : null),
+
+    /** Starts `work` if the result is missing, or older than the run's data. */
+    renew(run, question, work) {
+      if (job?.key !== keyOf(run, question)) job = { key: keyOf(run, question), result: null, restsUntil: 0 };
+      clearTimeout(timer);
+      if (job.stamp === run.stamp || job.restsUntil === Infinity) return;
+      const rest = run.status === "running" || job.result?.error ? job.restsUntil - performance.now() : 0;
+      if (rest <= 0) start(job, run, work);
+      else timer = setTimeout(refresh, rest);
+    },
   };
 }

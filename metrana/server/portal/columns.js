@@ -1,7 +1,10 @@
 // The attribute and summary columns that a user can add to a table. Each has a key, which is how the URL names it.
 
 import { column as valuesOf } from "./api.js";
-import { attribute, equals, summary } from "./selectors.js";
+import { attribute, equals, pathsIn, summary } from "./selectors.js";
+
+// More columns of attributes would push a table's numbers out of sight.
+const [USUAL_ATTRIBUTES, MOST_NAMED] = [2, 4];
 
 export const attributeColumn = (path, label = path) => ({ key: `attr:${path}`, label, path, text: attribute(path) });
 
@@ -57,11 +60,15 @@ export function ordering(state, columns, fallback) {
   return column && { key: column.key, descending, text: `${column.text} ${descending ? "DESC" : "ASC"}` };
 }
 
-/** A run's first few attributes and the episode's length. */
-export const usualColumns = (run) => [
-  ...run.attributes.slice(0, 2).map(({ path }) => attributeColumn(path).key),
-  "avg:EPISODE:episode_length",
-];
+/** The attributes that these conditions name, the run's first few others, and the episode's length. */
+export function usualColumns(run, conditions = []) {
+  const all = pathsOf(run);
+  const named = new Set(conditions.flatMap(pathsIn).filter((path) => all.includes(path)));
+  const paths = [...new Set([...named, ...all])].slice(0, Math.max(USUAL_ATTRIBUTES, Math.min(named.size, MOST_NAMED)));
+  // In the run's order, so that a column does not move when a finding arrives.
+  const keys = all.filter((path) => paths.includes(path)).map((path) => attributeColumn(path).key);
+  return [...keys, "avg:EPISODE:episode_length"];
+}
 
 export const pathsOf = (run) => run.attributes.map(({ path }) => path);
 

@@ -9,17 +9,29 @@ import { select } from "./widgets/controls.js";
 import { facts, statusPill } from "./widgets/table.js";
 
 const TABS = {
+  diagnosis: "Diagnosis",
   environments: "Environments",
   episodes: "Episodes",
   steps: "Steps",
+  summaries: "Summaries",
   metrics: "Metrics",
   completions: "Completions",
   about: "About",
+};
+const KEYS = {
+  d: "diagnosis",
+  2: "environments",
+  3: "episodes",
+  4: "steps",
+  5: "metrics",
+  6: "completions",
+  s: "summaries",
 };
 const HELP = [
   ["← →", "Previous or next episode, RL step or bucket; ten with Shift"],
   ["Home, End", "The start, or the latest"],
   ["1 to 6", "Runs, Environments, Episodes, Steps, Metrics, Completions"],
+  ["D, S", "Diagnosis, Summaries"],
   ["/", "Filter or search"],
   ["Click a curve", "List what lies under that point"],
   ["Click a flag, or drag on the curve", "Explain that change or range"],
@@ -85,7 +97,11 @@ export function header(placeOnLeaving) {
         event.preventDefault();
         go({ ...changes, ...(await placeOnLeaving()) });
       };
-      return h("a", { href: link(changes), onclick, "aria-current": name === view ? "page" : null }, label);
+      return h(
+        "a",
+        { href: link(changes), onclick, "data-view": name, "aria-current": name === view ? "page" : null },
+        label,
+      );
     };
     const runs = h("a", { href: runsAddress(state, view), "aria-current": view === "runs" ? "page" : null }, "Runs");
     const named = [
@@ -93,9 +109,8 @@ export function header(placeOnLeaving) {
       h("h1", { title: state.run }, state.run),
       run?.status && statusPill(run.status),
     ];
-    const offered = Object.entries(TABS).filter(
-      ([name]) => name !== "completions" || run?.texts?.includes("completion"),
-    );
+    const lacking = { completions: !run?.texts?.includes("completion"), summaries: !run?.hasSummaries };
+    const offered = Object.entries(TABS).filter(([name]) => !lacking[name]);
     // A link that is replaced between the press and the release of a button loses its click.
     const wanted = JSON.stringify([state, view, run?.status, offered]);
     if (wanted !== drawn) {
@@ -111,8 +126,8 @@ export function header(placeOnLeaving) {
     summary.textContent = run ? extent(run.info) : view === "runs" ? (store?.location ?? "") : "";
     document.title = view === "runs" ? "metrana" : `${state.run} · ${TABS[view]} · metrana`;
   };
-  element.keys = Object.fromEntries(
-    [1, 2, 3, 4, 5, 6].map((n) => [n, () => element.querySelectorAll(".place a, .tabs a")[n - 1]?.click()]),
-  );
+  const clicking = (selector) => () => element.querySelector(selector)?.click();
+  const ofViews = Object.entries(KEYS).map(([key, view]) => [key, clicking(`[data-view=${view}]`)]);
+  element.keys = { 1: clicking(".place a"), ...Object.fromEntries(ofViews) };
   return element;
 }

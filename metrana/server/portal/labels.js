@@ -1,6 +1,11 @@
 // Labels, such as the agent or the policy. The URL holds each picked one as `key=value`.
 
 import { listed, naturalOrder } from "./format.js";
+import { unquoted } from "./selectors.js";
+
+const QUOTED = String.raw`"(?:[^"\\]|\\.)*"`;
+const LABEL_TESTS = new RegExp(String.raw`^(?:${QUOTED}|[^("]+)\(.*?filter=\((.*)\)\)`, "s");
+const LABEL_TEST = new RegExp(String.raw`(${QUOTED}|[\w./*-]+)\s*(=|!=|IN)\s*(${QUOTED}|\[(?:${QUOTED}|[, ])*\])`, "g");
 
 /** Maps each label's key to its values, among these sets of labels. Evaluation has a switch of its own. */
 export function valuesByKey(labelSets) {
@@ -8,7 +13,18 @@ export function valuesByKey(labelSets) {
   for (const [key, value] of labelSets.flatMap(Object.entries)) {
     if (key !== "evaluation") found.set(key, (found.get(key) ?? new Set()).add(value));
   }
-  return new Map([...found].map(([key, values]) => [key, [...values].sort(naturalOrder)]));
+  const sorted = new Map([...found].map(([key, values]) => [key, [...values].sort(naturalOrder)]));
+  return Object.assign(sorted, { labelSets });
+}
+
+/** For each label that a selector tests, [key, values] among the sets of labels that pass all its tests. */
+export function labelsMeantBy(selector, labelSets) {
+  const tests = [...(LABEL_TESTS.exec(selector)?.[1] ?? "").matchAll(LABEL_TEST)].map(([, key, operator, values]) => ({
+    key: unquoted(key),
+    accepts: (value) => [JSON.parse(values)].flat().includes(value) !== (operator === "!="),
+  }));
+  const passing = labelSets.filter((labels) => tests.every(({ key, accepts }) => accepts(labels[key])));
+  return [...valuesByKey(passing)].filter(([key]) => tests.some((test) => test.key === key));
 }
 
 /** The [key, value] pairs that are picked, among those that there are. */

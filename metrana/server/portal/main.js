@@ -10,13 +10,17 @@ import { lookAgain, storeFor } from "./store.js";
 import { onThemeChange } from "./theme.js";
 import { aboutView } from "./views/about.js";
 import { completionsView } from "./views/completions.js";
+import { diagnosisView } from "./views/diagnosis.js";
 import { environmentsView } from "./views/environments.js";
 import { episodesView } from "./views/episodes.js";
 import { metricsView } from "./views/metrics.js";
 import { runsView } from "./views/runs.js";
 import { stepsView } from "./views/steps.js";
+import { summariesView } from "./views/summaries.js";
 
 const VIEWS = {
+  diagnosis: diagnosisView,
+  summaries: summariesView,
   environments: environmentsView,
   episodes: episodesView,
   steps: stepsView,
@@ -24,6 +28,7 @@ const VIEWS = {
   completions: completionsView,
   about: aboutView,
 };
+const WITHOUT_ENVIRONMENTS = ["diagnosis", "metrics", "about"];
 const POLL_MILLIS = 2000;
 // A live page leaves the machine, which is probably training, idle for this many times as long as a refresh took.
 const REST_FACTOR = 5;
@@ -63,7 +68,8 @@ const noStore = ({ location }) =>
 function viewOf(state, run) {
   if (state.run == null) return "runs";
   if (Object.hasOwn(VIEWS, state.view)) return state.view;
-  return run?.metrics.length === 0 ? "metrics" : "environments";
+  if (run?.metrics.length === 0) return "metrics";
+  return state.at == null ? "diagnosis" : "environments";
 }
 
 function askToSignIn(error) {
@@ -92,7 +98,7 @@ async function render() {
     const name = viewOf(state, run);
     bar.update(state, name, store, run);
     if (!store.exists) return fill(main, noStore(store));
-    if (run && !run.metrics.length && !["metrics", "about"].includes(name)) return fill(main, noEnvironments());
+    if (run && !run.metrics.length && !WITHOUT_ENVIRONMENTS.includes(name)) return fill(main, noEnvironments());
     mount(JSON.stringify([name, state.workspace, state.project, run?.uid]), VIEWS[name] ?? runsView);
     await mounted.update(state, run);
   } catch (error) {

@@ -1,6 +1,6 @@
 // What the views of one run share: its extent, what it logged, and the choices made in the toolbar.
 
-import { call } from "./api.js";
+import { call, records } from "./api.js";
 import { summaryColumn } from "./columns.js";
 import { pickedLabels, valuesByKey, withLabels } from "./labels.js";
 import { AXES, FUNCTIONS, alignedGrid, anchor, isEvaluation, metricsOf, range, summary } from "./selectors.js";
@@ -11,7 +11,10 @@ const FEWEST_BUCKETS = 8;
 /** `survey` is what the server says of the run with each look at the store. */
 export async function loadRun(state, survey) {
   const run = state.run;
-  const series = await call("list_rl_env_series", { run });
+  const [series, listed] = await Promise.all([
+    call("list_rl_env_series", { run }),
+    call("list_episode_summaries", { run }),
+  ]);
   const hasEvaluation = series.value.some(isEvaluation);
   const hasTraining = !series.value.every(isEvaluation);
   const evaluation = hasEvaluation && (state.data === "evaluation" || !hasTraining);
@@ -26,7 +29,10 @@ export async function loadRun(state, survey) {
   const labels = valuesByKey(stored.map((each) => each.labels));
   const picked = pickedLabels(state, labels);
   const descriptions = new Map(metricsOf(definitions.value).map(({ id, description }) => [id, description]));
-  const metrics = metricsOf(stored, evaluation);
+  const components = records(listed).filter((each) => isEvaluation(each) === evaluation);
+  // A run has hundreds of such values, so only the one that was asked for is offered as a series.
+  const summaries = summaryMetrics(components, evaluation);
+  const metrics = [...metricsOf(stored, evaluation), ...summaries.filter(({ id }) => id === state.series)];
   return {
     ...survey,
     name: run,
@@ -34,6 +40,9 @@ export async function loadRun(state, survey) {
     info: info.value,
     attributes: [...new Map(attributes.value.map((definition) => [definition.path, definition])).values()],
     metrics: metrics.map((each) => ({ ...withLabels(each, picked), description: descriptions.get(each.id) })),
+    components,
+    summaries: new Map(summaries.map((each) => [each.metric, each])),
+    hasSummaries: listed.length > 0,
     // Of training and of evaluation.
     metricNames: new Set(series.value.map((each) => each.metric_name)),
     labels,
@@ -43,6 +52,14 @@ export async function loadRun(state, survey) {
     hasBothKinds: hasEvaluation && hasTraining,
     evaluation,
   };
+}
+
+/** A metric for each statistic of each component of the observations and actions. */
+function summaryMetrics(components, evaluation) {
+  const stored = components.flatMap(({ component, labels, statistics }) =>
+    statistics.map((statistic) => ({ metric_name: `${component}/${statistic}`, scale: "EPISODE", labels })),
+  );
+  return metricsOf(stored, evaluation).map((each) => ({ ...each, isSummary: true }));
 }
 
 /** Several agents have no one first or last point. */
@@ -64,8 +81,12 @@ export function choices(state, run, metrics = run.metrics) {
     latest,
     selection,
     summary: summary(series, fn),
+    // The condition under which a curve counts an episode or an environment.
+    hasValue: `${summary(series, fn)} >= -inf`,
     title: summaryColumn(series, fn).label,
     filter: state.filter,
+    // Of the group whose line was clicked. It narrows the lists, and leaves the curve its other lines.
+    line: selection && state.group ? state.line : undefined,
     at: isPooled ? range(axis, ...(selection ?? [latest, latest])) : anchor(axis, state.at ?? latest),
     /** The visible range in at most `buckets`, or fewer if environments times buckets would exceed `cells`. */
     grid(buckets, cells = Infinity) {

@@ -16,6 +16,20 @@ const name = (text) => (/^[a-z_][\w./-]*$/i.test(text) && !KEYWORD.test(text) ? 
 
 export const attribute = (path) => `attr(${name(path)})`;
 
+const PATH = /\b(?:attr|bins)\(\s*("(?:[^"\\]|\\.)*"|'[^']*'|[\w./*-]+)/gi;
+
+/** A name or a value as an expression has it, with or without quotes. */
+export function unquoted(text) {
+  try {
+    return text.startsWith('"') ? JSON.parse(text) : text.replace(/^'(.*)'$/s, "$1");
+  } catch {
+    return text; // the query says what is wrong with it
+  }
+}
+
+/** The attributes that a condition or a grouping names. */
+export const pathsIn = (expression) => [...(expression ?? "").matchAll(PATH)].map(([, path]) => unquoted(path));
+
 export const label = (key) => `label(${name(key)})`;
 
 /** `pinned` are the [key, value] of the labels that the picker chose. */

@@ -1,8 +1,8 @@
 // An aggregate along the run, with a band, one line a group, and the contributing count.
 
-import { rowNumbers, rowsByValue, take } from "../api.js";
+import { take } from "../api.js";
 import { button, notice } from "../dom.js";
-import { count, number } from "../format.js";
+import { count } from "../format.js";
 import { mixingNote, pinnedWords } from "../labels.js";
 import { selection } from "../navigation.js";
 import { label as byLabel } from "../selectors.js";
@@ -10,18 +10,22 @@ import { current, go } from "../state.js";
 import { lineColor } from "../theme.js";
 import { chart } from "../widgets/chart.js";
 import { select } from "../widgets/controls.js";
+import { isEnlarged } from "../widgets/looks.js";
 import { Panel } from "../widgets/panel.js";
-import { askWhy, canExplain, changeFinder } from "./explanation.js";
+import { askWhy } from "./explanation.js";
+import { groupingOf, groupsOf, valuesAt, withGaps } from "./grouping.js";
 import { relabelled } from "./label-picker.js";
+import { canExplain } from "./leads.js";
 
 export const GUTTER = 92;
 // Few episodes end in a narrow bucket, so a curve of their results needs wider ones.
-const BUCKETS = { ENVIRONMENT_STEP: 256, EPISODE: 64 };
+export const BUCKETS = { ENVIRONMENT_STEP: 256, EPISODE: 64 };
 // Environments times buckets that the database reduces in a fraction of a second.
 const CELLS = 131_072;
+const ENLARGED_FACTOR = 4;
 
-// With more agents than this, the curve pools them, and says so.
-const MOST_AGENTS = 12;
+/** By how much the chart with this title asks for more buckets than usual. */
+export const fineness = (title) => (isEnlarged(title) ? ENLARGED_FACTOR : 1);
 
 const around = (halfWidth) => (read, counts) => {
   const edge = (sign) =>
@@ -47,7 +51,8 @@ const KINDS = {
   episode: { method: "aggregate_rl_episodes", bands: ["quantiles", "std", "ci", "range"] },
 };
 
-const ZOOM = {
+/** The views of a run share this range. */
+export const ZOOM = {
   get range() {
     const { from, to } = current();
     return from == null && to == null ? undefined : [from, to];
@@ -55,48 +60,38 @@ const ZOOM = {
   set: ([from, to] = []) => go({ from, to }),
 };
 
-/** A group's key in words. A bin comes as an interval, such as "[0.25, inf)". */
-function groupName(key, isBin) {
-  const [, low, high] = (isBin && /^\[(.+), (.+)\)$/.exec(key)) || [];
-  if (low == null) return key == null ? "unset" : String(key);
-  return high === "inf" ? `${number(Number(low))} and up` : `${number(Number(low))} to under ${number(Number(high))}`;
-}
-
-/** A line for each group. The frame begins with a column for each grouping, and then x. */
 function linesOf(frame, groupings, title, { aggregations, edges }) {
-  const levels = frame.columns.slice(0, groupings.length);
-  const keys = rowNumbers(frame).map((row) => JSON.stringify(levels.map(({ values }) => values[row])));
-  return [...rowsByValue(keys)].map(([key, rows], index) => {
-    const parts = JSON.parse(key);
-    const read = (name) => take(frame.columns.findLast((each) => each.name[0] === name).values, rows);
-    const values = new Map(aggregations.map((name) => [name, read(name)]));
+  return groupsOf(frame, groupings).map(({ rows, ...group }, index) => {
+    const values = new Map(aggregations.map((name) => [name, valuesAt(frame, name, rows)]));
     const counts = take(frame.columns.at(-1).values, rows);
     const [low, high] = edges((name) => values.get(name), counts);
-    const label =
-      parts.map((part, level) => groupName(part, groupings[level].startsWith("bins("))).join(" · ") || title;
-    const x = take(frame.columns[levels.length].values, rows);
-    return { label, parts, color: lineColor(index), x, y: values.get(aggregations[0]), low, high, counts };
+    const [x, y] = [take(frame.columns[groupings.length].values, rows), values.get(aggregations[0])];
+    return withGaps({ ...group, label: group.label || title, color: lineColor(index), x, y, low, high, counts }, frame);
   });
 }
 
-/** `unit` is what the aggregate is across: "environment" or "episode". */
-export function curvePanel(unit, height) {
+/** The changes to the state by which the lists hold what one point of a line counts: its bucket, agent and group. */
+export function pointPicked(state, { groupings, split }, line, first, last) {
+  const pick = (labels, key) => relabelled(key, line.keys[groupings.indexOf(byLabel(key))], labels ?? []);
+  return { ...selection(first, last), label: split.reduce(pick, state.label), line: line.condition, large: null };
+}
+
+/** `unit` is what the aggregate is across: "environment" or "episode". `onward` is added to what a click changes. */
+export function curvePanel(unit, height, onward = {}) {
   const { method, bands } = KINDS[unit];
   const bandChoice = select("Band", (value) => go({ band: value }), { showLabel: false });
   const closer = button("Zoom in", () => ZOOM.set([current().at, current().until]), { title: "To the chosen range" });
   const panel = new Panel("curve", { tools: [closer, bandChoice] });
-  let [redraw, found] = [null, { changes: [] }];
-  const findChanges = changeFinder(() => panel.element.isConnected && redraw());
 
-  panel.update = (state, run, chosen) => {
+  panel.update = (state, run, chosen, { changes, error, timeline }) => {
     const bandName = bands.includes(state.band) ? state.band : bands[0];
     const { axis, filter, series, summary, title } = chosen;
-    const grid = unit === "episode" ? chosen.grid(BUCKETS.EPISODE) : chosen.grid(BUCKETS[series.scale], CELLS);
-    const split = series.parts <= MOST_AGENTS ? series.mixed.map(([key]) => key) : [];
-    const groupings = [...new Set([state.group, ...split.map(byLabel)].filter(Boolean))];
-    const pooled = series.mixed.filter(([key]) => !groupings.includes(byLabel(key)));
-    const question = JSON.stringify([summary, filter, axis.key]);
-    const { changes = [], error } = found.question === question ? found : {};
+    const grid =
+      unit === "episode"
+        ? chosen.grid(BUCKETS.EPISODE * fineness(title))
+        : chosen.grid(BUCKETS[series.scale] * fineness(title), CELLS * fineness(title));
+    const grouping = groupingOf(state, series);
+    const { groupings, split, pooled } = grouping;
     bandChoice.set(
       bandName,
       bands.map((value) => ({ value, label: BANDS[value].label })),
@@ -105,23 +100,16 @@ export function curvePanel(unit, height) {
       !(state.until - state.at >= 2 * grid.width) || (state.from === state.at && state.to === state.until);
 
     const onpick = (x, line) => {
-      const last = x + grid.width - 1;
+      const last = Math.min(x + grid.width - 1, state.to ?? Infinity);
       const change = changes.find((each) => each.first <= last && x <= each.last);
-      // A click on one agent's line picks that agent, whose rows are then listed.
-      const part = (key) => line.parts[groupings.indexOf(byLabel(key))];
-      const label = split.reduce((labels, key) => relabelled(key, part(key), labels ?? []), state.label);
-      go({ ...selection(x, last), label, ...(change && askWhy(chosen, change.first, change.last)) });
+      const why = change && askWhy(change.first, change.last);
+      go({ ...onward, ...pointPicked(state, grouping, line, x, last), ...why });
     };
-    const explain = (first, last) => go({ ...selection(first, last), ...askWhy(chosen, first, last) });
+    const explain = (first, last) =>
+      go({ ...onward, ...selection(first, last), line: null, large: null, ...askWhy(first, last) });
     const draw = (frame) => {
-      if (!frame.length)
-        return {
-          content: notice(
-            "No points here",
-            "Loosen the filter, or ",
-            button("zoom out", () => ZOOM.set()),
-          ),
-        };
+      const zoomOut = button("zoom out", () => ZOOM.set());
+      if (!frame.length) return { content: notice("No points here", "Loosen the filter, or ", zoomOut) };
       const content = chart(linesOf(frame, groupings, title, BANDS[bandName]), {
         title,
         height,
@@ -132,12 +120,13 @@ export function curvePanel(unit, height) {
         zoom: ZOOM,
         named: groupings.length > 0,
         counted: unit,
-        sharesCounts: split.length > 0 && !state.group,
+        sharesCounts: split.length > 0 && split.length === groupings.length,
         selected: chosen.selection,
         onpick,
         onrange: canExplain(run, chosen) ? explain : undefined,
         changes,
         onchange: ({ first, last }) => explain(first, last),
+        timeline,
       });
       const buckets = grid.width > 1 ? `, ${count(grid.width, axis.noun)} a point` : `, by ${axis.noun}`;
       const note = [
@@ -147,22 +136,16 @@ export function curvePanel(unit, height) {
       ];
       return { content, subtitle: `${pinnedWords(series)}across ${unit}s${buckets}`, note };
     };
-    const { aggregations } = BANDS[bandName];
     const request = {
       ...run.scope,
       series: summary,
       ...grid.arguments,
-      aggregations,
+      aggregations: BANDS[bandName].aggregations,
       filter,
       group_by: groupings.length ? groupings : undefined,
     };
-    const depends = [bandName, chosen.selection, changes, error?.message, state.label, ZOOM.range];
-    /** Called once the view is drawn, so that the search does not hold it up. */
-    panel.markChanges = redraw = () => {
-      found = { question, ...findChanges(run, chosen) };
-      return panel.update(state, run, chosen);
-    };
-    return panel.show({ title, depends, load: (call) => call(method, request), draw });
+    const depends = [bandName, chosen.selection, changes, error?.message, timeline, state.label, ZOOM.range];
+    return panel.show({ title, depends, call: [method, request], draw });
   };
   return panel;
 }

@@ -1,6 +1,6 @@
 // The environments at one place on the timeline. The database filters, sorts and pages.
 
-import { column, rowNumbers } from "../api.js";
+import { call, column, rowNumbers } from "../api.js";
 import {
   attributeColumn,
   chooseColumns,
@@ -14,12 +14,13 @@ import { notice } from "../dom.js";
 import { listed, span } from "../format.js";
 import { mixingNote, pinnedWords } from "../labels.js";
 import { moveSelection, openEpisode, openExtreme, openRlStep } from "../navigation.js";
+import { allOf, episodesIn } from "../selectors.js";
 import { go } from "../state.js";
 import { checklist } from "../widgets/controls.js";
 import { Panel } from "../widgets/panel.js";
 import { scrubber } from "../widgets/scrubber.js";
 import { pager, table } from "../widgets/table.js";
-import { episodeRows } from "./episode-rows.js";
+import { episodeRows, lineNote } from "./episode-rows.js";
 import { episodeTick, overlayButtons } from "./ticks.js";
 
 const PAGE = 50;
@@ -32,11 +33,12 @@ export function environmentTable() {
   const panel = new Panel("environments", { tools: [overlay, menu], above: [scrub] });
   panel.keys = scrub.keys;
 
-  panel.update = async (state, run, chosen) => {
-    const { axis, at, filter, latest, series } = chosen;
+  panel.update = async (state, run, chosen, { conditions }) => {
+    const { axis, at, latest, series } = chosen;
     const isRange = at.type === axis.range;
     const main = summaryColumn(series, chosen.fn);
-    const picked = chooseColumns(menu, [...LATEST, ...runColumns(run)], state.column ?? usualColumns(run), [main]);
+    const keys = state.column ?? usualColumns(run, conditions);
+    const picked = chooseColumns(menu, [...LATEST, ...runColumns(run)], keys, [main]);
     const order = ordering(state, [ID, ...picked.columns], main);
     const wantsBest = order.key === main.key && order.descending;
     const page = state.page ?? 0;
@@ -45,33 +47,36 @@ export function environmentTable() {
     const request = {
       ...run.scope,
       at,
-      filter,
+      // Of a clicked point, it lists what the curve counts there.
+      filter: allOf(chosen.filter, chosen.line, state.until != null && chosen.hasValue),
       order_by: order.text,
       ...picked.arguments,
       max_environments: PAGE,
+      skip: page * PAGE,
       completed,
     };
     scrub.set({ axis, position: state.at, latest, width: at.values.at(-1) - at.values[0] + 1 });
 
-    const load = async (call) => {
-      // The first page has a say too, so that the kind of row does not change while paging on.
-      const pages = await Promise.all(
-        [0, page].map((number) => call("fetch_rl_envs", { ...request, skip: number * PAGE })),
-      );
-      const varying = [...new Set(pages.flatMap(({ attrs }) => attrs.varying_attributes ?? []))];
-      if (!varying.length || !series.episodic) return { frame: pages[1], varying };
-      const apart = { ...request, per_episode: true, completed: series.scale === "EPISODE", skip: page * PAGE };
-      return { frame: await call("fetch_rl_envs", apart), varying, isByEpisode: true };
+    const areResults = series.scale === "EPISODE";
+    let varying = [];
+    const wanted = async () => {
+      varying = (await call("fetch_rl_envs", request)).attrs.varying_attributes ?? [];
+      if (!varying.length || !series.episodic) return ["fetch_rl_envs", request];
+      const { x_range: place, ended_in } = episodesIn(axis, ...at.values, areResults);
+      return ["fetch_rl_envs", { ...request, per_episode: true, completed: areResults, at: place, ended_in }];
     };
-    const draw = ({ frame, varying, isByEpisode }) => {
+    const draw = (frame) => {
+      const isByEpisode = frame.request.arguments.per_episode;
       const where = span(axis.noun, at.values[0], Math.min(at.values.at(-1), latest));
-      const what = completed ? "last completed episodes," : isByEpisode ? "episodes under way in" : "in";
+      const episodesThere = areResults ? "episodes that ended in" : "episodes under way in";
+      const what = completed ? "last completed episodes," : isByEpisode ? episodesThere : "in";
       const total = frame.attrs.total_count;
+      const apart = isByEpisode && `One row an episode, since ${listed(varying)} changed here.`;
       const shown = {
         subtitle: `${pinnedWords(series)}${what} ${where}`,
-        source: frame,
-        exported: { attributes: pathsOf(run) },
-        note: [isByEpisode && `One row an episode, since ${listed(varying)} changed here.`, mixingNote(series)],
+        note: [apart, mixingNote(series), lineNote(chosen)],
+        // A row that pools episodes could put an attribute beside other episodes' numbers.
+        csv: completed || isByEpisode ? { attributes: pathsOf(run) } : {},
       };
       if (!total)
         return { ...shown, content: notice("No environments here", "Loosen the filter, or move along the run.") };
@@ -101,7 +106,7 @@ export function environmentTable() {
       ];
       return { ...shown, content: [table(columns, rowNumbers(frame), { order, open }), footer] };
     };
-    await panel.show({ title: "Environments", depends: [state.column, order, at, page], load, draw });
+    await panel.show({ title: "Environments", depends: [state.column, order, at, page], call: wanted, draw });
     overlay.update(panel, run, chosen, wantsBest);
   };
   return panel;

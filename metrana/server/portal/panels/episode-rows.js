@@ -1,8 +1,10 @@
 // A table with one row an episode, where each stands beside its own attributes.
 
 import { column, rowNumbers } from "../api.js";
+import { button, h } from "../dom.js";
 import { integer } from "../format.js";
 import { openEpisode } from "../navigation.js";
+import { go } from "../state.js";
 import { table } from "../widgets/table.js";
 import { episodeTick } from "./ticks.js";
 
@@ -23,5 +25,10 @@ export function episodeRows(frame, chosen, { order, sort } = {}) {
     ...chosen,
     { label: "RL steps", values: firsts, cell: steps },
   ];
-  return table(columns, rowNumbers(frame), { order, open: (row) => openEpisode(names[row], episodes[row]) });
+  const keys = names.map((name, row) => `${episodes[row]}:${name}`);
+  return table(columns, rowNumbers(frame), { order, keys, open: (row) => openEpisode(names[row], episodes[row]) });
 }
+
+/** Says that a list holds only one group's rows, if it does. */
+export const lineNote = ({ line }) =>
+  line && ["Only the line where ", h("code", {}, line), " ", button("Show all", () => go({ line: null }))];

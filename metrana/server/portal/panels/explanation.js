@@ -1,16 +1,14 @@
-// The changes of a curve, and the explanation of one of them or of any range.
+// Why the chosen curve changed in a range of RL steps.
 
-import { call, column, rowNumbers } from "../api.js";
-import { inBackground } from "../background.js";
-import { button, h, notice } from "../dom.js";
-import { capitalised, count, number, span } from "../format.js";
+import { button, h } from "../dom.js";
+import { count, listed, number, span } from "../format.js";
+import { labelsMeantBy } from "../labels.js";
 import { NO_EXPLANATION, openEpisode, selection } from "../navigation.js";
-import { AXES, allOf, range, selector } from "../selectors.js";
+import { allOf } from "../selectors.js";
 import { go } from "../state.js";
 import { Panel } from "../widgets/panel.js";
-import { relabelled } from "./label-picker.js";
+import { choicesText } from "./leads.js";
 
-const LABEL_TEST = /([\w./-]+|"(?:[^"\\]|\\.)*")\s*(?<![!~])==?\s*("(?:[^"\\]|\\.)*")/g;
 const VERDICTS = {
   explained: "a cause stands out",
   unexplained: "some episodes changed, for no logged reason",
@@ -19,59 +17,33 @@ const VERDICTS = {
   too_little_data: "too little data",
 };
 
-export const canExplain = (run, { series, axis }) => run.marksEnds && series.episodic && axis === AXES.rl_step;
+export const askWhy = (first, last) => ({ ...NO_EXPLANATION, whyfor: null, whyfrom: first, whyto: last });
 
-const explained = ({ series, summary }) => (series.scale === "EPISODE" ? selector(series) : summary);
+const labelsInWords = (labels) => labels.map(([key, values]) => `${key} ${listed(values)}`);
 
 /** The question keeps its own series and filter, so that following a finding does not change it. */
-export const askWhy = (chosen, first, last) => ({
-  whyfrom: first,
-  whyto: last,
-  whyseries: explained(chosen),
-  whyfilter: chosen.filter,
-});
-
-/** Gives a function that returns the changes found so far, as a chart marks them. */
-export function changeFinder(onarrival) {
-  const latest = inBackground(onarrival);
-  return (run, chosen) => {
-    if (!canExplain(run, chosen)) return { changes: [] };
-    const request = { ...run.scope, series: explained(chosen), filter: chosen.filter };
-    const found = latest(JSON.stringify(request), run.stamp, () => call("find_changes", request));
-    const frame = found?.value ?? { length: 0 };
-    const changes = rowNumbers(frame).map((row) => {
-      const [kind, first, last, text] = ["kind", "from_rl_step", "to_rl_step", "text"].map(
-        (n) => column(frame, n)[row],
-      );
-      return { first, last, text, label: `${capitalised(kind)}: why?` };
-    });
-    return { changes, error: found?.error };
-  };
-}
-
-function follow(finding, state, [first, last]) {
-  let label = state.label;
-  for (const [, key, value] of finding.series.matchAll(LABEL_TEST)) {
-    const name = key.startsWith('"') ? JSON.parse(key) : key;
-    if (name !== "evaluation") label = relabelled(name, JSON.parse(value), label ?? []);
-  }
+function follow(finding, labels, request, [first, last]) {
+  const picks = labels.filter(([, values]) => values.length === 1).map(([key, [value]]) => `${key}=${value}`);
+  const narrowed = { filter: allOf(request.filter, finding.condition), label: picks.length ? picks : null };
+  const kept = { whyseries: request.series, whyfilter: request.filter, whyfor: choicesText(narrowed) };
   // Two steps, so that the back button leads from the example to the filtered view.
-  go({ ...selection(first, last), filter: allOf(state.whyfilter, finding.condition), label });
+  go({ ...selection(first, last), line: null, ...narrowed, ...kept });
   openEpisode(finding.environment_id, finding.episode);
 }
 
-function findingRow(finding, open) {
-  const { condition, series, kind, share, before, after, episodes, term } = finding;
+function findingRow(finding, labels, open) {
+  const { condition, kind, share, before, after, episodes, term } = finding;
   const percent = (part) => `${Math.round(100 * part)}%`;
   const moved =
     kind === "mix"
       ? `${percent(finding.fraction_before)} → ${percent(finding.fraction_after)} of the episodes`
       : after != null && `${before == null ? "mean" : `${number(before, 4)} →`} ${number(after, 4)}`;
   const facts = [moved, share != null && `${percent(share)} of the change`, count(episodes, "episode"), term];
+  const slice = [...labelsInWords(labels), condition].filter(Boolean).join(", ");
   return h(
     "button.finding",
-    { type: "button", onclick: open, title: "Filter by this, and open its example" },
-    h("code", {}, condition || series),
+    { type: "button", onclick: open, title: "Filter by this, and open its example", "aria-label": slice },
+    h("code", {}, slice),
     h("span", {}, facts.filter(Boolean).join(" · ")),
     h("span.example", {}, `${finding.environment_id}, episode ${finding.episode} ›`),
   );
@@ -80,42 +52,31 @@ function findingRow(finding, open) {
 /** `note` is shown with each explanation. */
 export function explanationPanel(note) {
   const panel = new Panel("explanation", { tools: [button("Dismiss", () => go(NO_EXPLANATION))] });
-  let redraw;
-  const latest = inBackground(() => redraw());
 
-  panel.update = (state, run) => {
-    panel.element.hidden = state.whyfrom == null || !state.whyseries;
-    redraw = () => panel.element.isConnected && panel.update(state, run);
-    if (panel.element.hidden) return;
-    const at = range(AXES.rl_step, state.whyfrom, state.whyto);
-    const request = { run: run.name, series: state.whyseries, at, filter: state.whyfilter };
-    const result = latest(JSON.stringify(request), run.stamp, () => call("explain", request));
-    const draw = () => {
-      if (result?.error) throw result.error;
-      if (!result) return { content: notice("Looking for the cause…") };
-      const found = result.value.value;
-      const bounds = found.at ?? at.values;
-      const rows = found.findings.map((finding) => findingRow(finding, () => follow(finding, state, bounds)));
-      const [headline, ...rest] = found.sentences;
+  panel.update = (state, run, { series, filter }, { why }) => {
+    panel.element.hidden = !why;
+    if (!why) return;
+    const { request, result } = why;
+    const asked = labelsInWords(labelsMeantBy(request.series, series.stored));
+    const isNarrowed = (filter ?? "") !== (request.filter ?? "") || asked.length < series.pinned.length;
+    const episodes = request.filter ? `the episodes where ${request.filter}` : "all episodes";
+    const question = `Among ${[episodes, ...asked].join(", ")}${isNarrowed ? ", as before you followed a finding" : ""}.`;
+    const draw = ({ value: explanation }) => {
+      const bounds = explanation.at ?? request.at.values;
+      const rows = explanation.findings.map((finding) => {
+        const labels = labelsMeantBy(finding.series, series.stored);
+        return findingRow(finding, labels, () => follow(finding, labels, request, bounds));
+      });
+      const [headline, ...rest] = explanation.sentences;
+      const sentences = rest.map((each) => h("p", {}, each));
       return {
-        source: result.value,
-        note,
-        subtitle: `in ${span("RL step", ...bounds)}: ${VERDICTS[found.verdict]}`,
-        content: h(
-          "div.explanation",
-          {},
-          h("strong", {}, headline),
-          rows,
-          rest.map((each) => h("p", {}, each)),
-        ),
+        note: [(isNarrowed || request.filter || asked.length > 0) && question, note],
+        subtitle: `in ${span("RL step", ...bounds)}: ${VERDICTS[explanation.verdict]}`,
+        content: h("div.explanation", {}, h("strong", {}, headline), rows, sentences),
       };
     };
-    return panel.show({
-      title: "Why",
-      depends: [request, result?.value?.text, result?.error?.message],
-      load() {},
-      draw,
-    });
+    const waiting = "Looking for the cause…";
+    return panel.show({ title: "Why", fetched: result, waiting, table: ["findings"], depends: question, draw });
   };
   return panel;
 }

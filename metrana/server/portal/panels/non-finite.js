@@ -1,14 +1,13 @@
 // Where a run logged NaN or an infinity.
 
-import { call, column, rowNumbers } from "../api.js";
-import { button, fill, h } from "../dom.js";
+import { call, records } from "../api.js";
+import { button, h, refill } from "../dom.js";
 import { count, integer, number } from "../format.js";
 import { openEpisode, openRlStep } from "../navigation.js";
 import { selector } from "../selectors.js";
 import { go } from "../state.js";
 
 const MOST_POINTS = 1000;
-const FIELDS = ["environment_id", "series", "episode", "env_step", "rl_step", "value"];
 
 export async function nonFinitePoints(run, series) {
   const frame = await call("find_non_finite", {
@@ -16,8 +15,7 @@ export async function nonFinitePoints(run, series) {
     series: series && selector(series),
     max_rows: MOST_POINTS,
   });
-  const columns = FIELDS.map((name) => [name, column(frame, name)]);
-  return rowNumbers(frame).map((row) => Object.fromEntries(columns.map(([name, values]) => [name, values[row]])));
+  return records(frame);
 }
 
 function show({ environment_id: environment, series, episode, env_step: step, rl_step: rlStep }) {
@@ -51,7 +49,7 @@ export function nonFiniteBanner() {
     const isPartial = points.length === MOST_POINTS || points.some(isTrace);
     const total = `${isPartial ? "At least " : ""}${count(points.length, "non-finite point")}.`;
     const sentence = `The first: ${first.series} was ${number(first.value ?? NaN)} in ${where}.`;
-    fill(
+    refill(
       element,
       h("strong", {}, total),
       h("span", {}, sentence),

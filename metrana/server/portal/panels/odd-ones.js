@@ -1,6 +1,6 @@
 // The heatmap of environments against time.
 
-import { column, rowsByValue } from "../api.js";
+import { call, column, rowsByValue } from "../api.js";
 import { notice } from "../dom.js";
 import { count, naturalOrder } from "../format.js";
 import { mixingNote, pinnedWords } from "../labels.js";
@@ -31,14 +31,10 @@ export function heatmapPanel() {
     detail.set(state.detail === "fine" ? "fine" : "quick");
     detail.hidden = state.detail !== "fine" && !grid.isCoarsened;
 
-    const load = async (call) => {
-      const request = { ...run.scope, series: summary, ...grid.arguments, filter, group_by: "environment_id" };
-      const frame = await call("aggregate_rl_env_series", request, {
-        max_series: Math.max(1, run.info.environments_count),
-      });
-      return [frame, frame.attrs.non_finite_points ? await nonFinitePoints(run, series) : []];
-    };
-    const draw = ([frame, broken]) => {
+    const request = { ...run.scope, series: summary, ...grid.arguments, filter, group_by: "environment_id" };
+    const wanted = ["aggregate_rl_env_series", request, { max_series: Math.max(1, run.info.environments_count) }];
+    const beside = async () => ((await call(...wanted)).attrs.non_finite_points ? nonFinitePoints(run, series) : []);
+    const draw = (frame, broken) => {
       if (!frame.length) return { content: notice("No environments here", "Loosen the filter."), warnings: [] };
       const bucketOf = (x) => Math.floor((x - grid.first) / grid.width);
       const [xs, values] = [column(frame, axis.key), column(frame, "avg")];
@@ -72,7 +68,7 @@ export function heatmapPanel() {
       const subtitle = `${pinnedWords(series)}among ${count(sorted.length, "environment")}${width}`;
       return { content, subtitle, note: mixingNote(series), warnings: [] };
     };
-    return panel.show({ title: "The odd ones", depends: [byValue, chosen.selection], load, draw });
+    return panel.show({ title: "The odd ones", depends: [byValue, chosen.selection], call: wanted, beside, draw });
   };
   return panel;
 }

@@ -38,13 +38,20 @@ function groupingsOf({ path, kind }) {
   return ways[kind] ?? [byValue];
 }
 
-function groupings(run, series) {
-  return [
-    { value: "", label: "Nothing" },
-    ...run.attributes.flatMap(groupingsOf),
-    ...series.mixed.map(([key]) => ({ value: label(key), label: key, group: "Label" })),
-    { value: attribute("environment_id"), label: "Environment" },
-  ];
+export function groupChoice() {
+  const control = select("Group by", (value) => go({ group: value, line: null }));
+  control.update = (state, run, mixed = []) => {
+    const options = [
+      { value: "", label: "Nothing" },
+      ...run.attributes.flatMap(groupingsOf),
+      ...mixed.map(([key]) => ({ value: label(key), label: key, group: "Label" })),
+      { value: attribute("environment_id"), label: "Environment" },
+    ];
+    // A grouping from a link, such as a finding's condition, is offered too.
+    const linked = state.group && !options.some(({ value }) => value === state.group) ? [state.group] : [];
+    control.set(state.group ?? "", [...options, ...linked]);
+  };
+  return control;
 }
 
 function example(run, summary) {
@@ -58,21 +65,20 @@ export function toolbar() {
   const series = select("Series", (id) => go({ series: id, page: null, ...NO_EXPLANATION }));
   const fn = select("Summary", (value) => go({ fn: value, page: null, ...NO_EXPLANATION }));
   const [data, labels] = [dataToggle(), labelPicker()];
-  const axis = toggle("Along", { rl_step: "RL step", episode: "Episode" }, (value) => go({ axis: value, ...NO_PLACE }));
-  const group = select("Group by", (value) => go({ group: value }));
+  const axis = toggle("Along", { rl_step: "RL step", episode: "Episode" }, (value) =>
+    go({ axis: value, ...NO_PLACE, ...NO_EXPLANATION }),
+  );
+  const group = groupChoice();
   const filter = textBox("Filter", "", (value) => go({ filter: value, page: null }));
   const element = h("div.toolbar", {}, series, fn, labels, data, axis, group, filter);
   element.update = (state, run, chosen, metrics = run.metrics) => {
-    const options = groupings(run, chosen.series);
-    // A grouping typed into the URL, such as a condition, is offered too.
-    const typed = state.group && !options.some(({ value }) => value === state.group) ? [state.group] : [];
     series.set(chosen.series.id, metricOptions(metrics));
     fn.set(chosen.fn, functionsFor(chosen.series));
     labels.update(run.labels, run.picked);
     data.update(run);
     axis.set(chosen.axis.key);
     axis.hidden = !chosen.series.episodic;
-    group.set(state.group ?? "", [...options, ...typed]);
+    group.update(state, run, chosen.series.mixed);
     filter.set(state.filter);
     filter.querySelector("input").placeholder = example(run, chosen.summary);
   };

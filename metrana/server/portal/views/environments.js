@@ -4,6 +4,7 @@ import { h } from "../dom.js";
 import { curvePanel } from "../panels/curve.js";
 import { environmentTable } from "../panels/environment-table.js";
 import { explanationPanel } from "../panels/explanation.js";
+import { leadsOf } from "../panels/leads.js";
 import { nonFiniteBanner } from "../panels/non-finite.js";
 import { heatmapPanel } from "../panels/odd-ones.js";
 import { toolbar } from "../panels/toolbar.js";
@@ -23,8 +24,9 @@ export function environmentsView() {
     async update(state, run) {
       const chosen = choices(state, run);
       tools.update(state, run, chosen);
-      await Promise.all([...panels.map((panel) => panel.update(state, run, chosen)), banner.update(run)]);
-      await panels[0].markChanges();
+      const leads = leadsOf(state, run, chosen);
+      await Promise.all([...panels.map((panel) => panel.update(state, run, chosen, leads)), banner.update(run)]);
+      leads.search();
     },
   };
 }

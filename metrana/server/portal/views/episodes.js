@@ -6,13 +6,14 @@ import { span } from "../format.js";
 import { mixingNote, pinnedWords } from "../labels.js";
 import { moveSelection } from "../navigation.js";
 import { curvePanel } from "../panels/curve.js";
-import { episodeRows } from "../panels/episode-rows.js";
+import { episodeRows, lineNote } from "../panels/episode-rows.js";
 import { explanationPanel } from "../panels/explanation.js";
+import { leadsOf } from "../panels/leads.js";
 import { nonFiniteBanner } from "../panels/non-finite.js";
 import { overlayButtons } from "../panels/ticks.js";
 import { toolbar } from "../panels/toolbar.js";
 import { choices } from "../run.js";
-import { episodesIn } from "../selectors.js";
+import { allOf, episodesIn } from "../selectors.js";
 import { go } from "../state.js";
 import { checklist } from "../widgets/controls.js";
 import { Panel } from "../widgets/panel.js";
@@ -21,12 +22,13 @@ import { pager } from "../widgets/table.js";
 
 const PAGE = 10;
 
-function ranking(name, title, direction) {
+function ranking(title, direction) {
   const menu = checklist("Columns", (keys) => go({ column: keys }));
   const overlay = overlayButtons();
-  const panel = new Panel(name, { tools: [overlay, menu] });
-  panel.update = async (state, run, chosen) => {
-    const { axis, filter, fn, selection, series } = chosen;
+  const tools = [overlay, menu];
+  const panel = direction === "ASC" ? new Panel("worst", { tools }) : new Panel("best", { tools });
+  panel.update = async (state, run, chosen, { conditions }) => {
+    const { axis, fn, selection, series } = chosen;
     const main = summaryColumn(series, fn);
     const picked = chooseColumns(
       menu,
@@ -34,7 +36,7 @@ function ranking(name, title, direction) {
         run,
         run.metrics.filter(({ episodic }) => episodic),
       ),
-      state.column ?? usualColumns(run),
+      state.column ?? usualColumns(run, conditions),
       [main],
     );
     const bounds = selection ?? (state.from != null ? [state.from, state.to] : null);
@@ -42,7 +44,8 @@ function ranking(name, title, direction) {
     const request = {
       ...run.scope,
       ...(bounds && episodesIn(axis, ...bounds, run.marksEnds)),
-      filter,
+      // Of a clicked point, it lists what the curve counts there.
+      filter: allOf(chosen.filter, chosen.line, selection && chosen.hasValue),
       order_by: `${main.text} ${direction}`,
       ...picked.arguments,
       completed: run.marksEnds,
@@ -52,16 +55,14 @@ function ranking(name, title, direction) {
     const draw = (frame) => {
       const subtitle = `${pinnedWords(series)}by ${main.label}, ${bounds ? `in ${span(axis.noun, ...bounds)}` : "in the whole run"}`;
       const total = frame.attrs.total_count;
-      if (!total)
-        return {
-          subtitle,
-          content: notice("No episodes have ended here", "Loosen the filter, or move along the run."),
-        };
+      const note = [mixingNote(series), lineNote(chosen)];
+      const advice = "Loosen the filter, or move along the run.";
+      if (!total) return { subtitle, note, content: notice("No episodes have ended here", advice) };
       const columns = picked.read(frame).map((each) => ({ ...each, sort: null, bar: false }));
       const content = [episodeRows(frame, columns), pager(page, PAGE, total)];
-      return { subtitle, content, note: mixingNote(series), exported: { attributes: pathsOf(run) } };
+      return { subtitle, content, note, csv: { attributes: pathsOf(run) } };
     };
-    await panel.show({ title, depends: [bounds, main.key], load: (call) => call("fetch_rl_episodes", request), draw });
+    await panel.show({ title, depends: [bounds, main.key], call: ["fetch_rl_episodes", request], draw });
     overlay.update(panel, run, chosen);
   };
   return panel;
@@ -70,7 +71,7 @@ function ranking(name, title, direction) {
 export function episodesView() {
   const [tools, banner, why] = [toolbar(), nonFiniteBanner(), explanationPanel()];
   const scrub = scrubber(moveSelection, { idle: "All" });
-  const panels = [curvePanel("episode", 220), ranking("worst", "Worst", "ASC"), ranking("best", "Best", "DESC")];
+  const panels = [curvePanel("episode", 220), ranking("Worst", "ASC"), ranking("Best", "DESC")];
   const [curve, worst, best] = panels.map(({ element }) => element);
   const unended = notice(
     "No episode is known to have ended",
@@ -104,8 +105,10 @@ export function episodesView() {
       curve.hidden = !run.marksEnds;
       unended.hidden = run.marksEnds;
       const shown = panels.filter(({ element }) => !element.hidden);
-      await Promise.all([...[...shown, why].map((panel) => panel.update(state, run, chosen)), banner.update(run)]);
-      if (run.marksEnds) await panels[0].markChanges();
+      const leads = leadsOf(state, run, chosen);
+      const updates = [...shown, why].map((panel) => panel.update(state, run, chosen, leads));
+      await Promise.all([...updates, banner.update(run)]);
+      leads.search();
     },
   };
 }

@@ -79,7 +79,7 @@ export function heatmap(rows, { grid, noun, gutter, byValue, selected, onpick })
   ];
   return h(
     "figure.heatmap",
-    {},
+    { rows },
     figure,
     h("figcaption", { style: { margin: `6px ${RIGHT_MARGIN}px 0 ${gutter}px` } }, ends),
   );

@@ -160,7 +160,11 @@ export function linePlot(element, width, lines, options) {
       hooks: {
         setCursor: [setCursor],
         setSelect: [setSelect],
-        drawClear: [(drawn) => drawHighlights(drawn, options), (drawn) => drawEventRules(drawn, options)],
+        drawClear: [
+          (drawn) => options.underlay?.(drawn),
+          (drawn) => drawHighlights(drawn, options),
+          (drawn) => drawEventRules(drawn, options),
+        ],
         draw: [(drawn) => drawMarks(drawn, lines, outside)],
         ready: [(drawn) => addOverlays(drawn, options), (drawn) => addEventMarks(drawn, tip, options)],
       },

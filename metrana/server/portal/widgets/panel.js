@@ -1,7 +1,7 @@
 // A titled box that shows one call of QueryClient. Its picture, its CSV and its Python all come from that call.
 
 import { ask, call, post } from "../api.js";
-import { button, dialog, failure, fill, h, save } from "../dom.js";
+import { button, dialog, failure, fill, h, notice, refill, save } from "../dom.js";
 import { newestOnly } from "../newest-only.js";
 
 export class Panel {
@@ -30,7 +30,8 @@ export class Panel {
    * Shows one call of QueryClient. It is drawn again only if its answer, `beside` or `depends` changed.
    *
    *   call                  [method, arguments, options], or a function that resolves to that
-   *   draw(answer, beside)  gives {content} and optionally {subtitle, note, warnings}
+   *   fetched, waiting      in place of `call`: its result from `inBackground`, and what to say while that is null
+   *   draw(answer, beside)  gives {content} and optionally {subtitle, note, warnings, csv}
    *   beside()              resolves to what only decorates or leads on, such as the timeline; never a number to show
    *   table                 the path to the CSV's table, within a result that is an object
    *   csv                   arguments that give the CSV more columns
@@ -41,16 +42,18 @@ export class Panel {
     this.element.ariaBusy = "false";
   });
 
-  async #run({ title, call: wanted, draw, beside, table = [], csv, depends }) {
+  async #run({ title, call: wanted, fetched, waiting, draw, beside, table = [], csv, depends }) {
     if (!this.#title.textContent) this.#title.textContent = title;
+    if (fetched === null) return this.#clear(title, notice(waiting));
     try {
-      const answering = async () => call(...(Array.isArray(wanted) ? wanted : await wanted()));
+      if (fetched?.error) throw fetched.error;
+      const answering = async () => fetched?.value ?? call(...(Array.isArray(wanted) ? wanted : await wanted()));
       const [answer, decoration] = await Promise.all([answering(), beside?.()]);
       const drawn = JSON.stringify([title, depends, table, decoration]) + answer.text;
       if (drawn === this.#drawn) return;
       const parts = draw(answer, decoration);
       const isTable = Boolean(answer.columns) || table.length > 0 || answer.request.method.endsWith("_attributes");
-      this.#source = { answer, table, csv, isTable };
+      this.#source = { answer, table, csv: parts.csv ?? csv, isTable };
       this.#replace(title, { warnings: answer.warnings, ...parts });
       this.#drawn = drawn;
     } catch (error) {
@@ -81,9 +84,13 @@ export class Panel {
     }
   }
 
-  #fail(title, error) {
+  #clear(title, content) {
     this.#source = this.#drawn = null;
-    this.#replace(title, { content: failure(error), warnings: [] });
+    this.#replace(title, { content, warnings: [] });
+  }
+
+  #fail(title, error) {
+    this.#clear(title, failure(error));
     if (error.passing) dispatchEvent(new Event("unreachable"));
   }
 
@@ -93,11 +100,10 @@ export class Panel {
   }
 
   #replace(title, { content, subtitle = "", note, warnings }) {
-    const { scrollTop = 0, scrollLeft = 0 } = this.#body.querySelector(".scroller") ?? {};
     this.#title.textContent = this.#title.title = title;
     this.describe(subtitle);
     const notes = [note].flat().filter(Boolean);
-    fill(
+    refill(
       this.#body,
       notes.map((each) => h("p.note", {}, each)),
       content,
@@ -106,7 +112,6 @@ export class Panel {
       this.#warnings,
       [...new Set(warnings)].map((message) => h("p", {}, message)),
     );
-    this.#body.querySelector(".scroller")?.scrollTo(scrollLeft, scrollTop);
     this.element.classList.toggle("sourced", Boolean(this.#source));
     this.element.classList.toggle("tabular", Boolean(this.#source?.isTable));
   }
@@ -116,7 +121,9 @@ function showPython({ answer: { python }, table }) {
   const [field, ...keys] = table;
   const part = `.${field}${keys.map((key) => `[${JSON.stringify(key)}]`).join("")}`;
   const assignments = field ? [`result = ${python.call}`, `data = result${part}`] : [`data = ${python.call}`];
-  const source = [`from metrana.query import ${python.imports.join(", ")}`, "", python.client, ...assignments].join("\n");
+  const source = [`from metrana.query import ${python.imports.join(", ")}`, "", python.client, ...assignments].join(
+    "\n",
+  );
   const code = h("pre", {}, source);
   const copy = button("Copy", async () => {
     getSelection().selectAllChildren(code);

@@ -33,19 +33,25 @@ export function sections(openAtFirst, makePanel = () => new Panel("metric")) {
   const [made, panels] = [new Map(), new Map()];
   const remembered = (map, key, make) => map.get(key) ?? map.set(key, make()).get(key);
 
-  /** `metrics` have an `id` and a `title`. Gives [metric, panel] for those that are in sight. */
+  /**
+   * `metrics` have an `id` and a `title`, and optionally a `section` and `newPanel()`. A section whose metrics are all
+   * `isAside` comes last, and is closed at first. Gives [metric, panel] for those that are in sight.
+   */
   element.update = (state, metrics) => {
     const groups = new Map();
     for (const metric of metrics) remembered(groups, metric.section ?? prefixOf(metric.title), () => []).push(metric);
-    const names = [...groups.keys()].sort((a, b) => (b === "General") - (a === "General") || naturalOrder(a, b));
+    const isAside = (name) => groups.size > 1 && groups.get(name).every((metric) => metric.isAside);
+    const rank = (name) => (name === "General" ? -1 : Number(isAside(name)));
+    const names = [...groups.keys()].sort((a, b) => rank(a) - rank(b) || naturalOrder(a, b));
     const visible = [];
     let passed = 0;
     const listed = names.slice(0, MOST_SECTIONS).map((name) => {
       const [own, members] = [remembered(made, name, () => section(name)), groups.get(name)];
-      const isOpen = Boolean(state.opened?.includes(name)) || (passed < openAtFirst && !state.closed?.includes(name));
+      const isOpenAtFirst = passed < openAtFirst && !isAside(name);
+      const isOpen = Boolean(state.opened?.includes(name)) || (isOpenAtFirst && !state.closed?.includes(name));
       const shown = (isOpen ? members.slice(0, own.room) : []).map((metric) => [
         metric,
-        remembered(panels, metric.id, makePanel),
+        remembered(panels, metric.id, metric.newPanel ?? makePanel),
       ]);
       passed += members.length;
       visible.push(...shown);

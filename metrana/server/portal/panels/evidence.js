@@ -1,0 +1,56 @@
+// Where to look for what a finding or an event says.
+
+import { attribute, bins } from "../selectors.js";
+import { freshLink } from "../state.js";
+
+const BINS = 4;
+
+/** A subject, such as `reward{agent=red}`, as its name and the state that picks its labels. */
+function readSubject(subject, isKnown) {
+  const [, name, labels = ""] = (!isKnown(subject) && /^(.*?)\{(.*)\}$/s.exec(subject)) || [null, subject];
+  const pairs = labels.split(",").filter(Boolean);
+  const label = pairs.filter((pair) => pair !== "evaluation=true");
+  return {
+    name,
+    picks: { label: label.length ? label : null, data: label.length < pairs.length ? "evaluation" : null },
+  };
+}
+
+/**
+ * [label, address] for each piece of evidence, the most telling first. `runLevel` are the names of the run's own
+ * series. Each address starts afresh, so that no earlier choice can hide what it is to show.
+ */
+export function evidenceOf({ subject, condition, environment_id: environment, episode }, [first, last], run, runLevel) {
+  const componentOf = (name) => run.components.find(({ component }) => `${name}/`.startsWith(`${component}/`));
+  const isKnown = (name) => runLevel.includes(name) || run.metricNames.has(name);
+  const { name, picks } = readSubject(subject ?? "", isKnown);
+  const address = (state) => freshLink({ run: run.name, ...picks, ...state });
+  const during = { at: Math.max(0, first), until: Math.max(0, last) };
+  // The episodes concerned get a line beside the rest, and fill the lists.
+  const apart = condition ? { group: condition, line: condition } : {};
+  const series = run.metrics.find(({ metric }) => metric === name);
+  const definition = run.attributes.find(({ path }) => path === name);
+  const links = [];
+  if (runLevel.includes(name) && !series) {
+    links.push([`Chart of ${name}`, address({ view: "metrics", find: name, at: during.at })]);
+  } else if (componentOf(name)) {
+    const { component } = componentOf(name);
+    const statistic = name.slice(component.length + 1);
+    links.push([`Chart of ${component}`, address({ view: "summaries", component, statistic, ...during, ...apart })]);
+  }
+  if (run.metrics.length) {
+    const group = definition && (["float", "int"].includes(definition.kind) ? bins(name, BINS) : attribute(name));
+    const view = run.marksEnds && series?.episodic !== false ? "episodes" : "environments";
+    const label = condition
+      ? "These episodes"
+      : series
+        ? `Curve of ${name}`
+        : group
+          ? `Curves by ${name}`
+          : "Episodes then";
+    links.push([label, address({ view, series: series?.id, ...during, group, ...apart })]);
+  }
+  if (environment != null)
+    links.push([`${environment}, episode ${episode}`, address({ view: "steps", env: [environment], episode })]);
+  return links;
+}

@@ -1,0 +1,159 @@
+"""What a user does in Diagnosis, Environments, Episodes, Summaries and Metrics, in a real browser."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+import metrana
+from tests.server.panels.curves import SENSOR, TEAMS, UNEVEN, UNEVEN_IDS
+from tests.server.samples import log_update
+from tests.support.browser import serving, settle
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::metrana.model.errors.MetranaWarning")]
+
+
+def lines_of(portal, name):
+    return (
+        portal.panel(name).locator("figure.chart").evaluate("figure => figure.lines.map(({ label, x }) => [label, x])")
+    )
+
+
+def total_of(portal, name):
+    return int(portal.panel(name).locator(".pager .shown").text_content().split()[-1].replace(",", ""))
+
+
+def click_on_point(portal, name, share, height=0.5):
+    portal.point_at(name, share)
+    box = portal.panel(name).locator(".u-over").first.bounding_box()
+    portal.page.mouse.move(box["x"] + 1 + share * (box["width"] - 2), box["y"] + height * box["height"])
+    portal.click_here()
+
+
+def test_a_run_opens_on_its_diagnosis_and_each_finding_leads_to_its_evidence(portal):
+    def follow(name, view):
+        portal.open(**SENSOR, filter="attr(wind) > 100")  # which must hide nothing
+        portal.panel("findings").get_by_role("link", name=re.compile(name)).click()
+        portal.arrive(view)
+
+    follow(r"Chart of observation\[1\]", "summaries")
+    expect(portal.page.locator("[data-panel=summary] h2")).to_have_text(["observation[1]"])
+    (_, rest), (condition, concerned) = lines_of(portal, "summary")
+    assert ("observation[1]" in condition, concerned[0], rest[0]) == (True, 35, 0)
+    expect(portal.panel("summary").locator(".event.fault")).to_have_count(1)
+
+    follow("These episodes", "episodes")
+    assert float(portal.rows("best")[0][2]) < 40  # the others return about 195
+    expect(portal.panel("curve").get_by_role("button", name=re.compile("resumed"))).to_be_visible()
+    portal.click(portal.tool("worst", "Show all"))
+    assert total_of(portal, "worst") == 25 * 8
+
+    follow(r"env-\d, episode", "steps")
+    assert float(dict(portal.rows("facts"))["episode_reward"]) < 40
+
+    portal.open(**SENSOR, view="metrics", find="advantage")
+    expect(portal.panel("histogram").get_by_role("button", name=re.compile("resumed"))).to_be_visible()
+    portal.click(portal.panel("histogram").locator(".event.fault"))
+    portal.arrive("diagnosis")
+
+
+def test_a_click_on_a_summary_ranks_its_episodes(portal):
+    portal.open(**SENSOR, view="summaries", component="observation[1]")
+    click_on_point(portal, "summary", 40.5 / 60)
+    portal.arrive("episodes")
+    expect(portal.panel("best").locator(".subtitle")).to_have_text("by observation[1]/mean, in RL step 40")
+    assert total_of(portal, "best") == 8
+
+
+@pytest.mark.parametrize(
+    ("state", "height", "listed"),
+    [
+        ({}, 0.5, 80),  # of the 120 under way
+        ({"series": "EPISODE:success"}, 0.5, 40),
+        ({"group": "attr(tint)"}, 0.02, 13),  # those from slot 100 on, which have none
+        ({"group": "attr(tint)"}, 0.98, 67),
+        ({"group": "bins(mass, 2)"}, 0.98, 40),
+        ({"group": "attr(mass) < 3"}, 0.02, 60),
+    ],
+)
+def test_a_click_lists_what_the_point_counts(portal, state, height, listed):
+    for view, table, noun in (("episodes", "worst", "episodes"), ("environments", "environments", "environments")):
+        portal.open(**UNEVEN, view=view, **state)
+        assert any(text.endswith(f" {listed} {noun}") for text in portal.point_at("curve", 3.5 / 12))
+        click_on_point(portal, "curve", 3.5 / 12, height)
+        assert (portal.state["at"], total_of(portal, table)) == ("3", listed)
+
+
+def test_the_table_has_one_kind_of_row_on_every_page(portal):
+    portal.open(**UNEVEN, view="environments", at=0, until=11, sort="attr:environment_id")
+    expect(portal.panel("environments")).to_contain_text("One row an episode, since terrain changed")
+    assert total_of(portal, "environments") == 40 * (12 + 6 + 4)
+    assert portal.rows("environments")[0][:2] == [UNEVEN_IDS[0], "0"]
+
+
+def test_a_finding_names_its_agent_and_why_follows_the_toolbar(portal):
+    portal.open(**TEAMS, view="episodes")
+    assert "zeta" in portal.panel("worst").locator("th").all_text_contents()
+    portal.click(portal.button("Dip: why?"))
+    finding, why = portal.panel("explanation").locator(".finding").first, portal.panel("explanation")
+    expect(finding).to_contain_text(re.compile(r"(agent red|policy new), attr\(zeta\) <"))
+    portal.click(finding)
+    portal.page.go_back()
+    settle(portal.page)
+    assert total_of(portal, "worst") == 8 * 6
+    expect(why).to_contain_text("Among all episodes, as before you followed a finding")
+
+    portal.choose("Agent", "blue")  # whose policy is another
+    assert portal.state["label"] == "agent=blue"
+    expect(why).to_contain_text(re.compile(r"Among the episodes where attr\(zeta\) < [\d.]+, agent blue\."))
+    portal.type("Filter", "")
+    portal.choose("Agent", "All")
+    expect(why).not_to_contain_text("Among")
+    assert portal.python("explanation")["result"].episodes == 3 * 16 * 6
+
+
+def test_a_zoom_is_in_the_address_and_an_enlarged_chart_is_finer(portal):
+    portal.open(project="real", run="dip", view="metrics", find="loss")
+    portal.drag("metric", 9.5 / 31, 20.5 / 31)
+    portal.page.reload()
+    settle(portal.page)
+    ((_, zoomed),) = lines_of(portal, "metric")
+    portal.click(portal.button("Enlarge"))
+    ((_, finer),) = lines_of(portal, "metric")
+    assert len(zoomed) == len(finer) == 11
+    assert max(-x % 1000 for x in finer) <= 6 < max(-x % 1000 for x in zoomed)
+
+
+def test_a_live_refresh_keeps_the_focus_and_the_scroll_position(portal, another_store):
+    store = another_store()
+    with metrana.init("live", store=store) as run, serving(store) as portal.link:
+        log_update(run, 0, environments=50)
+        run.flush()
+        portal.open(run="live", view="environments")
+        scroller = portal.panel("environments").locator(".scroller")
+        portal.page.get_by_label("Overlay env-40", exact=True).focus()
+        scrolled = scroller.evaluate("element => element.scrollTop")
+        log_update(run, 1, environments=50)
+        run.flush()
+        portal.come_back()
+        expect(portal.panel("environments").locator("td.bar").first).to_have_text("9")
+        expect(portal.page.get_by_label("Overlay env-40", exact=True)).to_be_focused()
+        assert scroller.evaluate("element => element.scrollTop") == scrolled > 0
+
+        portal.click(portal.tool("curve", "Enlarge"))
+        log_update(run, 2, environments=50)
+        run.flush()
+        portal.come_back()
+        portal.page.wait_for_function("() => document.querySelector('.chart.enlarged')?.lines[0].y.at(-1) === 10")
+        expect(portal.panel("curve")).not_to_contain_text("not marked")
+        portal.open(project="none")
+
+
+def test_no_view_of_a_run_scrolls_sideways_on_a_phone(portal):
+    portal.page.set_viewport_size({"width": 360, "height": 740})
+    try:
+        for view in ("diagnosis", "environments", "episodes", "summaries", "metrics"):
+            portal.open(**SENSOR, view=view, at=36, until=50, whyfrom=36, whyto=50, tick="3:env-1")
+            assert portal.page.evaluate("document.documentElement.scrollWidth") <= 360, view
+    finally:
+        portal.page.set_viewport_size({"width": 1440, "height": 900})
