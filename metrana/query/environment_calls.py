@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from metrana.model.limits import MAX_POSITION
-from metrana.read import cautions, curves
+from metrana.read import cautions, curves, extending
 from metrana.read.arguments import Series
 from metrana.read.frames import bucket_frames, line_frames, table_frames
 from metrana.read.frames.point_frames import PointsQuery
@@ -82,7 +82,11 @@ def aggregate_curves(
     read_lines: curves.ReadLines = line_frames.read,
 ) -> pd.DataFrame:
     stored = scope.run(run)
-    frame = curves.read(scope, curves.build(scope, stored, request, build_lines), read_lines)
+
+    def read(part: aggregate.Request) -> pd.DataFrame:
+        return curves.read(scope, curves.build(scope, stored, part, build_lines), read_lines)
+
+    frame = extending.curve(scope, stored, request, read, of_episodes=build_lines is not aggregate.across_environments)
     if frame.empty:
         cautions.of_nothing(
             scope,

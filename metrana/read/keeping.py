@@ -48,18 +48,19 @@ class Version(NamedTuple):
         return self == earlier or (is_same_training and self.status == "running")
 
 
-class _Entry(NamedTuple):
-    versions: list[Version]
+class Entry(NamedTuple):
+    versions: Sequence[Any]  # of the data that the answer is for
     answer: Any
     warnings: dict[str, MetranaWarning]
     size: int
 
 
-class _Cache:
-    """The answers of one engine. The least recently used go first."""
+class Cache:
+    """Answers up to a total size. The least recently used go first."""
 
-    def __init__(self) -> None:
-        self.entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self.entries: OrderedDict[Hashable, Entry] = OrderedDict()
         self.size = 0
         self._lock = threading.Lock()
         self._turns: weakref.WeakValueDictionary[Hashable, threading.Lock] = weakref.WeakValueDictionary()
@@ -69,22 +70,22 @@ class _Cache:
         with self._lock:
             return self._turns.setdefault(key, threading.Lock())
 
-    def take(self, key: Hashable) -> _Entry | None:
+    def take(self, key: Hashable) -> Entry | None:
         with self._lock:
             entry = self.entries.pop(key, None)
             self.size -= entry.size if entry else 0
             return entry
 
-    def put(self, key: Hashable, entry: _Entry) -> None:
-        if entry.size <= MOST_BYTES:
+    def put(self, key: Hashable, entry: Entry) -> None:
+        if entry.size <= self._most_bytes:
             with self._lock:
                 self.entries[key] = entry
                 self.size += entry.size
-                while self.size > MOST_BYTES:
+                while self.size > self._most_bytes:
                     self.size -= self.entries.popitem(last=False)[1].size
 
 
-_caches: weakref.WeakKeyDictionary[sa.Engine, _Cache] = weakref.WeakKeyDictionary()
+_caches: weakref.WeakKeyDictionary[sa.Engine, Cache] = weakref.WeakKeyDictionary()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_caches.clear)  # another thread may have held one of their locks
 
@@ -129,7 +130,7 @@ def kept(
         return compute()
     settings = scope.evaluation, scope.max_series, scope.max_points, scope.sees_one_workspace
     key = question, tuple(run.id for run in chosen), settings
-    cache = _caches.setdefault(scope.connection.engine, _Cache())
+    cache = _caches.setdefault(scope.connection.engine, Cache(MOST_BYTES))
     with cache.turn(key):
         entry = cache.take(key)
         if entry and entry.versions != versions:
@@ -141,7 +142,7 @@ def kept(
     return entry.answer
 
 
-def _computed(scope: Scope, versions: list[Version], compute: Callable[[], object]) -> _Entry:
+def _computed(scope: Scope, versions: list[Version], compute: Callable[[], object]) -> Entry:
     earlier = dict(scope.warnings)
     scope.warnings.clear()
     try:
@@ -152,4 +153,4 @@ def _computed(scope: Scope, versions: list[Version], compute: Callable[[], objec
         scope.warnings.update(earlier | given)
     arrays: list[pickle.PickleBuffer] = []  # which are counted where they are, and not copied
     size = len(pickle.dumps(answer, protocol=5, buffer_callback=arrays.append))
-    return _Entry(versions, answer, given, _ENTRY_BYTES + size + sum(one.raw().nbytes for one in arrays))
+    return Entry(versions, answer, given, _ENTRY_BYTES + size + sum(one.raw().nbytes for one in arrays))

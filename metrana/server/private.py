@@ -17,8 +17,10 @@ from pydantic import Field, JsonValue, field_validator
 from metrana import query
 from metrana.model.errors import MetranaQueryError, QueryValueError, worded_for
 from metrana.query.forwarding import calls_of
+from metrana.read.extending import extending_answers
 from metrana.read.reader import collecting_warnings
 from metrana.server import limits, results
+from metrana.server.kept_answers import kept
 from metrana.server.requests import InProject, Items, Message, shown_store
 from metrana.transfer import safe_csv
 
@@ -26,6 +28,7 @@ router = APIRouter()
 
 _METHODS = {name for name in calls_of(query.QueryClient) if not name.startswith("iter_")}
 _CLASSES = {name for name in query.__all__ if dataclasses.is_dataclass(getattr(query, name))}
+_COMPARING = ("diagnose", "diff_runs")  # which name one run, and read others too
 _PAGING = ("max_environments", "max_episodes", "max_runs", "skip")
 _NOUNS = {"Episode": "episode", "RLStep": "RL step", "Step": "step", "TotalStep": "total step", "WallTime": "second"}
 
@@ -88,7 +91,7 @@ class Call(InProject):
         except TypeError as error:
             raise QueryValueError(f"{self.method}: {error}") from None
         try:
-            with collecting_warnings() as given:
+            with collecting_warnings() as given, extending_answers():
                 result = method(**arguments)
         except MetranaQueryError as error:
             raise type(error)(self._without_python(worded_for("portal", error))) from None
@@ -97,6 +100,13 @@ class Call(InProject):
             result.attrs["warnings"] = warnings
         limits.check_size(request, results.size_of(result))
         return result, warnings
+
+    @property
+    def only_run(self) -> str | None:
+        """The run that the result depends on, if there is no other."""
+        names = self.arguments.get("runs", [self.arguments.get("run")])
+        is_alone = self.method not in _COMPARING and "project_name" not in self.arguments
+        return names[0] if is_alone and isinstance(names, list) and list(map(type, names)) == [str] else None
 
     def _constructions(self) -> list[Construction]:
         items = (item for value in self.arguments.values() for item in (value if isinstance(value, list) else [value]))
@@ -140,9 +150,12 @@ def _source(value: object) -> str:
 
 @router.post("/call")
 def call(body: Call, request: Request) -> Response:
-    result, warnings = body.run(request)
-    content = {**results.answer_of(result), "warnings": warnings, "python": body.python(shown_store(request))}
-    return Response(json.dumps(content, allow_nan=False, separators=(",", ":")), media_type="application/json")
+    def answer() -> Response:
+        result, warnings = body.run(request)
+        content = {**results.answer_of(result), "warnings": warnings, "python": body.python(shown_store(request))}
+        return Response(json.dumps(content, allow_nan=False, separators=(",", ":")), media_type="application/json")
+
+    return kept(request, body, answer, body.only_run)
 
 
 @router.post("/csv")

@@ -15,6 +15,7 @@ from metrana.read.scope import Scope
 from metrana.read.sql import runs as run_sql
 from metrana.read.sql import table
 from metrana.server import limits, results
+from metrana.server.kept_answers import kept
 from metrana.server.requests import InProject
 from metrana.store import public_tables as tables
 from metrana.store.databases.expressions import among_ids
@@ -49,6 +50,10 @@ class OfRuns(InProject):
 @router.post("/runs")
 def list_runs(body: Listing, request: Request) -> Response:
     """The runs that match, newest first, with their series and attributes, and the config that is worth a column."""
+    return kept(request, body, lambda: _listing(body, request))
+
+
+def _listing(body: Listing, request: Request) -> Response:
     with body.client(request)._reader.snapshot() as scope:
         asked = table.Request(body.filter, limit=limits.MAX_PAGE)
         page = run_sql.build(scope, asked, siblings=body.include_siblings).page
@@ -78,8 +83,11 @@ def find_picked_runs(body: Picks, request: Request) -> Response:
 
 @router.post("/series")
 def list_series(body: OfRuns, request: Request) -> Response:
-    with body.client(request)._reader.snapshot() as scope:
-        return JSONResponse(_series(scope, [run.id for run in run_sql.select(scope, body.runs)]))
+    def answer() -> Response:
+        with body.client(request)._reader.snapshot() as scope:
+            return JSONResponse(_series(scope, [run.id for run in run_sql.select(scope, body.runs)]))
+
+    return kept(request, body, answer)
 
 
 def _described(scope: Scope, ids: Sequence[int], group_by: str | None) -> list[dict[str, Any]]:

@@ -4,7 +4,8 @@ import hashlib
 from typing import Any
 
 import sqlalchemy as sa
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
 
 from metrana.housekeeping import NOTES_PATH
 from metrana.model.errors import MetranaStoreError
@@ -15,6 +16,7 @@ from metrana.read.scope import Scope
 from metrana.read.sql import runs as run_sql
 from metrana.server import limits
 from metrana.server.editing import refusal_to_edit
+from metrana.server.kept_answers import kept, stamp
 from metrana.server.requests import InProject, InRun, Int64, Items, grant_in, shown_store
 from metrana.store import public_tables as tables
 from metrana.store.access import open_in_any_format
@@ -74,11 +76,11 @@ def _survey(scope: Scope, visit: Visit, request: Request) -> dict[str, Any]:
     imported = sa.select(sa.func.sum(imports.points)).where(imports.run_id == c.id).scalar_subquery()
     attributes = tables.run_attributes.c
     edited = sa.select(sa.func.max(attributes.logged_at)).where(attributes.run_id == c.id, attributes.path.in_(_EDITED))
-    progress = c.heartbeat_at, c.rewinds, batches, imported, edited.scalar_subquery()
+    progress = c.heartbeat_at, c.rewinds, c.generation, batches, imported, edited.scalar_subquery()
     identity = c.id, c.uid, c.workspace, c.project, c.name, c.sibling_of
     rows = scope.rows(sa.select(*identity, status.label("status"), *progress).where(scope.visible).order_by(c.id))
     projects = sorted({(row.workspace, row.project) for row in rows})
-    found: dict[str, Any] = {"projects": projects, "stamp": _digest(rows), "run": None}
+    found: dict[str, Any] = {"projects": projects, "stamp": stamp(request, _digest(rows)), "run": None}
     if visit.run is None:
         return found
     in_project = [row for row in rows if (row.workspace, row.project) == (scope.workspace, scope.project)]
@@ -89,7 +91,7 @@ def _survey(scope: Scope, visit: Visit, request: Request) -> dict[str, Any]:
             "uid": run.uid,
             "name": run.name,
             "refusalToEdit": refusal_to_edit(request, scope, run),
-            "stamp": _digest(family),
+            "stamp": stamp(request, _digest(family), run.workspace, run.project, run.name),
             "status": run.status,
             "relatives": [row.name for row in family if row is not run],
             "texts": _text_names(scope, run.id),
@@ -128,7 +130,11 @@ def read_texts(body: OfEpisodes, request: Request) -> list[list[dict[str, Any]]]
 
 
 @router.post("/rl-steps")
-def place_steps(body: OfMetric, request: Request) -> list[tuple[int, int, int]]:
+def place_steps(body: OfMetric, request: Request) -> Response:
+    return kept(request, body, lambda: JSONResponse(_rl_steps(body, request)), body.run)
+
+
+def _rl_steps(body: OfMetric, request: Request) -> list[tuple[int, int, int]]:
     """For each bucket of a metric's or a histogram's own steps: its label, and the first and last RL step in it."""
     c, series = (tables.histograms if body.histogram else tables.run_points).c, tables.series.c
     label = Grid.over(body.first, body.last, bucket_width=body.width).label(c.step).label("x")

@@ -6,7 +6,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from metrana.model.arrays import Ints
-from metrana.read import arguments, checks
+from metrana.read import arguments, checks, extending
 from metrana.read.catalog import Catalog, StoredSeries
 from metrana.read.conditions import AttrOrderBy
 from metrana.read.selectors import SummaryFunction
@@ -45,7 +45,7 @@ def find(episodes: EpisodeRows, catalog: Catalog, request: Request) -> Page | No
         # Episodes that have no such point would come last, and only the full statement finds those.
         if (
             series.is_evaluation in episodes.kinds
-            and len(best := _best(episodes, series, by.descending, skip, size)) == size
+            and len(best := extending.ranking(episodes, series, by.descending, skip, size, _best)) == size
         ):
             return Page(listed(*best.T), total)
     return None

@@ -9,6 +9,10 @@ const ADVICE = {
   unauthenticated: "Open the link that metrana ui printed.",
 };
 const answers = new Map();
+let stamps = "";
+
+/** The store's stamp and the run's. While they are the same, the server gives the answers that it has kept. */
+export const sendStamps = (...given) => (stamps = given.filter(Boolean).join(" "));
 
 // This page's half of the token for a team's server. `members.py` says why it has one.
 export const KEY_ITEM = `metrana-key ${new URL(".", location).pathname}`;
@@ -46,7 +50,7 @@ export function ask(route, body, read = (value) => ({ value })) {
   const key = JSON.stringify([route, request]);
   if (!answers.has(key)) {
     if (answers.size >= REMEMBERED) answers.delete(answers.keys().next().value);
-    const answer = post(route, request).then(async (response) => {
+    const answer = post(route, request, { "Metrana-Stamps": stamps }).then(async (response) => {
       const text = await response.text();
       return { ...read(JSON.parse(text)), request, text };
     });

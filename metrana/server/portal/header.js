@@ -26,12 +26,13 @@ const KEYS = {
   5: "metrics",
   6: "completions",
   s: "summaries",
+  a: "about",
 };
 const HELP = [
   ["← →", "Previous or next episode, RL step or bucket; ten with Shift"],
   ["Home, End", "The start, or the latest"],
   ["1 to 6", "Runs, Environments, Episodes, Steps, Metrics, Completions"],
-  ["D, S", "Diagnosis, Summaries"],
+  ["D, S, A", "Diagnosis, Summaries, About"],
   ["/", "Filter or search"],
   ["Click a curve", "List what lies under that point"],
   ["Click a flag, or drag on the curve", "Explain that change or range"],

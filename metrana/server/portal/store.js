@@ -1,6 +1,6 @@
 // What the server last said of the store. Remembered answers are dropped when it says that data has changed.
 
-import { forget, inProject, post } from "./api.js";
+import { forget, inProject, post, sendStamps } from "./api.js";
 import { keyOf } from "./state.js";
 
 let known = null;
@@ -15,6 +15,7 @@ export async function lookAgain(state) {
   // The address is about to gain the run's uid, or its new name.
   const reworded = now.run ? { ...state, run: now.run.name, uid: now.run.uid } : state;
   known = { ...now, visits: [state, reworded].map(visitOf) };
+  sendStamps(now.stamp, now.run?.stamp);
   if (now.stamp === before?.stamp) return false;
   forget(isSameRun ? now.run.name : null);
   return !isSameRun;

@@ -56,6 +56,8 @@ def is_same(shown, value) -> bool:
     """Whether a number or a text from the page or from a CSV is this value from Python."""
     if isinstance(value, set | frozenset):
         return shown in (", ".join(sorted(value)), ",".join(sorted(value)))
+    if isinstance(value, list):
+        return shown == str(value)
     if pd.isna(value):
         return shown in (None, "", "nan", "NaN") or shown != shown
     if isinstance(value, pd.Timestamp):

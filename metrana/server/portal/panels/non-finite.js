@@ -32,13 +32,17 @@ export function nonFiniteBanner() {
   let shown;
   element.update = async (run) => {
     const points = await nonFinitePoints(run).catch(() => []);
-    const [first] = points;
+    // That list dates a run-level point by its own step, which may count frames.
+    const firsts = points.length
+      ? await call("find_first_non_finite", { run: run.name, max_rows: 1 }).catch(() => null)
+      : null;
+    const [first] = firsts ? records(firsts) : [];
     element.hidden = !first;
     if (!first || shown === JSON.stringify([first, points.length])) return;
     shown = JSON.stringify([first, points.length]);
     const place = [
       ["episode", first.episode],
-      ["step", first.env_step],
+      ["step", first.env_step ?? first.step],
       ["RL step", first.rl_step],
     ].filter(([, at]) => at != null);
     const where = [first.environment_id, ...place.map(([noun, at]) => `${noun} ${integer(at)}`)]
