@@ -26,6 +26,7 @@ KEY_LENGTH = 12  # of a uid, in an address. Two of 10,000 runs share so much onc
 _EXPERIMENT = "sys/experiment"
 _NEWEST_RUNS = 100  # that choose the default columns. More would take longer, and bring up sweeps that are over.
 _MOST_SWEPT = 5
+_LARGE = 100_000  # episodes. Beyond this, a column that reads all of a run's would keep the table waiting.
 
 _Names = Annotated[list[str], Field(max_length=limits.MAX_PAGE)]
 _attribute = tables.run_attributes.c
@@ -65,6 +66,7 @@ def _listing(body: Listing, request: Request) -> Response:
             "runs": _described(scope, ids, body.group_by),
             "total": rows[0].total_count if rows else 0,
             "series": _series(scope, ids),
+            "hasLargeRun": _has_large_run(scope, ids),
             "attributes": [{"path": path, "differs": is_varied} for path, is_varied in differs.items()],
             "swept": _swept(scope, {row.id: row.experiment for row in rows[:_NEWEST_RUNS]}, varied),
         }
@@ -104,6 +106,11 @@ def _described(scope: Scope, ids: Sequence[int], group_by: str | None) -> list[d
         for run_id, *value in scope.rows(stored.where(*of_runs)):
             runs[run_id]["value"] = results.answer_of(decode_attribute(*value))["value"]
     return [runs[id_] for id_ in ids]
+
+
+def _has_large_run(scope: Scope, ids: Sequence[int]) -> bool:
+    c = tables.episode_counts.c
+    return bool(scope.rows(sa.select(c.run_id).where(among_ids(c.run_id, ids), c.completed > _LARGE).limit(1)))
 
 
 def _series(scope: Scope, ids: Sequence[int]) -> list[dict[str, Any]]:

@@ -4,11 +4,14 @@ import math
 import time
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import metrana
+from metrana.model.errors import MetranaWarning
 from metrana.query import (
     EmptyResultWarning,
+    EpisodeRange,
     NoMatchingSeriesWarning,
     NonFiniteWarning,
     QueryClient,
@@ -18,6 +21,7 @@ from metrana.query import (
     UnevenRunsWarning,
     WallTimeRange,
 )
+from metrana.read.frames import curve_points
 
 pytestmark = pytest.mark.filterwarnings("error::metrana.model.errors.MetranaWarning")
 
@@ -83,6 +87,16 @@ def test_runs_share_their_buckets_however_far_they_came(client):
     assert frame.loc[("whole", 0)].tolist() == [25.0, 8]
     alone = client.compare_runs({"whole": "whole", "tenth": "tenth"}, RETURN, TotalStepRange(), buckets_count=10)
     assert frame["value"].to_dict() == alone["value"].to_dict()
+
+
+@pytest.mark.parametrize("x_range", [RLStepRange(2), TotalStepRange(), EpisodeRange(), WallTimeRange()])
+def test_large_runs_are_read_apart_with_the_same_result(client, monkeypatch, x_range):
+    with pytest.warns(MetranaWarning):
+        together = client.fetch_run_curves(None, RETURN, x_range, buckets_count=7)
+        monkeypatch.setattr(curve_points, "FEWEST_EPISODES", 1)
+        apart = client.fetch_run_curves(None, RETURN, x_range, buckets_count=7)
+    pd.testing.assert_frame_equal(apart, together)
+    assert apart.attrs == together.attrs and len(apart) > 5
 
 
 def test_a_run_that_logs_every_step_needs_no_total(client):

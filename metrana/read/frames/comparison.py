@@ -14,7 +14,7 @@ from metrana.model.errors import Advice, EmptyResultWarning, QueryValueError, Un
 from metrana.model.series import Scale
 from metrana.read import arguments, cautions, checks
 from metrana.read.catalog import RL_SCALES, RUN_SCALES, Catalog, StoredSeries
-from metrana.read.frames import dtypes, line_frames
+from metrana.read.frames import curve_points, dtypes, line_frames
 from metrana.read.frames.bootstrap import Estimate
 from metrana.read.grid import Grid
 from metrana.read.rendering import some_names
@@ -25,35 +25,16 @@ from metrana.read.sql import aggregate, run_curves, run_series
 from metrana.read.sql.axes import Axis, checked_range, name_of
 from metrana.read.sql.windows import EPISODE, RL_STEP, ids_at
 from metrana.read.timeline import EpisodeRange, RLStepRange, StepRange, TotalStepRange
-from metrana.store.databases.bulk import read_columns
-from metrana.store.databases.expressions import fenced
 
 # A curve counts as whole with this share of its group's positions. More would mean wider buckets and more warnings.
 _ENOUGH = 0.9
 _NOTHING = np.empty(0, dtype=np.int64)
 
 
-def _points(scope: Scope, series: list[StoredSeries], summary: SeriesSummary, axis: Axis) -> pd.DataFrame:
-    """A row for each run and position, in that order, also where every point was skipped."""
-    most = (2 * scope.max_points + 1000) * max(len({one.run_id for one in series}), 1)
-    run_id, x, value, count, skipped = (
-        fenced(run_curves.build(scope, series, summary.function, axis)).limit(most).subquery().c
-    )
-    whole = (sa.cast(sa.func.coalesce(one, 0), sa.BigInteger) for one in (run_id, x, count, skipped))
-    columns = read_columns(scope.connection, sa.select(*whole, sa.type_coerce(value, sa.Double)))
-    if len(columns[0]) == most:
-        line_frames.check_size(scope, most)
-    order = np.lexsort((columns[1], columns[0]))
-    return pd.DataFrame(
-        dict(zip(("run_id", "x", "count", "skipped", "value"), (one[order] for one in columns), strict=True))
-    )
-
-
 class _RunCurves:
     """Each run's values on one grid."""
 
-    def __init__(self, scope: Scope, series: list[StoredSeries], summary: SeriesSummary, axis: Axis) -> None:
-        points = _points(scope, series, summary, axis)
+    def __init__(self, scope: Scope, points: pd.DataFrame) -> None:
         present, faulty = points[points["value"].notna()], points[points["skipped"] > 0]
         self.skipped = faulty.groupby("run_id")["skipped"].sum().to_dict()
         self.gaps = faulty[faulty["value"].isna()].groupby("run_id")["x"].agg(list).to_dict()
@@ -76,7 +57,7 @@ class _RunCurves:
 
 def of_each_run(scope: Scope, runs: list[StoredRun], request: aggregate.Request) -> pd.DataFrame:
     summary, series, axis = _prepared(scope, runs, request)
-    points = _points(scope, series, summary, axis)
+    points = curve_points.read(scope, runs, series, summary, axis)
     points = points[points["value"].notna() | (points["skipped"] > 0)]
     line_frames.check_size(scope, len(points))
     places = pd.Index([run.id for run in runs]).get_indexer(points["run_id"])
@@ -98,12 +79,12 @@ def compare(
     fewest = checks.optional_integer(min_runs, "min_runs", 1)
     groups = groups.of_seeds(scope)
     summary, series, axis = _prepared(scope, groups.everyone, request)
-    curves = _RunCurves(scope, series, summary, axis)
+    curves = _RunCurves(scope, curve_points.read(scope, groups.everyone, series, summary, axis))
     if request.buckets_count is None and request.bucket_width is None:
         positions = [[curves.x(run) for run in runs] for runs in groups.members.values()]
         if (width := _default_width(positions, axis, fewest)) > 1:
             axis = replace(axis, grid=Grid.over(axis.grid.low, axis.grid.high, bucket_width=width))
-            curves = _RunCurves(scope, series, summary, axis)
+            curves = _RunCurves(scope, curve_points.read(scope, groups.everyone, series, summary, axis))
     limiting: dict[Hashable, list[str]] = {}
 
     def curve(key: tuple[Hashable, ...], runs: list[StoredRun]) -> pd.DataFrame:

@@ -117,8 +117,9 @@ def _logged_totals(scope: Scope, series: Sequence[StoredSeries]) -> sa.Select[An
     taken = sa.select(*keys, sa.func.max(c.steps).label("steps")).group_by(*keys).subquery()
     owner = alias_of(tables.environments)
     so_far = sa.func.sum(sa.func.sum(taken.c.steps)).over(partition_by=owner.c.run_id, order_by=taken.c.rl_step)
+    columns: list[Expression] = [owner.c.run_id, taken.c.rl_step, sa.cast(so_far, sa.BigInteger).label("x")]
     return (
-        sa.select(owner.c.run_id, taken.c.rl_step, sa.cast(so_far, sa.BigInteger).label("x"))
+        sa.select(*columns)
         .select_from(join_in_order(taken, owner, owner.c.id == taken.c.environment_id))
         .group_by(owner.c.run_id, taken.c.rl_step)
     )

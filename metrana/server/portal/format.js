@@ -1,6 +1,14 @@
 // Numbers and other values as text.
 
-export const integer = (value) => value.toLocaleString("en-US");
+// Making a formatter takes far longer than using one.
+const formatters = new Map();
+const formatter = (options) => {
+  const key = JSON.stringify(options);
+  return formatters.get(key) ?? formatters.set(key, new Intl.NumberFormat("en-US", options)).get(key);
+};
+const MOMENTS = new Intl.DateTimeFormat("sv-SE", { dateStyle: "short", timeStyle: "short" });
+
+export const integer = formatter().format;
 
 export function number(value, digits = 5) {
   if (value == null) return "–";
@@ -9,7 +17,7 @@ export function number(value, digits = 5) {
   const size = Math.abs(value);
   if (size >= 1e12 || (size > 0 && size < 1e-4)) return value.toExponential(digits - 2).replace(/\.?0+e/, "e");
   if (size >= 10 ** (digits - 1)) return integer(Math.round(value));
-  return value.toLocaleString("en-US", { maximumSignificantDigits: digits });
+  return formatter({ maximumSignificantDigits: digits }).format(value);
 }
 
 /** Formats a column's numbers with the same decimals, so that they line up, unless their sizes differ too much. */
@@ -17,13 +25,13 @@ export function aligned(values) {
   const texts = values.filter(Number.isFinite).map((value) => number(value, 4));
   const digits = Math.max(0, ...texts.map((each) => each.split(".")[1]?.length ?? 0));
   if (!digits || digits > 7 || texts.some((each) => each.includes("e"))) return text;
-  const { format } = new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+  const { format } = formatter({ minimumFractionDigits: digits, maximumFractionDigits: digits });
   return (value) => (Number.isFinite(value) ? format(value) : text(value));
 }
 
 /** Labels for an axis: short, unless that would make two of them alike. */
 export function ticks(values) {
-  const compact = (value) => value.toLocaleString("en-US", { notation: "compact", maximumFractionDigits: 2 });
+  const compact = formatter({ notation: "compact", maximumFractionDigits: 2 }).format;
   const short = (value) => (Math.abs(value) >= 1e4 && Math.abs(value) < 1e15 ? compact(value) : number(value));
   const shown = values.filter((value) => value != null);
   const label = new Set(shown.map(short)).size === shown.length ? short : (value) => number(value, 12);
@@ -91,6 +99,6 @@ export const span = (noun, first, last = first) =>
 
 export const capitalised = (words) => words[0].toUpperCase() + words.slice(1);
 
-export const moment = (iso) => new Date(iso).toLocaleString("sv-SE", { dateStyle: "short", timeStyle: "short" });
+export const moment = (iso) => MOMENTS.format(new Date(iso));
 
 export const naturalOrder = new Intl.Collator("en", { numeric: true }).compare;

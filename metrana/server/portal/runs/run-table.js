@@ -22,9 +22,9 @@ const FUNCTIONS = { EPISODE: ["final", "best"], ML_STEP: ["last", "min", "max", 
 const ANNOTATIONS = ["sys/owner", "sys/tags", "sys/notes"];
 const DIFF = "sys/git/diff"; // up to a megabyte for each run
 
-function usualColumns({ scored, series, swept, groupBy }) {
-  // `best` is the highest tenth, which is no merit in a loss.
-  const scores = scored ? (isLowerBetter(scored) ? ["final"] : FUNCTIONS.EPISODE) : [];
+function usualColumns({ scored, series, swept, groupBy, hasLargeRun }) {
+  // `best` is the highest tenth. That is no merit in a loss, and takes reading all ten.
+  const scores = scored ? (isLowerBetter(scored) || hasLargeRun ? ["final"] : FUNCTIONS.EPISODE) : [];
   return [
     ...scores.map((fn) => `${fn}:${scored.id}`),
     ...(series?.scale === "ML_STEP" ? [`final:${series.id}`] : []),

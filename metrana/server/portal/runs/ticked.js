@@ -12,8 +12,9 @@ const MOST_PICKED = 100;
 const takesAll = (state) => !state.pick && Boolean(state.omit || state.filter || state.search || state.lines);
 
 function finder(runs) {
-  const byWord = new Map([...runs.map((run) => [run.name, run]), ...runs.map((run) => [run.key, run])]);
-  return (word) => byWord.get(word);
+  let byWord;
+  return (word) =>
+    (byWord ??= new Map(["name", "key"].flatMap((field) => runs.map((run) => [run[field], run])))).get(word);
 }
 
 /** The runs that `pick` names and that do not match. They stay ticked while the user searches for others. */
