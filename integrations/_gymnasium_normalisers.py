@@ -1,7 +1,7 @@
 """Following the state of Gymnasium's `NormalizeObservation` and `NormalizeReward`, on either side of a wrapper."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from metrana.recording import Recorder
@@ -26,13 +26,17 @@ class Normalisers:
             return
         with recorder.guard.watch("the normaliser's state"):
             if self._holders is None:
-                layers = [*_stepping_callers(), *_layers(env)]
-                self._holders = {name: one for one in layers for name in _MOMENTS if name in vars(one)}
+                self._holders = holders_among([*_stepping_callers(), *layers_inside(env)])
             if state := running_moments_state(*(getattr(self._holders.get(name), name, None) for name in _MOMENTS)):
                 recorder.log_results(state, prefix=recorder.options.env_prefix or "")
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def holders_among(layers: Iterable[Any]) -> dict[str, Any]:
+    """By the attribute that holds a normaliser's moments, the wrapper that has it."""
+    return {name: one for one in layers for name in _MOMENTS if name in vars(one)}
+
+
+def layers_inside(env: Any) -> Iterator[Any]:
     """The wrappers inside. A sync vector's first environment stands for all of them."""
     while hasattr(env, "__dict__"):
         yield env

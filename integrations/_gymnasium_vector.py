@@ -34,7 +34,7 @@ def is_batched(env: Any) -> bool:
     return int(size) > 1 and (shape is None or shape[:1] == (size,))
 
 
-def _stated_mode(env: Any, given: Any) -> str:
+def stated_mode(env: Any, given: Any) -> str:
     # The attribute comes first: in some versions every vector of one environment class shares one `metadata`.
     metadata = getattr(env, "metadata", None) or {}
     if is_batched(env) and metadata is gymnasium.Env.metadata:  # inherited, and any vector may have written to it
@@ -54,7 +54,7 @@ class VectorRecording:
     def __init__(
         self, env: Any, recorder: Recorder, clock: LoopClock, policy: PolicyValues, env_ids: Sequence[str], mode: Any
     ) -> None:
-        self._mode = _stated_mode(env, mode)
+        self._mode = stated_mode(env, mode)
         self._vector = vector = _base(env)
         self._spaces = getattr(env, "single_observation_space", None), getattr(env, "single_action_space", None)
         self._recorder, self._clock, self._policy = recorder, clock, policy

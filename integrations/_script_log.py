@@ -154,7 +154,8 @@ class ScriptLog:
             self.writers_step = max(step, self.writers_step or 0)
         for name, value in values.items():
             try:
-                self._scalar(prefix + name, value, step, origin, time)
+                if (series := host().scalar_name(prefix + name)) is not None:
+                    self._scalar(series, value, step, origin, time)
             except Exception as error:
                 self.guard.report(repr(name), error)
 

@@ -38,13 +38,20 @@ class Host:
     def close(self, run: Run, status: str | None) -> None:
         run.close(status)
 
-    def run_for_writer(self, folder: str) -> Run | None:
-        """The run that a writer joins, asked at each of its calls. With None it logs to its folder's own run."""
+    def run_for_writer(self, folder: str, may_wait: bool) -> Run | None:
+        """The run that a writer joins, asked at each of its calls.
+
+        With None it logs to its folder's own run; or, if the call `may_wait`, keeps it for a later one.
+        """
         return current_run()
 
     def before_log(self, run: Run, names: Collection[str], step: int | None, source: str) -> str | None:
         """A prefix for these names, or None to leave them out. `source` is "wandb" or a writer's folder."""
         return ""
+
+    def scalar_name(self, name: str) -> str | None:
+        """The series that a script's scalar goes to, or None to leave it out."""
+        return name
 
     def go_back(self, run: Run, step: int) -> bool:
         """Set aside what a resumed run logged after the script's `step`. False if that cannot be done."""

@@ -45,7 +45,7 @@ def folder_run(folder: str, *, is_new_writer: bool, purge_step: int | None) -> S
         earlier = _named_in(marker, place)
         strategy = "allow" if earlier else "never"
         run = host().open(
-            earlier or _name_for(folder), by="writer", store=store, project_name=project, resume_strategy=strategy
+            earlier or run_name_for(folder), by="writer", store=store, project_name=project, resume_strategy=strategy
         )
         if marker and not run.disabled:
             marker.truncate(0)
@@ -101,7 +101,7 @@ def _named_in(marker: IO[str] | None, place: dict[str, str]) -> str | None:
     return None
 
 
-def _name_for(folder: str) -> str:
+def run_name_for(folder: str) -> str:
     path = PurePath(folder)
     name = f"{path.parent.name}/{path.name}" if path.name.lower() in _GENERIC_NAMES else path.name
     return name[: MAX_RUN_NAME_LENGTH - 10]  # with room for a number

@@ -37,7 +37,7 @@ class Mirror:
 
     def __init__(self, folder: object, purge_step: int | None, find_run: Callable[[], Run | None] | None) -> None:
         """With `find_run`, it logs only to the run that this gives, and never opens one."""
-        self._folder = str(folder) if "://" in str(folder) else os.path.realpath(str(folder))
+        self._folder = real_folder(folder)
         self._origin, self._purge_step, self._find_run = Origin(self._folder), purge_step, find_run
         self._guard = Guard()
         self._log: ScriptLog | None = None
@@ -159,8 +159,9 @@ class Mirror:
         return self._counts[tag]
 
     def _send(self, call: _Call, *, may_wait: bool = False) -> None:
-        run = host().run_for_writer(self._folder) if self._find_run is None else self._find_run()
-        if run is None and may_wait and self._log is None and len(self._waiting) < _MOST_WAITING:
+        may_wait = may_wait and self._log is None and len(self._waiting) < _MOST_WAITING
+        run = host().run_for_writer(self._folder, may_wait) if self._find_run is None else self._find_run()
+        if run is None and may_wait:
             self._waiting.append(call)
             return
         if run is not None:
@@ -182,6 +183,10 @@ class Mirror:
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_log": None, "_waiting": []}  # tensorboardX's writers are pickled for workers
+
+
+def real_folder(folder: object) -> str:
+    return str(folder) if "://" in str(folder) else os.path.realpath(str(folder))
 
 
 def _number(tag: str, value: object) -> float:

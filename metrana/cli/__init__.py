@@ -6,7 +6,7 @@ import click
 import sqlalchemy as sa
 
 import metrana
-from metrana.cli import diagnosing, explaining, managing, moving, reading, team
+from metrana.cli import diagnosing, explaining, launching, managing, moving, reading, team
 from metrana.cli.assisting import mcp
 from metrana.cli.replay_command import replay
 from metrana.cli.terminal import harmless_lines
@@ -45,6 +45,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     "metrana",
     cls=_Metrana,
     commands=[
+        launching.run,
         *reading.COMMANDS,
         replay,
         diagnosing.diagnose,

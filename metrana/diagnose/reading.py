@@ -206,13 +206,13 @@ class RunReader:
             sa.func.max(c.step),
         )
         by_id = {one.id: one for one in self._run_level}
+        is_exact = run_series.has_exact_rl_steps(self._scope, self._run)
         statement = sa.select(c.series_id, *columns).where(among_ids(c.series_id, list(by_id))).group_by(c.series_id)
         for series_id, step, rl_step, first_nan, last_good, last in self._scope.rows(statement):
             if step is not None:
                 identity, curve = by_id[series_id].identity, data.series.get(by_id[series_id].identity.key)
-                is_by_own_step = (
-                    data.axis == "step" or abs(step - rl_step) <= 2 or (curve and curve.span[1] == last_good)
-                )
+                is_like_rl_step = abs(step - rl_step) <= 2 or (curve and curve.span[1] == last_good)
+                is_by_own_step = data.axis == "step" or (is_like_rl_step and not is_exact)
                 role, is_lasting = (
                     roles.get(identity.metric),
                     last_good != last,

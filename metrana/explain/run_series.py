@@ -11,14 +11,14 @@ from metrana.explain.facts import Measured, Movement, Span
 from metrana.explain.stats.level_shifts import LevelShift, level_shifts
 from metrana.explain.stats.population import Floats, Ints
 from metrana.model.errors import QueryValueError
-from metrana.model.series import Scale
+from metrana.model.series import EXACT_RL_STEPS, Scale
 from metrana.read import arguments
 from metrana.read.catalog import RUN_SCALES, Catalog, StoredSeries
 from metrana.read.frames import dtypes
 from metrana.read.scope import Scope, StoredRun
 from metrana.read.sql import info
 from metrana.store.databases.expressions import among_ids
-from metrana.store.public_tables import run_points
+from metrana.store.public_tables import run_attributes, run_points
 
 # Larger values are left out with NaN and the infinities, since their sums and squares could overflow.
 _LARGEST = 1e100
@@ -96,10 +96,11 @@ def read(scope: Scope, run: StoredRun, series: Sequence[StoredSeries]) -> Iterat
     ends = (function(column) for column in (c.step, c.rl_step) for function in (sa.func.min, sa.func.max))
     wanted = sa.select(c.series_id, *ends).where(among_ids(c.series_id, [one.id for one in series]))
     extents = {row[0]: row[1:] for row in scope.rows(wanted.group_by(c.series_id))}
+    is_exact = has_exact_rl_steps(scope, run)
     for one in series:
         if one.id not in extents:
             continue
-        dated_by = _dated_by(extents[one.id][:2], extents[one.id][2:], latest)
+        dated_by = _dated_by(extents[one.id][:2], extents[one.id][2:], latest, is_exact)
         x = c.rl_step if dated_by == "rl_step" else c.step
         finite = c.series_id == one.id, c.value.between(-_LARGEST, _LARGEST)
         by_step = sa.select(x, sa.func.avg(c.value), sa.func.count()).where(*finite).group_by(x).order_by(x)
@@ -108,7 +109,12 @@ def read(scope: Scope, run: StoredRun, series: Sequence[StoredSeries]) -> Iterat
         yield Curve(one.identity.key, "RL step" if dated_by else "step", *arrays)
 
 
-def _dated_by(steps: Span, rl_steps: Span, latest: int | None) -> Literal["step", "rl_step"] | None:
+def has_exact_rl_steps(scope: Scope, run: StoredRun) -> bool:
+    c = run_attributes.c
+    return bool(scope.rows(sa.select(c.path).where(c.run_id == run.id, c.path == EXACT_RL_STEPS)))
+
+
+def _dated_by(steps: Span, rl_steps: Span, latest: int | None, is_exact: bool) -> Literal["step", "rl_step"] | None:
     """Which column of a series' points counts RL steps, given the range of each and the run's latest RL step.
 
     `rl_step` is the highest RL step that the writer had seen when the point was logged, or else the point's own step.
@@ -117,6 +123,8 @@ def _dated_by(steps: Span, rl_steps: Span, latest: int | None) -> Literal["step"
     if latest is None:
         return None
     slack = latest / 10 + 2
+    if is_exact and rl_steps[1] <= latest + slack:
+        return "rl_step"
     is_stamped = rl_steps[0] < rl_steps[1] <= latest + slack
     if steps[1] <= latest + slack and not (is_stamped and abs(steps[1] - rl_steps[1]) > slack):
         return "step"

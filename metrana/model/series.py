@@ -8,6 +8,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 EVALUATION_LABEL = "evaluation"
+# A run attribute: its run-level points have the very RL step in which they were logged, whatever their own steps count.
+EXACT_RL_STEPS = "recording/exact_rl_steps"
 TOTAL_ENV_STEPS = "total_env_steps"
 
 

@@ -30,6 +30,7 @@ _T = TypeVar("_T")
 _OFF = ("0", "false", "no", "off")
 
 _opened: list[Run] = []  # the latest last
+opening_listeners: list[Callable[[Run], None]] = []  # by which `metrana run` learns of a script's runs
 
 
 def init(
@@ -173,6 +174,8 @@ def _name_taken_message(request: RunRequest, store: StoreLike, folder: Path | No
 
 def _remember(run: Run) -> Run:
     _opened[:] = [*(other for other in _opened if not other.closed), run]
+    for listener in opening_listeners:
+        listener(run)
     return run
 
 
