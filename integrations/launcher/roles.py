@@ -113,7 +113,8 @@ class Roles:
         self._training = [one for one in self._training if not one.is_gone]
         takes_over = not self._training or (member.is_vector and not any(one.is_vector for one in self._training))
         is_same_line = any(stack[:1] == known[:1] for known in self._stacks)
-        if member.has_trained or not self._stacks or stack in self._stacks or (takes_over and self._may_be_a_trial) or (is_same_line and not self._training):
+        is_successor = (takes_over and self._may_be_a_trial) or (is_same_line and not self._training)
+        if member.has_trained or not self._stacks or stack in self._stacks or is_successor:
             self._add(member, stack)
         else:
             member.is_evaluation = True
