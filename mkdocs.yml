@@ -11,6 +11,7 @@ nav:
       - concepts.md
       - tutorial.md
   - Trainers:
+      - run.md
       - integrations.md
       - wandb-tensorboard.md
       - rllib.md

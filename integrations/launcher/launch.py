@@ -6,11 +6,13 @@ import itertools
 import mmap
 import os
 import pickle
+import threading
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from metrana import Run
+from metrana.write.api import open_runs
 from metrana.write.control import control_of
 from metrana.write.handle import Handle
 
@@ -22,6 +24,13 @@ class Offer(NamedTuple):
 
     run: Run
     is_by_hand: bool  # the script opened it with `metrana.init`, and so records for itself
+
+
+class LaunchedRun(NamedTuple):
+    handle: Handle
+    pid: int  # of the process that opened it
+    is_of_script: bool  # and not of one of its children
+    was_open_at_exit: bool
 
 
 class Launch:
@@ -47,16 +56,23 @@ class Launch:
         return str(self._read("command", ("run", 0))[0])
 
     @property
-    def command_pid(self) -> int:
-        return int(self._read("command", ("run", 0))[1])
+    def is_script(self) -> bool:
+        """Whether the command itself started this process."""
+        return bool(self._read("command", ("run", 0))[1] == os.getppid())
 
     def note_run(self, run: Run) -> None:
-        self._write(f"run-{time.time_ns()}-{os.getpid()}", control_of(run).handle)
+        self._write(f"run-{time.time_ns()}-{os.getpid()}", (control_of(run).handle, os.getpid(), self.is_script))
 
-    def runs(self) -> list[Handle]:
+    def note_open_at_exit(self) -> None:
+        """They are about to be closed, by an exit handler that cannot see the exit status."""
+        if self.is_script:
+            self._write("open-at-exit", [control_of(run).uid for run in open_runs() if not run.disabled])
+
+    def runs(self) -> list[LaunchedRun]:
         """All that were opened, the earliest first."""
-        handles = [pickle.loads(path.read_bytes()) for path in sorted(self._folder.glob("run-*"))]
-        return list({handle.uid: handle for handle in handles}.values())
+        noted = [pickle.loads(path.read_bytes()) for path in sorted(self._folder.glob("run-*"))]
+        unclosed = self._read("open-at-exit", ())
+        return list({one[0].uid: LaunchedRun(*one, one[0].uid in unclosed) for one in noted}.values())
 
     def offer(self, key: str, offer: Offer | None) -> None:
         self._write(f"offer-{key}", offer)
@@ -91,6 +107,6 @@ class Launch:
 
     def _write(self, name: str, value: object) -> None:
         if self.is_here:
-            draft = self._folder / f"draft-{os.getpid()}"
+            draft = self._folder / f"draft-{os.getpid()}-{threading.get_ident()}"
             draft.write_bytes(pickle.dumps(value))
             draft.replace(self._folder / name)

@@ -70,7 +70,7 @@ class Recording:
         offers = (launch.offered(str(parent.pid)) for parent in psutil.Process().parents())
         if offer := next(filter(None, offers), None):
             self.process = f"worker{launch.claim_worker_number(control_of(offer.run).uid)}"
-        elif local_rank and launch.is_here and os.getppid() != launch.command_pid:
+        elif local_rank and launch.is_here and not launch.is_script:
             deadline = time.monotonic() + _RANK_PATIENCE_SECS
             while not (offer := launch.offered(f"ranks-of-{os.getppid()}")) and time.monotonic() < deadline:
                 time.sleep(0.05)

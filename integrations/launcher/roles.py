@@ -145,6 +145,10 @@ class Roles:
         member.has_trained, member.variable = True, None
         return True
 
+    def end_trial(self) -> None:
+        """However short the training was, it was the real one."""
+        self._is_proven = True
+
     @property
     def _may_be_a_trial(self) -> bool:
         return not self._is_proven and self._training_steps < _TRIAL_STEPS

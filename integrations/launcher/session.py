@@ -1,5 +1,6 @@
 """Which run each of a script's environments, trainers and writers goes to."""
 
+import atexit
 import os
 import sys
 import time
@@ -125,6 +126,7 @@ class Session(_script_runs.Host):
         current = self.recording
         if current is not None and current.is_scripts and (current.run is closing or current.run.closed):
             current.offer(None)
+            self.roles.end_trial()
             self.recording = None
 
     def _init(self, name: str | None, **options: Any) -> Run:
@@ -243,6 +245,7 @@ def begin(_: object) -> None:
     launch = Launch(os.environ[VARIABLE])
     _script_runs.set_host(Session(launch))
     opening_listeners.append(lambda run: get().note_opened(run))
+    atexit.register(launch.note_open_at_exit)
     os.register_at_fork(after_in_child=lambda: _script_runs.set_host(Session(launch)))
 
 

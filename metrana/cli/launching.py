@@ -1,20 +1,28 @@
 """The command that records a script with no edits."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import shlex
 import sys
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
+import psutil
 
 from metrana.cli import options
 from metrana.cli.terminal import counted, harmless, harmless_lines
+from metrana.model.clock import StoreClock
 from metrana.model.errors import worded_for
 from metrana.store.location import StoreLocation
-from metrana.write.handle import Handle
 from metrana.write.sending.connecting import open_link
+from metrana.write.sending.writer import Writer, new_writer_uid
+
+if TYPE_CHECKING:
+    from metrana.integrations.launcher.launch import LaunchedRun
 
 _MOST_DIAGNOSED = 5  # a sweep may open hundreds of runs, and each takes a second or so
 
@@ -58,7 +66,7 @@ def run(store: str | None, command: tuple[str, ...]) -> None:
         status = supervise([sys.executable, *command], environment)
         runs = launch.runs()
     with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
-        _report(runs)
+        _report(runs, status)
     end_as(status)
 
 
@@ -74,19 +82,20 @@ def _name_of(command: tuple[str, ...]) -> str:
     return Path(os.path.abspath(command[0])).stem
 
 
-def _report(runs: list[Handle]) -> None:
+def _report(runs: list[LaunchedRun], status: int) -> None:
     """On standard error, which leaves standard output as the script made it."""
     if not runs:
         _say("metrana: nothing was recorded. The script logged nothing, and stepped no environment that metrana knows.")
     if len(runs) > _MOST_DIAGNOSED:
         _say(f"metrana: of {counted(len(runs), 'run')}, these are the last. `metrana runs` lists them all.")
-    for handle in runs[-_MOST_DIAGNOSED:]:
-        _say(_diagnosis_of(handle))
+    for launched in runs[-_MOST_DIAGNOSED:]:
+        _say(_diagnosis_of(launched, status))
 
 
-def _diagnosis_of(handle: Handle) -> str:
+def _diagnosis_of(launched: LaunchedRun, status: int) -> str:
     from metrana.query import QueryClient
 
+    handle = launched.handle
     if handle.location.folder is not None:
         sync = shlex.join(["metrana", "sync", "--from", str(handle.location.folder)])
         return f"metrana: {handle.name} can be diagnosed after `{sync}`."
@@ -94,10 +103,18 @@ def _diagnosis_of(handle: Handle) -> str:
     title = handle.name + "".join(f", in {kind} {name}" for kind, name in scope.items() if name != "default")
     try:
         with QueryClient(handle.location, project_name=handle.project, workspace_name=handle.workspace) as client:
+            _correct_status(launched, client.list_run_attributes(handle.name)["sys/status"], status)
             sentences = client.diagnose(handle.name).sentences
     except Exception as error:  # the exit status must stay the script's
         return f"metrana: could not diagnose {title}: {worded_for('shell', error)}"
     return "\n".join([f"metrana: the diagnosis of {title}:", *map(harmless, sentences)])
+
+
+def _correct_status(launched: LaunchedRun, stored: object, status: int) -> None:
+    """A process that is killed or calls `os._exit` leaves its run as running, and `sys.exit(1)` as finished."""
+    has_ended = launched.is_of_script or (status != 0 and not psutil.pid_exists(launched.pid))
+    if (stored == "running" and has_ended) or (stored == "finished" and launched.was_open_at_exit and status):
+        Writer(launched.handle, new_writer_uid(), "running", StoreClock()).close("failed" if status else "finished")
 
 
 def _say(text: str) -> None:

@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import re
 import shlex
+import subprocess
 import sys
 import types
 import warnings
@@ -13,6 +15,7 @@ from metrana.model.errors import NoMatchingAttributeWarning, NoMatchingSeriesWar
 from tests.docs.pages import ROOT, SHELLS, blocks
 
 _OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "2>"}
+_FILE_NAME = re.compile(r"# (\w+\.py)\n")  # a block that begins so is a file for the page's commands
 
 
 def metrana_commands(code):
@@ -33,6 +36,9 @@ def run_command(arguments):
     # A server never ends, and a URL or a variable names something of the reader's: these are only parsed.
     if arguments[0] == "ui" or any("://" in word or word.startswith("$") for word in arguments):
         main.commands[arguments[0]].make_context(arguments[0], arguments[1:])
+    elif arguments[0] == "run":  # it ends its process, and prints to standard error
+        sys.stdout.flush()
+        subprocess.run([sys.executable, "-m", "metrana", *arguments], stderr=subprocess.STDOUT, check=True)
     else:
         main(arguments, prog_name="metrana", standalone_mode=False)
 
@@ -47,8 +53,11 @@ def run(page, folder):
         warnings.simplefilter("error", category)
     # As in a script, so that Ray pickles the page's classes by value.
     script = sys.modules["__main__"] = types.ModuleType("__main__")
+    files = {block: named[1] for block in blocks(page) if (named := _FILE_NAME.match(block.code))}
+    for block, name in files.items():
+        Path(name).write_text(block.code, encoding="utf-8")
     for block in blocks(page):
-        if block.language == "python":
+        if block.language == "python" and block not in files:
             exec(compile("\n" * (block.first_line - 1) + block.code, str(page), "exec"), script.__dict__)
         elif block.language in SHELLS:
             for arguments in metrana_commands(block.code):

@@ -35,7 +35,7 @@ class Launched(NamedTuple):
         """The earliest first."""
         return self.client.fetch_runs()["name"].tolist()[::-1]
 
-    def returns(self, run, evaluation=None):
+    def returns(self, run, evaluation=False):
         """By environment, in the order of the episodes."""
         frame = self.client.fetch_rl_episodes(
             run, series_summaries="episode_reward:last", completed=True, max_episodes=10_000, evaluation=evaluation

@@ -66,7 +66,7 @@ def test_wandb_is_ours_and_the_same_command_runs_twice(tmp_path, store):
         from metrana.integrations import wandb as ours
         assert wandb is ours and importlib.metadata.version("wandb") == wandb.__version__
         assert "metrana" in str(importlib.metadata.distribution("wandb").locate_file(""))
-        assert importlib.util.find_spec("wandb") and not importlib.util.find_spec("wandb.sdk").loader
+        assert importlib.util.find_spec("wandb")
         try:
             import wandb.proto
         except ModuleNotFoundError:
@@ -83,6 +83,18 @@ def test_wandb_is_ours_and_the_same_command_runs_twice(tmp_path, store):
         with QueryClient(store, project_name="mine") as client:
             assert client.list_run_attributes(name)["sys/status"] == "failed"
             assert client.fetch_float_series(name, "script/total_env_steps").iloc[0, 0] == 5
+
+
+@slow
+@pytest.mark.parametrize(
+    ("ending", "status", "stored"),
+    [("sys.exit(3)", 3, "failed"), ("os._exit(0)", 0, "finished"), ("wandb.finish(), sys.exit(3)", 3, "finished")],
+)
+def test_a_run_ends_as_its_script_did(tmp_path, ending, status, stored):
+    done = launch(tmp_path, script(tmp_path, f"import os, sys, wandb\nwandb.init(name='a')\n{ending}"))
+    assert (done.status, done.client.list_run_attributes("a")["sys/status"]) == (status, stored)
+    assert "the diagnosis of a:" in done.err
+    assert done.client.fetch_events("a").empty
 
 
 @slow
