@@ -37,7 +37,8 @@ class Twice(gymnasium.Wrapper):
 
     def reset(self, **arguments):
         self.env.reset(**arguments)
-        self.unwrapped.score -= self.env.step(0)[1]
+        self.env.step(0)
+        self.unwrapped.score = 0.0
         return self.observation_space.sample(), {}
 
     def step(self, action):
