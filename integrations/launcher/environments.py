@@ -13,14 +13,14 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from metrana.recording.values import snapshot
+from metrana.recording.values import USUAL_NUMBERS, snapshot
 
 from .. import _gymnasium_vector
 from .._clocked import Clocked
 from . import session
 from .hooks import guard, hook
 from .rewards import RewardTap, VectorRewardTap, layers_of, may_change_rewards
-from .roles import Member, evaluating_variable, is_owned
+from .roles import Member, is_owned, variable_says_evaluation
 from .seats import Seat, Shape
 
 
@@ -63,17 +63,19 @@ class _Tap:
             self._seat.reset(result, self._reset_arguments)
 
     def before_step(self, env: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> None:
+        current = session.get()
         if self._reset is not None:
             self._is_owned = is_owned(self.member.is_vector)
             self._choose(env)
-        elif not self._is_owned and self._recording is not session.get().recording:
+        elif not self._is_owned and self._recording is not current.recording:
             self._choose(env)
         if self._is_owned:
             return
-        if session.get().roles.count(self.member, self._size) and self.member.is_vector:
+        if current.roles.count(self.member, self._size) and self.member.is_vector:
             self._choose(env)
         if self._seat is not None:
-            self._actions = snapshot(arguments[0] if arguments else next(iter(keywords.values())))
+            actions = arguments[0] if arguments else next(iter(keywords.values()))
+            self._actions = actions if type(actions) in USUAL_NUMBERS else snapshot(actions)
             if isinstance(self._rewards, RewardTap):
                 self._rewards.clear()
 
@@ -129,7 +131,7 @@ class _Tap:
             return False
         self._size = int(env.num_envs) if self.member.is_vector else 1
         self._rewards = VectorRewardTap(env) if self.member.is_vector else RewardTap(env)
-        self.member.variable = evaluating_variable(outermost)
+        self.member.by_variable = variable_says_evaluation(outermost)
         return True
 
     def _leave_seat(self) -> None:

@@ -36,7 +36,7 @@ class Member:
     is_evaluation: bool = False
     is_reset: bool = True  # since its last step
     function: str | None = None  # the one whose name says that it evaluates
-    variable: str | None = None  # likewise
+    by_variable: bool | None = None  # whether the variable that holds it says so, if it says either
 
 
 def is_owned(is_vector: bool) -> bool:
@@ -62,20 +62,20 @@ def _says_evaluation(name: str) -> bool | None:
     return any(map(_EVALUATION_WORD.fullmatch, words)) or None
 
 
-def evaluating_variable(env: object) -> str | None:
-    """A variable of the callers, such as `eval_env`, that holds it. One with another name beside it says nothing."""
+def variable_says_evaluation(env: object) -> bool | None:
+    """By the callers' variables that hold it, such as `eval_env` or `train_envs`. They must all agree."""
     for frame in itertools.islice(callers(), _FRAMES_SEARCHED):
         variables = list(frame.f_locals.items())
         if frame.f_locals is not frame.f_globals and not is_in(frame, ("gymnasium.",)):
             variables += list(getattr(frame.f_locals.get("self"), "__dict__", {}).items())
             variables += [(name, frame.f_globals.get(name)) for name in frame.f_code.co_names]
         names = [name for name, value in variables if value is env and isinstance(name, str)]
-        lists = [name for name, value in variables if type(value) in (list, tuple) and says_evaluation(str(name))]
-        held = dict(variables)
-        if holder := next((name for name in lists if any(one is env for one in held[name])), None):
-            return holder
-        if names and all(map(says_evaluation, names)):
-            return names[0]
+        for name, value in variables:
+            is_named_list = type(value) in (list, tuple) and _says_evaluation(str(name)) is not None
+            if is_named_list and any(one is env for one in value):
+                return _says_evaluation(name)
+        if len(said := set(map(_says_evaluation, names))) == 1 and None not in said:
+            return said.pop()
     return None
 
 
@@ -101,7 +101,7 @@ class Roles:
 
     def is_named_evaluation(self, member: Member) -> bool:
         member.function = self._evaluating_function()
-        return bool(member.function or member.variable)
+        return bool(member.function or member.by_variable)
 
     def assign(self, member: Member) -> None:
         """Call at the first step after a reset."""
@@ -114,7 +114,8 @@ class Roles:
         takes_over = not self._training or (member.is_vector and not any(one.is_vector for one in self._training))
         is_same_line = any(stack[:1] == known[:1] for known in self._stacks)
         is_successor = (takes_over and self._may_be_a_trial) or (is_same_line and not self._training)
-        if member.has_trained or not self._stacks or stack in self._stacks or is_successor:
+        is_known = member.has_trained or member.by_variable is False or stack in self._stacks
+        if is_known or is_successor or not self._stacks:
             self._add(member, stack)
         else:
             member.is_evaluation = True
@@ -134,7 +135,7 @@ class Roles:
         if latest is not member:
             self._steps_in_a_row = self._updates_in_a_row = 0
             return False
-        is_named = bool(member.function or member.variable)
+        is_named = bool(member.function or member.by_variable)
         self._steps_in_a_row += steps
         # A learner with a data set also updates between evaluations, but resets for each.
         self._updates_in_a_row += has_updated and not (is_named and was_reset)
@@ -142,7 +143,7 @@ class Roles:
         if self.has_trainer or not (has_outgrown or self._updates_in_a_row > self._is_proven):
             return False
         self._misleading.add(member.function)
-        member.has_trained, member.variable = True, None
+        member.has_trained, member.by_variable = True, None
         return True
 
     def end_trial(self) -> None:

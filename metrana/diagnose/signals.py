@@ -116,4 +116,4 @@ def _ends_with(metric: str, name: str) -> bool:
 
 def _is_of_no_role(metric: str) -> bool:
     """A reward term, a figure of evaluation, or a copy on another axis."""
-    return metric.startswith((TERMS, "unweighted/", "eval/", "evaluation/", "evaluator/", "by_timestep/"))
+    return metric.startswith((TERMS, "unweighted/", "eval/", "evaluation/", "evaluator/", "by_timestep/", "script/"))

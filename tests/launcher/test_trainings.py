@@ -24,13 +24,18 @@ def test_a_plain_loop_learns_the_same_weights(ppo, tmp_path):
 
 
 def test_each_learner_has_a_run(ppo):
-    first, second, *others = ppo.runs
+    first, second, *others, _ = ppo.runs
     assert (first, second) == ("seed0", "seed1")
     assert [ppo.returns(run)["env-0"] for run in others] == [ppo.report["scores"][:3], ppo.report["scores"][3:]]
     assert ppo.client.list_run_attributes("seed1")["config/seed"] == 1
     assert list(ppo.returns("seed1")) == ["env-0", "env-1", "env-2", "env-3"]
     assert len(ppo.returns("seed1", True)["eval-0"]) == 24
     assert len(list(ppo.folder.glob("runs/*/events.out.*"))) == 2
+
+
+def test_updates_show_which_environment_trains(ppo):
+    assert ppo.returns(ppo.runs[-1])["env1-0"] == ppo.report["late"][2:]
+    assert ppo.returns(ppo.runs[-1], True)["eval-0"] == ppo.report["late"][:2]
 
 
 def test_an_rl_step_is_an_iteration_and_dates_the_scripts_numbers(ppo):

@@ -196,6 +196,14 @@ def named_variable_first():
     return {"env-0": env.scores, "eval-0": eval_env.scores}
 
 
+@case
+def named_training_second():
+    first, train_env = Coins(1), Coins(2)
+    episode(first)
+    episode(train_env)
+    return {"env-0": first.scores, "env1-0": train_env.scores}
+
+
 def evaluate(env):
     episode(env)
     return env.scores.pop()

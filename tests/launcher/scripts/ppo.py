@@ -62,8 +62,19 @@ def learn_without_a_writer(env):
         optimizer.step()
 
 
+def learn_after_a_baseline():
+    """Nothing is named. The second environment is taken for evaluation, until an update shows better."""
+    first, second = Coins(1), Coins(2)
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], 0.1)
+    episode(first)
+    for _ in range(5):
+        episode(second)
+        optimizer.step()
+    return second.scores
+
+
 hashes = [learn(seed) for seed in (0, 1)]
 reused = Coins()
 learn_without_a_writer(reused)
 learn_without_a_writer(reused)
-print(json.dumps({"weights": hashes, "scores": reused.scores}))
+print(json.dumps({"weights": hashes, "late": learn_after_a_baseline(), "scores": reused.scores}))
