@@ -1,6 +1,6 @@
 """Whole rollouts written and then aggregated, against a plain table."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,8 @@ import pandas as pd
 import psycopg
 
 from benchmarks import plain_table, product
-from benchmarks.figures import Figure, digits, in_turns, print_table, ratio, seconds
+from benchmarks.figures import Figure, print_table, ratio, seconds
+from benchmarks.processes import cpu_seconds
 from benchmarks.setting import DATABASES, Setting
 from benchmarks.workloads import Workload
 from metrana.query import EpisodeRange, QueryClient, RLStepRange
@@ -45,7 +46,7 @@ def run(setting: Setting) -> None:
         title = (
             f"Aggregate of the whole run {f'in {buckets} buckets' if buckets else 'with no buckets'}, in milliseconds"
         )
-        print_table(title, ["Shape", "Axis", *headings, "Parquet with DuckDB"], rows)
+        print_table(title, ["Shape", "Axis", "Time", *headings, "Parquet with DuckDB", "DuckDB / SQLite"], rows)
 
 
 def _aggregates(
@@ -64,8 +65,17 @@ def _aggregates(
                 partial(plain_table.aggregate, plain, statement),
                 partial(plain_table.aggregate_parquet, parquet, axis, width),
             ]
-            *times, duck = (figure.times(1e3) for figure in in_turns([*own, *peers], setting.repeats + 2, patience=30))
-            yield [f"`{axis}`", *times, ratio(times[2], times[0]), digits(duck.median)]
+            turns = [[_elapsed_and_cpu(ask) for ask in (*own, *peers)] for _ in range(setting.repeats + 2)]
+            # DuckDB uses every core, so neither time tells all.
+            for clock, by_side in zip(("elapsed", "CPU"), np.array(turns).T, strict=True):
+                *times, duck = (Figure(samples.tolist()).times(1e3) for samples in by_side)
+                yield [f"`{axis}`", clock, *times, ratio(times[2], times[0]), duck, ratio(duck, times[0])]
+
+
+def _elapsed_and_cpu(action: Callable[[], object]) -> tuple[float, float]:
+    elapsed: list[float] = []
+    cpu = cpu_seconds(lambda: elapsed.append(seconds(action)))
+    return elapsed[0], cpu
 
 
 def _own_aggregate(client: QueryClient, axis: str, buckets: int | None) -> pd.DataFrame:

@@ -61,7 +61,7 @@ def uneven(size: float) -> real_shapes.Prepared:
 
 
 def of_a_million(client: Any) -> dict[str, Any]:
-    from metrana.query import RLStepRange
+    from metrana.query import RLStep, RLStepRange
 
     chosen = {"filter": "attr(difficulty) > 0.25 AND terminated(scale=EPISODE):max > 0", "group_by": "task"}
     return {
@@ -71,6 +71,15 @@ def of_a_million(client: Any) -> dict[str, Any]:
         ),
         "A grouped, filtered curve": lambda: client.aggregate_rl_episodes(
             product.RUN, _RETURN, RLStepRange(), buckets_count=100, **chosen
+        ),
+        "A curve of quantiles": lambda: client.aggregate_rl_episodes(
+            product.RUN, _RETURN, RLStepRange(), buckets_count=64, aggregations=["median", "p05", "p95"]
+        ),
+        "A curve for each environment": lambda: client.aggregate_rl_env_series(
+            product.RUN, _RETURN, RLStepRange(), buckets_count=64, group_by="environment_id"
+        ),
+        "The environments at an early RL step": lambda: client.fetch_rl_envs(
+            product.RUN, at=RLStep(10), completed=True, order_by=f"{_RETURN} ASC", max_environments=50
         ),
     }
 

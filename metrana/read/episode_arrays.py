@@ -16,6 +16,10 @@ from metrana.store.episodes.episode_search import read_ends
 from metrana.store.episodes.spans import pair_keys
 from metrana.store.public_tables import NONE, environments
 
+# In a run that a query lists whole. A larger one is left to SQL, which is slower but sorts on disk: an episode takes up
+# to 150 bytes while a curve is made of it.
+MOST_EPISODES = 4_000_000
+
 
 class ListedEpisodes(NamedTuple):
     """Sorted by environment and episode."""
@@ -26,6 +30,18 @@ class ListedEpisodes(NamedTuple):
 
     def take(self, selection: Ints | Flags) -> "ListedEpisodes":
         return ListedEpisodes(*(column[selection] for column in self))
+
+    def stretch_starts(self, buckets: Ints | None = None) -> Ints:
+        """Where each *stretch* begins: consecutive episodes of one environment, and of one of `buckets` if given."""
+        begins = np.ones(len(self.episode), dtype=bool)
+        begins[1:] = self.episode[1:] - self.episode[:-1] != 1
+        for key in (self.environment_key, *([] if buckets is None else [buckets])):
+            begins[1:] |= key[1:] != key[:-1]
+        return np.flatnonzero(begins)
+
+    def ranges(self, starts: Ints) -> tuple[Ints, Ints, Ints]:
+        """From each of these rows up to the next: the environment's key, and the first and last episode."""
+        return self.environment_key[starts], self.episode[starts], self.episode[np.roll(starts, -1) - 1]
 
 
 def listed_episodes(episodes: EpisodeRows) -> ListedEpisodes:

@@ -123,7 +123,10 @@ def test_every_attribute_and_result_of_every_episode(world, monkeypatch):
 def test_a_page_is_that_part_of_the_whole_list(world, order):
     run, summary = world.runs[0], "ret(scale=EPISODE):max"
     options = {"series_summaries": summary, "order_by": (order and f"{summary} {order}") or None}
-    for narrowed in ({}, {"completed": True, "environments": run.environments[1:]}):
+    ends = sorted(run.ended.values())
+    middle = RLStepRange(ends[len(ends) // 5], ends[-3])
+    ranges = [{"ended_in": middle}, {"x_range": middle}, {"x_range": EpisodeRange(9, 90)}] if order else []
+    for narrowed in ({}, {"completed": True, "environments": run.environments[1:]}, *ranges):
         whole = world.client.fetch_rl_episodes(run.name, **options, **narrowed)
         skips = (0, len(whole) // 3, len(whole) - 2, len(whole))
         for skip in skips:

@@ -13,7 +13,7 @@ import pandas as pd
 import sqlalchemy as sa
 
 from metrana.model.arrays import Floats, Ints, group_sizes, group_starts
-from metrana.read.episode_arrays import ListedEpisodes, listed_episodes
+from metrana.read.episode_arrays import MOST_EPISODES, ListedEpisodes, listed_episodes
 from metrana.read.frames import dtypes
 from metrana.read.frames.cells import Cells
 from metrana.read.scope import Scope, StoredRun
@@ -29,8 +29,6 @@ from metrana.store.databases.bulk import read_columns
 from metrana.store.databases.expressions import whole
 from metrana.store.public_tables import environments, episode_counts
 
-# A larger run is left to SQL, which is slower but sorts on disk. An episode takes up to 150 bytes here.
-MOST_EPISODES = 4_000_000
 _MOST_ENVIRONMENTS = 50_000  # each is a row in a statement's text
 SHORTEST_STRETCH = 24  # on average. A search for a stretch takes as long as handing over about this many values.
 _SQL_FUNCTIONS = {"avg": "sum", "sum": "sum", "count": "sum", "min": "min", "max": "max"}  # from which each follows
@@ -119,20 +117,12 @@ def _placed(scope: Scope, ended: ListedEpisodes, axis: Axis | None) -> tuple[Lis
     return ended.take(at >= 0), axis.grid.labels(x)[at[at >= 0]]
 
 
-def _ranges(ended: ListedEpisodes, first: Ints) -> tuple[Ints, Ints, Ints]:
-    """From each of these episodes to the one before the next."""
-    return ended.environment_key[first], ended.episode[first], ended.episode[np.append(first[1:], 0) - 1]
-
-
 def _stretches(points: ResultPoints, ended: ListedEpisodes, x: Ints, functions: list[str]) -> _Pieces | None:
     """None if they are short, or if one holds an infinity, which was not skipped."""
-    key, episode, _ = ended
-    first = np.flatnonzero(
-        np.append(True, (key[1:] != key[:-1]) | (x[1:] != x[:-1]) | (episode[1:] - episode[:-1] != 1))
-    )
+    key, first = ended.environment_key, ended.stretch_starts(x)
     if len(first) * SHORTEST_STRETCH > len(x):
         return None
-    count, size, *statistics = points.pooled(_ranges(ended, first), functions).T
+    count, size, *statistics = points.pooled(ended.ranges(first), functions).T
     if not all(np.isfinite(column[size > 0]).all() for column in statistics):
         return None
     named = dict(zip(functions, statistics, strict=True))
@@ -143,7 +133,7 @@ def _stretches(points: ResultPoints, ended: ListedEpisodes, x: Ints, functions: 
 def _single_episodes(points: ResultPoints, ended: ListedEpisodes, x: Ints, function: SummaryFunction) -> _Pieces:
     # Each environment is read as one range. The ranges are laid end to end, so that one number places an episode.
     first = group_starts(ended.environment_key)
-    (keys, low, high), counts = _ranges(ended, first), group_sizes(first, len(x))
+    (keys, low, high), counts = ended.ranges(first), group_sizes(first, len(x))
     offsets = np.cumsum(high - low + 1) - high - 1
     row, values, groupings = points.each((keys, low, high), offsets)
     if (high - low + 1).sum() > len(x):  # the ranges hold episodes that do not count

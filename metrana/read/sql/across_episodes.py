@@ -79,7 +79,7 @@ def surviving_episodes(scope: Scope, run: StoredRun, plan: Plan, axis: Axis | No
 
 def _of_points(plan: Plan, episodes: EpisodeRows, series: StoredSeries, by_end: bool) -> _Cells:
     """Of one EPISODE series. Each of its points is a completed episode's value, so they are read straight through."""
-    owners, points = plan.attributes.environments_with(plan.paths), results_of([series])
+    owners, points = plan.environments, results_of([series])
     rows: sa.FromClause = owners
     c, ended_at = points.c, whole(0)
     join_on = [c.environment_id == owners.c.id]

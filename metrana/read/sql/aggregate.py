@@ -6,6 +6,7 @@ environment or episode, in one group and one bucket of x. `lines.py` then reduce
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
@@ -73,6 +74,11 @@ class Plan:
                 f"an aggregate's filter is judged at each point, so it cannot test {ENV_LATEST_EPISODE} or "
                 f"{ENV_LATEST_RL_STEP}; pick environments with fetch_rl_envs and filter on {ENV_ID}"
             )
+
+    @cached_property
+    def environments(self) -> sa.Subquery:
+        """Their `id`, beside the attributes that are tested and never change."""
+        return self.attributes.environments_with(self.paths)
 
     def label_keys(self, piece_rows: sa.FromClause) -> dict[str, Expression]:
         return {

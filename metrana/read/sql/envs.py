@@ -6,7 +6,6 @@ import sqlalchemy as sa
 
 from metrana.model.errors import Advice, QueryNotFoundError, QueryValueError, suggest
 from metrana.model.limits import MAX_POSITION
-from metrana.model.series import Scale
 from metrana.read import checks
 from metrana.read.catalog import Catalog, StoredSeries
 from metrana.read.conditions import Condition
@@ -19,11 +18,10 @@ from metrana.read.sql.attributes import EnvironmentAttributes
 from metrana.read.sql.summaries import Joined, Pool, join_summaries, pool_window
 from metrana.read.sql.windows import EPISODE, RL_STEP, Window, axis_of, ends_of
 from metrana.read.timeline import At, Episode, EpisodeRange, RLStep, RLStepRange
-from metrana.store import public_tables as tables
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, among_ids, unindexed, whole
-from metrana.store.databases.joins import alias_of, join_by_keys, join_in_order
-from metrana.store.episodes.result_search import highest_ended_episode
+from metrana.store.databases.joins import join_by_keys
+from metrana.store.episodes.episode_search import highest_ended_episode, step_streams
 from metrana.store.public_tables import NO_EPISODE, environments
 from metrana.store.segments.searching import highest_stepped_episode
 
@@ -85,7 +83,7 @@ def rows_at(scope: Scope, run: StoredRun, at: At, *, completed: bool = False) ->
         return rows.add_columns(active.c.current_episode).select_from(joined)
     low, high = ends_of(at)
     series_ids = None if scope.evaluation is None else [one.id for one in catalog.everything()]
-    current = _highest_episode(of_kind, axis_of(at), high, completed=completed, series_ids=series_ids)
+    current = _highest_episode(scope, of_kind, axis_of(at), high, completed=completed, series_ids=series_ids)
     rows = rows.add_columns(current.label("current_episode"))
     return rows.where(current >= whole(low)) if isinstance(at, EpisodeRange) else rows
 
@@ -133,6 +131,7 @@ def select(scope: Scope, run: StoredRun, selection: object, at: At | None, limit
 
 
 def _highest_episode(
+    scope: Scope,
     environment: sa.FromClause,
     axis: str,
     limit: int,
@@ -145,22 +144,30 @@ def _highest_episode(
     `series_ids` are the series that count, if not all. `environment` must go by the same ones. It takes a
     few index searches for each series.
     """
-    stream, series = alias_of(tables.streams), alias_of(tables.series)
-    is_episode_scale = series.c.scale == Scale.EPISODE.value
+    kinds = (0, 1) if scope.evaluation is None else (int(scope.evaluation),)
+    ends = [
+        highest_ended_episode(scope.dialect, environment.c.id, kind, limit, by_rl_step=axis == RL_STEP)
+        for kind in kinds
+    ]
+
+    def highest(*episodes: Expression) -> Expression:
+        none = whole(NO_EPISODE)
+        return sa.func.nullif(scope.dialect.greatest(none, *episodes), none, type_=sa.BigInteger)
+
+    if completed:
+        return highest(*ends)
+    joined, stream, series = step_streams(None, environment.c.id)
     of_stream = sa.case(
         (stream.c[f"last_{axis}"] <= whole(limit), stream.c.last_episode),
-        (is_episode_scale, highest_ended_episode(stream, axis, limit)),
         else_=highest_stepped_episode(stream, axis, limit),
     )
-    searched = (
-        sa.select(sa.func.max(of_stream))
-        .select_from(join_in_order(stream, series, series.c.id == stream.c.series_id))
+    stepped = (
+        sa.select(sa.func.coalesce(sa.func.max(of_stream), whole(NO_EPISODE)))
+        .select_from(joined)
         .where(stream.c.environment_id == environment.c.id, stream.c.last_episode >= whole(0))
-        .where(is_episode_scale if completed else sa.true())
         .where(sa.true() if series_ids is None else among_ids(unindexed(stream.c.series_id), series_ids))
         .correlate_except(stream, series)
         .scalar_subquery()
     )
-    if completed:
-        return searched
-    return sa.case((environment.c[f"latest_{axis}"] <= whole(limit), environment.c.latest_episode), else_=searched)
+    is_past_the_end = environment.c[f"latest_{axis}"] <= whole(limit)
+    return sa.case((is_past_the_end, environment.c.latest_episode), else_=highest(stepped, *ends))

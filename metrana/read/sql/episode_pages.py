@@ -1,5 +1,7 @@
 """The two commonest pages of episodes, found without listing every episode: in order, and the best by a result."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +11,8 @@ from metrana.model.arrays import Ints
 from metrana.read import arguments, checks, extending
 from metrana.read.catalog import Catalog, StoredSeries
 from metrana.read.conditions import AttrOrderBy
-from metrana.read.selectors import SummaryFunction
+from metrana.read.episode_arrays import MOST_EPISODES, listed_episodes
+from metrana.read.selectors import SeriesOrderBy, SummaryFunction
 from metrana.read.sql.episode_rows import EpisodeRows
 from metrana.read.sql.summaries import single_result_series
 from metrana.read.sql.table import Request
@@ -31,27 +34,40 @@ class Page(NamedTuple):
 def find(episodes: EpisodeRows, catalog: Catalog, request: Request) -> Page | None:
     """The page, or None if the request is not one of the two that have a shortcut."""
     orderings, limit, skip = arguments.orderings(request.order_by), request.limit, checks.integer(request.skip, "skip")
-    is_plain = request.filter is None and episodes.x_range is None and episodes.ended_in is None and len(orderings) < 2
-    if not is_plain or limit is None or limit > _MAX_ROWS or episodes.scope.builds_only or not episodes.are_stored:
+    if request.filter is not None or len(orderings) > 1 or limit is None or limit > _MAX_ROWS:
         return None
-    total = _total_count(episodes)
+    if episodes.scope.builds_only or not episodes.are_stored:
+        return None
+    ranked_by = _one_result(episodes, catalog, orderings[0]) if orderings else None
+    if orderings and ranked_by is None:
+        return None
+    total, ranges = _total_count(episodes), None
+    if episodes.x_range is not None or episodes.ended_in is not None:
+        if ranked_by is None or total > MOST_EPISODES:
+            return None
+        inside = listed_episodes(episodes)
+        total, ranges = len(inside.episode), inside.ranges(inside.stretch_starts())
+        if len(ranges[0]) > _MAX_ROWS:
+            return None
     if not (size := min(limit, max(total - skip, 0))):
         return Page(listed(np.zeros(1, dtype=np.int64), np.zeros(1, dtype=np.int64)), total)
-    if not orderings:
+    if ranked_by is None:
         return Page(listed(*_in_order(episodes, skip, size)), total)
-    if isinstance(by := orderings[0], AttrOrderBy) or by.function in (SummaryFunction.COUNT, SummaryFunction.STD):
+    best = extending.ranking(episodes, ranked_by, orderings[0].descending, skip, size, partial(_best, ranges=ranges))
+    # Episodes that have no such point would come last, and only the full statement finds those.
+    return Page(listed(*best.T), total) if len(best) == size else None
+
+
+def _one_result(episodes: EpisodeRows, catalog: Catalog, by: AttrOrderBy | SeriesOrderBy) -> StoredSeries | None:
+    """The EPISODE series whose values an ordering goes by, if it is one."""
+    if isinstance(by, AttrOrderBy) or by.function in (SummaryFunction.COUNT, SummaryFunction.STD):
         return None
-    for series in single_result_series(catalog, [by._summary(by.function)]).values():
-        # Episodes that have no such point would come last, and only the full statement finds those.
-        if (
-            series.is_evaluation in episodes.kinds
-            and len(best := extending.ranking(episodes, series, by.descending, skip, size, _best)) == size
-        ):
-            return Page(listed(*best.T), total)
-    return None
+    series = single_result_series(catalog, [by._summary(by.function)]).values()
+    return next((one for one in series if one.is_evaluation in episodes.kinds), None)
 
 
 def _total_count(episodes: EpisodeRows) -> int:
+    """With a range, at least that many."""
     if episodes.environment_ids is None:
         c = tables.episode_counts.c
         counts = [
@@ -89,18 +105,34 @@ def _in_order(episodes: EpisodeRows, skip: int, size: int) -> tuple[Ints, Ints]:
     return owners[at], first[at] + wanted - (ends - counts)[at]
 
 
-def _best(episodes: EpisodeRows, series: StoredSeries, descending: bool, skip: int, size: int) -> Ints:
+def _best(
+    episodes: EpisodeRows, series: StoredSeries, descending: bool, skip: int, size: int, ranges: Sequence[Ints] | None
+) -> Ints:
+    """Of all chosen episodes, or of those in `ranges`: environments' ids, and first and last episodes."""
     owner, points = tables.environments, results_of([series])
     c = points.c
+    if ranges is None:
+        sample = sa.select().select_from(points.after(owner, c.environment_id == owner.c.id)).where(*episodes.chosen())
+        # In one pass: Postgres takes several times as long to search each environment apart.
+        every = points.select(
+            *([] if (ids := episodes.environment_ids) is None else [among_ids(c.environment_id, ids)])
+        )
+    else:
+        key, low, high = (table := listed(*ranges)).c
+        sample = every = sa.select().select_from(
+            points.after(table, c.environment_id == key, c.episode.between(low, high))
+        )
     # The same page of a sample gives a bound that every value on the real page must reach, so only those are sorted.
-    sample = sa.select(c.value.label("value")).select_from(points.after(owner, c.environment_id == owner.c.id))
-    some = sample.where(*episodes.chosen(), is_finite(c.value)).limit(whole(_SAMPLE_POINTS)).subquery().c.value
+    some = (
+        sample.add_columns(c.value.label("value"))
+        .where(is_finite(c.value))
+        .limit(whole(_SAMPLE_POINTS))
+        .subquery()
+        .c.value
+    )
     last = sa.select(some).order_by(some.desc() if descending else some).limit(whole(1)).offset(whole(skip + size - 1))
     wanted = [c.value >= bar if descending else c.value <= bar for bar in episodes.scope.values(last)]
-    if episodes.environment_ids is not None:
-        wanted.append(among_ids(c.environment_id, episodes.environment_ids))
-    # In one pass: Postgres takes several times as long to search each environment apart.
-    good = points.select(*wanted, is_finite(c.value)).add_columns(c.environment_id, c.episode, c.value.label("value"))
+    good = every.where(*wanted, is_finite(c.value)).add_columns(c.environment_id, c.episode, c.value.label("value"))
     rows = fenced(good).subquery()
     c = rows.c
     ranked = sa.select(c.environment_id, c.episode).select_from(

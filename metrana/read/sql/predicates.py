@@ -67,9 +67,8 @@ def to_sql(
         value = summaries[condition.summary]
         if condition.operator == "EXISTS":
             return value.is_not(None)
-        return as_flag(
-            sa.and_(value.is_not(None), _compare_float(value, condition.operator, condition.value))
-        ) == whole(1)
+        passes = _compare_float(value, condition.operator, condition.value)
+        return value.is_not(None) if passes is sa.true() else as_flag(passes) == whole(1)
     if isinstance(condition, ContentTest):
         return condition.to_sql(attributes.scope, lookup)
     if not isinstance(condition, AttributeTest):

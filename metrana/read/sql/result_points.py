@@ -72,7 +72,7 @@ class ResultPoints:
         plan = self._plan
         if not (indexes := [index for index in range(len(plan.groupings)) if index not in self._varying]):
             return {}
-        owner = plan.attributes.environments_with(plan.paths).c.id
+        owner = plan.environments.c.id
         lookup = plan.attributes.as_of(owner, whole(0))
         labels = plan.label_keys(results_of([self._series]))  # type: ignore[arg-type]
         keys = (_nullable(plan.group_key(index, lookup, labels, {})[0]) for index in indexes)
@@ -84,10 +84,10 @@ class ResultPoints:
         self, ranges: Sequence[Ints], numbers: Ints
     ) -> tuple[sa.FromClause, ResultSearch, list[Expression], Expression, Expression]:
         """A row for each range; the points; the conditions that join the two; the environment; the range's number."""
-        owners, points = self._plan.attributes.environments_with(self._plan.paths), results_of([self._series])
+        owners, points = self._plan.environments, results_of([self._series])
         key, low, high, number = (table := listed(*ranges, numbers)).c
         within = [points.c.environment_id == owners.c.id, points.c.episode.between(low, high)]
-        return join_by_keys(owners, table, {key.name: owners.c.id}), points, within, owners.c.id, number
+        return join_by_keys(table, owners, {"id": key}), points, within, owners.c.id, number
 
     def _filtered(self, rows: sa.FromClause, points: ResultSearch, owner: Expression) -> tuple[Joined, Expression]:
         plan, place = self._plan, (owner, points.c.episode)

@@ -120,10 +120,16 @@ def join_episode_summaries(
     rows, values = joined.rows, dict(joined.values)
     for series, search in searches.items():
         of_episode = search.c.environment_id == place[0], search.c.episode == place[1]
-        value: Expression = search.select(*of_episode).add_columns(search.c.value).scalar_subquery()
+        beside = None
         if points and points[0].column and series.column and points[0].column.sheet_id == series.column.sheet_id:
-            value = sa.case(points[1].beside(series.column), else_=value)
-        elif not few:  # Postgres would read the whole series for a join, however few the rows
-            rows, value = sa.outerjoin(rows, search.row, sa.and_(*search.conditions, *of_episode)), search.c.value
-        values |= {summary: of_one_point(summary.function, value) for summary in lone if lone[summary] == series}
+            beside = points[1].beside(series.column)
+        if is_joined := not (few or beside):  # Postgres would read the whole series for a join, however few the rows
+            rows = sa.outerjoin(rows, search.row, sa.and_(*search.conditions, *of_episode))
+        for summary in (summary for summary in lone if lone[summary] == series):
+            value = of_one_point(summary.function, search.c.value)
+            if not is_joined:
+                value = search.select(*of_episode).add_columns(value).scalar_subquery()
+            if beside:
+                value = sa.case((beside[0], of_one_point(summary.function, beside[1])), else_=value)
+            values[summary] = value
     return Joined(rows, values, joined.skipped)

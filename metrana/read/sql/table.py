@@ -122,6 +122,7 @@ def build(source: Source, request: Request) -> Table:
     statement, joined = with_summaries(computed, *shown, *tagged)
     last = [joined.skipped.label("skipped"), page.c.total_count, *(key.label(f"at{n}") for n, key in enumerate(place))]
     is_whole = request.limit is None and not (request.skip or directions or computed or tagged)
+    unsorted = source.rows.subquery() if request.filter is None else chosen
     return Table(
         statement=statement.add_columns(*map(joined.values.__getitem__, computed), *last),
         readable=readable,
@@ -135,7 +136,7 @@ def build(source: Source, request: Request) -> Table:
         gathered_paths=gathered_paths,
         gathered_summaries=gathered,
         texts=[] if request.texts is None else list(dict.fromkeys(checks.texts(request.texts, "each of texts"))),
-        unsorted=chosen if is_whole and list(source.shown[1:]) == ["episode", *SPAN] else None,
+        unsorted=unsorted if is_whole and list(source.shown[1:]) == ["episode", *SPAN] else None,
     )
 
 

@@ -38,6 +38,8 @@ _SETTINGS = {"extra_float_digits": "3"}  # with fewer, floats come back rounded
 _READING_SETTINGS = {
     "jit": "off",  # compiling our statements takes longer than running them
     "enable_nestloop": "off",  # we ask for a loop, with LATERAL, where one is right; any other would be quadratic
+    # Until a growing table is analysed, the first few rows of an index would be found by reading and sorting them all.
+    "enable_bitmapscan": "off",
 }
 _FORMAT_LOCK = int.from_bytes(b"metrana", "big")
 _IN_BINARY = "metrana_in_binary"  # an execution option

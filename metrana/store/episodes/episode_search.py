@@ -132,6 +132,23 @@ def ended_at(environment_id: Expression, evaluation: Expression, episode: Expres
     return search.add_columns(sa.case((has_ended, row.c.first_result_at + shift(row, episode)))).scalar_subquery()
 
 
+def highest_ended_episode(
+    dialect: Dialect, environment_id: Expression, evaluation: int, limit: int, *, by_rl_step: bool
+) -> Expression:
+    """The highest episode with an EPISODE point at or before `limit`, an RL step or else an episode; NONE if none."""
+    row = alias_of(tables.episodes)
+    c, end = row.c, whole(limit)
+    reached = end
+    if by_rl_step:
+        strides = dialect.least((end - c.first_result_at) // c.jump, c["count"]) + whole(1)
+        reached = sa.case((c.jump > whole(0), c.episode + strides * c.stride - whole(1)), else_=last_episode(row))
+    ended = c.first_result_at >= whole(0), (c.first_result_at if by_rl_step else c.episode) <= end
+    search = sa.select(dialect.least(last_episode(row), reached)).where(*ended)
+    search = search.where(c.environment_id == environment_id, c.evaluation == whole(evaluation))
+    search = search.order_by(c.episode.desc()).limit(whole(1)).correlate_except(row)
+    return sa.func.coalesce(search.scalar_subquery(), whole(tables.NONE))
+
+
 def _last_row(environment_id: Expression, evaluation: Expression, episode: Expression) -> tuple[Any, sa.FromClause]:
     row = alias_of(tables.episodes)
     begun = row.c.environment_id == environment_id, row.c.evaluation == evaluation, row.c.episode <= episode

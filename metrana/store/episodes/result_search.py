@@ -113,21 +113,6 @@ class ResultSearch:
         return sa.select().select_from(joined).where(chosen).correlate_except(self.row, place)
 
 
-def highest_ended_episode(stream: sa.FromClause, axis: str, limit: int) -> Expression:
-    """The highest episode in which a stream has an EPISODE point at or before `limit` on the axis; else NULL."""
-    row, place = alias_of(tables.results), alias_of(tables.result_columns)
-    sheet_id, slot = (
-        sa.select(column).where(place.c.series_id == stream.c.series_id).correlate_except(place).scalar_subquery()
-        for column in (place.c.sheet_id, place.c.slot)
-    )
-    of_series = [row.c.sheet_id == sheet_id, _has_slot(row, slot)]
-    # The index by RL step would visit every environment's points.
-    position = row.c.episode if axis == "episode" else unindexed(row.c.rl_step)
-    search = sa.select(row.c.episode).where(*of_series, row.c.environment_id == stream.c.environment_id)
-    search = search.where(position <= whole(limit)).order_by(row.c.episode.desc()).limit(whole(1))
-    return search.correlate_except(row).scalar_subquery()
-
-
 def episodes_with_results(sheet_ids: Iterable[int], first: int, last: int) -> sa.Subquery:
     """Each `environment_id`, with its `lowest` and `highest` episode that has a point in these sheets and RL steps."""
     c = alias_of(tables.results).c
