@@ -114,7 +114,9 @@ def test_kept_answers_follow_whatever_changes_the_past(page, store):
 def test_a_second_visit_reads_nothing_and_a_refresh_only_the_end(page, store, monkeypatch):
     read, build, best = [], curves.build, episode_pages._best
     monkeypatch.setattr(curves, "build", lambda *given: read.append(given[2].x_range) or build(*given))
-    monkeypatch.setattr(episode_pages, "_best", lambda *given: read.append("all episodes") or best(*given))
+    monkeypatch.setattr(
+        episode_pages, "_best", lambda *given, **named: read.append("all episodes") or best(*given, **named)
+    )
 
     def reads(last):
         read.clear()

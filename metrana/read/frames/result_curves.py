@@ -161,7 +161,9 @@ def _pooled(cells: Cells, pieces: _Pieces, rows: Ints | slice, name: str) -> Flo
     """A statistic of each cell, from these of the pieces, which all have a value."""
     if name in ("min", "max"):
         return cells.reduced(pieces.statistics[name][rows], [name])[0]
-    total, size = (np.bincount(cells.of_row, column[rows]) for column in (pieces.statistics["sum"], pieces.size))
+    total, size = (
+        cells.reduced(column[rows], ["sum"])[0] for column in (pieces.statistics["sum"], pieces.size.astype(float))
+    )
     return {"sum": total, "count": size, "avg": total / size}[name]
 
 
@@ -190,7 +192,7 @@ def _columns(lines: ResultLines, pieces: _Pieces, *, pooled: bool) -> tuple[list
     if pooled:
         values = [_pooled(cells, pieces, rows, name) for name in (*lines.aggregations, "count")]
     else:
-        values = [*cells.reduced(pieces.statistics["sum"][rows], lines.aggregations), cells.sizes]
+        values = [*cells.reduced(pieces.statistics["sum"][rows], lines.aggregations), cells.sizes.astype(float)]
     *codes, x = cells.keys
     groups = [np.array(pieces.groupings[index][1], dtype=object)[column] for index, column in enumerate(codes)]
     gaps: list[int] = []

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import sqlalchemy as sa
 
-from metrana.model.arrays import distinct
+from metrana.model.arrays import Ints, distinct
 from metrana.model.errors import Advice, IncompleteEpisodeWarning
 from metrana.model.series import Scale
 from metrana.read.catalog import Catalog
@@ -33,7 +33,7 @@ class _Rows(NamedTuple):
     columns: dict[str | SeriesSummary, dtypes.Column]
     skipped: int
     total_count: int
-    place: list[Sequence[Any]]  # the environments' keys and the episodes, but not in a table of runs
+    place: list[Ints]  # the environments' keys and the episodes, but not in a table of runs
 
 
 def read(scope: Scope, table: Table) -> pd.DataFrame:
@@ -41,7 +41,7 @@ def read(scope: Scope, table: Table) -> pd.DataFrame:
     fixed, columns, skipped, total_count, place = rows
     texts = {}
     if isinstance(attributes := table.attributes, EnvironmentAttributes):
-        keys, episodes = (np.array(column, dtype=np.int64) for column in place)
+        keys, episodes = place
         gatherer = EpisodeValues(scope.connection, keys, episodes)
         columns.update(episode_columns.attributes(gatherer, attributes, table.gathered_paths))
         summaries, non_finite = episode_columns.summaries(gatherer, table.gathered_summaries)
@@ -73,7 +73,7 @@ def _fetch(scope: Scope, table: Table) -> _Rows:
     columns |= {key: dtypes.floats(next(fields)) for key in table.summaries if key not in table.gathered_summaries}
     skipped, totals = sum(filter(None, next(fields))), next(fields)
     # Where there is no episode, the latest version of an attribute applies.
-    place: list[Sequence[Any]] = [[LATEST if number is None else number for number in field] for field in fields]
+    place = [np.array([LATEST if number is None else number for number in field], np.int64) for field in fields]
     return _Rows(fixed, columns, skipped, totals[0] if rows else scope.values(table.count)[0], place)
 
 

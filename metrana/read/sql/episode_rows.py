@@ -25,6 +25,7 @@ SPAN = ("first_rl_step", "last_rl_step")
 
 ASK_FOR_ONE = Advice("Pass evaluation=False or evaluation=True.", "Use --training or --evaluation.", "Ask for one.")
 INDEX_COST = 10  # finding a result by its RL step takes about as long as passing over this many rows of episodes
+_SAMPLED_ROWS = 20  # from which their usual number of episodes is judged; more would be surer and slower
 
 
 class _Environment(NamedTuple):
@@ -183,7 +184,13 @@ class EpisodeRows:
             return set()
         sheets = {one.column.sheet_id for one in self.series if one.column}
         (low, high), latest = ends_of(self.ended_in), info.read(self.scope, self.run).latest_rl_step or 0
-        return sheets if (min(high, latest) - low + 1) * len(sheets) * INDEX_COST <= latest else set()
+        if (cost := (min(high, latest) - low + 1) * len(sheets) * INDEX_COST) > latest:
+            return set()
+        # Episodes that are alike share rows, which makes a pass over the rows that much quicker.
+        row, owner = alias_of(tables.episodes), tables.environments
+        some = sa.select(row.c["count"]).select_from(join_in_order(owner, row, row.c.environment_id == owner.c.id))
+        counts = self.scope.values(some.where(*self.chosen()).limit(whole(_SAMPLED_ROWS)))
+        return sheets if cost * sum(counts) <= latest * len(counts) else set()
 
     def ended_at(self, environment_id: Expression, episode: Expression) -> Expression:
         """The RL step of an episode's earliest EPISODE point; NULL if it is not completed."""

@@ -40,7 +40,7 @@ def read_rows(connection: sa.Connection, statement: Any) -> list[tuple[Any, ...]
     return database_of(connection).read_rows(connection, statement)
 
 
-def read_columns(connection: sa.Connection, statement: sa.Select[Any]) -> list[NDArray[Any]]:
+def read_columns(connection: sa.Connection, statement: sa.SelectBase) -> list[NDArray[Any]]:
     """An array for each selected column, of rows in no order. It takes about 100 bytes a value while it works.
 
     A column's SQL type decides. Integers must not be NULL. Floats are exact but for the sign of 0, and NaN for NULL.

@@ -16,8 +16,9 @@ from metrana.store.location import StoreLocation
 _SQLITE = Sqlite()
 _DATABASES: dict[str, Database] = {"sqlite": _SQLITE, "postgresql": Postgres()}
 # Queries have ids in their text, so each new run adds compiled statements, of some 150 kB each, to SQLAlchemy's cache.
-# Its default size lets a server gain 100 MB that way. A smaller one compiles a repeated query again more often.
-_READING_POOL = {"pool_size": 5, "max_overflow": 40, "query_cache_size": 128}
+# Its default size lets a server gain 100 MB that way. This one holds the usual queries of a dozen runs; going round
+# more runs than fit makes small queries take 1.5 times as long.
+_READING_POOL = {"pool_size": 5, "max_overflow": 40, "query_cache_size": 256}
 
 _engines: "weakref.WeakSet[sa.Engine]" = weakref.WeakSet()
 

@@ -162,7 +162,7 @@ class Postgres(Database):
     def read_rows(self, connection: sa.Connection, statement: Any) -> list[tuple[Any, ...]]:
         return list(map(tuple, connection.execute(statement).all()))
 
-    def read_columns(self, connection: sa.Connection, statement: sa.Select[Any]) -> list[NDArray[Any]]:
+    def read_columns(self, connection: sa.Connection, statement: sa.SelectBase) -> list[NDArray[Any]]:
         """Each column of numbers comes as one binary value."""
         columns = list(statement.subquery().c)
         sent = connection.execute(sa.select(*map(_gathered, columns)), execution_options={_IN_BINARY: True}).one()
@@ -171,7 +171,8 @@ class Postgres(Database):
     def read_floats_for_each(
         self, connection: sa.Connection, rows: sa.FromClause, search: sa.Select[Any], floats: Sequence[Expression]
     ) -> Floats:
-        of_one = search.add_columns(functools.reduce(lambda a, b: a.op("||")(b), map(_float_bytes, floats)))
+        joined: Expression = functools.reduce(lambda left, right: left.op("||")(right), map(_float_bytes, floats))
+        of_one = search.add_columns(joined)
         statement = sa.select(sa.func.string_agg(of_one.scalar_subquery(), _NO_SEPARATOR)).select_from(rows)
         return _as_array(floats[0], connection.scalar(statement, execution_options={_IN_BINARY: True}))
 

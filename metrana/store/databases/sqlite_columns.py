@@ -33,7 +33,7 @@ def register(connection: sqlite3.Connection) -> None:
         connection.create_function("metrana_pack", count, struct.Struct(f"{count}d").pack)
 
 
-def read_columns(connection: sa.Connection, statement: sa.Select[Any]) -> list[NDArray[Any]]:
+def read_columns(connection: sa.Connection, statement: sa.SelectBase) -> list[NDArray[Any]]:
     columns = list(statement.subquery().c)
     floats = [place for place, column in enumerate(columns) if isinstance(column.type, sa.Float)]
     packed = floats if len(floats) in _PACKED else []

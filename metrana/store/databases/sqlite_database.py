@@ -167,7 +167,7 @@ class Sqlite(Database):
         rows = sa.select(sa.func.json_group_array(sa.func.json_array(*statement.subquery().c)))
         return list(map(tuple, json.loads(connection.execute(rows).scalar_one())))
 
-    def read_columns(self, connection: sa.Connection, statement: sa.Select[Any]) -> list[NDArray[Any]]:
+    def read_columns(self, connection: sa.Connection, statement: sa.SelectBase) -> list[NDArray[Any]]:
         return sqlite_columns.read_columns(connection, statement)
 
     def read_floats_for_each(

@@ -90,7 +90,7 @@ class EpisodeValues:
         size = len(self._order)
         columns = {path: Packed(np.full(size, UNSET, np.int8), np.full(size, np.nan), None) for path in paths}
         # Most attributes are always a number of one kind, and then the kind and the text need not be read.
-        kinds = {path: kind for path in paths if (kind := search.only_kind(path)) is not None and kind < STRING}
+        kinds = {path: only for path in paths if (only := search.only_kind(path)) is not None and only < STRING}
         for rows, ranges in self._parts(len(paths)) if paths else ():
             for path, (index, number) in self._versions(search, list(kinds), ranges, ["number"]):
                 number = number[index]
