@@ -195,6 +195,9 @@ class _Sections:
             tag("h2", "The worst episodes"),
             tag("p", f"Of those that ended in RL steps {steps[0]:,} to {steps[1]:,}.", class_="muted"),
         )
+        worst[value.render()] = (
+            worst[value.render()].astype(object).where(worst[value.render()].notna(), "no finite value")
+        )
         yield frame_table(worst.rename(columns={value.render(): f"{name}, of the worst agent" if has_agents else name}))
         for environment, number in worst.iloc[:, :2].itertuples(index=False):
             yield self._episode(environment, number, evaluation)

@@ -17,13 +17,11 @@ from metrana.read.sql import runs as run_sql
 from metrana.server import limits
 from metrana.server.editing import refusal_to_edit
 from metrana.server.kept_answers import kept, stamp
-from metrana.server.requests import InProject, InRun, Int64, Items, grant_in, shown_store
+from metrana.server.requests import InProject, InRun, Int64, grant_in, shown_store
 from metrana.store import public_tables as tables
 from metrana.store.access import open_in_any_format
 from metrana.store.databases.expressions import among_ids, whole
 from metrana.store.formats.revisions import NoStoreError
-from metrana.store.traces import trace_reading
-from metrana.store.traces.trace_reading import EpisodeKey
 
 router = APIRouter()
 
@@ -34,11 +32,6 @@ _EDITED = (tables.TAGS_PATH, NOTES_PATH)  # which change with no batch
 class Visit(InProject):
     run: str | None = None
     uid: str | None = None  # or its start. The run that has it is meant, whatever its name is now.
-
-
-class OfEpisodes(InRun):
-    episodes: Items[tuple[str, Int64 | None]]
-    evaluation: bool = False
 
 
 class OfMetric(InRun):
@@ -107,26 +100,6 @@ def _text_names(scope: Scope, run_id: int) -> list[str]:
     c, environments = tables.texts.c, tables.environments.c
     of_run = c.environment_id.in_(sa.select(environments.id).where(environments.run_id == run_id))
     return sorted(set(scope.values(sa.select(c.metric).where(of_run).limit(_TEXTS_SAMPLED))))
-
-
-@router.post("/texts")
-def read_texts(body: OfEpisodes, request: Request) -> list[list[dict[str, Any]]]:
-    """The texts of each of several episodes. With no number, it is the environment's first that has any."""
-    c, environments, found = tables.texts.c, tables.environments.c, []
-    with body.client(request)._reader.snapshot() as scope:
-        of_run = sa.select(environments.name, environments.id).where(environments.run_id == scope.run(body.run).id)
-        ids = dict(
-            scope.rows(of_run.where(scope.dialect.among_texts(environments.name, [n for n, _ in body.episodes])))
-        )
-        for name, episode in body.episodes:
-            texts = []
-            if name in ids:
-                own = c.environment_id == ids[name], c.evaluation == int(body.evaluation)
-                if episode is None:
-                    episode = scope.values(sa.select(sa.func.min(c.episode)).where(*own))[0] or 0
-                texts = trace_reading.read_texts(scope.connection, EpisodeKey(ids[name], episode, body.evaluation))
-            found.append([{"name": metric, "text": text} for metric, _, text in texts])
-    return found
 
 
 @router.post("/rl-steps")

@@ -15,8 +15,9 @@ from metrana import MetranaValidationError, MetranaWarning
 from metrana.query import QueryClient, RLStepRange
 from tests.conformance.comparison import Episode, assert_stored, run_series, stored_events
 from tests.docs.pages import ROOT
-from tests.support import language_model
+from tests.support import browser, language_model
 from tests.support.in_process import assert_docstrings_run, run_example
+from tests.support.parts import missing_part
 
 pytestmark = [pytest.mark.training, pytest.mark.filterwarnings("ignore:You are using .* an experimental feature")]
 
@@ -280,3 +281,32 @@ def test_the_examples_run(tmp_path, monkeypatch, capsys):
     run_example("trl_sums.py", tmp_path, monkeypatch, "--model", tmp_path / "model", "--steps", 1)
     printed = capsys.readouterr().out
     assert "terms/correct:last" in printed and "large" in printed
+
+
+@pytest.mark.filterwarnings("ignore::metrana.MetranaWarning")
+def test_the_portal_shows_every_prompt_and_its_completions(tmp_path):
+    if browser.find_chromium() is None:
+        missing_part(browser.HOW_TO_GET_CHROMIUM)
+    from tests.server import driving, panels, test_every_panel  # only this test needs Playwright
+
+    trainer, noted = grpo.scripted_trainer(tmp_path, max_steps=4, eval_strategy="steps", eval_steps=4)
+    recorded(trainer, store := tmp_path / "metrana.db")
+    trainer.train()
+    with browser.serving(store) as link, browser.chromium() as chromium:
+        portal, state = driving.Portal(chromium.new_page(), link), {"view": "completions", "run": "run"}
+        visit = panels.Visit("trl", state, {"prompts", "completions", "generation"})
+        test_every_panel.test_picture_csv_and_python_agree(portal, visit)
+        listed = {prompt: cells for prompt, *cells in portal.rows("prompts")}
+        for row in grpo.ROWS:
+            own = [one for one in noted if one["prompt"] == row["prompt"] and not one["evaluation"]]
+            scores = [expected_episode(one, own).results.get("episode_reward") for one in own]
+            mean, count, unscored = listed.pop(row["prompt"])
+            assert (count, unscored) == (str(len(own)), str(scores.count(None)))
+            assert None in scores or float(mean) == pytest.approx(statistics.mean(scores), abs=1e-3)
+            portal.open(**state, env=prompt_id(row["prompt"]))
+            ranked = sorted(zip(own, scores, strict=True), key=lambda pair: (pair[0]["rl_step"], -(pair[1] or 0)))
+            texts = portal.page.locator(".completion pre").all_text_contents()
+            assert texts == [grpo.text_of(one["serial"]) for one, _ in ranked]
+        assert not listed
+        portal.open(**state, data="evaluation")
+        assert {row[0] for row in portal.rows("prompts")} == {row["prompt"] for row in grpo.ROWS[:2]}

@@ -13,10 +13,6 @@ from tests.server.panels import CHECKS, Picture, assert_same
 from tests.server.samples import panel_modules
 
 VISITS = [visit for module in panel_modules() for visit in module.VISITS]
-# Panels that have no visit yet.
-UNCOVERED = {
-    *("media", "points", "facts", "history", "prompts", "completions", "steps", "trace"),
-}
 
 _READ = """panel => {
     const texts = (selector) => [...panel.querySelectorAll(selector)].map((each) => each.textContent);
@@ -42,7 +38,7 @@ def test_every_panel_is_visited_and_checked():
     scripts = "".join(path.read_text("utf-8") for path in Path(metrana.server.__file__).parent.rglob("portal/**/*.js"))
     made = set(re.findall(r'new Panel\(\s*"([^"]+)"', scripts))
     visited = {name for visit in VISITS for name in visit.panels}
-    assert made - UNCOVERED <= visited <= set(CHECKS)
+    assert made <= visited <= set(CHECKS)
 
 
 def _columns_of(data):
@@ -71,8 +67,7 @@ def test_picture_csv_and_python_agree(portal, visit):
     assert portal.page.get_by_role("alert").all_text_contents() == []
     checked = set()
     for panel in portal.page.locator("[data-panel]:visible").all():
-        if (name := panel.get_attribute("data-panel")) in UNCOVERED - set(CHECKS):
-            continue
+        name = panel.get_attribute("data-panel")
         read, variables = panel.evaluate(_READ), {}
         python, is_table = read.pop("python"), read.pop("isTable")
         exec(python, variables)

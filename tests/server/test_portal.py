@@ -94,8 +94,6 @@ def test_choosing_columns_and_environments(portal):
         portal.click(portal.page.get_by_label(f"Overlay {name}", exact=True))
     portal.click(portal.button("Overlay 2"))
     portal.type("Add an environment", "env-29")
-    portal.page.wait_for_url(re.compile("env-29"))
-    settle(portal.page)  # the address changes before the chips do
     portal.click(portal.button("Remove env-1"))
     assert portal.rows("facts")[:2] == [["episode", "9", "9"], ["episode_reward", "-283", "17"]]
 
@@ -200,7 +198,7 @@ def test_the_python_and_the_csv_give_the_data_shown(portal):
     assert [portal.csv("curve")[9][name] for name in ("rl_step", "avg")] == ["9", "7.0"]
     portal.open(view="steps", run="walk", env="env-17", episode=9)
     assert portal.python("points")["data"]["value"].min() == -297.875
-    assert portal.python("facts")["data"] == {"floor": "ice"}
+    assert portal.python("facts")["data"]["value"].tolist() == [-283, "ice"]
     portal.open(project="wide", run="wide", view="environments")
     assert len(portal.python("heatmap")["data"]) == 16_000
 
@@ -282,7 +280,7 @@ def test_no_attribute_stands_beside_another_episodes_number(portal):
     portal.arrive("steps")
     facts = dict(portal.rows("facts"))
     assert (facts["episode"], facts["firmware"], facts["seed"][:6]) == ("52", "beta", "123457")
-    assert {"attribute": "firmware", "value": "beta"}.items() <= portal.csv("facts")[0].items()
+    assert {row["name"]: row["value"] for row in portal.csv("facts")}["firmware"] == "beta"
 
 
 def test_a_change_is_marked_and_explained(portal):
@@ -596,7 +594,7 @@ def test_a_prompts_completions_stand_side_by_side_through_training(portal):
     portal.press("6")
     portal.arrive("completions")
     assert portal.rows("prompts") == [["What is 1 + 1?", "3.5", "14"], ["Say <b>hi</b>", "13.5", "14"]]
-    cards = portal.panel("completions").locator(".completion pre")
+    cards = portal.page.locator(".completion pre")
     expect(cards).to_have_text([f"try {member} at {step}" for step in (0, 2, 4, 6) for member in (1, 0)])
     saved = portal.csv("completions")
     assert (len(saved), saved[0]["prompt"], saved[0]["completion"]) == (14, "What is 1 + 1?", "try 1 at 6")

@@ -104,6 +104,8 @@ def _axes(across: _Scale, up: _Scale) -> Iterator[Markup]:
 
 
 def _tick_label(value: float) -> str:
+    if 1e6 <= abs(value) < 1e12:
+        return f"{value / 1e6:.6g}M" if abs(value) < 1e9 else f"{value / 1e9:.6g}B"
     return f"{value:,.0f}" if value.is_integer() and abs(value) < 1e6 else f"{value:.6g}"
 
 
@@ -114,7 +116,8 @@ def _line(line: Line, across: _Scale, up: _Scale, colour: str) -> Iterator[Marku
         outlines = (
             _path(np.r_[x[part], x[part][::-1]], np.r_[low[part], high[part][::-1]]) for part in _unbroken(low + high)
         )
-        yield tag("path", d="".join(outlines), fill=colour, opacity=0.16, class_="band")
+        edge = {"stroke": colour, "stroke_width": 0.6, "stroke_opacity": 0.4}  # or a thin spike would not show
+        yield tag("path", d="".join(outlines), fill=colour, fill_opacity=0.16, class_="band", **edge)
     # The mean of a bucket's other values stands alone, since a line through it would cross the NaN.
     apart = line.has_non_finite & ~np.isnan(y)
     lone = "".join(_path(x[at : at + 1], y[at : at + 1]) for at in np.flatnonzero(apart).tolist())

@@ -32,10 +32,9 @@ def prompt_table(
         raise QueryValueError(f"order_by must be one of {', '.join(_ORDERS)}, not {str(order_by)[:100]!r}")
     scope.evaluation = bool(scope.evaluation)
     # The aggregate has no row for a prompt without a finite reward, so the prompts come from their completions.
-    listed = episodes.build(scope, run, None, None, table.Request(filter), completed=True).page.order_by(None)
-    c = listed.subquery().c
-    key = c.environment_id, c.environment_key
-    prompts = scope.rows(sa.select(*key, sa.func.count()).group_by(*key))
+    counted = episodes.build(scope, run, None, None, table.Request(filter), completed=True).count
+    key = sa.column("environment_id", sa.Text), sa.column("environment_key", sa.BigInteger)
+    prompts = scope.rows(counted.with_only_columns(*key, sa.func.count()).group_by(*key))
     names, keys, counts = dtypes.transposed(sorted(map(tuple, prompts)), 3)
     scope.max_series, scope.max_points = max(len(names), 1), max(len(names), scope.max_points)
     request = aggregate.Request(series, None, filter=filter, group_by=[ENV_ID])

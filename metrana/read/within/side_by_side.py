@@ -19,7 +19,6 @@ from metrana.read.timeline import Episode
 from metrana.read.within.fetching import EpisodeReader, checked_steps
 
 _MAX_EPISODES = 200  # each is read by itself
-_NON_FINITE = {"nan": np.isnan, "inf": np.isposinf, "neg_inf": np.isneginf}
 _NO_RL_STEP = -1
 
 
@@ -168,5 +167,6 @@ def _long_frame(blocks: list[_Block], grid: Grid, *, with_statistics: bool) -> p
         columns |= bucket_frames.statistics(values, first)
         columns["count"] = finite = np.asarray(columns["count"], dtype=np.int64)
         columns["value"] = np.where(finite > 0, columns["value"], values[first])
-        columns |= {kind: np.add.reduceat(test(values).astype(np.int64), first) for kind, test in _NON_FINITE.items()}
+        kinds = {"nan": np.isnan(values), "inf": np.isposinf(values), "neg_inf": np.isneginf(values)}
+        columns |= {kind: np.add.reduceat(flags.astype(np.int64), first) for kind, flags in kinds.items()}
     return pd.DataFrame(columns)

@@ -1,60 +1,75 @@
 // Beside the step charts: each overlaid environment's attributes and results, and its history.
 
-import { column, rowNumbers, rowsByValue, take } from "../api.js";
+import { column, float, rowNumbers, rowsByValue, take } from "../api.js";
 import { h, notice, swatch } from "../dom.js";
 import { text, verbatim } from "../format.js";
 import { mixingNote, pinnedWords } from "../labels.js";
+import { withGaps } from "../panels/grouping.js";
+import { timelineOf } from "../panels/leads.js";
 import { choices } from "../run.js";
-import { among, selector } from "../selectors.js";
+import { AXES, among } from "../selectors.js";
 import { go } from "../state.js";
 import { lineColor } from "../theme.js";
 import { chart } from "../widgets/chart.js";
 import { zoomAt } from "../widgets/looks.js";
 import { Panel } from "../widgets/panel.js";
 import { table } from "../widgets/table.js";
+import { hasLabels } from "./contents.js";
+import { episodesArgument } from "./locating.js";
 
-const MOST_RESULTS = 50;
 const HISTORY_BUCKETS = 512;
+
+/**
+ * These rows of a long frame of episodes, with a column for each overlaid one. `describe(row)` gives {name, kind,
+ * isVerbatim}, of which the first two say which row of the table it goes in. `first` are rows to put above them.
+ */
+export function overlayTable(frame, rows, shown, describe, first = []) {
+  const [names, episodes, values] = ["environment_id", "episode", "value"].map((name) => column(frame, name));
+  const isNumeric = frame.columns.at(-1).kind === "f";
+  const entries = new Map(first.map((entry) => [entry, entry]));
+  for (const row of rows) {
+    const entry = { ...describe(row), values: [] };
+    const key = `${entry.kind} ${entry.name}`;
+    const index = shown.findIndex(({ name, episode = null }) => name === names[row] && episode === episodes[row]);
+    // Every row has a value, so a missing one is NaN.
+    const value = (isNumeric || !entry.isVerbatim ? float(values[row]) : values[row]) ?? NaN;
+    (entries.get(key) ?? entries.set(key, entry).get(key)).values[index] = value;
+  }
+  const listed = [...entries.values()];
+  const columns = shown.map(({ name, episode, label }, index) => ({
+    // Its episode, if the label has one, goes on a second line.
+    label: h(
+      "span.overlaid",
+      {},
+      swatch(lineColor(index)),
+      name,
+      label !== name && h("small", {}, ` episode ${episode}`),
+    ),
+    values: listed.map((entry) => entry.values[index]),
+    cell: (row) => (listed[row].isVerbatim ? verbatim : text)(listed[row].values[index]),
+  }));
+  return table([{ label: "", values: listed.map(({ name }) => name) }, ...columns], rowNumbers(listed));
+}
 
 export function factsPanel() {
   const panel = new Panel("facts");
   panel.update = (run, { shown }) => {
-    const results = run.metrics.filter(({ scale }) => scale === "EPISODE").slice(0, MOST_RESULTS);
-    const loadOne = async (call, { name: environment, episode }) => {
-      const at = { type: "Episode", values: [episode] };
-      const [attributes, points] = await Promise.all([
-        call("list_rl_env_attributes", { run: run.name, environment, episode }),
-        episode != null &&
-          results.length > 0 &&
-          call("fetch_rl_env_points", { ...run.scope, series: results.map(selector), environments: [environment], at }),
-      ]);
-      const result = (row) => [
-        column(points, "series")[row].replace("{evaluation=true}", ""),
-        column(points, "value")[row] ?? NaN,
-      ];
-      const entries = [["episode", episode], ...(points ? rowNumbers(points).map(result) : [])];
-      // An attribute may share its name with a result.
-      return new Map([
-        ...entries.map(([key, value]) => [`r${key}`, value]),
-        ...attributes.value.map(([path, value]) => [`a${path}`, value]),
-      ]);
+    const draw = (frame) => {
+      const [names, kinds] = [column(frame, "name"), column(frame, "kind")];
+      const isResult = (row) => kinds[row] === "result";
+      // The terms may be dozens, which would push the attributes out of sight.
+      const rank = (row) =>
+        !isResult(row) ? 2 : names[row].startsWith("terms/") ? 3 : Number(!/^episode_reward($|\{)/.test(names[row]));
+      const rows = rowNumbers(frame).filter((row) => !isResult(row) || hasLabels(names[row], run.picked));
+      const describe = (row) => ({ name: names[row], kind: kinds[row], isVerbatim: !isResult(row) });
+      const numbers = { name: "episode", values: shown.map(({ episode }) => episode) };
+      rows.sort((a, b) => rank(a) - rank(b));
+      return { content: overlayTable(frame, rows, shown, describe, [numbers]), subtitle: "results and attributes" };
     };
-    const draw = (facts) => {
-      const keys = [...new Set(facts.flatMap((each) => [...each.keys()]))].sort(
-        (a, b) => (a[0] === "a") - (b[0] === "a"),
-      );
-      const columns = [
-        { label: "", values: keys.map((key) => key.slice(1)) },
-        ...shown.map(({ label }, index) => ({
-          label: h("span", {}, swatch(lineColor(index)), label),
-          values: keys.map((key) => facts[index].get(key)),
-          cell: (row) => (keys[row][0] === "a" ? verbatim : text)(facts[index].get(keys[row])),
-        })),
-      ];
-      return { content: table(columns, rowNumbers(keys)), subtitle: "results and attributes", warnings: [] };
-    };
-    const load = (call) => Promise.all(shown.map((one) => loadOne(call, one)));
-    return panel.show({ title: "This episode", depends: shown, load, draw });
+    // An environment that has no episodes still has attributes.
+    const listed = Object.entries(episodesArgument(shown)).map(([name, all]) => [name, all.length ? all : null]);
+    const call = ["describe_episodes", { ...run.scope, episodes: Object.fromEntries(listed) }];
+    return panel.show({ title: "This episode", call, depends: [shown, run.picked], draw });
   };
   return panel;
 }
@@ -63,7 +78,9 @@ export function historyPanel() {
   const panel = new Panel("history");
   panel.update = (state, run, { shown, axis, position, move }) => {
     const names = shown.map(({ name }) => name);
-    const chosen = choices({ series: state.series, fn: state.fn, axis: axis.key }, run);
+    const zoom = zoomAt(["history", axis.key]);
+    const [from, to] = zoom.range ?? [];
+    const chosen = choices({ series: state.series, fn: state.fn, axis: axis.key, from, to }, run);
     const grid = chosen.grid(HISTORY_BUCKETS);
     const request = {
       ...run.scope,
@@ -72,8 +89,9 @@ export function historyPanel() {
       filter: among("environment_id", names),
       group_by: "environment_id",
     };
+    const timeline = chosen.axis === AXES.rl_step ? timelineOf(run) : [];
     const draw = (frame) => {
-      if (!frame.length)
+      if (!frame.length && !zoom.range)
         return { content: notice("Nothing yet", `These environments have no ${chosen.series.metric}.`), warnings: [] };
       const lines = [...rowsByValue(frame.columns[0].values)].map(([label, rows]) => ({
         label,
@@ -82,26 +100,30 @@ export function historyPanel() {
         y: take(column(frame, "avg"), rows),
       }));
       const onpick = chosen.axis === axis ? (x) => go(move(x)) : undefined;
-      const content = chart(lines, {
-        title: `${chosen.title} of the environment`,
-        zoom: zoomAt([run.uid, "history", axis.key]),
-        height: 130,
-        noun: chosen.axis.noun,
-        width: grid.width,
-        selected: onpick && [position, position],
-        onpick,
-      });
+      const content = chart(
+        lines.map((line) => withGaps(line, frame)),
+        {
+          timeline,
+          title: `${chosen.title} of the environment`,
+          zoom,
+          height: 130,
+          noun: chosen.axis.noun,
+          width: grid.width,
+          selected: onpick && [position, position],
+          onpick,
+        },
+      );
       return {
         content,
-        subtitle: `${pinnedWords(chosen.series)}by ${chosen.axis.noun}, over the whole run`,
+        subtitle: `${pinnedWords(chosen.series)}by ${chosen.axis.noun}, ${zoom.range ? "zoomed in" : "over the whole run"}`,
         note: mixingNote(chosen.series),
         warnings: [],
       };
     };
     return panel.show({
       title: chosen.title,
-      depends: [names, position],
-      load: (call) => call("aggregate_rl_env_series", request),
+      depends: [names, position, timeline],
+      call: ["aggregate_rl_env_series", request],
       draw,
     });
   };

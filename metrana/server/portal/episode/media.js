@@ -71,20 +71,29 @@ function textList(texts, cursor) {
   return element;
 }
 
-export function showMedia(panel, content, place, cursor) {
-  const { videos, texts } = content;
-  const steps = stepsOf(content);
-  const draw = () => ({
-    subtitle: `of ${place.environment}, episode ${integer(place.episode)}`,
-    content: h(
-      "div.media",
-      {},
-      videos.map((video) => player(video, steps, cursor)),
-      texts.length > 0 && textList(texts, cursor),
-    ),
-  });
-  const title = [videos.length && "Video", texts.length && (videos.length ? "text" : "Text")]
+/** The `texts` of a `FetchedEpisode`, of which each is a string, or one for each step, as a list. */
+const listedTexts = (texts) =>
+  Object.entries(texts).flatMap(([name, held]) =>
+    typeof held === "string"
+      ? { name, text: held }
+      : Object.entries(held).map(([step, text]) => ({ name, envStep: step === "None" ? null : step, text })),
+  );
+
+/** `contents` has the address of each video, which the player streams. */
+export function showMedia(panel, contents, place, cursor) {
+  const { videos } = contents;
+  const [names, steps] = [[...new Set(contents.texts.map(({ name }) => name))], stepsOf(contents)];
+  const draw = ({ value }) => {
+    const texts = listedTexts(value.texts).filter(({ name }) => names.includes(name));
+    const players = videos.map((video) => player(video, steps, cursor));
+    return {
+      subtitle: `of ${place.environment}, episode ${integer(place.episode)}`,
+      content: h("div.media", {}, players, texts.length > 0 && textList(texts, cursor)),
+    };
+  };
+  const title = [videos.length && "Video", names.length && (videos.length ? "text" : "Text")]
     .filter(Boolean)
     .join(" and ");
-  return panel.show({ title, depends: [place, videos, texts, steps], load() {}, draw });
+  const call = ["fetch_episode", { ...place, traces: false }];
+  return panel.show({ title, call, depends: [videos, names, steps], draw });
 }

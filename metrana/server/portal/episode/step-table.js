@@ -2,9 +2,11 @@
 
 import { column, rowNumbers } from "../api.js";
 import { notice } from "../dom.js";
+import { anchor } from "../selectors.js";
 import { go } from "../state.js";
 import { Panel } from "../widgets/panel.js";
 import { pager, table } from "../widgets/table.js";
+import { withoutEvaluation } from "./step-charts.js";
 
 const PAGE = 100;
 const LEAD_IN = 3;
@@ -30,8 +32,9 @@ export function stepTable() {
   let paging = {};
 
   panel.update = async (state, run, slice) => {
-    const { own, selectors, byEpisode } = slice;
-    const place = JSON.stringify([own, state.step, state.within, state.of]);
+    const { axis, own, position, selectors, byEpisode } = slice;
+    const at = anchor(axis, byEpisode ? (own.episode ?? position) : position);
+    const place = JSON.stringify([own, at, state.step, state.within, state.of]);
     const draw = (frame) => {
       if (!frame.length)
         return { content: notice("No steps here", "Move along the run, or pick another environment."), warnings: [] };
@@ -49,7 +52,7 @@ export function stepTable() {
       };
       const field = (label, name) => ({ label, values: rows.map((row) => row[name]) });
       const values = (key) => rows.map((row) => row.values.get(key));
-      const series = keys.map((key) => ({ label: key.replace("{evaluation=true}", ""), values: values(key) }));
+      const series = keys.map((key) => ({ label: withoutEvaluation(key), values: values(key) }));
       series.sort((a, b) => b.label.startsWith("reward") - a.label.startsWith("reward"));
       const columns = [
         field("step", "step"),
@@ -59,14 +62,17 @@ export function stepTable() {
       const shown = rowNumbers(rows).slice(page * PAGE, (page + 1) * PAGE);
       const open = (row) =>
         go({ step: rows[row].step, within: byEpisode ? null : rows[row].episode, of: null }, { replace: true });
-      const content = [table(columns, shown, { marked, open }), pager(page, PAGE, rows.length, turn)];
+      const content = [
+        table(columns, shown, { marked, open, keys: rows.map(({ episode, step }) => `${episode} ${step}`) }),
+        pager(page, PAGE, rows.length, turn),
+      ];
       return { content, subtitle: `of ${own.label}`, warnings: [] };
     };
-    const request = { ...run.scope, series: selectors, environments: [own.name], at: own.at };
+    const request = { ...run.scope, series: selectors, environments: [own.name], at };
     await panel.show({
       title: "Steps",
       depends: [place, paging],
-      load: (call) => call("fetch_rl_env_points", request),
+      call: ["fetch_rl_env_points", request],
       draw,
     });
     if (panel.revealed !== place) reveal(panel.element.querySelector("tr[aria-current]"));

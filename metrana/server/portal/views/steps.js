@@ -1,17 +1,21 @@
 // The episode page: inside one episode or RL step, for one environment or several overlaid.
 
-import { ask } from "../api.js";
+import { call, column } from "../api.js";
 import { fill, h, keepChildren, notice } from "../dom.js";
+import { hasLabels, loadContents, sought } from "../episode/contents.js";
 import { environmentPicker } from "../episode/environment-picker.js";
 import { factsPanel, historyPanel } from "../episode/episode-facts.js";
+import { fixedStepPanel } from "../episode/fixed-step.js";
 import { locate, rlStepsOf } from "../episode/locating.js";
 import { showMedia } from "../episode/media.js";
-import { showStepChart } from "../episode/step-charts.js";
+import { showStepChart, zoomOf } from "../episode/step-charts.js";
 import { stepTable } from "../episode/step-table.js";
 import { showTrace, traceCharts } from "../episode/traces.js";
+import { missingTracesNote, summariesPanel } from "../episode/untraced.js";
 import { NO_STEP } from "../navigation.js";
 import { newestOnly } from "../newest-only.js";
 import { labelPicker } from "../panels/label-picker.js";
+import { diagnose } from "../panels/leads.js";
 import { dataToggle } from "../panels/toolbar.js";
 import { selector, withoutIndex } from "../selectors.js";
 import { current, go } from "../state.js";
@@ -22,34 +26,14 @@ import { scrubber } from "../widgets/scrubber.js";
 
 const MOST_CHARTS = 9;
 
-/** Those that the search finds, with the one that a link came for first. `lead` may have an index and labels. */
-function sought(items, nameOf, { search = "", lead = "" }) {
-  const wanted = [lead, withoutIndex(lead)];
-  const bare = (name) => name.split("{")[0];
-  // Its namesakes of other agents come next.
-  const isLead = (name) => wanted.some((each) => each === name || each.startsWith(`${name}{`));
-  const leads = (item) => isLead(nameOf(item)) + wanted.map(bare).includes(bare(nameOf(item)));
-  const found = items.filter((item) => nameOf(item).toLowerCase().includes(search.toLowerCase()));
-  return found.sort((a, b) => leads(b) - leads(a));
-}
-
-/** A trace, a text or a video has its labels in its name. */
-function ofPicked(items, picked) {
-  const passes = ({ name }) => {
-    const pairs = name.slice(name.indexOf("{") + 1, -1).split(",");
-    return picked.every(
-      ([key, value]) => pairs.includes(`${key}=${value}`) || !pairs.some((pair) => pair.startsWith(`${key}=`)),
-    );
-  };
-  return items.filter(passes);
-}
-
-async function loadContent(run, place) {
-  const nothing = { series: [], traces: [], texts: [], videos: [] };
-  if (!place) return nothing;
-  const { value, error } = await ask("v1/rl-episode:get", place).catch((failed) => ({ value: nothing, error: failed }));
-  const [traces, texts, videos] = [value.traces, value.texts, value.videos].map((items) => ofPicked(items, run.picked));
-  return { series: value.series, traces, texts, videos, error };
+/** A test for the components that have summaries and no trace, or null if the run has no such component. */
+async function untracedComponents(state, run, traces) {
+  const listed = await call("list_episode_summaries", run.scope);
+  const traced = new Set(traces.map(({ name }) => name.split("{")[0]));
+  const isUntraced = (name) => !traced.has(withoutIndex(name).split("{")[0]);
+  const isSought = (name) => name.toLowerCase().includes((state.search ?? "").toLowerCase());
+  const isWanted = (name) => isUntraced(name) && isSought(name) && hasLabels(name, run.picked);
+  return column(listed, "component").some(isWanted) ? isWanted : null;
 }
 
 export function stepsView() {
@@ -62,7 +46,7 @@ export function stepsView() {
   /** Keeps the place: the episode under the RL step, or the RL step in which the episode began. */
   async function switchAxis(by) {
     if (by === slice.axis.key) return;
-    const kept = { ...NO_STEP, env: slice.names, pin: null, own: null };
+    const kept = { ...NO_STEP, env: [...new Set(slice.overlaid().map(({ name }) => name))], pin: null, own: null };
     if (by === "episode") go({ ...kept, by: null, episode: slice.own.episode });
     else go({ ...kept, by, rlstep: (await rlStepsOf(shownRun, slice))?.[0] });
   }
@@ -71,13 +55,16 @@ export function stepsView() {
   const scrub = scrubber((to) => go(slice.move(to), { replace: true }), { leading: along });
   const [history, facts, points, media] = [historyPanel(), factsPanel(), stepTable(), new Panel("media")];
   const [charts, note, cursor] = [h("div.charts.filled"), h("div"), new Cursor()];
-  const panels = new Map();
-  const panelFor = (kind, key) => panels.get(kind + key) ?? panels.set(kind + key, new Panel(kind)).get(kind + key);
+  const [fixed, untraced, summaries] = [fixedStepPanel(), missingTracesNote(), summariesPanel()];
+  const [seriesPanel, tracePanel] = [() => new Panel("steps"), () => new Panel("trace")].map((make) => {
+    const made = new Map();
+    return (key) => made.get(key) ?? made.set(key, make()).get(key);
+  });
   const sides = [
-    h("div.stack", {}, history.element, charts, note),
-    h("div.stack.side", {}, media.element, facts.element, points.element),
+    h("div.stack", {}, history.element, charts, untraced, summaries.element, note),
+    h("div.stack.side", {}, media.element, facts.element, fixed.element, points.element),
   ];
-  media.element.hidden = true;
+  for (const { element } of [media, fixed, summaries]) element.hidden = true;
 
   return {
     element: h(
@@ -110,7 +97,7 @@ export function stepsView() {
       data.update(run);
       search.set(state.search);
       along.set(slice.axis.key);
-      scrub.set({ axis: slice.axis, position: slice.held, latest: slice.latest });
+      scrub.set({ axis: slice.axis, position: slice.held(), latest: slice.latest });
       cursor.pin(state.step ?? null);
       points.element.hidden = !metrics.length;
       const drawing = [
@@ -120,30 +107,38 @@ export function stepsView() {
       ];
 
       const place = byEpisode && own.episode != null && { ...run.scope, environment: own.name, episode: own.episode };
-      const content = await loadContent(run, place);
-      const allTraced = traceCharts(sought(content.traces, ({ name }) => name, state));
+      const content = await loadContents(run, place);
+      const isUntraced = place && !content.error && (await untracedComponents(state, run, content.traces));
+      const traces = sought(content.traces, ({ name }) => name, state);
+      const allTraced = traceCharts(traces);
       const traced = allTraced.slice(0, MOST_CHARTS);
-      const seriesPanels = metrics.map(({ id }) => panelFor("steps", id));
-      const tracePanels = traced.map(({ title }) => panelFor("trace", title));
+      const seriesPanels = metrics.map(({ id }) => seriesPanel(id));
+      const tracePanels = traced.map(({ title }) => tracePanel(title));
       keepChildren(
         charts,
         [...seriesPanels, ...tracePanels].map(({ element }) => element),
       );
       media.element.hidden = !content.videos.length && !content.texts.length;
+      summaries.element.hidden = !isUntraced;
+      fixed.element.hidden ||= !place;
+      untraced.update(run, slice, content);
       const unshown = matching.length - metrics.length + allTraced.length - traced.length;
       const advice = state.search ? "Clear the search." : "This run has none here. Try scrubbing by RL step.";
       fill(
         note,
-        !charts.children.length && notice("No per-step series to show", advice),
+        !charts.children.length && !isUntraced && notice("No per-step series to show", advice),
         unshown > 0 && notice(`${unshown} more series and traces`, "Search by name to see them."),
         content.error && notice("No traces, text or video", content.error.message),
       );
       await Promise.all([
         ...drawing,
         ...metrics.map((series, index) => showStepChart(seriesPanels[index], series, state, run, slice, cursor)),
-        ...traced.map((each, index) => showTrace(tracePanels[index], each, place, cursor)),
+        ...traced.map((each, index) => showTrace(tracePanels[index], each, place, cursor, zoomOf(slice))),
+        place && fixed.update(state, run, slice, matching, traces),
+        isUntraced && summaries.update(place, isUntraced, [state.search, run.picked, content.traces]),
         !media.element.hidden && showMedia(media, content, place, cursor),
       ]);
+      if (!byEpisode) diagnose(run);
     }),
   };
 }

@@ -11,6 +11,9 @@ import { addEventMarks, drawEventRules, eventsNear } from "./timeline-marks.js";
 export const RIGHT_MARGIN = 14;
 const MOST_IN_TOOLTIP = 12;
 const LONGEST_LABEL = 40;
+// With more points, a spike in a band is too thin for its fill to show, so the band gets an outline.
+const MOST_WITHOUT_OUTLINE = 256;
+const NO_OUTLINE = { width: 0, stroke: "transparent" };
 const WHOLE_STEPS = Array.from({ length: 16 }, (_, power) => [1, 2, 5].map((digit) => digit * 10 ** power)).flat();
 
 /** Every line's positions, and for each line the index of its point at each of them. */
@@ -68,7 +71,8 @@ function layers(lines, { xs, spread }, { smoothing, log }, floor) {
     if (low) {
       // A band is never smoothed: it says how far the values went. On a logarithmic axis it may reach the floor.
       const cut = (values) => (log ? values.map((value) => (value == null ? null : Math.max(value, floor))) : values);
-      const edges = [high, low].map((values) => add(cut(values), { width: 0, stroke: "transparent" }));
+      const outline = line.x.length > MOST_WITHOUT_OUTLINE ? { width: 1, stroke: `${color}66` } : NO_OUTLINE;
+      const edges = [high, low].map((values) => add(cut(values), outline));
       bands.push({ series: edges, fill: color + (lines.length > 8 ? "14" : lines.length > 2 ? "1c" : "2b") });
     }
     const y = smoothing ? smoothed(line.y, smoothing) : line.y;

@@ -57,7 +57,17 @@ export const isEnlarged = (title) => current().large === title;
 export const enlarge = (title) => go({ large: title }, { replace: title == null });
 
 onChange(() => charts().forEach((figure) => figure.followAddress()));
-addEventListener("keydown", ({ key }) => {
-  if (key === "Escape" && document.querySelector(".chart.enlarged") && !document.querySelector("dialog[open]"))
+
+// As a dialog would, an enlarged panel closes on Escape or on a click beside it.
+const foremost = () => !document.querySelector("dialog[open]") && document.querySelector(".panel:has(.chart.enlarged)");
+addEventListener("keydown", ({ key }) => key === "Escape" && foremost() && enlarge(null));
+addEventListener(
+  "click",
+  (click) => {
+    if (!foremost() || foremost().contains(click.target)) return;
+    click.preventDefault();
+    click.stopPropagation();
     enlarge(null);
-});
+  },
+  { capture: true },
+);
