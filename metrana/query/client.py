@@ -1220,6 +1220,7 @@ class QueryClient:
         *,
         buckets_count: int | None = None,
         bucket_width: float | None = None,
+        across: str = "episodes",
         evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
@@ -1232,6 +1233,8 @@ class QueryClient:
                 series.
             buckets_count: At most this many buckets on the x axis.
             bucket_width: A width for the buckets, instead of their number.
+            across: `"episodes"` gives the mean of the episodes that ended in a bucket, as `aggregate_rl_episodes` does.
+                `"environments"` goes by the points logged in it, as `aggregate_rl_env_series` does.
             evaluation: `True` for evaluation data only, `False` for training data only.
             project_name: Another project than the client's.
 
@@ -1248,7 +1251,9 @@ class QueryClient:
             {('long', 0): 0.5, ('long', 2): 2.5, ('short', 0): 0.5}
         """
         request = aggregate.Request(series, x_range, buckets_count=buckets_count, bucket_width=bucket_width)
-        return self._reader.answer(lambda scope: run_calls.curves(scope, runs, request), project_name, evaluation)
+        return self._reader.answer(
+            lambda scope: run_calls.curves(scope, runs, request, across), project_name, evaluation
+        )
 
     def compare_runs(
         self,

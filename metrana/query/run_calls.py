@@ -61,8 +61,8 @@ def signs_of_life(reader: Reader) -> list[dict[str, Any]]:
     return reader.answer(read)
 
 
-def curves(scope: Scope, runs: Runs, request: aggregate.Request) -> pd.DataFrame:
-    return comparison.of_each_run(scope, run_sql.select(scope, runs), request)
+def curves(scope: Scope, runs: Runs, request: aggregate.Request, across: str) -> pd.DataFrame:
+    return comparison.of_each_run(scope, run_sql.select(scope, runs), request, across)
 
 
 def series_points(

@@ -132,6 +132,14 @@ def test_a_run_whose_episodes_never_end_goes_by_its_environments(client):
     assert frame.loc["unending"].to_dict("index") == {4: {"value": 1.5, "count": 2}, 8: {"value": 2.0, "count": 2}}
 
 
+@pytest.mark.parametrize("x_range", [RLStepRange(0, 39), TotalStepRange(0, 400)])
+def test_curves_across_environments_are_each_runs_own(client, x_range):
+    frame = client.fetch_run_curves(["whole", "large"], "reward:sum", x_range, buckets_count=3, across="environments")
+    for name in ("whole", "large"):
+        alone = client.aggregate_rl_env_series(name, "reward:sum", x_range, buckets_count=3)
+        assert frame.loc[name].reset_index().to_numpy().tolist() == alone.reset_index().to_numpy().tolist()
+
+
 def test_a_late_result_stands_where_its_episode_ended(client):
     assert client.fetch_run_curves("late", RETURN)["value"].to_dict() == {("late", 0): 5}
 

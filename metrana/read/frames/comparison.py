@@ -55,9 +55,13 @@ class _RunCurves:
         return table
 
 
-def of_each_run(scope: Scope, runs: list[StoredRun], request: aggregate.Request) -> pd.DataFrame:
+def of_each_run(scope: Scope, runs: list[StoredRun], request: aggregate.Request, across: object) -> pd.DataFrame:
+    if checks.text(across, "across") not in ("episodes", "environments"):
+        raise QueryValueError(f"across must be 'episodes' or 'environments', not {across!r}")
+    if (by_environment := across == "environments") and isinstance(request.x_range, EpisodeRange):
+        raise QueryValueError("an EpisodeRange goes with across='episodes'")
     summary, series, axis = _prepared(scope, runs, request)
-    points = curve_points.read(scope, runs, series, summary, axis)
+    points = curve_points.read(scope, runs, series, summary, axis, by_environment=by_environment)
     points = points[points["value"].notna() | (points["skipped"] > 0)]
     line_frames.check_size(scope, len(points))
     places = pd.Index([run.id for run in runs]).get_indexer(points["run_id"])

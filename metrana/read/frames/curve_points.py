@@ -24,20 +24,31 @@ _COLUMNS = ("run_id", "x", "count", "skipped", "value")
 
 
 def read(
-    scope: Scope, runs: list[StoredRun], series: list[StoredSeries], summary: SeriesSummary, axis: Axis
+    scope: Scope,
+    runs: list[StoredRun],
+    series: list[StoredSeries],
+    summary: SeriesSummary,
+    axis: Axis,
+    *,
+    by_environment: bool = False,
 ) -> pd.DataFrame:
     """A row for each run and position, in that order, also where every point was skipped."""
-    apart = {run.id: columns for run in _large(scope, runs, series) if (columns := _of_one(scope, run, summary, axis))}
+    large = [] if by_environment else _large(scope, runs, series)
+    apart = {run.id: columns for run in large if (columns := _of_one(scope, run, summary, axis))}
     rest = [one for one in series if one.run_id not in apart]
-    parts = [*apart.values(), *([_of_many(scope, rest, summary, axis)] if rest or not apart else [])]
+    parts = [*apart.values(), *([_of_many(scope, rest, summary, axis, by_environment)] if rest or not apart else [])]
     columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
     order = np.lexsort((columns[1], columns[0]))
     return pd.DataFrame({name: column[order] for name, column in zip(_COLUMNS, columns, strict=True)})
 
 
-def _of_many(scope: Scope, series: list[StoredSeries], summary: SeriesSummary, axis: Axis) -> list[np.ndarray]:
+def _of_many(
+    scope: Scope, series: list[StoredSeries], summary: SeriesSummary, axis: Axis, by_environment: bool
+) -> list[np.ndarray]:
     most = (2 * scope.max_points + 1000) * max(len({one.run_id for one in series}), 1)
-    statement = fenced(run_curves.build(scope, series, summary.function, axis)).limit(most)
+    statement = fenced(run_curves.build(scope, series, summary.function, axis, by_environment=by_environment)).limit(
+        most
+    )
     run_id, x, value, count, skipped = statement.subquery().c
     sent: list[Expression] = [
         sa.cast(sa.func.coalesce(one, whole(0)), sa.BigInteger) for one in (run_id, x, count, skipped)

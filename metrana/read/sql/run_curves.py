@@ -23,15 +23,19 @@ from metrana.store.episodes.result_search import ResultSearch
 OWN_STEP, WALL_TIME = "step", "wall_time"  # names of axes
 
 
-def build(scope: Scope, series: Sequence[StoredSeries], function: SummaryFunction, axis: Axis) -> sa.Select[Any]:
+def build(
+    scope: Scope, series: Sequence[StoredSeries], function: SummaryFunction, axis: Axis, *, by_environment: bool
+) -> sa.Select[Any]:
     """Rows of `run_id`, `x`, the run's value there, the number of its parts, and `skipped`.
 
-    A run's value is the mean across its episodes; across its environments if the series or the run has no episodes
-    that end; and for a run-level series, the summary itself.
+    A run's value is the mean across its episodes; across its environments if that is asked for, or if the series or
+    the run has no episodes that end; and for a run-level series, the summary itself.
     """
     if ids_at(series, Scale.ML_STEP):
         return _of_run_level(scope, series, function, axis)
-    if axis.name != EPISODE and _are_plain_results(scope, series):
+    if by_environment:
+        branches = [_of_environments(scope, series, function, axis)]
+    elif axis.name != EPISODE and _are_plain_results(scope, series):
         is_direct = _end_in_one_rl_step(scope, series)
         branches = [(_of_results_alone if is_direct else _of_results)(series, function, axis)]
     else:

@@ -1,11 +1,11 @@
 // One series across the ticked runs: a line a run, or a line a group with its interval.
 
-import { column, rowsByValue, take } from "../api.js";
+import { call as lookUp, column, rowsByValue, take } from "../api.js";
 import { notice } from "../dom.js";
-import { count, integer, listed } from "../format.js";
+import { count, listed } from "../format.js";
 import { mixingNote, pinnedWords } from "../labels.js";
 import { bucketLines, bucketWidth, labelsOf } from "../panels/bucket-lines.js";
-import { selector, summary } from "../selectors.js";
+import { alignedGrid, range, selector, summary } from "../selectors.js";
 import { freshLink } from "../state.js";
 import { chart } from "../widgets/chart.js";
 import { isEnlarged, zoomAt } from "../widgets/looks.js";
@@ -15,6 +15,8 @@ import { MOST_LINES } from "./grouping.js";
 const MOST_DETAILED = 12;
 const BUCKETS = 64;
 const FINER = 4;
+const FEWEST_BUCKETS = 8;
+const CELL_BUDGET = 131_072; // environments times buckets. More would give a finer curve, and take longer.
 export const AXES = {
   rl_step: { label: "Steps", noun: "RL step", range: "RLStepRange" },
   total_env_steps: { label: "Environment steps", noun: "environment step", range: "TotalStepRange" },
@@ -22,7 +24,7 @@ export const AXES = {
 };
 const OWN_STEPS = { noun: "step", range: "StepRange" };
 
-// Each of these three gives the `call` that a panel shows, and how to `read` its frame.
+// `ownSteps`, `eachRun` and `eachGroup` give the `call` that a panel shows, and how to `read` its frame.
 
 /** A run-level series by its own steps, with a line for each set of labels. */
 function ownSteps({ runs, series, grid }) {
@@ -38,19 +40,34 @@ function ownSteps({ runs, series, grid }) {
   return { call: ["fetch_float_series_buckets", request], read, keepsLabelsApart: true };
 }
 
+/** Buckets that line up with what the store has summed ahead, and fewer of them where there are many environments. */
+async function quickGrid(runs, grid) {
+  if (runs.length > MOST_DETAILED) return grid;
+  const infos = await Promise.all(runs.map(async (run) => (await lookUp("get_rl_info", { run })).value));
+  const environments = infos.reduce((total, info) => total + info.environments_count, 0);
+  const buckets = Math.max(FEWEST_BUCKETS, Math.min(grid.buckets_count, Math.floor(CELL_BUDGET / environments)));
+  if (grid.x_range.type !== AXES.rl_step.range) return { ...grid, buckets_count: buckets };
+  const [from, to] = grid.x_range.values;
+  const { first, width } = alignedGrid(from, to ?? Math.max(...infos.map((info) => info.latest_rl_step ?? 0)), buckets);
+  return { ...grid, x_range: range(AXES.rl_step, first, to), buckets_count: undefined, bucket_width: width };
+}
+
 function eachRun({ runs, series, grid }) {
-  const unit = { EPISODE: "episode", ML_STEP: "point" }[series.scale];
+  const unit = { EPISODE: "episode", ENVIRONMENT_STEP: "environment", ML_STEP: "point" }[series.scale];
   const read = (frame) => {
     const rowsOf = rowsByValue(frame.columns[0].values);
     return runs.map((name) => {
       const [, x, y, counts] = frame.columns.map(({ values }) => take(values, rowsOf.get(name) ?? []));
       const marks = x.filter((_, row) => Number.isNaN(y[row])).map((at) => ({ x: at, value: NaN }));
-      const detail = (row) => (unit ? count(counts[row], unit) : `mean of ${integer(counts[row])}`);
+      const detail = (row) => count(counts[row], unit);
       return { name, label: name, x, y: y.map((value) => (Number.isNaN(value) ? null : value)), marks, detail };
     });
   };
-  const what = unit ? `mean across ${unit}s` : "mean across completed episodes, or else environments";
-  return { call: ["fetch_run_curves", { runs, series: summary(series, "avg"), ...grid }], read, what };
+  const call = async () => {
+    const buckets = unit === "environment" ? { ...(await quickGrid(runs, grid)), across: "environments" } : grid;
+    return ["fetch_run_curves", { runs, series: summary(series, "avg"), ...buckets }];
+  };
+  return { call, read, what: `mean across ${unit}s` };
 }
 
 /** A group's line goes on while any of its runs does, and is dashed where some have no value. */
@@ -130,7 +147,7 @@ export function showComparison(panel, series, compared, height) {
   };
   return panel.show({
     title: series.title,
-    depends: [call, [...colors], siblings, compared.runs.length, compared.label],
+    depends: [runs, groups && [...groups], grid, [...colors], siblings, compared.runs.length, compared.label],
     call,
     draw,
   });
