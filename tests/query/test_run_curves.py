@@ -155,7 +155,7 @@ def test_what_has_no_value_is_said(client):
 def test_another_batch_size_is_no_early_stop(client):
     client.compare_scores({"complete": ["whole", "large", "uncounted", "small"]})
     with pytest.warns(UnevenRunsWarning) as caught:
-        frame = client.compare_scores({"a": ["whole", "large", "tenth"], "b": ["large", "failed"], "c": "tenth"})
+        frame = client.compare_scores({"a": ["whole", "large", "tenth"], "b": "failed", "c": "tenth"})
     assert (len(caught), frame.attrs["short_runs"]) == (1, {"a": ["tenth"], "b": ["failed"]})
 
 

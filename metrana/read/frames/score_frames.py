@@ -42,9 +42,7 @@ def compare(scope: Scope, groups: RunGroups, series: object, estimate: Estimate,
     if matched and unscored:
         scope.warn(UnevenRunsWarning, f"the score leaves out {_listed(unscored)}, with no finite value to score")
     if short:
-        scope.warn(
-            UnevenRunsWarning, f"the score counts {_listed(short)}, which stopped well before others of the group"
-        )
+        scope.warn(UnevenRunsWarning, f"the score counts {_listed(short)}, which stopped well before the others")
     estimates, counts = estimate.of(table)
     estimates[counts == 1, 1:] = np.nan  # one run has no interval, rather than one of no width
     levels = groups.index([1] * len(table))
@@ -72,21 +70,22 @@ def _listed(names: dict[Hashable, list[str]]) -> str:
 
 
 def _stopped_early(scope: Scope, groups: RunGroups, last_steps: dict[int, int]) -> list[set[int]]:
-    """For each group, the runs that are more than a tenth short of its longest.
+    """For each group, the runs that are more than a tenth short.
 
     With another batch size, a whole training is short in RL steps or in environment steps, but not in both. So a run
-    that finished must be short in both, and any other is judged by environment steps, where those are known.
+    that finished must be short of its group's longest in both. Any other is held against the runs of all groups, by
+    environment steps where those are known.
     """
     members = [[run.id for run in runs if run.id in last_steps] for runs in groups.members.values()]
-    c = tables.runs.c
-    unfinished = set(scope.values(sa.select(c.id).where(scope.in_project, c.status != "finished")))
-    doubtful = [runs for runs in members if _short(runs, last_steps) or (len(runs) > 1 and unfinished & set(runs))]
-    asked = [run for runs in doubtful for run in runs]
+    c, everyone = tables.runs.c, list(last_steps)
+    unfinished = set(scope.values(sa.select(c.id).where(scope.in_project, c.status != "finished"))) & set(everyone)
+    asked = everyone if unfinished else [run for runs in members if _short(runs, last_steps) for run in runs]
     totals = step_counts.highest(scope, step_counts.total_steps(scope, asked).rows) if asked else {}
+    cut_off = unfinished & (_short(everyone, totals) | (_short(everyone, last_steps) - totals.keys()))
 
     def stopped(runs: list[int]) -> set[int]:
         short = _short(runs, last_steps)
-        return (_short(runs, totals) & (short | unfinished)) | (short - totals.keys())
+        return cut_off | (short & _short(runs, totals)) | (short - totals.keys())
 
     return list(map(stopped, members))
 

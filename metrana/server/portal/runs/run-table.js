@@ -66,7 +66,7 @@ export function runTable() {
 
   // Verdicts, ticks and colours change in place, since a redraw would swallow the next click.
   function showVerdicts() {
-    for (const cell of panel.element.querySelectorAll(".verdict")) {
+    for (const cell of panel.element.querySelectorAll(".run-verdict")) {
       const { kind, parts, title } = verdictOn(cell.run);
       if (cell.dataset.kind !== kind || cell.title !== title) Object.assign(fill(cell, parts), { title });
       cell.dataset.kind = kind;
@@ -131,7 +131,7 @@ export function runTable() {
       const columns = [
         { ...field("name", "run"), cell: nameCell },
         { ...filtering("status"), cell: (_, status) => statusPill(status) },
-        { label: "faults", cell: (row) => h("a.verdict", { href: address(row, "diagnosis"), run: runs[row] }) },
+        { label: "faults", cell: (row) => h("a.run-verdict", { href: address(row, "diagnosis"), run: runs[row] }) },
         filtering("experiment"),
         { ...field("created_at", "started"), cell: (row) => moment(column(frame, "created_at")[row]) },
         ...picked.read(frame),
