@@ -237,7 +237,7 @@ def hook_gymnasium(_: object) -> None:
         root.__init_subclass__ = classmethod(functools.partial(_note_subclass, root))
 
 
-def _hook_resets(cls: type) -> None:
+def _hook_resets(cls: type[object]) -> None:
     for name in ("reset", "reset_async"):
         hook(cls, name, _AROUNDS[name])
     for subclass in cls.__subclasses__():

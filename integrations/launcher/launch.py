@@ -72,7 +72,8 @@ class Launch:
         """All that were opened, the earliest first."""
         noted = [pickle.loads(path.read_bytes()) for path in sorted(self._folder.glob("run-*"))]
         unclosed = self._read("open-at-exit", ())
-        return list({one[0].uid: LaunchedRun(*one, one[0].uid in unclosed) for one in noted}.values())
+        runs = [LaunchedRun(handle, pid, is_script, handle.uid in unclosed) for handle, pid, is_script in noted]
+        return list({run.handle.uid: run for run in runs}.values())
 
     def offer(self, key: str, offer: Offer | None) -> None:
         self._write(f"offer-{key}", offer)

@@ -23,8 +23,8 @@ def _add_sb3_callback(original: Callable[..., Any], model: Any, /, callback: Any
     with guard.watch("the Stable-Baselines3 model"):
         from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 
-        from ...callbacks._sb3_checkpoints import RUN_NAME
-        from ...callbacks.sb3 import MetranaSB3Callback
+        from metrana.callbacks._sb3_checkpoints import RUN_NAME
+        from metrana.callbacks.sb3 import MetranaSB3Callback
 
         given = callback if isinstance(callback, list) else [] if callback is None else [callback]
         if _has_callback(given, MetranaSB3Callback):
@@ -59,7 +59,8 @@ def _add_trl_callback(original: Callable[..., Any], trainer: Any, /, *arguments:
     current = session.get()
     repeaters = current.repeaters
     with guard.watch("the TRL trainer"):
-        from ...callbacks.trl import MetranaGRPOCallback
+        from metrana.callbacks.trl import MetranaGRPOCallback
+
         from .trl_callback import LaunchedGRPOCallback
 
         callbacks = trainer.callback_handler.callbacks

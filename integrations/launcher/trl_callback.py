@@ -3,9 +3,9 @@
 from typing import Any
 
 from metrana import Run
+from metrana.callbacks._trl_writing import CompletionWriter
+from metrana.callbacks.trl import MetranaGRPOCallback
 
-from ...callbacks._trl_writing import CompletionWriter
-from ...callbacks.trl import MetranaGRPOCallback
 from . import session
 
 _NOWHERE = Run("not recorded")

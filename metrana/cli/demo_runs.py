@@ -18,7 +18,7 @@ if gymnasium.__version__.startswith("0."):
 
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
-from metrana.integrations.gymnasium import MetranaVectorWrapper  # type: ignore[import-not-found]
+from metrana.integrations.gymnasium import MetranaVectorWrapper
 
 # Name: learning rate and seed. The last is the newest, so the portal lists it first.
 RUNS = {
