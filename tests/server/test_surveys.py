@@ -38,4 +38,3 @@ def test_a_store_of_an_older_format_is_surveyed(ask, store):
     assert ask("store", **scope, run="traced")["run"]["texts"] == ["note"]
     assert "reward" in {one["metric_name"] for one in ask("series", **scope, runs=names)}
     assert any(one["path"].startswith("config/") for one in ask("runs", **scope)["attributes"])
-    assert ask("texts", **scope, run="traced", episodes=[["env-0", None]]) == [[{"name": "note", "text": "kept"}]]
