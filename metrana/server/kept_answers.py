@@ -1,10 +1,12 @@
 """The portal's answers, kept until their data changes, so that a second visit or a second user costs no query.
 
 With each look at the store a page gets a *stamp* of it and one of its run, which change with their data. It sends
-them back with each request. An answer is computed after its stamp was issued, so it is never older than that stamp.
+them back, signed, with each request.
+An answer is computed after its stamp was issued, so it is never older than that stamp.
 """
 
 import hmac
+import os
 import secrets
 from collections.abc import Callable
 
@@ -19,14 +21,20 @@ _MOST_BYTES = 64_000_000
 _ENTRY_BYTES = 1000  # of Python's objects, so that the number of answers is bounded too
 
 # Stamps are signed, so that nobody can have today's answer kept under a stamp that is yet to come.
-_SECRET = secrets.token_bytes()
+_SECRET_VARIABLE = "METRANA_SERVER_STAMP_SECRET"
+_SECRET = os.environ.get(_SECRET_VARIABLE) or secrets.token_hex()
 _answers = Cache(_MOST_BYTES)
 
 
-def stamp(request: Request, digest: str, *run: str) -> str:
-    """For a digest of all that the caller can see, or of the `run` that is given as workspace, project and name."""
-    signed = repr((_viewer(request), digest, run)).encode(errors="backslashreplace")
-    return f"{digest}.{hmac.new(_SECRET, signed, 'sha256').hexdigest()[:16]}"
+def share_with_workers() -> None:
+    """Let the processes that this one starts accept each other's stamps."""
+    os.environ[_SECRET_VARIABLE] = _SECRET
+
+
+def signed(request: Request, stamp: str, *run: str) -> str:
+    """For the stamp of all that the caller can see, or of the `run` that is given as workspace, project and name."""
+    content = repr((_viewer(request), stamp, run)).encode(errors="backslashreplace")
+    return f"{stamp}.{hmac.new(_SECRET.encode(), content, 'sha256').hexdigest()[:16]}"
 
 
 def _viewer(request: Request) -> tuple[str, str, str | None]:
@@ -41,7 +49,7 @@ def kept(request: Request, body: InProject, answer: Callable[[], Response], run:
         grant.check_workspace(body.workspace)
     sent = request.headers.get(_HEADER, "").split()[:2]
     subjects = [()] if run is None else [(body.workspace, body.project, run), ()]
-    valid = [one for subject in subjects for one in sent if one == stamp(request, one.partition(".")[0], *subject)]
+    valid = [one for subject in subjects for one in sent if one == signed(request, one.partition(".")[0], *subject)]
     if not valid:
         return answer()
     question = repr(body)

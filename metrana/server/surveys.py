@@ -16,7 +16,7 @@ from metrana.read.scope import Scope
 from metrana.read.sql import runs as run_sql
 from metrana.server import limits
 from metrana.server.editing import refusal_to_edit
-from metrana.server.kept_answers import kept, stamp
+from metrana.server.kept_answers import kept, signed
 from metrana.server.requests import InProject, InRun, Int64, grant_in, shown_store
 from metrana.store import public_tables as tables
 from metrana.store.access import open_in_any_format
@@ -73,7 +73,8 @@ def _survey(scope: Scope, visit: Visit, request: Request) -> dict[str, Any]:
     identity = c.id, c.uid, c.workspace, c.project, c.name, c.sibling_of
     rows = scope.rows(sa.select(*identity, status.label("status"), *progress).where(scope.visible).order_by(c.id))
     projects = sorted({(row.workspace, row.project) for row in rows})
-    found: dict[str, Any] = {"projects": projects, "stamp": stamp(request, _digest(rows)), "run": None}
+    found: dict[str, Any] = {"projects": projects, "stamp": _digest(rows), "run": None}
+    found["signedStamps"] = signed(request, found["stamp"])
     if visit.run is None:
         return found
     in_project = [row for row in rows if (row.workspace, row.project) == (scope.workspace, scope.project)]
@@ -84,11 +85,12 @@ def _survey(scope: Scope, visit: Visit, request: Request) -> dict[str, Any]:
             "uid": run.uid,
             "name": run.name,
             "refusalToEdit": refusal_to_edit(request, scope, run),
-            "stamp": stamp(request, _digest(family), run.workspace, run.project, run.name),
+            "stamp": _digest(family),
             "status": run.status,
             "relatives": [row.name for row in family if row is not run],
             "texts": _text_names(scope, run.id),
         }
+        found["signedStamps"] += " " + signed(request, found["run"]["stamp"], run.workspace, run.project, run.name)
     return found
 
 

@@ -17,6 +17,7 @@ from fastapi import FastAPI
 from metrana.model.errors import MetranaError, MetranaWarning
 from metrana.server import calls, exports, members, writing
 from metrana.server.app import new_app, served_store
+from metrana.server.kept_answers import share_with_workers
 from metrana.server.member_link import MemberLinks
 from metrana.server.members import MemberGuard
 from metrana.server.serving import DEFAULT_PORT, listen
@@ -100,6 +101,7 @@ def serve_team(
     engine.dispose()
     # Workers are new processes, and a command line would show the database's password to every user of the host.
     os.environ[_STORE_VARIABLE] = location.url.render_as_string(hide_password=False)
+    share_with_workers()
     with listen(host, port) as listener:
         name = f"[{host}]" if ":" in host else host
         url = f"{'http' if certificate is None else 'https'}://{name}:{listener.getsockname()[1]}"

@@ -110,6 +110,8 @@ def test_groupings():
         (parse_condition, "attr(a) EXISTS ", "& attr(b) EXISTS", "as words"),
         (parse_condition, "attr(a) EXISTS ", "ANDattr(b) EXISTS", "AND"),
         (parse_condition, "ret(scale=EPISODE) ", "> 1", "a summary such as :avg"),
+        (parse_condition, "friction ", "< 0.3", "Write attr(friction) for an attribute, or friction:avg for a series"),
+        (parse_condition, 'attr(a) > 1 AND "floor type" ', '== "ice"', 'Write attr("floor type") for an attribute'),
         (parse_condition, "ret:max ", '> "1"', "number"),
         (parse_condition, "attr(t) > timestamp(", '"noon")', "timestamp like"),
         (parse_ordering, "ret ", "DESC", "a summary such as :avg"),

@@ -33,7 +33,7 @@ class Page:
 
     def look(self):
         survey = self.http.post("/private/store", json={"run": "live"}).json()
-        self.headers = {"Metrana-Stamps": f"{survey['stamp']} {survey['run']['stamp']}"}
+        self.headers = {"Metrana-Stamps": survey["signedStamps"]}
 
     def call(self, method, **arguments):
         body = {"method": method, "arguments": {"run": "live", **arguments}}
@@ -141,7 +141,7 @@ def test_an_answer_is_kept_only_for_those_who_may_ask_and_under_an_issued_stamp(
         return team.request(user, "POST", "/private/call", json=body, headers={"Metrana-Stamps": stamps})
 
     def stamp(user):
-        return team.request(user, "POST", "/private/store", json={"workspace": WORKSPACE}).json()["stamp"]
+        return team.request(user, "POST", "/private/store", json={"workspace": WORKSPACE}).json()["signedStamps"]
 
     metrana.init("kept", tags="first", **team.place("alice")).close()
     issued = stamp("reader")

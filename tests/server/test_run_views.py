@@ -57,6 +57,13 @@ def test_a_run_opens_on_its_diagnosis_and_each_finding_leads_to_its_evidence(por
     portal.arrive("diagnosis")
 
 
+def test_system_metrics_wait_in_a_closed_section_and_go_by_seconds(portal):
+    portal.open(**SENSOR, view="metrics", closed=["General", "normaliser", "train"])
+    expect(portal.page.locator("[data-panel=metric]")).to_have_count(0)
+    portal.click(portal.page.locator(".section > summary").last)
+    expect(portal.panel("metric").locator("header")).to_contain_text("system/cpu_cores_used3 at second 59")
+
+
 def test_a_click_on_a_summary_ranks_its_episodes(portal):
     portal.open(**SENSOR, view="summaries", component="observation[1]")
     click_on_point(portal, "summary", 40.5 / 60)
@@ -92,6 +99,8 @@ def test_the_table_has_one_kind_of_row_on_every_page(portal):
 
 
 def test_a_finding_names_its_agent_and_why_follows_the_toolbar(portal):
+    portal.open(**TEAMS, view="episodes", group="bins(zeta, 2)")
+    expect(portal.panel("curve").locator("[data-most]")).to_have_attribute("data-most", "16")  # not one for each agent
     portal.open(**TEAMS, view="episodes")
     assert "zeta" in portal.panel("worst").locator("th").all_text_contents()
     portal.click(portal.button("Dip: why?"))

@@ -12,7 +12,7 @@ const answers = new Map();
 let stamps = "";
 
 /** The store's stamp and the run's. While they are the same, the server gives the answers that it has kept. */
-export const sendStamps = (...given) => (stamps = given.filter(Boolean).join(" "));
+export const sendStamps = (signedStamps = "") => (stamps = signedStamps);
 
 // This page's half of the token for a team's server. `members.py` says why it has one.
 export const KEY_ITEM = `metrana-key ${new URL(".", location).pathname}`;

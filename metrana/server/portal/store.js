@@ -15,7 +15,7 @@ export async function lookAgain(state) {
   // The address is about to gain the run's uid, or its new name.
   const reworded = now.run ? { ...state, run: now.run.name, uid: now.run.uid } : state;
   known = { ...now, visits: [state, reworded].map(visitOf) };
-  sendStamps(now.stamp, now.run?.stamp);
+  sendStamps(now.signedStamps);
   if (now.stamp === before?.stamp) return false;
   forget(isSameRun ? now.run.name : null);
   return !isSameRun;

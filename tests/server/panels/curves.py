@@ -19,6 +19,7 @@ def log_runs(store):
     for steps in (range(20), range(20, STEPS)):
         with metrana.init("sensor", resume_strategy="allow", **scope) as run:
             training._log_steps(run, steps)
+            run.log("system/cpu_cores_used", 3, step=steps[-1])
             advantages = training.random.normal(steps[-1] / 10, 1, 200)
             run.log_histogram("train/advantage", np.append(advantages, np.nan), step=100 * steps[-1])
     for log in (_uneven, _teams):

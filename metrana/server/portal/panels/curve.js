@@ -91,7 +91,7 @@ export function curvePanel(unit, height, onward = {}) {
         ? chosen.grid(BUCKETS.EPISODE * fineness(title))
         : chosen.grid(BUCKETS[series.scale] * fineness(title), CELLS * fineness(title));
     const grouping = groupingOf(state, series);
-    const { groupings, split, pooled } = grouping;
+    const { groupings, pooled } = grouping;
     bandChoice.set(
       bandName,
       bands.map((value) => ({ value, label: BANDS[value].label })),
@@ -120,7 +120,6 @@ export function curvePanel(unit, height, onward = {}) {
         zoom: ZOOM,
         named: groupings.length > 0,
         counted: unit,
-        sharesCounts: split.length > 0 && split.length === groupings.length,
         selected: chosen.selection,
         onpick,
         onrange: canExplain(run, chosen) ? explain : undefined,

@@ -56,7 +56,7 @@ function conditionOf(grouping, key, keys, kind) {
 }
 
 /**
- * {label, keys, condition, rows} for each group. The frame has a column for each grouping, from `offset` on.
+ * {label, condition, population, keys, rows} for each group. The frame has a column for each grouping, from `offset` on.
  * `condition` is that of the first grouping.
  */
 export function groupsOf(frame, groupings, offset = 0) {
@@ -69,6 +69,7 @@ export function groupsOf(frame, groupings, offset = 0) {
     return {
       label: keys.map((key, level) => groupName(groupings[level], key)).join(" · "),
       condition: keys.length ? conditionOf(groupings[0], keys[0], firstKeys, levels[0].kind) : null,
+      population: JSON.stringify(keys.filter((_, level) => kindOf(groupings[level]) !== "label")),
       keys,
       rows,
     };

@@ -3,7 +3,7 @@
 import { column } from "../api.js";
 import { notice } from "../dom.js";
 import { count, number } from "../format.js";
-import { lineColor } from "../theme.js";
+import { lineColor, token } from "../theme.js";
 import { chart } from "../widgets/chart.js";
 import { Cursor } from "../widgets/cursor.js";
 import { zoomAt } from "../widgets/looks.js";
@@ -65,7 +65,7 @@ function medianLine(frame) {
     ].join(" · ");
   return {
     label: "median",
-    color: lineColor(1),
+    color: token("muted"),
     x,
     y: read("median"),
     low: read("min"),

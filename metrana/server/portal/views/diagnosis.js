@@ -95,7 +95,7 @@ function drawUnchecked({ unchecked }) {
 }
 
 export function diagnosisView() {
-  const [banner, curve] = [nonFiniteBanner(), curvePanel("episode", 200, AFRESH)];
+  const [banner, curve] = [nonFiniteBanner(), curvePanel("episode", 260, AFRESH)];
   const parts = [
     [new Panel("findings"), "Findings", "findings", drawFindings],
     [new Panel("timeline"), "Timeline", "timeline", drawTimeline],

@@ -78,7 +78,6 @@ function showComponent(panel, { title, bounds }, statistic, state, run) {
       zoom: ZOOM,
       named: groupings.length > 0,
       counted: "episode",
-      sharesCounts: grouping.split.length > 0 && grouping.split.length === groupings.length,
       selected: chosen.selection,
       onpick,
       timeline,

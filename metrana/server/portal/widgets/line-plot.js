@@ -1,6 +1,7 @@
 // The drawing of a chart: lines with bands, marks, highlights, and a strip with the contributing count.
 
 import uPlot from "../vendor/uplot/uPlot.esm.js";
+import { rowsByValue } from "../api.js";
 import { button, h, swatch } from "../dom.js";
 import { capitalised, count, number, shortNames, span, ticks } from "../format.js";
 import { token } from "../theme.js";
@@ -192,9 +193,10 @@ export function linePlot(element, width, lines, options) {
 export function countPlot(element, width, lines, options) {
   const { xs, spread } = join(lines);
   const counts = lines.map((line) => spread(line, line.counts));
-  // Lines that split the agents share their environments and episodes.
-  const combine = options.sharesCounts ? Math.max : (a, b) => a + b;
-  const totals = xs.map((_, index) => counts.reduce((total, line) => combine(total, line[index] ?? 0), 0));
+  // The lines of one `population`, such as its agents, count the same environments and episodes.
+  const populations = [...rowsByValue(lines.map(({ population }, line) => population ?? line)).values()];
+  const size = (members, index) => Math.max(...members.map((line) => counts[line][index] ?? 0));
+  const totals = xs.map((_, index) => populations.reduce((total, members) => total + size(members, index), 0));
   const most = Math.max(1, ...totals);
   const settings = frame(width, 28, xs, options);
   settings.padding = [6, RIGHT_MARGIN, 2, 0];
@@ -212,6 +214,7 @@ export function countPlot(element, width, lines, options) {
     points: { show: false },
   };
   const plot = new uPlot({ ...settings, series: [{}, bars], cursor: { show: false } }, [xs, totals], element);
+  plot.root.dataset.most = most;
   plot.root.title = `How many ${options.counted}s contribute at each position`;
   return plot;
 }

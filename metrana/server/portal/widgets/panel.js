@@ -1,6 +1,6 @@
 // A titled box that shows one call of QueryClient. Its picture, its CSV and its Python all come from that call.
 
-import { ask, call, post } from "../api.js";
+import { call, post } from "../api.js";
 import { button, dialog, failure, fill, h, notice, refill, save } from "../dom.js";
 import { newestOnly } from "../newest-only.js";
 
@@ -38,7 +38,7 @@ export class Panel {
    */
   show = newestOnly(async (job) => {
     this.element.ariaBusy = "true";
-    await (job.load ? this.#runLoad(job) : this.#run(job));
+    await this.#run(job);
     this.element.ariaBusy = "false";
   });
 
@@ -55,29 +55,6 @@ export class Panel {
       const isTable = Boolean(answer.columns) || table.length > 0 || answer.request.method.endsWith("_attributes");
       this.#source = { answer, table, csv: parts.csv ?? csv, isTable };
       this.#replace(title, { warnings: answer.warnings, ...parts });
-      this.#drawn = drawn;
-    } catch (error) {
-      this.#fail(title, error);
-    }
-  }
-
-  async #runLoad({ title, load, draw, depends }) {
-    const asked = [];
-    if (!this.#title.textContent) this.#title.textContent = title;
-    try {
-      const noting =
-        (fetch) =>
-        (...request) =>
-          asked[asked.push(fetch(...request)) - 1];
-      const loaded = await load(noting(call), noting(ask));
-      const answers = await Promise.all(asked);
-      const drawn = JSON.stringify([title, depends]) + answers.map(({ text }) => text).join();
-      if (drawn === this.#drawn) return;
-      const { source, exported, ...parts } = draw(loaded);
-      const answer = source ?? answers.find(({ python }) => python);
-      const isTable = Boolean(answer?.columns) || answer?.request.method.endsWith("_attributes");
-      this.#source = answer && { answer, table: [], csv: exported, isTable };
-      this.#replace(title, { warnings: answers.flatMap(({ attrs }) => attrs?.warnings ?? []), ...parts });
       this.#drawn = drawn;
     } catch (error) {
       this.#fail(title, error);
