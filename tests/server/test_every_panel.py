@@ -37,6 +37,7 @@ _READ = """panel => {
 def test_every_panel_is_visited_and_checked():
     scripts = "".join(path.read_text("utf-8") for path in Path(metrana.server.__file__).parent.rglob("portal/**/*.js"))
     made = set(re.findall(r'new Panel\(\s*"([^"]+)"', scripts))
+    assert not re.findall(r'new Panel\((?!\s*").*', scripts), "a panel's name must be written out, to be found here"
     visited = {name for visit in VISITS for name in visit.panels}
     assert made <= visited <= set(CHECKS)
 
