@@ -12,11 +12,11 @@ import metrana
 from benchmarks import processes, product, real_shapes
 from benchmarks.figures import Figure, print_table, ratio
 from benchmarks.setting import DATABASES, Setting
-from metrana.alerts.faults import RunWatcher
 from metrana.query import QueryClient
 
 SECTION = "explain-cost"
 _IDS = [f"env-{slot}" for slot in range(1000)]
+_HAS_DIAGNOSIS = hasattr(QueryClient, "diagnose")  # an earlier revision may not
 _MOST_SECONDS_OF_LOOKS = 120  # only a revision whose every look searches the whole run takes longer
 
 _CALLS: dict[str, Callable[[QueryClient], object]] = {
@@ -40,7 +40,7 @@ def run(setting: Setting) -> None:
             fill(store, steps)
         labels = [database, "30 attributes, 20 terms"]
         calls += _call_rows(setting, stores[long], labels, ["explain", "find_changes", "diagnose"], guilty="attr(p3)")
-        for looker in ("watch", "refresh"):
+        for looker in ("watch", "refresh") if _HAS_DIAGNOSIS else ():
             costs = [processes.call(look_costs, stores[steps], looker) for steps in (short, long)]
             for summary in (statistics.median, statistics.mean):
                 figures = [Figure([summary(seconds)]) for seconds in costs]
@@ -52,7 +52,7 @@ def run(setting: Setting) -> None:
 
 
 def _call_rows(setting: Setting, store: str, labels: list[str], calls: list[str], guilty: str = "") -> Iterator[list]:
-    for call in calls:
+    for call in (one for one in calls if _HAS_DIAGNOSIS or one != "diagnose"):
         turns = [processes.call(call_costs, store, call, guilty) for _ in range(setting.repeats)]
         yield [*labels, call, *map(Figure, zip(*turns, strict=True))]
 
@@ -88,6 +88,8 @@ def call_costs(store: str, call: str, guilty: str) -> tuple[float, float, float]
 
 def look_costs(store: str, looker: str) -> list[float]:
     """The run goes on, with a look after each RL step, until it is due to be searched whole. The first is not timed."""
+    from metrana.alerts.faults import RunWatcher
+
     random, seconds = np.random.default_rng(1), []
     with metrana.init(product.RUN, store=store, resume_strategy="allow") as log, QueryClient(store) as client:
         watcher = RunWatcher(client, product.RUN, "episode_reward", None, None, 200_000)
