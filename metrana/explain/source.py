@@ -247,11 +247,11 @@ class Source:
         serving = {name: serving[name] for name in first[:_MOST_RESULTS]}
         series = list(dict.fromkeys(one for by_stream in serving.values() for one in by_stream.values()))
         values, _ = self._values(series, SummaryFunction.AVG, sample.keys[rows], sample.episode[rows])
-        stream = sample.stream[rows]
+        of_stream = sample.stream[rows]
         for metric, by_stream in sorted(serving.items()):
             of_rows = np.full(len(rows), np.nan)
             for place, one in by_stream.items():
-                np.copyto(of_rows, values[:, series.index(one)], where=stream == place)
+                np.copyto(of_rows, values[:, series.index(one)], where=of_stream == place)
             yield metric, of_rows
 
 

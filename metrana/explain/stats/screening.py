@@ -287,9 +287,11 @@ class _MemberScan:
         if blocks * members > 6 * episodes or blocks < 2 * span + 1:
             return []
         squares = self._squares[np.minimum(np.arange(blocks + 1) * stride, buckets)]
-        starts, tables = np.arange(max(-(-FEWEST_BUCKETS // stride), span), blocks - span + 1), self._running(stride)
+        if not len(starts := np.arange(max(-(-FEWEST_BUCKETS // stride), span), blocks - span + 1)):
+            return []
+        count, total = self._running(stride)
         parts = np.array_split(starts, len(starts) * members // _CELLS_AT_A_TIME + 1)
-        scores = np.concatenate([_member_scores(*tables, squares, some, span) for some in parts if len(some)] or [[]])
+        scores = np.concatenate([_member_scores(count, total, squares, some, span) for some in parts if len(some)])
         ends = np.minimum((starts + span) * stride, buckets)
         return zip(scores.tolist(), (starts * stride).tolist(), ends.tolist(), strict=True)
 
