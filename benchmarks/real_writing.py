@@ -4,6 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import psutil
@@ -26,6 +27,7 @@ _PACED_SECONDS = 30
 def run(setting: Setting) -> None:
     shapes = {
         "`wide`": real_shapes.wide,
+        "`wide`, through the vector wrapper": _wide_through_the_wrapper,
         "`many`": real_shapes.many,
         "`sweep`, 2,000 metrics": real_shapes.sweep_metrics,
     }
@@ -36,6 +38,36 @@ def run(setting: Setting) -> None:
     headings = ["Database", "Longest call, ms", "Most at risk, s", "Lost by kill -9, s", "Peak memory, MB"]
     rows = (_paced(setting, database) for database in DATABASES)
     print_table(f"`wide` at {_PACE:,} environment steps a second", headings, rows)
+
+
+def _wide_through_the_wrapper(size: float) -> real_shapes.Prepared:
+    """The reward and 19 entries of `info`, from a simulator that costs nothing and resets within the step."""
+    import gymnasium
+
+    from metrana.integrations.gymnasium import MetranaVectorWrapper
+
+    data = real_shapes.Wide(real_shapes.wide_steps(size))
+    episodes, keys = np.asarray(data.workload.episodes), real_shapes.WIDE_SERIES[1:]
+    ends = np.diff(episodes, axis=0, append=episodes[-1:]) > 0
+
+    class Simulator(gymnasium.vector.VectorEnv):
+        num_envs = real_shapes.WIDE.environments
+
+        def reset(self, **_: Any) -> Any:
+            return None, {}
+
+        def step(self, step: int) -> Any:
+            rewards, *terms = data.values[step % len(data.values)]
+            return None, rewards, ends[step], np.zeros_like(ends[step]), dict(zip(keys, terms, strict=True))
+
+    def log(run: metrana.Run) -> None:
+        options = {"steps_per_rl_step": real_shapes.WIDE.rollout_steps, "autoreset_mode": "SameStep", "strict": True}
+        envs = MetranaVectorWrapper(Simulator(), run, info_keys=keys, **options)
+        envs.reset()
+        for step in range(data.workload.steps):
+            envs.step(step)
+
+    return data.points, log
 
 
 _PLAIN_VALUES = {

@@ -1,16 +1,13 @@
-"""What logging every step costs: PPO on CartPole, and the vector wrapper on `wide`."""
+"""What logging every step costs: PPO on CartPole."""
 
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 import metrana
-from benchmarks import real_shapes
 from benchmarks.cpu_share import cpu_share
 from benchmarks.figures import Figure, print_table
-from benchmarks.processes import WRITE_HEADINGS, call, write_rows
+from benchmarks.processes import call
 from benchmarks.setting import Setting
 from examples.local_ray import keep_ray_local
 
@@ -30,38 +27,6 @@ def run(setting: Setting) -> None:
     headings = ["Framework", "CPU seconds", "Logging, %", "Of which in the background, %"]
     print_table("PPO on CartPole: the share of the process's CPU time", headings, rows)
     print_table("Where the training thread's part goes", ["Framework", "Function", "%"], profiles)
-    rows = write_rows(setting, "`wide`", wide_through_the_wrapper)
-    print_table("The vector wrapper, in microseconds of CPU time and bytes a point", WRITE_HEADINGS, rows)
-
-
-def wide_through_the_wrapper(size: float) -> real_shapes.Prepared:
-    """The reward and 19 entries of `info`, from a simulator that costs nothing and resets within the step."""
-    import gymnasium
-
-    from metrana.integrations.gymnasium import MetranaVectorWrapper
-
-    data = real_shapes.Wide(real_shapes.wide_steps(size))
-    episodes, keys = np.asarray(data.workload.episodes), real_shapes.WIDE_SERIES[1:]
-    ends = np.diff(episodes, axis=0, append=episodes[-1:]) > 0
-
-    class Simulator(gymnasium.vector.VectorEnv):
-        num_envs = real_shapes.WIDE.environments
-
-        def reset(self, **_: Any) -> Any:
-            return None, {}
-
-        def step(self, step: int) -> Any:
-            rewards, *terms = data.values[step % len(data.values)]
-            return None, rewards, ends[step], np.zeros_like(ends[step]), dict(zip(keys, terms, strict=True))
-
-    def log(run: metrana.Run) -> None:
-        options = {"steps_per_rl_step": real_shapes.WIDE.rollout_steps, "autoreset_mode": "SameStep", "strict": True}
-        envs = MetranaVectorWrapper(Simulator(), run, info_keys=keys, **options)
-        envs.reset()
-        for step in range(data.workload.steps):
-            envs.step(step)
-
-    return data.points, log
 
 
 def _measure(trainer: Callable[[metrana.Run], Callable[[], object]], store: str, turns: int) -> dict[str, Any]:
