@@ -21,6 +21,7 @@ SECTION = "portal"
 
 Views = dict[str, dict[str, object]]  # by name, the state in each one's address
 
+_SHAPES = ("wide", "episodes", "sweep")
 _VISIT_HEADINGS = [
     *(f"{visit}: {what}" for visit in ("First", "Second") for what in ("time", "server's CPU", "page's CPU")),
     "First: server's CPU with the diagnosis",
@@ -179,7 +180,7 @@ def run(setting: Setting) -> None:
 
     def rows() -> Iterator[list[object]]:
         for database in DATABASES:
-            for shape in ("wide", "episodes", "sweep"):
+            for shape in _SHAPES:
                 store = setting.new_store(database)
                 views = _written(store, shape, setting.size)
                 with opened(store) as portal:

@@ -19,7 +19,7 @@ from metrana.model.series import Scale
 from metrana.read import arguments
 from metrana.read.catalog import Catalog, StoredSeries
 from metrana.read.groupings import Label
-from metrana.read.keeping import Cache, Entry
+from metrana.read.keeping import Cache, Entry, kept
 from metrana.read.scope import Scope, StoredRun
 from metrana.read.sql.aggregate import Request
 from metrana.read.sql.attributes import EnvironmentAttributes
@@ -54,6 +54,11 @@ def extending_answers() -> Iterator[None]:
         yield
     finally:
         _is_wanted.reset(before)
+
+
+def shared(scope: Scope, run: StoredRun, question: Hashable, compute: Callable[[], _Answer]) -> _Answer:
+    """What `compute` gives, once for all of a page's calls that need it."""
+    return kept(scope, [run], question, compute) if _is_wanted.get() else compute()
 
 
 def _extended(

@@ -7,7 +7,7 @@ from fastapi.testclient import TestClient
 import metrana
 from metrana.query import QueryClient, RLStepRange
 from metrana.read import curves
-from metrana.read.sql import episode_pages
+from metrana.read.sql import episode_pages, result_points
 from metrana.server import create_app, results
 from tests.server.team import WORKSPACE
 
@@ -150,3 +150,18 @@ def test_an_answer_is_kept_only_for_those_who_may_ask_and_under_an_issued_stamp(
     assert {attributes("outsider", one).status_code for one in (issued, stamp("outsider"))} == {403}
     metrana.tag_run("kept", "second", **team.place("alice"))
     assert ["second" in attributes("reader", one).text for one in (issued, made_up, stamp("reader"))] == [0, 1, 1]
+
+
+def test_a_curve_and_its_heatmap_share_one_reading_until_the_run_changes(page, store, monkeypatch):
+    readings, read = [], result_points.aggregate_for_each
+    monkeypatch.setattr(result_points, "aggregate_for_each", lambda *given: readings.append(1) or read(*given))
+    whole = {"series": "score:avg", "x_range": {"type": "RLStepRange", "values": [0, 0]}}
+    with metrana.init("live", store=store) as run:
+        for level in (1, 3):
+            for episode in range(50):
+                run.log_rl_episode("score", [level, 2 * level], 0, episode=episode, env_id=IDS[:2])
+            run.flush()
+            page.look()
+            answers = [page.call("aggregate_rl_env_series", **whole, group_by=by) for by in (None, "environment_id")]
+            assert [one["columns"][-2]["values"] for one in answers] == [[1.5 * level], [level, 2 * level]]
+    assert len(readings) == 2

@@ -335,7 +335,7 @@ def test_agents_are_never_pooled_unsaid(portal):
     portal.open(project="real", search="duel")
     expect(portal.panel("comparison")).to_contain_text("Pooled over agent blue, red")
     portal.choose("Agent", "blue")
-    assert (portal.point_at("comparison", 1)[2], portal.rows("runs")[0][4]) == ("-3", "-3")
+    assert (portal.point_at("comparison", 1)[2], portal.rows("runs")[0][5]) == ("-3", "-3")
 
 
 def test_a_sweep_uses_every_run_and_says_which_fall_short(portal):

@@ -1,6 +1,8 @@
 """The statements behind `frames/result_curves.py`: the points of one EPISODE series, in given ranges of episodes."""
 
+import hashlib
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import sqlalchemy as sa
 from numpy.typing import NDArray
 
 from metrana.model.arrays import Floats, Ints
+from metrana.read import extending
 from metrana.read.catalog import StoredSeries
 from metrana.read.conditions import AttributeTest, Condition, leaves
 from metrana.read.selectors import SummaryFunction
@@ -55,7 +58,12 @@ class ResultPoints:
         _, passes = self._filtered(rows, points, owner)
         value = points.c.value
         aggregates = [sa.func.count(), sa.func.count(value), *(getattr(sa.func, name)(value) for name in functions)]
-        return aggregate_for_each(self._connection, rows, index, points.select(*within, passes), aggregates)
+        read = partial(aggregate_for_each, self._connection, rows, index, points.select(*within, passes), aggregates)
+        if self._plan.filter is not None or self._series.summary:  # whose id means nothing outside this call
+            return read()
+        # The portal's curve and its heatmap pool the same ranges.
+        question = "pooled", self._series.id, tuple(functions), hashlib.sha256(np.concatenate(ranges)).digest()
+        return extending.shared(self._episodes.scope, self._episodes.run, question, read).copy()
 
     def each(self, ranges: Sequence[Ints], offsets: Ints) -> tuple[Ints, Floats, dict[int, Grouping]]:
         """Each point's episode plus its range's offset, its value, and by index the groupings that are not constant."""
