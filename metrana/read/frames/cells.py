@@ -1,5 +1,6 @@
 """Grouping and reducing in NumPy, which gives what SQL gives for the same values."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -16,16 +17,8 @@ class Cells:
     """Rows, grouped by some integer keys. A *cell* is the rows with the same keys. Cells are in their order."""
 
     def __init__(self, keys: Sequence[Ints], rows: int) -> None:
-        self.of_row, self.keys, count = np.zeros(rows, dtype=np.int64), list[Ints](), min(rows, 1)
-        for key in keys:
-            codes, distinct = _numbered(key)
-            self.of_row, pairs = _numbered(self.of_row * len(distinct) + codes) if self.keys else (codes, None)
-            if pairs is not None:
-                earlier, last = np.divmod(pairs, max(len(distinct), 1))
-                self.keys, distinct = [column[earlier] for column in self.keys], distinct[last]
-            self.keys.append(distinct)
-            count = len(distinct)
-        self.sizes = np.bincount(self.of_row, minlength=count)
+        self.of_row, self.keys = _grouped(keys) if keys and rows else (np.zeros(rows, dtype=np.int64), list(keys))
+        self.sizes = np.bincount(self.of_row)
 
     def reduced(self, values: Floats, names: Sequence[str]) -> list[Floats]:
         """Each cell's aggregations or summary functions of its values, which must be finite."""
@@ -73,14 +66,26 @@ class Cells:
             return np.where(low == high, low, low * (1 - hundredths / 100) + high * (hundredths / 100))
 
 
-def _numbered(key: Ints) -> tuple[Ints, Ints]:
-    """Each value's place among the distinct ones, and those in order."""
-    if not len(key):
-        return key, key
-    least = int(key.min())
-    if (span := int(key.max()) - least + 1) > _TABLE_ENTRIES_PER_ROW * len(key):
-        distinct, codes = np.unique(key, return_inverse=True)
-        return codes, distinct
-    offsets, present = key - least if least else key, np.zeros(span, dtype=bool)
-    present[offsets] = True
-    return offsets if present.all() else (np.cumsum(present) - 1)[offsets], np.flatnonzero(present) + least
+def _grouped(keys: Sequence[Ints]) -> tuple[Ints, list[Ints]]:
+    """Each row's place among the distinct combinations of the keys, and those in order."""
+    least = [int(key.min()) for key in keys]
+    spans = [int(key.max()) - low + 1 for key, low in zip(keys, least, strict=True)]
+    if math.prod(spans) <= _TABLE_ENTRIES_PER_ROW * len(keys[0]):
+        entry = keys[0] - least[0]
+        for key, low, span in zip(keys[1:], least[1:], spans[1:], strict=True):
+            entry *= span
+            entry += key
+            entry -= low
+        table = np.zeros(math.prod(spans), dtype=bool)
+        table[entry] = True
+        present, places = np.flatnonzero(table), np.empty(len(table), dtype=np.int64)
+        places[present] = np.arange(len(present))
+        return places[entry], [
+            offsets + low for offsets, low in zip(np.unravel_index(present, spans), least, strict=True)
+        ]
+    if len(keys) == 1:
+        distinct, codes = np.unique(keys[0], return_inverse=True)
+        return codes, [distinct]
+    (earlier, earlier_keys), (last, (last_keys,)) = _grouped(keys[:-1]), _grouped(keys[-1:])
+    codes, (pairs,) = _grouped([earlier * len(last_keys) + last])
+    return codes, [*(key[pairs // len(last_keys)] for key in earlier_keys), last_keys[pairs % len(last_keys)]]

@@ -44,8 +44,8 @@ def read_columns(connection: sa.Connection, statement: sa.SelectBase) -> list[ND
     """An array for each selected column, of rows in no order. It takes about 100 bytes a value while it works.
 
     A column's SQL type decides. Integers must not be NULL. Floats are exact but for the sign of 0, and NaN for NULL.
-    Any other type gives Python's strings, integers or bytes. Fence a statement whose floats take long to compute, or
-    SQLite computes each several times.
+    Binary values come end to end, as bytes. Any other type gives Python's strings or integers. Fence a statement whose
+    floats take long to compute, or SQLite computes each several times.
     """
     return database_of(connection).read_columns(connection, statement)
 

@@ -186,10 +186,14 @@ def _gathered(column: Expression) -> Expression:
         return sa.func.string_agg(_float_bytes(column), _NO_SEPARATOR)
     if isinstance(column.type, sa.Integer):
         return sa.func.string_agg(sa.func.int8send(column), _NO_SEPARATOR)
+    if isinstance(column.type, sa.LargeBinary):
+        return sa.func.string_agg(column, _NO_SEPARATOR)
     return sa.func.array_agg(column, type_=sa.types.NullType())
 
 
 def _as_array(column: Expression, gathered: Any) -> NDArray[Any]:
+    if isinstance(column.type, sa.LargeBinary):
+        return np.frombuffer(gathered or b"", np.uint8)
     if not isinstance(column.type, sa.Float | sa.Integer):
         return np.array(gathered or [], dtype=object)
     number = "f8" if isinstance(column.type, sa.Float) else "i8"

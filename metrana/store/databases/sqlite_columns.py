@@ -82,7 +82,7 @@ def _packed(floats: Sequence[Expression]) -> Expression:
 
 def _gathered(column: Expression) -> Expression:
     if isinstance(column.type, sa.LargeBinary):
-        return sa.func.group_concat(sa.func.hex(column))
+        return sa.func.group_concat(sa.func.hex(column), "")
     if isinstance(column.type, sa.Float):
         return sa.func.group_concat(Template(_FLOAT_CODE, column))
     return sa.func.group_concat(column) if isinstance(column.type, sa.Integer) else sa.func.json_group_array(column)
@@ -90,7 +90,7 @@ def _gathered(column: Expression) -> Expression:
 
 def _decoded(column: Expression, text: str | None) -> NDArray[Any]:
     if isinstance(column.type, sa.LargeBinary):
-        return np.array(list(map(bytes.fromhex, text.split(","))) if text else [], dtype=object)
+        return np.frombuffer(bytes.fromhex(text or ""), np.uint8)
     if isinstance(column.type, sa.Float):
         return _floats(text or "")
     if isinstance(column.type, sa.Integer):

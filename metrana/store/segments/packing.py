@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
+from numpy.typing import NDArray
 
 from metrana.model.arrays import Floats, Ints
 from metrana.store.points import Points, no_points
@@ -101,7 +102,7 @@ def unpack(rows: Sequence[Sequence[Any]], dialect: str) -> tuple[Points, Ints]:
         spread(env_step) + np.where(spread(along_episodes), within, index) + _sum_deltas(step_gaps, first, size),
         spread(rl_step) + position * spread(jump * ~along_episodes),
         spread(timestamp) + _sum_deltas(time_deltas, first, size),
-        unpack_values(values, size, dialect),
+        unpack_values(np.frombuffer(b"".join(values), np.uint8), np.array(list(map(len, values))), size, dialect),
     )
     return points, size
 
@@ -209,22 +210,25 @@ def _pack_elements(elements: Any, chosen: Any, start: Ints, count: Ints, is_shor
     return blobs
 
 
-def unpack_values(blobs: Sequence[bytes], size: Ints, dialect: str) -> Floats:
-    lengths = np.fromiter(map(len, blobs), np.int64, len(blobs))
+def unpack_values(data: NDArray[np.uint8], lengths: Ints, size: Ints, dialect: str) -> Floats:
+    """From some rows' `packed_values`, laid end to end, and the length of each."""
+    ends = np.cumsum(lengths)
     if postgres := dialect == "postgresql":
-        head = _POSTGRES_ARRAY_HEADER.size
-        widths = np.array([blob[head + 3] for blob in blobs])  # the first element's length
+        head, tail = _POSTGRES_ARRAY_HEADER.size, np.zeros_like(lengths)
+        widths = data[ends - lengths + head + 3].astype(np.int64)  # the first element's length
         count = (lengths - head) // (widths + 4)
-        blobs = [blob[head:] for blob in blobs]
     else:
-        widths, blobs = lengths // size, list(blobs)
-        for index in np.flatnonzero(lengths % 4).tolist():
-            widths[index], blobs[index] = blobs[index][-1], blobs[index][:-1]
+        head, tail = 0, (lengths % 4 > 0).astype(np.int64)
+        widths = np.where(tail, data[ends - 1], lengths // size)
         count = lengths // widths
     elements = np.empty(count.sum())
     for width in (4, 8):
         if (chosen := widths == width).any():
-            data = b"".join(compress(blobs, chosen.tolist()))
-            decoded = np.frombuffer(data, _postgres_element(width) if postgres else np.dtype(f"<f{width}"))
-            elements[np.repeat(chosen, count)] = decoded["value"] if postgres else decoded
+            body, unit = (lengths - head - tail) * chosen, 4 if postgres else 1
+            kept = data.view(f"u{unit}")
+            if body.sum() < len(data):
+                parts = np.column_stack([lengths - body - tail, body, tail]).ravel() // unit
+                kept = kept[np.repeat(np.tile([False, True, False], len(size)), parts)]
+            decoded = kept.view(_postgres_element(width))["value"] if postgres else kept.view(f"<f{width}")
+            elements[slice(None) if chosen.all() else np.repeat(chosen, count)] = decoded
     return lengthen(elements, count, size)

@@ -10,7 +10,7 @@ from metrana.model.arrays import Floats, Ints, index_within_groups
 from metrana.store import tables
 from metrana.store.databases.bulk import in_batches, read_columns
 from metrana.store.databases.dialects import Dialect
-from metrana.store.databases.expressions import Expression, whole
+from metrana.store.databases.expressions import Expression, fenced, whole
 from metrana.store.points import Points, concatenate, join_values
 from metrana.store.segments.cutting import MAX_SEGMENT_POINTS
 from metrana.store.segments.packing import packed_columns, packed_values, unpack, unpack_values
@@ -69,12 +69,18 @@ def read_values(
     joined, _, segment = region.segments(series_ids)
     c, dialect = segment.c, connection.dialect.name
     jump = sa.case((c[SPANS[axis]] > whole(0), c.jump), else_=whole(0))
-    statement = sa.select(c.environment_id, c[axis], c.size, c.stride, jump, packed_values(segment, dialect))
-    environment, first, size, stride, jumps, packed = read_columns(connection, statement.select_from(joined))
-    index = index_within_groups(size)
-    position = index if (stride == 1).all() else index // np.repeat(stride, size)
-    x = np.repeat(first, size) + position * np.repeat(jumps, size)
-    return np.repeat(environment, size), x, unpack_values(packed.tolist(), size, dialect) if len(x) else np.empty(0)
+    # Each column costs about as much as finding the row, so two small numbers share one.
+    shape, packed = c.stride * whole(MAX_ROW_POINTS + 1) + c.size, packed_values(segment, dialect)
+    rows = sa.select(c.environment_id, c[axis], shape.label("shape"), jump.label("jump"), packed).select_from(joined)
+    found = (fenced(rows) if dialect == "postgresql" else rows).subquery()  # which would pack the values twice
+    statement = sa.select(found, sa.func.length(found.c.packed_values, type_=sa.Integer))
+    environment, first, shapes, jumps, data, lengths = read_columns(connection, statement)
+    stride, size = np.divmod(shapes, MAX_ROW_POINTS + 1)
+    if (stride == 1).all() and (jumps == 1).all():  # as when every step is an episode
+        x = np.repeat(first - (np.cumsum(size) - size), size) + np.arange(size.sum())
+    else:
+        x = np.repeat(first, size) + index_within_groups(size) // np.repeat(stride, size) * np.repeat(jumps, size)
+    return np.repeat(environment, size), x, unpack_values(data, lengths, size, dialect)
 
 
 def iter_steps(connection: sa.Connection, run_id: int) -> Iterator[Points]:
