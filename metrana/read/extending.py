@@ -74,11 +74,11 @@ def _extended(
     key = scope.connection.engine.url, run.id, question, scope.evaluation, scope.max_series, scope.max_points
     with _earlier.turn(key):
         entry, answer = _earlier.take(key), None
-        number, old = entry.answer if entry and entry.versions == attempt else (None, None)
+        number = entry.answer[0] if entry and entry.versions == attempt else None
         reached = reach.since(scope.connection, run.id, number)
         # This snapshot may be older than the one that another thread has just answered from.
-        if number is not None and number <= reached.latest:
-            answer = extend(old, reached.rl_step)
+        if entry and number is not None and number <= reached.latest:
+            answer = extend(entry.answer[1], reached.rl_step)
         if answer is None or scope.warnings:
             scope.warnings.clear()  # those of a part would not hold for the whole
             answer = compute()

@@ -106,7 +106,7 @@ class Call(InProject):
         """The run that the result depends on, if there is no other."""
         names = self.arguments.get("runs", [self.arguments.get("run")])
         is_alone = self.method not in _COMPARING and "project_name" not in self.arguments
-        return names[0] if is_alone and isinstance(names, list) and list(map(type, names)) == [str] else None
+        return str(names[0]) if is_alone and isinstance(names, list) and list(map(type, names)) == [str] else None
 
     def _constructions(self) -> list[Construction]:
         items = (item for value in self.arguments.values() for item in (value if isinstance(value, list) else [value]))

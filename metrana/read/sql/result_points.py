@@ -62,7 +62,7 @@ class ResultPoints:
         if self._plan.filter is not None or self._series.summary:  # whose id means nothing outside this call
             return read()
         # The portal's curve and its heatmap pool the same ranges.
-        question = "pooled", self._series.id, tuple(functions), hashlib.sha256(np.concatenate(ranges)).digest()
+        question = "pooled", self._series.id, tuple(functions), hashlib.sha256(np.concatenate(ranges).data).digest()
         return extending.shared(self._episodes.scope, self._episodes.run, question, read).copy()
 
     def each(self, ranges: Sequence[Ints], offsets: Ints) -> tuple[Ints, Floats, dict[int, Grouping]]:
