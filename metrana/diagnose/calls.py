@@ -9,8 +9,8 @@ from metrana.diagnose import peers, signals
 from metrana.diagnose.causes import by_cause
 from metrana.diagnose.checks import CHECKS
 from metrana.diagnose.diagnosis import Diagnosis, diagnosis_of
+from metrana.diagnose.ending import with_ending
 from metrana.diagnose.finding import Check, Finding, Unchecked
-from metrana.diagnose.memory import with_memory
 from metrana.diagnose.outcome import MAY_BE_BROKEN
 from metrana.diagnose.reading import RunReader
 from metrana.diagnose.run_data import RunData
@@ -37,7 +37,7 @@ def diagnose(
             scope, run, others, roles, most, needs_all_peers=needs_all_peers, defers_terms=not added
         )
         findings, unchecked = examine(data, [*CHECKS, *added])
-        findings, is_behind = with_memory(scope, run, findings), data.outcome.lag is not None
+        findings, is_behind = with_ending(scope, run, findings), data.outcome.lag is not None
         return diagnosis_of(data.name, compared, findings, timeline(data), unchecked, sampled, is_behind)
 
     def returns() -> Source | None:

@@ -71,22 +71,7 @@ class Diagnosis:
     @property
     def sentences(self) -> tuple[str, ...]:
         """The lines that printing gives."""
-        rows = self.findings.to_dict("records")
-        faults, notices = ([row for row in rows if row["severity"] == severity] for severity in ("fault", "notice"))
-        lines = [] if faults else ["No fault found."]
-        for row in faults + notices[:_MOST_NOTICES]:
-            lines += lines_of(row)
-        if len(notices) > _MOST_NOTICES:
-            lines.append(f"The findings have {wording.counted(len(notices) - _MOST_NOTICES, 'more notice')}.")
-        if self.against:
-            lines.append(f"Its peers are {wording.listed(self.against)}.")
-        if self.sampled < 1:
-            lines.append(str(wording.sampled(self.sampled)))
-        # A check may find something in the data that it has, and still lack the rest.
-        unchecked = self.unchecked[~self.unchecked["check"].isin(self.findings["check"])]
-        if faults and len(unchecked):
-            return (*lines, f"Not checked, for lack of data: {', '.join(unchecked['check'])}.")
-        return (*lines, *(f"Not checked: {row.check}. {row.text}" for row in unchecked.itertuples()))
+        return sentences_of(self, with_hints=not self.has_fault)
 
     def __str__(self) -> str:
         return "\n".join(self.sentences)
@@ -111,6 +96,26 @@ class Diagnosis:
         return {
             name: plain(getattr(self, name)) for name in (*(one.name for one in fields(self)), "has_fault", "sentences")
         }
+
+
+def sentences_of(diagnosis: Diagnosis, *, with_hints: bool) -> tuple[str, ...]:
+    """A hint is a line on what to log for a check that lacked its data."""
+    rows = diagnosis.findings.to_dict("records")
+    faults, notices = ([row for row in rows if row["severity"] == severity] for severity in ("fault", "notice"))
+    lines = [] if faults else ["No fault found."]
+    for row in faults + notices[:_MOST_NOTICES]:
+        lines += lines_of(row)
+    if len(notices) > _MOST_NOTICES:
+        lines.append(f"The findings have {wording.counted(len(notices) - _MOST_NOTICES, 'more notice')}.")
+    if diagnosis.against:
+        lines.append(f"Its peers are {wording.listed(diagnosis.against)}.")
+    if diagnosis.sampled < 1:
+        lines.append(str(wording.sampled(diagnosis.sampled)))
+    # A check may find something in the data that it has, and still lack the rest.
+    unchecked = diagnosis.unchecked[~diagnosis.unchecked["check"].isin(diagnosis.findings["check"])]
+    if not with_hints and len(unchecked):
+        return (*lines, f"Not checked, for lack of data: {', '.join(unchecked['check'])}.")
+    return (*lines, *(f"Not checked: {row.check}. {row.text}" for row in unchecked.itertuples()))
 
 
 def lines_of(finding: Mapping[Any, Any]) -> list[str]:

@@ -14,6 +14,7 @@ import numpy as np
 from metrana.diagnose.figures import Figure, Text, between, joined, moved, say
 from metrana.diagnose.series import Blocks, Series, stretches, z_score
 from metrana.explain.facts import Span
+from metrana.explain.stats.population import Ints, centred_in_groups
 
 FEWEST_EPISODES = 20  # with fewer, nothing is said about how a run went
 _SMALLEST_BLOCK = 5  # episodes
@@ -72,18 +73,31 @@ class Outcome:
     peers: Sequence[Series]
     is_live: bool
     has_opponents: bool = False
+    is_warming_up: bool = False  # too short for a low return alone to be a fault
+    agents: Ints | None = None  # a number for each return's labels, if they have any
 
     @cached_property
     def is_known(self) -> bool:
         return self.returns is not None and len(self.returns) >= FEWEST_EPISODES and len(self.blocks.means) >= 3
 
     @cached_property
-    def _returns(self) -> Series:
-        """For the statistics: with its extremes clipped, since one return of 1e30 would hide all else."""
+    def _clipped(self) -> Series:
+        """One return of 1e30 would hide all else."""
         assert self.returns is not None
         low, high = np.quantile(np.clip(self.returns.values, -1e100, 1e100), [0.005, 0.995])
         reach = 3 * (high - low) or 1e100
         return Series("", "", self.returns.steps, np.clip(self.returns.values, low - reach, high + reach))
+
+    @cached_property
+    def _returns(self) -> Series:
+        """For the statistics. A steady gap between agents is no noise, and goes. Each RL step keeps its mean."""
+        returns = self._clipped
+        if self.agents is None:
+            return returns
+        step = np.unique(returns.steps, return_inverse=True)[1]
+        apart = centred_in_groups(returns.values, step)
+        noise = centred_in_groups(centred_in_groups(apart, self.agents), step)
+        return Series("", "", returns.steps, returns.values - apart + noise)
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -210,7 +224,7 @@ class Outcome:
             return self.success.mean(self.success.part(0.8, 1)).value >= _SOLVED
         if not self.is_known:
             return False
-        returns = self._returns
+        returns = self._clipped
         low, top = returns.values.min(), returns.values.max()
         is_full = returns.within(returns.part(0.8, 1)) >= top - (top - low) / 100
         return bool(top > max(low, 0) and is_full.mean() >= _SOLVED)
@@ -260,7 +274,8 @@ class Outcome:
         assert self.returns is not None
         if (lag := self.lag) and lag.gap >= FAR_BEHIND and since <= lag.since + self.slack:
             return self.of_lag(lag)
-        return self.no_learning() if self.has_worsened and since <= self.returns.part(0, 0.5)[1] else None
+        has_failed = self.has_worsened and not self.is_warming_up
+        return self.no_learning() if has_failed and since <= self.returns.part(0, 0.5)[1] else None
 
     def fall_after(self, steps: Span, lead: int = 0) -> Fall | None:
         """The worst fall that a cause in these RL steps can have led to. It may precede the cause's date by `lead`."""

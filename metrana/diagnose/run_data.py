@@ -16,6 +16,10 @@ from metrana.explain.stats.population import Floats, Ints, Population, centred_i
 from metrana.model.series import SeriesIdentity
 from metrana.read.selectors import Selector
 
+# In env steps. Until its values mean something, a greedy policy does worse than the random one that it replaces. More
+# would excuse broken trainings on the smallest tasks.
+_WARM_UP = 5000
+
 
 class Example(NamedTuple):
     """An episode to look at."""
@@ -174,7 +178,16 @@ class RunData:
     def outcome(self) -> Outcome:
         """How the training went: its falls, and whether it is behind its peers."""
         returns = [one for peer in self.peers if (one := peer.signal("return"))]
-        return Outcome(self.signal("return"), self.signal("success"), returns, self.is_live, self.has_opponents)
+        length, learns_values = self.signal("length"), self.signals("value") or self.signals("exploration")
+        is_warming_up = bool(learns_values and length and length.rows is not None and length.values.sum() < _WARM_UP)
+        own, success = self.signal("return"), self.signal("success")
+        return Outcome(own, success, returns, self.is_live, self.has_opponents, is_warming_up, self._agents_of(own))
+
+    def _agents_of(self, series: Series | None) -> Ints | None:
+        if self.episodes is None or series is None or series.rows is None:
+            return None
+        labels = [one.values[series.rows] for one in self.episodes.population.columns if one.source == "label"]
+        return np.unique(np.column_stack(labels), axis=0, return_inverse=True)[1].ravel() if labels else None
 
     def namesakes(self, series: Series) -> list[Series]:
         """The same series in each peer that has it."""

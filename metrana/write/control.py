@@ -10,6 +10,7 @@ from metrana.write.calls.run_point_calls import last_point, log_run_points
 from metrana.write.calls.state import Calls
 from metrana.write.episodes.engine import EpisodeEngine
 from metrana.write.episodes.step_counter import CountLabels
+from metrana.write.lifecycle.last_error import note_last_error
 from metrana.write.lifecycle.life import RunLife
 from metrana.write.sending.writer import Backlog
 
@@ -49,6 +50,11 @@ class RunControl(RunLife):
     ) -> None:
         """Log run-level points that a rewind judges by their own step."""
         self.log_points(log_run_points, values, None, step, labels, evaluation, timestamp, True)
+
+    def note_error(self, error: BaseException | None) -> None:
+        """Keep the exception, if any, in whose course the run is about to be closed."""
+        if self.writer is not None:
+            note_last_error(self.writer, error)
 
     def describe(self, metric_name: str, description: str) -> None:
         """Describe every series of this name, whether it has been logged yet or not."""

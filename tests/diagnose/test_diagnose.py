@@ -106,6 +106,19 @@ def test_a_given_signal_keeps_or_takes_a_sign():
     assert signals.assign(["entropy", "bonus"], {"entropy": "-bonus"}) == {"entropy": {"bonus": -1}}
 
 
+def test_a_gap_between_agents_does_not_hide_a_fall(path):
+    random = np.random.default_rng(0)
+    with metrana.init("unequal", store=path) as run:
+        for step in range(60):
+            for agent, level, is_broken in (("red", 10, step >= 40), ("blue", -10, False)):
+                returns, labels = random.normal(level - 8 * is_broken, 1, len(IDS)), {"agent": agent}
+                run.log_rl_episode("episode_reward", returns, rl_step=step, episode=step, env_id=IDS, labels=labels)
+                run.log("approx_kl", (0.5 if is_broken else 0.01) * random.uniform(0.9, 1.1), step=step, labels=labels)
+    found = QueryClient(path).diagnose("unequal")
+    first = found.findings.loc[0, ["check", "severity", "subject", "from_rl_step"]].tolist()
+    assert first == ["unstable_updates", "fault", "approx_kl{agent=red}", 40] and "flat" not in str(found)
+
+
 def test_several_agents(path):
     log_collapse("team", path, labels=[{"agent": "red"}, {"agent": "blue"}])
     assert first(QueryClient(path).diagnose("team")) == ["fault", "unstable_updates", "approx_kl", 25]

@@ -7,6 +7,7 @@ from metrana.diagnose.outcome import DEEP, LONG
 from metrana.diagnose.run_data import RunData
 
 _ADVICE = "See the timeline for what else moved then, and `explain` for the episodes concerned."
+_TOO_EARLY = "The run is too short to judge: a learner of values often dips in its first few thousand steps."
 
 
 def change(run: RunData) -> Iterator[Finding]:
@@ -19,6 +20,9 @@ def change(run: RunData) -> Iterator[Finding]:
     is_fault = bool(
         outcome.has_gained and collapse and collapse.depth >= DEEP and last - collapse.halfway >= LONG * (last - first)
     )
+    if is_fault and outcome.is_warming_up:
+        is_fault = False
+        yield Finding(False, returns.span, returns.name, _TOO_EARLY, "Train for longer.")
     if not outcome.has_learned and not run.is_live and not collapse:
         yield Finding(False, returns.span, returns.name, "", _ADVICE, outcome.no_learning().text, is_symptom=True)
     for listed in run.changes:

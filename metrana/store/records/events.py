@@ -14,7 +14,8 @@ from metrana.store.tables import events
 
 RESUME, REWIND, CONFIG, CHECKPOINT, SAMPLING = "resume", "rewind", "config", "checkpoint", "sampling"
 FORK = "fork"  # its subject is the name that the parent had then
-OUT_OF_MEMORY = "out_of_memory"  # its text is the error that ended the run
+# The text of these is the error that ended the run.
+OUT_OF_MEMORY, NAN_EXCEPTION, EXCEPTION = "out_of_memory", "nan_exception", "exception"
 PROVENANCE = "provenance"  # a start or a resume, whose text is JSON. It is on no timeline.
 NO_TERM_YET = "sys/no_term_yet"  # lists episodes for `new_terms.py`, and is on no timeline either
 

@@ -16,8 +16,8 @@ from metrana.write.calls.state import Calls
 from metrana.write.calls.validation import check_environments, refuse
 from metrana.write.handle import Handle, identify_file
 from metrana.write.lifecycle import shutdown
+from metrana.write.lifecycle.last_error import note_last_error
 from metrana.write.lifecycle.opening import Recording, Rewind, check_rewind_step, resume_run
-from metrana.write.lifecycle.system_monitor import note_if_out_of_memory
 from metrana.write.sending.relay import Transport
 from metrana.write.sending.writer import Backlog, Writer, new_writer_uid
 
@@ -120,7 +120,7 @@ class RunLife:
         if status is not None:
             check_final_status(status)
         if (writer := self.writer) is not None:
-            note_if_out_of_memory(writer, error)
+            note_last_error(writer, error)
         self.close(status or (None if writer is None else shutdown.final_status(writer, error)))
         if writer is not None and error is None:
             writer.refuse_if_lost()

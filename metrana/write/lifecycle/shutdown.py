@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from metrana.write.lifecycle import signals
-from metrana.write.lifecycle.system_monitor import note_if_out_of_memory
+from metrana.write.lifecycle.last_error import note_last_error
 from metrana.write.sending.writer import Writer
 
 _SIGNAL_SECS = 25.0  # to store the buffer after a signal. Schedulers commonly kill after 30.
@@ -140,7 +140,7 @@ def _close_all() -> None:
     with contextlib.ExitStack() as closings:  # one that raises must not leave the others open
         for writer, earlier in reversed(list(_writers.items())):
             error = sys.exc_info()[1] or (None if unhandled is earlier else unhandled)
-            note_if_out_of_memory(writer, error)
+            note_last_error(writer, error)
             closings.callback(close, writer, final_status(writer, error, unclosed=True))
 
 

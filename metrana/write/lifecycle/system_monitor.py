@@ -1,27 +1,20 @@
-"""The thread that logs a run's system metrics, and the note that memory ran out."""
+"""The thread that logs a run's system metrics."""
 
-import contextlib
 import logging
 import os
-import re
 import threading
 from functools import partial
 
 from metrana.model.errors import MetranaError
 from metrana.model.series import Scale, SeriesIdentity
-from metrana.model.text import made_storable
-from metrana.store.records.events import OUT_OF_MEMORY
 from metrana.store.records.kind import ENTRY_WEIGHT
 from metrana.store.records.system_points import SystemPoint, SystemPoints
-from metrana.write.calls.event_calls import log_event
 from metrana.write.calls.state import Calls
 from metrana.write.lifecycle.machine import Machine, Reading
 from metrana.write.sending.writer import Writer
 
 INTERVAL_SECS = 30.0  # a shorter one would show briefer peaks, and store more points
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
-_OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory", re.IGNORECASE)
-_LONGEST_ERROR = 300
 
 
 class SystemMonitor:
@@ -63,14 +56,3 @@ class SystemMonitor:
             series = SeriesIdentity.of(metric.value, Scale.ML_STEP, {**dict(labels), **self._labels})
             entries.append((SystemPoints, ENTRY_WEIGHT, SystemPoint(series.metric, series.labels_json, *place, value)))
         calls.add(entries)
-
-
-def note_if_out_of_memory(writer: Writer, error: BaseException | None) -> None:
-    """One allocation can fail between two readings, so the error that ends a run is evidence of its own."""
-    if not isinstance(error, Exception):
-        return
-    with contextlib.suppress(Exception):  # the program's own error must be the one that is seen
-        name, message = type(error).__name__, str(error).strip().partition("\n")[0][:_LONGEST_ERROR]
-        if name.endswith("MemoryError") or _OUT_OF_MEMORY.search(message):
-            text = made_storable(f"{name}: {message}" if message else name)
-            writer.read(lambda calls: log_event(calls, OUT_OF_MEMORY, text, None))

@@ -1,7 +1,7 @@
-"""Whether a run ended for lack of memory, or is about to.
+"""Why a run ended: on an exception, or for lack of memory, which may also be about to happen.
 
 It is the only use that a diagnosis makes of system metrics. It stands apart from the checks, which are weighed against
-each other as causes of how the training went: memory neither explains any of those nor follows from them.
+each other as causes of how the training went.
 """
 
 from collections.abc import Iterator
@@ -18,15 +18,19 @@ from metrana.read.scope import Scope, StoredRun
 from metrana.read.sql import info
 from metrana.read.sql import runs as run_sql
 from metrana.store.public_tables import events, run_points, runs, series
-from metrana.store.records.events import OUT_OF_MEMORY
+from metrana.store.records.events import EXCEPTION, NAN_EXCEPTION, OUT_OF_MEMORY, RESUME
 
-_CHECK = "memory"
+_DEAD = ("failed", "crashed")
 # Percentages of the limit. Lower ones would catch more sudden peaks, and blame memory for more unrelated failures.
 _FULL, _NEARLY_FULL = 95, 80
 _LEAST_RISE = 5  # in percentage points. JAX and PyTorch hold most of a GPU from the start, which is no fault.
 _RECENT_MILLIS = 75_000  # before the last sign of life. An older reading is of an earlier attempt.
 _MOST_READINGS = 120  # an hour's; more would show a slower leak, and blur a recent one
-_ADVICE = (
+_NAN_ADVICE = (
+    "Look in the last update for a logarithm, a root or a division of zero. Log the losses and the gradient's norm at "
+    "every update, to see which goes first."
+)
+_MEMORY_ADVICE = (
     "Look for something that grows with every step, such as a list of tensors or a buffer with no limit. Otherwise use "
     "fewer environments or a smaller batch, or ask for more memory."
 )
@@ -62,34 +66,48 @@ class _Gauge(NamedTuple):
         return f"{self.name} rose from {before:.0f}% to {self.percent[-1]:.0f}% in {minutes:.3g} minutes"
 
 
-def with_memory(scope: Scope, run: StoredRun, findings: list[Finding]) -> list[Finding]:
-    """The findings, with one on memory if there is one. Faults stay before notices."""
-    if (verdict := _verdict(scope, run)) is None:
-        return findings
-    is_fault, subject, evidence = verdict
-    step = info.read(scope, run).latest_rl_step or 0
-    finding = Finding(is_fault, (step, step), subject, evidence, _ADVICE, check=_CHECK)
-    return sorted([finding, *findings], key=lambda one: not one.is_fault)
-
-
-def _verdict(scope: Scope, run: StoredRun) -> tuple[bool, str, str] | None:
+def with_ending(scope: Scope, run: StoredRun, findings: list[Finding]) -> list[Finding]:
+    """The findings, with those on how the run ended. Faults stay before notices."""
     status_now = run_sql.fields(scope.dialect)["sys/status"][1]
     ((status, heard_at),) = scope.rows(sa.select(status_now, runs.c.heartbeat_at).where(runs.c.id == run.id))
     if status == "finished":
-        return None
-    since, has_died = heard_at - _RECENT_MILLIS, status in ("failed", "crashed")
+        return findings
+    since, step = heard_at - _RECENT_MILLIS, info.read(scope, run).latest_rl_step or 0
+    kind, error = _last_error(scope, run, since) if status in _DEAD else ("", "")
+    findings, steps = list(findings), (step, step)
+    if verdict := _on_memory(scope, run, status, since, error if kind == OUT_OF_MEMORY else ""):
+        is_fault, subject, evidence = verdict
+        findings.insert(0, Finding(is_fault, steps, subject, evidence, _MEMORY_ADVICE, check="memory"))
+    if kind == EXCEPTION:
+        evidence = f"The run ended with {error!r}."
+        findings.insert(0, Finding(False, steps, kind, evidence, "See the job's traceback.", check="exception"))
+    elif kind == NAN_EXCEPTION and not any(one.is_fault and one.check == "non_finite" for one in findings):
+        # After the other faults, which came before it and may have caused it.
+        evidence = f"A NaN or an infinity ended the run, with {error!r}."
+        findings.append(Finding(True, steps, kind, evidence, _NAN_ADVICE, check="non_finite"))
+    return sorted(findings, key=lambda one: not one.is_fault)
+
+
+def _last_error(scope: Scope, run: StoredRun, since: int) -> tuple[str, str]:
+    """Its kind and its text, which are empty if the run's last job left none."""
+    c, kinds = events.c, (OUT_OF_MEMORY, NAN_EXCEPTION, EXCEPTION, RESUME)
+    noted = sa.select(c.kind, c.text).where(c.run_id == run.id, c.kind.in_(kinds), c.logged_at >= since * 1000)
+    rows = scope.rows(noted.order_by(c.logged_at.desc()).limit(1))
+    return (rows[0].kind, rows[0].text) if rows and rows[0].kind != RESUME else ("", "")
+
+
+def _on_memory(scope: Scope, run: StoredRun, status: str, since: int, error: str) -> tuple[bool, str, str] | None:
     gauges = sorted(_gauges(scope, run, since), key=lambda one: (not one.has_risen, -one.percent[-1]))
-    noted = events.c.run_id == run.id, events.c.kind == OUT_OF_MEMORY, events.c.logged_at >= since * 1000
-    if has_died and (errors := scope.values(sa.select(events.c.text).where(*noted).order_by(events.c.logged_at))):
+    if error:
         rises = "".join(f" Before that, {one}." for one in gauges[:1] if one.has_risen)
-        return True, OUT_OF_MEMORY, f"The run ran out of memory, and ended with {errors[-1]!r}.{rises}"
+        return True, OUT_OF_MEMORY, f"The run ran out of memory, and ended with {error!r}.{rises}"
     for gauge in gauges:
         if status == "running" and gauge.has_risen and gauge.percent[-1] >= _NEARLY_FULL:
             return False, gauge.name, f"Memory is filling up: {gauge}."
         # An allocation that fails on a GPU raises an error, and kills nothing.
         may_be_cause = status == "failed" and gauge.has_risen if gauge.is_gpu else status != "running"
         if may_be_cause and gauge.was_filling:
-            if has_died and gauge.has_risen:
+            if status in _DEAD and gauge.has_risen:
                 return True, gauge.name, f"The run probably ran out of memory: just before it {status}, {gauge}."
             return False, gauge.name, f"Memory was nearly full when the run stopped: {gauge}."
     return None
