@@ -11,17 +11,16 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from metrana.model.errors import MetranaStoreError
+from metrana.model.series import MEDIA_ENVIRONMENT, SCRIPT_CURVES
 from metrana.recording.guard import Guard
 from metrana.store.runs.opening import BEFORE_FIRST_STEP
 from metrana.write.calls.flattening import flatten_attributes
+from metrana.write.calls.validation import warn_caller
 from metrana.write.control import control_of
 from metrana.write.run import Run
 
 from ._script_runs import has_rl_steps, host
 
-MEDIA_ENVIRONMENT = "media"  # text and video must belong to an episode, so each step is an episode of this environment
-
-_CURVE_COUNT = "system/script_curves"  # for a later job, which rewinds the run only if it goes back over most of them
 _EVALUATION_FOLDERS = ("eval", "evaluation", "test", "val", "valid", "validation")
 # A point may come this many places late and still belong to its curve. More would take a short rollback for disorder.
 _RECENT_STEPS = 32
@@ -32,6 +31,15 @@ _MOST_REPEATED_WRITES = 50_000
 # A job that starts within this share of a curve is taken to start from scratch. Higher would set aside the history of
 # an early checkpoint; lower would leave the first points of a short run under its rerun.
 _SCRATCH_SHARE = 0.1
+
+
+class ScriptGuard(Guard):
+    """Its warnings point at the script's own line, however deep in these layers they arise."""
+
+    def warn(self, cause: object, message: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warn_caller(message)
 
 
 class Origin(NamedTuple):
@@ -89,7 +97,7 @@ class ScriptLog:
     """All that a script's `wandb` calls and writers log to one run. Get it from `log_of`, and use it under `lock`."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.guard = run, Guard()
+        self.run, self.guard = run, ScriptGuard()
         self.is_of_wandb = self._has_other_steps = False
         self.writers_step: int | None = None  # the highest that a writer has given a number
         self.config_keys: set[str] = set()  # those of `wandb.config`
@@ -106,7 +114,7 @@ class ScriptLog:
     def begin_job(self, purge_step: int | None = None) -> None:
         """Say that the run has been resumed, by a job that may go over its steps again: from `purge_step`, if given."""
         self._curves, self._plain, self._long_curves, self._writes = {}, {}, set(), []
-        self._earlier_curves = int(control_of(self.run).last_value(_CURVE_COUNT) or 0)
+        self._earlier_curves = int(control_of(self.run).last_value(SCRIPT_CURVES) or 0)
         if purge_step is not None:
             self._go_back(purge_step - 1)
 
@@ -232,7 +240,8 @@ class ScriptLog:
                 self._writes = None
 
     def _store_curve_count(self) -> None:
-        self.run.log(_CURVE_COUNT, max(len(self._long_curves), self._earlier_curves), step=0)
+        """For a later job, which rewinds the run only if it goes back over most of them."""
+        self.run.log(SCRIPT_CURVES, max(len(self._long_curves), self._earlier_curves), step=0)
 
     def _go_back_if_most_did(self) -> None:
         """A job that only logs a few curves again, as a second evaluation does, must not cut the training's short."""

@@ -12,6 +12,7 @@ from typing import IO, NamedTuple
 
 from metrana.model.limits import MAX_RUN_NAME_LENGTH
 from metrana.store.location import StoreLocation
+from metrana.write.control import control_of
 from metrana.write.lifecycle.shutdown import status_after
 from metrana.write.run import Run
 
@@ -63,6 +64,7 @@ def close_folder_run(folder: str, run: Run) -> None:
     if (claim := _claims.get(folder)) and claim.log.run is run:
         error = sys.exc_info()[1]
         try:
+            control_of(run).note_error(error)
             host().close(run, None if error is None else status_after(error))
         finally:
             _release(folder)

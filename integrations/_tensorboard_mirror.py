@@ -13,11 +13,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from metrana.model.text import made_storable
-from metrana.recording.guard import Guard
 from metrana.write.calls.validation import as_position, as_values
 from metrana.write.run import Run
 
-from ._script_log import Origin, ScriptLog, log_of
+from ._script_log import Origin, ScriptGuard, ScriptLog, log_of
 from ._script_media import as_bytes, as_frames
 from ._script_runs import host, lock
 from ._tensorboard_folders import close_folder_run, folder_run
@@ -39,7 +38,7 @@ class Mirror:
         """With `find_run`, it logs only to the run that this gives, and never opens one."""
         self._folder = real_folder(folder)
         self._origin, self._purge_step, self._find_run = Origin(self._folder), purge_step, find_run
-        self._guard = Guard()
+        self._guard = ScriptGuard()
         self._log: ScriptLog | None = None
         self._cannot_open = False
         self._waiting: list[_Call] = []  # so that a text before `wandb.init` does not open a run of its own

@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from metrana.recording.guard import Guard
-
+from ._script_log import ScriptGuard
 from ._script_media import image_frames
 from ._tensorboard_mirror import MIRRORED, Mirror, tensorboardx_writer, torch_writer, unmirrored
 
@@ -60,7 +59,7 @@ class SummaryWriter:
     ) -> None:
         default = os.path.join("runs", f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}{comment}")
         self.log_dir = self.logdir = os.fspath(log_dir or logdir or default)
-        self._mirror, self._guard, self._files = Mirror(self.log_dir, purge_step, None), Guard(), None
+        self._mirror, self._guard, self._files = Mirror(self.log_dir, purge_step, None), ScriptGuard(), None
         if not write_to_disk:
             return
         # Each library's writer has calls that the other's lacks. torch's takes seconds to import.

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from metrana.model.limits import MAX_ATTRIBUTE_NESTING, MAX_POSITION
+from metrana.model.series import WANDB_STEP
 from metrana.write.calls.validation import as_position, as_values
 
 from .._script_log import Origin, ScriptLog
 from ._mappings import Summary
 from ._types import Histogram, Image, Media, Table, Text
-
-ROW_STEPS = "system/wandb_step"  # a point for each row, so that a resumed run knows its step
 
 _BY_ROW = Origin("wandb", replaces=True)
 _LONGEST_VECTOR = 32  # as in W&B, a longer array is a histogram
@@ -56,7 +55,7 @@ class History:
             return
         values = dict(self._leaves(data, "", 0))
         if values and not self._row:
-            self._log.bookkeep(ROW_STEPS, self.step)
+            self._log.bookkeep(WANDB_STEP, self.step)  # so that a resumed run knows its step
         self._row.update(values)
         self._waiting.update(name for name in values if self._definition(name).step_metric)
         self._store({name: value for name, value in values.items() if name not in self._waiting}, self.step, _BY_ROW)

@@ -1,17 +1,20 @@
 """The object that `wandb.init` returns."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
+from metrana.model.series import WANDB_STEP
+from metrana.write.control import control_of
 from metrana.write.lifecycle.shutdown import status_after
 
 from .._script_log import Origin, log_of
 from .._script_runs import host, lock
-from ._history import ROW_STEPS, History, Metric
+from ._history import History, Metric
 from ._mappings import Config, Summary
 from ._opening import Opened, Request
 from ._types import Artifact, Error, Histogram, Settings
@@ -37,9 +40,10 @@ class Run:
         self._tags, self._notes = tuple(request.tags), request.notes
         self._on_finish, self._log.is_of_wandb = on_finish, True
         self._hooks: list[Any] = []
+        self._earlier_error = id(sys.exc_info()[1])  # a second try is made while the first one's error is handled
         self._config = Config(self._log, opened.section("config"))
         self.summary = Summary(self._log, opened.section("summary"), opened.earlier_values)
-        last_step = opened.run.get_last_step(ROW_STEPS) if opened.resumed or opened.is_fork else None
+        last_step = opened.run.get_last_step(WANDB_STEP) if opened.resumed or opened.is_fork else None
         self.starting_step = 0 if last_step is None else last_step + 1
         self._history = History(self._log, self.summary, self.starting_step, opened.resumed)
         if opened.resumed:
@@ -230,6 +234,8 @@ class Run:
             if not self.metrana_run.closed:
                 self._store_the_rest()
                 with self._log.guard.watch("the end of the run"):
+                    if id(error := sys.exc_info()[1]) != self._earlier_error:
+                        control_of(self.metrana_run).note_error(error)
                     host().close(self.metrana_run, status)
 
     def __enter__(self) -> "Run":

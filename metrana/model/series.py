@@ -11,6 +11,8 @@ EVALUATION_LABEL = "evaluation"
 # A run attribute: its run-level points have the very RL step in which they were logged, whatever their own steps count.
 EXACT_RL_STEPS = "recording/exact_rl_steps"
 TOTAL_ENV_STEPS = "total_env_steps"
+# Text and video must belong to an episode, so a script's steps are episodes of this environment. It has no points.
+MEDIA_ENVIRONMENT = "media"
 
 
 class Scale(str, Enum):
@@ -46,6 +48,12 @@ class SystemMetric(str, Enum):
 
 
 SYSTEM_METRICS = frozenset(metric.value for metric in SystemMetric)
+# What a script's `wandb` calls and writers note for a later job of the run. No listing or pattern gives them.
+WANDB_STEP, SCRIPT_CURVES = BOOKKEEPING = "system/wandb_step", "system/script_curves"
+
+
+def is_listed(metric: str, with_system: bool) -> bool:
+    return metric not in BOOKKEEPING and (with_system or metric not in SYSTEM_METRICS)
 
 
 def is_system(metric: str) -> bool:

@@ -9,7 +9,7 @@ import re2
 import sqlalchemy as sa
 
 from metrana.model.errors import Advice, NoMatchingSeriesWarning, QueryValueError, SampledSummariesWarning, suggest
-from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity, asks_for_system, is_system
+from metrana.model.series import EVALUATION_LABEL, Scale, SeriesIdentity, asks_for_system, is_listed
 from metrana.model.summaries import ROOTS, SummaryLayout
 from metrana.read import arguments, checks
 from metrana.read.scope import Scope
@@ -185,7 +185,7 @@ class Catalog:
 
     def _at(self, scales: Sequence[Scale], with_system: bool) -> list[StoredSeries]:
         stored = self._having("scale", *(scale.value for scale in scales))
-        return stored if with_system else [series for series in stored if not is_system(series.identity.metric)]
+        return [series for series in stored if is_listed(series.identity.metric, with_system)]
 
     def _named(self, metric: str) -> list[StoredSeries]:
         logged = self._having("metric", metric)
@@ -296,7 +296,7 @@ class Catalog:
         if not namesakes:
             c = tables.series.c
             metrics = self._scope.values(sa.select(c.metric).where(among_ids(c.run_id, self._run_ids)).distinct())
-            metrics = [metric for metric in metrics if asks_for_system(selector.metric) or not is_system(metric)]
+            metrics = [metric for metric in metrics if is_listed(metric, asks_for_system(selector.metric))]
             exists = (
                 suggest(selector.metric, [*metrics, *self._summary_metrics(selector)]) or " Nothing has been logged."
             )

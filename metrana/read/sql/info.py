@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from metrana.model.series import MEDIA_ENVIRONMENT
 from metrana.read import checks
 from metrana.read.catalog import Catalog
 from metrana.read.scope import Scope, StoredRun
@@ -70,8 +71,9 @@ def build(scope: Scope, *runs: StoredRun) -> sa.Select[Any]:
 @lru_cache(maxsize=64)
 def _extent(run_ids: tuple[int, ...], series_ids: tuple[int, ...] | None) -> sa.Select[Any]:
     c = _environments(run_ids, series_ids).c
+    is_real = (c.name != MEDIA_ENVIRONMENT) | c.latest_rl_step.is_not(None)
     columns: list[Expression] = [
-        sa.func.count(c.id).label("environments_count"),
+        sa.func.count(sa.case((is_real, c.id))).label("environments_count"),
         sa.func.max(c.latest_episode).label("latest_episode"),
         sa.func.max(c.latest_rl_step).label("latest_rl_step"),
     ]

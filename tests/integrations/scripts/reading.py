@@ -5,7 +5,7 @@ def curves(run, **scope):
     """Each of a run's own series, as `{step: value}`."""
     with QueryClient(**scope) as client:
         names = {one.metric_name for one in client.list_metric_definitions(run)}
-        frames = [client.fetch_float_series(run, SeriesQuery(name)) for name in names if not name.startswith("system/")]
+        frames = [client.fetch_float_series(run, SeriesQuery(name)) for name in names]
     return {key: frame[key].dropna().droplevel("run").to_dict() for frame in frames for key in frame}
 
 

@@ -220,6 +220,32 @@ def test_media_tables_and_histograms_are_stored_as_they_were_when_logged():
         assert client.fetch_histograms("a", name).loc[70, ["count", "max"]].tolist() == [100, 99]
 
 
+def test_media_and_bookkeeping_are_in_no_count_or_pattern():
+    with wandb.init(name="a") as run:
+        run.metrana_run.log_rl_episode("episode_reward", [1, 2], rl_step=0, env_id=["x", "y"])
+        for step in (10, 20):
+            wandb.log({"loss": 1, "phase": f"at {step}"}, step=step)
+    client = QueryClient()
+    assert client.get_rl_info("a").environments_count == 2
+    assert client.fetch_float_series("a", "*").to_dict() == {"loss": {("a", 10): 1, ("a", 20): 1}}
+    assert client.list_metric_definitions("a", prefixes="system/") == []
+
+
+def test_a_warning_points_at_the_scripts_line():
+    with wandb.init(name="a"), pytest.warns(MetranaWarning, match="nothing was kept") as caught:
+        wandb.save("model.pt")
+    assert caught[0].filename == __file__
+
+
+def test_the_error_that_ends_a_run_is_kept_but_not_that_of_an_earlier_try():
+    try:
+        with wandb.init(name="a"):
+            raise MemoryError
+    except MemoryError:
+        wandb.init(name="b").finish(1)
+    assert [QueryClient().fetch_events(run)["kind"].tolist() for run in "ab"] == [["out_of_memory"], []]
+
+
 def test_threads_copies_and_pickles_share_the_run():
     with wandb.init(name="a", config={"lr": 0.1}) as run:
         with ThreadPoolExecutor(4) as pool:
