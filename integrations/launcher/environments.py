@@ -20,7 +20,7 @@ from .._clocked import Clocked
 from . import session
 from .hooks import guard, hook
 from .rewards import RewardTap, VectorRewardTap, layers_of, may_change_rewards
-from .roles import Member, is_owned, variable_says_evaluation
+from .roles import Member, is_owned, is_surplus, variable_says_evaluation
 from .seats import Seat, Shape
 
 
@@ -65,7 +65,7 @@ class _Tap:
     def before_step(self, env: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> None:
         current = session.get()
         if self._reset is not None:
-            self._is_owned = is_owned(self.member.is_vector)
+            self._is_owned = is_owned(self.member.is_vector) or is_surplus()
             self._choose(env)
         elif not self._is_owned and self._recording is not current.recording:
             self._choose(env)

@@ -15,6 +15,9 @@ guard = Guard()  # a fault of ours must not stop the script
 class _Hook:
     """Stands in a class for one of its functions."""
 
+    # As Python exits it clears modules' globals, and then a vector's `__del__` still calls `close`.
+    _is_exiting = staticmethod(sys.is_finalizing)
+
     def __init__(self, original: Callable[..., Any], around: Callable[..., Any]) -> None:
         functools.update_wrapper(self, original)
         self.arounds: tuple[Callable[..., Any], ...] = (around, *getattr(original, "arounds", ()))
@@ -24,6 +27,8 @@ class _Hook:
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if self._is_exiting():
+            return self._original(*arguments, **keywords)
         return self._around(self._original, *arguments, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ import itertools
 import mmap
 import os
 import pickle
+import sys
 import threading
 import time
 from pathlib import Path
@@ -38,6 +39,7 @@ class Launch:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = Path(folder)
+        self._closed_during: dict[str, int] = {}  # by a run's uid, the id of an exception
 
     def prepare(self, script_name: str, wandb_version: str) -> None:
         self._write("command", (script_name, os.getpid()))
@@ -63,10 +65,17 @@ class Launch:
     def note_run(self, run: Run) -> None:
         self._write(f"run-{time.time_ns()}-{os.getpid()}", (control_of(run).handle, os.getpid(), self.is_script))
 
+    def note_closing(self, run: Run) -> None:
+        """`finally: wandb.finish()` ends a run as finished, while the error is on its way out."""
+        if (error := sys.exc_info()[1]) is not None and not run.disabled:
+            self._closed_during[control_of(run).uid] = id(error)
+
     def note_open_at_exit(self) -> None:
         """They are about to be closed, by an exit handler that cannot see the exit status."""
         if self.is_script:
-            self._write("open-at-exit", [control_of(run).uid for run in open_runs() if not run.disabled])
+            unhandled = id(getattr(sys, "last_value", None))
+            cut_short = [uid for uid, error in self._closed_during.items() if error == unhandled]
+            self._write("open-at-exit", cut_short + [control_of(run).uid for run in open_runs() if not run.disabled])
 
     def runs(self) -> list[LaunchedRun]:
         """All that were opened, the earliest first."""

@@ -49,6 +49,20 @@ def is_owned(is_vector: bool) -> bool:
     return False
 
 
+def is_surplus() -> bool:
+    """Whether SB3's `evaluate_policy` ignores this episode, as it steps an environment that has done its share.
+
+    Only the short ones of those end before it returns, so they would skew the mean.
+    """
+    slot = None
+    for frame in callers():
+        if is_in(frame, ("stable_baselines3.common.vec_env.dummy_vec_env.",)):
+            slot = frame.f_locals.get("env_idx")
+        elif slot is not None and is_in(frame, ("stable_baselines3.common.evaluation.",)):
+            return bool(frame.f_locals["episode_counts"][slot] >= frame.f_locals["episode_count_targets"][slot])
+    return False
+
+
 def says_evaluation(name: str) -> bool:
     return bool(_says_evaluation(name))
 
@@ -81,6 +95,11 @@ def variable_says_evaluation(env: object) -> bool | None:
 
 def _script_frames() -> Iterator[FrameType]:
     return (frame for frame in callers() if not is_in(frame, ("gymnasium.",)) and frame.f_code.co_name != "step")
+
+
+def script_line() -> tuple[str, int] | None:
+    """The file and the line from which the script calls its environment."""
+    return next(((frame.f_code.co_filename, frame.f_lineno) for frame in _script_frames()), None)
 
 
 class Roles:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from metrana.model.series import EXACT_RL_STEPS
+from metrana.write.control import control_of
 
 from .. import _gymnasium_normalisers, _gymnasium_vector
 from .. import gymnasium as adapters  # by module, since it may be what is importing Gymnasium
-from .roles import Member
+from .roles import Member, script_line
 from .session import Recording
+from .step_limits import StepLimit
 
 
 class Shape(NamedTuple):
@@ -62,6 +64,8 @@ class Seat:
         prefix = recording.env_prefix(is_evaluation, number)
         self._adapter = kind(self._echo, recording.run, evaluation=is_evaluation, env_prefix=prefix)
         self._rl_step = self._adapter.rl_step if is_evaluation else -1
+        self._limit = StepLimit() if shape.size is None else None
+        control_of(recording.run).before_close(self._end_last_episode)
         if not (is_evaluation or recording.clock.has_trained):
             recording.clock.begin_at(self._adapter.rl_step)
             recording.run.log_attributes(EXACT_RL_STEPS, True)
@@ -84,6 +88,9 @@ class Seat:
             setattr(self._echo, name, getattr(holder, name))
 
     def reset(self, result: Any, arguments: Mapping[str, Any]) -> None:
+        """Call just before the first step."""
+        if self._limit is not None:
+            self._limit.before_reset(self._adapter._environment, script_line())
         self._echo.result = result
         self._adapter.reset(**arguments)
 
@@ -99,3 +106,7 @@ class Seat:
 
     def close(self) -> None:
         self._adapter.close()
+
+    def _end_last_episode(self) -> None:
+        if self._limit is not None:
+            self._limit.end_if_reached(self._adapter._environment)

@@ -120,6 +120,7 @@ class Session(_script_runs.Host):
 
     def close(self, run: Run, status: str | None) -> None:
         self._forget_if_closed(run)
+        self.launch.note_closing(run)
         run.close(status)
 
     def _forget_if_closed(self, closing: Run | None = None) -> None:

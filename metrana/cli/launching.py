@@ -93,6 +93,7 @@ def _report(runs: list[LaunchedRun], status: int) -> None:
 
 
 def _diagnosis_of(launched: LaunchedRun, status: int) -> str:
+    from metrana.diagnose.diagnosis import sentences_of
     from metrana.query import QueryClient
 
     handle = launched.handle
@@ -104,10 +105,11 @@ def _diagnosis_of(launched: LaunchedRun, status: int) -> str:
     try:
         with QueryClient(handle.location, project_name=handle.project, workspace_name=handle.workspace) as client:
             _correct_status(launched, client.list_run_attributes(handle.name)["sys/status"], status)
-            sentences = client.diagnose(handle.name).sentences
+            ending, diagnosis = client.list_run_attributes(handle.name)["sys/status"], client.diagnose(handle.name)
     except Exception as error:  # the exit status must stay the script's
         return f"metrana: could not diagnose {title}: {worded_for('shell', error)}"
-    return "\n".join([f"metrana: the diagnosis of {title}:", *map(harmless, sentences)])
+    title += "" if ending == "finished" else f" ({ending})"
+    return "\n".join([f"metrana: the diagnosis of {title}:", *map(harmless, sentences_of(diagnosis, with_hints=False))])
 
 
 def _correct_status(launched: LaunchedRun, stored: object, status: int) -> None:

@@ -79,7 +79,7 @@ def test_wandb_is_ours_and_the_same_command_runs_twice(tmp_path, store):
     for name in ("same", "same-2"):
         done = launch(tmp_path, "--store", store, script(tmp_path, code))
         assert done.status == 1
-        assert f"ZeroDivisionError: division by zero\nmetrana: the diagnosis of {name}, in project mine:" in done.err
+        assert f"ZeroDivisionError: division by zero\nmetrana: the diagnosis of {name}, in project mine (failed):" in done.err
         with QueryClient(store, project_name="mine") as client:
             assert client.list_run_attributes(name)["sys/status"] == "failed"
             assert client.fetch_float_series(name, "script/total_env_steps").iloc[0, 0] == 5
@@ -93,8 +93,39 @@ def test_wandb_is_ours_and_the_same_command_runs_twice(tmp_path, store):
 def test_a_run_ends_as_its_script_did(tmp_path, ending, status, stored):
     done = launch(tmp_path, script(tmp_path, f"import os, sys, wandb\nwandb.init(name='a')\n{ending}"))
     assert (done.status, done.client.list_run_attributes("a")["sys/status"]) == (status, stored)
-    assert "the diagnosis of a:" in done.err
+    assert f"the diagnosis of a{' (failed)' * (stored == 'failed')}:" in done.err
     assert done.client.fetch_events("a").empty
+
+
+@slow
+def test_episodes_that_are_left_without_a_return_are_mentioned(tmp_path):
+    code = """
+        import gymnasium
+        env = gymnasium.make("MountainCar-v0")
+        for steps in range(20, 0, -1):
+            env.reset()
+            for _ in range(steps):
+                env.step(0)
+    """
+    assert launch(tmp_path, script(tmp_path, code)).err.count("resets many episodes before they end") == 1
+
+
+@slow
+def test_a_crash_on_a_nan_is_named_and_leaves_no_traceback_of_ours(tmp_path):
+    code = """
+        import gymnasium, numpy, wandb
+        wandb.init(name="a")
+        envs = gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="sync")
+        envs.reset(), envs.step([0, 0])
+        try:
+            numpy.random.choice(2, p=[numpy.nan, 1])
+        finally:
+            wandb.finish()
+    """
+    done = launch(tmp_path, script(tmp_path, code))
+    assert done.status == 1 and "Exception ignored" not in done.err
+    assert "the diagnosis of a (failed):\nFault (non_finite): A NaN or an infinity ended the run" in done.err
+    assert done.err.count("Not checked") == 1
 
 
 @slow

@@ -61,6 +61,11 @@ def test_each_sb3_model_is_recorded_once_in_a_run_of_its_own(trainers):
     assert trainers.err.count(f"recording Stable-Baselines3's PPO to the run {first!r}") == 1
 
 
+def test_evaluation_holds_the_episodes_that_sb3_counts(trainers):
+    stored = trainers.returns(trainers.runs[1], True)
+    assert sorted(one for each in stored.values() for one in each) == trainers.report["scores"]["counted"]
+
+
 def test_an_rsl_rl_runner_is_recorded_in_the_run_that_it_opens(trainers):
     by_env = zip(*trainers.report["scores"]["walk"], strict=True)
     assert trainers.returns("walk") == {f"env-{slot}": list(scores) for slot, scores in enumerate(by_env)}

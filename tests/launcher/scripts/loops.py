@@ -218,6 +218,41 @@ def lent_to_a_named_function():
     return {"env-0": env.scores, "eval-0": results}
 
 
+def give_up_after(env, steps):
+    env.reset()
+    for _ in range(steps):
+        if env.step(1)[2]:
+            break
+    return env.score
+
+
+def evaluate_briefly(env):
+    return give_up_after(env, 2)
+
+
+@case
+def with_a_step_limit_of_its_own():
+    env, returns, results = Coins(), [], []
+    env.reset()
+    env.step(1)  # a trial
+    for _ in range(4):
+        returns += [give_up_after(env, 4) for _ in range(4)]
+        results.append(evaluate_briefly(env))
+    assert 0 < len(env.scores) < len(returns)
+    return {"env-0": returns, "eval-0": results}
+
+
+@case
+def reset_after_each_batch():
+    env = Coins()
+    for _ in range(3):
+        env.reset()
+        for _ in range(31):
+            if env.step(1)[2]:
+                env.reset()
+    return {"env-0": env.scores}
+
+
 @case
 def second_vector():
     envs, others = SyncVectorEnv([Scored] * 2), SyncVectorEnv([partial(Scored, 5)] * 2)

@@ -6,9 +6,11 @@ import sys
 
 import torch
 from coins import Coins, episode
+from gymnasium.wrappers import TimeLimit
 from rsl_rl.runners import OnPolicyRunner
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from tensordict import TensorDict
@@ -36,8 +38,13 @@ report["scores"]["first"] = {"env-0": first.scores, "env-1": second.scores, "eva
 
 fourth = Coins(4)
 new_model(fourth).learn(32).save("model")
-note(PPO.load("model", fourth, device="cpu").learn(32).policy)
+loaded = PPO.load("model", fourth, device="cpu").learn(32)
+note(loaded.policy)
 report["scores"]["second"] = fourth.scores
+
+# The faster of the two plays on while the other finishes, and SB3 does not count those episodes.
+uneven = DummyVecEnv([lambda: Monitor(TimeLimit(Coins(5), 1)), lambda: Monitor(Coins(6))])
+report["scores"]["counted"] = sorted(evaluate_policy(loaded, uneven, 6, return_episode_rewards=True)[0])
 
 
 class Track:
