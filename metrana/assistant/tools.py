@@ -8,20 +8,26 @@ from pydantic import Field
 
 from metrana.assistant.answers import Answer
 from metrana.model.errors import QueryValueError
+from metrana.model.series import EVALUATION_LABEL
 from metrana.query import (
     AttributeFilter,
     Episode,
     FetchedEpisode,
+    Label,
+    MetricDefinition,
     MetricFilter,
     QueryClient,
     RLStepRange,
     RunsSelection,
     SeriesQuery,
+    SeriesSummary,
 )
 
 _RETURN = "episode_reward"
 _BUCKETS = 12  # of a curve
+_BUCKETS_BY_LABEL = 4  # of each agent's curve
 _MOST_RUN_SERIES = 60
+_MOST_LABELLED_COLUMNS = 8  # of returns, in a list of episodes
 
 Run = Annotated[str, Field(description="The run's name")]
 Limit = Annotated[int, Field(ge=1, le=100)]
@@ -59,9 +65,16 @@ def list_runs(
     return Answer({"runs": runs, "projects": client.fetch_projects()}, _other_pages("runs", runs, skip))
 
 
-def describe_run(client: QueryClient, run: Run, evaluation: Evaluation = None) -> Answer:
-    """A digest of one run: its state, config, return over time, the learner's metrics, and what else it logged."""
-    client = client.scoped(evaluation=evaluation)
+def describe_run(
+    client: QueryClient,
+    run: Run,
+    curve: Annotated[str, Field(description="The result of episodes, or the metric, to show over time")] = _RETURN,
+    evaluation: Evaluation = None,
+) -> Answer:
+    """A digest of one run: its state, config, one curve, the learner's metrics, and what else it logged."""
+    evaluated = client.scoped(evaluation=True)
+    has_evaluation = evaluated.list_rl_env_metric_definitions(run) or evaluated.list_metric_definitions(run)
+    client = client.scoped(evaluation=bool(evaluation))
     info, attributes = client.get_rl_info(run), client.list_run_attributes(run)
     series = client.list_rl_env_metric_definitions(run)
     data: dict[str, object] = {
@@ -73,16 +86,16 @@ def describe_run(client: QueryClient, run: Run, evaluation: Evaluation = None) -
     left_out = []
     if others := sum(not path.startswith(("sys/", "config/")) for path in attributes):
         left_out.append(f"{others:,} attributes outside config/ and sys/, such as the code's provenance.")
-    if any(one.metric_name == _RETURN and one.scale == "EPISODE" for one in series):
-        curve = client.aggregate_rl_episodes(
-            run,
-            f"{_RETURN}(scale=EPISODE):avg",
-            RLStepRange(),
-            aggregations=["avg", "min", "max"],
-            buckets_count=_BUCKETS,
-        )
-        data |= {"return": curve, "rl_steps_in_each_row_of_return": curve.attrs["grid"]["width"]}
+    if has_evaluation and not evaluation:
+        left_out.append("Its evaluation. Pass evaluation=true for that.")
     names = [one.metric_name for one in client.list_metric_definitions(run, scales="ML_STEP")]
+    if result := next((one for one in series if one.metric_name == curve and one.scale == "EPISODE"), None):
+        data |= _curve_of_result(client, run, result)
+    elif curve in names:
+        buckets = client.fetch_float_series_buckets(run, SeriesQuery(curve), buckets_count=_BUCKETS)
+        data["curve"] = buckets.droplevel("run").rename(columns={"value": "last"}, level=1)
+    elif curve != _RETURN:
+        raise QueryValueError(f"it has no result or metric {curve!r}. Without curve, this tool lists their names.")
     if len(names) > _MOST_RUN_SERIES:
         left_out.append(f"metrics: {len(names) - _MOST_RUN_SERIES:,} of {len(names):,}, the last by name.")
     if names:
@@ -94,7 +107,10 @@ def describe_run(client: QueryClient, run: Run, evaluation: Evaluation = None) -
         "results_of_episodes": [one.metric_name for one in series if one.scale == "EPISODE"],
         "attributes_of_episodes": [one.path for one in client.list_rl_env_attribute_definitions(run)],
         "first_non_finite": client.find_non_finite(run, max_rows=3),
+        "histograms": client.list_histograms(run)["name"].unique().tolist(),
     }
+    if client.list_metric_definitions(run, prefixes="system/"):
+        data["machine"] = client.fetch_series_summaries(run, "system/*", functions=["last", "max"]).droplevel("run")
     return Answer(data, left_out)
 
 
@@ -107,6 +123,7 @@ def diagnose(
     found = client.diagnose(run, against=against)
     return Answer(
         {
+            "status": client.list_run_attributes(run)["sys/status"],
             "has_fault": found.has_fault,
             "findings": found.findings,
             "timeline": found.timeline[["rl_step", "kind", "text"]],
@@ -173,10 +190,15 @@ def list_episodes(
     skip: Skip = 0,
     evaluation: Evaluation = None,
 ) -> Answer:
-    """List the episodes that ended in some RL steps, by default with all their results and attributes."""
-    client = client.scoped(evaluation=evaluation)
+    """List the episodes that ended in some RL steps, by default with all their results and attributes.
+
+    With several agents a result is their mean, and each one's return has a column of its own.
+    """
+    client = client.scoped(evaluation=bool(evaluation))
     results = {one.metric_name for one in client.list_rl_env_metric_definitions(run, scales="EPISODE")}
-    usual = MetricFilter(scales="EPISODE", functions="avg") if results else None
+    labelled = _labelled_returns(client, run) if summaries is None else []
+    usual: list[MetricFilter | SeriesSummary] = [MetricFilter(scales="EPISODE", functions="avg")] if results else []
+    usual += labelled[:_MOST_LABELLED_COLUMNS]
     episodes = client.fetch_rl_episodes(
         run,
         ended_in=_rl_steps(from_rl_step, to_rl_step),
@@ -188,7 +210,10 @@ def list_episodes(
         skip=skip,
         completed=True,
     )
-    return Answer({"episodes": episodes}, _other_pages("episodes", episodes, skip))
+    left_out = _other_pages("episodes", episodes, skip)
+    if (others := len(labelled) - _MOST_LABELLED_COLUMNS) > 0:
+        left_out.append(f"episodes: the returns of {others:,} more labels. get_episode has them all.")
+    return Answer({"episodes": episodes}, left_out)
 
 
 def get_episode(
@@ -201,7 +226,7 @@ def get_episode(
     traces: Annotated[list[str] | None, Field(description="Traces to list with the steps, such as 'action'")] = None,
     evaluation: Evaluation = None,
 ) -> Answer:
-    """One episode: its results, attributes and texts, the range of each series and trace, and some of its steps."""
+    """One episode: its results, attributes and texts, the range of all that it logged, and some of its steps."""
     found = client.fetch_episode(run, environment, episode, evaluation=evaluation)
     if unknown := [name for name in traces or () if name not in found.traces]:
         raise QueryValueError(f"it has no trace {unknown[0]!r}. {found.missing_traces or f'It has {[*found.traces]}.'}")
@@ -220,6 +245,7 @@ def get_episode(
         "results": found.results,
         "attributes": found.attributes,
         "over_all_steps": pd.DataFrame([_range_of(name, *column) for name, column in columns.items()]),
+        "observations_and_actions": found.summaries,
         "steps": listed.rename_axis("env_step"),
         "texts": found.texts,
         "missing_traces": found.missing_traces,
@@ -228,6 +254,33 @@ def get_episode(
 
 
 TOOLS = (list_runs, describe_run, diagnose, explain, compare, list_episodes, get_episode)
+
+
+def _curve_of_result(client: QueryClient, run: str, result: MetricDefinition) -> dict[str, object]:
+    """The mean over agents can hide that one wins as another loses, so each has a coarser curve of its own."""
+    mean = SeriesSummary(result.metric_name, "avg").with_scale("EPISODE")
+    curve = client.aggregate_rl_episodes(
+        run, mean, RLStepRange(), aggregations=["avg", "min", "max"], buckets_count=_BUCKETS
+    )
+    data = {"curve": curve, "rl_steps_in_each_row_of_curve": curve.attrs["grid"]["width"]}
+    if labels := [Label(key) for key in result.label_keys if key != EVALUATION_LABEL]:
+        data["curve_by_label"] = client.aggregate_rl_episodes(
+            run, mean, RLStepRange(), group_by=labels, buckets_count=_BUCKETS_BY_LABEL
+        )
+    return data
+
+
+def _labelled_returns(client: QueryClient, run: str) -> list[SeriesSummary]:
+    """One for each agent or policy."""
+    summaries = []
+    for series in client.list_rl_env_series(run):
+        labels = {key: value for key, value in series.labels.items() if key != EVALUATION_LABEL}
+        if labels and (series.metric_name, series.scale) == (_RETURN, "EPISODE"):
+            summary = SeriesSummary(_RETURN, "avg").with_scale("EPISODE")
+            for key, value in labels.items():
+                summary = summary.with_label(key, value)
+            summaries.append(summary)
+    return summaries
 
 
 def _step_series(client: QueryClient, found: FetchedEpisode) -> dict[str, tuple[np.ndarray, np.ndarray]]:

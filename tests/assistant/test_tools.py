@@ -36,6 +36,17 @@ def filled(new_store):
         run.log_rollout(rewards, rewards == 299, rl_step=0, time_axis=0, traces={"seen": seen})
         run.log_rl_environment_step("rare", [1.0, np.nan], 0, episode=0, env_step=[297, 299], env_id="env-0")
         run.log_text("completion", ORDER * 5000, env_id="env-0", episode=0, rl_step=0)
+    with metrana.init("duel", store=store, project_name="other") as run:
+        for step in range(8):
+            for agent, score in ("red", 10 + step), ("blue", -10 - step):
+                run.log_rl_episode("episode_reward", score, rl_step=step, episode=step, labels={"agent": agent})
+            run.log("loss", step**2, step=100 * step)
+        run.log_rl_episode("episode_reward", -99, rl_step=7, episode=0, env_id="eval-0", evaluation=True)
+        run.log_histogram("advantage", [1, 2])
+        run.log("system/job_memory_gib", 2.5)
+    with metrana.init("seeing", store=store, project_name="other") as run:
+        rewards, seen = np.ones((3, 1)), np.array([[[1.0, 5]], [[2, 5]], [[6, 5]]])
+        run.log_rollout(rewards, rewards.cumsum(0) == 3, rl_step=0, time_axis=0, traces={"observation": seen})
     return store
 
 
@@ -78,10 +89,8 @@ def test_runs_are_ranked_and_paged(ask):
 def test_a_digest(ask):
     data = ask("describe_run", run="fast")["data"]
     assert (data["environments"], data["latest_rl_step"], data["config"]) == (16, 39, {"config/lr": 0.5})
-    width = data["rl_steps_in_each_row_of_return"]
-    assert column(data["return"], "avg") == close_to(
-        [RETURNS[at : at + width].mean() - 5 for at in range(0, 40, width)]
-    )
+    width = data["rl_steps_in_each_row_of_curve"]
+    assert column(data["curve"], "avg") == close_to([RETURNS[at : at + width].mean() - 5 for at in range(0, 40, width)])
     assert column(data["metrics"], "last") == [0.025] and data["attributes_of_episodes"] == ["map"]
     assert column(data["first_non_finite"], "series") == ["loss"]
 
@@ -95,6 +104,32 @@ def test_a_finding_leads_to_its_episodes(ask):
     episodes = answer["data"]["episodes"]
     assert column(episodes, "episode_reward") == close_to(np.sort(RETURNS[25:32, :4], axis=None)[:3])
     assert column(episodes, "map") == ["ice"] * 3 and "25 of 28" in answer["left_out"][0]
+
+
+def test_agents_are_shown_apart_and_evaluation_only_when_asked_for(ask):
+    duel = {"run": "duel", "project": "other"}
+    answer = ask("describe_run", **duel)
+    data, by_agent = answer["data"], answer["data"]["curve_by_label"]
+    assert (data["environments"], column(data["curve"], "avg")) == (1, [0] * 8)
+    assert sorted(column(by_agent, "avg")) == [-16.5, -14.5, -12.5, -10.5, 10.5, 12.5, 14.5, 16.5]
+    assert "evaluation=true" in str(answer["left_out"])
+    assert column(ask("describe_run", evaluation=True, **duel)["data"]["curve"], "avg") == [-99]
+    data = ask("list_episodes", order_by="episode_reward:max ASC", **duel)["data"]
+    assert list(data) == ["episodes"] and column(data["episodes"], "episode_reward(scale=EPISODE):") == [0] * 8
+    assert sorted(data["episodes"]["rows"][-1][-2:]) == [-17, 17]
+
+
+def test_a_digest_shows_any_curve_and_the_machine(ask):
+    data = ask("describe_run", run="duel", project="other", curve="loss")["data"]
+    assert column(data["curve"], "loss last") == [step**2 for step in range(8)]
+    assert data["histograms"] == ["advantage"] and column(data["machine"], "max") == [2.5]
+    assert "'los'" in ask("describe_run", is_error=True, run="duel", project="other", curve="los")["data"]["error"]
+
+
+def test_an_episode_shows_each_component_of_its_observations(ask):
+    data = ask("get_episode", run="seeing", project="other", environment="env-0", episode=0)["data"]
+    assert column(data["observations_and_actions"], "component") == ["observation[0]", "observation[1]"]
+    assert column(data["observations_and_actions"], "mean") == [3, 5]
 
 
 def test_comparing(ask):
