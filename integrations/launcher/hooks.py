@@ -24,11 +24,11 @@ class _Hook:
         self._original, self._around = original, around
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if self._is_exiting():
+            return self._original.__get__(instance, owner)
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        if self._is_exiting():
-            return self._original(*arguments, **keywords)
         return self._around(self._original, *arguments, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -79,7 +79,10 @@ def test_wandb_is_ours_and_the_same_command_runs_twice(tmp_path, store):
     for name in ("same", "same-2"):
         done = launch(tmp_path, "--store", store, script(tmp_path, code))
         assert done.status == 1
-        assert f"ZeroDivisionError: division by zero\nmetrana: the diagnosis of {name}, in project mine (failed):" in done.err
+        assert (
+            f"ZeroDivisionError: division by zero\nmetrana: the diagnosis of {name}, in project mine (failed):"
+            in done.err
+        )
         with QueryClient(store, project_name="mine") as client:
             assert client.list_run_attributes(name)["sys/status"] == "failed"
             assert client.fetch_float_series(name, "script/total_env_steps").iloc[0, 0] == 5
@@ -113,10 +116,11 @@ def test_episodes_that_are_left_without_a_return_are_mentioned(tmp_path):
 @slow
 def test_a_crash_on_a_nan_is_named_and_leaves_no_traceback_of_ours(tmp_path):
     code = """
-        import gymnasium, numpy, wandb
+        import gymnasium, numpy, os, sys, wandb
         wandb.init(name="a")
         envs = gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="sync")
         envs.reset(), envs.step([0, 0])
+        os.kept, sys.kept = envs, list(sys.modules.values())  # until our modules have been cleared
         try:
             numpy.random.choice(2, p=[numpy.nan, 1])
         finally:
