@@ -6,57 +6,64 @@ theme:
   highlightjs: false  # it would load a script from the internet
 hooks: [scripts/site_hooks.py]
 nav:
+  - Home: index.md
   - Start:
-      - index.md
-      - concepts.md
-      - tutorial.md
-  - Trainers:
-      - run.md
-      - integrations.md
-      - wandb-tensorboard.md
-      - rllib.md
-      - stable-baselines3.md
-      - gymnasium.md
-      - rsl-rl.md
-      - jax.md
-      - pettingzoo.md
-      - torchrl.md
-      - trl.md
-      - phantom.md
-      - metrics.md
-      - adapters.md
-  - Logging:
-      - logging.md
-      - rollouts.md
-      - attributes.md
-      - traces.md
-      - summaries.md
-      - histograms.md
-      - system-metrics.md
-      - provenance.md
-      - durability.md
-      - slurm.md
-  - Reading:
-      - diagnose.md
-      - explain.md
-      - alerts.md
-      - queries.md
-      - runs.md
-      - selectors.md
-      - expressions.md
-      - plots.md
-      - portal.md
-      - cli.md
-      - json-api.md
-      - sql.md
-      - assistants.md
-  - Stores:
-      - postgres.md
-      - server.md
-      - import-export.md
-      - housekeeping.md
-      - upgrading.md
+      - Running a script: run.md
+      - Concepts: concepts.md
+      - Tutorial: tutorial.md
+  - Find what broke:
+      - Diagnosing a run: diagnose.md
+      - Explaining a change: explain.md
+      - The portal: portal.md
+      - Watching and alerts: alerts.md
+      - AI assistants: assistants.md
+  - Record your trainer:
+      - What every adapter records: integrations.md
+      - Stable-Baselines3: stable-baselines3.md
+      - Gymnasium and CleanRL: gymnasium.md
+      - RLlib: rllib.md
+      - rsl_rl and Isaac Lab: rsl-rl.md
+      - JAX: jax.md
+      - PettingZoo: pettingzoo.md
+      - TorchRL: torchrl.md
+      - TRL and verl: trl.md
+      - Phantom: phantom.md
+      - W&B's and TensorBoard's calls: wandb-tensorboard.md
+      - Your own loop: rollouts.md
+      - Writing an adapter: adapters.md
+  - Record more:
+      - Logging by hand: logging.md
+      - Attributes and configs: attributes.md
+      - Traces, text and video: traces.md
+      - Summaries: summaries.md
+      - Metrics of an environment: metrics.md
+      - Histograms: histograms.md
+      - Events: events.md
+      - System metrics: system-metrics.md
+      - Provenance: provenance.md
+  - Query and compare:
+      - Queries: queries.md
+      - Ranking and comparing runs: runs.md
+      - Selectors and filters: expressions.md
+      - Plots: plots.md
+      - Command line: cli.md
+      - SQL: sql.md
+      - JSON API: json-api.md
+  - Keep and share runs:
+      - Resuming and forking: resuming.md
+      - Crashes, outages and backups: durability.md
+      - Slurm and offline nodes: slurm.md
+      - Postgres: postgres.md
+      - A team's server: server.md
+      - Import, export and copy: import-export.md
+      - Tagging, renaming and deleting: housekeeping.md
+      - Upgrading: upgrading.md
       - Changelog: CHANGELOG.md
+  - Look inside:
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md
+      - Storage: storage.md
+      - Episode storage: episode-storage.md
   - API reference:
       - reference/logging.md
       - reference/queries.md
@@ -66,11 +73,6 @@ nav:
       - reference/transfer.md
       - reference/server.md
       - reference/trainers.md
-  - Inside:
-      - benchmarks.md
-      - architecture.md
-      - storage.md
-      - episode-storage.md
 markdown_extensions:
   - pymdownx.superfences
   - toc:

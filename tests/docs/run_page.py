@@ -48,6 +48,7 @@ def run(page, folder):
     os.environ["MPLBACKEND"] = "agg"
     os.chdir(folder)
     sys.path[:1] = [folder, str(ROOT / "examples")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "examples")]))
     # An example that reads nothing would otherwise pass.
     for category in (NoMatchingSeriesWarning, NoMatchingAttributeWarning):
         warnings.simplefilter("error", category)
