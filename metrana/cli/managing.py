@@ -21,16 +21,16 @@ from metrana.write.sending.folder_sync import FolderSync
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", default=8000, show_default=True, help="0 for any.")
 @click.option("--no-browser", is_flag=True, help="Only print the address.")
 @click.option("--allow-host", metavar="NAME", multiple=True, help="Another name that leads here. Repeatable.")
-@click.option("--edit", is_flag=True, help="Let the portal change runs' tags and notes.")
-def ui(store: str | None, host: str, port: int, no_browser: bool, allow_host: tuple[str, ...], edit: bool) -> None:
+def ui(store: str | None, host: str, port: int, no_browser: bool, allow_host: tuple[str, ...]) -> None:
     """Open a store in the browser.
 
-    It serves the portal and the JSON API, read-only, until Ctrl-C. Any host but loopback demands a token:
-    $METRANA_TOKEN, else a random one. The printed link holds it.
+    It serves the portal and the JSON API until Ctrl-C. Any host but loopback demands a token: $METRANA_TOKEN, else a
+    random one. The printed link holds it. Only the page that it opens, and the link for editing that it prints, can
+    change anything: a run's tags and notes.
     """
     from metrana.server import serve
 
-    serve(store, host=host, port=port, open_browser=not no_browser, allowed_hosts=allow_host, wait=True, edit=edit)
+    serve(store, host=host, port=port, open_browser=not no_browser, allowed_hosts=allow_host, wait=True)
 
 
 @click.command()

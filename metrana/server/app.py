@@ -51,7 +51,6 @@ def create_app(
     max_series: int = limits.MAX_SERIES,
     max_points: int = limits.MAX_POINTS,
     wait: bool = False,
-    edit: bool = False,
 ) -> FastAPI:
     """The portal and the JSON API over a store, for any ASGI server.
 
@@ -61,7 +60,6 @@ def create_app(
         allowed_hosts: Names, other than `localhost`, that a request's Host header may hold.
         timeout_secs, max_series, max_points: The limits of each query, as for `QueryClient`.
         wait: Accept a store that does not exist yet. The portal shows its first run when that comes.
-        edit: Let the portal change runs' tags and notes. It can change nothing else.
 
     Returns:
         The application.
@@ -77,7 +75,6 @@ def create_app(
     if location.is_server:
         raise MetranaStoreError(f"{location} is a team's server, which has the portal itself: open it in a browser")
     served = served_store(location, timeout_secs, max_series, max_points)
-    served.allows_edits = edit
     with contextlib.suppress(*([NoStoreError] if wait else [])):
         served.client.close()  # so that a store that cannot be read is reported at once
 
@@ -133,7 +130,7 @@ class ServedStore(State):
     """An application's state. The store may not exist yet, so `client` is made at the first request that finds it."""
 
     def __init__(self, location: StoreLocation, max_points: int, connect: Callable[[], QueryClient]) -> None:
-        super().__init__({"location": location, "max_points": max_points})
+        super().__init__({"location": location, "max_points": max_points, "edit_keys": None})
         self._connect, self._lock = connect, threading.Lock()
         self._client: QueryClient | None = None
 

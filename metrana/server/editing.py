@@ -1,5 +1,7 @@
 """The portal's one change to a store: a run's tags and notes."""
 
+import secrets
+import threading
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,11 +13,41 @@ from metrana.model.errors import MetranaValidationError, QueryNotFoundError, Ref
 from metrana.model.text import without_passwords
 from metrana.read import listings
 from metrana.read.scope import Scope
-from metrana.server.requests import InProject, Items, grant_in
+from metrana.server.requests import InProject, Items, Message, grant_in
 from metrana.store.public_tables import runs
 from metrana.store.runs.owners import check_may_change
 
 router = APIRouter()
+
+_KEY_HEADER = "Metrana-Edit-Key"
+_NEEDS_KEY = "to change tags and notes, open the link for editing that metrana ui printed"
+
+
+class EditKeys:
+    """What shows that a page belongs to whoever started `metrana ui`.
+
+    The page keeps `lasting` in its own storage and sends it as a header. A cookie would also go to other users' servers
+    on this host. The browser is started with `single_use`, since other users can read its command line.
+    """
+
+    def __init__(self) -> None:
+        self.lasting, self.single_use = secrets.token_urlsafe(24), secrets.token_urlsafe(24)
+        self._unspent = threading.Semaphore()
+
+    def accepts(self, offered: str) -> bool:
+        return _is_same(offered, self.lasting)
+
+    def redeems(self, offered: str) -> bool:
+        """Whether a link with this key earns the lasting one."""
+        return self.accepts(offered) or (_is_same(offered, self.single_use) and self._unspent.acquire(blocking=False))
+
+
+def _is_same(offered: str, key: str) -> bool:
+    return secrets.compare_digest(offered.encode(errors="replace"), key.encode())
+
+
+class Link(Message):
+    key: str
 
 
 class Edit(InProject):
@@ -29,12 +61,21 @@ class Edit(InProject):
 def refusal_to_edit(request: Request, scope: Scope, run: Any) -> str | None:
     """Why the caller may not edit this run, which has an `id`, a `name` and a `workspace`; None if they may."""
     if (grant := grant_in(request)) is None:
-        return None if request.app.state.allows_edits else "to change tags and notes, start metrana ui with --edit"
+        if (keys := request.app.state.edit_keys) is None:
+            return "this server changes nothing"
+        return None if keys.accepts(request.headers.get(_KEY_HEADER, "")) else _NEEDS_KEY
     try:
         check_may_change(scope.connection, run, grant)
     except RefusedError as error:
         return str(error)
     return None
+
+
+@router.post("/edit-key")
+def redeem(body: Link, request: Request) -> dict[str, str]:
+    if (keys := request.app.state.edit_keys) is None or not keys.redeems(body.key):
+        raise RefusedError(_NEEDS_KEY)
+    return {"key": keys.lasting}
 
 
 @router.post("/edit", status_code=204)

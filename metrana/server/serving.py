@@ -17,6 +17,7 @@ import uvicorn
 from metrana.model.errors import MetranaError, MetranaWarning
 from metrana.model.text import TOKEN_PREFIX
 from metrana.server.app import create_app
+from metrana.server.editing import EditKeys
 from metrana.store.location import StoreLike, is_loopback
 
 DEFAULT_PORT = 8000
@@ -53,9 +54,10 @@ def serve(
     token: str | None = None,
     allowed_hosts: Iterable[str] = (),
     wait: bool = False,
-    edit: bool = False,
 ) -> None:
     """Serve the portal and the JSON API until Ctrl-C, and print the link to them.
+
+    The page that it opens, and a second link that it prints, may also edit tags and notes.
 
     Args:
         store: A SQLite path or a database URL. The default is `$METRANA_URL`, else `./metrana.db`.
@@ -65,7 +67,6 @@ def serve(
         token: The default is `$METRANA_TOKEN`, else a random one where one is needed.
         allowed_hosts: Other names that lead to this server.
         wait: Accept a store that does not exist yet, as `metrana ui` does.
-        edit: Let the portal change runs' tags and notes.
 
     Examples:
         >>> from metrana.server import serve
@@ -77,17 +78,19 @@ def serve(
     """
     access = Access.of(host, token)
     names = [allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts
-    app = create_app(store, token=access.token, allowed_hosts=[*access.names, *names], wait=wait, edit=edit)
+    app = create_app(store, token=access.token, allowed_hosts=[*access.names, *names], wait=wait)
+    app.state.edit_keys = keys = EditKeys()
     with listen(host, port) as listener, warnings.catch_warnings():
         # They reach the page, or the caller, with each answer.
         warnings.simplefilter("ignore", MetranaWarning)
         link = access.link(listener.getsockname()[1])
         print(f"Serving {app.state.location} at {link} (Ctrl-C to stop)", flush=True)
+        print(f"To edit tags and notes too, open {link}#edit={keys.lasting} and keep it to yourself.", flush=True)
         if app.state.location.path is not None and not app.state.location.path.exists():
             print("There is no store there yet. The page will show its first run.", flush=True)
         if open_browser:
             # A browser in the terminal would not return until it is closed.
-            threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
+            threading.Thread(target=webbrowser.open, args=[f"{link}#edit={keys.single_use}"], daemon=True).start()
         config = uvicorn.Config(app, log_level="warning", ws="none", proxy_headers=False, timeout_graceful_shutdown=2)
         gc.freeze()  # or now and then a request waits while every loaded module is searched for garbage
         try:

@@ -7,13 +7,16 @@ from fastapi.testclient import TestClient
 import metrana
 from metrana.query import QueryClient
 from metrana.server import create_app
+from metrana.server.editing import EditKeys
 from tests.server.team import WORKSPACE
 
 
 @pytest.fixture
 def editing(store):
     metrana.init("run", store=store, tags="draft").close()
-    with TestClient(create_app(store, edit=True), base_url="http://localhost") as http:
+    app = create_app(store)
+    app.state.edit_keys = keys = EditKeys()
+    with TestClient(app, base_url="http://localhost", headers={"Metrana-Edit-Key": keys.lasting}) as http:
         yield http, http.post("/private/store", json={"run": "run"}).json()["run"]["uid"]
 
 
@@ -55,8 +58,22 @@ def test_no_other_site_and_no_plain_portal_can_edit(editing, store):
     preflight = http.options("/edit", headers={**elsewhere, "Access-Control-Request-Method": "POST"})
     assert "access-control-allow-origin" not in preflight.headers
     with TestClient(create_app(store), base_url="http://localhost") as plain:
-        assert "with --edit" in plain.post("/edit", json={"uid": uid, "add": ["x"]}).json()["message"]
+        assert "changes nothing" in plain.post("/edit", json={"uid": uid, "add": ["x"]}).json()["message"]
     assert annotations(store) == ({"draft"}, None)
+
+
+def test_others_on_the_machine_read_but_do_not_edit(editing, store):
+    http, uid = editing
+    keys = http.app.state.edit_keys
+    del http.headers["Metrana-Edit-Key"]
+    for offered in ("", "guess", keys.single_use):
+        refused = http.post("/edit", json={"uid": uid, "add": ["x"]}, headers={"Metrana-Edit-Key": offered})
+        assert (refused.status_code, "link for editing" in refused.json()["message"]) == (403, True)
+    assert annotations(store) == ({"draft"}, None)
+    assert http.post("/v1/rl-info:get", json={"run": "run"}).status_code == 200
+    offers = "", "é", keys.single_use, keys.single_use, keys.lasting, keys.lasting
+    redeemed = [http.post("/edit-key", json={"key": key}).json().get("key") for key in offers]
+    assert redeemed == [None, None, keys.lasting, None, keys.lasting, keys.lasting]
 
 
 def test_a_team_lets_the_owner_and_administrators_edit(team):

@@ -17,6 +17,9 @@ export const sendStamps = (signedStamps = "") => (stamps = signedStamps);
 // This page's half of the token for a team's server. `members.py` says why it has one.
 export const KEY_ITEM = `metrana-key ${new URL(".", location).pathname}`;
 
+// What lets this browser edit under `metrana ui`. `editing.py` says why it is no cookie.
+export const EDIT_KEY_ITEM = `metrana-edit-key ${new URL(".", location).pathname}`;
+
 /** The address with which a request for data proves that it comes from this page. */
 export function signed(address) {
   const key = localStorage.getItem(KEY_ITEM);
@@ -26,7 +29,9 @@ export function signed(address) {
 export async function post(route, body, moreHeaders) {
   let response;
   try {
-    const headers = { "Content-Type": "application/json", ...moreHeaders };
+    const editKey = localStorage.getItem(EDIT_KEY_ITEM);
+    const proof = editKey && { "Metrana-Edit-Key": editKey };
+    const headers = { "Content-Type": "application/json", ...proof, ...moreHeaders };
     response = await fetch(signed(route), { method: "POST", headers, body: JSON.stringify(body) });
   } catch {
     const advice = "Start metrana ui again, and this page will reconnect.";

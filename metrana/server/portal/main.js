@@ -5,7 +5,7 @@ import { failure, fill, h, notice } from "./dom.js";
 import { header, showHelp } from "./header.js";
 import { loadRun } from "./run.js";
 import { current, go, link, naming, onChange, reword } from "./state.js";
-import { signInForm } from "./signing.js";
+import { redeemEditLink, signInForm } from "./signing.js";
 import { lookAgain, storeFor } from "./store.js";
 import { onThemeChange } from "./theme.js";
 import { aboutView } from "./views/about.js";
@@ -86,6 +86,7 @@ async function render() {
   unfinished++;
   document.body.ariaBusy = "true";
   try {
+    if (state.edit) await redeemEditLink(state.edit);
     store = await storeFor(state);
     const [workspace, project] = store.projects[0] ?? [];
     const hasDefault = store.projects.some((scope) => scope.every((part) => part === "default"));

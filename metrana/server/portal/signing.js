@@ -1,7 +1,18 @@
-// Signing in to a team's server with a token, and out again.
+// Signing in to a team's server with a token, and out again; and the link that lets a page of `metrana ui` edit.
 
-import { KEY_ITEM, post } from "./api.js";
+import { EDIT_KEY_ITEM, KEY_ITEM, post } from "./api.js";
 import { h } from "./dom.js";
+import { current, reword } from "./state.js";
+import { lookAgain } from "./store.js";
+
+/** The key leaves the address at once, so that a copied link lacks it. One that has lapsed changes nothing. */
+export async function redeemEditLink(key) {
+  reword({ edit: null });
+  const answer = await post("edit-key", { key }).catch(() => null);
+  if (!answer) return;
+  localStorage.setItem(EDIT_KEY_ITEM, (await answer.json()).key);
+  await lookAgain(current());
+}
 
 /** `refusal` is the error that the server answered with. */
 export function signInForm(refusal) {
