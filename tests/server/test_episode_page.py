@@ -207,3 +207,20 @@ def test_nothing_scrolls_sideways_on_a_phone(portal):
             assert portal.page.evaluate("document.documentElement.scrollWidth") == 360, state
     finally:
         portal.page.set_viewport_size(size)
+
+
+def test_agents_are_named_in_full_and_an_open_episode_says_so(portal, tmp_path):
+    with metrana.init("team", store=(store := str(tmp_path / "metrana.db"))) as run:
+        for episode in (0, 1):
+            for agent in ("the_first_of_the_team", "the_first_of_the_others"):
+                run.log_rl_environment_step("reward", [1.0], 0, episode=episode, env_id="a", labels={"agent": agent})
+        run.log_rl_episode("episode_reward", 1.0, 0, episode=0, env_id="a")
+    with serving(store) as portal.link:
+        portal.open(run="team", view="steps", episode=0, step=0)
+        assert {row[0] for row in portal.rows("fixed-step")} == {
+            "reward{agent=the_first_of_the_team}",
+            "reward{agent=the_first_of_the_others}",
+        }
+        assert portal.panel("facts").locator(".note").count() == 0
+        portal.press("ArrowRight")
+        expect(portal.panel("facts").locator(".note")).to_contain_text("Episode 1 of a has not ended")

@@ -32,7 +32,8 @@ export function aligned(values) {
 /** Labels for an axis: short, unless that would make two of them alike. */
 export function ticks(values) {
   const compact = formatter({ notation: "compact", maximumFractionDigits: 2 }).format;
-  const short = (value) => (Math.abs(value) >= 1e4 && Math.abs(value) < 1e15 ? compact(value) : number(value));
+  const least = values.some((value) => Math.abs(value) >= 1e4) ? 1e3 : 1e4;
+  const short = (value) => (Math.abs(value) >= least && Math.abs(value) < 1e15 ? compact(value) : number(value));
   const shown = values.filter((value) => value != null);
   const label = new Set(shown.map(short)).size === shown.length ? short : (value) => number(value, 12);
   return values.map((value) => (value == null ? "" : label(value)));
@@ -83,8 +84,16 @@ function withoutShared(names, from) {
  */
 export function shortNames(given, room) {
   const names = [...new Set(given)];
-  const willDo = new Set(names.map((name) => name.slice(0, room))).size === names.length;
-  return new Map(willDo ? names.map((name) => [name, name]) : withoutShared(names, 0));
+  const tellApart = (texts) => new Set(texts.map((each) => each.slice(0, room))).size === names.length;
+  const byName = (texts) => new Map(names.map((name, index) => [name, texts[index]]));
+  if (tellApart(names)) return byName(names);
+  // One cut in the middle is the easiest to read, and more of the beginning is better than less.
+  for (let end = Math.ceil(room / 3); end < room - 1; end++) {
+    const head = room - end - 1;
+    const cut = names.map((name) => (name.length > room ? `${name.slice(0, head)}…${name.slice(-end)}` : name));
+    if (tellApart(cut)) return byName(cut);
+  }
+  return new Map(withoutShared(names, 0));
 }
 
 export function listed(names, most = 5) {

@@ -48,7 +48,8 @@ export function overlayTable(frame, rows, shown, describe, first = []) {
     values: listed.map((entry) => entry.values[index]),
     cell: (row) => (listed[row].isVerbatim ? verbatim : text)(listed[row].values[index]),
   }));
-  return table([{ label: "", values: listed.map(({ name }) => name) }, ...columns], rowNumbers(listed));
+  const inFull = (row) => h("span.in-full", {}, listed[row].name);
+  return table([{ label: "", values: listed.map(({ name }) => name), cell: inFull }, ...columns], rowNumbers(listed));
 }
 
 export function factsPanel() {
@@ -64,7 +65,15 @@ export function factsPanel() {
       const describe = (row) => ({ name: names[row], kind: kinds[row], isVerbatim: !isResult(row) });
       const numbers = { name: "episode", values: shown.map(({ episode }) => episode) };
       rows.sort((a, b) => rank(a) - rank(b));
-      return { content: overlayTable(frame, rows, shown, describe, [numbers]), subtitle: "results and attributes" };
+      const [environments, episodes] = [column(frame, "environment_id"), column(frame, "episode")];
+      const hasEnded = ({ name, episode }) =>
+        kinds.some((_, row) => isResult(row) && environments[row] === name && episodes[row] === episode);
+      const open = run.marksEnds ? shown.filter((each) => each.episode != null && !hasEnded(each)) : [];
+      return {
+        content: overlayTable(frame, rows, shown, describe, [numbers]),
+        subtitle: "results and attributes",
+        note: open.map(({ name, episode }) => `Episode ${episode} of ${name} has not ended, so it has no results.`),
+      };
     };
     // An environment that has no episodes still has attributes.
     const listed = Object.entries(episodesArgument(shown)).map(([name, all]) => [name, all.length ? all : null]);
