@@ -21,6 +21,8 @@ from metrana.explain.source import Source
 from metrana.read import checks
 from metrana.read.scope import Scope, StoredRun
 
+MAX_EPISODES = 200_000  # by default. More would find fainter faults in a large run, and take longer.
+
 
 def diagnose(
     scope: Scope, name: str, against: object, given: object, own_checks: object, max_episodes: object, may_lag: object

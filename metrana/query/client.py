@@ -824,7 +824,7 @@ class QueryClient:
         against: Runs = None,
         signals: Mapping[str, str] | None = None,
         checks: Sequence[Check] | None = None,
-        max_episodes: int = 200_000,
+        max_episodes: int = diagnose_calls.MAX_EPISODES,
         may_lag: bool = False,
         project_name: str | None = None,
     ) -> Diagnosis:
@@ -958,6 +958,7 @@ class QueryClient:
         max_runs: int | None = None,
         skip: int = 0,
         include_siblings: bool = False,
+        include_faults: bool = False,
         evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
@@ -976,6 +977,8 @@ class QueryClient:
             skip: How many rows to pass over first.
             include_siblings: Also list the runs that hold rewound or displaced data. Otherwise only a filter that names
                 one finds it.
+            include_faults: Also `diagnose` each run, within a time limit of its own. That adds the columns `faults`,
+                `notices` and `unchecked`, which name checks, and `is_behind_peers`.
             evaluation: `True` for evaluation data only, `False` for training data only.
             project_name: Another project than the client's.
 
@@ -991,9 +994,11 @@ class QueryClient:
         """
         limit = checks.optional_integer(max_runs, "max_runs")
         request = table.Request(filter, order_by, attributes, series_summaries, limit, skip)
-        return self._reader.answer(
+        include_faults = checks.flag(include_faults, "include_faults")
+        frame = self._reader.answer(
             lambda scope: run_calls.run_table(scope, request, experiment, include_siblings), project_name, evaluation
         )
+        return run_calls.with_faults(self._reader, frame, project_name) if include_faults else frame
 
     def fetch_float_series(
         self,

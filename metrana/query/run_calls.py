@@ -1,11 +1,13 @@
 """The client's calls on whole runs: their table, and their run-level series."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import pandas as pd
 import sqlalchemy as sa
 
+from metrana.diagnose import calls as diagnose_calls
 from metrana.read import cautions, run_groups
 from metrana.read.arguments import Aggregations, Series
 from metrana.read.frames import bucket_frames, comparison, run_series_frames, table_frames
@@ -21,12 +23,33 @@ from metrana.read.sql.run_series import checked_ends, extent
 from metrana.read.timeline import StepRange
 from metrana.store import public_tables as tables
 
+_VERDICT = {"faults": "string", "notices": "string", "unchecked": "string", "is_behind_peers": "boolean"}
+
 
 def run_table(scope: Scope, request: table.Request, experiment: str | None, include_siblings: bool) -> pd.DataFrame:
     built = run_sql.build(scope, request, experiment, siblings=include_siblings)
     frame = table_frames.read(scope, built)
     cautions.of_runs(scope, built, request, experiment, frame)
     return frame
+
+
+def with_faults(reader: Reader, runs: pd.DataFrame, project_name: str | None) -> pd.DataFrame:
+    """A table of runs, with the gist of each one's diagnosis. Each has a snapshot, and so a time limit, of its own."""
+    rows = [reader.answer(partial(_verdict, name=name), project_name) for name in runs["name"]]
+    verdicts = pd.DataFrame(rows, index=runs.index, columns=list(_VERDICT), dtype=object).astype(_VERDICT)
+    return runs.rename(columns={name: f"attr({name})" for name in _VERDICT}).assign(**verdicts)
+
+
+def _verdict(scope: Scope, name: str) -> list[str | bool | None]:
+    """Nothing is said of a run that has gone since it was listed, or that holds only a part of another."""
+    c = tables.runs.c
+    if not scope.rows(sa.select(c.id).where(scope.in_project, c.name == name, ~run_sql.IS_SET_ASIDE)):
+        return [None] * len(_VERDICT)
+    diagnosis = diagnose_calls.diagnose(scope, name, None, None, None, diagnose_calls.MAX_EPISODES, False)
+    checks, is_fault = diagnosis.findings["check"], diagnosis.findings["severity"] == "fault"
+    unchecked = diagnosis.unchecked["check"]
+    named = checks[is_fault], checks[~is_fault], unchecked[~unchecked.isin(checks)]
+    return [*map(", ".join, named), diagnosis.is_behind_peers]
 
 
 @runs_beside_the_store

@@ -113,7 +113,10 @@ class _Sections:
         info, known = self._client.get_rl_info(self._run), self._attributes
         facts = [known["sys/status"], f"started {known['sys/created_at']:%Y-%m-%d %H:%M %Z}"]
         if info.latest_rl_step is not None:
-            facts += [f"environments: {info.environments_count:,}", f"RL steps up to {info.latest_rl_step:,}"]
+            training = self._client.get_rl_info(self._run, evaluation=False).environments_count
+            others = info.environments_count - training
+            environments = f"environments: {training:,}" + (f", and {others:,} for evaluation" if others else "")
+            facts += [environments, f"RL steps up to {info.latest_rl_step:,}"]
         yield tag("h1", self._run)
         yield tag("p", " · ".join(facts), class_="muted")
         yield tag("p", known.get("sys/description", ""))

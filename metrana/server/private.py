@@ -67,6 +67,9 @@ _Argument = Annotated[Construction | _Plain, Field(union_mode="left_to_right")]
 class Call(InProject):
     method: str
     arguments: dict[str, _Argument | None]
+    deferred: dict[str, bool] = Field(
+        default={}, description="Arguments for slow columns that the page fills in later."
+    )
     max_series: int | None = Field(default=None, ge=1, le=limits.MAX_HEATMAP_ROWS)
 
     @field_validator("method")
@@ -123,7 +126,7 @@ class Call(InProject):
         options = {name: value for name, value in options.items() if value != "default"}
         if self.max_series and self.max_series > limits.MAX_SERIES:
             options["max_series"] = self.max_series
-        lines = "".join(f"    {name}={_source(value)},\n" for name, value in self.arguments.items())
+        lines = "".join(f"    {name}={_source(value)},\n" for name, value in (self.arguments | self.deferred).items())
         opening = ", ".join([repr(store), *(f"{name}={value!r}" for name, value in options.items())])
         return {
             "imports": sorted({"QueryClient", *(one.type for one in self._constructions())}),
@@ -164,7 +167,7 @@ def csv(body: Download, request: Request) -> Response:
     # To `explain` and `diagnose`, which have no pages, `max_episodes` is the size of a sample.
     has_pages = "skip" in inspect.signature(getattr(query.QueryClient, body.method)).parameters
     arguments = {name: value for name, value in body.arguments.items() if not (has_pages and name in _PAGING)}
-    result, _ = body.model_copy(update={"arguments": arguments}).run(request)
+    result, _ = body.model_copy(update={"arguments": body.deferred | arguments}).run(request)
     columns, stream = results.table_of(result, body.table), io.StringIO()
     safe_csv.write_rows(stream, [list(columns), *zip(*columns.values(), strict=True)])
     return Response(stream.getvalue(), media_type="text/csv")

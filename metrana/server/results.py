@@ -51,7 +51,9 @@ def table_of(result: object, path: Sequence[str]) -> dict[str, list[object]]:
     columns: dict[str, list[object]] = {}
     for parts, column in _frame_columns(result):
         name = " ".join(map(str, parts))
-        columns[f"attr({name})" if name in columns else name] = list(map(_cell, column.tolist()))
+        # pandas gives missing text as NaN, which would be written as the text "nan".
+        values = cells(column) if isinstance(column.dtype, pd.StringDtype) else column.tolist()
+        columns[f"attr({name})" if name in columns else name] = list(map(_cell, values))
     return columns
 
 

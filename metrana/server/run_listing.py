@@ -93,9 +93,8 @@ def list_series(body: OfRuns, request: Request) -> Response:
 
 
 def _described(scope: Scope, ids: Sequence[int], group_by: str | None) -> list[dict[str, Any]]:
-    c, writers = tables.runs.c, tables.writers.c
-    is_set_aside = sa.and_(c.sibling_of.is_not(None), ~sa.exists().where(writers.run_id == c.id))
-    rows = scope.rows(sa.select(c.id, c.uid, c.name, c.experiment, is_set_aside).where(among_ids(c.id, ids)))
+    c = tables.runs.c
+    rows = scope.rows(sa.select(c.id, c.uid, c.name, c.experiment, run_sql.IS_SET_ASIDE).where(among_ids(c.id, ids)))
     runs = {id_: {"key": uid[:KEY_LENGTH], "name": name, "isSibling": bool(aside)} for id_, uid, name, _, aside in rows}
     if group_by == _EXPERIMENT:
         for row in rows:
@@ -125,11 +124,13 @@ def _series(scope: Scope, ids: Sequence[int]) -> list[dict[str, Any]]:
 
 
 def _attributes(scope: Scope, ids: Sequence[int]) -> dict[str, bool]:
-    """For each attribute of these runs, whether it differs among them. Being unset is a value."""
+    """For each attribute of these runs, whether it differs among them. Unset is a value, in a run that has a config."""
     spread = sa.select(_attribute.path, sa.func.min(_VALUE) != sa.func.max(_VALUE), sa.func.count(_attribute.kind))
     rows = scope.rows(spread.where(among_ids(_attribute.run_id, ids)).group_by(_attribute.path))
+    config = among_ids(_attribute.run_id, ids), _attribute.path.like("config/%"), _attribute.kind.is_not(None)
+    [configured] = scope.values(sa.select(sa.func.count(_attribute.run_id.distinct())).where(*config))
     return {
-        path: bool(differs) or runs < len(ids) for path, differs, runs in sorted(rows, key=lambda row: row[0]) if runs
+        path: bool(differs) or runs < configured for path, differs, runs in sorted(rows, key=lambda row: row[0]) if runs
     }
 
 
@@ -158,4 +159,6 @@ def _swept(scope: Scope, experiments: dict[int, str | None], paths: Sequence[str
 
     ranked = sorted(paths, key=rank)
     seeds = [path for path in ranked if "seed" in path.lower()]
-    return [path for path in ranked if not is_of_one_job(path)][:_MOST_SWEPT] + seeds[:1]
+    settings = [path for path in ranked if not is_of_one_job(path)][:_MOST_SWEPT]
+    # What some runs merely lack, as another algorithm's settings, must not push the seed out of sight.
+    return sorted(settings + seeds[:1], key=lambda path: len(set(values[path].values())) < 2)

@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 from fastapi.testclient import TestClient
 
+import metrana
 from metrana.cli import main
 from metrana.query import QueryClient
 from metrana.report import report_of
@@ -58,3 +59,31 @@ def test_the_report_opens_with_it_and_explain_points_to_it(path):
 def test_watch_tells_the_fault(path):
     assert "Fault (unstable_updates)" in invoke(path, "watch", "broken").stdout
     assert invoke(path, "watch", "healthy", "--fail").exit_code == 0
+
+
+def test_the_table_of_runs_names_the_same_checks(path):
+    with QueryClient(path) as client:
+        table = client.fetch_runs(include_faults=True).set_index("name")
+        assert table["faults"].to_dict() == {"healthy": "", "broken": "unstable_updates"}
+        assert table.loc["healthy", "unchecked"].split(", ") == client.diagnose("healthy").unchecked["check"].tolist()
+        assert list(client.fetch_runs(filter='attr(sys/name) == ""', include_faults=True))[-4:] == list(table)[-4:]
+
+
+def test_rewound_data_gets_no_verdict_and_an_attribute_keeps_its_column(store):
+    with metrana.init("run", store=store) as run:
+        run.log_attributes("faults", 7)
+        for step in range(2):
+            run.log_rl_episode("episode_reward", 1.0, step, episode=step, env_id="a")
+    metrana.init("run", store=store, rewind_to_rl_step=0).close()
+    with QueryClient(store) as client:
+        table = client.fetch_runs(attributes=["faults"], include_siblings=True, include_faults=True).set_index("name")
+    assert table["faults"].isna().to_dict() == {"run": False, "run.rewound-1": True}
+    assert table.loc["run", "attr(faults)"] == 7
+
+
+def test_a_report_counts_the_environments_of_evaluation_apart(tmp_path):
+    with metrana.init("run", store=(store := tmp_path / "metrana.db")) as run:
+        run.log_rl_episode("episode_reward", [1.0, 2.0], 0, episode=0, env_id=["a", "b"])
+        run.log_rl_episode("episode_reward", 1.0, 0, episode=0, env_id="c", evaluation=True)
+    with QueryClient(store) as client:
+        assert "environments: 2, and 1 for evaluation" in report_of(client, "run")

@@ -191,3 +191,16 @@ def test_final_is_the_same_alone_as_beside_best(client):
 def test_a_message_rounds_a_groups_value(client):
     with pytest.warns(UnevenRunsWarning, match=r"config/lr=0\.0003 stops"):
         client.compare_runs(["whole", "tenth"], RETURN, group_by="config/lr")
+
+
+def test_a_run_has_taken_the_steps_of_all_its_ranks(store):
+    with metrana.init("ranks", store=store) as run:
+        for rank, counts in enumerate([(10, 20, 30), (5, 10)]):
+            for step, count in enumerate(counts):
+                run.log("total_env_steps", count, step=step, labels={"env_prefix": f"rank-{rank}"})
+    with metrana.init("alone", store=store) as run:
+        run.log("total_env_steps", 35, step=0)
+    summaries = [f"total_env_steps:{function}" for function in ("max", "count")]
+    with QueryClient(store) as client:
+        table = client.fetch_runs(series_summaries=summaries, order_by="total_env_steps:max DESC")
+    assert table[["name", *summaries]].to_numpy().tolist() == [["ranks", 40, 5], ["alone", 35, 1]]

@@ -1,6 +1,11 @@
 """The Runs view and the page's frame, in a real browser. `panels/runs.py` has the runs."""
 
+import contextlib
 import math
+import os
+import re
+import subprocess
+import sys
 
 import pytest
 from playwright.sync_api import expect
@@ -8,7 +13,7 @@ from playwright.sync_api import expect
 import metrana
 from metrana.query import QueryClient
 from tests.server.driving import Portal
-from tests.server.panels.runs import SEEDS, UNEVEN
+from tests.server.panels.runs import SEEDS, UNEVEN, VERDICT
 from tests.server.samples import log_update
 from tests.server.team import WORKSPACE
 from tests.support.browser import serving, settle
@@ -52,6 +57,9 @@ def test_the_default_columns_have_the_swept_value(portal):
         False,
         ["tags", "notes"],
     )
+    assert headings[9] == "seed"  # before the flags, which one run merely lacks
+    portal.open(**SEEDS)
+    assert portal.panel("runs").locator("th").all_text_contents()[7:] == ["seed"]
 
 
 def test_the_table_names_faults_and_never_vouches_for_a_run_it_has_not_examined(portal):
@@ -76,10 +84,36 @@ def test_the_table_names_faults_and_never_vouches_for_a_run_it_has_not_examined(
     said = verdicts()
     assert [said[name] for name in ("blank", "seed-1", "seed-3")] == ["too little data", "NaN or ∞", "odd seed"]
     assert said["seed-0"].startswith("none found") and "not run" in said["seed-0"]
+    assert said["seed-2"] == "notice: NaN or ∞"
+    assert "loss was first NaN" in portal.panel("runs").locator(".run-verdict").nth(2).get_attribute("title")
+    saved = {row["name"]: row for row in portal.csv("runs")}
+    in_python = portal.python("runs")["data"].set_index("name")[VERDICT].astype(str)
+    assert in_python.to_dict("index") == {name: {key: row[key] for key in VERDICT} for name, row in saved.items()}
+    assert [saved[f"seed-{seed}"]["faults"] for seed in range(4)] == ["", "non_finite", "", "odd_run"]
+    assert (saved["seed-2"]["notices"], saved["seed-3"]["is_behind_peers"]) == ("non_finite", "True")
+    assert saved["blank"]["experiment"] == ""
+    portal.open(**SEEDS, column="attr:config/seed")
+    assert "faults" not in portal.csv("runs")[0] and not portal.panel("runs").locator(".run-verdict").count()
     portal.open(**SEEDS, faults=1)
     portal.page.reload()
     expect(portal.panel("runs").locator(".subtitle")).to_contain_text("5 of 5 diagnosed")
     expect(portal.panel("runs").locator("td:first-child")).to_have_text(["seed-3", "seed-1"])
+    settle(portal.page)
+    assert list(lines(portal)) == ["seed-3", "seed-1"]
+
+
+def test_the_csv_of_many_runs_need_not_wait_for_their_faults(portal, tmp_path):
+    for number in range(80):
+        metrana.init(f"run-{number}", store=(store := str(tmp_path / "metrana.db")), provenance=False).close()
+    with serving(store) as portal.link:
+        portal.open()
+        portal.tool("runs", "CSV").click()
+        portal.button("Close").click()
+        portal.tool("runs", "CSV").click()
+        with portal.page.expect_download() as download:
+            portal.button("Without faults").click()
+        header, *rows = download.value.path().read_text().splitlines()
+    assert ("faults" in header, len(rows)) == (False, 80)
 
 
 def test_picked_runs_stay_through_a_search(portal):
@@ -147,8 +181,73 @@ def test_nothing_scrolls_sideways_on_a_phone(portal):
         ):
             portal.open(**UNEVEN, **state)
             assert portal.page.evaluate("document.documentElement.scrollWidth") <= 360, state
+        portal.open(**UNEVEN, lines="config/lr")
+        assert portal.panel("scores").locator(".scroller").evaluate("each => each.scrollWidth == each.clientWidth")
     finally:
         portal.page.set_viewport_size({"width": 1440, "height": 900})
+
+
+@contextlib.contextmanager
+def started_ui(store):
+    """The two links that `metrana ui` prints, and the one that it starts a browser with."""
+    command = [sys.executable, "-m", "metrana", "ui", "--store", store, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={**os.environ, "BROWSER": "echo"}) as server:
+        try:
+            yield [re.search(r"http://\S+", server.stdout.readline())[0] for _ in range(3)]
+        finally:
+            server.terminate()
+
+
+@pytest.mark.parametrize("token", ["", "sesame"])
+def test_whoever_started_the_portal_edits(browser, tmp_path, monkeypatch, token):
+    monkeypatch.setenv("METRANA_TOKEN", token)
+    metrana.init("run", store=(store := str(tmp_path / "metrana.db"))).close()
+
+    def about(context, link):
+        page = context.pages[0] if context.pages else context.new_page()
+        page.goto(link)
+        settle(page)
+        assert not re.search("edit|token", page.url)
+        portal = Portal(page, page.url.partition("#")[0])
+        portal.open(run="run", view="about")
+        return portal
+
+    with started_ui(store) as (plain, printed, opened), browser.new_context() as mine, browser.new_context() as other:
+        portal = about(mine, opened)
+        portal.page.reload()
+        portal.button("Edit").click()
+        portal.page.get_by_label("Add a tag").fill("paper")
+        portal.button("Save").click()
+        expect(portal.panel("about")).to_contain_text("Tagspaper")
+        expect(about(mine, f"{portal.link}#edit=lapsed").button("Edit")).to_be_enabled()
+        for link in (plain, opened):
+            portal = about(other, link)
+            expect(portal.panel("about")).to_contain_text("Tagspaper")
+            expect(portal.button("Edit")).to_be_disabled()
+        expect(about(other, printed).button("Edit")).to_be_enabled()
+
+
+def test_an_enlarged_metric_has_finer_buckets(portal, another_store):
+    with metrana.init("long", store=(store := another_store())) as run:
+        for step in range(1024):
+            run.log("loss", 1.0, step=step)
+    with serving(store) as portal.link:
+        portal.open()
+        assert len(lines(portal)["long"]["x"]) == 256
+        portal.click(portal.tool("comparison", "Enlarge"))
+        assert len(lines(portal)["long"]["x"]) == 1024
+
+
+def test_names_and_ticks_are_shortened_legibly(portal):
+    portal.open(**SEEDS)
+
+    def formatted(expression):
+        return portal.page.evaluate(f"import('./portal/format.js').then((format) => {expression})")
+
+    names = ["reward{agent=agent_0}", *(f"observation[{i}]{{agent=agent_{n}}}" for i in (1, 10) for n in (0, 1))]
+    short = formatted(f"[...format.shortNames({names}, 28).values()]")
+    assert (short[0], short[4], len(set(short))) == (names[0], "observation[10]{a…t=agent_1}", 5)
+    assert formatted("format.ticks([0, 500, 8000, 12000])") == ["0", "500", "8K", "12K"]
 
 
 def test_an_owner_signs_in_edits_and_signs_out(browser, team):

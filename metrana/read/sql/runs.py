@@ -4,6 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from metrana.model.series import TOTAL_ENV_STEPS, Scale
 from metrana.read import arguments, checks
 from metrana.read.catalog import RUN_SCALES, Catalog, StoredSeries
 from metrana.read.conditions import AttributeTest, Condition, leaves
@@ -15,8 +16,10 @@ from metrana.read.sql.attributes import RunAttributes
 from metrana.read.sql.summaries import Joined, join_summaries, pool_by
 from metrana.store.databases.dialects import Dialect
 from metrana.store.databases.expressions import Expression, whole
-from metrana.store.public_tables import CRASHED_AFTER_MILLIS, runs
+from metrana.store.public_tables import CRASHED_AFTER_MILLIS, runs, writers
 
+# A sibling that nobody has logged to since: it holds only rewound or displaced data.
+IS_SET_ASIDE = sa.and_(runs.c.sibling_of.is_not(None), ~sa.exists().where(writers.c.run_id == runs.c.id))
 _NAME = "sys/name"
 
 
@@ -52,9 +55,14 @@ def build(scope: Scope, request: table.Request, experiment: object = None, *, si
         run_ids = sa.select(rows.c.id).correlate(None)
 
         def pool(series: list[StoredSeries], functions: list[SummaryFunction]) -> sa.Select[Any]:
-            piece_rows = scores.pieces_of_runs(scope.dialect, series, functions)
-            pooled = pool_by(scope.dialect, piece_rows, ["run_id"], functions, huge=pieces.any_huge(series))
-            return pooled.where(piece_rows.c.run_id.in_(run_ids))
+            def pooled(*keys: str) -> sa.Select[Any]:
+                piece_rows = scores.pieces_of_runs(scope.dialect, series, functions)
+                by_keys = pool_by(scope.dialect, piece_rows, keys, functions, huge=pieces.any_huge(series))
+                return by_keys.where(piece_rows.c.run_id.in_(run_ids))
+
+            if SummaryFunction.MAX in functions and _are_shared_counts(series):
+                return _with_counts_summed(pooled("run_id").subquery(), pooled("run_id", "series_id").subquery())
+            return pooled("run_id")
 
         on = {"run_id": rows.c.id}
         plain = join_summaries(rows, on, [one for one in summaries if not one._score], catalog, pool)
@@ -81,6 +89,21 @@ def build(scope: Scope, request: table.Request, experiment: object = None, *, si
         summarise=summarise,
     )
     return table.build(source, request)
+
+
+def _are_shared_counts(series: list[StoredSeries]) -> bool:
+    """Whether these count environment steps, and some run has a count for each of its ranks or wrappers."""
+    kinds = {(one.identity.metric, one.identity.scale, one.is_evaluation) for one in series}
+    return kinds == {(TOTAL_ENV_STEPS, Scale.ML_STEP, False)} and len(series) > len({one.run_id for one in series})
+
+
+def _with_counts_summed(by_run: sa.Subquery, by_series: sa.Subquery) -> sa.Select[Any]:
+    """A run has taken the steps of all its counts together, as on the axis of environment steps."""
+    highest = SummaryFunction.MAX.value
+    total = sa.func.sum(by_series.c[highest]).label(highest)
+    summed = sa.select(by_series.c.run_id, total).group_by(by_series.c.run_id).subquery()
+    columns = [summed.c[highest] if column.name == highest else column for column in by_run.c]
+    return sa.select(*columns).where(summed.c.run_id == by_run.c.run_id)
 
 
 def _names_in(condition: Condition | None) -> list[str]:

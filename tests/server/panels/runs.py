@@ -9,6 +9,7 @@ from tests.server.panels import Visit, assert_same, shows
 from tests.server.samples import HOSTILE
 
 UNEVEN, SEEDS = {"project": "uneven"}, {"project": "seeds"}
+VERDICT = ["faults", "notices", "unchecked", "is_behind_peers"]
 _ALONG_STEPS = {**UNEVEN, "axis": "total_env_steps", "omit": ""}
 
 VISITS = [
@@ -26,7 +27,7 @@ VISITS = [
 
 
 def log_runs(store):
-    """In `uneven` a return is the number of steps taken so far. In `seeds`, 1 has a NaN and 3 never learns."""
+    """In `uneven` a return is the number of steps taken so far. In `seeds`, 1 and 2 have NaNs; 3 never learns."""
     flags = {f"flag_{number}": number % 2 == 0 for number in range(6)}
     for name, updates, batch, lr in (
         ("old", 1, 10, 1),
@@ -49,12 +50,12 @@ def log_runs(store):
 
     ids, noise = [f"env-{slot}" for slot in range(8)], np.random.default_rng(0).normal(size=(4, 40, 8))
     for seed in range(4):
-        options = {"project_name": "seeds", "experiment_name": "ppo", "config": {"seed": seed}}
+        options = {"project_name": "seeds", "experiment_name": "ppo", "config": {"seed": seed, "gamma": 0.99}}
         with metrana.init(f"seed-{seed}", store=store, **options) as run:
             for step in range(40):
                 returns = noise[seed, step] + 10 * min(step, 10) * (seed != 3)
                 run.log_rl_episode("episode_reward", returns, step, episode=step, env_id=ids)
-                run.log("loss", math.nan if seed == 1 and step >= 30 else 1.0, step=step)
+                run.log("loss", math.nan if (seed == 1 and step >= 30) or (seed, step) == (2, 20) else 1.0, step=step)
     metrana.init("blank", store=store, project_name="seeds").close()
 
 
@@ -65,7 +66,7 @@ def _runs(picture, data):
     chosen = picture.headings[5:]
     summaries = [heading for heading in chosen if " · " in heading]
     in_frame = [heading for heading in chosen if heading not in summaries] + summaries
-    for heading, (name, values) in zip(in_frame, data.iloc[:, 5:].items(), strict=True):
+    for heading, (name, values) in zip(in_frame, data.iloc[:, 5:].drop(columns=VERDICT).items(), strict=True):
         assert all(word in name for word in heading.split(" · "))
         assert_same(picture.column(heading), values)
 

@@ -36,7 +36,8 @@ function ownSteps({ runs, series, grid }) {
       name: line.owner,
       label: [line.owner, labelsOf(line)].filter(Boolean).join(" · "),
     }));
-  const request = { runs, series: selector(series), ...grid, ...(isDetailed && { buckets_count: FINER * BUCKETS }) };
+  const buckets_count = (isDetailed ? FINER : 1) * grid.buckets_count;
+  const request = { runs, series: selector(series), ...grid, buckets_count };
   return { call: ["fetch_float_series_buckets", request], read, keepsLabelsApart: true };
 }
 

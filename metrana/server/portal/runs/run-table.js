@@ -2,30 +2,33 @@
 
 import { column, rowNumbers } from "../api.js";
 import { attributeColumn, chooseColumns, offeredColumns, ordering } from "../columns.js";
-import { button, fill, h, notice, swatch } from "../dom.js";
+import { button, dialog, fill, h, notice, swatch } from "../dom.js";
 import { count, integer, moment } from "../format.js";
 import { mixingNote } from "../labels.js";
 import { allOf, among, equals } from "../selectors.js";
-import { current, freshLink, go } from "../state.js";
+import { current, freshLink, go, refresh } from "../state.js";
 import { checklist } from "../widgets/controls.js";
 import { Panel } from "../widgets/panel.js";
 import { pager, showTicks, statusPill, table, tickBox } from "../widgets/table.js";
 import { isLowerBetter } from "./scores.js";
 import { tick, tickAll, tickNone, tickedAmong } from "./ticked.js";
-import { diagnoser, isDiagnosed, isSuspect, verdictOn } from "./verdicts.js";
+import { diagnoser, isDiagnosed, verdictOn } from "./verdicts.js";
 
 const PAGE = 25;
+const MOST_DIAGNOSED_UNASKED = 50; // for a CSV. More would keep it waiting longer; fewer would ask more often.
 const FIELDS = Object.fromEntries(
   ["name", "status", "experiment", "created_at"].map((name) => [name, attributeColumn(`sys/${name}`)]),
 );
 const FUNCTIONS = { EPISODE: ["final", "best"], ML_STEP: ["last", "min", "max", "avg", "final", "best"] };
 const ANNOTATIONS = ["sys/owner", "sys/tags", "sys/notes"];
+const FAULTS = { value: "faults", label: "faults" };
 const DIFF = "sys/git/diff"; // up to a megabyte for each run
 
 function usualColumns({ scored, series, swept, groupBy, hasLargeRun }) {
   // `best` is the highest tenth. That is no merit in a loss, and takes reading all ten.
   const scores = scored ? (isLowerBetter(scored) || hasLargeRun ? ["final"] : FUNCTIONS.EPISODE) : [];
   return [
+    FAULTS.value,
     ...scores.map((fn) => `${fn}:${scored.id}`),
     ...(series?.scale === "ML_STEP" ? [`final:${series.id}`] : []),
     "max:ML_STEP:total_env_steps",
@@ -33,9 +36,28 @@ function usualColumns({ scored, series, swept, groupBy, hasLargeRun }) {
   ];
 }
 
+/** Resolves to the CSV's further arguments, or to null if the user would rather not have it. */
+function chooseFaults(runs) {
+  const waiting = runs.filter((run) => !run.isSibling && !isDiagnosed(run)).length;
+  if (waiting <= MOST_DIAGNOSED_UNASKED) return {};
+  return new Promise((resolve) => {
+    const choice = (label, include_faults) =>
+      button(label, () => {
+        resolve({ include_faults });
+        box.close();
+      });
+    const box = dialog(
+      "Download the table",
+      h("p", {}, `For the faults, ${count(waiting, "run")} must still be diagnosed. That may take minutes.`),
+      h("div.chips", {}, choice("Without faults", false), choice("With faults", true)),
+    );
+    box.addEventListener("close", () => resolve(null));
+  });
+}
+
 export function runTable() {
-  let latest = { matching: [], elsewhere: [], byName: new Map(), colors: new Map() };
-  let shown = [];
+  let latest = { candidates: [], matching: [], elsewhere: [], byName: new Map(), colors: new Map() };
+  let [shown, showsFaults] = [[], true];
   const flag = (label, key, title) =>
     button(label, () => go({ [key]: current()[key] ? null : 1, page: null }), { title });
   const menu = checklist("Columns", (keys) => go({ column: keys }));
@@ -48,14 +70,14 @@ export function runTable() {
   const ticking = [button("Tick all", () => tickAll(latest)), button("Tick none", tickNone)];
   const panel = new Panel("runs", { tools: [...ticking, faulty, siblings, menu] });
   const diagnose = diagnoser(panel.element, (changesList) =>
-    changesList && current().faults ? panel.update(current(), latest) : showVerdicts(),
+    changesList && current().faults ? refresh() : showVerdicts(),
   );
 
   function describe() {
-    const { matching, total } = latest;
+    const { candidates, total } = latest;
     const ticked = tickedAmong(latest);
     const unlisted = ticked.filter((run) => latest.elsewhere.includes(run)).length;
-    const seeds = matching.filter(({ isSibling }) => !isSibling);
+    const seeds = candidates.filter(({ isSibling }) => !isSibling);
     const parts = [
       `${integer(ticked.length - unlisted)} of ${count(total, "run")} ticked`,
       unlisted > 0 && `, and ${integer(unlisted)} not listed`,
@@ -84,7 +106,7 @@ export function runTable() {
     showVerdicts();
   };
 
-  panel.diagnose = () => diagnose(current().faults ? latest.matching : shown);
+  panel.diagnose = () => diagnose(current().faults ? latest.candidates : showsFaults ? shown : []);
 
   panel.update = async (state, surveyed) => {
     const { attributes, listed, listing, matching, scored } = surveyed;
@@ -94,10 +116,12 @@ export function runTable() {
         ? { ...each, label: each.path.replace(ANNOTATIONS.includes(each.path) ? "sys/" : /^config\//, "") }
         : each,
     );
-    const picked = chooseColumns(menu, offered, state.column ?? usualColumns(surveyed));
+    const keys = state.column ?? usualColumns(surveyed);
+    const picked = chooseColumns({ set: (chosen, options) => menu.set(chosen, [FAULTS, ...options]) }, offered, keys);
+    showsFaults = Boolean(state.faults) || keys.includes(FAULTS.value);
     const order = ordering(state, [...Object.values(FIELDS), ...picked.columns]);
     const page = state.page ?? 0;
-    const suspects = matching.filter(isSuspect).map(({ name }) => name);
+    const suspects = matching.map(({ name }) => name);
     const request = {
       ...listing,
       filter: allOf(listing.filter, state.faults && among("sys/name", suspects.length ? suspects : [""])),
@@ -128,10 +152,11 @@ export function runTable() {
         Object.assign(swatch("transparent"), { run: names[row] }),
         h("a", { href: address(row) }, name),
       ];
+      const verdictCell = (row) => h("a.run-verdict", { href: address(row, "diagnosis"), run: runs[row] });
       const columns = [
         { ...field("name", "run"), cell: nameCell },
         { ...filtering("status"), cell: (_, status) => statusPill(status) },
-        { label: "faults", cell: (row) => h("a.run-verdict", { href: address(row, "diagnosis"), run: runs[row] }) },
+        ...(showsFaults ? [{ label: FAULTS.label, cell: verdictCell }] : []),
         filtering("experiment"),
         { ...field("created_at", "started"), cell: (row) => moment(column(frame, "created_at")[row]) },
         ...picked.read(frame),
@@ -148,8 +173,11 @@ export function runTable() {
     await panel.show({
       title: "Runs",
       depends: [order, state.label, scored?.mixed, matching.length, matching[0]?.key],
-      call: ["fetch_runs", request],
-      csv: { attributes: paths },
+      call: ["fetch_runs", request, showsFaults ? { deferred: { include_faults: true } } : {}],
+      csv: async () => {
+        const choice = showsFaults ? await chooseFaults(latest.matching) : {};
+        return choice && { attributes: paths, ...choice };
+      },
       draw,
     });
     panel.showTicked();

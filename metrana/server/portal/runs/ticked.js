@@ -9,7 +9,10 @@ const TICKED_AT_FIRST = 6;
 const MOST_PICKED = 100;
 
 /** Once the runs are narrowed or grouped, leaving some out unasked would mislead. */
-const takesAll = (state) => !state.pick && Boolean(state.omit || state.filter || state.search || state.lines);
+const takesAll = (state) => !state.pick && Boolean(state.omit || state.search || isRule(state));
+
+/** Runs to come must follow a filter or a grouping. A search is only a way to find some. */
+const isRule = (state) => state.filter || state.faults || state.lines;
 
 function finder(runs) {
   let byWord;
@@ -44,8 +47,7 @@ export function tick(listed, key, isTicked) {
   const state = current();
   const ticked = tickedAmong(listed).map((run) => run.key);
   const changed = (keys, adds) => [...keys.filter((other) => other !== key), ...(adds ? [key] : [])];
-  // A filter or a grouping is a rule that runs to come must follow. A search is only a way to find some.
-  const keepsRule = takesAll(state) && (state.omit || state.filter || state.lines || ticked.length > MOST_PICKED);
+  const keepsRule = takesAll(state) && (state.omit || isRule(state) || ticked.length > MOST_PICKED);
   const changes = keepsRule
     ? { omit: changed(state.omit ?? [], !isTicked) }
     : { pick: changed(state.pick ?? ticked, isTicked) };

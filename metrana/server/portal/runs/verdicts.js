@@ -9,10 +9,11 @@ import { storeStamp } from "../store.js";
 const REST_FACTOR = 10;
 // So that a view that is only passed through, or typed in, starts nothing.
 const PAUSE_MILLIS = 200;
-// {stamp, faults, isOdd, unchecked} or {stamp, error}, by the run's key. It outlasts the view.
+// {stamp, faults, notices, isOdd, unchecked} or {stamp, error}, by the run's key. It outlasts the view.
 const verdicts = new Map();
 
 const inWords = (check) => (check === "non_finite" ? "NaN or ∞" : check.replaceAll("_", " "));
+const firstOf = ([first, ...others]) => inWords(first.check) + (others.length ? ` +${others.length}` : "");
 
 async function diagnosed(name) {
   const { findings, unchecked, is_behind_peers: isOdd } = (await call("diagnose", { run: name, may_lag: true })).value;
@@ -20,6 +21,7 @@ async function diagnosed(name) {
   const all = checks.map((check, row) => ({ check, text: texts[row], isFault: severities[row] === "fault" }));
   return {
     faults: all.filter(({ isFault }) => isFault),
+    notices: all.filter(({ isFault }) => !isFault),
     isOdd,
     unchecked: column(unchecked, "check").filter((check) => !checks.includes(check)),
   };
@@ -31,20 +33,21 @@ export const isSuspect = ({ key }) => Boolean(verdicts.get(key)?.faults?.length 
 
 /** What a cell says of the run, as {kind, parts, title}. It never says that all is well, only what was found. */
 export function verdictOn({ key, isSibling }) {
-  const { faults, isOdd, unchecked, error } = verdicts.get(key) ?? {};
+  const { faults, notices, isOdd, unchecked, error } = verdicts.get(key) ?? {};
   if (isSibling) return { kind: "unknown", parts: ["–"], title: "It holds only a part of another run." };
   if (error) return { kind: "unknown", parts: ["could not check"], title: error.message };
   if (!faults) return { kind: "waiting", parts: ["not checked yet"], title: "Its turn will come." };
   const lacking = unchecked.length ? `Not checked, for lack of data: ${listed(unchecked.map(inWords), 20)}.` : "";
-  const title = [...faults.map(({ text }) => text), isOdd && "It is behind its other seeds.", lacking];
+  const texts = [...faults.map(({ text }) => text), ...notices.map(({ text }) => `Notice: ${text}`)];
+  const title = [...texts, isOdd && "It is behind its other seeds.", lacking];
   const causes = faults.filter(({ check }) => check !== "odd_run");
   const parts = [
-    causes.length > 0 &&
-      h("span.pill.fault", {}, inWords(causes[0].check), causes.length > 1 && ` +${causes.length - 1}`),
+    causes.length > 0 && h("span.pill.fault", {}, firstOf(causes)),
     isOdd && h(causes.length < faults.length ? "span.pill.fault" : "span.pill.odd", {}, "odd seed"),
   ].filter(Boolean);
   const said = { title: title.filter(Boolean).join("\n") };
   if (parts.length) return { ...said, kind: "found", parts };
+  if (notices.length) return { ...said, kind: "noticed", parts: [`notice: ${firstOf(notices)}`] };
   // Nearly every check weighs what it sees against the return's curve, as this one does.
   if (unchecked.includes("change")) return { ...said, kind: "unknown", parts: ["too little data"] };
   const partly = unchecked.length > 0 && h("small", {}, ` · ${count(unchecked.length, "check")} not run`);

@@ -2,7 +2,7 @@
 
 import { ask, column, rowNumbers } from "../api.js";
 import { button, h, notice } from "../dom.js";
-import { count, moment } from "../format.js";
+import { moment } from "../format.js";
 import { newestOnly } from "../newest-only.js";
 import { differencesPanel } from "../runs/differences.js";
 import { editRun } from "../runs/editor.js";
@@ -75,7 +75,7 @@ function drawStarts(frame) {
     field("command", "command"),
   ].filter(({ values }) => values.some((value) => value != null));
   return {
-    subtitle: `${count(frame.length, "start")}, with resumes and ranks`,
+    subtitle: frame.length > 1 ? `${frame.length}, counting resumes and ranks` : "",
     content: table(columns, rowNumbers(frame)),
   };
 }

@@ -11,6 +11,7 @@ import { EXPERIMENT, colorsOf, groupsOf } from "../runs/grouping.js";
 import { runTable } from "../runs/run-table.js";
 import { scoresPanel } from "../runs/scores.js";
 import { followRenames, pickedElsewhere, tickedAmong } from "../runs/ticked.js";
+import { isSuspect } from "../runs/verdicts.js";
 import { allOf, containing, metricOptions, metricsOf } from "../selectors.js";
 import { go } from "../state.js";
 import { select, textBox, toggle } from "../widgets/controls.js";
@@ -38,9 +39,9 @@ function metricsAmong(stored) {
   return [...ofKind(false), ...ofKind(true).map(marked)].sort((a, b) => isSystem(a) - isSystem(b));
 }
 
-async function seriesOfTicked(ticked, { matching, elsewhere }, ofMatching) {
+async function seriesOfTicked(ticked, { candidates, elsewhere }, ofMatching) {
   if (!ticked.length) return [];
-  const areAlike = ticked.length === matching.length || ofMatching.every(({ inAll }) => inAll);
+  const areAlike = ticked.length === candidates.length || ofMatching.every(({ inAll }) => inAll);
   if (areAlike && !elsewhere.length) return ofMatching;
   return (await ask("private/series", { runs: ticked.map(({ name }) => name) })).value;
 }
@@ -49,8 +50,9 @@ async function survey(state) {
   const named = state.search && `attr(sys/name) ~= ${containing(state.search)}`;
   const listing = { filter: allOf(state.filter, named), include_siblings: state.siblings ? true : undefined };
   const groupBy = state.lines === "experiment" ? EXPERIMENT : state.lines;
-  const { runs: matching, series: ofMatching, ...found } = (await ask("private/runs", { ...listing, groupBy })).value;
-  const known = { matching, elsewhere: await pickedElsewhere(matching, state, groupBy) };
+  const { runs: candidates, series: ofMatching, ...found } = (await ask("private/runs", { ...listing, groupBy })).value;
+  const matching = state.faults ? candidates.filter(isSuspect) : candidates;
+  const known = { candidates, matching, elsewhere: await pickedElsewhere(matching, state, groupBy) };
   const ticked = tickedAmong(known, state);
   const ofTicked = await seriesOfTicked(ticked, known, ofMatching);
   const labels = valuesByKey([...ofMatching, ...ofTicked].map((each) => each.labels));

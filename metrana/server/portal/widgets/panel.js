@@ -15,7 +15,13 @@ export class Panel {
   /** `above` stays in place between the title and the content. */
   constructor(name, { tools = [], above = [] } = {}) {
     const python = button("Python", () => showPython(this.#source), { title: "The call that gives this data" });
-    const csv = button("CSV", () => download(this.#source, name), { title: "Download this data, all pages of it" });
+    const downloadOnce = async () => {
+      if (csv.ariaBusy === "true") return;
+      Object.assign(csv, { ariaBusy: "true", textContent: "Preparing…" });
+      await download(this.#source, name);
+      Object.assign(csv, { ariaBusy: "false", textContent: "CSV" });
+    };
+    const csv = button("CSV", downloadOnce, { title: "Download this data, all pages of it" });
     const header = h(
       "header",
       {},
@@ -34,7 +40,7 @@ export class Panel {
    *   draw(answer, beside)  gives {content} and optionally {subtitle, note, warnings, csv}
    *   beside()              resolves to what only decorates or leads on, such as the timeline; never a number to show
    *   table                 the path to the CSV's table, within a result that is an object
-   *   csv                   arguments that give the CSV more columns
+   *   csv                   arguments that give the CSV more columns, or a function that resolves to them; null cancels
    */
   show = newestOnly(async (job) => {
     this.element.ariaBusy = "true";
@@ -113,7 +119,9 @@ function showPython({ answer: { python }, table }) {
 
 async function download({ answer: { request }, table, csv }, name) {
   try {
-    const whole = { ...request, arguments: { ...request.arguments, ...csv }, table };
+    const more = typeof csv === "function" ? await csv() : csv;
+    if (more === null) return;
+    const whole = { ...request, arguments: { ...request.arguments, ...more }, table };
     save(await (await post("private/csv", whole)).blob(), `${name}.csv`);
   } catch (error) {
     dialog("The download failed", failure(error));
