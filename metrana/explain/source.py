@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +14,7 @@ from metrana.explain.columns import columns_of, label_columns
 from metrana.explain.facts import Span
 from metrana.explain.stats.population import Column, Floats, Ints, Mask, Population
 from metrana.explain.step_summaries import step_summaries
-from metrana.model.errors import Advice, NoMatchingSeriesWarning, QueryValueError
+from metrana.model.errors import Advice, MetranaWarning, NoMatchingSeriesWarning, QueryValueError
 from metrana.model.series import Scale
 from metrana.read import arguments
 from metrana.read.catalog import Catalog, StoredSeries
@@ -75,6 +75,7 @@ class Source:
         elif not isinstance(given, SeriesSummary):
             raise QueryValueError(f"a series of steps needs a function, for one value an episode: {given.render()}:sum")
         self.streams = self._matching()
+        self._filter_warnings: dict[str, MetranaWarning] = {}
         self.since = 0  # the RL step from which it has episodes
         self.is_evaluation = scope.evaluation = self.streams[0].is_evaluation
         if self.is_evaluation:
@@ -113,10 +114,11 @@ class Source:
         ended_in = RLStepRange(self.since, None) if self.since else None
         if self.filter is None:
             return listed_episodes(EpisodeRows(self.scope, self.run, completed=True, ended_in=ended_in))
-        request = table.Request(self.filter)
+        request, scope = table.Request(self.filter), replace(self.scope, warnings=self._filter_warnings)
         built = episodes.build(
-            self.scope, self.run, None, None, request, completed=True, ended_in=ended_in, extra=["ended_at"]
+            scope, self.run, None, None, request, completed=True, ended_in=ended_in, extra=["ended_at"]
         )
+        self.scope.warnings.update(self._filter_warnings)
         c = built.page.order_by(None).subquery().c
         passing = sa.select(*(c[name] for name in ListedEpisodes._fields)).where(c.ended_at.is_not(None))
         return ListedEpisodes(*read_columns(self.scope.connection, passing))
@@ -166,6 +168,8 @@ class Source:
         """
         fraction = min(most / max(self.rows_in(spans), 1), 1.0)
         keys, episode, step = self._episodes
+        # The episodes may have been listed earlier, and a sample that is kept must carry their warnings too.
+        self.scope.warnings.update(self._filter_warnings)
         is_read = np.any([(step >= first) & (step <= last) for first, last in spans], axis=0)
         if fraction < 1:
             is_read &= _in_sample(keys, episode, fraction)

@@ -10,7 +10,7 @@ import metrana
 from metrana.explain import lookout, watching
 from metrana.explain.stats import changes
 from metrana.explain.watching import Watcher
-from metrana.query import QueryClient
+from metrana.query import NoMatchingAttributeWarning, QueryClient, RLStepRange
 from metrana.read import keeping
 from tests.explain import runs
 
@@ -204,3 +204,12 @@ def test_a_watcher_starts_afresh_after_a_rewind(path):
                 runs.returns(run, lambda step: -5 * (step >= 20), steps=range(first, 26), ids=IDS)
                 run.flush()
                 assert [news.steps for news in watcher.look(is_live=True)] == [(20, 24)]
+
+
+def test_a_kept_search_repeats_the_warnings_of_its_filter(walker_store):
+    misspelt = "attr(fricton) < 1 OR attr(friction) < 2"
+    with QueryClient(walker_store) as client:
+        # With `at`, the episodes are listed before the search that is kept begins.
+        for at in (RLStepRange(28, 31), None):
+            with pytest.warns(NoMatchingAttributeWarning, match="fricton"):
+                client.explain("walker", filter=misspelt, at=at)
