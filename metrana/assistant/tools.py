@@ -106,7 +106,7 @@ def describe_run(
         "series_of_steps": [one.metric_name for one in series if one.scale != "EPISODE"],
         "results_of_episodes": [one.metric_name for one in series if one.scale == "EPISODE"],
         "attributes_of_episodes": [one.path for one in client.list_rl_env_attribute_definitions(run)],
-        "first_non_finite": client.find_non_finite(run, max_rows=3),
+        "first_non_finite": client.find_first_non_finite(run, max_rows=3),
         "histograms": client.list_histograms(run)["name"].unique().tolist(),
     }
     if client.list_metric_definitions(run, prefixes="system/"):

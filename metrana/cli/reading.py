@@ -338,7 +338,10 @@ def system(client: QueryClient, run: str) -> DataFrame:
 )
 @_prints_a_frame
 def non_finite(client: QueryClient, run: str, limit: int | None) -> DataFrame:
-    """List a run's NaN and infinite points, earliest first."""
+    """List a run's NaN and infinite points, earliest first.
+
+    For a run-level series, such as a loss, rl_step holds the series' own step, which may count frames.
+    """
     frame = client.find_non_finite(run, max_rows=limit)
     return frame.assign(value=frame["value"].map(str))  # NaN would print as a missing value
 

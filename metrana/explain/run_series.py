@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import sqlalchemy as sa
 
 from metrana.explain.facts import Measured, Movement, Span
@@ -17,6 +18,7 @@ from metrana.read.catalog import RUN_SCALES, Catalog, StoredSeries
 from metrana.read.frames import dtypes
 from metrana.read.scope import Scope, StoredRun
 from metrana.read.sql import info
+from metrana.read.within.non_finite_traces import first_non_finite, non_finite_with_traces
 from metrana.store.databases.expressions import among_ids
 from metrana.store.public_tables import run_attributes, run_points
 
@@ -24,6 +26,8 @@ from metrana.store.public_tables import run_attributes, run_points
 _LARGEST = 1e100
 # A change's furthest point is named too if it went this many times as far as the change's mean.
 _MUCH_FURTHER = 1.5
+
+_Dating = Literal["step", "rl_step"] | None
 
 
 @dataclass(frozen=True)
@@ -92,15 +96,11 @@ def read(scope: Scope, run: StoredRun, series: Sequence[StoredSeries]) -> Iterat
     """A curve for each of these series that has points."""
     if not series:
         return
-    c, latest = run_points.c, info.read(scope, run).latest_rl_step
-    ends = (function(column) for column in (c.step, c.rl_step) for function in (sa.func.min, sa.func.max))
-    wanted = sa.select(c.series_id, *ends).where(among_ids(c.series_id, [one.id for one in series]))
-    extents = {row[0]: row[1:] for row in scope.rows(wanted.group_by(c.series_id))}
-    is_exact = has_exact_rl_steps(scope, run)
+    c, datings = run_points.c, _datings(scope, run, series)
     for one in series:
-        if one.id not in extents:
+        if one.id not in datings:
             continue
-        dated_by = _dated_by(extents[one.id][:2], extents[one.id][2:], latest, is_exact)
+        dated_by = datings[one.id]
         x = c.rl_step if dated_by == "rl_step" else c.step
         finite = c.series_id == one.id, c.value.between(-_LARGEST, _LARGEST)
         by_step = sa.select(x, sa.func.avg(c.value), sa.func.count()).where(*finite).group_by(x).order_by(x)
@@ -109,12 +109,39 @@ def read(scope: Scope, run: StoredRun, series: Sequence[StoredSeries]) -> Iterat
         yield Curve(one.identity.key, "RL step" if dated_by else "step", *arrays)
 
 
+def first_non_finite_points(scope: Scope, run: StoredRun) -> list[dict[Any, Any]]:
+    """The rows of `find_first_non_finite`, with a run-level point at the RL step that its curve gives it.
+
+    In a run without RL steps, its own step stands for that.
+    """
+    if non_finite_with_traces(scope, run, None, 1).empty:  # the usual case, which this finds sooner
+        return []
+    points = first_non_finite(scope, run, None).to_dict("records")
+    run_level = {point["series"]: point for point in points if not pd.isna(point["step"])}
+    series = [one for one in all_of(scope, run) if one.identity.key in run_level]
+    datings = _datings(scope, run, series)
+    for one in series:
+        point = run_level[one.identity.key]
+        if datings[one.id] == "step" or pd.isna(point["rl_step"]):
+            point["rl_step"] = point["step"]
+    return sorted(points, key=lambda point: (point["rl_step"], not pd.isna(point["step"])))
+
+
+def _datings(scope: Scope, run: StoredRun, series: Sequence[StoredSeries]) -> dict[int, _Dating]:
+    """By id, for those of the series that have points."""
+    c, latest = run_points.c, info.read(scope, run).latest_rl_step
+    ends = (function(column) for column in (c.step, c.rl_step) for function in (sa.func.min, sa.func.max))
+    wanted = sa.select(c.series_id, *ends).where(among_ids(c.series_id, [one.id for one in series]))
+    is_exact = has_exact_rl_steps(scope, run)
+    return {row[0]: _dated_by(row[1:3], row[3:], latest, is_exact) for row in scope.rows(wanted.group_by(c.series_id))}
+
+
 def has_exact_rl_steps(scope: Scope, run: StoredRun) -> bool:
     c = run_attributes.c
     return bool(scope.rows(sa.select(c.path).where(c.run_id == run.id, c.path == EXACT_RL_STEPS)))
 
 
-def _dated_by(steps: Span, rl_steps: Span, latest: int | None, is_exact: bool) -> Literal["step", "rl_step"] | None:
+def _dated_by(steps: Span, rl_steps: Span, latest: int | None, is_exact: bool) -> _Dating:
     """Which column of a series' points counts RL steps, given the range of each and the run's latest RL step.
 
     `rl_step` is the highest RL step that the writer had seen when the point was logged, or else the point's own step.

@@ -16,7 +16,6 @@ from metrana.explain.stats.periods import Periods
 from metrana.explain.stats.population import Floats
 from metrana.read.catalog import StoredSeries
 from metrana.read.scope import Scope, StoredRun
-from metrana.read.within.non_finite_traces import non_finite_with_traces
 
 _ALPHA = 0.01  # for all the results together
 # More lines would bury the finding. A learner's series tend to move together, so a few more of them are shown.
@@ -26,7 +25,6 @@ _ATTRIBUTE_SCORE = 5  # high, since every attribute is tried with no correction
 # A run-level change is shown if it began this many RL steps before the explained one, or this part of the run so far.
 # Looking further back finds slower causes, and more coincidences.
 _LOOK_BACK, _LOOK_BACK_PART = 20, 0.25
-_NON_FINITE_READ = 1000
 # A trainer's own averages of return, length and success would only repeat the news, as would its series on a second
 # axis. Its timings are about the machine.
 _ECHO = re.compile(
@@ -112,11 +110,10 @@ def of_run_series(
 
 def of_non_finite(scope: Scope, run: StoredRun, at: Span | None) -> Iterator[Symptom]:
     """The first NaN or infinite value of a series that had none until about then; failing that, of the run."""
-    points = non_finite_with_traces(scope, run, None, _NON_FINITE_READ).drop_duplicates("series")
+    points = run_series.first_non_finite_points(scope, run)
     if at:
-        points = points[points["rl_step"] <= at[1]]
-        near = points[points["rl_step"] >= 2 * at[0] - at[1] - 1]
-        points = near if len(near) else points
-    for point in points[:1].to_dict("records"):
+        points = [point for point in points if point["rl_step"] <= at[1]]
+        points = [point for point in points if point["rl_step"] >= 2 * at[0] - at[1] - 1] or points
+    for point in points[:1]:
         text = wording.first_non_finite(point)
         yield Symptom("non_finite", point["series"], math.nan, point["value"], text, math.nan, point["rl_step"])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metrana.explain import wording
+from metrana.explain import run_series, wording
 from metrana.explain.calls import FEWEST_EPISODES_READ, of_change
 from metrana.explain.lookout import LIVE_ALPHA, NEWEST_EPISODES, NEWEST_RL_STEPS, Extent, Lookout, Sighting
 from metrana.explain.measuring import Measurer
@@ -20,7 +20,6 @@ from metrana.read.keeping import version_of
 from metrana.read.reader import Reader
 from metrana.read.remote import runs_beside_the_store
 from metrana.read.scope import Scope, StoredRun
-from metrana.read.within.non_finite_traces import non_finite_with_traces
 
 # A fall lasts if it has gone on for 10 RL steps and for a tenth of the run before it, and still costs a quarter of
 # what the run had gained. Lower figures stop a broken run sooner, and stop more healthy runs in a passing dip.
@@ -78,7 +77,7 @@ class Watcher:
         if self._has_told_non_finite:
             return
         if is_whole or self._lookout.sees_first_non_finite(scope, run, extent, self._searched_whole):
-            for point in non_finite_with_traces(scope, run, None, 1).to_dict("records"):
+            for point in run_series.first_non_finite_points(scope, run)[:1]:
                 self._has_told_non_finite = True
                 yield News(wording.first_non_finite(point), True, True)
 

@@ -341,12 +341,13 @@ def no_series_change(course: Movement) -> Sentence:
 
 
 def first_non_finite(point: Mapping[str, Any]) -> Sentence:
-    """Where a row of `find_non_finite` is."""
+    """Where one of `first_non_finite_points` is."""
     value = "NaN" if math.isnan(point["value"]) else "infinite"
     known = {name: part for name, part in point.items() if not pd.isna(part)}
     name = point["series"]
     if "environment_id" not in known:
-        return Sentence(f"{name} was first {value} at step {point['rl_step']}.")
+        when = "" if point["step"] == point["rl_step"] else f" (RL step {point['rl_step']})"
+        return Sentence(f"{name} was first {value} at step {point['step']}{when}.")
     place = [point["environment_id"], *(f"{word} {known[key]}" for key, word in _PLACES.items() if key in known)]
     return Sentence(f"{name} was first {value} in {', '.join(place)} (RL step {point['rl_step']}).")
 

@@ -722,7 +722,10 @@ class QueryClient:
         evaluation: bool | None = None,
         project_name: str | None = None,
     ) -> pd.DataFrame:
-        """The NaN and infinite points of every scale, earliest RL step first.
+        """The NaN and infinite points of every scale, in the order of `rl_step`.
+
+        For a run-level series that column holds the series' own step, which may count frames.
+        `find_first_non_finite` says which series failed first.
 
         Args:
             run: The run's name.

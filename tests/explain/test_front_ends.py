@@ -62,6 +62,29 @@ def test_a_watcher_tells_each_thing_once(store):
     assert lasted == "The fall in episodes of env-0, env-1 and env-2 has lasted through RL steps 20-30."
 
 
+@pytest.mark.parametrize(
+    ("own_step", "loss_fails_at", "first", "rl_step"),
+    [
+        (lambda step: 1000 * step, 29, "loss was first NaN at step 29000 (RL step 29).", 29),
+        (lambda step: step // 4, 36, "speed was first NaN in env-0, episode 31 (RL step 31).", 31),
+    ],
+    ids=["frames", "evaluations"],
+)
+def test_the_first_nan_is_that_of_the_earliest_rl_step(tmp_path, own_step, loss_fails_at, first, rl_step):
+    """Whatever a run-level series' own steps count."""
+    path = str(tmp_path / "metrana.db")
+    with metrana.init("run", store=path) as run:
+        for step in range(runs.STEPS):
+            runs.returns(run, lambda step: -5 * (step >= 29), steps=[step])
+            run.log_rl_episode("speed", np.nan if step >= 31 else 1.0, rl_step=step, episode=step, env_id="env-0")
+            run.log("loss", np.nan if step >= loss_fails_at else 1.0, step=own_step(step))
+    with QueryClient(path) as client:
+        news = Watcher(client._reader, "run", "episode_reward", None, 200_000).look(is_live=False)
+        symptoms = client.explain("run").symptoms
+    assert news[0].text == first
+    assert symptoms[symptoms["kind"] == "non_finite"][["text", "rl_step"]].values.tolist() == [[first, rl_step]]
+
+
 @pytest.mark.parametrize(("fall", "flags", "status"), [(5, ["--fail"], 3), (5, [], 0), (0, ["--fail"], 0)])
 def test_watch_follows_a_run_to_its_end_or_its_fall(tmp_path, fall, flags, status):
     store = str(tmp_path / "metrana.db")
