@@ -145,3 +145,28 @@ def test_copied_rows_keep_their_values_and_nulls_and_replace_on_conflict(store, 
             assert stored == expected
             connection.execute(sa.delete(table))
     engine.dispose()
+
+
+def test_a_rewind_reads_each_environment_a_few_times_once_the_store_is_analysed(postgres_server):
+    """The statistics then say that the new sibling has no environments, so that a scan of them all looks free."""
+    store, count, rows_read = postgres_server.new_store(), 300, []
+    with metrana.init("run", store=store) as run:
+        for rl_step in range(2):
+            ones = np.ones((2, count))
+            run.log_rollout(ones, ones, rl_step=rl_step, time_axis=0, traces={"observation": ones})
+    with psycopg.connect(store, autocommit=True) as connection:
+        connection.execute("ANALYZE mt_environments")
+
+    def note_rows_read(connection):
+        tables = "'mt_environments', 'mt_environments_name', 'mt_environments_pkey'"
+        counts = f"SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relname IN ({tables})"
+        rows_read.append(connection.connection.cursor().execute(counts).fetchone()[0])
+
+    sa.event.listen(sa.Engine, "commit", note_rows_read)
+    try:
+        metrana.init("run", store=store, rewind_to_rl_step=0).close()
+    finally:
+        sa.event.remove(sa.Engine, "commit", note_rows_read)
+    assert count < max(rows_read) < 100 * count
+    with QueryClient(store) as client:
+        assert len(client.fetch_rl_episodes("run.rewound-1", filter="has(trace)")) == 2 * count

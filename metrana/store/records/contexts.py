@@ -80,5 +80,6 @@ class RewindContext:
         """As SQL, for a column of environment ids. `ids` must list all those that the column holds."""
         self.sibling_environment_ids(ids)
         old, new = environments.alias(), environments.alias()
-        same_name = (old.c.id == environment_id, new.c.run_id == self.sibling.run_id, new.c.name == old.c.name)
-        return sa.select(new.c.id).where(*same_name).scalar_subquery()
+        # As a join, Postgres would scan the sibling's environments for each row: its statistics say there are none.
+        name = sa.select(old.c.name).where(old.c.id == environment_id).correlate_except(old).scalar_subquery()
+        return sa.select(new.c.id).where(new.c.run_id == self.sibling.run_id, new.c.name == name).scalar_subquery()
