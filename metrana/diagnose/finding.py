@@ -23,6 +23,7 @@ class Finding:
         is_symptom: True if many faults look like this. It is then given as a cause only where nothing else is.
         is_setting: True if it is of a value that was set, such as a learning rate. Nothing in a training causes that,
             so it comes before what begins with it.
+        series: A selector of the return with the labels concerned, such as one agent's, if they are not all of them.
         check: The name of the check's function, which `diagnose` fills in.
     """
 
@@ -36,6 +37,7 @@ class Finding:
     example: Example | None = None
     is_symptom: bool = False
     is_setting: bool = False
+    series: str = ""
     check: str = ""
 
 

@@ -176,19 +176,20 @@ class RunReader:
     def listed_changes(self) -> list[ListedChange]:
         if (measurer := self.measurer) is None:
             return []
-        return [
-            ListedChange(
-                change.kind,
-                (change.first, change.last),
-                measurer.condition(change.assessment.clauses).filter,
-                " ".join(Narrator(measurer, change.assessment).summary(change)),
-            )
-            for change in self._search[1].changes
-        ]
+        listed = []
+        for change in self._search[1].changes:
+            clauses, steps = change.assessment.clauses, (change.first, change.last)
+            condition, text = measurer.condition(clauses), Narrator(measurer, change.assessment).summary(change)
+            series = "" if condition.series == measurer.source.selector.render() else condition.series
+            inside = measurer.population.holds(clauses) if clauses else None
+            listed.append(ListedChange(change.kind, steps, condition.filter, " ".join(text), series, inside))
+        return listed
 
     def _non_finite(self, data: RunData) -> Iterator[NonFinite]:
         points = non_finite_with_traces(self._scope, self._run, None, _NON_FINITE_READ)
-        for point in points[points["environment_id"].notna()].drop_duplicates("series").to_dict("records"):
+        firsts = points[points["environment_id"].notna()].drop_duplicates("series").to_dict("records")
+        # An episode's result comes after its steps.
+        for point in sorted(firsts, key=lambda point: pd.isna(point["env_step"])):
             example = Example(point["environment_id"], 0 if pd.isna(point["episode"]) else int(point["episode"]))
             yield NonFinite(point["series"], int(point["rl_step"]), math.isnan(point["value"]), example)
         if len(points):

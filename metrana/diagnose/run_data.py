@@ -12,7 +12,7 @@ from metrana.diagnose.outcome import Outcome
 from metrana.diagnose.series import EVER, Series
 from metrana.diagnose.signals import TERMS, stands_for_success
 from metrana.explain.facts import Span
-from metrana.explain.stats.population import Floats, Ints, Population, centred_in_groups
+from metrana.explain.stats.population import Floats, Ints, Mask, Population, centred_in_groups
 from metrana.model.series import SeriesIdentity
 from metrana.read.selectors import Selector
 
@@ -87,6 +87,8 @@ class ListedChange(NamedTuple):
     steps: Span
     condition: str
     text: str
+    series: str = ""  # as in `Finding`
+    inside: Mask | None = None  # the episodes that account for it, if some do
 
 
 @dataclass(frozen=True, eq=False)

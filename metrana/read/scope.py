@@ -90,4 +90,5 @@ class Scope:
             # A total over several curves takes the place of their own counts.
             self.warnings = {text: one for text, one in self.warnings.items() if not isinstance(one, NonFiniteWarning)}
             where = Advice("find_non_finite(run) says where they are", "`metrana non-finite RUN` says where they are")
-            self.warn(NonFiniteWarning, f"summaries skipped {points} NaN or infinite points.", where)
+            left_out = f"{points:,} NaN or infinite {'point was' if points == 1 else 'points were'} left out."
+            self.warn(NonFiniteWarning, left_out, where)

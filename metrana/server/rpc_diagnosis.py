@@ -27,6 +27,7 @@ class DiagnosisFinding(Message):
     to_rl_step: Int64
     subject: str
     condition: str
+    series: str
     environment_id: str | None
     episode: Int64 | None
     text: str

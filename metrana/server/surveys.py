@@ -87,6 +87,7 @@ def _survey(scope: Scope, visit: Visit, request: Request) -> dict[str, Any]:
             "refusalToEdit": refusal_to_edit(request, scope, run),
             "stamp": _digest(family),
             "status": run.status,
+            "rewinds": run.rewinds,
             "relatives": [row.name for row in family if row is not run],
             "texts": _text_names(scope, run.id),
         }

@@ -240,3 +240,29 @@ def test_all_peers_are_named_and_given_to_a_check_though_one_may_settle_the_comp
         client.diagnose("seed-3", checks=[lambda run: seen.extend(run.peers) or ()])
     assert healthy.against == tuple(one.name for one in seen) == ("seed-2", "seed-1", "seed-0")
     assert not healthy.has_fault and first(behind)[:2] == ["fault", "odd_run"]
+
+
+def test_a_change_in_one_agents_few_episodes_selects_them_and_its_example_is_one(path):
+    ids, random = [f"env-{slot}" for slot in range(100)], np.random.default_rng(0)
+    is_icy = np.arange(100) < 4
+    with metrana.init("duel", store=path) as run:
+        run.log_env_attributes(ids, {"icy": is_icy}, episode=0)
+        for step in range(40):
+            for agent in ("blue", "red"):
+                returns = random.normal(10, 0.5, 100) - 20 * (is_icy & (agent == "blue") & (20 <= step < 26))
+                run.log_rl_episode("episode_reward", returns, step, episode=step, env_id=ids, labels={"agent": agent})
+    with QueryClient(path) as client:
+        (finding,) = client.diagnose("duel").findings.query("from_rl_step == 20").itertuples()
+        (change,) = client.find_changes("duel").itertuples()
+    assert (finding.series, finding.condition) == (change.series, change.condition)
+    assert "blue" in finding.series and finding.environment_id in ids[:4]
+
+
+def test_a_nan_reward_comes_before_the_return_that_it_spoils(path):
+    rewards = np.ones((3, 2))
+    rewards[1, 0] = np.nan
+    with metrana.init("spoilt", store=path) as run:
+        run.log_rollout(rewards, [[0, 0], [0, 0], [1, 1]], rl_step=0, time_axis=0)
+    with QueryClient(path) as client:
+        assert client.find_first_non_finite("spoilt")["series"].tolist() == ["reward", "episode_reward"]
+        assert client.diagnose("spoilt").findings["text"][0].startswith("reward was first NaN")

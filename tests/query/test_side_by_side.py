@@ -122,8 +122,8 @@ def test_the_first_non_finite_point_of_each_series(client):
     frame = client.find_first_non_finite("run").drop(columns="timestamp")
     rows = frame.astype(object).where(frame.notna(), None).values.tolist()
     assert [row for row in rows if row[0] != "wave"] == [
-        ["episode_reward", np.inf, 0, "env-0", 0, None, None],
         ["reward", np.inf, 0, "env-0", 0, 7, None],
+        ["episode_reward", np.inf, 0, "env-0", 0, None, None],
         ["observation[0, 2]", -np.inf, 1, "env-1", 1, 13, None],
         ["loss", None, 1, None, None, None, 2000],
     ]

@@ -147,7 +147,7 @@ def test_worst_and_best_episodes(portal):
 def test_values_that_are_not_finite_are_announced_and_marked(portal):
     portal.open(run="walk", view="environments")
     expect(portal.page.get_by_role("status")).to_contain_text(
-        "2 non-finite points.The first: speed was NaN in env-3, episode 12, step 2"
+        "2 non-finite points. The first: speed was NaN in env-3, episode 12, step 2"
     )
     portal.click(portal.button("Show it"))
     portal.type("Series", "speed")
@@ -473,7 +473,7 @@ def test_the_banner_reaches_any_series(portal):
 def test_the_banner_reaches_a_component_of_a_trace(portal):
     portal.open(project="real", run="sensed")
     expect(portal.page.get_by_role("status")).to_contain_text(
-        "At least 1 non-finite point.The first: observation[17]{agent=a11} was NaN in env-0, episode 0, step 2"
+        "At least 1 non-finite point. The first: observation[17]{agent=a11} was NaN in env-0, episode 0, step 2"
     )
     portal.click(portal.button("Show it"))
     expect(portal.panel("trace").locator("h2")).to_have_text("observation{agent=a11}")
@@ -568,7 +568,7 @@ def test_errors_and_warnings_hold_no_python(portal):
     expect(portal.panel("environments")).to_contain_text("none at RL step 99")
     assert not python.search(portal.page.locator("main").text_content())
     portal.open(run="walk", view="environments", series="ENVIRONMENT_STEP:speed")
-    expect(portal.panel("curve")).to_contain_text("skipped 2 NaN")
+    expect(portal.panel("curve")).to_contain_text("2 NaN or infinite points were left out")
     assert not python.search(portal.page.locator("main").text_content())
 
 

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
@@ -119,6 +120,97 @@ def test_a_finding_names_its_agent_and_why_follows_the_toolbar(portal):
     portal.choose("Agent", "All")
     expect(why).not_to_contain_text("Among")
     assert portal.python("explanation")["result"].episodes == 3 * 16 * 6
+
+
+def test_the_evidence_of_one_agents_dip_is_that_agents(portal):
+    portal.open(**TEAMS)
+    portal.panel("findings").get_by_role("link", name="These episodes").click()
+    portal.arrive("episodes")
+    assert portal.state["label"] in ("agent=red", "policy=new")
+    assert float(portal.rows("worst")[0][2]) < 0  # pooled with the other agents' it would be 6
+
+
+def test_a_change_of_task_leads_to_the_curves_by_its_attribute(portal, another_store):
+    store, ids, random = another_store(), [f"env-{slot}" for slot in range(16)], np.random.default_rng(0)
+    with metrana.init("harder", store=store) as run:
+        for step in range(40):
+            is_hard = (step >= 20) & (np.arange(16) < 6)
+            run.log_env_attributes(ids, {"map": np.where(is_hard, "maze", "plain")}, episode=step)
+            returns = random.normal(min(step, 10), 0.5, 16) - 8 * is_hard
+            run.log_rl_episode("episode_reward", returns, step, episode=step, env_id=ids)
+    with serving(store) as portal.link:
+        portal.open(run="harder")
+        # The findings' figures are means. The median stays near 10.
+        last = portal.panel("curve").locator("figure.chart").evaluate("figure => figure.lines[0].y.at(-1)")
+        assert last == pytest.approx(returns.mean())
+        portal.panel("findings").get_by_role("link", name="Curves by map").click()
+        portal.arrive("episodes")
+        assert sorted((label, x[0]) for label, x in lines_of(portal, "curve")) == [("maze", 20), ("plain", 0)]
+        portal.open(project="none")
+
+
+def test_a_curve_of_evaluation_says_so(portal):
+    portal.open(project="real", run="shared", view="episodes", data="evaluation")
+    for name in ("curve", "worst"):
+        expect(portal.panel(name).locator(".subtitle")).to_contain_text(re.compile("^evaluation, "))
+
+
+def test_a_sparse_metric_has_the_timeline_at_the_events_own_places(portal, another_store):
+    store = another_store()
+    with metrana.init("sparse", store=store) as run:
+        for update in range(41):
+            log_update(run, update, environments=2)
+            if update in (2, 13, 35):
+                run.log_event(f"mark {update}")
+            if update and update % 10 == 0:
+                run.log({"eval/score": update, "train/loss": np.nan if update == 20 else 1}, step=1000 * update)
+        run.log({f"time/{name}": 1 for name in "abcdefghi"}, step=0)
+    with serving(store) as portal.link:
+        portal.open(run="sparse", view="metrics")
+        assert portal.page.locator(".section[open] > summary").all_text_contents()[:3] == [
+            "General2",
+            "eval1",
+            "train1",
+        ]
+        chart = portal.page.locator("[data-panel=metric]", has_text="eval/score")
+        expect(chart.get_by_role("button", name=re.compile("mark 2"))).to_have_count(0)  # before its first point
+        area = chart.locator(".u-over").bounding_box()
+        for update in (13, 35):
+            (mark := chart.get_by_role("button", name=re.compile(f"mark {update}"))).hover()
+            box = mark.bounding_box()
+            share = (box["x"] + box["width"] / 2 - area["x"]) / area["width"]
+            assert 10 + 30 * share == pytest.approx(update, abs=0.3)
+            expect(chart.locator(".tooltip")).to_contain_text(f"RL step {update}: ")
+
+        expect(portal.page.locator(".banner")).to_contain_text("train/loss was NaN in step 20,000, RL step 20.")
+        portal.click(portal.button("Show it"))
+        assert (portal.state["find"], portal.state["at"]) == ("train/loss", "20")
+        portal.open(project="none")
+
+
+def test_a_rewind_takes_the_findings_on_its_data_away_at_once(portal, another_store):
+    store, held = another_store(), []
+    with metrana.init("rewound", store=store) as run:
+        for update in range(14):
+            log_update(run, update)
+
+    def hold_the_diagnosis(route):
+        held.append(route) if '"diagnose"' in route.request.post_data else route.continue_()
+
+    with serving(store) as portal.link:
+        portal.open(run="rewound")
+        expect(portal.panel("findings")).to_contain_text("NaN in RL step 12")
+        portal.page.route("**/private/call", hold_the_diagnosis)
+        try:
+            metrana.init("rewound", store=store, rewind_to_rl_step=8).close()
+            portal.come_back()
+            expect(portal.panel("findings")).not_to_contain_text("NaN in RL step 12")
+        finally:
+            while held:
+                held.pop().continue_()
+            portal.page.unroute("**/private/call")
+        expect(portal.panel("findings")).to_contain_text("No fault found")
+        portal.open(project="none")
 
 
 def test_a_zoom_is_in_the_address_and_an_enlarged_chart_is_finer(portal):

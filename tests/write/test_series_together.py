@@ -136,7 +136,7 @@ def test_a_block_that_one_series_refuses_stores_nothing(run, store):
     assert set(Stored(store).steps) == {("ahead", "a"), ("ahead", "b")}
 
 
-@pytest.mark.filterwarnings("ignore:summaries skipped")
+@pytest.mark.filterwarnings("ignore::metrana.model.errors.NonFiniteWarning")
 def test_buckets_that_end_inside_a_shortened_segment_read_its_values(run, store):
     rng, steps = np.random.default_rng(0), 300
     values = {name: draw(rng, steps) for name, draw in DRAWS.items()}

@@ -30,9 +30,20 @@ def change(run: RunData) -> Iterator[Finding]:
         is_collapse = bool(
             collapse and is_fall and listed.steps[1] >= collapse.halfway >= listed.steps[0] - outcome.slack
         )
-        example = run.example(returns, listed.steps, 0.05 if is_fall else 0.95)
-        steps, text, condition = listed.steps, listed.text, listed.condition
-        yield Finding(is_collapse and is_fault, steps, returns.name, text, _ADVICE, "", condition, example, True)
+        # The example of a change that some episodes account for is one of them.
+        inside = listed.inside
+        concerned = returns if inside is None or returns.rows is None else returns.only(inside, listed.condition)
+        yield Finding(
+            is_collapse and is_fault,
+            listed.steps,
+            returns.name,
+            listed.text,
+            _ADVICE,
+            condition=listed.condition,
+            example=run.example(concerned, listed.steps, 0.05 if is_fall else 0.95),
+            is_symptom=True,
+            series=listed.series,
+        )
         collapse = None if is_collapse else collapse
     if collapse:
         steps, text = (collapse.began, collapse.last), outcome.of_fall(collapse).text

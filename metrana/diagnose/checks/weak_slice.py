@@ -144,6 +144,7 @@ def _judged(run: RunData, episodes: Episodes, returns: Series, clauses: Slice, l
         condition=condition,
         example=example,
         is_symptom=not (is_fault or is_unlearned),
+        series="" if condition else where,
     )
 
 

@@ -55,7 +55,9 @@ def non_finite_with_traces(scope: Scope, run: StoredRun, series: object, max_row
 
 def first_non_finite(scope: Scope, run: StoredRun, max_rows: int | None) -> pd.DataFrame:
     """The first point of each series, and of each trace, so that one that fails everywhere hides no other."""
-    of_series = [*_first_of_environment_series(scope, run), *_first_of_run_series(scope, run)]
+    # An episode's result comes after its steps.
+    of_environments = sorted(_first_of_environment_series(scope, run), key=lambda row: pd.isna(row[2]))
+    of_series = [*of_environments, *_first_of_run_series(scope, run)]
     by_trace: dict[str, _Row] = {}
     for row in sorted([*_first_of_traces(scope, run), *_of_summaries(scope, run, 1)], key=lambda row: row[3:5]):
         by_trace.setdefault(re.sub(r"\[[\d, ]+\](?=\{|$)", "", row[5]), (*row, None))

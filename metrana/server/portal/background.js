@@ -14,7 +14,8 @@ function announce() {
 /** Holds the result of one question at a time. A question is [method, arguments] about a run. */
 export function inBackground(name) {
   let [job, timer] = [null, null];
-  const keyOf = (run, question) => JSON.stringify([run.uid, question]);
+  // A result may stand while the run grows, but not once a rewind has taken its data away.
+  const keyOf = (run, question) => JSON.stringify([run.uid, run.rewinds, question]);
 
   async function start(own, run, work) {
     const started = performance.now();

@@ -27,6 +27,12 @@ export function labelsMeantBy(selector, labelSets) {
   return [...valuesByKey(passing)].filter(([key]) => tests.some((test) => test.key === key));
 }
 
+/** The URL's `label` that picks those of these [key, values] that have one value. */
+export function picksOf(labels) {
+  const picks = labels.filter(([, values]) => values.length === 1).map(([key, [value]]) => `${key}=${value}`);
+  return picks.length ? picks : null;
+}
+
 /** The [key, value] pairs that are picked, among those that there are. */
 export const pickedLabels = (state, labels) =>
   [...labels].flatMap(([key, values]) =>
@@ -50,4 +56,5 @@ export const mixingNote = ({ mixed }, opening = "Pooled") =>
   mixed.length > 0 &&
   `${opening} over ${mixed.map(([key, values]) => `${key} ${listed(values)}`).join(", and ")}. Pick one above to see it alone.`;
 
-export const pinnedWords = ({ pinned }) => pinned.map(([key, value]) => `${key} ${value}, `).join("");
+export const pinnedWords = ({ pinned, evaluation }) =>
+  (evaluation ? "evaluation, " : "") + pinned.map(([key, value]) => `${key} ${value}, `).join("");

@@ -53,7 +53,9 @@ export async function extremeEpisode(run, { series, summary, axis, filter }, env
 }
 
 export async function openExtreme(run, chosen, environment, bounds, best) {
+  const clickedAt = location.hash;
   const found = chosen.series.episodic && (await extremeEpisode(run, chosen, environment, bounds, best));
+  if (location.hash !== clickedAt) return; // the user has gone on
   if (found || chosen.axis.key === "episode") openEpisode(environment, found?.episode ?? bounds[0]);
   else openRlStep(environment, bounds[0]);
 }

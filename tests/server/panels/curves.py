@@ -140,7 +140,7 @@ def _explanation(picture, data):
 def _findings(picture, data):
     cards = picture.element.locator(".cause").all_text_contents()
     for card, row in zip(cards, data.itertuples(), strict=True):
-        assert card.startswith(row.severity.capitalize()) and row.text in card and row.advice in card
+        assert card.startswith(row.severity.capitalize()) and row.text in card and row.advice.replace("`", "") in card
         assert f" {row.from_rl_step}" in card.split(row.text)[0]
     assert ("No fault found" in picture.text) == ("fault" not in set(data["severity"]))
 

@@ -1,5 +1,6 @@
 // Where to look for what a finding or an event says.
 
+import { labelsMeantBy, picksOf } from "../labels.js";
 import { attribute, bins } from "../selectors.js";
 import { freshLink } from "../state.js";
 
@@ -16,20 +17,29 @@ function readSubject(subject, isKnown) {
   };
 }
 
+/** An episode may hold several members of a set, so only a condition on one of them can split the curve. */
+function groupBy({ path, kind }, subject) {
+  if (["float", "int"].includes(kind)) return bins(path, BINS);
+  return kind === "string_set" && subject !== path ? subject : attribute(path);
+}
+
 /**
  * [label, address] for each piece of evidence, the most telling first. `runLevel` are the names of the run's own
  * series. Each address starts afresh, so that no earlier choice can hide what it is to show.
  */
-export function evidenceOf({ subject, condition, environment_id: environment, episode }, [first, last], run, runLevel) {
+export function evidenceOf(finding, [first, last], run, runLevel) {
+  const { subject, condition, series: narrowed, environment_id: environment, episode } = finding;
   const componentOf = (name) => run.components.find(({ component }) => `${name}/`.startsWith(`${component}/`));
   const isKnown = (name) => runLevel.includes(name) || run.metricNames.has(name);
   const { name, picks } = readSubject(subject ?? "", isKnown);
+  if (narrowed) picks.label = picksOf(labelsMeantBy(narrowed, run.labels.labelSets));
   const address = (state) => freshLink({ run: run.name, ...picks, ...state });
   const during = { at: Math.max(0, first), until: Math.max(0, last) };
   // The episodes concerned get a line beside the rest, and fill the lists.
   const apart = condition ? { group: condition, line: condition } : {};
   const series = run.metrics.find(({ metric }) => metric === name);
-  const definition = run.attributes.find(({ path }) => path === name);
+  // A change of task is told of as `attr(level)`, or as a condition on it.
+  const definition = run.attributes.find(({ path }) => path === name || name.startsWith(attribute(path)));
   const links = [];
   if (runLevel.includes(name) && !series) {
     links.push([`Chart of ${name}`, address({ view: "metrics", find: name, at: during.at })]);
@@ -39,15 +49,10 @@ export function evidenceOf({ subject, condition, environment_id: environment, ep
     links.push([`Chart of ${component}`, address({ view: "summaries", component, statistic, ...during, ...apart })]);
   }
   if (run.metrics.length) {
-    const group = definition && (["float", "int"].includes(definition.kind) ? bins(name, BINS) : attribute(name));
+    const group = definition && groupBy(definition, name);
     const view = run.marksEnds && series?.episodic !== false ? "episodes" : "environments";
-    const label = condition
-      ? "These episodes"
-      : series
-        ? `Curve of ${name}`
-        : group
-          ? `Curves by ${name}`
-          : "Episodes then";
+    const whole = series ? `Curve of ${name}` : group ? `Curves by ${definition.path}` : "Episodes then";
+    const label = condition || (narrowed && picks.label) ? "These episodes" : whole;
     links.push([label, address({ view, series: series?.id, ...during, group, ...apart })]);
   }
   if (environment != null)

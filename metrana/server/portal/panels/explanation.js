@@ -2,7 +2,7 @@
 
 import { button, h } from "../dom.js";
 import { count, listed, number, span } from "../format.js";
-import { labelsMeantBy } from "../labels.js";
+import { labelsMeantBy, picksOf } from "../labels.js";
 import { NO_EXPLANATION, openEpisode, selection } from "../navigation.js";
 import { allOf } from "../selectors.js";
 import { go } from "../state.js";
@@ -23,8 +23,7 @@ const labelsInWords = (labels) => labels.map(([key, values]) => `${key} ${listed
 
 /** The question keeps its own series and filter, so that following a finding does not change it. */
 function follow(finding, labels, request, [first, last]) {
-  const picks = labels.filter(([, values]) => values.length === 1).map(([key, [value]]) => `${key}=${value}`);
-  const narrowed = { filter: allOf(request.filter, finding.condition), label: picks.length ? picks : null };
+  const narrowed = { filter: allOf(request.filter, finding.condition), label: picksOf(labels) };
   const kept = { whyseries: request.series, whyfilter: request.filter, whyfor: choicesText(narrowed) };
   // Two steps, so that the back button leads from the example to the filtered view.
   go({ ...selection(first, last), line: null, ...narrowed, ...kept });

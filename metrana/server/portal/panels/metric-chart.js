@@ -21,20 +21,31 @@ export const METRIC_HEIGHT = 150;
 export async function rlStepsOf(run, of, frame) {
   if (!frame.length) return [];
   const steps = frame.columns.find(({ name }) => name.length === 1 && name[0] === "step").values;
-  if (run.info.latest_rl_step == null && !of.isSystem) return steps.map((x) => [x, x, x]).sort(([a], [b]) => a - b);
+  if (run.info.latest_rl_step == null && !of.isSystem)
+    return steps.map((x) => [x, x, x + frame.attrs.grid.width - 1]).sort(([a], [b]) => a - b);
   const request = { run: run.name, metric: of.metric, histogram: Boolean(of.newPanel), ...frame.attrs.grid };
   return (await ask("private/rl-steps", request)).value;
 }
 
-/** The run's timeline on a chart's own steps: each event at the first bucket that reaches its RL step. */
+/** Where an RL step lies among such buckets, or null beyond them. Between two, steps are taken to pass evenly. */
+function placeOf(rlStep, places) {
+  const next = places.findIndex(([, , last]) => last >= rlStep);
+  if (next < 0) return null;
+  const [x, first] = places[next];
+  // A series often begins one RL step after the run.
+  if (rlStep >= first || next === 0) return rlStep >= first - 1 ? x : null;
+  const [earlier, , last] = places[next - 1];
+  return earlier + ((x - earlier) * (rlStep - last)) / (first - last);
+}
+
+/** The run's timeline on a chart's own steps. */
 export async function placedTimeline(run, of, wanted) {
   const events = timelineOf(run);
   const places = events.length ? await rlStepsOf(run, of, await call(...wanted)) : [];
-  const isZoomed = Boolean(wanted[1].x_range);
-  return events.flatMap((event) => {
-    const place = places.find(([, , last]) => last >= event.x);
-    return place && !(isZoomed && event.x < places[0][1]) ? { ...event, x: place[0] } : [];
-  });
+  const noun = run.info.latest_rl_step == null ? "step" : "RL step";
+  return events
+    .map((event) => ({ ...event, x: placeOf(event.x, places), when: span(noun, event.x, event.x) }))
+    .filter(({ x }) => x != null);
 }
 
 /** Chooses the RL steps in which a bucket was logged, and shows their environments if there are any. */

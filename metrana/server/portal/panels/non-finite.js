@@ -3,7 +3,7 @@
 import { call, records } from "../api.js";
 import { button, h, refill } from "../dom.js";
 import { count, integer, number } from "../format.js";
-import { openEpisode, openRlStep } from "../navigation.js";
+import { openEpisode, openRlStep, selection } from "../navigation.js";
 import { selector } from "../selectors.js";
 import { go } from "../state.js";
 
@@ -18,8 +18,10 @@ export async function nonFinitePoints(run, series) {
   return records(frame);
 }
 
-function show({ environment_id: environment, series, episode, env_step: step, rl_step: rlStep }) {
-  if (environment == null) return go({ view: "metrics", find: series.split("{")[0], closed: null });
+function show({ environment_id: environment, series, episode, env_step: step, rl_step: rlStep, step: ownStep }) {
+  const at = rlStep ?? ownStep;
+  if (environment == null)
+    return go({ view: "metrics", find: series.split("{")[0], closed: null, axis: null, ...selection(at, null) });
   // Nothing that was chosen before may hide the point.
   const data = /[{,]evaluation=true[,}]/.test(series) ? "evaluation" : null;
   const rest = { step, lead: series, data, label: null, search: null };
@@ -55,8 +57,7 @@ export function nonFiniteBanner() {
     const sentence = `The first: ${first.series} was ${number(first.value ?? NaN)} in ${where}.`;
     refill(
       element,
-      h("strong", {}, total),
-      h("span", {}, sentence),
+      h("span", {}, h("strong", {}, total), ` ${sentence}`),
       button("Show it", () => show(first)),
     );
   };

@@ -17,6 +17,9 @@ const AFRESH = { view: "episodes", series: null, fn: null, filter: null, group: 
 
 const inWords = (check) => capitalised(check.replaceAll("_", " "));
 
+/** Advice names a call between backticks. */
+const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
+
 function findingCard(finding, run, runLevel) {
   const { check, severity, from_rl_step: first, to_rl_step: last, subject, text, advice } = finding;
   const links = evidenceOf(finding, [first, last], run, runLevel).map(([label, href]) =>
@@ -33,7 +36,7 @@ function findingCard(finding, run, runLevel) {
     { "data-severity": severity, "data-key": `${check} ${subject}` },
     h("header", {}, heading),
     h("p", {}, text),
-    advice && h("p.advice", {}, h("b", {}, "Try: "), advice),
+    advice && h("p.advice", {}, h("b", {}, "Try: "), withCode(advice)),
     h("nav", { "aria-label": "Evidence" }, links),
   );
 }
@@ -50,6 +53,7 @@ function drawFindings({ findings, unchecked, against, sampled }, run, runLevel) 
   return {
     subtitle: tallies.filter(Boolean).join(", "),
     note: [
+      run.status === "running" && "The run is training, so its newest RL steps may not have been examined yet.",
       against.length > 0 && `Compared with ${listed(against, 6)}.`,
       sampled < 1 && `From a sample of ${Number((100 * sampled).toPrecision(2))}% of the episodes.`,
     ],
@@ -109,7 +113,8 @@ export function diagnosisView() {
       // It is about the whole run, whatever the other views have chosen.
       const whole = {
         run: state.run,
-        band: state.band,
+        // The findings' figures are means, and a median can hide the fall that they tell of.
+        band: state.band ?? "range",
         ...(state.axis !== "episode" && { from: state.from, to: state.to }),
       };
       const run = await loadRun(whole, survey);

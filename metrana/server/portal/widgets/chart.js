@@ -25,7 +25,7 @@ const isolated = new Map();
  *   onrange(first, last)  hears a drag, which then zooms only with Shift
  *   changes, onchange     [{first, last, label, text}] to mark, and what hears a click on one's flag
  *   underlay(plot)        paints beneath the lines
- *   timeline              [{x, text, isFault, onclick}]: dated events, such as a resume, to mark on the x axis
+ *   timeline              [{x, when, text, isFault, onclick}]: dated events, such as a resume, to mark on the x axis
  */
 export function chart(lines, options) {
   const { title, zoom } = options;

@@ -8,6 +8,9 @@ import { Panel } from "./panel.js";
 const AT_A_TIME = 24;
 const MOST_SECTIONS = 200;
 
+// A trainer's clocks, and copies of other series. By their names they would be open in place of its losses.
+const MINOR = /^(time|timers|timing|perf|by_timestep)(\/|$)/i;
+
 const prefixOf = (name) => name.slice(0, Math.max(0, name.lastIndexOf("/"))) || "General";
 
 function section(name) {
@@ -41,7 +44,7 @@ export function sections(openAtFirst, makePanel = () => new Panel("metric")) {
     const groups = new Map();
     for (const metric of metrics) remembered(groups, metric.section ?? prefixOf(metric.title), () => []).push(metric);
     const isAside = (name) => groups.size > 1 && groups.get(name).every((metric) => metric.isAside);
-    const rank = (name) => (name === "General" ? -1 : Number(isAside(name)));
+    const rank = (name) => (name === "General" ? -1 : isAside(name) ? 2 : Number(MINOR.test(name)));
     const names = [...groups.keys()].sort((a, b) => rank(a) - rank(b) || naturalOrder(a, b));
     const visible = [];
     let passed = 0;

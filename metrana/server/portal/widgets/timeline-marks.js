@@ -27,7 +27,8 @@ function clusters(plot, { timeline = [], width = 1 }) {
 const faultsFirst = (events) => events.toSorted((a, b) => Boolean(b.isFault) - Boolean(a.isFault));
 
 function described(events, noun) {
-  const line = ({ x, text, isFault }) => h(isFault ? "div.fault" : "div", {}, `◆ ${noun} ${integer(x)}: ${text}`);
+  const line = ({ x, when = `${noun} ${integer(x)}`, text, isFault }) =>
+    h(isFault ? "div.fault" : "div", {}, `◆ ${when}: ${text}`);
   const rest = events.length > MOST_LISTED && h("small", {}, `and ${integer(events.length - MOST_LISTED)} more`);
   return h("div.events", {}, faultsFirst(events).slice(0, MOST_LISTED).map(line), rest);
 }
