@@ -266,3 +266,17 @@ def test_a_nan_reward_comes_before_the_return_that_it_spoils(path):
     with QueryClient(path) as client:
         assert client.find_first_non_finite("spoilt")["series"].tolist() == ["reward", "episode_reward"]
         assert client.diagnose("spoilt").findings["text"][0].startswith("reward was first NaN")
+
+
+@pytest.mark.parametrize(("last_bad_step", "faults"), [(25, []), (31, ["weak_slice"])])
+def test_a_slice_that_has_recovered_is_no_lasting_fault(tmp_path, last_bad_step, faults):
+    store, ids, random = tmp_path / "metrana.db", [f"env-{slot}" for slot in range(16)], np.random.default_rng(0)
+    zeta = np.arange(16) / 16
+    with metrana.init("run", store=store) as run:
+        run.log_env_attributes(ids, {"zeta": zeta}, episode=0)
+        for step in range(32):
+            returns = random.normal(10, 0.5, 16) - 10 * ((20 <= step <= last_bad_step) & (zeta < 0.5))
+            run.log_rl_episode("episode_reward", returns, step, episode=step, env_id=ids)
+    findings = QueryClient(store).diagnose("run").findings
+    assert findings.loc[findings["severity"] == "fault", "check"].tolist() == faults
+    assert [20, last_bad_step] in findings[["from_rl_step", "to_rl_step"]].to_numpy().tolist(), list(findings["text"])

@@ -116,6 +116,8 @@ def _judged(run: RunData, episodes: Episodes, returns: Series, clauses: Slice, l
     steps, earlier = weak.span, blocks.span(0, 1)
     if has_fallen:
         onset = _onset(weak, peak[0], (blocks.means[best] + low.mean()) / 2)
+        if _has_recovered(weak, rest, onset):
+            return None
         steps, earlier, late = (onset, steps[1]), (peak[0], min(peak[1], onset - 1)), (max(onset, late[0]), late[1])
     # With no others left beside it, the slice only tells the time.
     if len(rest.within(late)) < _FEWEST or not len(weak.within(late)):
@@ -154,6 +156,19 @@ def _onset(weak: Series, since: int, middle: float) -> int:
     steps, excess = weak.steps[places], np.cumsum(weak.values[places] - middle)
     edges = np.flatnonzero(np.diff(steps)) + 1
     return int(steps[edges[excess[edges - 1].argmax()]]) if len(edges) else since + 1
+
+
+def _has_recovered(weak: Series, rest: Series, onset: int) -> bool:
+    """Whether its latest episodes have made up three quarters of the gap. The check `change` tells of such a dip."""
+    places, end = weak.places((onset, weak.span[1])), weak.span[1]
+    if len(steps := weak.steps[places]) < 2 * _FEWEST:
+        return False
+    since = min(int(steps[-_FEWEST]), int(steps[-len(steps) // 5]))
+    fallen, latest = weak.within((onset, since - 1)), weak.within((since, end))
+    others = [rest.within(span) for span in ((onset, since - 1), (since, end))]
+    if not all(map(len, (fallen, *others))) or z_score(latest, fallen) < CLEAR:
+        return False
+    return bool(others[1].mean() - latest.mean() < (others[0].mean() - fallen.mean()) / 4)
 
 
 def _is_improving(weak: Series, late: Span, gain: float) -> bool:
