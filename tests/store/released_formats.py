@@ -14,7 +14,9 @@ import socket
 import sqlite3
 import subprocess
 import tempfile
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psycopg
@@ -23,6 +25,7 @@ import metrana
 from metrana.store.databases.engine import new_engine
 from metrana.store.formats.revisions import REVISIONS, revision_of
 from metrana.store.location import StoreLocation
+from metrana.write.lifecycle import system_monitor
 from tests.store.saved_answers import answers, write_history
 from tests.support.postgres import PostgresServer, find_programs
 
@@ -52,6 +55,22 @@ def write_sample(store):
         ends, seen = [[False], [True]], {"observation": OBSERVATIONS[:, None]}
         run.log_rollout([[1.0], [2.0]], ends, rl_step=0, time_axis=0, traces=seen, attributes={"mass": [9.5]})
         run.log_text("note", "kept", env_id="env-0", episode=0)
+        _log_histogram_and_event(run)  # since format 0003, as are the two runs below
+    metrana.init("forked", store=store, fork_from="traced", fork_at_rl_step=0).close()
+    with mock.patch.object(system_monitor, "INTERVAL_SECS", 0.5), metrana.init("measured", store=store):
+        time.sleep(2)
+
+
+def _log_histogram_and_event(run):
+    run.log_histogram("weights", [1.0, 2.5, math.nan], step=0)
+    run.log_event("checkpoint", "model.pt")
+
+
+def assert_histogram_event_and_summaries(client, run, environment):
+    assert client.fetch_histograms(run, "weights")[["count", "max", "nan"]].to_numpy().tolist() == [[2, 2.5, 1]]
+    assert ["checkpoint", "model.pt"] in client.fetch_events(run)[["kind", "text"]].to_numpy().tolist()
+    greatest = client.fetch_rl_env_points(run, "observation[1]/max(scale=EPISODE)", environments=environment)
+    assert greatest["value"].tolist() == [5]
 
 
 def restore(name, store):
@@ -119,6 +138,7 @@ def save_spool(revision):
         seen = {"observation": OBSERVATIONS[:, None]}
         run.log_rollout([[1.0], [2.0]], [[False], [True]], rl_step=100, time_axis=0, env_id=["traced"], traces=seen)
         run.log_text("note", "kept", env_id="traced", episode=0)
+        _log_histogram_and_event(run)
         run.log_rl_episode("return", 7.5, 101, env_id="new")
         run.log("loss", 1.0, step=2)
         run.log_attributes("best", "so far")
@@ -140,6 +160,7 @@ def save_pickle(revision):
 
 
 if __name__ == "__main__":
+    os.environ["METRANA_PROVENANCE"] = "0"  # it would name this machine
     save_store(REVISIONS[-1], write_sample)
     for save in (save_history, save_pickle, save_spool):
         save(REVISIONS[-1])

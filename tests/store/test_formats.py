@@ -12,7 +12,7 @@ from metrana.query import EpisodeRange, QueryClient, RLStepRange
 from metrana.store import tables
 from metrana.store.formats import migrations
 from metrana.store.formats import revisions as schema
-from tests.store.released_formats import OBSERVATIONS, RELEASED, REWARDS, restore
+from tests.store.released_formats import OBSERVATIONS, RELEASED, REWARDS, assert_histogram_event_and_summaries, restore
 
 REWARD = "reward(scale=ENVIRONMENT_STEP)"
 
@@ -64,6 +64,15 @@ def test_a_released_stores_traces_and_text_open(revision, store):
         episode = client.fetch_episode("traced", "env-0", 0)
     assert episode.traces["observation"].tobytes() == OBSERVATIONS.tobytes()
     assert (episode.texts["note"], episode.attributes, episode.results["episode_reward"]) == ("kept", {"mass": 9.5}, 3)
+
+
+@pytest.mark.parametrize("revision", RELEASED[2:])
+def test_a_released_stores_histograms_events_summaries_forks_and_system_metrics_open(revision, store):
+    restore(revision, store)
+    with QueryClient(store) as client:
+        for run in ("traced", "forked"):
+            assert_histogram_event_and_summaries(client, run, "env-0")
+        assert len(client.fetch_float_series("measured", "system/memory_used_percent")) > 0
 
 
 def test_no_migration_imports_live_code():

@@ -12,7 +12,15 @@ from metrana.query import QueryClient
 from metrana.store.databases.engine import new_engine
 from metrana.store.formats.revisions import REVISIONS
 from metrana.store.location import StoreLocation
-from tests.store.released_formats import FOLDER, OBSERVATIONS, PICKLED_PATH, RELEASED, format_of, restore
+from tests.store.released_formats import (
+    FOLDER,
+    OBSERVATIONS,
+    PICKLED_PATH,
+    RELEASED,
+    assert_histogram_event_and_summaries,
+    format_of,
+    restore,
+)
 from tests.write.stored import Stored
 
 
@@ -56,6 +64,9 @@ def test_sync_stores_a_releases_spool(revision, store, spool):
         with QueryClient(store) as client:
             episode = client.fetch_episode("sample", "traced", 0)
         assert (episode.traces["observation"].tobytes(), episode.texts["note"]) == (OBSERVATIONS.tobytes(), "kept")
+    if revision >= "0003":
+        with QueryClient(store) as client:
+            assert_histogram_event_and_summaries(client, "sample", "traced")
 
 
 @pytest.mark.parametrize("spooled", ["nothing", "what is stored", "another run's", "damage", "a newer release's"])

@@ -13,11 +13,11 @@ from metrana import MetranaWarning
 from metrana.query import AttributeFilter, QueryClient
 from metrana.transfer import Transferred, copy_runs, export_runs, import_path
 from metrana.transfer.job import origin_of
-from tests.store.released_formats import restore
+from tests.store.released_formats import RELEASED, assert_histogram_event_and_summaries, restore
 from tests.transfer.support import all_rows, curve, env_points, refused, write, write_events
 
 SAMPLES = Path(__file__).with_name("samples")
-VERSIONS = ["0.1.0", "0.2.0"]
+VERSIONS = ["0.1.0", "0.2.0", "0.3.0"]
 
 
 def write_logs(root):
@@ -73,7 +73,14 @@ def test_an_export_loads(store, tmp_path, version):
         assert list(client.fetch_rl_episodes("old", attributes=AttributeFilter())["map"].dropna()) == ["m0", "m1"]
 
 
-@pytest.mark.parametrize("revision", ["0001", "0002"])
+@pytest.mark.parametrize("version", VERSIONS[2:])
+def test_an_exports_histograms_events_and_summaries_load(store, tmp_path, version):
+    import_path(unpacked(version, tmp_path) / "traced", store=store)
+    with QueryClient(store) as client:
+        assert_histogram_event_and_summaries(client, "traced", "env-0")
+
+
+@pytest.mark.parametrize("revision", RELEASED)
 def test_a_store_is_exported_and_copied_without_a_change_to_it(database, tmp_path, revision):
     restore(revision, str(old := tmp_path / "old.db"))
     before = old.read_bytes()
