@@ -206,5 +206,5 @@ def test_a_notebook_shows_charts_text_and_video_as_text(file):
         run.log_video("camera", shades(2), env_id="env-0")
     shown = fetch(file)._repr_html_()
     assert "<script" not in shown and shown.count("&lt;script") == 6
-    assert (shown.count("<svg"), shown.count("<video"), shown.count("no finite value")) == (2, 1, 1)
+    assert (shown.count("<svg"), shown.count("<video"), shown.count("red: NaN or infinite")) == (2, 1, 1)
     assert "8 of 20 components" in shown and "uint8 [3, 4, 4, 3]" in shown

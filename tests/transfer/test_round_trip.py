@@ -137,7 +137,7 @@ def test_every_table_is_carried_rebuilt_or_known_to_serve_live_writers_only():
     carried = contents.PARTS.keys() - {"environment_attributes", "evaluation_attributes"} | attributes
     rebuilt |= {"trace_sizes"}
     of_live_writers = {"deleted_runs", "writers", "stream_claims", "rewinds", "tag_changes", "writer_users"}
-    of_live_writers |= {"idle_batches"}
+    of_live_writers |= {"idle_batches", "batch_reach"}
     of_the_store = {"tokens"}
     assert {f"mt_{name}" for name in (*carried, *rebuilt, *of_live_writers, *of_the_store)} == set(
         tables.metadata.tables
