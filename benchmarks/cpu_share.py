@@ -21,9 +21,10 @@ _OURS = tuple(
     os.path.dirname(package.__file__) + os.sep for package in (metrana, metrana.callbacks, metrana.integrations)
 )
 _FRAMEWORKS = tuple(
-    f"{os.sep}{name}{os.sep}" for name in ("gymnasium", "stable_baselines3", "ray", "torch", "pettingzoo", "mpe2")
+    f"{os.sep}{name}{os.sep}"
+    for name in ("gymnasium", "stable_baselines3", "ray", "torch", "pettingzoo", "mpe2", "trl")
 )
-_PASSING_ON = {"step", "step_async", "step_wait", "reset", "call", "observe", "_step", "_log_result"}
+_PASSING_ON = {"step", "step_async", "step_wait", "reset", "call", "observe", "_step", "_generate", "_log_result"}
 _INTERVAL_SECS = 0.001
 
 

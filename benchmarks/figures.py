@@ -1,6 +1,5 @@
 """Repeating a measurement, and printing it with its spread."""
 
-import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -39,11 +38,9 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def in_turns(actions: Sequence[Callable[[], object]], repeats: int, patience: float = math.inf) -> list[Figure]:
-    """The seconds of each action. They take turns, so that drift hits all, until `patience` seconds have gone."""
-    rounds: list[list[float]] = []
-    while len(rounds) < repeats and sum(map(sum, rounds)) < patience:
-        rounds.append([seconds(action) for action in actions])
+def in_turns(actions: Sequence[Callable[[], object]], repeats: int) -> list[Figure]:
+    """The seconds of each action. They take turns, so that drift hits all."""
+    rounds = [[seconds(action) for action in actions] for _ in range(repeats)]
     return [Figure(samples) for samples in zip(*rounds, strict=True)]
 
 
