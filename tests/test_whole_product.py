@@ -45,7 +45,7 @@ def episodes(store):
 
 def test_the_databases_are_ones_that_the_readme_admits(postgres_server):
     readme = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
-    claim = re.search(r"SQLite\D+3\.(\d+)\s+or\s+later.*?Postgres\D+(\d+)\s+or\s+later", readme, re.DOTALL)
+    claim = re.search(r"SQLite must be 3\.(\d+)\s+or\s+later.*?Postgres\D+(\d+)\s+or\s+later", readme, re.DOTALL)
     with psycopg.connect(postgres_server.url()) as connection:
         used = [sqlite3.sqlite_version_info[1], connection.info.server_version // 10_000]
     for version, oldest in zip(used, map(int, claim.groups()), strict=True):
