@@ -96,7 +96,8 @@ def test_a_digest(ask):
 
 
 def test_a_finding_leads_to_its_episodes(ask):
-    assert ask("diagnose", run="fast", against=[])["data"]["has_fault"]
+    findings = ask("diagnose", run="fast", against=[])["data"]["findings"]
+    assert ("non_finite", 30) in zip(column(findings, "check"), column(findings, "from_rl_step"), strict=True)
     data = ask("explain", run="ppo-0")["data"]
     assert (data["verdict"], data["at"]) == ("explained", [25, 31])
     condition = column(data["findings"], "condition")[0]

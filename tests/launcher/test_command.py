@@ -176,7 +176,9 @@ def test_each_signal_arrives_once_and_a_fatal_one_ends_the_command(tmp_path):
     """
     command = [sys.executable, "-m", "metrana", "run", script(tmp_path, code)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=tmp_path, start_new_session=True, **pipes) as process:
+    # A shell's background job, as this suite is in CI, ignores SIGINT, and so would the command.
+    heeding = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, cwd=tmp_path, start_new_session=True, **pipes, **heeding) as process:
         try:
             child = psutil.Process(int(process.stdout.readline()))
             # Ctrl-C goes to the whole group. The command takes its signals in order, so a repeat would come next.

@@ -87,8 +87,8 @@ def test_a_nan_among_a_buckets_other_values_breaks_the_curve_and_no_series_hides
     table = ElementTree.fromstring(re.search("<table>.*?</table>", page.partition("<h2>NaN and inf")[2])[0])
     assert [[cell.text for cell in row] for row in table] == [
         ["series", "value", "RL step", "environment", "episode", "step in the episode", "own step"],
-        ["episode_reward", "nan", "502", "a", "502", None, None],
         ["speed", "nan", "502", "a", "502", "0", None],
+        ["episode_reward", "nan", "502", "a", "502", None, None],
         ["loss", "nan", "502", None, None, None, str(4096 * 502)],
     ]
 

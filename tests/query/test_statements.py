@@ -50,7 +50,8 @@ def run_every_way(client, statement):
 def test_a_statement_takes_the_arguments_of_its_call(name):
     statement = getattr(Statements, name)
     call = getattr(QueryClient, statement.__doc__.split("`")[1])
-    assert list(inspect.signature(statement).parameters.values()) == list(inspect.signature(call).parameters.values())
+    in_sql = [one for one in inspect.signature(call).parameters.values() if one.name != "include_faults"]  # a diagnosis
+    assert list(inspect.signature(statement).parameters.values()) == in_sql
 
 
 def test_info(world):
