@@ -59,7 +59,7 @@ class Tap:
 
     def __init__(self, venv: Any, fresh: Sequence[bool]) -> None:
         self._venv, self._step_wait, self._reset = venv, venv.step_wait, venv.reset
-        self._step_async: Any = None  # replaced only for traces and summaries, where the vector keeps no actions
+        self._step_async: Any = None  # replaced only for traces and summaries
         self._observations: Any = None  # the latest, while they are traced or summarised
         self._is_tracing = False
         self._tape: list[tuple[Any, Any]] | None = None  # observations and actions that no episode has been given yet
@@ -106,7 +106,7 @@ class Tap:
             self._observations = snapshot(model._last_obs if normalize is None else normalize.get_original_obs())
             size = sum(part.nbytes for part in copied_parts("observation", self._observations).values())
             self._tape_room = min(_MOST_TAPED_STEPS, _MOST_TAPED_BYTES // max(size, 1))
-            if self._step_async is None and type(self._venv) is not DummyVecEnv:
+            if self._step_async is None:
                 self._step_async, self._venv.step_async = self._venv.step_async, self.step_async
         self._reads_each_step = bool(recorder.metrics)
         if isinstance(base, DummyVecEnv) or ((wanted or options.replays) and isinstance(base, SubprocVecEnv)):
@@ -185,9 +185,6 @@ class Tap:
         # This runs between the policy's calls, with a cold processor cache, where every Python call shows.
         if self.held is not None:
             self.leave_shortcut()
-        if self._step_async is None and self._observations is not None:
-            actions = self._venv.actions
-            self._actions = actions.copy() if type(actions) is _ARRAY else snapshot(actions)
         result = self._step_wait()
         try:
             rewards, ended = result[1], result[2]
