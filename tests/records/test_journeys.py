@@ -17,7 +17,7 @@ from metrana.store.records.histograms import HistogramRow, Histograms
 from metrana.store.records.system_points import SystemPoint, SystemPoints
 from metrana.write.control import control_of
 from tests.summaries.test_journeys import vetted
-from tests.write.test_outages import locked
+from tests.support import journeys
 
 pytestmark = pytest.mark.filterwarnings("ignore:cannot write to the store")
 
@@ -45,12 +45,7 @@ def assert_holds(store, rl_steps=(0, 1, 2), run="run"):
 
 
 def test_through_the_spool(store, impatient, tmp_path, monkeypatch):
-    monkeypatch.setenv("METRANA_SPOOL", str(tmp_path))
-    run = metrana.init("run", store=store)
-    with locked(store):
-        play(run)
-        run.close()
-    assert metrana.sync(store).batches
+    journeys.through_the_spool(play, store, tmp_path, monkeypatch)
     assert_holds(store)
 
 
@@ -72,11 +67,7 @@ def test_through_an_offline_folder_with_a_rewind_and_then_a_server(file, folder,
 @pytest.mark.filterwarnings("ignore:this process is no longer the writer")
 @pytest.mark.parametrize("is_late", [False, True])
 def test_a_rewind_moves_the_later_ones(store, only_explicit_flushes, is_late):
-    with metrana.init("run", store=store) as run:
-        play(run)
-        if not is_late:
-            run.close()
-        metrana.init("run", store=store, rewind_to_rl_step=0).close()
+    journeys.through_a_rewind(play, store, is_late=is_late)
     assert_holds(store, [0])
     assert_holds(store, [1, 2], "run.rewound-1")
 

@@ -1,7 +1,5 @@
 """Summaries and events go wherever a run goes."""
 
-import pickle
-
 import numpy as np
 import pytest
 import sqlalchemy as sa
@@ -15,9 +13,7 @@ from metrana.store.records import sizing, vetting, wire
 from metrana.store.records.batch import Batch, Envelope
 from metrana.store.records.events import Event, Events
 from metrana.store.records.summaries import Summaries, SummaryBlock
-from metrana.write.control import control_of
-from metrana.write.sending.relay import RelayServer
-from tests.write.test_outages import locked
+from tests.support import journeys
 
 pytestmark = pytest.mark.filterwarnings("ignore:cannot write to the store")
 
@@ -47,20 +43,12 @@ def assert_holds(store, rl_steps=(0, 1, 2), run="run"):
 
 
 def test_through_the_spool(store, impatient, tmp_path, monkeypatch):
-    monkeypatch.setenv("METRANA_SPOOL", str(tmp_path))
-    run = metrana.init("run", store=store)
-    with locked(store):
-        play(run)
-        run.close()
-    assert metrana.sync(store).batches
+    journeys.through_the_spool(play, store, tmp_path, monkeypatch)
     assert_holds(store)
 
 
 def test_through_a_relay(file):
-    with metrana.init("run", store=file) as run, pickle.loads(pickle.dumps(run)) as handle:
-        control_of(handle).relay_through((server := RelayServer(file)).serve)
-        play(handle)
-    server.close()
+    journeys.through_a_relay(play, file)
     assert_holds(file)
 
 
@@ -73,11 +61,7 @@ def test_through_a_server(file, team_servers):
 @pytest.mark.filterwarnings("ignore:this process is no longer the writer")
 @pytest.mark.parametrize("is_late", [False, True])
 def test_a_rewind_moves_the_later_ones(store, only_explicit_flushes, is_late):
-    with metrana.init("run", store=store) as run:
-        play(run)
-        if not is_late:
-            run.close()
-        metrana.init("run", store=store, rewind_to_rl_step=0).close()
+    journeys.through_a_rewind(play, store, is_late=is_late)
     assert_holds(store, [0])
     assert_holds(store, [1, 2], "run.rewound-1")
     if not is_late:

@@ -17,6 +17,7 @@ from metrana.store import tables
 from metrana.store.traces import trace_packing
 from metrana.write.control import control_of
 from metrana.write.sending.relay import RelayServer
+from tests.support import journeys
 from tests.traces.buffers import fetch, listed, same_bits
 from tests.write.test_outages import locked
 
@@ -59,21 +60,12 @@ def assert_rewound_to_the_first_rl_step(store):
 
 
 def test_through_the_spool(store, impatient, tmp_path, monkeypatch):
-    monkeypatch.setenv("METRANA_SPOOL", str(tmp_path))
-    run = metrana.init("run", store=store)
-    with locked(store):
-        play(run)
-        run.close()
-    assert metrana.sync(store).batches
+    journeys.through_the_spool(play, store, tmp_path, monkeypatch)
     assert_whole(store)
 
 
 def test_through_a_relay(file):
-    with metrana.init("run", store=file) as run, pickle.loads(pickle.dumps(run)) as handle:
-        server = RelayServer(file)
-        control_of(handle).relay_through(server.serve)
-        play(handle)
-    server.close()
+    journeys.through_a_relay(play, file)
     assert_whole(file)
 
 
